@@ -1,0 +1,1 @@
+"""Quantization of any nn.Module: one file a method, and calibration."""
