@@ -1,0 +1,47 @@
+"""SDXL text conditioning, in bulk on Ray Data and online on Ray Serve."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hachimi_ray.batch.extract import extract
+    from hachimi_ray.client import Client
+    from hachimi_ray.encoder.encoder import Encoder
+    from hachimi_ray.errors import HachimiError
+    from hachimi_ray.hardware import detect_hardware_profile
+    from hachimi_ray.quantization.quantizer import QuantizationConfig, Quantizer
+    from hachimi_ray.store.reader import Store
+
+__version__ = "0.1.0"
+__all__ = [
+    "Client",
+    "Encoder",
+    "HachimiError",
+    "QuantizationConfig",
+    "Quantizer",
+    "Store",
+    "detect_hardware_profile",
+    "extract",
+]
+
+# Each name is imported on first use, so that a client pays for neither Ray nor the encoder.
+_MODULES = {
+    "Client": "client",
+    "Encoder": "encoder.encoder",
+    "HachimiError": "errors",
+    "QuantizationConfig": "quantization.quantizer",
+    "Quantizer": "quantization.quantizer",
+    "Store": "store.reader",
+    "detect_hardware_profile": "hardware",
+    "extract": "batch.extract",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

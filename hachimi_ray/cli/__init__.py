@@ -1,0 +1,48 @@
+"""The `hachimi` command: one file a subcommand."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+import hachimi_ray
+from hachimi_ray.cli.console import run_guarded
+
+COMMANDS = ("extract", "serve", "inspect", "export", "quantize", "check", "hardware", "gc")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"hachimi {hachimi_ray.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Turn prompts into Stable Diffusion XL's text conditioning, in bulk or online."""
+
+
+def _guarded(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def guarded(**arguments: Any) -> None:
+        run_guarded(lambda: command(**arguments))
+
+    return guarded
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_root)
+    for name in COMMANDS:
+        if importlib.util.find_spec(f"{__name__}.{name}"):
+            app.command(name)(_guarded(importlib.import_module(f"{__name__}.{name}").command))
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    build_app()(arguments, prog_name="hachimi")

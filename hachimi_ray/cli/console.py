@@ -1,0 +1,36 @@
+"""Notices and errors on standard error, and the exit status."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+
+from hachimi_ray.errors import HachimiError
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "Warning: " if record.levelno >= logging.WARNING else ""
+        # sys.stderr is looked up each time, since a live progress bar replaces it to keep its place.
+        print(label + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def run_guarded(action: Callable[[], object]) -> None:
+    """Run a command. A failure that the user can act on becomes one message and an exit status."""
+    logger, handler = logging.getLogger("hachimi_ray"), _Notices()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        action()
+    except BrokenPipeError:
+        # The reader, such as `head`, has gone; without this Python complains while flushing at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except (HachimiError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status if isinstance(error, HachimiError) else 1)
+    except KeyboardInterrupt as interrupt:
+        print(str(interrupt) or "Interrupted.", file=sys.stderr)
+        sys.exit(130)
+    finally:
+        logger.removeHandler(handler)

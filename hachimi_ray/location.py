@@ -1,0 +1,202 @@
+"""A file or folder on any of pyarrow's file systems."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import copy
+import functools
+import os
+import uuid
+from collections.abc import Callable
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import pyarrow as pa
+import pyarrow.fs as pafs
+import tenacity
+
+from hachimi_ray.errors import InputError
+
+T = TypeVar("T")
+TEMPORARY_SUFFIX = ".tmp"
+
+
+def is_uri(text: str) -> bool:
+    return "://" in text
+
+
+@functools.cache
+def _file_system(root: str, pid: int, environment: tuple[tuple[str, str], ...]) -> pafs.FileSystem:
+    # A connection pool serves one process and one set of credentials, hence the unused arguments.
+    endpoint = dict(environment).get("AWS_ENDPOINT_URL")
+    if root.startswith("s3://") and endpoint and "?" not in root:
+        # Given only a URI, pyarrow would ask AWS itself for the region of a bucket that lives elsewhere.
+        return pafs.S3FileSystem(endpoint_override=endpoint)
+    return pafs.FileSystem.from_uri(root)[0]
+
+
+class Location:
+    """A path or URI. It is picklable, and connects anew in each process."""
+
+    def __init__(self, where: str | os.PathLike[str]) -> None:
+        text = os.fspath(where)
+        self._root = ""
+        if not is_uri(text):
+            self.path = os.path.abspath(os.path.expanduser(text))
+            return
+        parts = urlsplit(text, allow_fragments=False)
+        if parts.scheme == "file":
+            self.path = os.path.abspath(parts.path)
+            return
+        self._root = f"{parts.scheme}://{parts.netloc}" + (f"?{parts.query}" if parts.query else "")
+        try:
+            if parts.scheme in ("s3", "gs", "gcs"):
+                self.path = (parts.netloc.rpartition("@")[2] + parts.path).rstrip("/")
+            else:
+                self.path = pafs.FileSystem.from_uri(text)[1].rstrip("/")
+        except (OSError, pa.ArrowException) as error:
+            raise InputError(f"Can't use {text}: {error}. Give a local path or a URI such as s3://bucket/key.") from None
+
+    def __str__(self) -> str:
+        """The path, or the URI without credentials and connection settings."""
+        if self.is_local:
+            return self.path
+        return f"{urlsplit(self._root).scheme}://{self.path}"
+
+    def __repr__(self) -> str:
+        return f"Location({str(self)!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Location) and (self._root, self.path) == (other._root, other.path)
+
+    def __hash__(self) -> int:
+        return hash((self._root, self.path))
+
+    def __truediv__(self, name: str) -> Location:
+        child = copy.copy(self)
+        child.path = f"{self.path.rstrip('/')}/{name}"
+        return child
+
+    @property
+    def is_local(self) -> bool:
+        return not self._root
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> Location:
+        parent = copy.copy(self)
+        parent.path = self.path.rpartition("/")[0] or "/"
+        return parent
+
+    @property
+    def fs(self) -> pafs.FileSystem:
+        if self.is_local:
+            return pafs.LocalFileSystem()
+        environment = tuple(item for item in sorted(os.environ.items()) if item[0].startswith("AWS_"))
+        return _file_system(self._root, os.getpid(), environment)
+
+    def retrying(self, action: Callable[[], T]) -> T:
+        """Run an action on this file; on object storage, try again for a while after a passing fault."""
+        if self.is_local:
+            return action()
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_is_passing),
+            wait=tenacity.wait_random_exponential(multiplier=0.2, max=8),
+            stop=tenacity.stop_after_delay(float(os.environ.get("HACHIMIMT_RETRY_SECONDS", 60))),
+            reraise=True,
+        )(action)
+
+    def info(self) -> pafs.FileInfo:
+        return self.retrying(lambda: self.fs.get_file_info(self.path))
+
+    def exists(self) -> bool:
+        return bool(self.info().type != pafs.FileType.NotFound)
+
+    def list(self, *, recursive: bool = False) -> builtins.list[pafs.FileInfo]:
+        """The files in this folder, by path. A folder that does not exist is empty."""
+        selector = pafs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
+        found = self.retrying(lambda: self.fs.get_file_info(selector))
+        return sorted((info for info in found if info.is_file), key=lambda info: info.path)
+
+    def open(self) -> pa.NativeFile:
+        """Open for random access: ranged reads on object storage."""
+        return self.retrying(lambda: self.fs.open_input_file(self.path))
+
+    def use(self, reader: Callable[[pa.NativeFile], T]) -> T:
+        """Open the file, give it to `reader` and close it, retrying all of that as one."""
+
+        def attempt() -> T:
+            with self.fs.open_input_file(self.path) as file:
+                return reader(file)
+
+        return self.retrying(attempt)
+
+    def read(self) -> bytes:
+        return self.use(lambda file: file.read())
+
+    def write(self, *buffers: Any, durable: bool = True) -> None:
+        """Write the file whole or not at all. Without `durable`, a power cut may lose it."""
+        if self.is_local:
+            self._write_local(buffers, durable)
+        else:
+            self.retrying(lambda: self._upload(buffers))
+
+    def _temporary(self) -> Location:
+        # Not built on the file's own name, which may already be as long as a name can be.
+        return self.parent / f".{uuid.uuid4().hex}{TEMPORARY_SUFFIX}"
+
+    def _write_local(self, buffers: tuple[Any, ...], durable: bool) -> None:
+        os.makedirs(self.parent.path, exist_ok=True)
+        temporary = self._temporary()
+        try:
+            with open(temporary.path, "wb") as file:
+                file.writelines(buffers)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            os.replace(temporary.path, self.path)
+        except BaseException:
+            temporary.delete()
+            raise
+        if durable:
+            folder = os.open(self.parent.path, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+    def _upload(self, buffers: tuple[Any, ...]) -> None:
+        # An object appears when its stream closes. pyarrow also closes a stream that is dropped, so an
+        # interrupt can leave a short object: `publish` is for files that must never be seen so.
+        if self.fs.type_name not in ("s3", "gcs"):
+            self.fs.create_dir(self.parent.path)
+        with self.fs.open_output_stream(self.path, compression=None) as stream:
+            for buffer in buffers:
+                stream.write(buffer)
+
+    def publish(self, data: bytes) -> None:
+        """Write a small file that readers may open the moment it appears."""
+        if self.is_local:
+            self.write(data)
+            return
+        temporary = self._temporary()
+        temporary.write(data)
+        self.retrying(lambda: self.fs.copy_file(temporary.path, self.path))
+        temporary.delete()
+
+    def delete(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.retrying(lambda: self.fs.delete_file(self.path))
+
+    def delete_folder(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.retrying(lambda: self.fs.delete_dir(self.path))
+
+
+def _is_passing(error: BaseException) -> bool:
+    final = ("ACCESS_DENIED", "NO_SUCH_BUCKET", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH")
+    return type(error) is OSError and not any(word in str(error) for word in final)

@@ -1,0 +1,65 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared" / "data"
+
+pytest_plugins = ["tests.s3_server"] if (ROOT / "tests" / "s3_server.py").exists() else []
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# Tests reach nothing beyond loopback, whatever the developer's shell holds.
+for name in [name for name in os.environ if name.startswith(("HACHIMIMT_", "AWS_", "RAY_"))]:
+    del os.environ[name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    RAY_USAGE_STATS_ENABLED="0",
+    USE_HUB_KERNELS="0",
+)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cache(tmp_path_factory):
+    os.environ["HACHIMIMT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not SHARED.is_dir():
+        pytest.skip("the real tokenizers and prompt sets are not beside this checkout")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from hachimi_ray.checkpoint.generate import generate_checkpoint
+
+    return generate_checkpoint(tmp_path_factory.mktemp("tiny") / "model")
+
+
+@pytest.fixture(scope="session")
+def tiny_clip_model(tmp_path_factory, shared_data):
+    """The tiny model with SDXL's real tokenizers."""
+    from hachimi_ray.checkpoint.generate import generate_checkpoint
+
+    return generate_checkpoint(tmp_path_factory.mktemp("tiny_clip") / "model", tokenizer=shared_data / "sdxl-config")
+
+
+@pytest.fixture(scope="session")
+def hachimi():
+    """Runs the command in a process of its own."""
+
+    def run(*arguments, env=None, timeout=300, **keywords):
+        command = [sys.executable, "-m", "hachimi_ray", *map(str, arguments)]
+        environment = {**os.environ, **(env or {})}
+        return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=timeout, **keywords)
+
+    return run
