@@ -1,0 +1,91 @@
+"""A small random SDXL pipeline around a generated checkpoint's text encoders."""
+
+import numpy as np
+import torch
+
+SIZE = 32  # pixels a side
+
+
+def tiny_unet(context_width, pooled_width, *, time_ids=6):
+    from diffusers import UNet2DConditionModel
+
+    return UNet2DConditionModel(
+        sample_size=SIZE // 2,
+        block_out_channels=(16, 32),
+        layers_per_block=1,
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+        attention_head_dim=(2, 4),
+        norm_num_groups=4,
+        use_linear_projection=True,
+        cross_attention_dim=context_width,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=8,
+        projection_class_embeddings_input_dim=time_ids * 8 + pooled_width,
+    )
+
+
+def tiny_pipeline(model, *, refiner=False):
+    """The base (text to image) or refiner (image to image) pipeline, the same at every call.
+
+    `pipeline.save_pretrained(folder)` gives a folder that the examples take as `--model`.
+    """
+    from diffusers import (
+        AutoencoderKL,
+        EulerDiscreteScheduler,
+        StableDiffusionXLImg2ImgPipeline,
+        StableDiffusionXLPipeline,
+    )
+    from transformers import CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer
+
+    clip_g = CLIPTextModelWithProjection.from_pretrained(
+        model, subfolder="text_encoder_2", dtype=torch.float32
+    )
+    parts = {
+        "text_encoder": None,
+        "tokenizer": None,
+        "text_encoder_2": clip_g,
+        "tokenizer_2": CLIPTokenizer.from_pretrained(model, subfolder="tokenizer_2"),
+        "scheduler": EulerDiscreteScheduler(
+            beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear", steps_offset=1
+        ),
+    }
+    width = clip_g.config.hidden_size
+    if not refiner:
+        parts["text_encoder"] = CLIPTextModel.from_pretrained(
+            model, subfolder="text_encoder", dtype=torch.float32
+        )
+        parts["tokenizer"] = CLIPTokenizer.from_pretrained(model, subfolder="tokenizer")
+        width += parts["text_encoder"].config.hidden_size
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        parts["unet"] = tiny_unet(width, clip_g.config.projection_dim, time_ids=5 if refiner else 6)
+        parts["vae"] = AutoencoderKL(
+            sample_size=SIZE,
+            block_out_channels=(8, 16),
+            down_block_types=("DownEncoderBlock2D",) * 2,
+            up_block_types=("UpDecoderBlock2D",) * 2,
+            norm_num_groups=4,
+        )
+    if refiner:
+        pipeline = StableDiffusionXLImg2ImgPipeline(
+            **parts, requires_aesthetics_score=True, force_zeros_for_empty_prompt=False
+        )
+    else:
+        pipeline = StableDiffusionXLPipeline(**parts)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def render(pipeline, **conditioning):
+    """Images [B, SIZE, SIZE, 3] in 0..1 from fixed noise, given a prompt or embeddings."""
+    if getattr(pipeline.config, "requires_aesthetics_score", False):
+        ramp = np.linspace(0, 1, SIZE * SIZE * 3, dtype=np.float32).reshape(SIZE, SIZE, 3)
+        conditioning = {"image": ramp, "strength": 1.0, **conditioning}
+    return pipeline(
+        **conditioning,
+        num_inference_steps=2,
+        generator=torch.Generator().manual_seed(0),
+        output_type="np",
+    ).images
