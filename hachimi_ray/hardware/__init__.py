@@ -1,0 +1,19 @@
+"""What a machine offers, and the settings that suit it. Importing this loads no torch."""
+
+from hachimi_ray.hardware.environment import auto_all_gpus_by_default, resolve_gpu_indices
+from hachimi_ray.hardware.profile import HardwareProfile, detect_hardware_profile
+from hachimi_ray.hardware.recommend import (
+    recommend_batch_size,
+    recommend_ct2_threads,
+    recommend_tokenize_workers,
+)
+
+__all__ = [
+    "HardwareProfile",
+    "auto_all_gpus_by_default",
+    "detect_hardware_profile",
+    "recommend_batch_size",
+    "recommend_ct2_threads",
+    "recommend_tokenize_workers",
+    "resolve_gpu_indices",
+]
