@@ -1,0 +1,1 @@
+"""The two CLIP text towers, and the back ends that run them."""

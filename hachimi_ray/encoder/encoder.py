@@ -1,0 +1,76 @@
+"""SDXL's text encoders as a Python object, without Ray."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable
+from dataclasses import fields
+from typing import Any
+
+import torch
+
+from hachimi_ray.checkpoint.open import open_checkpoint
+from hachimi_ray.conditioning import Conditioning
+from hachimi_ray.encoder.engine import Engine
+from hachimi_ray.encoder.request import assemble, plan_request
+from hachimi_ray.encoder.spec import resolve_spec
+from hachimi_ray.errors import InputError
+from hachimi_ray.hardware import detect_hardware_profile
+from hachimi_ray.options import DEFAULT_MODEL, ModelOptions
+
+log = logging.getLogger(__name__)
+
+
+class Encoder:
+    """Turns prompts into SDXL conditioning on this machine. Threads may share one."""
+
+    def __init__(self, engine: Engine) -> None:
+        """Use `Encoder.load`."""
+        self._engine = engine
+
+    @classmethod
+    def load(cls, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> Encoder:
+        """Load the encoders of a hub id, a diffusers folder, a single file or a quantized folder.
+
+        `options` are the command line's model options, such as `precision="fp32"` or
+        `max_windows=3`. Loading sets torch's thread count from the hardware profile.
+        """
+        known = [field.name for field in fields(ModelOptions) if field.name != "model"]
+        if unknown := sorted(options.keys() - known):
+            raise InputError(f"Unknown option {unknown[0]!r}. The options are {', '.join(known)}.")
+        model_options = ModelOptions(model=model, **options)  # type: ignore[arg-type]
+        spec = resolve_spec(model_options, open_checkpoint(model_options))
+        return cls(Engine(spec, detect_hardware_profile()))
+
+    @property
+    def identity(self) -> str:
+        """A hash of the weights and of all else that changes the embeddings."""
+        return self._engine.spec.identity
+
+    @property
+    def precision(self) -> str:
+        """The arithmetic in use: "fp32", "fp16" or "bf16"."""
+        return self._engine.precision
+
+    def encode(
+        self,
+        prompts: str | Iterable[str],
+        prompts_2: str | Iterable[str | None] | None = None,
+        negative_prompts: str | Iterable[str | None] | None = None,
+    ) -> Conditioning:
+        """Encode prompts into CPU tensors: fp32 if `precision="fp32"` was asked for, else fp16.
+
+        `prompts_2` go to bigG in place of the prompts, except where they are None or "". A negative
+        prompt of None gives zeros, and "" is encoded. For both, a single item serves all prompts.
+        """
+        engine = self._engine
+        request = plan_request(engine.windower, prompts, prompts_2, negative_prompts)
+        if cut := int(request.truncated.sum()) + request.negatives_truncated:
+            log.warning(
+                "%d prompt(s) were cut at %d tokens. Raise max_windows to keep more.",
+                cut,
+                75 * engine.spec.options.max_windows,
+            )
+        dtype = torch.float32 if engine.spec.options.precision == "fp32" else torch.float16
+        return assemble(request, *engine.encode_windows(request.ids, dtype), self.identity)

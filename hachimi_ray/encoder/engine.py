@@ -1,0 +1,181 @@
+"""A loaded encoder on this node's device: windows in, checked embeddings out."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
+from hachimi_ray.encoder.runners import CpuRunner, CudaRunner, Outputs, Wait
+from hachimi_ray.encoder.tower import ROWS, Backend, Towers, load_tower
+from hachimi_ray.errors import CheckpointError, HachimiError
+from hachimi_ray.hardware.probe import native_bf16
+from hachimi_ray.text.windows import Windower
+
+if TYPE_CHECKING:
+    from hachimi_ray.encoder.spec import EncoderSpec
+    from hachimi_ray.hardware import HardwareProfile
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_BATCHES_IN_FLIGHT = 2  # one running and one queued keep a GPU busy
+_MOST_PINNED_BYTES = 1 << 30  # torch keeps page-locked memory for reuse, so it is never returned
+
+
+class Engine:
+    def __init__(self, spec: EncoderSpec, profile: HardwareProfile) -> None:
+        checkpoint = open_checkpoint(spec.options)
+        _require_same_encoder(spec, checkpoint)
+        torch.set_num_threads(profile.ct2_threads)
+        self.spec = spec
+        self.windower = Windower(checkpoint.tokenizers, max_windows=spec.options.max_windows)
+        self.device = torch.device("cpu")
+        if profile.has_cuda:
+            self.device = torch.device("cuda", torch.cuda.current_device())
+        self.precision = resolve_precision(spec.options.precision, self.device, spec.backend)
+        self.batch_size = spec.options.batch_size or profile.batch_size
+        self._lock = threading.Lock()
+        try:
+            backend = _load_backend(
+                spec, checkpoint, self.device, DTYPES[self.precision], profile.ct2_threads
+            )
+        except RuntimeError as error:
+            if not _is_out_of_memory(error):
+                raise
+            raise _too_small("the text encoders") from None
+        self._runner: CpuRunner | CudaRunner = CpuRunner(backend)
+        if profile.has_cuda:
+            self._runner = CudaRunner(backend, self.device, torch.tensor(self.windower.empty))
+        while not self._fits(lambda: self._runner.prepare(self.batch_size)):
+            self._halve(self.batch_size)
+
+    def encode_windows(
+        self,
+        ids: np.ndarray,
+        dtype: torch.dtype = torch.float16,
+        on_batch: Callable[[int], None] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """ids [N, towers, 77] to text [N, 77, D] and pooled [N, P], contiguous and on the CPU.
+
+        `on_batch` is told the size of each finished batch. Calls from several threads take turns
+        whole, so that one can write its result while the next computes.
+        """
+        count, width = len(ids), sum(self.spec.widths)
+        pin = self.device.type == "cuda"
+        pin = pin and 0 < count * ROWS * width * dtype.itemsize <= _MOST_PINNED_BYTES
+        source = torch.empty(ids.shape, dtype=torch.int32, pin_memory=pin)
+        source.numpy()[:] = ids
+        result = Outputs(
+            text=torch.empty(count, ROWS, width, dtype=dtype, pin_memory=pin),
+            pooled=torch.empty(count, self.spec.pooled_width, dtype=dtype, pin_memory=pin),
+            sums=torch.empty(count, dtype=torch.float32, pin_memory=pin),
+        )
+        pending: deque[tuple[Wait, Tensor]] = deque()
+
+        def submit(rows: slice) -> None:
+            part = Outputs(*(tensor[rows] for tensor in result))
+            pending.append((self._runner.submit(source[rows], part), part.sums))
+
+        def finish_oldest() -> None:
+            wait, sums = pending.popleft()
+            wait()
+            if not np.isfinite(sums.numpy()).all():
+                raise HachimiError(self._non_finite_message(dtype))
+            if on_batch is not None:
+                on_batch(len(sums))
+
+        in_flight = _BATCHES_IN_FLIGHT if self.device.type == "cuda" else 0
+        with self._lock:
+            done = 0
+            while done < count:
+                rows = slice(done, min(done + self.batch_size, count))
+                if self._fits(lambda: submit(rows)):  # noqa: B023
+                    done = rows.stop
+                else:
+                    self._halve(rows.stop - rows.start)
+                while len(pending) > in_flight:
+                    finish_oldest()
+        while pending:
+            finish_oldest()
+        return result.text, result.pooled
+
+    @staticmethod
+    def _fits(step: Callable[[], None]) -> bool:
+        # The caller recovers, because in here the traceback still holds the failed batch's memory.
+        try:
+            step()
+        except RuntimeError as error:
+            if not _is_out_of_memory(error):
+                raise
+            return False
+        return True
+
+    def _halve(self, failed: int) -> None:
+        if failed == 1:
+            raise _too_small("a single prompt")
+        self.batch_size = failed // 2
+        log.warning("Out of GPU memory: going on with batches of %d.", self.batch_size)
+        self._runner.shrink(self.batch_size)
+
+    def _non_finite_message(self, dtype: torch.dtype) -> str:
+        if self.precision == "fp16":
+            advice = "Try --precision bf16 or fp32; if those fail too, the weights are damaged."
+        elif dtype == torch.float16:
+            advice = "The weights or an adapter are damaged, or give values too large for fp16."
+        else:
+            advice = "The weights or an adapter are damaged."
+        return f"{self.spec.options.model} gave NaN or infinity in {self.precision}. {advice}"
+
+
+def resolve_precision(asked: str, device: torch.device, backend: str = "torch") -> str:
+    """What `auto` means on this device. Any other choice stands, with a warning if it is slow."""
+    if device.type == "cuda":
+        fastest = "fp16"
+        emulated = asked == "bf16" and torch.cuda.get_device_capability(device) < (8, 0)
+    else:
+        fastest = "bf16" if backend == "torch" and native_bf16() else "fp32"
+        emulated = asked not in ("auto", "fp32", fastest)
+    if emulated:
+        log.warning("%s is slow on this device. --precision auto would use %s.", asked, fastest)
+    return fastest if asked == "auto" else asked
+
+
+def _load_backend(
+    spec: EncoderSpec, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, threads: int
+) -> Backend:
+    if spec.method or spec.backend == "ctranslate2":
+        from hachimi_ray.encoder.lossy import load_backend
+
+        return load_backend(spec, checkpoint, device, dtype, threads)
+    towers = [load_tower(checkpoint, i, dtype, device) for i in range(len(checkpoint.towers))]
+    return Towers(towers)
+
+
+def _require_same_encoder(spec: EncoderSpec, checkpoint: Checkpoint) -> None:
+    found = checkpoint.identity_parts
+    if differing := [part for part, value in found.items() if spec.parts.get(part) != value]:
+        raise CheckpointError(
+            f"{spec.options.model} on this node is not the encoder that the job began with: it "
+            f"differs in {', '.join(differing)}. Give every node the same files and start again."
+        )
+
+
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    # cuBLAS, the CUDA runtime and CTranslate2 each report it in words of their own.
+    words = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words)
+
+
+def _too_small(what: str) -> HachimiError:
+    return HachimiError(
+        f"The GPU has too little free memory for {what}. Stop other programs that use it, "
+        "or pass --quantize int8 or int4."
+    )

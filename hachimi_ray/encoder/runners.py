@@ -1,0 +1,128 @@
+"""Running one batch through a back end and into host memory: at once on a CPU, queued on a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hachimi_ray.encoder.tower import Backend
+
+Wait = Callable[[], None]  # returns once the batch's outputs are filled
+
+
+class Outputs(NamedTuple):
+    text: Tensor  # [B, 77, D]
+    pooled: Tensor  # [B, P]
+    sums: Tensor  # [B] fp32: finite only if all of the window's values are
+
+
+def _sums(text: Tensor, pooled: Tensor) -> Tensor:
+    # One pass over the values as they are stored, where isfinite().all() takes several.
+    return text.sum((1, 2), dtype=torch.float32) + pooled.sum(1, dtype=torch.float32)
+
+
+class CpuRunner:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def prepare(self, batch_size: int) -> None:
+        """Nothing to warm up: the first batch is as fast as the rest."""
+
+    def shrink(self, batch_size: int) -> None:
+        """Nothing is held between batches."""
+
+    @torch.no_grad()
+    def submit(self, ids: Tensor, into: Outputs) -> Wait:
+        torch.get_num_threads()  # hands the process's thread count to a new thread's OpenMP
+        text, pooled = self.backend(ids)
+        into.text.copy_(text)
+        into.pooled.copy_(pooled)
+        into.sums.copy_(_sums(into.text, into.pooled))
+        return lambda: None
+
+
+def graph_sizes(batch_size: int) -> list[int]:
+    """The fixed batch shapes, largest first: ..., 12, 8, 6, 4, 3, 2, 1 pads by a third at most."""
+    steps = {base << shift for base in (1, 3) for shift in range(batch_size.bit_length())}
+    return [batch_size, *sorted((size for size in steps if size < batch_size), reverse=True)]
+
+
+class _Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    ids: Tensor
+    text: Tensor
+    pooled: Tensor
+
+
+class CudaRunner:
+    """Replays CUDA graphs on one stream and copies results out on another.
+
+    The caller lets one thread in at a time. Any thread may call a `Wait`.
+    """
+
+    def __init__(self, backend: Backend, device: torch.device, filler: Tensor) -> None:
+        self.backend = backend
+        self._device = device
+        self._filler = filler.to(device)  # [towers, 77]: a valid window for a graph's spare rows
+        self._compute = torch.cuda.Stream(device)
+        self._copy = torch.cuda.Stream(device)
+        self._graphs: dict[int, _Graph] = {}
+        self._sizes: list[int] = []
+
+    @torch.no_grad()
+    def prepare(self, batch_size: int) -> None:
+        """Capture every shape now, largest first, so that the rest fit in the first one's memory."""
+        self.shrink(batch_size)
+        with torch.cuda.stream(self._compute):
+            for size in self._sizes:
+                self._graph(size)
+            if not self._sizes:
+                self.backend(self._filler.repeat(batch_size, 1, 1))
+
+    def shrink(self, batch_size: int) -> None:
+        """Give back all working memory. Graphs are captured again as they are needed."""
+        torch.cuda.synchronize(self._device)  # also orders loading before the first batch
+        self._graphs.clear()  # their pool is freed only with the last of them
+        torch.cuda.empty_cache()
+        self._sizes = graph_sizes(batch_size) if getattr(self.backend, "capturable", True) else []
+
+    @torch.no_grad()
+    def submit(self, ids: Tensor, into: Outputs) -> Wait:
+        with torch.cuda.stream(self._compute):
+            text, pooled = self._run(ids)
+            # Always copies: the next replay overwrites a graph's outputs while these are in transit.
+            text = text.to(into.text.dtype, copy=True)
+            pooled = pooled.to(into.pooled.dtype, copy=True)
+            staged = Outputs(text, pooled, _sums(text, pooled))
+        self._copy.wait_stream(self._compute)
+        with torch.cuda.stream(self._copy):
+            for target, source in zip(into, staged, strict=True):
+                target.copy_(source, non_blocking=True)
+                source.record_stream(self._copy)
+        copied = torch.cuda.Event(blocking=True)  # sleeps, leaving the core to a writing thread
+        copied.record(self._copy)
+        return copied.synchronize
+
+    def _run(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        if not self._sizes:
+            return self.backend(ids.to(self._device, non_blocking=True))
+        count = len(ids)
+        graph = self._graph(min(size for size in self._sizes if size >= count))
+        graph.ids[:count].copy_(ids, non_blocking=True)
+        graph.graph.replay()
+        return graph.text[:count], graph.pooled[:count]
+
+    def _graph(self, size: int) -> _Graph:
+        if size not in self._graphs:
+            ids = self._filler.repeat(size, 1, 1)
+            self.backend(ids)  # compiling kernels and making cuBLAS's workspace can't be captured
+            graph = torch.cuda.CUDAGraph()
+            pool = next((other.graph.pool() for other in self._graphs.values()), None)
+            # "thread_local" lets other threads wait on events and pin memory meanwhile.
+            with torch.cuda.graph(graph, pool, self._compute, capture_error_mode="thread_local"):
+                text, pooled = self.backend(ids)
+            self._graphs[size] = _Graph(graph, ids, text, pooled)
+        return self._graphs[size]
