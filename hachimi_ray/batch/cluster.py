@@ -1,0 +1,136 @@
+"""Joining a Ray cluster, or starting one on this machine for the length of a job."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from unittest import mock
+
+from hachimi_ray.errors import HachimiError, InputError
+from hachimi_ray.hardware import auto_all_gpus_by_default, resolve_gpu_indices
+from hachimi_ray.hardware.probe import available_cpus, cuda_device_count, unusable_gpu_advice
+
+logger = logging.getLogger(__name__)
+
+# Ray reads these when it is imported or started.
+_EMBEDDED = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on every system
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # workers share this interpreter already
+}
+# Credentials are left out: a runtime environment is shown to everyone who can see the cluster.
+_FORWARDED = ("AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "AWS_REGION", "HF_ENDPOINT", "HF_HUB_OFFLINE")
+_NODES_OWN = ("HACHIMIMT_CACHE", "HACHIMIMT_API_KEY")
+
+
+def forwarded_environment() -> dict[str, str]:
+    """What workers take from the driver's environment, which those of an existing cluster can't see."""
+    values = {
+        name: value
+        for name, value in os.environ.items()
+        if (name.startswith("HACHIMIMT_") and name not in _NODES_OWN) or name in _FORWARDED
+    }
+    if "CUDA_VISIBLE_DEVICES" in os.environ and not in_submitted_job():
+        values.setdefault("HACHIMIMT_FORCE_CT2_CUDA", "1")
+    return values | {"HACHIMIMT_IN_WORKER": "1"}
+
+
+def in_submitted_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+def _connected() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def uses_existing_cluster(address: str | None) -> bool:
+    return (address or os.environ.get("RAY_ADDRESS") or "local") != "local" or _connected()
+
+
+@contextlib.contextmanager
+def connect(address: str | None) -> Iterator[bool]:
+    """Yields whether Ray is embedded. A connection that the caller already has is used and left open."""
+    if _connected():
+        yield False
+        return
+    embedded = not uses_existing_cluster(address)
+    with _environment(_EMBEDDED | _chosen_gpus() if embedded else {}), contextlib.ExitStack() as stack:
+        import ray
+
+        stack.callback(ray.shutdown)
+        if embedded:
+            _start()
+        else:
+            _join(address or os.environ["RAY_ADDRESS"])
+        yield embedded
+
+
+def _start() -> None:
+    import ray
+
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    with (
+        # Ray's API server is of no use to a private Ray. It costs seconds, and it asks cloud
+        # metadata addresses where it runs even with the dashboard and usage reports off.
+        mock.patch("ray._private.node.Node.start_api_server"),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # in case Ray was imported earlier
+    ):
+        ray.init(
+            address="local",
+            num_cpus=available_cpus(),
+            num_gpus=len(visible.split(",")) if visible and cuda_device_count() else 0,
+            object_store_memory=1 << 30,  # tensors never pass through it
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+        )
+
+
+def _join(address: str) -> None:
+    import ray
+
+    if "://" in address:
+        raise InputError(
+            f"--address takes a Ray head's HOST:PORT, or `auto` on a cluster's node, not {address}. "
+            "From outside the cluster, use `ray job submit`."
+        )
+    try:
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        raise HachimiError(
+            f"Can't join the Ray cluster at {address}: {error} Check the address, or leave it out to run on this machine."
+        ) from None
+
+
+def _chosen_gpus() -> dict[str, str]:
+    count = cuda_device_count()
+    if not count:
+        if advice := unusable_gpu_advice():
+            logger.warning(advice)
+        return {}
+    asked = os.environ.get("HACHIMIMT_GPU_INDICES")
+    try:
+        chosen = resolve_gpu_indices(count, asked, auto_all=auto_all_gpus_by_default())
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    if len(chosen) < count:
+        fix = "change HACHIMIMT_GPU_INDICES" if asked and asked.strip() else "set HACHIMIMT_AUTO_ALL_GPUS=1"
+        logger.info(f"Using {len(chosen)} of this machine's {count} GPUs; {fix} to use them all.")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible else [str(index) for index in range(count)]
+    return {"CUDA_VISIBLE_DEVICES": ",".join(names[index] for index in chosen)}
+
+
+@contextlib.contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,164 @@
+"""One shard: a safetensors file of windows, named by its checksum.
+
+The header is written here, not by the safetensors library, which would copy every tensor into one
+buffer first; and it is read here, since the library has no ranged reads.
+"""
+
+import json
+import math
+import re
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from hachimi_ray.errors import StoreError
+from hachimi_ray.location import Location
+from hachimi_ray.store.manifest import FORMAT_VERSION
+
+ROWS = 77
+PRECISIONS = ("bf16", "fp16", "fp32")  # from worst to best
+STORAGES = ("int8", "fp16")
+SHARD_NAME = re.compile(r"([0-9a-f]{32})\.safetensors")
+
+_DTYPES = {"F16": np.dtype("<f2"), "I8": np.dtype("i1"), "U8": np.dtype("u1")}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+ReadAt = Callable[[int, int], Any]  # (size, offset) -> a buffer, like pyarrow's NativeFile.read_at
+
+
+@dataclass(frozen=True)
+class ShardHeader:
+    identity: str
+    precision: str
+    storage: str
+    size: int  # of the whole file
+    tensors: dict[str, tuple[np.dtype, tuple[int, ...], int]]  # type, shape, and offset in the file
+
+    @property
+    def windows(self) -> int:
+        return self.tensors["keys"][1][0]
+
+
+def shard_folder(root: Location, identity: str) -> Location:
+    return root / "shards" / identity
+
+
+def shard_file(root: Location, identity: str, checksum: str) -> Location:
+    return shard_folder(root, identity) / f"{checksum}.safetensors"
+
+
+def list_shards(root: Location, identity: str) -> dict[str, int]:
+    """The size of each shard file, by checksum."""
+    files = shard_folder(root, identity).list()
+    return {name[1]: file.size for file in files if (name := SHARD_NAME.fullmatch(file.base_name))}
+
+
+def window_bytes(width: int, pooled_width: int, storage: str) -> int:
+    text = ROWS * width * 2 if storage == "fp16" else (ROWS - 1) * width + 2 * 2 * width
+    return text + 2 * pooled_width + 16
+
+
+def _to_int8(text: np.ndarray) -> dict[str, np.ndarray]:
+    import torch  # only writers get here, and they have it loaded; numpy's fp16 arithmetic is far slower
+
+    rows = torch.from_numpy(text)[:, 1:]  # [N, 76, D]
+    values = torch.empty(rows.shape, dtype=torch.int8)
+    scales = torch.empty(len(rows), rows.shape[2], dtype=torch.float16)  # [N, D]
+    for window, row in enumerate(rows):  # a window at a time stays in the cache
+        exact = row.float()
+        scales[window] = (exact.abs().amax(0) / 127).clamp(min=2.0**-24, max=515.5)  # 127 x 515.5 is finite in fp16
+        values[window] = exact.div_(scales[window].float()).round_().clamp_(-127, 127)
+    return {"text_embeds_row0": text[:, 0], "text_embeds_scales": scales.numpy(), "text_embeds_int8": values.numpy()}
+
+
+def write_shard(
+    root: Location,
+    identity: str,
+    precision: str,
+    storage: str,
+    keys: np.ndarray,  # [N, 16], uint8
+    text: np.ndarray,  # [N, 77, D], fp16
+    pooled: np.ndarray,  # [N, P], fp16
+) -> int:
+    """Write a shard whole or not at all, and return its size."""
+    # Keys come first, so that the read that fetches the header of an unlisted shard is near them.
+    tensors = {"keys": keys, "pooled_text_embeds": pooled}
+    tensors |= {"text_embeds": text} if storage == "fp16" else _to_int8(text)
+    metadata = {"format_version": str(FORMAT_VERSION), "identity": identity, "precision": precision, "storage": storage}
+    header: dict[str, object] = {"__metadata__": metadata}
+    end = 0
+    for name, tensor in tensors.items():
+        header[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": [end, end + tensor.nbytes]}
+        end += tensor.nbytes
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-(len(encoded) + 8) % 64)
+    buffers = [struct.pack("<Q", len(encoded)) + encoded, *(_bytes_of(tensor) for tensor in tensors.values())]
+    checksum = xxhash.xxh3_128()
+    for buffer in buffers:
+        checksum.update(buffer)
+    shard_file(root, identity, checksum.hexdigest()).write(*buffers)
+    return 8 + len(encoded) + end
+
+
+def _bytes_of(tensor: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data
+
+
+def read_header(read_at: ReadAt) -> ShardHeader:
+    """Raises ValueError if the file does not start like a shard."""
+    try:
+        (length,) = struct.unpack("<Q", bytes(read_at(8, 0)))
+        header = json.loads(bytes(read_at(min(length, 1 << 16), 8)))
+        metadata = header.pop("__metadata__")
+        later = int(metadata["format_version"]) > FORMAT_VERSION
+        if not later:
+            start = 8 + length
+            tensors = {
+                name: (_DTYPES[entry["dtype"]], tuple(entry["shape"]), start + entry["data_offsets"][0])
+                for name, entry in header.items()
+            }
+            size = start + max(entry["data_offsets"][1] for entry in header.values())
+            return ShardHeader(metadata["identity"], metadata["precision"], metadata["storage"], size, tensors)
+    except (struct.error, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"not a shard header: {error!r}") from None
+    raise StoreError("The store holds shards of a later format than this release reads. Upgrade hachimi-ray.")
+
+
+def read_rows(read_at: ReadAt, header: ShardHeader, name: str, start: int, count: int) -> np.ndarray:
+    """Windows `start` to `start + count` of one tensor, as a view of what `read_at` gave."""
+    dtype, shape, offset = header.tensors[name]
+    stride = math.prod(shape[1:]) * dtype.itemsize
+    data = read_at(count * stride, offset + start * stride)
+    return np.frombuffer(data, dtype).reshape(count, *shape[1:])
+
+
+def read_windows(read_at: ReadAt, header: ShardHeader, start: int, count: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    """`text_embeds` [count, 77, D] and `pooled_text_embeds` [count, P] in fp16; they may be read-only views."""
+
+    def read(name: str) -> np.ndarray:
+        return read_rows(read_at, header, name, start, count)
+
+    if header.storage == "fp16":
+        return read("text_embeds"), read("pooled_text_embeds")
+    import torch
+
+    first = read("text_embeds_row0")
+    text = np.empty((count, ROWS, first.shape[1]), np.float16)
+    text[:, 0] = first
+    scales = torch.tensor(read("text_embeds_scales"))[:, None].float()  # [count, 1, D]
+    torch.from_numpy(text)[:, 1:] = torch.tensor(read("text_embeds_int8")) * scales
+    return text, read("pooled_text_embeds")
+
+
+def file_checksum(file: Location) -> str:
+    def digest(stream: Any) -> str:
+        checksum = xxhash.xxh3_128()
+        while block := stream.read(16 << 20):
+            checksum.update(block)
+        return checksum.hexdigest()
+
+    return file.use(digest)

@@ -1,0 +1,80 @@
+"""The store's Parquet tables. Each file is named by its content."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from hachimi_ray.errors import DamageError
+from hachimi_ray.location import Location
+from hachimi_ray.store.manifest import TableFile
+
+KEY = pa.binary(16)
+PLACE = pa.struct([("shard", pa.int32()), ("offset", pa.int32())])
+
+INDEX = pa.schema(
+    [
+        ("id", pa.string()),
+        ("source", pa.int32()),
+        ("source_row", pa.int64()),
+        ("prompts", pa.list_(pa.string())),  # by variant
+        ("prompts_2", pa.list_(pa.string())),  # null without a second column
+        ("tokens", pa.list_(pa.int32())),  # by variant, before truncation
+        ("cut", pa.list_(pa.int32())),  # by variant: the character at which the lost text starts, or -1
+        ("truncated", pa.bool_()),  # whether any variant lost text
+        ("places", pa.list_(pa.list_(PLACE))),  # by variant, then window
+    ]
+)
+KEYS = pa.schema([("key", KEY), ("shard", pa.int32()), ("offset", pa.int32())])
+SHARDS = pa.schema(
+    [
+        ("shard", pa.int32()),  # rising, with gaps where shards were lost or collected
+        ("checksum", pa.string()),  # also the file's stem
+        ("size", pa.int64()),
+        ("windows", pa.int32()),
+        ("precision", pa.string()),
+        ("storage", pa.string()),
+        ("used", pa.bool_()),  # whether this version's index or empty window points into it
+    ]
+)
+SKIPPED = pa.schema([("source", pa.int32()), ("source_row", pa.int64()), ("id", pa.string()), ("error", pa.string())])
+
+INDEX_ROW_GROUP = 2048  # a shuffled read decodes one group
+
+
+def write_named(root: Location, folder: str, suffix: str, data: bytes | pa.Buffer) -> str:
+    """Write a file that is named by its content, unless it is there already. Returns its path in the store."""
+    digest = xxhash.xxh3_128_hexdigest(data)
+    file = root / folder / (digest + suffix)
+    if not file.exists() or xxhash.xxh3_128_hexdigest(file.read()) != digest:
+        file.write(data)
+    return f"{folder}/{digest}{suffix}"
+
+
+def write_table(root: Location, folder: str, table: pa.Table) -> TableFile:
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        table.combine_chunks(),
+        sink,
+        compression="zstd",
+        row_group_size=INDEX_ROW_GROUP if folder == "index" else None,
+        write_page_checksum=True,
+    )
+    return TableFile(write_named(root, folder, ".parquet", sink.getvalue()), table.num_rows)
+
+
+def read_table(root: Location, table: TableFile, columns: Sequence[str] | None = None) -> pa.Table:
+    try:
+        data = (root / table.path).read()
+    except FileNotFoundError:
+        raise damaged_table(root, table, "is missing") from None
+    if not table.path.endswith(xxhash.xxh3_128_hexdigest(data) + ".parquet"):
+        raise damaged_table(root, table, "does not match its checksum")
+    return pq.ParquetFile(pa.BufferReader(data)).read(columns)
+
+
+def damaged_table(root: Location, table: TableFile, problem: str) -> DamageError:
+    return DamageError(
+        f"{root / table.path} {problem}. Run `hachimi extract --verify` on all of the store's inputs to rebuild it."
+    )
