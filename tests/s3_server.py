@@ -1,0 +1,129 @@
+"""Fixtures for a real S3 server on loopback: SeaweedFS where `weed` is on PATH, else moto."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from dataclasses import dataclass
+
+import pyarrow.fs as pafs
+import pytest
+
+from tests.s3_proxy import FlakyProxy
+
+CREDENTIALS = {
+    "AWS_ACCESS_KEY_ID": "testing",
+    "AWS_SECRET_ACCESS_KEY": "testing-secret",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+}
+
+
+@dataclass(frozen=True)
+class S3Server:
+    kind: str
+    port: int
+    pid: int
+
+    @property
+    def environment(self):
+        return {**CREDENTIALS, "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}"}
+
+    def file_system(self):
+        """A client that goes straight to the server, whatever the environment says."""
+        return pafs.S3FileSystem(
+            access_key=CREDENTIALS["AWS_ACCESS_KEY_ID"],
+            secret_key=CREDENTIALS["AWS_SECRET_ACCESS_KEY"],
+            region=CREDENTIALS["AWS_DEFAULT_REGION"],
+            endpoint_override=self.environment["AWS_ENDPOINT_URL"],
+            allow_bucket_creation=True,
+            retry_strategy=pafs.AwsStandardS3RetryStrategy(max_attempts=1),
+        )
+
+    def new_bucket(self):
+        name = f"bucket-{uuid.uuid4().hex[:12]}"
+        self.file_system().create_dir(name)
+        return name
+
+
+def _free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def _seaweedfs_command():
+    names = [f"{part}.port{grpc}" for part in ("s3", "master", "volume", "filer") for grpc in ("", ".grpc")]
+    ports = dict(zip(names, _free_ports(len(names)), strict=True))
+    settings = {
+        **ports,
+        "ip": "127.0.0.1",
+        "ip.bind": "127.0.0.1",
+        "dir": ".",
+        "s3": "true",
+        "s3.port.iceberg": 0,
+        "s3.localSocket": "s3.sock",
+        "filer.localSocket": "filer.sock",
+        "master.telemetry": "false",
+        "master.peers": "none",  # no election to wait for
+        "master.volumeSizeLimitMB": 1024,
+        "volume.max": 10_000,  # each bucket takes volumes of its own
+        "volume.minFreeSpace": "64MiB",
+    }
+    return ["weed", "server", *(f"-{name}={value}" for name, value in settings.items())], ports["s3.port"]
+
+
+def _moto_command():
+    (port,) = _free_ports(1)
+    return [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)], port
+
+
+def _wait_until_writable(server, process, log):
+    deadline = time.monotonic() + 180
+    while process.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(OSError):
+            socket.create_connection(("127.0.0.1", server.port), timeout=5).close()
+            with server.file_system().open_output_stream(f"{server.new_bucket()}/ready") as stream:
+                stream.write(bytes(4096))
+            return
+        time.sleep(0.2)
+    pytest.fail(f"{server.kind} did not start:\n{log.read_text()[-3000:]}")
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("s3")
+    kind = "seaweedfs" if shutil.which("weed") else "moto"
+    command, port = _seaweedfs_command() if kind == "seaweedfs" else _moto_command()
+    environment = {**os.environ, **CREDENTIALS, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+    log = folder / "server.log"
+    with log.open("wb") as output:
+        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
+    try:
+        server = S3Server(kind, port, process.pid)
+        _wait_until_writable(server, process, log)
+        yield server
+    finally:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """The URI of a fresh bucket, with the AWS_* variables set for this process and those that it starts."""
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{s3_server.new_bucket()}"
+
+
+@pytest.fixture
+def flaky_s3(s3, s3_server, monkeypatch):
+    """A proxy that can be told to fail. It takes the server's place in AWS_ENDPOINT_URL, for the `s3` bucket too."""
+    with FlakyProxy(s3_server.port) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy
