@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterable
-from dataclasses import fields
 from typing import Any
 
 import torch
@@ -15,9 +14,8 @@ from hachimi_ray.conditioning import Conditioning
 from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.encoder.request import assemble, plan_request
 from hachimi_ray.encoder.spec import resolve_spec
-from hachimi_ray.errors import InputError
 from hachimi_ray.hardware import detect_hardware_profile
-from hachimi_ray.options import DEFAULT_MODEL, ModelOptions
+from hachimi_ray.options import DEFAULT_MODEL, ModelOptions, fill
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +34,7 @@ class Encoder:
         `options` are the command line's model options, such as `precision="fp32"` or
         `max_windows=3`. Loading sets torch's thread count from the hardware profile.
         """
-        known = [field.name for field in fields(ModelOptions) if field.name != "model"]
-        if unknown := sorted(options.keys() - known):
-            raise InputError(f"Unknown option {unknown[0]!r}. The options are {', '.join(known)}.")
-        model_options = ModelOptions(model=model, **options)  # type: ignore[arg-type]
+        (model_options,) = fill({"model": model, **options}, ModelOptions)
         spec = resolve_spec(model_options, open_checkpoint(model_options))
         return cls(Engine(spec, detect_hardware_profile()))
 

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
+from hachimi_ray.encoder.fused import FusedTowers
+from hachimi_ray.encoder.packed import can_pack, pack
 from hachimi_ray.encoder.runners import CpuRunner, CudaRunner, Outputs, Wait
 from hachimi_ray.encoder.tower import ROWS, Backend, Towers, load_tower
 from hachimi_ray.errors import CheckpointError, HachimiError
@@ -44,9 +46,7 @@ class Engine:
         self.batch_size = spec.options.batch_size or profile.batch_size
         self._lock = threading.Lock()
         try:
-            backend = _load_backend(
-                spec, checkpoint, self.device, DTYPES[self.precision], profile.ct2_threads
-            )
+            backend = self._load_backend(checkpoint, profile.ct2_threads)
         except RuntimeError as error:
             if not _is_out_of_memory(error):
                 raise
@@ -107,6 +107,19 @@ class Engine:
             finish_oldest()
         return result.text, result.pooled
 
+    def _load_backend(self, checkpoint: Checkpoint, threads: int) -> Backend:
+        device, dtype = self.device, DTYPES[self.precision]
+        if self.spec.method or self.spec.backend == "ctranslate2":
+            from hachimi_ray.encoder.lossy import load_backend
+
+            return load_backend(self.spec, checkpoint, device, dtype, threads)
+        towers = [load_tower(checkpoint, i, dtype, device) for i in range(len(checkpoint.towers))]
+        if device.type == "cuda" and dtype != torch.float32:
+            return FusedTowers(towers, torch.cuda.get_device_capability(device))
+        if device.type == "cpu" and can_pack(dtype):
+            towers = [pack(tower, self.batch_size, fuse_gelu=dtype == torch.bfloat16) for tower in towers]
+        return Towers(towers)
+
     @staticmethod
     def _fits(step: Callable[[], None]) -> bool:
         # The caller recovers, because in here the traceback still holds the failed batch's memory.
@@ -146,17 +159,6 @@ def resolve_precision(asked: str, device: torch.device, backend: str = "torch") 
     if emulated:
         log.warning("%s is slow on this device. --precision auto would use %s.", asked, fastest)
     return fastest if asked == "auto" else asked
-
-
-def _load_backend(
-    spec: EncoderSpec, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, threads: int
-) -> Backend:
-    if spec.method or spec.backend == "ctranslate2":
-        from hachimi_ray.encoder.lossy import load_backend
-
-        return load_backend(spec, checkpoint, device, dtype, threads)
-    towers = [load_tower(checkpoint, i, dtype, device) for i in range(len(checkpoint.towers))]
-    return Towers(towers)
 
 
 def _require_same_encoder(spec: EncoderSpec, checkpoint: Checkpoint) -> None:

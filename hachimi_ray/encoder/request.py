@@ -93,9 +93,7 @@ def assemble(request: Request, text: Tensor, pooled: Tensor, identity: str) -> C
 def _one_or_each(name: str, given: object, prompts: int) -> list[Any]:
     texts = _texts(name, given, nullable=True)
     if len(texts) not in (1, prompts):
-        raise InputError(
-            f"{name} has {len(texts)} items for {prompts} prompts: give one for all, or one each."
-        )
+        raise InputError(f"{name} has {len(texts)} items for {prompts} prompts: give one for all, or one each.")
     return texts
 
 
@@ -103,9 +101,7 @@ def _texts(name: str, given: object, *, nullable: bool) -> list[Any]:
     if isinstance(given, str):
         given = [given]
     if not isinstance(given, Iterable) or isinstance(given, bytes | Mapping | Set):
-        raise InputError(
-            f"{name} must be a string or a list of strings, not {type(given).__name__}."
-        )
+        raise InputError(f"{name} must be a string or a list of strings, not {type(given).__name__}.")
     texts = list(given)
     for n, text in enumerate(texts):
         if text is None and nullable:

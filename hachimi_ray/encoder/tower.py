@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 import torch.nn.functional as F
@@ -26,9 +26,15 @@ QUICK_GELU_SLOPE = 1.702
 
 # ids [B, towers, 77] -> hidden [B, 77, sum of widths], pooled [B, projection]
 Backend = Callable[[Tensor], tuple[Tensor, Tensor]]
+Attend = Callable[[Tensor, Tensor, int], Tensor]
+
+
+def _quick_gelu(x: Tensor) -> Tensor:
+    return x * (QUICK_GELU_SLOPE * x).sigmoid_()
+
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "quick_gelu": lambda x: x * torch.sigmoid(QUICK_GELU_SLOPE * x),
+    "quick_gelu": _quick_gelu,
     "gelu": F.gelu,
     "gelu_new": partial(F.gelu, approximate="tanh"),
 }
@@ -51,6 +57,8 @@ class Block(nn.Module):
         super().__init__()
         self.heads = config.heads
         self.activation = config.activation
+        self.activate = ACTIVATIONS[config.activation]
+        self.attend: Attend = attend
         self.norm1 = nn.LayerNorm(config.width, eps=config.eps)
         self.qkv = nn.Linear(config.width, 3 * config.width)
         self.out = nn.Linear(config.width, config.width)
@@ -62,7 +70,7 @@ class Block(nn.Module):
     def forward(self, x: Tensor, row: Tensor | None = None) -> Tensor:
         """[B, 76, width] to the same, or to [B, width] given the one `row` [B] that is wanted."""
         qkv = self.qkv(self.norm1(x).to(self.start_qkv.dtype))
-        mixed = attend(qkv, self.start_qkv, self.heads)
+        mixed = self.attend(qkv, self.start_qkv, self.heads)
         if row is not None:
             x, mixed = take_rows(x, row), take_rows(mixed, row)
         return self.finish(x, mixed)
@@ -71,7 +79,7 @@ class Block(nn.Module):
         """All that follows attention, which treats each row alone."""
         x = x + self.out(mixed)
         inner = self.fc1(self.norm2(x).to(mixed.dtype))
-        return x + self.fc2(ACTIVATIONS[self.activation](inner))
+        return x + self.fc2(self.activate(inner))
 
     def take_start(self, x: Tensor) -> Tensor:
         """Run the start row [width], which attends to itself alone, and keep its key and value."""
@@ -105,10 +113,13 @@ class Tower(nn.Module):
     def forward(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
         """ids [B, 77] to the hidden state [B, 77, width] and the pooled vector [B, projection]."""
         x = self.embed(ids)
-        for block in self.blocks[: self.depth]:
+        for block in self.layers()[: self.depth]:
             x = block(x)
         hidden = torch.cat([self.start_hidden.expand(len(x), 1, -1), x], dim=1)
         return hidden, self.pool(x, ids) if self.pools else None
+
+    def layers(self) -> list[Block]:
+        return cast(list[Block], list(self.blocks))
 
     def embed(self, ids: Tensor) -> Tensor:
         tokens = self.token_embedding(ids[:, 1:]).float()
@@ -116,7 +127,7 @@ class Tower(nn.Module):
 
     def pool(self, x: Tensor, ids: Tensor) -> Tensor:
         """The pooled vector, from rows 1 to 76 of the hidden state."""
-        *middle, last = self.blocks[self.depth :]
+        *middle, last = self.layers()[self.depth :]
         for block in middle:
             x = block(x)
         end = (ids[:, 1:] == self.end_id).int().argmax(dim=1)  # the first, as padding may repeat it
@@ -150,9 +161,7 @@ def empty_tower(checkpoint: Checkpoint, i: int) -> Tower:
 
 
 @torch.no_grad()
-def load_tower(
-    checkpoint: Checkpoint, i: int, dtype: torch.dtype, device: torch.device | str
-) -> Tower:
+def load_tower(checkpoint: Checkpoint, i: int, dtype: torch.dtype, device: torch.device | str) -> Tower:
     """Load tower `i` a block at a time, so that memory never holds it twice."""
     device = torch.device(device)
     # An fp32 residual costs a CPU nothing, while a GPU would wait for its memory.
@@ -170,8 +179,7 @@ def load_tower(
     del tokens
 
     tower.start_hidden = start.to(residual)
-    for n, block in enumerate(tower.blocks):
-        assert isinstance(block, Block)
+    for n, block in enumerate(tower.layers()):
         _fill(block, weights, f"blocks.{n}.", device)
         start = block.take_start(start)
         if n < tower.depth:
@@ -185,14 +193,10 @@ def load_tower(
     return tower
 
 
-def _fill(
-    module: nn.Module, weights: Mapping[str, Tensor], prefix: str, device: torch.device
-) -> nn.Module:
+def _fill(module: nn.Module, weights: Mapping[str, Tensor], prefix: str, device: torch.device) -> nn.Module:
     # Always a copy: a tensor mapped from the file would change with the file.
     state = {
-        name: weights[prefix + name]
-        .to(device)
-        .to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        name: weights[prefix + name].to(device).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         for name, _ in module.named_parameters()
     }
     module.load_state_dict(state, strict=False, assign=True)

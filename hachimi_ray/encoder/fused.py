@@ -1,0 +1,120 @@
+"""The half-precision GPU back end, in which matrix products do nearly all the work.
+
+The product that ends each half of a block adds itself to the residual. That leaves no place for
+its bias, so the residual is carried without the biases so far, and each norm adds their sum back.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hachimi_ray.encoder.tower import QUICK_GELU_SLOPE, ROWS, Attend, Block, Tower, attend
+
+log = logging.getLogger(__name__)
+
+
+def shifted_norm(x: Tensor, shift: Tensor, norm: nn.LayerNorm) -> Tensor:
+    return norm(torch.add(x, shift, out=torch.empty_like(x)))
+
+
+class Kernels(NamedTuple):
+    norm: Callable[[Tensor, Tensor, nn.LayerNorm], Tensor] = shifted_norm
+    attend: Attend = attend
+
+
+def choose_kernels(block: Block, capability: tuple[int, int]) -> Kernels:
+    """Triton's kernels where they compile and agree with torch on this block, else torch's own."""
+    if capability < (7, 5):
+        return Kernels()
+    try:
+        from hachimi_ray.encoder import kernels
+
+        # Before Ampere, Triton's dot product does without the tensor cores that torch's attention uses.
+        own_attention = capability >= (8, 0) and block.qkv.in_features == block.heads * kernels.HEAD_WIDTH
+        chosen = Kernels(kernels.shifted_norm, kernels.attend if own_attention else attend)
+        _compare_with_torch(chosen, block)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # no Triton, no C compiler, a read-only cache, an unknown GPU
+        log.warning("Triton can't run here, so torch's slower kernels are used: %s", str(error).strip()[:200])
+        return Kernels()
+    return chosen
+
+
+def _compare_with_torch(kernels: Kernels, block: Block) -> None:
+    like, width = block.start_qkv, block.qkv.in_features
+    noise = torch.randn(2, ROWS, 3 * width, generator=torch.Generator().manual_seed(0)).to(like)
+    qkv, start_qkv = noise[:, 1:].contiguous(), noise[0, 0].clone()
+    x, shift = noise.view(-1, width), noise[1, 0, :width].float()
+    for ours, torchs in (
+        (kernels.norm(x, shift, block.norm1), shifted_norm(x, shift, block.norm1)),
+        (kernels.attend(qkv, start_qkv, block.heads), attend(qkv, start_qkv, block.heads)),
+    ):
+        if not (ours.float() - torchs.float()).norm() <= 4 * torch.finfo(like.dtype).eps * torchs.float().norm():
+            raise ArithmeticError("a kernel's result differs from torch's")
+
+
+class FusedBlock:
+    """Runs a `Block`'s own weights, without copying them."""
+
+    def __init__(self, block: Block, shift: Tensor, kernels: Kernels) -> None:
+        self.block = block
+        self.kernels = kernels
+        self.shift_in = shift  # [width] fp32: the biases that the residual lacks
+        self.shift_middle = shift + block.out.bias
+        self.shift_out = self.shift_middle + block.fc2.bias
+        self.steep_bias = block.fc1.bias * QUICK_GELU_SLOPE
+
+    def run(self, x: Tensor) -> None:
+        """Update the residual x [B * 76, width] in place."""
+        block, kernels = self.block, self.kernels
+        qkv = block.qkv(kernels.norm(x, self.shift_in, block.norm1))
+        mixed = kernels.attend(qkv.unflatten(0, (-1, ROWS - 1)), block.start_qkv, block.heads)
+        x.addmm_(mixed.reshape(x.shape), block.out.weight.t())
+        normed = kernels.norm(x, self.shift_middle, block.norm2)
+        if block.activation == "quick_gelu":  # silu(1.702 x) / 1.702, scaled by the two products
+            inner = torch.addmm(self.steep_bias, normed, block.fc1.weight.t(), alpha=QUICK_GELU_SLOPE)
+            x.addmm_(F.silu(inner, inplace=True), block.fc2.weight.t(), alpha=1 / QUICK_GELU_SLOPE)
+        else:  # cuBLAS applies GELU's tanh form, which is as close as half precision can tell
+            inner = torch._addmm_activation(block.fc1.bias, normed, block.fc1.weight.t(), use_gelu=True)
+            x.addmm_(inner, block.fc2.weight.t())
+
+
+class FusedTower:
+    def __init__(self, tower: Tower, kernels: Kernels) -> None:
+        self.tower = tower
+        self.blocks: list[FusedBlock] = []
+        self.shift = torch.zeros_like(tower.start_hidden, dtype=torch.float32)
+        for block in tower.layers()[: tower.depth]:
+            self.blocks.append(FusedBlock(block, self.shift, kernels))
+            self.shift = self.blocks[-1].shift_out
+        for block in tower.layers()[tower.depth :]:
+            block.attend = kernels.attend
+
+    def run(self, ids: Tensor, hidden: Tensor) -> None:
+        """Fill hidden [B, 77, width] from ids [B, 77]."""
+        x = self.tower.embed(ids)
+        for block in self.blocks:
+            block.run(x.view(-1, x.shape[-1]))
+        hidden[:, 0] = self.tower.start_hidden
+        torch.add(x, self.shift, out=hidden[:, 1:])
+
+
+class FusedTowers:
+    def __init__(self, towers: Sequence[Tower], capability: tuple[int, int]) -> None:
+        self.towers = [FusedTower(tower, choose_kernels(tower.layers()[0], capability)) for tower in towers]
+        self.widths = [tower.config.width for tower in towers]
+
+    def __call__(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        last = self.towers[-1].tower
+        hidden = last.start_hidden.new_empty(len(ids), ROWS, sum(self.widths))
+        parts = hidden.split(self.widths, dim=-1)
+        for i, (tower, part) in enumerate(zip(self.towers, parts, strict=True)):
+            tower.run(ids[:, i], part)
+        return hidden, last.pool(parts[-1][:, 1:], ids[:, -1])

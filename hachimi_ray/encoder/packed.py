@@ -1,0 +1,43 @@
+"""The CPU back end: the plain towers, with weights laid out once as oneDNN's kernels read them."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from hachimi_ray.encoder.tower import ROWS, Tower
+
+_GELU_FORMS = {"gelu": "none", "gelu_new": "tanh"}
+
+
+def can_pack(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return False
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, linear: nn.Linear, rows: int, gelu: str | None = None) -> None:
+        super().__init__()
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), rows)
+        self.bias = linear.bias
+        self.gelu = gelu
+
+    def forward(self, x: Tensor) -> Tensor:
+        then = "none" if self.gelu is None else "gelu"
+        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, then, [], self.gelu or "")
+
+
+def pack(tower: Tower, batch_size: int, *, fuse_gelu: bool) -> Tower:
+    """Replace the blocks' linears in place, one at a time.
+
+    Fusing GELU into the product pays in bf16. With AVX2 in fp32, torch's own GELU is the faster.
+    """
+    rows = batch_size * (ROWS - 1)
+    for block in tower.layers():
+        gelu = _GELU_FORMS.get(block.activation) if fuse_gelu else None
+        for name in ("qkv", "out", "fc1", "fc2"):
+            setattr(block, name, PackedLinear(getattr(block, name), rows, gelu if name == "fc1" else None))
+        if gelu is not None:
+            block.activate = nn.Identity()
+    return tower
