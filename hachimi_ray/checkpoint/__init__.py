@@ -1,0 +1,1 @@
+"""Finding, checking and reading SDXL's text encoders and tokenizers."""

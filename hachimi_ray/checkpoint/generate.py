@@ -1,0 +1,142 @@
+"""Seeded random checkpoints for tests, benchmarks and the demo. Their files say they are random."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import torch
+from safetensors.torch import save_file
+
+from hachimi_ray.checkpoint.config import POSITIONS, RANDOM_MARK, TowerConfig, tensor_shapes
+from hachimi_ray.checkpoint.layout import ENCODER_FOLDERS, MODEL_INDEX, TOKENIZER_FOLDERS
+from hachimi_ray.checkpoint.names import CLIP_G_PREFIX, CLIP_L_PREFIX, REFINER_PREFIX, Naming
+from hachimi_ray.checkpoint.small_tokenizer import small_tokenizers
+from hachimi_ray.checkpoint.tokenizer import read_tokenizer, write_tokenizer
+
+_SIZES = {
+    "tiny": (
+        TowerConfig("clip_l", 64, 1, 256, 3, "quick_gelu", 1e-5, 0, None),
+        TowerConfig("clip_g", 128, 2, 512, 4, "gelu", 1e-5, 0, 128),
+    ),
+    "full": (
+        TowerConfig("clip_l", 768, 12, 3072, 12, "quick_gelu", 1e-5, 0, None),
+        TowerConfig("clip_g", 1280, 20, 5120, 32, "gelu", 1e-5, 0, 1280),
+    ),
+}
+_METADATA = {"format": "pt", RANDOM_MARK: "true"}
+_CLASSES = {"clip_l": "CLIPTextModel", "clip_g": "CLIPTextModelWithProjection"}
+
+
+def generate_checkpoint(
+    out: Path,
+    *,
+    size: Literal["tiny", "full"] = "tiny",
+    seed: int = 0,
+    tokenizer: Path | None = None,
+    layout: Literal["folder", "single"] = "folder",
+    refiner: bool = False,
+) -> Path:
+    """Write fp16 encoders and their tokenizers into `out`, and return what `--model` takes.
+
+    That is `out`, or for a single file `out/model.safetensors`, with `out` as its `--tokenizer`.
+    One seed gives the same weights in both layouts. `tokenizer` is a folder with `tokenizer/` and
+    `tokenizer_2/` in it.
+    """
+    out = Path(out)
+    tokenizers = list(small_tokenizers())
+    if tokenizer is not None:
+        folders = [Path(tokenizer) / name for name in TOKENIZER_FOLDERS]
+        tokenizers = [read_tokenizer(folder, str(folder)) for folder in folders]
+    single: dict[str, torch.Tensor] = {}
+    for index in (1,) if refiner else (0, 1):
+        write_tokenizer(tokenizers[index], out / TOKENIZER_FOLDERS[index])
+        config = replace(_SIZES[size][index], vocab=tokenizers[index].size)
+        naming = _naming(config, layout, refiner)
+        tensors = _random_tensors(config, naming, seed=2 * seed + index)
+        if layout == "single":
+            single |= tensors
+        else:
+            _write_encoder(out / ENCODER_FOLDERS[index], config, tensors)
+    if layout == "single":
+        save_file(single, out / "model.safetensors", _METADATA)
+        return out / "model.safetensors"
+    _write_index(out, refiner)
+    return out
+
+
+def _naming(config: TowerConfig, layout: str, refiner: bool) -> Naming:
+    if layout == "folder":
+        return Naming("transformers", "text_model.", "text_projection.weight")
+    if config.name == "clip_l":
+        return Naming("transformers", CLIP_L_PREFIX + "text_model.", "")
+    prefix = REFINER_PREFIX if refiner else CLIP_G_PREFIX
+    return Naming("open_clip", prefix, prefix + "text_projection")
+
+
+def _random_tensors(config: TowerConfig, naming: Naming, seed: int) -> dict[str, torch.Tensor]:
+    generator = torch.Generator().manual_seed(seed)
+    shapes = tensor_shapes(config, config.layers)
+    shapes["final_norm.weight"] = shapes["final_norm.bias"] = (config.width,)
+    tensors = {}
+    for name, shape in shapes.items():
+        values = torch.randn(shape, generator=generator)
+        if name.endswith(".bias"):
+            values *= 0.02
+        elif "norm" in name:
+            values = 1 + 0.1 * values
+        elif "embedding" in name:
+            values *= 0.2 if name.startswith("token") else 0.1
+        elif name.endswith(("out.weight", "fc2.weight")):
+            # Keeps the residual stream near unit size at any depth.
+            values *= (2 * config.layers * shape[1]) ** -0.5
+        else:
+            values *= shape[1] ** -0.5
+        keys = naming.file_keys(name)
+        parts = (values.T if naming.is_transposed(name) else values).chunk(len(keys))
+        tensors |= {key: part.half().contiguous() for key, part in zip(keys, parts, strict=True)}
+    return tensors
+
+
+def _write_encoder(folder: Path, config: TowerConfig, tensors: dict[str, torch.Tensor]) -> None:
+    values = {
+        "architectures": [_CLASSES[config.name]],
+        "model_type": "clip_text_model",
+        "hidden_size": config.width,
+        "num_attention_heads": config.heads,
+        "intermediate_size": config.mlp_width,
+        "num_hidden_layers": config.layers,
+        "hidden_act": config.activation,
+        "layer_norm_eps": config.eps,
+        "vocab_size": config.vocab,
+        "projection_dim": config.projection or config.width,
+        "max_position_embeddings": POSITIONS,
+        # SDXL's own configs hold these ids, which are not its tokenizers'.
+        "bos_token_id": 0,
+        "pad_token_id": 1,
+        "eos_token_id": 2,
+        RANDOM_MARK: True,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(values, indent=2))
+    save_file(tensors, folder / "model.safetensors", _METADATA)
+
+
+def _write_index(out: Path, refiner: bool) -> None:
+    absent = [None, None]
+    index = {
+        "_class_name": f"StableDiffusionXL{'Img2Img' if refiner else ''}Pipeline",
+        "force_zeros_for_empty_prompt": not refiner,
+        "text_encoder": absent if refiner else ["transformers", _CLASSES["clip_l"]],
+        "text_encoder_2": ["transformers", _CLASSES["clip_g"]],
+        "tokenizer": absent if refiner else ["transformers", "CLIPTokenizer"],
+        "tokenizer_2": ["transformers", "CLIPTokenizer"],
+        "scheduler": ["diffusers", "EulerDiscreteScheduler"],
+        "unet": absent,
+        "vae": absent,
+        **({"requires_aesthetics_score": True} if refiner else {}),
+    }
+    (out / MODEL_INDEX).write_text(json.dumps(index, indent=2))
+    (out / "scheduler").mkdir(exist_ok=True)
+    scheduler = {"_class_name": "EulerDiscreteScheduler"}
+    (out / "scheduler" / "scheduler_config.json").write_text(json.dumps(scheduler))

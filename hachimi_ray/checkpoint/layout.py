@@ -1,0 +1,69 @@
+"""Which files of a diffusers folder matter, wherever the folder is kept."""
+
+import re
+from collections.abc import Collection
+
+ENCODER_FOLDERS = ("text_encoder", "text_encoder_2")
+TOKENIZER_FOLDERS = ("tokenizer", "tokenizer_2")
+TOKENIZER_FILES = (
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+MODEL_INDEX = "model_index.json"
+QUANTIZED_INDEX = "hachimi.json"
+
+_WEIGHTS = re.compile(
+    r"(?:pytorch_)?model(?:\.(?P<variant>\w+))?(?:-\d+-of-(?P<shards>\d+))?"
+    r"(?:\.(?P<late_variant>\w+))?\.(?P<format>safetensors|bin)"
+)
+_OTHER_PIPELINES = (
+    (r"Flux", "a Flux model"),
+    (r"StableDiffusion3", "a Stable Diffusion 3 model"),
+    (r"StableDiffusion(?!XL)", "a Stable Diffusion 1.5 or 2 model"),
+)
+
+
+def weight_sets(names: Collection[str]) -> list[list[str]]:
+    """Each copy of an encoder's weights among a folder's file names, the preferred one first.
+
+    fp16 comes first since it is half the download and what single files hold.
+    """
+    sets: dict[tuple[bool, int, str, int], list[str]] = {}
+    for name in sorted(names):
+        if found := _WEIGHTS.fullmatch(name):
+            variant = found["variant"] or found["late_variant"] or ""
+            rank = {"fp16": 0, "": 1}.get(variant, 2)
+            order = (found["format"] == "bin", rank, variant, int(found["shards"] or 1))
+            sets.setdefault(order, []).append(name)
+    return [sets[order] for order in sorted(sets)]
+
+
+def shard_count(name: str) -> int:
+    """How many files the set that holds `name` should have."""
+    found = _WEIGHTS.fullmatch(name)
+    return int(found["shards"] or 1) if found else 1
+
+
+def files_to_fetch(paths: Collection[str], *, tokenizers_only: bool) -> list[str]:
+    """The paths worth copying from a remote folder: never the UNet or the VAE."""
+    wanted = [f"{folder}/{name}" for folder in TOKENIZER_FOLDERS for name in TOKENIZER_FILES]
+    if tokenizers_only:
+        return [path for path in wanted if path in paths]
+    if QUANTIZED_INDEX in paths:
+        return sorted(paths)
+    wanted.append(MODEL_INDEX)
+    for folder in ENCODER_FOLDERS:
+        names = [path.removeprefix(f"{folder}/") for path in paths if path.startswith(f"{folder}/")]
+        weights = next(iter(weight_sets(names)), [])
+        wanted += [f"{folder}/{name}" for name in ("config.json", *weights)]
+    return [path for path in wanted if path in paths]
+
+
+def other_pipeline(model_index: dict[str, object]) -> str | None:
+    """What a folder's index says it is, if that is a known model other than SDXL."""
+    pipeline = str(model_index.get("_class_name"))
+    return next((kind for pattern, kind in _OTHER_PIPELINES if re.match(pattern, pipeline)), None)

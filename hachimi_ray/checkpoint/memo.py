@@ -1,0 +1,45 @@
+"""Remembering what was worked out from big files, for as long as they stay unchanged."""
+
+import contextlib
+import json
+import os
+import uuid
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from hachimi_ray.cache import cache_dir
+from hachimi_ray.errors import CheckpointError
+
+
+def digest(value: object) -> str:
+    """32 hex digits that name a JSON value."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def stamp(path: Path) -> tuple[str, int, int, int]:
+    # ctime catches a copy that restores the mtime (cp -p, rsync -t).
+    status = path.stat()
+    return os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def remembered(question: object, paths: Iterable[Path], answer: Callable[[], Any]) -> Any:
+    """`answer()`, a JSON value, computed once for each `question` and state of `paths`."""
+    paths = sorted(set(paths))
+    stamps = [stamp(path) for path in paths]
+    entry = cache_dir() / "fingerprints" / f"{digest([question, stamps])}.json"
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads(entry.read_bytes())
+    text = json.dumps(answer())
+    for path, before in zip(paths, stamps, strict=True):
+        if stamp(path) != before:
+            raise CheckpointError(f"{path} changed while it was read. Let its writer finish first.")
+    # A cache that cannot be written costs only time.
+    with contextlib.suppress(OSError):
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        partial = entry.with_suffix(f".{uuid.uuid4().hex}.partial")
+        partial.write_text(text)
+        partial.replace(entry)
+    return json.loads(text)

@@ -1,0 +1,88 @@
+"""One tower as its files hold it: checked, read under our names, and fingerprinted."""
+
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
+
+import xxhash
+
+from hachimi_ray.checkpoint.config import TITLES, TowerConfig, tensor_shapes
+from hachimi_ray.checkpoint.files import TensorFile
+from hachimi_ray.checkpoint.memo import digest, remembered
+from hachimi_ray.checkpoint.names import Naming
+from hachimi_ray.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Quantized files keep a scale beside each weight, without which its values mean nothing.
+_SCALES = (".scale_weight", ".weight_scale", ".SCB", ".absmax")
+
+
+def tensor_digest(tensor: "Tensor", what: str) -> str:
+    """A hash of the values, whatever dtype holds them. Stores record it: never change it."""
+    if not tensor.is_floating_point():
+        raise CheckpointError(f"{what} holds {tensor.dtype} values. Use an unquantized file.")
+    values = tensor.float().contiguous()
+    if values.numel() and not all(bound.isfinite() for bound in values.aminmax()):
+        raise CheckpointError(
+            f"{what} holds NaN or infinite values, so the file is damaged or badly merged. Use another copy of it."
+        )
+    return xxhash.xxh3_128_hexdigest(values.numpy().data)
+
+
+@dataclass(frozen=True)
+class StoredTower:
+    config: TowerConfig
+    naming: Naming
+    files: dict[str, TensorFile]  # by the file's own key
+    origin: str
+
+    def check(self, depth: int) -> None:
+        """Refuse the tower unless every tensor in use is there in its right shape."""
+        for key in self.files:
+            if key.startswith(self.naming.prefix) and key.endswith(_SCALES):
+                raise CheckpointError(f"{self.origin} holds scaled, quantized weights ({key}). Use the fp16 file.")
+        for name, (rows, *rest) in tensor_shapes(self.config, depth).items():
+            keys = self.naming.file_keys(name)
+            shape = [rows // len(keys), *rest]
+            if self.naming.is_transposed(name):
+                shape.reverse()
+            for key in keys:
+                if key not in self.files:
+                    raise missing_tensor(self.origin, key, self.config.name)
+                if (found := list(self.files[key].shapes[key])) != shape:
+                    raise CheckpointError(
+                        f"{self.origin}: the tensor {key} has shape {found}, where SDXL's "
+                        f"{TITLES[self.config.name]} encoder of this size has {shape}."
+                    )
+
+    def read(self, name: str) -> "Tensor":
+        import torch
+
+        parts = [self.files[key].read(key) for key in self.naming.file_keys(name)]
+        # torch computes next to nothing in fp8, and bf16 holds every fp8 value exactly.
+        parts = [p.bfloat16() if p.is_floating_point() and p.itemsize == 1 else p for p in parts]
+        tensor = parts[0] if len(parts) == 1 else torch.cat(parts)
+        return tensor.T.contiguous() if self.naming.is_transposed(name) else tensor
+
+    def fingerprint(self, depth: int) -> str:
+        """A hash of the tensors in use and of the settings that shape the function."""
+        config = self.config
+        names = list(tensor_shapes(config, depth))
+
+        def compute() -> str:
+            tensors = {name: tensor_digest(self.read(name), self._title(name)) for name in names}
+            return digest([config.width, config.heads, config.activation, config.eps, tensors])
+
+        paths = (file.path for file in self.files.values())
+        return str(remembered(["tower", asdict(config), names], paths, compute))
+
+    def _title(self, name: str) -> str:
+        return f"{self.origin}: the tensor {' or '.join(self.naming.file_keys(name))}"
+
+
+def missing_tensor(origin: str, key: str, tower: str) -> CheckpointError:
+    return CheckpointError(
+        f"{origin} lacks the tensor {key}, which the {TITLES[tower]} encoder needs. "
+        "Use a complete copy of the checkpoint."
+    )

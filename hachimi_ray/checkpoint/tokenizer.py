@@ -1,0 +1,138 @@
+"""A CLIP tokenizer as plain data, and its folder on disk."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hachimi_ray.checkpoint.config import POSITIONS
+from hachimi_ray.checkpoint.files import read_bytes, read_json
+from hachimi_ray.checkpoint.header import refuse_placeholder
+from hachimi_ray.errors import CheckpointError
+
+START, END = "<|startoftext|>", "<|endoftext|>"
+_ROLES = {"bos_token": START, "eos_token": END, "unk_token": END, "pad_token": END}
+
+
+@dataclass(frozen=True)
+class Token:
+    """Text that is matched whole, before BPE. A textual inversion can stand for several ids."""
+
+    text: str
+    ids: tuple[int, ...]
+    normalized: bool = True
+    single_word: bool = False
+
+
+@dataclass(frozen=True)
+class TokenizerData:
+    vocab: str = field(repr=False)  # a JSON object: text pickles far faster than a dict
+    merges: str = field(repr=False)  # one pair a line
+    added: tuple[Token, ...]
+    start: Token
+    end: Token
+    unknown: Token
+    pad: Token
+    size: int  # one more than the highest id
+    foreign: str | None = field(default=None, repr=False)  # the tokenizer.json of one that is not CLIP's
+
+
+def read_tokenizer(folder: Path, origin: str) -> TokenizerData:
+    """Read a folder that transformers 4 or 5 saved."""
+    try:
+        return _read(folder, origin)
+    except (LookupError, TypeError, AttributeError, UnicodeError) as error:
+        raise CheckpointError(
+            f"{origin} is not a CLIP tokenizer, or is damaged ({error!r}). Download it again."
+        ) from error
+
+
+def _read(folder: Path, origin: str) -> TokenizerData:
+    def optional(name: str) -> dict[str, Any]:
+        return read_json(folder / name) if (folder / name).exists() else {}
+
+    config = optional("tokenizer_config.json")
+    if whole := optional("tokenizer.json"):
+        vocab = whole["model"]["vocab"]
+        merges = [m if isinstance(m, str) else " ".join(m) for m in whole["model"]["merges"]]
+    elif (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
+        vocab = read_json(folder / "vocab.json")
+        content = read_bytes(folder / "merges.txt")
+        refuse_placeholder(folder / "merges.txt", content[:64])
+        merges = [m for m in content.decode().splitlines() if m and not m.startswith("#version")]
+    else:
+        raise CheckpointError(
+            f"{origin} holds no tokenizer (vocab.json and merges.txt, or tokenizer.json). Give "
+            "--tokenizer a folder or hub id that has tokenizer/ and tokenizer_2/ in it."
+        )
+    if not isinstance(vocab, dict):
+        raise TypeError("its vocabulary is not BPE's")
+
+    entries = {text: {"id": id_} for text, id_ in optional("added_tokens.json").items()}
+    entries |= {entry["content"]: entry for entry in whole.get("added_tokens", ())}
+    for id_, entry in config.get("added_tokens_decoder", {}).items():
+        entries[entry["content"]] = {**entry, "id": int(id_)}
+    if "added_tokens_decoder" not in config:
+        config |= optional("special_tokens_map.json")
+    roles = []
+    for role, default in _ROLES.items():
+        entry = config.get(role) or config.get("eos_token" if default == END else role) or default
+        if isinstance(entry, str):
+            entry = {"content": entry, "normalized": False}
+        if entry["content"] not in entries:
+            entries[entry["content"]] = {**entry, "id": vocab[entry["content"]]}
+        roles.append(entry["content"])
+
+    tokens = _tokens(entries)
+    start, end, unknown, pad = (tokens[text] for text in roles)
+    return TokenizerData(
+        vocab=json.dumps(vocab),
+        merges="\n".join(merges),
+        added=tuple(sorted(tokens.values(), key=lambda token: token.ids)),
+        start=start,
+        end=end,
+        unknown=unknown,
+        pad=pad,
+        size=1 + max(*vocab.values(), *(entry["id"] for entry in entries.values())),
+        foreign=json.dumps(whole) if whole and whole["model"].get("end_of_word_suffix") != "</w>" else None,
+    )
+
+
+def _tokens(entries: dict[str, dict[str, Any]]) -> dict[str, Token]:
+    """As in diffusers, `name` also stands for `name_1`, `name_2` and so on, where those exist."""
+    tokens, further = {}, set()
+    for text, entry in entries.items():
+        ids = [entry["id"]]
+        while (following := f"{text}_{len(ids)}") in entries:
+            ids.append(entries[following]["id"])
+            further.add(following)
+        flags = entry.get("normalized", True), entry.get("single_word", False)
+        tokens[text] = Token(text, tuple(ids), *flags)
+    return {text: token for text, token in tokens.items() if text not in further}
+
+
+def write_tokenizer(data: TokenizerData, folder: Path) -> None:
+    """Write a folder that both `read_tokenizer` and transformers read."""
+    roles = dict(zip(_ROLES, (data.start, data.end, data.unknown, data.pad), strict=True))
+    added = {
+        str(id_): {
+            "content": f"{token.text}_{index}" if index else token.text,
+            "normalized": token.normalized,
+            "single_word": token.single_word,
+            "special": token in roles.values(),
+        }
+        for token in data.added
+        for index, id_ in enumerate(token.ids)
+    }
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast" if data.foreign else "CLIPTokenizer",
+        "model_max_length": POSITIONS,
+        "added_tokens_decoder": added,
+        **{role: token.text for role, token in roles.items()},
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    if data.foreign:
+        (folder / "tokenizer.json").write_text(data.foreign, encoding="utf-8")
+    (folder / "vocab.json").write_text(data.vocab, encoding="utf-8")
+    (folder / "merges.txt").write_text(f"#version: 0.2\n{data.merges}\n", encoding="utf-8")
+    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")

@@ -1,0 +1,1 @@
+"""Turning prompts into windows of token ids."""

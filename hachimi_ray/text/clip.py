@@ -1,0 +1,82 @@
+"""CLIP's tokenizer, with the steps that transformers 5 gives it."""
+
+import json
+from functools import cached_property
+
+from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
+from tokenizers.models import BPE
+
+from hachimi_ray.checkpoint.tokenizer import TokenizerData
+from hachimi_ray.errors import CheckpointError
+
+_PIECES = r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"
+
+
+class ClipTokenizer:
+    """Gives ids without the start and end tokens. Built when first used."""
+
+    def __init__(self, data: TokenizerData) -> None:
+        self.data = data
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        if not texts:
+            return []
+        tokenizer, stands_for = self._built
+        encoded = [each.ids for each in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+        if not stands_for:
+            return encoded
+        return [[real for id_ in ids for real in stands_for.get(id_, (id_,))] for ids in encoded]
+
+    def offset(self, text: str, index: int) -> int:
+        """The character of `text` at which its id number `index` starts."""
+        tokenizer, stands_for = self._built
+        encoding = tokenizer.encode(text, add_special_tokens=False)
+        for position, id_ in enumerate(encoding.ids):
+            index -= len(stands_for.get(id_, (id_,)))
+            if index < 0:
+                return int(encoding.token_to_chars(position)[0])
+        return len(text)
+
+    @cached_property
+    def _built(self) -> tuple[Tokenizer, dict[int, tuple[int, ...]]]:
+        tokenizer = _build(self.data)
+        added = self.data.added
+        tokenizer.add_tokens([AddedToken(t.text, normalized=t.normalized, single_word=t.single_word) for t in added])
+        # The library numbers added tokens itself, one id each.
+        given = {tokenizer.token_to_id(token.text): token.ids for token in added}
+        return tokenizer, {id_: ids for id_, ids in given.items() if ids != (id_,)}
+
+
+def _build(data: TokenizerData) -> Tokenizer:
+    if data.foreign:
+        tokenizer = Tokenizer.from_str(data.foreign)
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        return tokenizer
+    tokenizer = Tokenizer(_bpe(data))
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.NFC(), normalizers.Replace(Regex(r"\s+"), " "), normalizers.Lowercase()]
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_PIECES), behavior="removed", invert=True),
+            pre_tokenizers.ByteLevel(add_prefix_space=False),
+        ]
+    )
+    return tokenizer
+
+
+def _bpe(data: TokenizerData) -> BPE:
+    merges = [line.partition(" ")[::2] for line in data.merges.splitlines()]
+    try:
+        return BPE(
+            json.loads(data.vocab),
+            merges,
+            unk_token=data.unknown.text,
+            continuing_subword_prefix="",
+            end_of_word_suffix="</w>",
+        )
+    except Exception as error:  # the library raises no narrower kind
+        raise CheckpointError(
+            f"The tokenizer's merges do not fit its vocabulary ({error}). Download it again."
+        ) from error
