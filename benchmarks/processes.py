@@ -1,0 +1,63 @@
+"""Measuring in processes of their own, so that no contender inherits another's memory or threads."""
+
+import multiprocessing
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import psutil
+
+from hachimi_ray.errors import HachimiError
+
+Result = TypeVar("Result")
+
+
+def in_fresh_process(function: Callable[..., Result], *arguments: Any) -> Result:
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def peak_host_bytes() -> int:
+    """The most memory that this process has had resident, mapped files included."""
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with open("/proc/self/status") as status:  # getrusage would count the parent's peak too
+        return 1024 * next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    peak_bytes: int  # of the command and all its descendants, with each shared page counted once
+
+
+def run_python(*arguments: object, watch_memory: bool = False) -> Run:
+    """Time `python ARGUMENTS`. Watching its memory takes a little of the machine, so it is optional."""
+    with tempfile.TemporaryFile("w+") as output:
+        start, peak = time.perf_counter(), 0
+        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output, stderr=output)
+        while watch_memory and process.poll() is None:
+            began = time.perf_counter()
+            peak = max(peak, _tree_bytes(process.pid))
+            time.sleep(min(2.0, max(0.25, 20 * (time.perf_counter() - began))))
+        if process.wait():
+            output.seek(0)
+            raise HachimiError(f"python {' '.join(map(str, arguments))} failed:\n{output.read()[-4000:]}")
+        return Run(time.perf_counter() - start, peak)
+
+
+def _tree_bytes(pid: int) -> int:
+    total = 0
+    try:
+        for process in (root := psutil.Process(pid), *root.children(recursive=True)):
+            memory = process.memory_full_info()
+            total += getattr(memory, "pss", memory.uss)
+    except psutil.Error:  # one of them has just ended; the next sample is soon
+        return 0
+    return total

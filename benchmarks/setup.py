@@ -1,0 +1,102 @@
+"""What all benchmarks share: the model, the captions, and the lines that say what was measured where."""
+
+import argparse
+import itertools
+import platform
+import re
+import tempfile
+from collections.abc import Iterable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from hachimi_ray.cache import cache_dir
+from hachimi_ray.errors import InputError
+from hachimi_ray.options import InputOptions, ModelOptions
+
+DATA = Path(__file__).parent.parent.parent / "shared" / "data"
+
+
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", help="A checkpoint. By default, a generated one with random weights.")
+    parser.add_argument("--size", choices=("tiny", "full"), default="full", help="Of the generated checkpoint.")
+    parser.add_argument(
+        "--prompts",
+        type=Path,
+        default=DATA / "prompts" / "coco.tsv",
+        metavar="FILE",
+        help="Captions, in any format that `hachimi extract` reads.",
+    )
+    return parser
+
+
+def model_of(arguments: argparse.Namespace) -> str:
+    return arguments.model or str(generated_model(arguments.size))
+
+
+def generated_model(size: str, layout: str = "folder") -> Path:
+    """A seeded random checkpoint, made once and cached, with SDXL's tokenizers where they are at hand."""
+    tokenizer = DATA / "sdxl-config" if (DATA / "sdxl-config").is_dir() else None
+    name = f"{size}-{'clip' if tokenizer else 'small'}-vocabulary{'.safetensors' if layout == 'single' else ''}"
+    path = cache_dir() / "benchmarks" / name
+    if not path.exists():
+        from hachimi_ray.checkpoint.generate import generate_checkpoint
+
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            generate_checkpoint(Path(scratch) / name, size=size, tokenizer=tokenizer, layout=layout).rename(path)
+    return path
+
+
+def read_prompts(file: Path) -> list[str]:
+    from hachimi_ray.prompts.read import read_source
+    from hachimi_ray.prompts.sources import find_sources
+
+    if not file.exists():
+        raise InputError(f"There is no {file}. Name a file of captions with --prompts FILE.")
+    options = InputOptions()
+    batches = (batch for source in find_sources([file], options) for batch in read_source(source, options))
+    return [variants[0] for batch in batches for variants in batch["prompts"].to_pylist()]
+
+
+def captions(file: Path, count: int) -> list[str]:
+    """`count` one-line captions that differ even after tokenizing, so that deduplication gains nothing."""
+    lines = (" ".join(prompt.split()) for prompt in read_prompts(file))
+    distinct = {re.sub(r"\s", "", line.lower()): line for line in lines if line}.values()
+    if not distinct:
+        raise InputError(f"{file} holds no captions. Name another file with --prompts FILE.")
+    rounds = (f"{line} #{n}" if n else line for n in itertools.count() for line in distinct)
+    return list(itertools.islice(rounds, count))
+
+
+def hardware_line() -> str:
+    from hachimi_ray.hardware import detect_hardware_profile
+    from hachimi_ray.hardware.probe import CPUINFO, native_bf16
+
+    info = CPUINFO.read_text() if CPUINFO.exists() else ""
+    name = match[1] if (match := re.search(r"model name\s*: (.+)", info)) else platform.machine()
+    vectors = next((f", {label}" for label in ("AVX512F", "AVX2") if label.lower() in info.split()), "")
+    profile = detect_hardware_profile()
+    return (
+        f"{profile.cpu_logical} cores of {name}{vectors}, {'native' if native_bf16() else 'no native'} bf16; "
+        f"{profile.gpu_name or 'no GPU'}; "
+        + ", ".join(f"{package} {version(package)}" for package in ("torch", "diffusers", "ray"))
+    )
+
+
+def weights_line(model: str) -> str:
+    from hachimi_ray.checkpoint.open import open_checkpoint
+
+    checkpoint = open_checkpoint(ModelOptions(model=model))
+    shapes = " and ".join(f"{tower.layers} x {tower.width}" for tower in checkpoint.towers)
+    return f"{'random weights' if checkpoint.random_weights else model}, layers {shapes}"
+
+
+def print_heading(model: str) -> None:
+    print(f"Hardware: {hardware_line()}.\nModel: {weights_line(model)}.\n", flush=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print(flush=True)
