@@ -9,6 +9,7 @@ import sys
 import time
 import uuid
 from dataclasses import dataclass
+from pathlib import Path
 
 import pyarrow.fs as pafs
 import pytest
@@ -28,8 +29,12 @@ CREDENTIALS = {
 @dataclass(frozen=True)
 class S3Server:
     kind: str
-    port: int
+    ports: dict[str, int]
     pid: int
+
+    @property
+    def port(self):
+        return self.ports["s3.port"]
 
     @property
     def environment(self):
@@ -75,12 +80,12 @@ def _seaweedfs_command():
         "volume.max": 10_000,  # each bucket takes volumes of its own
         "volume.minFreeSpace": "64MiB",
     }
-    return ["weed", "server", *(f"-{name}={value}" for name, value in settings.items())], ports["s3.port"]
+    return ["weed", "server", *(f"-{name}={value}" for name, value in settings.items())], ports
 
 
 def _moto_command():
     (port,) = _free_ports(1)
-    return [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)], port
+    return [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)], {"s3.port": port}
 
 
 def _wait_until_writable(server, process, log):
@@ -88,8 +93,10 @@ def _wait_until_writable(server, process, log):
     while process.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(OSError):
             socket.create_connection(("127.0.0.1", server.port), timeout=5).close()
-            with server.file_system().open_output_stream(f"{server.new_bucket()}/ready") as stream:
-                stream.write(bytes(4096))
+            # SeaweedFS serves its first bucket at once, but stalls writes to others for its first 15 seconds.
+            for _ in range(2):
+                with server.file_system().open_output_stream(f"{server.new_bucket()}/ready") as stream:
+                    stream.write(bytes(4096))
             return
         time.sleep(0.2)
     pytest.fail(f"{server.kind} did not start:\n{log.read_text()[-3000:]}")
@@ -99,18 +106,21 @@ def _wait_until_writable(server, process, log):
 def s3_server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("s3")
     kind = "seaweedfs" if shutil.which("weed") else "moto"
-    command, port = _seaweedfs_command() if kind == "seaweedfs" else _moto_command()
+    command, ports = _seaweedfs_command() if kind == "seaweedfs" else _moto_command()
     environment = {**os.environ, **CREDENTIALS, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
     log = folder / "server.log"
     with log.open("wb") as output:
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
     try:
-        server = S3Server(kind, port, process.pid)
+        server = S3Server(kind, ports, process.pid)
         _wait_until_writable(server, process, log)
         yield server
     finally:
         process.kill()
         process.wait()
+        for name, port in ports.items():
+            if name.endswith(".grpc"):  # SeaweedFS has no setting for where these go
+                Path(f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{port}.sock").unlink(missing_ok=True)
 
 
 @pytest.fixture
