@@ -1,0 +1,241 @@
+"""`Store`: a store's rows as a torch dataset."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import operator
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal
+
+import torch
+import xxhash
+from torch.utils.data import Dataset, IterableDataset, default_collate
+
+from hachimi_ray.conditioning import Conditioning
+from hachimi_ray.errors import InputError
+from hachimi_ray.location import Location
+from hachimi_ray.store.manifest import read_manifest
+from hachimi_ray.store.row_reader import Place, Row, RowReader
+from hachimi_ray.store.shard import ROWS
+from hachimi_ray.store.streaming import Stream
+from hachimi_ray.store.window_reader import WindowReader, damage_error
+
+log = logging.getLogger(__name__)
+
+Item = dict[str, Any]
+Choice = int | str | Mapping[str, Any]  # a row number, a stored prompt, or an item
+_NO_EPOCH = -1
+_REMOTE_READS = 16  # in flight at once, to hide object storage's latency
+
+
+class Store(Dataset[Item]):
+    """The rows of a store, in input order.
+
+    An item is `{"id", "prompt", "text_embeds": [77 * windows, 2048], "pooled_text_embeds": [1280]}`, in fp16.
+    It stays at the version that it opened (by default the newest) while later runs commit.
+
+    With `dropout`, that share of the rows comes without its caption in each epoch: as the empty
+    prompt's embedding, or as zeros with `dropout_to="zeros"`. `seed` fixes which rows those are,
+    which variant of a caption an epoch gets, and the order of a shuffled stream.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        version: int | None = None,
+        *,
+        dropout: float = 0.0,
+        dropout_to: Literal["empty", "zeros"] = "empty",
+        seed: int = 0,
+    ) -> None:
+        if not 0 <= dropout <= 1:
+            raise InputError(f"dropout is a probability from 0 to 1, not {dropout!r}.")
+        if dropout_to not in ("empty", "zeros"):
+            raise InputError(f"dropout_to takes 'empty' or 'zeros', not {dropout_to!r}.")
+        self._dropout, self._dropout_to, self._seed = dropout, dropout_to, seed
+        self._root = Location(path)
+        self._manifest = read_manifest(self._root, version)
+        self._rows = RowReader(self._root, self._manifest)
+        self._windows = WindowReader(self._root, self._manifest)
+        # In shared memory, so that persistent DataLoader workers see `set_epoch`.
+        self._epoch = torch.tensor(_NO_EPOCH, device="cpu").share_memory_()
+        if absent := self._windows.absent():
+            log.warning("%d shard(s) can't be read. %s", len(absent), damage_error(absent[0]))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._epoch.share_memory_()
+
+    def __repr__(self) -> str:
+        return f"Store({self.path!r}, version={self.version}, {len(self):,} rows)"
+
+    @property
+    def path(self) -> str:
+        return str(self._root)
+
+    @property
+    def version(self) -> int:
+        return self._manifest.version
+
+    @property
+    def identity(self) -> str:
+        """Names the encoder: equal identities give interchangeable embeddings."""
+        return self._manifest.encoder.identity
+
+    @property
+    def epoch(self) -> int | None:
+        epoch = int(self._epoch)
+        return None if epoch == _NO_EPOCH else epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Call before each epoch. A row goes through all its variants in turn; until this call, it is unchanged."""
+        if operator.index(epoch) < 0:
+            raise InputError(f"Epochs count from 0, so {epoch} is not one.")
+        self._epoch.fill_(epoch)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, row: int) -> Item:
+        return self._item(*self._pick(self._row(row)))
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Item]:
+        """A DataLoader fetches each batch through this."""
+        picks = [self._pick(self._row(row)) for row in rows]
+        if self._root.is_local:
+            return [self._item(*pick) for pick in picks]
+        with ThreadPoolExecutor(_REMOTE_READS) as pool:
+            return list(pool.map(lambda pick: self._item(*pick), picks))
+
+    def __iter__(self) -> Iterator[Item]:
+        return (self[row] for row in range(len(self)))
+
+    def by_id(self, id: str) -> Item:
+        """The row with this id, as `store[row]` gives it. The first call reads all ids."""
+        rows = self._rows.with_id(str(id))
+        row, other = next(rows, None), next(rows, None)
+        if row is None:
+            raise KeyError(f"{self.path} has no row with the id {id!r}.")
+        if other is not None:
+            raise InputError(
+                f"Rows {row.number} and {other.number} share the id {id!r}. "
+                "Take them by row, or extract with an --id-column that is unique."
+            )
+        return self._item(*self._pick(row))
+
+    def by_prompt(self, prompt: str) -> Item:
+        """The first row with exactly this prompt among its variants. Every store has "", whose id is None."""
+        if prompt == "":
+            return self._item(None, "", [self._windows.empty])
+        row = next(self._rows.with_prompt(prompt), None)
+        if row is None:
+            raise KeyError(f"{self.path} does not hold the prompt {prompt!r}. Add it with `hachimi extract --append`.")
+        return self._item(row.id, prompt, row.places[row.prompts.index(prompt)])
+
+    def collate(self, items: Sequence[Mapping[str, Any]]) -> Item:
+        """A `collate_fn` that pads prompts to the longest with the empty prompt's window, and adds `windows` [B].
+
+        Keys that a wrapping dataset added to the items are collated as torch does it.
+        """
+        texts = [item["text_embeds"] for item in items]
+        longest = max(map(len, texts))
+        batch = {
+            key: [item[key] for item in items] if key in ("id", "prompt") else default_collate([i[key] for i in items])
+            for key in items[0]
+            if key != "text_embeds"
+        }
+        batch["text_embeds"] = default_collate([self._padded(text, longest) for text in texts])
+        batch["windows"] = torch.tensor([len(text) // ROWS for text in texts], dtype=torch.int32)
+        return batch
+
+    def stream(
+        self, *, shuffle: bool = False, rank: int | None = None, world_size: int | None = None, even: bool = False
+    ) -> IterableDataset[Item]:
+        """An iterable dataset that yields each row once over all ranks and workers, reading ranges of neighbours.
+
+        `rank` and `world_size` default to torch.distributed's. Ranks differ by a row at most; `even`
+        drops that remainder, so that all ranks take the same number of steps.
+        """
+        return Stream(self, shuffle, rank, world_size, even)
+
+    def pipeline_kwargs(
+        self,
+        prompts: Choice | Sequence[Choice],
+        negative: Choice | Sequence[Choice | None] | None = None,
+        *,
+        refiner: bool = False,
+    ) -> dict[str, torch.Tensor]:
+        """Keyword arguments for a diffusers SDXL pipeline: `pipe(**store.pipeline_kwargs("a red fox"))`.
+
+        Prompts and negatives are row numbers, stored prompts or items; one negative serves all prompts.
+        No negative means what it means to the pipeline: zeros for the base model, "" for the refiner.
+        """
+        positives, negatives = _listed(prompts), _listed(negative)
+        if not positives or len(negatives) not in (1, len(positives)):
+            raise InputError(
+                f"Give some prompts, and one negative or one a prompt, not {len(positives)} and {len(negatives)}."
+            )
+        refiner = refiner or len(self._manifest.encoder.widths) == 1
+        unsaid = self._item(None, "", [self._windows.empty] if refiner else None)
+        count, against = len(positives), [unsaid if choice is None else self._chosen(choice) for choice in negatives]
+        batch = self.collate([*map(self._chosen, positives), *against * (count // len(against))])
+        text, pooled = batch["text_embeds"], batch["pooled_text_embeds"]
+        unused = torch.zeros(count, dtype=torch.bool)  # `pipeline_kwargs` does not ask what was truncated
+        out = Conditioning(
+            text[:count], pooled[:count], batch["windows"][:count], unused, self.identity, text[count:], pooled[count:]
+        )
+        return out.pipeline_kwargs(refiner)
+
+    def _row(self, number: int) -> Row:
+        number = operator.index(number)
+        if not -len(self) <= number < len(self):
+            raise IndexError(f"There is no row {number}: the store has {len(self):,} rows.")
+        return self._rows[number % len(self)]
+
+    def _draw(self, *cause: object) -> int:
+        """64 random bits that depend on the seed and the cause alone, so on no worker and no order of reading."""
+        return xxhash.xxh3_64_intdigest(" ".join(map(str, (self._seed, *cause))).encode())
+
+    def _pick(self, row: Row) -> tuple[str, str, list[Place] | None]:
+        """This epoch's id, prompt and places (None for zeros)."""
+        epoch = self.epoch
+        if self._dropout and self._draw("dropout", epoch or 0, row.number) < self._dropout * 2**64:
+            return row.id, "", [self._windows.empty] if self._dropout_to == "empty" else None
+        variant = 0 if epoch is None else (self._draw("variant", row.id) + epoch) % len(row.prompts)
+        return row.id, row.prompts[variant], row.places[variant]
+
+    def _item(self, id: str | None, prompt: str, places: list[Place] | None) -> Item:
+        if places is None:
+            text = torch.zeros(ROWS, self._windows.width, dtype=torch.float16, device="cpu")
+            pooled = text.new_zeros(self._windows.pooled_width)
+        else:
+            text, pooled = map(torch.from_numpy, self._windows.read(places))
+        return {"id": id, "prompt": prompt, "text_embeds": text, "pooled_text_embeds": pooled}
+
+    def _chosen(self, choice: Choice) -> Item:
+        if isinstance(choice, str):
+            return self.by_prompt(choice)
+        if isinstance(choice, Mapping):
+            return {key: choice[key] for key in ("id", "prompt", "text_embeds", "pooled_text_embeds")}
+        row = self._row(choice)
+        return self._item(row.id, row.prompts[0], row.places[0])
+
+    @functools.cached_property
+    def _empty(self) -> torch.Tensor:
+        return torch.from_numpy(self._windows.read([self._windows.empty])[0])
+
+    def _padded(self, text: torch.Tensor, length: int) -> torch.Tensor:
+        if len(text) == length:
+            return text
+        # A real embedding's first row is never all zeros, and zeros must stay zeros to their end.
+        filler = self._empty.to(text) if text[0].any() else torch.zeros_like(text[:ROWS])
+        return torch.cat([text, *[filler] * ((length - len(text)) // ROWS)])
+
+
+def _listed(choices: Any) -> list[Any]:
+    if hasattr(choices, "tolist"):  # row numbers from numpy or torch
+        choices = choices.tolist()
+    return list(choices) if isinstance(choices, Sequence) and not isinstance(choices, str) else [choices]

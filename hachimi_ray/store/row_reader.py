@@ -1,0 +1,166 @@
+"""Rows of a store's index, read one Parquet row group at a time. Needs no torch."""
+
+import bisect
+import itertools
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import xxhash
+
+from hachimi_ray.location import Location
+from hachimi_ray.store.manifest import Manifest
+from hachimi_ray.store.tables import damaged_table
+
+T = TypeVar("T")
+Place = tuple[int, int]  # shard, offset
+
+CACHE_BYTES = 256 << 20  # of decoded rows in each process: over a million short captions
+_COLUMNS = ["id", "source", "prompts", "cut", "places"]
+
+
+class Row(NamedTuple):
+    number: int
+    id: str
+    source: int
+    prompts: list[str]  # by variant, like the rest
+    truncated: list[bool]
+    places: list[list[Place]]
+
+
+class _Group:
+    """A row group as flat arrays, from which one row is cut several times faster than from nested columns."""
+
+    def __init__(self, table: pa.Table, first: int) -> None:
+        ids, sources, prompts, cut, places = (table[name].combine_chunks() for name in _COLUMNS)
+        windows = places.flatten()
+        self.first, self.rows, self.nbytes = first, table.num_rows, table.nbytes
+        self._ids, self._sources, self._prompts = ids, sources.to_numpy(), prompts.flatten()
+        self._truncated = cut.flatten().to_numpy() >= 0
+        self._variants = prompts.offsets.to_numpy()
+        self._windows = windows.offsets.to_numpy()
+        self._shards, self._offsets = (field.to_numpy() for field in windows.flatten().flatten())
+
+    def row(self, number: int) -> Row:
+        at = number - self.first
+        start, stop = self._variants[at : at + 2].tolist()
+        places = [
+            list(zip(self._shards[a:b].tolist(), self._offsets[a:b].tolist(), strict=True))
+            for a, b in itertools.pairwise(self._windows[start : stop + 1].tolist())
+        ]
+        prompts = [self._prompts[variant].as_py() for variant in range(start, stop)]
+        truncated = self._truncated[start:stop].tolist()
+        return Row(number, self._ids[at].as_py(), int(self._sources[at]), prompts, truncated, places)
+
+
+class RowReader:
+    """Opens nothing until a row is asked for, and keeps no file open."""
+
+    def __init__(self, root: Location, manifest: Manifest) -> None:
+        self._root, self._manifest = root, manifest
+        self._starts = [0, *itertools.accumulate(part.rows for part in manifest.index)]
+        self._layouts: dict[int, tuple[pq.FileMetaData, list[int]]] = {}
+        self._hashes: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._groups: OrderedDict[tuple[int, int], _Group] = OrderedDict()
+        self._cached_bytes = 0
+        self._pid, self._lock = os.getpid(), threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowReader, (self._root, self._manifest)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, number: int) -> Row:
+        part = bisect.bisect_right(self._starts, number) - 1
+        key = part, bisect.bisect_right(self._layout(part)[1], number) - 1
+        if self._pid != os.getpid():  # another thread may have held the lock at the fork
+            self._pid, self._lock = os.getpid(), threading.Lock()
+        with self._lock:
+            if key not in self._groups:
+                self._groups[key] = self._group(*key)
+                self._cached_bytes += self._groups[key].nbytes
+                while self._cached_bytes > CACHE_BYTES and len(self._groups) > 1:
+                    self._cached_bytes -= self._groups.popitem(last=False)[1].nbytes
+            self._groups.move_to_end(key)
+            return self._groups[key].row(number)
+
+    def __iter__(self) -> Iterator[Row]:
+        for key in self._group_keys():
+            group = self._group(*key)
+            yield from map(group.row, range(group.first, group.first + group.rows))
+
+    def tables(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        """The index in row order, a row group at a time."""
+        for part, group in self._group_keys():
+            yield self._read(part, group, columns)
+
+    def with_id(self, id: str) -> Iterator[Row]:
+        return (row for row in self._candidates("id", id) if row.id == id)
+
+    def with_prompt(self, prompt: str) -> Iterator[Row]:
+        """The rows that have this prompt among their variants."""
+        return (row for row in self._candidates("prompts", prompt) if prompt in row.prompts)
+
+    def _candidates(self, column: str, text: str) -> Iterator[Row]:
+        if column not in self._hashes:
+            self._hashes[column] = self._hash_column(column)
+        hashes, rows = self._hashes[column]
+        wanted = np.uint64(xxhash.xxh3_64_intdigest(text.encode(errors="replace")))
+        found = rows[hashes.searchsorted(wanted, "left") : hashes.searchsorted(wanted, "right")]
+        return (self[int(number)] for number in found)
+
+    def _hash_column(self, column: str) -> tuple[np.ndarray, np.ndarray]:
+        """Sorted hashes and their rows: 16 bytes an entry, where a dict of strings would take hundreds."""
+        hashes, rows, first = [np.empty(0, np.uint64)], [np.empty(0, np.int64)], 0
+        for table in self.tables([column]):
+            texts, owners = table[column].combine_chunks(), np.arange(table.num_rows)
+            if pa.types.is_list(texts.type):
+                texts, owners = texts.flatten(), pc.list_parent_indices(texts).to_numpy()
+            encoded = texts.cast(pa.binary()).to_numpy(zero_copy_only=False)
+            hashes.append(np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64, len(texts)))
+            rows.append(first + owners)
+            first += table.num_rows
+        joined = np.concatenate(hashes)
+        order = joined.argsort(kind="stable")
+        return joined[order], np.concatenate(rows)[order]
+
+    def _group_keys(self) -> Iterator[tuple[int, int]]:
+        for part, table in enumerate(self._manifest.index):
+            if table.rows:
+                yield from ((part, group) for group in range(len(self._layout(part)[1]) - 1))
+
+    def _layout(self, part: int) -> tuple[pq.FileMetaData, list[int]]:
+        """A part's footer, and the store's row number at each of its row groups' bounds."""
+        if part not in self._layouts:
+            footer = self._use(part, pq.read_metadata)
+            sizes = (footer.row_group(group).num_rows for group in range(footer.num_row_groups))
+            self._layouts[part] = footer, list(itertools.accumulate(sizes, initial=self._starts[part]))
+        return self._layouts[part]
+
+    def _group(self, part: int, group: int) -> _Group:
+        return _Group(self._read(part, group, _COLUMNS), self._layout(part)[1][group])
+
+    def _read(self, part: int, group: int, columns: Sequence[str]) -> pa.Table:
+        footer, remote = self._layout(part)[0], not self._root.is_local
+
+        def read(file: pa.NativeFile) -> pa.Table:
+            parquet = pq.ParquetFile(file, metadata=footer, pre_buffer=remote, page_checksum_verification=True)
+            return parquet.read_row_group(group, columns, use_threads=False)
+
+        return self._use(part, read)
+
+    def _use(self, part: int, reader: Callable[[pa.NativeFile], T]) -> T:
+        table = self._manifest.index[part]
+        try:
+            return (self._root / table.path).use(reader)
+        except FileNotFoundError:
+            raise damaged_table(self._root, table, "is missing") from None
+        except (OSError, pa.ArrowException) as error:
+            raise damaged_table(self._root, table, f"can't be read ({str(error).strip()})") from None
