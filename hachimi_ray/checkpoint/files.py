@@ -23,7 +23,7 @@ def read_bytes(path: Path, offset: int = 0, length: int = -1) -> bytes:
     except FileNotFoundError as error:
         raise CheckpointError(f"{path} does not exist.") from error
     except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
+        raise CheckpointError(f"Can't read {path}: {error.strerror}.") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:

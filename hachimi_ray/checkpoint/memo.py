@@ -29,15 +29,16 @@ def remembered(question: object, paths: Iterable[Path], answer: Callable[[], Any
     """`answer()`, a JSON value, computed once for each `question` and state of `paths`."""
     paths = sorted(set(paths))
     stamps = [stamp(path) for path in paths]
-    entry = cache_dir() / "fingerprints" / f"{digest([question, stamps])}.json"
+    name = f"fingerprints/{digest([question, stamps])}.json"
     with contextlib.suppress(OSError, ValueError):
-        return json.loads(entry.read_bytes())
+        return json.loads((cache_dir() / name).read_bytes())
     text = json.dumps(answer())
     for path, before in zip(paths, stamps, strict=True):
         if stamp(path) != before:
             raise CheckpointError(f"{path} changed while it was read. Let its writer finish first.")
     # A cache that cannot be written costs only time.
     with contextlib.suppress(OSError):
+        entry = cache_dir() / name
         entry.parent.mkdir(parents=True, exist_ok=True)
         partial = entry.with_suffix(f".{uuid.uuid4().hex}.partial")
         partial.write_text(text)

@@ -6,6 +6,7 @@ from typing import Literal
 CLIP_L_PREFIX = "conditioner.embedders.0.transformer."
 CLIP_G_PREFIX = "conditioner.embedders.1.model."
 REFINER_PREFIX = "conditioner.embedders.0.model."
+ENCODER_PREFIXES = (CLIP_L_PREFIX, CLIP_G_PREFIX, REFINER_PREFIX)
 
 TRANSFORMERS_BLOCK = {
     "norm1": ("layer_norm1",),

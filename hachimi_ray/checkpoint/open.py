@@ -1,63 +1,159 @@
-"""Opening whatever `--model` names."""
+"""Opening whatever `--model` names, with its tokenizers and adapters."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hachimi_ray.checkpoint.config import RANDOM_MARK, TowerConfig, tensor_shapes
-from hachimi_ray.checkpoint.files import TensorFile
+from hachimi_ray.checkpoint.config import RANDOM_MARK, TITLES, TowerConfig
+from hachimi_ray.checkpoint.fetch import Fetched, fetch_model
+from hachimi_ray.checkpoint.files import TensorFile, read_json
 from hachimi_ray.checkpoint.folder import read_folder
-from hachimi_ray.checkpoint.layout import TOKENIZER_FOLDERS
+from hachimi_ray.checkpoint.hub import HubUnavailableError
+from hachimi_ray.checkpoint.inversion import add_tokens, open_inversions
+from hachimi_ray.checkpoint.layout import QUANTIZED_INDEX, TOKENIZER_FOLDERS
+from hachimi_ray.checkpoint.lora import open_loras
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.checkpoint.single import read_single_file
 from hachimi_ray.checkpoint.tokenizer import TokenizerData, read_tokenizer, write_tokenizer
-from hachimi_ray.options import ModelOptions
+from hachimi_ray.checkpoint.weights import TowerWeights
+from hachimi_ray.errors import CheckpointError
+from hachimi_ray.options import DEFAULT_MODEL, ModelOptions
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_QUANTIZED_FORMAT = 1
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checked model on this node: CLIP-L and bigG, or for the refiner bigG alone."""
+
     towers: tuple[TowerConfig, ...]
     layer: int
     tokenizers: tuple[TokenizerData, ...]
-    identity_parts: dict[str, Any]
+    identity_parts: dict[str, Any]  # all that changes the function from ids to embeddings
     random_weights: bool
-    quantized: Path | None = None
-    _weights: Any = field(default=(), repr=False)
+    quantized: Path | None = None  # the output of `hachimi quantize`, which has weights of its own kind
+    _weights: tuple[TowerWeights, ...] = field(default=(), repr=False)
 
-    def depth(self, tower):
-        return self.towers[tower].layers + 1 + self.layer
+    def depth(self, tower: int) -> int:
+        """How many blocks give the tower's hidden state."""
+        return _depth(self.towers[tower], self.layer)
 
-    def weights(self, tower):
-        stored = self._weights[tower]
-        return {n: stored.read(n) for n in tensor_shapes(stored.config, self.depth(tower))}
+    def weights(self, tower: int) -> Mapping[str, "Tensor"]:
+        if self.quantized:
+            raise CheckpointError(f"{self.quantized} is quantized, and this needs the checkpoint it was made from.")
+        return self._weights[tower]
 
-    def describe(self):
-        return {
-            "towers": [asdict(t) for t in self.towers],
-            "layer": self.layer,
-            "identity_parts": self.identity_parts,
-            "random_weights": self.random_weights,
-        }
-
-    def save_tokenizers(self, folder):
-        for name, data in zip(TOKENIZER_FOLDERS[-len(self.towers) :], self.tokenizers):
+    def save_tokenizers(self, folder: Path) -> None:
+        for name, data in zip(TOKENIZER_FOLDERS[-len(self.towers) :], self.tokenizers, strict=True):
             write_tokenizer(data, Path(folder) / name)
 
 
 def open_checkpoint(options: ModelOptions) -> Checkpoint:
-    path = Path(options.model)
-    stored = read_folder(path, str(path)) if path.is_dir() else read_single_file(TensorFile(path))
-    depths = [t.config.layers + 1 + options.layer for t in stored]
-    for t, d in zip(stored, depths):
-        t.check(d)
-    root = Path(options.tokenizer or path)
-    tokenizers = tuple(read_tokenizer(root / n, str(root / n)) for n in TOKENIZER_FOLDERS[-len(stored) :])
-    parts = {
-        "weights": digest([t.fingerprint(d) for t, d in zip(stored, depths)]),
-        "layer": options.layer,
-        "lora": [],
-        "embedding": [],
+    """Fetch and check the model. Once its fingerprint is cached, this imports no torch."""
+    model = fetch_model(options.model, "--model")
+    try:
+        if (model.path / QUANTIZED_INDEX).exists():
+            return _open_quantized(model, options)
+        return _open_plain(model, options)
+    except PermissionError as error:
+        raise CheckpointError(f"Can't read {error.filename}: permission denied.") from error
+
+
+def _open_plain(model: Fetched, options: ModelOptions) -> Checkpoint:
+    if model.path.is_dir():
+        stored = read_folder(model.path, model.name)
+    else:
+        stored = read_single_file(TensorFile(model.path, model.name))
+    towers = [tower.config for tower in stored]
+    depths = [_depth(tower, options.layer) for tower in towers]
+    if min(depths) < 1:
+        shortest = min(towers, key=lambda tower: tower.layers)
+        raise CheckpointError(
+            f"--layer {options.layer} is out of range: this model's {TITLES[shortest.name]} encoder has "
+            f"{shortest.layers} layers, so the lowest is -{shortest.layers}."
+        )
+    for tower, depth in zip(stored, depths, strict=True):
+        tower.check(depth)
+    inversions = open_inversions(options.embedding, towers)
+    loras = open_loras(options.lora, towers, depths)
+    plain = _read_tokenizers(_tokenizer_source(model, options), towers)
+    tokenizers = [add_tokens(data, tower, inversions) for data, tower in zip(plain, towers, strict=True)]
+    return Checkpoint(
+        towers=tuple(replace(t, vocab=max(t.vocab, data.size)) for t, data in zip(towers, tokenizers, strict=True)),
+        layer=options.layer,
+        tokenizers=tuple(tokenizers),
+        identity_parts={
+            "weights": digest([tower.fingerprint(depth) for tower, depth in zip(stored, depths, strict=True)]),
+            "layer": options.layer,
+            "lora": [lora.identity for lora in loras],
+            "embedding": [inversion.fingerprint for inversion in inversions],
+        },
+        random_weights=any(RANDOM_MARK in file.metadata for tower in stored for file in tower.files.values()),
+        _weights=tuple(TowerWeights(t, depth, loras, inversions) for t, depth in zip(stored, depths, strict=True)),
+    )
+
+
+def _open_quantized(model: Fetched, options: ModelOptions) -> Checkpoint:
+    index = read_json(model.path / QUANTIZED_INDEX)
+    try:
+        if index["format_version"] > _QUANTIZED_FORMAT:
+            raise CheckpointError(f"{model.name} was quantized by a later version. Upgrade hachimi-ray.")
+        towers = tuple(TowerConfig(**tower) for tower in index["towers"])
+        layer, parts, random_weights = index["layer"], index["identity_parts"], index["random_weights"]
+    except (KeyError, TypeError) as error:
+        raise CheckpointError(f"{model.name}/{QUANTIZED_INDEX} is damaged. Run `hachimi quantize` again.") from error
+    fixed = {
+        "--lora": options.lora,
+        "--embedding": options.embedding,
+        "--tokenizer": options.tokenizer,
+        "--layer": options.layer not in (ModelOptions.layer, layer),
     }
-    random = any(RANDOM_MARK in f.metadata for t in stored for f in t.files.values())
-    return Checkpoint(tuple(t.config for t in stored), options.layer, tokenizers, parts, random, None, stored)
+    for flag, given in fixed.items():
+        if given:
+            raise CheckpointError(
+                f"{model.name} is quantized, so {flag} can no longer change it. Give {flag} to `hachimi quantize`."
+            )
+    return Checkpoint(towers, layer, _read_tokenizers(model, towers), parts, random_weights, model.path)
+
+
+def _depth(tower: TowerConfig, layer: int) -> int:
+    return tower.layers + 1 + layer
+
+
+def _tokenizer_source(model: Fetched, options: ModelOptions) -> Fetched:
+    if options.tokenizer:
+        return fetch_model(options.tokenizer, "--tokenizer", tokenizers_only=True)
+    if model.path.is_dir():
+        return model
+    try:
+        return fetch_model(DEFAULT_MODEL, "--tokenizer", tokenizers_only=True)
+    except HubUnavailableError as error:
+        raise HubUnavailableError(
+            f"{model.name} holds no tokenizers, like every single file, and SDXL's can't be fetched. Give "
+            f"--tokenizer a folder with tokenizer/ and tokenizer_2/ in it. The cause: {error}"
+        ) from error
+
+
+def _read_tokenizers(source: Fetched, towers: Sequence[TowerConfig]) -> tuple[TokenizerData, ...]:
+    folders = TOKENIZER_FOLDERS[-len(towers) :]
+    if len(towers) == 1 and (source.path / "tokenizer").exists() and not (source.path / "tokenizer_2").exists():
+        folders = ("tokenizer",)  # some refiner folders number their one encoder as the first
+    tokenizers: list[TokenizerData] = []
+    for folder, tower in zip(folders, towers, strict=True):
+        name = f"{source.name.rstrip('/')}/{folder}"
+        data = read_tokenizer(source.path / folder, name)
+        if data.size > tower.vocab:
+            raise CheckpointError(
+                f"{name} has {data.size:,} tokens, but the model's {TITLES[tower.name]} encoder knows only "
+                f"{tower.vocab:,}. Give --tokenizer the tokenizers that belong to this model."
+            )
+        # As one object, a text that both hold is pickled once.
+        for part in ("vocab", "merges"):
+            if tokenizers and getattr(data, part) == (shared := getattr(tokenizers[0], part)):
+                data = replace(data, **{part: shared})
+        tokenizers.append(data)
+    return tuple(tokenizers)

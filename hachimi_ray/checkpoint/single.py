@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from hachimi_ray.checkpoint.config import HEAD_WIDTH, TITLES, TowerConfig, TowerName
 from hachimi_ray.checkpoint.files import TensorFile
-from hachimi_ray.checkpoint.names import CLIP_G_PREFIX, CLIP_L_PREFIX, REFINER_PREFIX, Naming
+from hachimi_ray.checkpoint.names import CLIP_G_PREFIX, CLIP_L_PREFIX, ENCODER_PREFIXES, REFINER_PREFIX, Naming
 from hachimi_ray.checkpoint.stored import StoredTower, missing_tensor
 from hachimi_ray.errors import CheckpointError
 
@@ -33,7 +33,7 @@ _OTHER_KINDS = (
 
 def refuse_other_kinds(name: str, keys: Collection[str]) -> None:
     """Say what a file is, unless it holds one of SDXL's encoders."""
-    if any(key.startswith((CLIP_L_PREFIX, CLIP_G_PREFIX, REFINER_PREFIX)) for key in keys):
+    if any(key.startswith(ENCODER_PREFIXES) for key in keys):
         return
     for pattern, kind in _OTHER_KINDS:
         if any(map(re.compile(pattern).search, keys)):

@@ -1,0 +1,61 @@
+"""From what the user typed (a path, a URI or a hub id) to local files."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from hachimi_ray.checkpoint.hub import fetch_from_hub
+from hachimi_ray.errors import CheckpointError
+
+WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".bin", ".pt", ".pth")
+
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@\S+)?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Fetched:
+    path: Path
+    name: str  # for messages: where it came from, without credentials
+
+
+def fetch_model(text: str, flag: str, *, tokenizers_only: bool = False) -> Fetched:
+    _refuse_web_address(text, flag)
+    if "://" in text:
+        # Imported here, so that local models need no pyarrow.
+        from hachimi_ray.checkpoint.remote import fetch_checkpoint
+        from hachimi_ray.location import Location
+
+        where = Location(text)
+        if not where.is_local:
+            return Fetched(fetch_checkpoint(where, tokenizers_only=tokenizers_only), str(where))
+        text = where.path
+    if os.path.exists(path := os.path.expanduser(text)):
+        return Fetched(Path(path).absolute(), text)
+    if _HUB_ID.fullmatch(text) and not text.endswith(WEIGHT_SUFFIXES):
+        return Fetched(fetch_from_hub(text, tokenizers_only=tokenizers_only), text)
+    raise CheckpointError(
+        f"{flag} {text} does not exist. Give a path, a URI such as s3://bucket/key, or a hub id (owner/name)."
+    )
+
+
+def fetch_adapter(text: str, flag: str) -> Fetched:
+    _refuse_web_address(text, flag)
+    if "://" in text:
+        from hachimi_ray.checkpoint.remote import fetch_file
+        from hachimi_ray.location import Location
+
+        where = Location(text)
+        if not where.is_local:
+            return Fetched(fetch_file(where), str(where))
+        text = where.path
+    if os.path.isdir(path := os.path.expanduser(text)):
+        raise CheckpointError(f"{flag} {text} is a folder. Name the .safetensors file in it.")
+    if not os.path.exists(path):
+        raise CheckpointError(f"{flag} {text} does not exist. Give a path, or a URI such as s3://bucket/key.")
+    return Fetched(Path(path).absolute(), text)
+
+
+def _refuse_web_address(text: str, flag: str) -> None:
+    if text.lower().startswith(("http://", "https://")):
+        raise CheckpointError(f"{flag} takes no web address. Download the file and give its path.")

@@ -1,0 +1,128 @@
+"""Copying what is needed of a checkpoint or adapter from object storage, once a node."""
+
+import json
+import logging
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock
+from pyarrow import ArrowException
+from pyarrow.fs import FileType
+
+from hachimi_ray.cache import cache_dir
+from hachimi_ray.checkpoint.header import is_pickle, read_header
+from hachimi_ray.checkpoint.layout import files_to_fetch
+from hachimi_ray.checkpoint.memo import digest
+from hachimi_ray.checkpoint.names import ENCODER_PREFIXES
+from hachimi_ray.checkpoint.single import refuse_other_kinds
+from hachimi_ray.errors import CheckpointError
+from hachimi_ray.location import Location
+
+logger = logging.getLogger(__name__)
+
+_CHUNK = 64 << 20
+
+Copier = Callable[[Location, int, BinaryIO], None]
+
+
+def fetch_checkpoint(where: Location, *, tokenizers_only: bool) -> Path:
+    """A local folder or file that holds the encoders and tokenizers of `where`."""
+    with _explained(where):
+        if where.info().type == FileType.File and not tokenizers_only:
+            return _mirror(where, "encoders", {"file": where}, _copy_encoders) / "file"
+        listed = [info.path.removeprefix(where.path + "/") for info in where.list(recursive=True)]
+        if not listed:
+            raise CheckpointError(f"{where} does not exist, or is an empty folder.")
+        # A key can spell anything, and each becomes a local path.
+        listed = [path for path in listed if not {"", ".."} & set(path.split("/"))]
+        files = {path: where / path for path in files_to_fetch(listed, tokenizers_only=tokenizers_only)}
+        return _mirror(where, "tokenizers" if tokenizers_only else "folder", files, _copy_all)
+
+
+def fetch_file(where: Location) -> Path:
+    with _explained(where):
+        if where.info().type != FileType.File:
+            raise CheckpointError(f"{where} does not exist, or is not a file.")
+        return _mirror(where, "file", {"file": where}, _copy_all) / "file"
+
+
+@contextmanager
+def _explained(where: Location) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ArrowException) as error:
+        raise CheckpointError(
+            f"Can't fetch {where}: {error}. Check the URI, the credentials, and that the cache "
+            "(HACHIMIMT_CACHE) is writable and has room."
+        ) from error
+
+
+def _mirror(where: Location, purpose: str, files: dict[str, Location], copy: Copier) -> Path:
+    versions = {path: _version(file) for path, file in files.items()}
+    home = cache_dir() / "objects" / digest([str(where), purpose])
+    folder = home / digest(versions)
+    home.mkdir(parents=True, exist_ok=True)
+    with FileLock(home.with_suffix(".lock")):
+        if folder.exists():
+            return folder
+        logger.info("Fetching %s.", where)
+        for earlier in home.iterdir():
+            shutil.rmtree(earlier)
+        partial = home / "partial"
+        partial.mkdir()
+        for path, file in files.items():
+            (partial / path).parent.mkdir(parents=True, exist_ok=True)
+            with (partial / path).open("wb") as out:
+                copy(file, versions[path][0], out)
+            if _version(file) != versions[path]:
+                raise CheckpointError(f"{file} changed while it was fetched. Let its writer finish first.")
+        partial.rename(folder)
+    return folder
+
+
+def _version(file: Location) -> tuple[int, str]:
+    # An ETag also tells apart two uploads within the one second that an object's time resolves.
+    size, tag = file.use(lambda opened: (opened.size(), opened.metadata().get("ETag")))
+    return size, str(tag or file.info().mtime_ns)
+
+
+def _read(file: Location, offset: int, length: int) -> bytes:
+    return file.use(lambda opened: opened.read_at(length, offset)) if length else b""
+
+
+def _copy_range(file: Location, start: int, stop: int, out: BinaryIO) -> None:
+    for offset in range(start, stop, _CHUNK):
+        out.write(_read(file, offset, min(_CHUNK, stop - offset)))
+
+
+def _copy_all(file: Location, size: int, out: BinaryIO) -> None:
+    _copy_range(file, 0, size, out)
+
+
+def _copy_encoders(file: Location, size: int, out: BinaryIO) -> None:
+    """Write a safetensors file of the encoders' tensors alone. A pickle has to come whole."""
+    if is_pickle(_read(file, 0, min(size, 64))):
+        _copy_all(file, size, out)
+        return
+    header = read_header(file, size, lambda offset, length: _read(file, offset, length))
+    refuse_other_kinds(str(file), header.tensors)
+    kept = [key for key in header.tensors if key.startswith(ENCODER_PREFIXES)]
+    entries: dict[str, object] = {"__metadata__": header.metadata}
+    ranges: list[list[int]] = []
+    written = 0
+    for key in sorted(kept, key=lambda key: header.tensors[key]["data_offsets"]):
+        start, stop = header.tensors[key]["data_offsets"]
+        entries[key] = {**header.tensors[key], "data_offsets": [written, written + stop - start]}
+        written += stop - start
+        if ranges and ranges[-1][1] == start:
+            ranges[-1][1] = stop
+        else:
+            ranges.append([start, stop])
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    out.write(len(text).to_bytes(8, "little") + text)
+    for start, stop in ranges:
+        _copy_range(file, header.data_start + start, header.data_start + stop, out)
