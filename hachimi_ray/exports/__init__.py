@@ -1,0 +1,1 @@
+"""A store's embeddings in the files that trainers read: one module a format."""

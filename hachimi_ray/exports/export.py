@@ -1,0 +1,100 @@
+"""An export from start to end, and the checks that all formats share."""
+
+import logging
+import os
+
+import pyarrow.compute as pc
+
+from hachimi_ray.errors import InputError
+from hachimi_ray.exports import files, kohya, parquet, simpletuner, webdataset
+from hachimi_ray.exports.plan import WINDOW_TOKENS, Plan, Stored
+from hachimi_ray.exports.writer import Outcome, Progress, carry_out
+from hachimi_ray.location import Location
+from hachimi_ray.options import InputOptions
+from hachimi_ray.prompts.sources import find_sources
+from hachimi_ray.store.window_reader import damage_error
+
+log = logging.getLogger(__name__)
+
+FORMATS = {"files": files, "kohya": kohya, "simpletuner": simpletuner, "webdataset": webdataset, "parquet": parquet}
+MAX_TOKENS = (75, 150, 225)
+_CACHES = ("kohya", "simpletuner")  # a trainer reads these in place of the captions, at a fixed length
+
+
+def export(
+    store: str | os.PathLike[str],
+    format: str,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    max_tokens: int | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> tuple[Outcome, Plan]:
+    if format not in FORMATS:
+        raise InputError(f"--format takes one of {', '.join(FORMATS)}, not {format!r}.")
+    if max_tokens not in (None, *MAX_TOKENS):
+        raise InputError(f"--max-tokens takes 75, 150 or 225, not {max_tokens}.")
+    stored = Stored(Location(store))
+    if absent := stored.windows.absent():
+        raise damage_error(absent[0])
+    folder = None if out is None else Location(out)
+    if folder is None and format != "kohya":
+        folder = stored.root / "exports" / format
+    if folder is not None and folder.info().is_file:
+        raise InputError(f"{folder} is a file. --out takes a folder.")
+    plan = FORMATS[format].plan(stored, folder, max_tokens)
+    _protect_originals(stored, plan)
+    _give_notices(stored, format, max_tokens or (WINDOW_TOKENS if format in _CACHES else None))
+    return carry_out(plan, stored.root, overwrite=overwrite, progress=progress), plan
+
+
+def _real(location: Location) -> str:
+    return os.path.realpath(location.path) if location.is_local else str(location)
+
+
+def _protect_originals(stored: Stored, plan: Plan) -> None:
+    """Not even --overwrite replaces an input, which for WebDataset has the very name of its export."""
+    inputs = {_real(Location(source.name)) for source in stored.manifest.sources if source.kind != "images"}
+    own = tuple(_real(stored.root / name) + "/" for name in ("index", "keys", "manifests", "shards"))
+    for output in plan.outputs:
+        path = _real(output.file)
+        if path in inputs:
+            raise InputError(f"The export would replace its input {output.file}. Choose another folder with --out.")
+        if path.startswith(own):
+            raise InputError(f"{output.file.parent} holds the store's own files. Choose another folder with --out.")
+
+
+def _give_notices(stored: Stored, format: str, max_tokens: int | None) -> None:
+    if stored.manifest.encoder.random_weights:
+        log.warning("This store was made with random weights: its embeddings mean nothing to SDXL.")
+    varied = longer = 0
+    for table in stored.rows.tables(["places"]):
+        varied += pc.sum(pc.greater(pc.list_value_length(table["places"]), 1)).as_py()
+        if max_tokens:
+            windows = pc.list_value_length(pc.list_element(table["places"], 0))
+            longer += pc.sum(pc.greater(windows, max_tokens // WINDOW_TOKENS)).as_py()
+    if varied and format != "simpletuner":
+        log.info("This format holds one embedding a row: the unchanged caption's. Only `Store` serves the variants.")
+    if longer:
+        fix = "" if format == "simpletuner" or max_tokens == MAX_TOKENS[-1] else " A higher --max-tokens keeps more."
+        log.warning(
+            "%s caption(s) are cut at %d tokens, though the store holds more.%s", f"{longer:,}", max_tokens, fix
+        )
+    if format in _CACHES:
+        _warn_of_edits(stored)
+
+
+def _warn_of_edits(stored: Stored) -> None:
+    for source in stored.manifest.sources:
+        if source.kind != "images":
+            continue
+        try:
+            stamps = [found.stamp for found in find_sources([source.name], InputOptions(**source.options))]
+        except InputError:  # the images are on another machine
+            continue
+        if source.stamp not in stamps:
+            log.warning(
+                "Files in %s have changed since the store was made. If captions did, run `hachimi extract` and "
+                "this export again, or the trainer will learn from the old ones.",
+                source.name,
+            )

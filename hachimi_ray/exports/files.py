@@ -1,0 +1,91 @@
+"""One safetensors file a row: fp16 `text_embeds` [1, 77n, D] and `pooled_text_embeds` [1, P]."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import re
+import struct
+from typing import IO, TYPE_CHECKING, Any
+from urllib.parse import quote
+
+import pyarrow as pa
+import safetensors.numpy
+
+from hachimi_ray.exports.plan import Output, Plan, Stored, inside, stays_inside
+from hachimi_ray.exports.writer import carry_out
+from hachimi_ray.location import Location
+from hachimi_ray.store.row_reader import Place
+
+if TYPE_CHECKING:
+    from hachimi_ray.store.reader import Store
+
+SUFFIX = ".safetensors"
+
+
+def plan(stored: Stored, out: Location, max_tokens: int | None) -> Plan:
+    stored.refuse_repeats(stored.rows)
+    join = inside(out)
+    outputs = [_output(stored, join(_name(row.id)), stored.places(row, max_tokens)) for row in stored.rows]
+    settings = (
+        f"Load a row with safetensors.torch.load_file(<id> + {SUFFIX!r}). In diffusers, text_embeds is "
+        "`prompt_embeds` and pooled_text_embeds is `pooled_prompt_embeds`."
+    )
+    return Plan([out], outputs, SUFFIX, _read_stamp, settings, {out, *(output.file.parent for output in outputs)})
+
+
+def write_numbered(store: Store | str | os.PathLike[str], out_dir: str | os.PathLike[str], pad_width: int) -> int:
+    """Write 00000.safetensors and so on, one a row, over any of those names. Returns their number.
+
+    Higher numbers, which an earlier and longer list left, are removed if they hold embeddings and nothing else.
+    """
+    stored = Stored(Location(store)) if isinstance(store, str | os.PathLike) else Stored(store._root, store.version)
+    out = Location(out_dir)
+
+    def name(number: int) -> str:
+        return f"{number:0{pad_width}d}{SUFFIX}"
+
+    outputs = [_output(stored, out / name(row.number), row.places[0]) for row in stored.rows]
+    carry_out(Plan([out], outputs, SUFFIX, _read_stamp, ""), stored.root, overwrite=True)
+    for file in (out / info.base_name for info in out.list()):
+        number = re.match("[0-9]+", file.name)
+        if number and int(number[0]) >= len(outputs) and file.name == name(int(number[0])) and _is_embedding(file):
+            file.delete()
+    return len(outputs)
+
+
+def _name(id: str) -> str:
+    """Ids such as URLs and absolute paths become one percent-encoded name."""
+    return (id if stays_inside(id) else quote(id, safe="")) + SUFFIX
+
+
+def _output(stored: Stored, file: Location, places: list[Place]) -> Output:
+    return Output(file, stored.digest(places), stored.size(len(places)), functools.partial(_write, stored, places))
+
+
+def _write(stored: Stored, places: list[Place], stream: IO[bytes], stamp: str) -> None:
+    text, pooled = stored.windows.read(places)
+    tensors = {"text_embeds": text[None], "pooled_text_embeds": pooled[None]}
+    stream.write(safetensors.numpy.save(tensors, {"hachimi": stamp}))
+
+
+def _header(file: pa.NativeFile) -> dict[str, Any]:
+    """Empty unless this is a whole safetensors file with a header as short as an embedding's."""
+    start = file.read(4096)
+    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, IndexError, struct.error):
+        (length,) = struct.unpack("<Q", start[:8])
+        header = json.loads(start[8 : 8 + length])
+        end = max(entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__")
+        if file.size() == 8 + length + end:
+            return header
+    return {}
+
+
+def _read_stamp(file: pa.NativeFile) -> str | None:
+    return (_header(file).get("__metadata__") or {}).get("hachimi")
+
+
+def _is_embedding(file: Location) -> bool:
+    return file.use(_header).keys() - {"__metadata__"} == {"text_embeds", "pooled_text_embeds"}

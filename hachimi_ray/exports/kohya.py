@@ -1,0 +1,121 @@
+"""The text encoder cache of kohya's sd-scripts: `<image without extension>_te_outputs.npz`."""
+
+import functools
+import logging
+import posixpath
+import zipfile
+from typing import IO
+
+import numpy as np
+
+from hachimi_ray.errors import InputError
+from hachimi_ray.exports.plan import WINDOW_TOKENS, Output, Plan, Stored, examples, inside
+from hachimi_ray.exports.writer import read_zip_comment, stamp_of, store_tag
+from hachimi_ray.location import Location
+from hachimi_ray.store.row_reader import Place
+from hachimi_ray.store.shard import ROWS
+
+log = logging.getLogger(__name__)
+
+SUFFIX = "_te_outputs.npz"
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl")  # those that kohya looks for
+
+
+def plan(stored: Stored, out: Location | None, max_tokens: int | None) -> Plan:
+    stored.require_default_layer("kohya")
+    if len(stored.manifest.encoder.widths) != 2:
+        raise InputError(
+            "kohya needs both of SDXL's encoders, and this store is a refiner's. Extract with a base model."
+        )
+    max_tokens = max_tokens or WINDOW_TOKENS
+    if out is None:
+        folders = _image_folders(stored)
+        joins = [folder.__truediv__ for folder in folders]  # these ids are the paths that the images were found at
+    else:
+        stored.refuse_repeats(stored.rows)
+        folders, joins = [out], [inside(out)] * len(stored.manifest.sources)
+
+    outputs: dict[Location, Output] = {}
+    for row in stored.rows:
+        places = stored.places(row, max_tokens)
+        file = joins[row.source](_cache_name(row.id))
+        output = Output(
+            file, stored.digest(places), stored.size(len(places)), functools.partial(_write, stored, places)
+        )
+        if outputs.setdefault(file, output).digest != output.digest:
+            raise InputError(f"{row.id!r} and an image with another caption would share {file}. Rename one of them.")
+    swept = {*folders, *(file.parent for file in outputs)}
+    for folder in set(folders):
+        swept |= _check_other_images(stored, folder, outputs)
+    settings = _settings(max_tokens, beside=out is None)
+    return Plan(folders, list(outputs.values()), SUFFIX, read_zip_comment, settings, swept)
+
+
+def _cache_name(image: str) -> str:
+    stem, suffix = posixpath.splitext(image)
+    # An id from a table may have no extension, and a dot in it is then part of the name.
+    return (stem if suffix.lower() in (*IMAGE_SUFFIXES, ".gif", ".tif", ".tiff") else image) + SUFFIX
+
+
+def _image_folders(stored: Stored) -> list[Location]:
+    for source in stored.manifest.sources:
+        if source.kind != "images":
+            raise InputError(
+                f"{source.name} is not a folder of images, so there is no image to write beside. Pass --out with the "
+                "images' folder; the rows' ids (--id-column) must be the images' paths in it."
+            )
+        if not Location(source.name).exists():
+            raise InputError(f"The images are no longer at {source.name}. Pass --out with the folder that holds them.")
+    return [Location(source.name) for source in stored.manifest.sources]
+
+
+def _check_other_images(stored: Stored, folder: Location, outputs: dict[Location, Output]) -> set[Location]:
+    """kohya takes any cache that it finds, and makes the missing ones itself. Returns those images' folders."""
+    names = {info.path[len(folder.path) :].lstrip("/") for info in folder.list(recursive=True)}
+    visible = (name for name in sorted(names) if not any(part.startswith(".") for part in name.split("/")))
+    images = [name for name in visible if name.lower().endswith(IMAGE_SUFFIXES)]
+    others = [name for name in images if folder / _cache_name(name) not in outputs]
+    caches = [folder / _cache_name(name) for name in others if _cache_name(name) in names]
+    stamps = [stamp_of(cache, read_zip_comment) for cache in caches]
+    tag = store_tag(stored.root)
+    if foreign := [cache for cache, stamp in zip(caches, stamps, strict=True) if not stamp or stamp.store != tag]:
+        raise InputError(
+            f"{len(foreign):,} image(s) that are not in the store have a cache that kohya would mix with ours, "
+            f"unchecked: {examples(foreign)}. Run `hachimi extract` again to add the images, or delete these caches."
+        )
+    if others:
+        log.warning(
+            "%s image(s) in %s are not in the store, and kohya will encode their captions itself: %s. "
+            "Run `hachimi extract` again to add them.",
+            f"{len(others):,}",
+            folder,
+            examples(others),
+        )
+    return {cache.parent for cache in caches}
+
+
+def _write(stored: Stored, places: list[Place], stream: IO[bytes], stamp: str) -> None:
+    text, pooled = stored.windows.read(places)
+    inner = text.reshape(len(places), ROWS, -1)[:, 1:-1].reshape(-1, text.shape[1])  # [75n, D]
+    joined = np.concatenate([text[:1], inner, text[-1:]])  # [75n + 2, D]
+    split = stored.manifest.encoder.widths[0]
+    arrays = {"hidden_state1": joined[:, :split], "hidden_state2": joined[:, split:], "pool2": pooled}
+    with zipfile.ZipFile(stream, "w") as archive:  # np.savez has no way to set the comment
+        archive.comment = stamp.encode()
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w") as member:
+                np.save(member, np.ascontiguousarray(array))
+
+
+def _settings(max_tokens: int, *, beside: bool) -> str:
+    length = "Leave --max_token_length unset" if max_tokens == WINDOW_TOKENS else f"--max_token_length {max_tokens}"
+    lines = [
+        "kohya reads these files only with:",
+        "  --cache_text_encoder_outputs --cache_text_encoder_outputs_to_disk",
+        "  --network_train_unet_only (for a LoRA)",
+        f"  {length}: kohya does not check a cache's length.",
+        "Turn off shuffle_caption, caption_dropout_rate, caption_tag_dropout_rate and token_warmup_step.",
+        "kohya's caption_prefix, caption_suffix and wildcards have no effect on a cache.",
+        "After editing captions, run `hachimi extract` and this export again.",
+    ]
+    return "\n".join(lines if beside else [*lines, "Each file must lie beside its image."])

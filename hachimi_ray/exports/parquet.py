@@ -1,0 +1,66 @@
+"""Parquet files for Hugging Face `datasets`, with the columns of diffusers' SDXL trainer."""
+
+import functools
+import itertools
+from typing import IO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hachimi_ray.exports.plan import Output, Plan, Stored
+from hachimi_ray.location import Location
+from hachimi_ray.store.row_reader import Place
+
+SUFFIX = ".parquet"
+FILE_ROWS = 1024  # 325 MB of one-window prompts
+GROUP_ROWS = 32  # readers decode a row group at once
+
+
+class _Record(NamedTuple):
+    id: str
+    prompt: str
+    places: list[Place]
+
+
+def plan(stored: Stored, out: Location, max_tokens: int | None) -> Plan:
+    outputs: list[Output] = []
+    remaining = (_Record(row.id, row.prompts[0], stored.places(row, max_tokens)) for row in stored.rows)
+    while records := list(itertools.islice(remaining, FILE_ROWS)):
+        places = [place for record in records for place in record.places]
+        digest = stored.digest(places, *(f"{r.id}\0{r.prompt}\0{len(r.places)}" for r in records))
+        file = out / f"part-{len(outputs):05d}{SUFFIX}"
+        outputs.append(Output(file, digest, stored.size(len(places)), functools.partial(_write, stored, records)))
+    settings = (
+        f"Load them with datasets.load_dataset('parquet', data_files={str(out / 'part-*.parquet')!r}, split='train').\n"
+        "The columns are id, prompt, prompt_embeds and pooled_prompt_embeds, in the store's order. The last two are "
+        "those that diffusers' SDXL trainer computes at start-up: join them to your images in place of that step."
+    )
+    return Plan([out], outputs, SUFFIX, _read_stamp, settings, {out})
+
+
+def _table(stored: Stored, records: list[_Record]) -> pa.Table:
+    texts, pooled = zip(*(stored.windows.read(record.places) for record in records), strict=True)
+    rows = pa.FixedSizeListArray.from_arrays(pa.array(np.concatenate(texts).reshape(-1)), stored.windows.width)
+    bounds = pa.array(itertools.accumulate(map(len, texts), initial=0), pa.int32())
+    return pa.table(
+        {
+            "id": [record.id for record in records],
+            "prompt": [record.prompt for record in records],
+            "prompt_embeds": pa.ListArray.from_arrays(bounds, rows),  # [77n, D]
+            "pooled_prompt_embeds": pa.FixedSizeListArray.from_arrays(pa.array(np.concatenate(pooled)), len(pooled[0])),
+        }
+    )
+
+
+def _write(stored: Stored, records: list[_Record], stream: IO[bytes], stamp: str) -> None:
+    schema = _table(stored, records[:1]).schema
+    # Embeddings are noise to a dictionary or a compressor.
+    with pq.ParquetWriter(stream, schema, compression="none", use_dictionary=False, write_statistics=["id"]) as writer:
+        for start in range(0, len(records), GROUP_ROWS):
+            writer.write_table(_table(stored, records[start : start + GROUP_ROWS]))
+        writer.add_key_value_metadata({"hachimi": stamp})
+
+
+def _read_stamp(file: pa.NativeFile) -> str:
+    return (pq.read_metadata(file).metadata or {}).get(b"hachimi", b"").decode()

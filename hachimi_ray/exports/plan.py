@@ -1,0 +1,114 @@
+"""What a format works from, and what it hands to the writer."""
+
+import functools
+import os
+import posixpath
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import IO, NamedTuple
+
+import pyarrow as pa
+import xxhash
+
+from hachimi_ray.errors import InputError
+from hachimi_ray.location import Location
+from hachimi_ray.store.manifest import read_manifest
+from hachimi_ray.store.row_reader import Place, Row, RowReader
+from hachimi_ray.store.shard import window_bytes
+from hachimi_ray.store.window_reader import WindowReader
+
+WINDOW_TOKENS = 75
+
+
+class Output(NamedTuple):
+    """One file to be."""
+
+    file: Location
+    digest: str  # of all that its content depends on
+    size: int  # roughly
+    write: Callable[[IO[bytes], str], None]  # given the stream, and the stamp that the file is to carry
+    contested: bool = False  # the trainer writes this file too, so its copy is left alone
+
+
+@dataclass
+class Plan:
+    folders: list[Location]  # as the user named them
+    outputs: list[Output]
+    suffix: str  # of the format's files
+    read_stamp: Callable[[pa.NativeFile], str | None]  # may raise on a file of another kind
+    settings: str  # how the trainer must be set up to use them
+    swept: set[Location] = field(default_factory=set)  # folders in which files of rows that have gone are removed
+
+
+class Stored:
+    """One version of a store, opened without torch."""
+
+    def __init__(self, root: Location, version: int | None = None) -> None:
+        self.root, self.manifest = root, read_manifest(root, version)
+        self.rows, self.windows = RowReader(root, self.manifest), WindowReader(root, self.manifest)
+
+    def places(self, row: Row, max_tokens: int | None, variant: int = 0) -> list[Place]:
+        """A caption's own windows, or with `max_tokens` just as many as hold those, padded with the empty one."""
+        places = row.places[variant]
+        if max_tokens is None:
+            return places
+        count = max_tokens // WINDOW_TOKENS
+        if len(places) < count and row.truncated[variant]:
+            raise InputError(
+                f"The store cut {row.id!r} off at {len(places) * WINDOW_TOKENS} tokens, so --max-tokens {max_tokens} "
+                f"would train on half a caption. Run `hachimi extract` again with --max-windows {count}: "
+                "only the missing windows will be encoded."
+            )
+        return places[:count] + [self.windows.empty] * (count - len(places))
+
+    def digest(self, places: Iterable[Place], *texts: str) -> str:
+        """Shards are named by their checksums and never change, so a place stands for the values in it."""
+        named = [(self.windows.checksum(shard), offset) for shard, offset in places]
+        return xxhash.xxh3_128_hexdigest(ascii((named, texts)).encode())
+
+    def size(self, windows: int) -> int:
+        return windows * window_bytes(self.windows.width, self.windows.pooled_width, "fp16")
+
+    def require_default_layer(self, trainer: str) -> None:
+        if (layer := self.manifest.encoder.parts["layer"]) != -2:
+            raise InputError(
+                f"The store holds layer {layer}, but {trainer} always conditions SDXL on layer -2 and would not "
+                "notice the difference. Extract another store without --layer."
+            )
+
+    def refuse_repeats(self, rows: Iterable[Row]) -> None:
+        first: dict[str, int] = {}
+        for row in rows:
+            if first.setdefault(row.id, row.number) != row.number:
+                raise InputError(
+                    f"Rows {first[row.id]} and {row.number} share the id {row.id!r}, and this format names its entries "
+                    "by id. Extract with an --id-column that is unique, or each source into a store of its own."
+                )
+
+
+def stays_inside(name: str) -> bool:
+    """Whether a relative path is plain on every system: no root, drive, `..` or control character."""
+    plain = name.isprintable() and "\\" not in name and name[1:2] != ":"
+    return plain and all(part not in ("", ".", "..") for part in name.split("/"))
+
+
+def inside(out: Location) -> Callable[[str], Location]:
+    """Joins names that come from ids to `out`, refusing those that would end up elsewhere."""
+
+    @functools.cache
+    def is_linked_away(folder: str) -> bool:
+        top = os.path.realpath(out.path)
+        return out.is_local and os.path.commonpath([top, os.path.realpath((out / folder).path)]) != top
+
+    def join(name: str) -> Location:
+        if not stays_inside(name) or is_linked_away(posixpath.dirname(name)):
+            raise InputError(f"{name!r} would lead out of {out}. Extract with ids that are plain relative paths.")
+        if any(len(part.encode()) > 255 for part in name.split("/")):
+            raise InputError(f"{name[:60]!r}... is too long for a file name. Extract with a shorter --id-column.")
+        return out / name
+
+    return join
+
+
+def examples(files: Sequence[object]) -> str:
+    return ", ".join(map(str, files[:3])) + (f" and {len(files) - 3:,} more" if len(files) > 3 else "")

@@ -1,0 +1,111 @@
+"""SimpleTuner's text embed cache: `<md5 of the caption>-sdxl.pt`."""
+
+import functools
+import hashlib
+import io
+import json
+import logging
+import posixpath
+import zipfile
+from typing import IO
+
+from hachimi_ray.errors import InputError
+from hachimi_ray.exports.plan import WINDOW_TOKENS, Output, Plan, Stored, examples
+from hachimi_ray.exports.writer import read_zip_comment
+from hachimi_ray.location import Location
+from hachimi_ray.store.row_reader import Place, Row
+
+log = logging.getLogger(__name__)
+
+SUFFIX = "-sdxl.pt"
+
+
+def plan(stored: Stored, out: Location, max_tokens: int | None) -> Plan:
+    stored.require_default_layer("SimpleTuner")
+    if max_tokens not in (None, WINDOW_TOKENS):
+        raise InputError(f"SimpleTuner reads {WINDOW_TOKENS} tokens of an SDXL caption. Leave out --max-tokens.")
+    places, missed = {"": stored.windows.empty}, []
+    for row in stored.rows:
+        for caption, variant in _captions(stored, row).items():
+            if variant is None:
+                missed.append(row.id)
+            elif places.setdefault(caption, row.places[variant][0]) != row.places[variant][0]:
+                raise InputError(
+                    f"The caption of {row.id!r} has two embeddings in the store, and SimpleTuner finds an embedding "
+                    "by its caption alone. Extract without --column-2."
+                )
+    if missed:
+        log.warning(
+            "SimpleTuner will ask for %s caption line(s) that the store lacks, and encode them itself (%s). "
+            "It takes every line of a caption file: extract with --caption-lines variants and no --suffix.",
+            f"{len(missed):,}",
+            examples(list(dict.fromkeys(missed))),
+        )
+    outputs = [
+        Output(
+            out / (hashlib.md5(caption.encode(), usedforsecurity=False).hexdigest() + SUFFIX),
+            stored.digest([place]),
+            stored.size(1),
+            functools.partial(_write, stored, place),
+            contested=caption == "",  # SimpleTuner writes it anew at each start
+        )
+        for caption, place in places.items()
+    ]
+    # Nothing is swept: an old caption's file is never asked for, and datasets may share this folder.
+    return Plan([out], outputs, SUFFIX, read_zip_comment, _settings(stored, out))
+
+
+def _captions(stored: Stored, row: Row) -> dict[str, int | None]:
+    """The exact strings that SimpleTuner will hash for a row, each with its variant, or None if the store lacks it.
+
+    It keeps the byte order mark, carriage returns and outer spaces of a caption file, which the store's
+    prompts have lost; so the file is read again where it is at hand.
+    """
+    variants: dict[str, int | None] = {prompt: row.prompts.index(prompt) for prompt in row.prompts}
+    source = stored.manifest.sources[row.source]
+    if source.kind != "images":
+        return variants
+    try:
+        text = (Location(source.name) / (posixpath.splitext(row.id)[0] + ".txt")).read().decode()
+    except (FileNotFoundError, UnicodeDecodeError):  # SimpleTuner can't take it from there either
+        return variants
+    prefix = source.options.get("prefix", "")
+    captions: dict[str, int | None] = {row.prompts[0]: 0}
+    for line in filter(None, text.split("\n")):
+        if clean := line.removeprefix("\ufeff").strip():
+            captions[prefix + line] = variants.get(prefix + clean)
+    return captions
+
+
+def _write(stored: Stored, place: Place, stream: IO[bytes], stamp: str) -> None:
+    import torch
+
+    text, pooled = map(torch.from_numpy, stored.windows.read([place]))
+    buffer = io.BytesIO()
+    torch.save({"prompt_embeds": text[None], "pooled_prompt_embeds": pooled}, buffer)
+    with zipfile.ZipFile(buffer, "a") as archive:  # a .pt file is a zip archive; its dict must hold tensors alone
+        archive.comment = stamp.encode()
+    stream.write(buffer.getbuffer())
+
+
+def _settings(stored: Stored, out: Location) -> str:
+    backend: dict[str, object] = {"id": "text-embeds", "dataset_type": "text_embeds", "default": True}
+    if out.is_local:
+        backend |= {"type": "local", "cache_dir": out.path}
+    else:
+        bucket, _, prefix = out.path.partition("/")
+        backend |= {"type": "aws", "aws_bucket_name": bucket, "cache_dir": prefix}
+    lines = ["Add this to SimpleTuner's dataloader configuration:", f"  {json.dumps(backend)}"]
+    for prefix in sorted({source.options.get("prefix", "") for source in stored.manifest.sources}):
+        if prefix.endswith(" "):
+            dataset = {"prepend_instance_prompt": True, "instance_prompt": prefix[:-1]}
+            lines.append(f"In the image dataset that was extracted with --prefix, set {json.dumps(dataset)[1:-1]}.")
+        elif prefix:
+            raise InputError(
+                f"SimpleTuner puts a space after its instance prompt, so it would never ask for captions that start "
+                f"with {prefix!r}. Extract with --prefix {prefix + ' '!r}."
+            )
+        else:
+            lines.append("Leave prepend_instance_prompt off for captions that were extracted without --prefix.")
+    lines.append("Leave compress_disk_cache off. SimpleTuner encodes any caption that it does not find, in silence.")
+    return "\n".join(lines)

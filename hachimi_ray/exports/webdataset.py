@@ -1,0 +1,109 @@
+"""WebDataset tars that pair with the input's: one for each, with the same keys in the same order."""
+
+import functools
+import io
+import itertools
+import posixpath
+import re
+import tarfile
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from hachimi_ray.errors import InputError
+from hachimi_ray.exports.plan import Output, Plan, Stored, inside, stays_inside
+from hachimi_ray.location import Location
+from hachimi_ray.store.row_reader import Place, Row
+
+SUFFIX = ".tar"
+TAR_ROWS = 10_000  # for sources that are no tars; as many as img2dataset puts in one
+
+
+class _Sample(NamedTuple):
+    key: str
+    id: str
+    prompt: str
+    places: list[Place]
+
+
+def plan(stored: Stored, out: Location, max_tokens: int | None) -> Plan:
+    join, stems, outputs = inside(out), _stems(stored), {}
+    for number, rows in itertools.groupby(stored.rows, key=lambda row: row.source):
+        source = stored.manifest.sources[number]
+        for part, samples in _tars(stored, list(rows), max_tokens, is_tar=source.kind == "webdataset"):
+            file = join(stems[number] + part + SUFFIX)
+            if file in outputs:
+                raise InputError(f"{source.name} and another source would both become {file}. Rename one of them.")
+            places = [place for sample in samples for place in sample.places]
+            digest = stored.digest(places, *(f"{s.key}\0{s.id}\0{s.prompt}\0{len(s.places)}" for s in samples))
+            outputs[file] = Output(file, digest, stored.size(len(places)), functools.partial(_write, stored, samples))
+    settings = (
+        "Read them with webdataset.WebDataset(urls, shardshuffle=False).decode(). A sample has text_embeds.npy, "
+        "pooled_text_embeds.npy, prompt.txt and id.txt.\n"
+        "They hold no images: pair each tar with the input of the same name by __key__, before shuffling samples."
+    )
+    return Plan([out], list(outputs.values()), SUFFIX, _read_stamp, settings, {out, *(file.parent for file in outputs)})
+
+
+def _stems(stored: Stored) -> list[str]:
+    """Each source's name without its extension, under as many of its folders as it takes to tell them apart."""
+    paths = ["/" + source.name.rpartition("://")[2].strip("/") for source in stored.manifest.sources]
+    names = [posixpath.basename(path) for path in paths]
+    if len(set(names)) < len(names):
+        top = posixpath.commonpath([posixpath.dirname(path) for path in paths])
+        names = [posixpath.relpath(path, top) for path in paths]
+    return [re.sub(r"\.\w+(\.(gz|bz2|xz|zst))?$", "", name) for name in names]
+
+
+def _tars(
+    stored: Stored, rows: list[Row], max_tokens: int | None, *, is_tar: bool
+) -> Iterator[tuple[str, list[_Sample]]]:
+    # A reader takes a member's name up to its first dot for the key.
+    unfit = [row.id for row in rows if not stays_inside(row.id.removeprefix("./")) or "." in posixpath.basename(row.id)]
+    if is_tar:
+        stored.refuse_repeats(rows)
+        if unfit:
+            raise InputError(f"The key {unfit[0]!r} is no plain relative path. Rename that sample in its tar.")
+    by_id = not unfit and len({row.id for row in rows}) == len(rows)
+    samples = [
+        _Sample(row.id if by_id else f"{row.number:09d}", row.id, row.prompts[0], stored.places(row, max_tokens))
+        for row in rows
+    ]
+    if is_tar or len(samples) <= TAR_ROWS:
+        yield "", samples
+    else:
+        for start in range(0, len(samples), TAR_ROWS):
+            yield f"-{start // TAR_ROWS:05d}", samples[start : start + TAR_ROWS]
+
+
+def _npy(array: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, array)
+    return buffer.getvalue()
+
+
+def _write(stored: Stored, samples: list[_Sample], stream: IO[bytes], stamp: str) -> None:
+    with tarfile.open(fileobj=stream, mode="w", format=tarfile.PAX_FORMAT, pax_headers={"comment": stamp}) as tar:
+        for sample in samples:
+            text, pooled = stored.windows.read(sample.places)
+            members = {
+                "id.txt": sample.id.encode(),
+                "prompt.txt": sample.prompt.encode(),
+                "text_embeds.npy": _npy(text),
+                "pooled_text_embeds.npy": _npy(pooled),
+            }
+            for extension, data in members.items():
+                member = tarfile.TarInfo(f"{sample.key}.{extension}")
+                member.size = len(data)
+                tar.addfile(member, io.BytesIO(data))
+
+
+def _read_stamp(file: pa.NativeFile) -> str | None:
+    end = 2 * tarfile.BLOCKSIZE
+    if file.size() < end or any(file.read_at(end, file.size() - end)):  # cut short
+        return None
+    file.seek(0)
+    with tarfile.open(fileobj=file, mode="r:") as tar:
+        return tar.pax_headers.get("comment")
