@@ -1,0 +1,1 @@
+"""People's files as rows of prompts, one module an input format."""

@@ -1,0 +1,125 @@
+"""Arrow tables: Parquet's row groups and a Ray Dataset's blocks."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hachimi_ray.errors import InputError
+from hachimi_ray.options import InputOptions
+from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, Columns, choose, listed
+from hachimi_ray.prompts.notices import Notices
+from hachimi_ray.prompts.objects import identifier
+from hachimi_ray.prompts.rows import BATCH_BYTES, BATCH_ROWS, CAPTIONS, numbered, singletons
+from hachimi_ray.prompts.streams import undecodable
+
+_STRINGS = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
+_BINARIES = (pa.binary(), pa.large_binary(), pa.binary_view())
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+def choose_columns(schema: pa.Schema, options: InputOptions, source: str) -> Columns:
+    names, types = schema.names, [_stored(type) for type in schema.types]
+    if len(names) == 1 and options.column is None:
+        options = dataclasses.replace(options, column=names[0])
+    nested = [i for i, type in enumerate(types) if pa.types.is_nested(type)]
+    columns = choose(names, options, source, not_ids=nested)
+    for position, flag in ((columns.prompt, "--column"), (columns.prompt_2, "--column-2")):
+        if position is not None and not _is_text(_item(types[position])):
+            raise InputError(
+                f"{source}: the column {names[position]!r} holds {types[position]}, not text. "
+                f"Choose another with {flag}. Its columns are: {listed(names)}."
+            )
+    if columns.id in nested:
+        raise InputError(f"{source}: the column {options.id_column!r} is not text or numbers, so it can't be the id.")
+    if columns.status is not None and not _is_text(types[columns.status]):
+        return columns._replace(status=None)
+    return columns
+
+
+def rows(arrays: list[pa.Array | None], first: int, options: InputOptions, notices: Notices) -> pa.RecordBatch:
+    """The rows of one batch, given its arrays in the order of `Columns`."""
+    prompts, prompts_2, ids, status = arrays
+    errors: dict[int, str] = {}
+    batch = numbered(
+        first,
+        _captions(prompts, options.encoding, errors),
+        prompts_2=None if prompts_2 is None else _captions(prompts_2, options.encoding, errors),
+        ids=None if ids is None else _ids(ids, options.encoding, errors),
+    )
+    if errors:
+        batch = batch.set_column(4, "error", pa.array(map(errors.get, range(len(batch))), pa.string()))
+    if status is not None:
+        failed = pc.starts_with(_plain(status).cast(pa.binary()), "fail").fill_null(False)
+        if failed.true_count:
+            notices.count(FAILED_DOWNLOAD, f"row {first + pc.index(failed, True).as_py()}", failed.true_count)
+            batch = batch.filter(pc.invert(failed))
+    return batch
+
+
+def read(table: pa.Table, first: int, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
+    columns = choose_columns(table.schema, options, notices.source)
+    size = sum(table.column(i).nbytes for i in columns if i is not None)
+    for batch in table.to_batches(max(1, min(BATCH_ROWS, len(table) * BATCH_BYTES // max(size, 1)))):
+        yield rows([None if i is None else batch.column(i) for i in columns], first, options, notices)
+        first += len(batch)
+
+
+def _stored(type: pa.DataType) -> pa.DataType:
+    return type.value_type if pa.types.is_dictionary(type) else type
+
+
+def _item(type: pa.DataType) -> pa.DataType:
+    return _stored(type.value_type) if isinstance(type, _LISTS) else type
+
+
+def _is_text(type: pa.DataType) -> bool:
+    return type in _STRINGS or type in _BINARIES or pa.types.is_fixed_size_binary(type)
+
+
+def _plain(array: pa.Array) -> pa.Array:
+    return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+
+
+def _captions(array: pa.Array, encoding: str, errors: dict[int, str]) -> pa.Array:
+    array = _plain(array)
+    if not isinstance(array.type, _LISTS):
+        return singletons(_text(array, encoding, errors))
+    lengths = pc.list_value_length(array).fill_null(0).cast(pa.int32())
+    offsets = pa.concat_arrays([pa.array([0], pa.int32()), pc.cumulative_sum(lengths)])
+    item_errors: dict[int, str] = {}
+    items = _text(_plain(array.flatten()), encoding, item_errors)
+    if item_errors:
+        starts = offsets.to_numpy()
+        errors.update({int(starts.searchsorted(item, "right")) - 1: error for item, error in item_errors.items()})
+    return pa.ListArray.from_arrays(offsets, items, CAPTIONS, mask=array.is_null())
+
+
+def _text(array: pa.Array, encoding: str, errors: dict[int, str]) -> pa.Array:
+    if array.type in _STRINGS:
+        try:
+            array.validate(full=True)  # Parquet's reader takes a string column's bytes on trust
+            return array.cast(pa.string())
+        except pa.ArrowInvalid:
+            pass
+    texts: list[Any] = array.cast(pa.large_binary()).to_pylist()
+    for row, data in enumerate(texts):
+        try:
+            texts[row] = data if data is None else data.decode(encoding)
+        except UnicodeError as error:
+            texts[row], errors[row] = None, undecodable(error, encoding)
+    return pa.array(texts, pa.string())
+
+
+def _ids(array: pa.Array, encoding: str, errors: dict[int, str]) -> pa.Array:
+    array = _plain(array)
+    if pa.types.is_integer(array.type):
+        return array.cast(pa.string())
+    if pa.types.is_fixed_size_binary(array.type):  # a hash or a UUID
+        return pa.array([data and data.hex() for data in array.to_pylist()], pa.string())
+    if not _is_text(array.type):
+        return pa.array(map(identifier, array.to_pylist()), pa.string())
+    ids = _text(array, encoding, errors)
+    return pc.if_else(pc.equal(ids, ""), None, ids)

@@ -1,0 +1,69 @@
+"""The rules that every row meets, whichever reader found it."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hachimi_ray.errors import InputError
+from hachimi_ray.prompts.rows import CAPTIONS, MAX_PROMPT_BYTES, PROMPT_TOO_LONG, replaced
+
+NUL = "the prompt holds a NUL character, as UTF-16 does when read without --encoding utf-16-le"
+
+
+def checked(batch: pa.RecordBatch, place: Callable[[int, str | None], str], *, skip: bool) -> pa.RecordBatch:
+    """Stop at the first bad record or blank them all, and give each row as many second prompts as prompts."""
+    faults: dict[int, str] = {}
+    for rows, reason in _faults(batch):
+        for row in rows.tolist():
+            faults.setdefault(row, reason or batch["error"][row].as_py())
+    if faults:
+        errors: list[str | None] = [None] * len(batch)
+        for row in sorted(faults):
+            errors[row] = f"{place(batch['source_row'][row].as_py(), batch['id'][row].as_py())}: {faults[row]}."
+            if not skip:
+                raise InputError(f"{errors[row]} Correct it, or add --on-error skip to leave bad records out.")
+        good = pa.array(np.arange(len(batch)), mask=np.array([error is not None for error in errors]))
+        prompts, prompts_2 = batch["prompts"].take(good), batch["prompts_2"].take(good)
+        batch = replaced(batch, prompts=prompts, prompts_2=prompts_2, error=pa.array(errors, pa.string()))
+    return replaced(batch, prompts_2=_aligned(batch["prompts_2"], _lengths(batch["prompts"])))
+
+
+def _faults(batch: pa.RecordBatch) -> Iterator[tuple[np.ndarray, str | None]]:
+    """Rows, and what is wrong with them; None where the reader has said so."""
+    prompts, prompts_2 = batch["prompts"], batch["prompts_2"]
+    counts, counts_2 = _lengths(prompts), _lengths(prompts_2)
+    yield _where(batch["error"].is_valid()), None
+    yield _where(prompts.is_null()), "the prompt is null"
+    yield np.flatnonzero(counts == 0), "the list of captions is empty"
+    yield np.flatnonzero((counts_2 > 1) & (counts_2 != counts)), "its two columns hold unequal numbers of captions"
+    for column, lengths in ((prompts, counts), (prompts_2, counts_2)):
+        texts, owners = column.flatten(), np.repeat(np.arange(len(batch)), lengths)
+        yield owners[_where(texts.is_null())], "the list of captions holds null, not text"
+        yield owners[_where(pc.greater(pc.binary_length(texts), MAX_PROMPT_BYTES))], PROMPT_TOO_LONG
+        yield owners[_where(pc.match_substring(texts, "\0"))], NUL
+
+
+def _where(mask: pa.Array) -> np.ndarray:
+    return pc.indices_nonzero(mask).to_numpy()
+
+
+def _lengths(column: pa.Array) -> np.ndarray:
+    return pc.list_value_length(column).fill_null(0).to_numpy()
+
+
+def _aligned(prompts_2: pa.Array, counts: np.ndarray) -> pa.Array:
+    """One second prompt serves all of a row's captions, and an empty one is none."""
+    if prompts_2.null_count == len(prompts_2):
+        return prompts_2
+    texts, lengths = prompts_2.flatten(), _lengths(prompts_2)
+    rows = np.arange(len(counts))
+    present = np.zeros(len(counts), bool)
+    present[np.repeat(rows, lengths)[_where(pc.not_equal(texts, ""))]] = True
+    counts = counts * present
+    offsets = np.concatenate([[0], np.cumsum(counts)])
+    owners = np.repeat(rows, counts)
+    within = np.minimum(np.arange(len(owners)) - offsets[owners], lengths[owners] - 1)
+    items = texts.take((np.cumsum(lengths) - lengths)[owners] + within)
+    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), items, CAPTIONS, mask=pa.array(~present))

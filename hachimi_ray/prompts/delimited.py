@@ -1,0 +1,75 @@
+"""CSV and TSV. They differ in the separator that is tried first."""
+
+import itertools
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from hachimi_ray.location import Location
+from hachimi_ray.options import InputOptions
+from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, choose
+from hachimi_ray.prompts.fields import Line, Row, listed_captions
+from hachimi_ray.prompts.header import HEAD_LINES, Header, find_header
+from hachimi_ray.prompts.notices import Notices
+from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, BadRecord, Record, bad, batches
+from hachimi_ray.prompts.streams import lines, text_chunks
+
+
+def read(location: Location, options: InputOptions, notices: Notices, delimiter: str) -> Iterator[pa.RecordBatch]:
+    rest = lines(text_chunks(location, options.encoding), MAX_RECORD_BYTES)
+    head = _head(rest)
+    if not head:
+        return
+    header = find_header(head, delimiter, options, notices.source)
+    if header.line > head[0][0]:
+        notices.say(f"the header is on line {header.line}; the lines above it were left out.")
+    rows = header.rows(itertools.chain((line for line in head if line[0] >= header.line), rest))
+    yield from batches(_records(rows, header, options, notices))
+
+
+def _head(rest: Iterator[Line]) -> list[Line]:
+    head: list[Line] = []
+    size = 0
+    for line in itertools.dropwhile(lambda line: line[1] is not None and not line[1].strip(), rest):
+        head.append(line)
+        size += MAX_RECORD_BYTES if line[1] is None else len(line[1])
+        if len(head) >= HEAD_LINES or size >= MAX_RECORD_BYTES:
+            break
+    return head
+
+
+def _records(rows: Iterator[Row], header: Header, options: InputOptions, notices: Notices) -> Iterator[Record]:
+    prompt, prompt_2, id, status = choose(header.names, options, notices.source)
+    width = header.width
+
+    def captions(cell: str, line: int) -> list[str]:
+        if cell.startswith("[") and (found := listed_captions(cell)):
+            notices.count("read cells that spell a list of strings as several captions", f"line {line}")
+            return found
+        return [cell]
+
+    for line, cells in rows:
+        if isinstance(cells, BadRecord):
+            yield bad(line, cells)
+            continue
+        if not "".join(cells).strip():
+            continue
+        if width > 1 and cells == header.names:
+            notices.count("left out repeats of the header", f"line {line}")
+            continue
+        # Editors trim the tabs at a line's end, and with them its empty cells.
+        if header.delimiter == "\t" and prompt < len(cells) < width:
+            notices.count("took the cells that are missing at the end of a row as empty", f"line {line}")
+            cells += [""] * (width - len(cells))
+        if len(cells) != width:
+            count = f"the row has {len(cells)} cell{'s' * (len(cells) > 1)} and the header {len(header.names)}"
+            yield bad(line, f"{count}; a cell that holds {header.delimiter!r} or a line break needs quotes around it")
+        elif status is not None and cells[status].startswith("fail"):
+            notices.count(FAILED_DOWNLOAD, f"line {line}")
+        else:
+            yield Record(
+                None if id is None else cells[id].strip() or None,
+                line,
+                captions(cells[prompt], line),
+                None if prompt_2 is None else captions(cells[prompt_2], line),
+            )

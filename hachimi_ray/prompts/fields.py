@@ -1,0 +1,102 @@
+"""Lines of CSV and TSV as rows of cells."""
+
+import ast
+import collections
+import csv
+import json
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+
+from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, RECORD_TOO_LONG, BadRecord
+
+Line = tuple[int, str | None]
+Row = tuple[int, list[str] | BadRecord]
+
+MAX_LINES = 1_000  # of one row; it bounds what a stray quote costs
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_STRING = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""")
+_LIST = re.compile(rf"\[\s*(?:(?:{_STRING.pattern})\s*+,?\s*+)++\]")
+
+
+def split(lines: Iterable[Line], delimiter: str, *, literal_quotes: bool) -> Iterator[Row]:
+    """Each row, with the number of its first line.
+
+    With `literal_quotes`, a field counts as quoted only if all of it is one well-formed quoted field. Without, any
+    other field that starts with a quote makes a bad record. Either way a stray quote affects its own line alone.
+    """
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
+    lines = iter(lines)
+    again: collections.deque[Line] = collections.deque()
+    taken: list[Line] = []
+    spaced = delimiter + " "
+
+    def continued(line: str) -> Iterator[str]:
+        yield line + "\n"
+        size = len(line)
+        while len(taken) < MAX_LINES and size < MAX_RECORD_BYTES:
+            item = again.popleft() if again else next(lines, None)
+            if item is None:
+                return
+            taken.append(item)
+            if item[1] is None:
+                return
+            size += len(item[1])
+            yield item[1] + "\n"
+
+    while item := again.popleft() if again else next(lines, None):
+        number, line = item
+        if line is None:
+            yield number, BadRecord(RECORD_TOO_LONG)
+        elif '"' not in line:
+            cells = line.split(delimiter)
+            if not literal_quotes and (spaced in line or line.startswith(" ")):
+                cells = [cell.lstrip(" ") for cell in cells]
+            yield number, cells
+        else:
+            taken.clear()
+            try:
+                reader = csv.reader(
+                    continued(line), delimiter=delimiter, strict=True, skipinitialspace=not literal_quotes
+                )
+                quoted: list[str] | None = next(reader)
+            except csv.Error:
+                quoted = None
+            if quoted is not None and not (literal_quotes and _are_whole_rows(line, taken, len(quoted), delimiter)):
+                yield number, quoted
+                continue
+            again.extendleft(reversed(taken))
+            if literal_quotes:
+                yield number, [_unquoted(cell) for cell in line.split(delimiter)]
+            else:
+                reason = 'a quoted field is not closed, or text follows its closing quote (inside one, write " as "")'
+                yield number, BadRecord(reason)
+
+
+def _are_whole_rows(first: str, more: list[Line], width: int, delimiter: str) -> bool:
+    """Whether lines that a pair of quotes would join are each a full row, so that the quotes only happen to pair."""
+    texts = [first, *(text for _, text in more if text)]
+    counts = {text.count(delimiter) for text in texts}
+    return len(texts) > 1 and len(counts) == 1 and counts.pop() >= max(width - 1, 1)
+
+
+def _unquoted(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell
+
+
+def listed_captions(cell: str) -> list[str] | None:
+    """The captions in a cell that spells a list of strings as JSON, Python or NumPy does."""
+    if not _LIST.fullmatch(cell):
+        return None
+    try:
+        return [_string(literal) for literal in _STRING.findall(cell)]
+    except (SyntaxError, ValueError):
+        return None
+
+
+def _string(literal: str) -> str:
+    try:
+        return json.loads(literal)
+    except ValueError:
+        with warnings.catch_warnings(action="ignore"):  # about escapes such as \(, which stay as they are
+            return ast.literal_eval(literal)

@@ -1,0 +1,59 @@
+"""The files in a folder and those that a pattern matches, on any file system."""
+
+import fnmatch
+import re
+
+import pyarrow.fs as pafs
+
+from hachimi_ray.location import Location
+
+_MAGIC = re.compile(r"[*?\[]|\{[0-9]+\.\.[0-9]+\}")
+_RANGE = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}")
+_HIDDEN = re.compile(r"(?:^|/)(?:\.|__MACOSX(?:/|$))")
+_STORE = re.compile(r"(.+/)manifests/[0-9]{6,}\.json")
+
+
+def files_under(folder: Location) -> dict[str, pafs.FileInfo]:
+    """Files at any depth by relative path, in order, without hidden ones and those of a store inside the folder."""
+    start = len(folder.path.rstrip("/")) + 1
+    files = {info.path[start:]: info for info in folder.list(recursive=True)}
+    stores = tuple({store[1] for path in files if (store := _STORE.fullmatch(path))})
+    return {path: info for path, info in files.items() if not _HIDDEN.search(path) and not path.startswith(stores)}
+
+
+def is_pattern(location: Location) -> bool:
+    return bool(_MAGIC.search(location.path))
+
+
+def expand_ranges(pattern: Location) -> list[Location] | None:
+    """The files that WebDataset's `shard-{000..009}.tar` names, or None if the name has no range."""
+    found = _RANGE.search(pattern.name)
+    if not found or not 0 <= int(found[2]) - int(found[1]) < 1_000_000:
+        return None
+    before, after = pattern.name[: found.start()], pattern.name[found.end() :]
+    numbers = range(int(found[1]), int(found[2]) + 1)
+    return [pattern.parent / f"{before}{number:0{len(found[1])}}{after}" for number in numbers]
+
+
+def matches(pattern: Location) -> list[tuple[Location, pafs.FileInfo]]:
+    """What a glob matches, by path. `**` crosses folders, and hidden names don't match."""
+    if not is_pattern(pattern) or (pattern.parent.path == "/" and not pattern.is_local) or pattern.exists():
+        info = pattern.info()
+        return [] if info.type == pafs.FileType.NotFound else [(pattern, info)]
+    found = {}
+    for folder, info in matches(pattern.parent):
+        if info.type != pafs.FileType.Directory:
+            continue
+        if pattern.name == "**":
+            found[folder] = info
+        for path, child in _children(folder, recursive=pattern.name == "**"):
+            if pattern.name in (path, "**") or fnmatch.fnmatchcase(path, pattern.name):
+                found[folder / path] = child
+    return sorted(found.items(), key=lambda item: item[0].path)
+
+
+def _children(folder: Location, recursive: bool) -> list[tuple[str, pafs.FileInfo]]:
+    selector = pafs.FileSelector(folder.path, allow_not_found=True, recursive=recursive)
+    start = len(folder.path.rstrip("/")) + 1
+    infos = folder.retrying(lambda: folder.fs.get_file_info(selector))
+    return [(info.path[start:], info) for info in infos if not _HIDDEN.search(info.path[start:])]

@@ -1,0 +1,104 @@
+"""Python values as records: what JSON parses to, and what a caller's list holds."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from hachimi_ray.errors import InputError
+from hachimi_ray.options import InputOptions, flag_name
+from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, choose
+from hachimi_ray.prompts.notices import Notices
+from hachimi_ray.prompts.rows import BATCH_BYTES, BadRecord, Record, bad
+
+COLUMN_OPTIONS = ("column", "column_2", "id_column")
+LOOK_AHEAD = 10_000
+
+# A value's number, the value or the BadRecord that it gave, and the length of its text.
+Item = tuple[int, Any, int]
+
+
+def records(items: Iterable[Item], options: InputOptions, notices: Notices, unit: str) -> Iterator[Record]:
+    """Each item is a prompt, a list of captions, or an object whose keys are columns."""
+    items = iter(items)
+    ahead, names = _look_ahead(items)
+    asked = [flag_name(name) for name in COLUMN_OPTIONS if getattr(options, name) is not None]
+    if asked and not names and any(isinstance(value, str | list | tuple) for _, value, _ in ahead):
+        raise InputError(f"{asked[0]} doesn't apply to {notices.source}, which holds bare prompts and no columns.")
+    keys = _keys(names, options, notices.source) if names else None
+    for number, value, _ in itertools.chain(ahead, items):
+        id = None
+        try:
+            if isinstance(value, BadRecord):
+                raise value
+            if type(value) is not dict and not isinstance(value, Mapping):
+                if names and not isinstance(value, str):
+                    raise BadRecord(f"the record is {_kind(value)}, and the others are objects")
+                yield Record(None, number, captions(value))
+                continue
+            keys = keys or _keys([key for key in value if isinstance(key, str)], options, notices.source)
+            prompt, prompt_2, id_key, status = keys
+            if status and str(value.get(status)).startswith("fail"):
+                notices.count(FAILED_DOWNLOAD, f"{unit} {number}")
+                continue
+            id = identifier(value.get(id_key)) if id_key is not None else None
+            if prompt not in value:
+                raise BadRecord(f"the record has no {prompt!r}")
+            second = captions(value.get(prompt_2)) if prompt_2 is not None else None
+            yield Record(id, number, captions(value[prompt]), second)
+        except BadRecord as error:
+            yield bad(number, error, id)
+
+
+def _look_ahead(items: Iterator[Item]) -> tuple[list[Item], list[str]]:
+    """The first items and all of their keys, since one record may lack some."""
+    ahead: list[Item] = []
+    names: dict[Any, None] = {}
+    total = 0
+    for item in items:
+        ahead.append(item)
+        if isinstance(item[1], Mapping):
+            names.update(dict.fromkeys(item[1]))
+        total += item[2]
+        if len(ahead) >= LOOK_AHEAD or total >= BATCH_BYTES:
+            break
+    return ahead, [name for name in names if isinstance(name, str)]
+
+
+def _keys(names: list[str], options: InputOptions, source: str) -> list[str | None]:
+    return [None if position is None else names[position] for position in choose(names, options, source)]
+
+
+def captions(value: Any) -> list[str] | None:
+    if isinstance(value, str):
+        return [value]
+    if _is_null(value):
+        return None
+    if not isinstance(value, list | tuple):
+        raise BadRecord(f"the prompt is {_kind(value)}, not text")
+    for item in value:
+        if not isinstance(item, str):
+            raise BadRecord(f"the list of captions holds {_kind(item)}, not text")
+    return list(value)
+
+
+def identifier(value: Any) -> str | None:
+    if isinstance(value, str):
+        return value or None
+    if _is_null(value):
+        return None
+    if isinstance(value, list | tuple | Mapping):
+        raise BadRecord(f"the id is {_kind(value)}, not text or a number; choose another with --id-column")
+    # pandas turns whole numbers into floats as soon as one of them is missing.
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _kind(value: Any) -> str:
+    if _is_null(value):
+        return "null"
+    kinds = {bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object"}
+    return kinds.get(type(value), f"of type {type(value).__name__}")

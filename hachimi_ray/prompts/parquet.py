@@ -1,0 +1,39 @@
+"""Parquet. Only the columns in use are read, so images in the same file cost nothing."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hachimi_ray.errors import InputError
+from hachimi_ray.location import Location
+from hachimi_ray.options import InputOptions
+from hachimi_ray.prompts import arrow
+from hachimi_ray.prompts.notices import Notices
+from hachimi_ray.prompts.rows import BATCH_BYTES, BATCH_ROWS
+from hachimi_ray.prompts.streams import CHUNK_BYTES, cause
+
+
+def read(location: Location, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
+    try:
+        with location.open() as stream:
+            file = pq.ParquetFile(stream, buffer_size=CHUNK_BYTES, pre_buffer=False, page_checksum_verification=True)
+            columns = arrow.choose_columns(file.schema_arrow, options, notices.source)
+            names = [None if i is None else file.schema_arrow.names[i] for i in columns]
+            used = list(dict.fromkeys(name for name in names if name is not None))
+            first = 1
+            for group in range(file.num_row_groups):
+                size = _batch_size(file.metadata.row_group(group), used)
+                for batch in file.iter_batches(size, row_groups=[group], columns=used, use_threads=False):
+                    arrays = [None if name is None else batch.column(batch.schema.names.index(name)) for name in names]
+                    yield arrow.rows(arrays, first, options, notices)
+                    first += len(batch)
+    except (OSError, UnicodeError, pa.ArrowException) as error:
+        raise InputError(f"Can't read {location} as Parquet: {cause(error)}. Is it a whole Parquet file?") from None
+
+
+def _batch_size(group: pq.RowGroupMetaData, names: list[str]) -> int:
+    chunks = (group.column(i) for i in range(group.num_columns))
+    prefixes = tuple(f"{name}." for name in names)
+    size = sum(chunk.total_uncompressed_size for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes))
+    return max(1, min(BATCH_ROWS, group.num_rows * BATCH_BYTES // max(size, 1)))

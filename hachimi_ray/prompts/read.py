@@ -1,0 +1,98 @@
+"""Any input as batches of checked rows, in the schema `ROWS`."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hachimi_ray.errors import InputError
+from hachimi_ray.location import Location
+from hachimi_ray.options import InputOptions
+from hachimi_ray.prompts import arrow, delimited, images, json_list, jsonl, objects, parquet, text, webdataset
+from hachimi_ray.prompts.checks import checked
+from hachimi_ray.prompts.notices import Notices
+from hachimi_ray.prompts.rows import batches, printable, replaced, slices
+from hachimi_ray.prompts.sources import Source, check_options
+from hachimi_ray.prompts.streams import cause, check_encoding
+from hachimi_ray.prompts.variants import with_affixes, with_variants
+
+Reader = Callable[[Location, InputOptions, Notices], Iterator[pa.RecordBatch]]
+
+# For each kind of source, its reader and how a message names one of its records.
+_READERS: dict[str, tuple[Reader, str]] = {
+    "text": (text.read, "line {row}"),
+    "csv": (functools.partial(delimited.read, delimiter=","), "line {row}"),
+    "tsv": (functools.partial(delimited.read, delimiter="\t"), "line {row}"),
+    "jsonl": (jsonl.read, "line {row}"),
+    "json": (json_list.read, "record {row}"),
+    "parquet": (parquet.read, "row {row}"),
+    "images": (images.read, "image {id}"),
+    "webdataset": (webdataset.read, "sample {id}"),
+}
+
+
+def read_source(source: Source, options: InputOptions) -> Iterator[pa.RecordBatch]:
+    reader, unit = _READERS[source.kind]
+    notices = Notices(source.name)
+    found = reader(source.location, options, notices) if source.size else iter(())
+    rows = 0
+    try:
+        # In a text file, a blank line is how one asks for the empty prompt.
+        for batch in _finished(found, options, notices, unit, note_empty=source.kind != "text"):
+            rows += len(batch)
+            yield batch
+    except OSError as error:
+        raise InputError(f"Can't read {source.name}: {cause(error)}.") from None
+    if not rows and not source.part:
+        raise InputError(f"{source.name} holds no prompts.")
+    if not rows:
+        notices.say("it holds no prompts.")
+
+
+def read_table(table: pa.Table, options: InputOptions, name: str, first_row: int = 0) -> Iterator[pa.RecordBatch]:
+    """One block of a larger table, which has `first_row` rows before it."""
+    check_options({"table"}, options, name)
+    if len(table):
+        notices = Notices(name)
+        yield from _finished(arrow.read(table, first_row + 1, options, notices), options, notices, "row {row}")
+
+
+def read_list(prompts: Iterable[Any], options: InputOptions) -> Iterator[pa.RecordBatch]:
+    """Each item is a prompt, a list of one row's captions, or a dict of columns."""
+    notices = Notices("The list of prompts")
+    check_options({"list"}, options, "a list of prompts")
+    items = ((number, value, 0) for number, value in enumerate(prompts, 1))
+    yield from _finished(batches(objects.records(items, options, notices, "item")), options, notices, "item {row}")
+
+
+def _finished(
+    found: Iterator[pa.RecordBatch], options: InputOptions, notices: Notices, unit: str, note_empty: bool = False
+) -> Iterator[pa.RecordBatch]:
+    def place(row: int, id: str | None) -> str:
+        return f"{notices.source}, {unit.format(row=row, id=id)}"
+
+    check_encoding(options.encoding)
+    affixes = options.prefix + options.suffix
+    if "\0" in affixes or printable(affixes) != affixes:
+        raise InputError("--prefix and --suffix must be valid Unicode text without NUL characters.")
+    for whole in found:
+        for batch in slices(whole, options.variants, len(affixes)):
+            batch = checked(batch, place, skip=options.on_error == "skip")
+            if note_empty:
+                _note_empty(batch, notices, unit)
+            yield replaced(
+                batch,
+                prompts=with_affixes(with_variants(batch["prompts"], options), options),
+                prompts_2=with_affixes(with_variants(batch["prompts_2"], options), options, keep_empty=True),
+            )
+    notices.flush()
+
+
+def _note_empty(batch: pa.RecordBatch, notices: Notices, unit: str) -> None:
+    empty = pc.equal(pc.list_element(batch["prompts"], 0), "")
+    if empty.true_count:
+        row = batch.slice(pc.index(empty, True).as_py(), 1).to_pylist()[0]
+        where = unit.format(row=row["source_row"], id=row["id"])
+        notices.count("kept empty cells as the empty prompt", where, empty.true_count)

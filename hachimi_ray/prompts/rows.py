@@ -1,0 +1,117 @@
+"""The rows that every reader yields."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+CAPTIONS = pa.list_(pa.string())
+ROWS = pa.schema(
+    [
+        ("id", pa.string()),  # null where the input has none
+        ("source_row", pa.int64()),  # the line or record, from 1
+        ("prompts", CAPTIONS),  # the variants; null in a bad record
+        ("prompts_2", CAPTIONS),  # null, or as long as prompts; "" stands for the prompt
+        ("error", pa.string()),  # null in a good record
+    ]
+)
+
+MAX_PROMPT_BYTES = 1 << 20
+MAX_RECORD_BYTES = 16 << 20  # a record may hold more than its prompt, such as an inline image
+BATCH_ROWS = 20_000
+BATCH_BYTES = 8 << 20
+
+PROMPT_TOO_LONG = "the prompt is over the limit of 1 MB"
+RECORD_TOO_LONG = "the record is over the limit of 16 MB, and a prompt's limit is 1 MB"
+
+
+class BadRecord(Exception):
+    """Why one record can't be used. The rest of its file still can."""
+
+
+class Record(NamedTuple):
+    """A row as a reader found it: unchecked, and with an error that does not yet say where it is."""
+
+    id: str | None
+    source_row: int
+    prompts: list[str] | None
+    prompts_2: list[str] | None = None
+    error: str | None = None
+
+
+def bad(source_row: int, reason: object, id: str | None = None) -> Record:
+    return Record(id, source_row, None, None, printable(str(reason)))
+
+
+def printable(text: str) -> str:
+    """The text with lone surrogates, which Arrow can't hold, spelled out."""
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+def batches(records: Iterable[Record]) -> Iterator[pa.RecordBatch]:
+    held: list[Record] = []
+    size = 0
+    for record in records:
+        held.append(record)
+        size += sum(map(len, record.prompts or ())) + sum(map(len, record.prompts_2 or ()))
+        if len(held) >= BATCH_ROWS or size >= BATCH_BYTES:
+            yield _batch(held)
+            held, size = [], 0
+    if held:
+        yield _batch(held)
+
+
+def _batch(records: list[Record]) -> pa.RecordBatch:
+    try:
+        columns = [pa.array(values, type) for values, type in zip(zip(*records, strict=True), ROWS.types, strict=True)]
+    except UnicodeEncodeError:
+        return _batch([_without_surrogates(record) for record in records])
+    return pa.record_batch(columns, schema=ROWS)
+
+
+def _without_surrogates(record: Record) -> Record:
+    id = record.id and printable(record.id)
+    if id != record.id:
+        return bad(record.source_row, "its name or id is not valid Unicode", id)
+    try:
+        "".join([*(record.prompts or ()), *(record.prompts_2 or ())]).encode()
+    except UnicodeEncodeError as error:
+        half = error.object[error.start]
+        return bad(record.source_row, f"the prompt holds {half}, a lone surrogate (half of a character)", id)
+    return record
+
+
+def singletons(texts: pa.Array) -> pa.Array:
+    """Each text as a list of one, and null as null."""
+    offsets = pa.array(np.arange(len(texts) + 1, dtype=np.int32))
+    return pa.ListArray.from_arrays(offsets, texts, CAPTIONS, mask=texts.is_null() if texts.null_count else None)
+
+
+def numbered(
+    first: int,
+    prompts: pa.Array,
+    *,
+    ids: pa.Array | None = None,
+    prompts_2: pa.Array | None = None,
+    errors: pa.Array | None = None,
+) -> pa.RecordBatch:
+    """A batch of consecutive rows, built from whole columns."""
+    count = len(prompts)
+    columns = [ids, pa.array(np.arange(first, first + count)), prompts, prompts_2, errors]
+    return pa.record_batch(
+        [pa.nulls(count, type) if column is None else column for column, type in zip(columns, ROWS.types, strict=True)],
+        schema=ROWS,
+    )
+
+
+def replaced(batch: pa.RecordBatch, **columns: pa.Array) -> pa.RecordBatch:
+    return pa.record_batch([columns.get(name, batch[name]) for name in ROWS.names], schema=ROWS)
+
+
+def slices(batch: pa.RecordBatch, growth: int = 1, extra: int = 0) -> Iterator[pa.RecordBatch]:
+    """Cut a batch so that its parts stay small when each row gains `extra` bytes and is then repeated."""
+    size = (batch.nbytes + extra * len(batch)) * growth
+    step = max(1, min(BATCH_ROWS, len(batch) * BATCH_BYTES // max(size, 1)))
+    for start in range(0, len(batch), step):
+        yield batch.slice(start, step)

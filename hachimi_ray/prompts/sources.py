@@ -1,0 +1,161 @@
+"""From what the user typed to the files and folders to read."""
+
+import dataclasses
+import logging
+import os
+import posixpath
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.fs as pafs
+import xxhash
+
+from hachimi_ray.errors import InputError
+from hachimi_ray.location import Location
+from hachimi_ray.options import InputOptions, flag_name
+from hachimi_ray.prompts.images import IMAGE_EXTENSIONS, pair, split_extension
+from hachimi_ray.prompts.listing import expand_ranges, files_under, is_pattern, matches
+from hachimi_ray.prompts.rows import printable
+from hachimi_ray.prompts.streams import cause, check_encoding, compression
+
+logger = logging.getLogger(__name__)
+
+KINDS = {
+    **dict.fromkeys(("", "txt", "text", "caption", "prompts", "list", "lst"), "text"),
+    "csv": "csv",
+    **dict.fromkeys(("tsv", "tab"), "tsv"),
+    **dict.fromkeys(("jsonl", "ndjson"), "jsonl"),
+    "json": "json",
+    **dict.fromkeys(("parquet", "parq", "pq"), "parquet"),
+    "tar": "webdataset",
+}
+_TABLES = ("csv", "tsv", "jsonl", "json", "parquet", "table", "list")
+_APPLIES_TO = {
+    "column": (*_TABLES, "webdataset"),
+    "column_2": (*_TABLES, "webdataset"),
+    "id_column": _TABLES,
+    "caption_lines": ("images", "webdataset"),
+}
+_DESCRIPTIONS = {
+    "text": "a text file has one prompt a line and no columns",
+    "images": "an image folder has no columns, and its ids are the images' paths",
+    "webdataset": "a tar's ids are its samples' keys",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # an absolute path, or a URI without credentials
+    kind: str  # a value of KINDS, or "images"
+    size: int  # roughly the bytes of text to read
+    stamp: str  # changes when the content does
+    location: Location = dataclasses.field(repr=False)
+    part: bool = False  # one of a folder's or a pattern's files, so it may have no rows
+
+
+def find_sources(inputs: Sequence[str | os.PathLike[str]], options: InputOptions) -> list[Source]:
+    """The inputs in the order given, each folder's or pattern's files by path. No file is opened."""
+    check_encoding(options.encoding)
+    if not inputs:
+        raise InputError("No input was given. Name a file of prompts or a folder of captioned images.")
+    sources: dict[str, Source] = {}
+    for given in inputs:
+        if not os.fspath(given):
+            raise InputError("An input's name is empty. Name a file of prompts or a folder of captioned images.")
+        location = Location(given)
+        try:
+            found = _find(location)
+        except UnicodeError:
+            raise InputError(f"A name in {printable(str(location))} is not valid UTF-8. Rename that file.") from None
+        except (OSError, pa.ArrowException) as error:
+            raise InputError(f"Can't read {location}: {cause(error)}.") from None
+        for source in found:
+            if sources.setdefault(source.name, source) is not source:
+                logger.warning("%s is named twice among the inputs, and is read once.", source.name)
+    check_options({source.kind for source in sources.values()}, options, next(iter(sources)))
+    return list(sources.values())
+
+
+def check_options(kinds: set[str], options: InputOptions, name: str) -> None:
+    """Refuse an option that no input would heed."""
+    defaults = InputOptions()
+    for option, heeded_by in _APPLIES_TO.items():
+        if getattr(options, option) != getattr(defaults, option) and kinds.isdisjoint(heeded_by):
+            reason = "it is for caption files" if option == "caption_lines" else _DESCRIPTIONS[min(kinds)]
+            where = name if len(kinds) == 1 else "any of these inputs"
+            raise InputError(f"{flag_name(option)} doesn't apply to {where}: {reason}. Leave it out.")
+
+
+def kind_of(name: str) -> str | None:
+    if name.lower().endswith(".tgz"):
+        return "webdataset"
+    return KINDS.get(split_extension(posixpath.splitext(name)[0] if compression(name) else name)[1])
+
+
+def _find(location: Location) -> list[Source]:
+    info = location.info()
+    if info.type == pafs.FileType.Directory:
+        return _folder(location)
+    if info.type != pafs.FileType.NotFound:
+        return [_file(location, info)]
+    if not is_pattern(location):
+        raise InputError(f"{location} does not exist.")
+    if numbered := expand_ranges(location):
+        return [dataclasses.replace(source, part=True) for one in numbered for source in _find(one)]
+    if location.name == "**":
+        return _find(location.parent)
+    sources = []
+    for match, info in matches(location):
+        sources += _folder(match) if info.type == pafs.FileType.Directory else [_file(match, info, part=True)]
+    if not sources:
+        raise InputError(f"{location} does not exist, and as a pattern it matches nothing.")
+    return sources
+
+
+def _file(location: Location, info: pafs.FileInfo, part: bool = False) -> Source:
+    if not info.is_file:
+        raise InputError(f"{location} is a pipe or a device, and inputs are read more than once. Save it to a file.")
+    kind = kind_of(location.name)
+    if split_extension(location.name)[1] in IMAGE_EXTENSIONS:
+        raise InputError(f"{location} is an image. To read its caption, name its folder: {location.parent}")
+    if kind is None:
+        raise InputError(
+            f"Can't tell the format of {location} from its name. Save it as .txt, .csv, .tsv, .jsonl, .json, .parquet "
+            "or .tar, which may be followed by .gz, .zst or .bz2."
+        )
+    if not info.size and not part:
+        raise InputError(f"{location} is empty.")
+    size = info.size * (4 if compression(location.name) and kind != "webdataset" else 1)
+    return Source(str(location), kind, size, _stamp([("", info)]), location, part)
+
+
+def _folder(folder: Location) -> list[Source]:
+    files = files_under(folder)
+    pairs = pair(files)
+    captions = {caption for captions in pairs.values() for caption in captions}
+    metadata = [path for path in files if posixpath.basename(path).lower().startswith("metadata.")]
+    metadata = [path for path in metadata if kind_of(path) in ("jsonl", "csv", "parquet")]
+    tars = [path for path in files if kind_of(path) == "webdataset"]
+    if captions or (pairs and not metadata and not tars):
+        if metadata:
+            logger.info("%s: reading the caption files. To read %s instead, name that file.", folder, metadata[0])
+        size = sum(files[path].size for path in captions) + sum(map(len, pairs))
+        stamp = _stamp((path, info) for path, info in files.items() if path in pairs or path in captions)
+        return [Source(str(folder), "images", size, stamp, folder)]
+    # Tars come before Parquet: img2dataset writes each caption to both.
+    tables = ([path for path in files if kind_of(path) == kind] for kind in ("parquet", "jsonl", "csv", "tsv"))
+    chosen = (pairs and metadata) or tars or next(filter(None, tables), None)
+    if not chosen:
+        others = [path for path in files if kind_of(path) and split_extension(path)[1]]
+        hint = f" To read files such as {others[0]} as prompts, name them, or give a pattern." if others else ""
+        raise InputError(f"{folder} holds no images, tars or tables.{hint}")
+    logger.info("%s: reading %s%s.", folder, chosen[0], f" and {len(chosen) - 1:,} more like it" * (len(chosen) > 1))
+    return [_file(folder / path, files[path], part=len(chosen) > 1) for path in chosen]
+
+
+def _stamp(files: Iterable[tuple[str, pafs.FileInfo]]) -> str:
+    digest = xxhash.xxh3_128()
+    for path, info in files:
+        digest.update(f"{path}\0{info.size}\0{info.mtime_ns}\0".encode())
+    return digest.hexdigest()

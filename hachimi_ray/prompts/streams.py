@@ -1,0 +1,109 @@
+"""A file's bytes, text and lines, a bounded piece at a time."""
+
+import codecs
+import contextlib
+import io
+import itertools
+import posixpath
+from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
+
+from hachimi_ray.errors import InputError
+from hachimi_ray.location import Location
+
+CHUNK_BYTES = 1 << 20
+COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".tgz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+BOM = "\ufeff"
+
+
+def compression(name: str) -> str | None:
+    return COMPRESSIONS.get(posixpath.splitext(name.lower())[1])
+
+
+@contextlib.contextmanager
+def opened(location: Location) -> Iterator[pa.NativeFile]:
+    """The file's bytes, decompressed as its name says."""
+    codec = compression(location.name)
+    try:
+        with location.open() as file:
+            yield pa.CompressedInputStream(file, codec) if codec else file
+    except (OSError, pa.ArrowException) as error:
+        hint = f" Is it a whole {codec} file, as its name says?" if codec else ""
+        raise InputError(f"Can't read {location}: {cause(error)}.{hint}") from None
+
+
+def cause(error: Exception) -> str:
+    """A library's message as part of one sentence."""
+    return " ".join(str(error).split()).rstrip(".")
+
+
+def check_encoding(encoding: str) -> None:
+    try:
+        # Unlike codecs.lookup, this refuses codecs that give no text, such as base64.
+        io.TextIOWrapper(io.BytesIO(), encoding)
+    except (LookupError, ValueError):
+        raise InputError(
+            f"--encoding {encoding!r} is not a text encoding. Common ones are utf-8, utf-16, cp1252, cp932 and gb18030."
+        ) from None
+
+
+def undecodable(error: UnicodeError, encoding: str) -> str:
+    found = "the text"
+    if isinstance(error, UnicodeDecodeError):
+        found = repr(bytes(error.object[max(0, error.start - 12) : error.end + 12]))
+    return f"{found} is not valid {encoding}; name the encoding with --encoding, such as cp1252, utf-16 or cp932"
+
+
+def text_chunks(location: Location, encoding: str) -> Iterator[str]:
+    """The file's text, with CRLF and CR turned into LF."""
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    line = 1
+    with opened(location) as file:
+        while True:
+            data = file.read(CHUNK_BYTES)
+            try:
+                text = decoder.decode(data, final=not data)
+            except UnicodeError as error:
+                line += _line_ends_before(error)
+                raise InputError(f"{location}, line {line}: {undecodable(error, encoding)}.") from None
+            line += text.count("\n")
+            yield text
+            if not data:
+                return
+
+
+def _line_ends_before(error: UnicodeError) -> int:
+    if not isinstance(error, UnicodeDecodeError):
+        return 0
+    good = bytes(error.object[: error.start]).decode(error.encoding, "replace")
+    return good.count("\n") + good.count("\r") - good.count("\r\n")
+
+
+def line_blocks(chunks: Iterable[str], limit: int) -> Iterator[str | None]:
+    """Runs of whole lines, without the last line end. None stands for one line that outgrew `limit` characters.
+
+    It is yielded at once, and the rest of that line is dropped unseen. Shorter lines are the caller's to measure.
+    """
+    start, dropping = "", False
+    for chunk in chunks:
+        if dropping:
+            _, end, chunk = chunk.partition("\n")
+            dropping = not end
+        whole, end, rest = chunk.rpartition("\n")
+        if end:
+            # Files that were joined with `cat` keep a BOM at the start of each part.
+            yield (start + whole).removeprefix(BOM).replace("\n" + BOM, "\n")
+            start = ""
+        start += rest
+        if len(start) > limit:
+            yield None
+            start, dropping = "", True
+    if start := start.removeprefix(BOM):
+        yield start
+
+
+def lines(chunks: Iterable[str], limit: int) -> Iterator[tuple[int, str | None]]:
+    """Each line of `line_blocks` with its number."""
+    blocks = ([None] if block is None else block.split("\n") for block in line_blocks(chunks, limit))
+    return enumerate(itertools.chain.from_iterable(blocks), 1)

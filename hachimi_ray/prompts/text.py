@@ -1,0 +1,28 @@
+"""Plain text: one prompt a line."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hachimi_ray.location import Location
+from hachimi_ray.options import InputOptions
+from hachimi_ray.prompts.notices import Notices
+from hachimi_ray.prompts.rows import MAX_PROMPT_BYTES, PROMPT_TOO_LONG, Record, bad, batches, numbered, singletons
+from hachimi_ray.prompts.streams import line_blocks, text_chunks
+
+
+def read(location: Location, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
+    line = 1
+    for block in line_blocks(text_chunks(location, options.encoding), MAX_PROMPT_BYTES):
+        if block is None:
+            yield from batches([bad(line, PROMPT_TOO_LONG)])
+            line += 1
+            continue
+        try:
+            prompts = pc.split_pattern(pa.array([block], pa.string()), "\n").flatten()
+        except UnicodeEncodeError:  # utf-7 and unicode_escape can spell lone surrogates
+            yield from batches(Record(None, n, [text]) for n, text in enumerate(block.split("\n"), line))
+        else:
+            yield numbered(line, singletons(prompts))
+        line += block.count("\n") + 1

@@ -1,0 +1,122 @@
+"""WebDataset tars: neighbouring files that share a name up to its first dot are one sample."""
+
+import io
+import itertools
+import re
+import tarfile
+from collections.abc import Iterator
+from typing import Any, Self
+
+import pyarrow as pa
+
+from hachimi_ray.errors import InputError
+from hachimi_ray.location import Location
+from hachimi_ray.options import InputOptions
+from hachimi_ray.prompts import jsonl, objects
+from hachimi_ray.prompts.captions import CAPTION_EXTENSIONS, caption_lines, check_size, decode
+from hachimi_ray.prompts.columns import PROMPT_NAMES, listed, plain
+from hachimi_ray.prompts.notices import Notices
+from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, BadRecord, Record, bad, batches
+from hachimi_ray.prompts.streams import CHUNK_BYTES, cause, compression, opened
+
+_NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
+_METADATA = re.compile(r"__[^/]*__($|/)|__MACOSX/")
+
+# By extension: a file's content, None if it was not read, or why it could not be.
+Files = dict[str, bytes | BadRecord | None]
+
+
+class _CheckedHeader(tarfile.TarInfo):
+    """tarfile takes a damaged or missing header for the archive's end, and would lose samples in silence."""
+
+    @classmethod
+    def fromtarfile(cls, tar: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(tar)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":  # the marker of a proper end
+                raise
+            raise tarfile.ReadError(f"{error} at byte {tar.offset:,}") from None
+
+
+def read(location: Location, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
+    return batches(_records(location, options, notices))
+
+
+def _records(location: Location, options: InputOptions, notices: Notices) -> Iterator[Record]:
+    wanted = {*CAPTION_EXTENSIONS, *PROMPT_NAMES, "json", *(plain(c) for c in (options.column, options.column_2) if c)}
+    samples = itertools.groupby(_members(location, wanted), key=lambda member: member[0])
+    seconds = number = 0
+    for number, (key, members) in enumerate(samples, 1):
+        files = {extension: content for _, extension, content in members}
+        try:
+            prompts = _captions(key, files, options.column, options, notices)
+            if not prompts:
+                what = "no caption" if options.column is None else f"no {options.column!r} for --column"
+                raise BadRecord(f"it has {what} in its neighbouring files ({listed(list(files))}), or an empty one")
+            second = None if options.column_2 is None else _captions(key, files, options.column_2, options, notices)
+            seconds += second is not None
+            yield Record(key, number, prompts, second)
+        except BadRecord as error:
+            yield bad(number, error, key)
+    if options.column_2 is not None and number and not seconds:
+        raise InputError(
+            f"No sample of {location} has a file extension or JSON key {options.column_2!r} for --column-2."
+        )
+
+
+def _members(location: Location, wanted: set[str]) -> Iterator[tuple[str, str, bytes | BadRecord | None]]:
+    # Seeking skips the images on a disk; on object storage it would cost a request for each file.
+    seekable = location.is_local and not compression(location.name)
+    with opened(location) as file:
+        source = file if seekable else io.BufferedReader(file, CHUNK_BYTES)
+        try:
+            with tarfile.open(fileobj=source, mode="r:" if seekable else "r|", tarinfo=_CheckedHeader) as tar:
+                while member := tar.next():
+                    tar.members.clear()  # type: ignore[attr-defined]  # or it keeps every header
+                    name = _NAME.fullmatch(member.name)
+                    if name and member.isfile() and not _METADATA.match(member.name):
+                        yield name[1], name[2].lower(), _content(tar, member) if name[2].lower() in wanted else None
+        except tarfile.TarError as error:
+            raise InputError(f"Can't read {location} as a tar: {cause(error)}. Is it a whole tar file?") from None
+        while not seekable and source.read(CHUNK_BYTES):  # gzip's checksum comes last
+            pass
+
+
+def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes | BadRecord:
+    try:
+        check_size(member.name, member.size, MAX_RECORD_BYTES)
+    except BadRecord as error:
+        return error
+    file = tar.extractfile(member)
+    return file.read() if file else b""
+
+
+def _captions(key: str, files: Files, column: str | None, options: InputOptions, notices: Notices) -> list[str] | None:
+    """From the file whose extension is the column, or else from that key of the sample's JSON."""
+    extensions = (*CAPTION_EXTENSIONS, *PROMPT_NAMES) if column is None else (plain(column),)
+    for extension in extensions:
+        if extension in files and extension != "json":
+            return caption_lines(_bytes(files[extension]), f"{key}.{extension}", options, notices)
+    if "json" not in files:
+        return None
+    text = decode(_bytes(files["json"]), f"{key}.json", options.encoding)
+    try:
+        fields: Any = jsonl.DECODER.decode(text)
+    except (ValueError, RecursionError) as error:
+        raise BadRecord(f"{key}.json: {jsonl.invalid(error, text)}") from None
+    if not isinstance(fields, dict):
+        return None
+    if column is None:
+        found = [name for name in fields if plain(name) in PROMPT_NAMES and name != options.column_2]
+    else:
+        found = [column] if column in fields else [name for name in fields if plain(name) == plain(column)]
+    if len(found) > 1:
+        raise BadRecord(f"{key}.json has several keys that may hold the prompt ({listed(found)}); add --column")
+    return objects.captions(fields[found[0]]) if found else None
+
+
+def _bytes(content: bytes | BadRecord | None) -> bytes:
+    if isinstance(content, BadRecord):
+        raise content
+    return content or b""
