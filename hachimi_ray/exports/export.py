@@ -10,8 +10,6 @@ from hachimi_ray.exports import files, kohya, parquet, simpletuner, webdataset
 from hachimi_ray.exports.plan import WINDOW_TOKENS, Plan, Stored
 from hachimi_ray.exports.writer import Outcome, Progress, carry_out
 from hachimi_ray.location import Location
-from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts.sources import find_sources
 from hachimi_ray.store.window_reader import damage_error
 
 log = logging.getLogger(__name__)
@@ -80,21 +78,3 @@ def _give_notices(stored: Stored, format: str, max_tokens: int | None) -> None:
         log.warning(
             "%s caption(s) are cut at %d tokens, though the store holds more.%s", f"{longer:,}", max_tokens, fix
         )
-    if format in _CACHES:
-        _warn_of_edits(stored)
-
-
-def _warn_of_edits(stored: Stored) -> None:
-    for source in stored.manifest.sources:
-        if source.kind != "images":
-            continue
-        try:
-            stamps = [found.stamp for found in find_sources([source.name], InputOptions(**source.options))]
-        except InputError:  # the images are on another machine
-            continue
-        if source.stamp not in stamps:
-            log.warning(
-                "Files in %s have changed since the store was made. If captions did, run `hachimi extract` and "
-                "this export again, or the trainer will learn from the old ones.",
-                source.name,
-            )

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import posixpath
 import zipfile
 from typing import IO
 
@@ -12,6 +11,12 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.exports.plan import WINDOW_TOKENS, Output, Plan, Stored, examples, inside
 from hachimi_ray.exports.writer import read_zip_comment, stamp_of, store_tag
 from hachimi_ray.location import Location
+from hachimi_ray.options import InputOptions
+from hachimi_ray.prompts.images import IMAGE_EXTENSIONS, split_extension
+from hachimi_ray.prompts.listing import files_under
+from hachimi_ray.prompts.read import read_source
+from hachimi_ray.prompts.sources import find_sources
+from hachimi_ray.store.manifest import SourceRecord
 from hachimi_ray.store.row_reader import Place
 from hachimi_ray.store.shard import ROWS
 
@@ -36,7 +41,13 @@ def plan(stored: Stored, out: Location | None, max_tokens: int | None) -> Plan:
         folders, joins = [out], [inside(out)] * len(stored.manifest.sources)
 
     outputs: dict[Location, Output] = {}
+    captions = [_captions_now(source) for source in stored.manifest.sources]
     for row in stored.rows:
+        if captions[row.source].get(row.id, row.prompts[0]) != row.prompts[0]:
+            raise InputError(
+                f"The caption of {row.id!r} has changed since the store was made, and kohya would go on training with "
+                "the old one. Run `hachimi extract` again first."
+            )
         places = stored.places(row, max_tokens)
         file = joins[row.source](_cache_name(row.id))
         output = Output(
@@ -52,9 +63,9 @@ def plan(stored: Stored, out: Location | None, max_tokens: int | None) -> Plan:
 
 
 def _cache_name(image: str) -> str:
-    stem, suffix = posixpath.splitext(image)
+    stem, extension = split_extension(image)
     # An id from a table may have no extension, and a dot in it is then part of the name.
-    return (stem if suffix.lower() in (*IMAGE_SUFFIXES, ".gif", ".tif", ".tiff") else image) + SUFFIX
+    return (stem if extension in IMAGE_EXTENSIONS else image) + SUFFIX
 
 
 def _image_folders(stored: Stored) -> list[Location]:
@@ -69,11 +80,23 @@ def _image_folders(stored: Stored) -> list[Location]:
     return [Location(source.name) for source in stored.manifest.sources]
 
 
+def _captions_now(source: SourceRecord) -> dict[str, str]:
+    """By image, for a folder that is at hand and has been touched since it was read."""
+    if source.kind != "images":
+        return {}
+    options = InputOptions(**source.options | {"on_error": "skip"})
+    try:
+        touched = [found for found in find_sources([source.name], options) if found.stamp != source.stamp]
+    except InputError:  # the images have moved
+        return {}
+    batches = (batch for found in touched for batch in read_source(found, options))
+    return {row["id"]: row["prompts"][0] for batch in batches for row in batch.to_pylist() if row["prompts"]}
+
+
 def _check_other_images(stored: Stored, folder: Location, outputs: dict[Location, Output]) -> set[Location]:
     """kohya takes any cache that it finds, and makes the missing ones itself. Returns those images' folders."""
-    names = {info.path[len(folder.path) :].lstrip("/") for info in folder.list(recursive=True)}
-    visible = (name for name in sorted(names) if not any(part.startswith(".") for part in name.split("/")))
-    images = [name for name in visible if name.lower().endswith(IMAGE_SUFFIXES)]
+    names = files_under(folder)
+    images = [name for name in names if name.lower().endswith(IMAGE_SUFFIXES)]
     others = [name for name in images if folder / _cache_name(name) not in outputs]
     caches = [folder / _cache_name(name) for name in others if _cache_name(name) in names]
     stamps = [stamp_of(cache, read_zip_comment) for cache in caches]

@@ -34,6 +34,11 @@ class Row(NamedTuple):
     places: list[list[Place]]
 
 
+def hash_texts(texts: pa.Array) -> np.ndarray:
+    encoded = texts.cast(pa.binary()).to_numpy(zero_copy_only=False)
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64, len(texts))
+
+
 class _Group:
     """A row group as flat arrays, from which one row is cut several times faster than from nested columns."""
 
@@ -123,8 +128,7 @@ class RowReader:
             texts, owners = table[column].combine_chunks(), np.arange(table.num_rows)
             if pa.types.is_list(texts.type):
                 texts, owners = texts.flatten(), pc.list_parent_indices(texts).to_numpy()
-            encoded = texts.cast(pa.binary()).to_numpy(zero_copy_only=False)
-            hashes.append(np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64, len(texts)))
+            hashes.append(hash_texts(texts))
             rows.append(first + owners)
             first += table.num_rows
         joined = np.concatenate(hashes)

@@ -1,0 +1,1 @@
+"""What a store holds, for people: as text, as JSON and as a page."""

@@ -1,0 +1,77 @@
+"""What one pass over the index says about a store's captions."""
+
+import heapq
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+
+from hachimi_ray.store.row_reader import RowReader, hash_texts
+
+MAX_TRUNCATED = 200  # a page stays small for any store
+MAX_REPEATED = 20
+MAX_BARS = 60
+
+
+class Truncated(NamedTuple):
+    id: str
+    tokens: int
+    kept: str
+    lost: str
+    second: str | None  # prompt_2, where it alone lost text
+
+
+class Bar(NamedTuple):
+    low: int
+    high: int | None  # inclusive; None for all longer ones
+    rows: int
+
+
+@dataclass(frozen=True)
+class Captions:
+    lengths: np.ndarray  # how many rows have each number of tokens
+    truncated: list[Truncated]  # the longest first
+    repeated: list[tuple[str, int]]  # the most frequent first
+    distinct: int
+
+    def quantile(self, share: float) -> int:
+        return int(self.lengths.cumsum().searchsorted(share * self.lengths.sum()))
+
+    def bars(self, limit: int) -> list[Bar]:
+        """Each window ends where a bar does, so no bar straddles the limit. Rare long captions share the last one."""
+        longest = len(self.lengths) - 1
+        reach = max(75, min(longest, max(self.quantile(0.995), limit)))
+        steps = (step for step in (3, 5, 15, 25) if reach <= step * MAX_BARS)
+        step = next(steps, 75 * -(-reach // (75 * MAX_BARS)))
+        bars = []
+        for high in range(step, reach + step, step):
+            low = 0 if high == step else high - step + 1
+            bars.append(Bar(low, high, int(self.lengths[low : high + 1].sum())))
+        return [*bars, Bar(high + 1, None, int(self.lengths[high + 1 :].sum()))] if longest > high else bars
+
+
+def survey(rows: RowReader) -> Captions:
+    """Lengths and repeats are those of the unchanged captions; truncation counts in any variant."""
+    lengths, hashes = np.zeros(1, np.int64), [np.empty(0, np.uint64)]
+    truncated: list[Truncated] = []
+    for table in rows.tables(["id", "prompts", "prompts_2", "tokens", "cut", "truncated"]):
+        counts = np.bincount(pc.list_element(table["tokens"], 0).to_numpy(), minlength=len(lengths))
+        counts[: len(lengths)] += lengths
+        lengths = counts
+        hashes.append(hash_texts(pc.list_element(table["prompts"], 0).combine_chunks()))
+        cut = table.filter(table["truncated"])
+        longest = np.argsort(-pc.list_element(cut["tokens"], 0).to_numpy(), kind="stable")[:MAX_TRUNCATED]
+        found = map(_truncated, cut.take(longest).to_pylist())
+        truncated = heapq.nlargest(MAX_TRUNCATED, [*truncated, *found], key=lambda entry: entry.tokens)
+    _, first, repeats = np.unique(np.concatenate(hashes), return_index=True, return_counts=True)
+    top = np.lexsort((first, -repeats))[:MAX_REPEATED]
+    repeated = [(rows[int(first[at])].prompts[0], int(repeats[at])) for at in top if repeats[at] > 1]
+    return Captions(lengths, truncated, repeated, len(first))
+
+
+def _truncated(row: dict[str, Any]) -> Truncated:
+    variant = next(variant for variant, cut in enumerate(row["cut"]) if cut >= 0)
+    prompt, cut = row["prompts"][variant], row["cut"][variant]
+    second = row["prompts_2"][variant] if row["prompts_2"] and cut >= len(prompt) else None
+    return Truncated(row["id"], row["tokens"][variant], prompt[:cut], prompt[cut:], second)

@@ -1,0 +1,36 @@
+"""The report as one HTML page that loads nothing and runs nothing."""
+
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+from rich.filesize import decimal
+
+from hachimi_ray.location import Location
+from hachimi_ray.report.captions import survey
+from hachimi_ray.report.summary import WINDOW_TOKENS, encoder_facts, fidelity_facts, run_facts, skipped_records
+from hachimi_ray.store.manifest import Manifest
+from hachimi_ray.store.row_reader import RowReader
+
+MAX_LISTED = 50  # sources, skipped records and damaged files
+
+
+def render(root: Location, manifest: Manifest, summary: dict[str, Any]) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"number": "{:,}".format, "size": decimal}
+    template = environment.from_string((files(__package__) / "page.html").read_text(encoding="utf-8"))
+    captions, limit = survey(RowReader(root, manifest)), manifest.max_windows * WINDOW_TOKENS
+    return template.render(
+        name=root.name,
+        store=summary,
+        limit=limit,
+        captions=captions,
+        bars=captions.bars(limit),
+        encoder=encoder_facts(summary),
+        run=run_facts(manifest.run),
+        fidelity=list(fidelity_facts(manifest.encoder.fidelity)),
+        skipped=skipped_records(root, manifest, MAX_LISTED),
+        max_listed=MAX_LISTED,
+    )

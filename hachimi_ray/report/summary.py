@@ -1,0 +1,144 @@
+"""A store's manifest and health, as JSON and as lines of text."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from rich.filesize import decimal
+
+from hachimi_ray.location import Location
+from hachimi_ray.store.manifest import Manifest, list_versions
+from hachimi_ray.store.row_reader import RowReader
+from hachimi_ray.store.tables import read_table
+from hachimi_ray.store.verify import Damage, find_damage
+
+WINDOW_TOKENS = 75
+SHOWN = 5  # entries of each list in the text
+
+
+def summarize(root: Location, manifest: Manifest, *, verify: bool) -> dict[str, Any]:
+    damage = find_damage(root, manifest, checksums=verify)
+    if not verify:
+        tables = {root / path for path in manifest.table_paths}
+        found = {folder / info.base_name for folder in {file.parent for file in tables} for info in folder.list()}
+        damage += [Damage(name, "is missing") for name in sorted(map(str, tables - found))]
+    summary = {
+        "path": str(root),
+        "version": manifest.version,
+        "versions": list_versions(root),
+        "created": manifest.created,
+        **manifest.counts,
+        "max_windows": manifest.max_windows,
+        "storage": manifest.storage,
+        "encoder": dataclasses.asdict(manifest.encoder),
+        "sources": [dataclasses.asdict(source) for source in manifest.sources],
+        "run": manifest.run,
+        "verified": verify,
+        "damage": [dataclasses.asdict(entry) for entry in dict.fromkeys(damage)],
+        "precisions": [],
+        "shards": None,
+    }
+    if all(entry.path != str(root / manifest.shards.path) for entry in damage):
+        shards = read_table(root, manifest.shards, ["precision", "used"])
+        precisions = shards.filter(shards["used"])["precision"]
+        summary |= {"shards": len(precisions), "precisions": sorted(precisions.unique().to_pylist())}
+    return summary
+
+
+def encoder_facts(summary: dict[str, Any]) -> list[tuple[str, str]]:
+    encoder = summary["encoder"]
+    arithmetic = ", ".join(summary["precisions"]) or "unknown"
+    facts = [
+        ("Model", encoder["model"] + (" (random weights: meaningless to SDXL)" if encoder["random_weights"] else "")),
+        ("Identity", encoder["identity"]),
+        ("Layer", str(encoder["parts"]["layer"])),
+        ("Arithmetic", f"{encoder['method']} on {encoder['backend']}" if encoder["method"] else arithmetic),
+        (
+            "Tensors",
+            f"text_embeds [77, {sum(encoder['widths'])}] a window, pooled_text_embeds [{encoder['pooled_width']}]",
+        ),
+    ]
+    adapters = [f"{len(encoder['parts'][key])} {key}" for key in ("lora", "embedding") if encoder["parts"].get(key)]
+    return [*facts, ("Adapters", ", ".join(adapters))] if adapters else facts
+
+
+def run_facts(run: dict[str, Any]) -> list[tuple[str, str]]:
+    """Of the run that committed this version."""
+    if not run:
+        return []
+    facts = [("Windows", ", ".join(f"{run[key]:,} {key}" for key in ("encoded", "reused", "duplicate")))]
+    facts.append(("Time", f"{run['seconds']:,.1f} s"))
+    if run["encoded"] and run["seconds"]:
+        steady = f", {run['steady_rate']:,.1f} once under way" if run.get("steady_rate") else ""
+        facts.append(("Throughput", f"{run['encoded'] / run['seconds']:,.1f} windows a second in all{steady}"))
+    if hardware := run.get("hardware"):
+        facts.append(("Hardware", hardware if isinstance(hardware, str) else "; ".join(hardware)))
+    return facts
+
+
+def fidelity_facts(fidelity: dict[str, Any] | None, prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in (fidelity or {}).items():
+        name = prefix + key.replace("_", " ")
+        if isinstance(value, dict):
+            yield from fidelity_facts(value, f"{name}, ")
+        else:
+            yield name, f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def skipped_records(root: Location, manifest: Manifest, limit: int) -> list[tuple[str, str]]:
+    """Where each of the first records that were skipped is, and why."""
+    rows = (row for table in manifest.skipped for row in read_table(root, table).slice(0, limit).to_pylist())
+    return [
+        (f"{manifest.sources[row['source']].name}:{row['id'] or row['source_row']}", row["error"])
+        for row in itertools.islice(rows, limit)
+    ]
+
+
+def as_text(root: Location, manifest: Manifest, summary: dict[str, Any]) -> str:
+    limit = summary["max_windows"] * WINDOW_TOKENS
+    shards = f" in {summary['shards']:,} shard(s)" if summary["shards"] else ""
+    facts = [
+        ("Store", f"{summary['path']}, version {summary['version']} ({summary['created']})"),
+        ("Rows", f"{summary['rows']:,}, of which {summary['truncated']:,} truncated at {limit} tokens"),
+        (
+            "Stored",
+            f"{summary['distinct']:,} distinct windows, {decimal(summary['bytes'])} of {summary['storage']}{shards}",
+        ),
+        *encoder_facts(summary),
+        *run_facts(summary["run"]),
+        *_listed("Fidelity", [": ".join(fact) for fact in fidelity_facts(manifest.encoder.fidelity)]),
+        *_listed(
+            "Sources",
+            [f"{s.name} ({s.kind}, {s.rows:,} rows)" for s in manifest.sources[:SHOWN]],
+            len(manifest.sources),
+        ),
+    ]
+    if damage := summary["damage"]:
+        facts += _listed(
+            "Damage", [f"{entry['path']} {entry['problem']}" for entry in damage[: 4 * SHOWN]], len(damage)
+        )
+    else:
+        rows = itertools.islice(RowReader(root, manifest), SHOWN)
+        facts += _listed("First rows", [f"{row.id}  {_shortened(row.prompts[0])}" for row in rows])
+        facts += _listed(
+            "Skipped", [": ".join(entry) for entry in skipped_records(root, manifest, SHOWN)], summary["skipped"]
+        )
+        facts.append(
+            ("Checked", "every checksum matches" if summary["verified"] else "sizes only; --verify reads it all")
+        )
+    return "\n".join(f"{label:<12}{_printable(text)}" for label, text in facts)
+
+
+def _listed(label: str, entries: list[str], total: int = 0) -> list[tuple[str, str]]:
+    more = [f"and {total - len(entries):,} more"] if total > len(entries) else []
+    return [("" if number else label, entry) for number, entry in enumerate(entries + more)]
+
+
+def _shortened(prompt: str) -> str:
+    return (prompt if len(prompt) <= 80 else prompt[:77] + "...") or '""'
+
+
+def _printable(text: str) -> str:
+    """A caption must not steer the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
