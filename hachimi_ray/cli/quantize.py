@@ -1,0 +1,79 @@
+"""`hachimi quantize`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from hachimi_ray.options import InputOptions, ModelOptions
+
+_DEFAULTS = ModelOptions()
+
+
+def _model_flag(name: str) -> Any:
+    about = ModelOptions.__dataclass_fields__[name].metadata
+    return typer.Option(help=about["help"], metavar=about["metavar"])
+
+
+def command(
+    out: Annotated[str, typer.Option(help="The folder to write, which --model then loads.", metavar="DIR")],
+    method: Annotated[str, typer.Option(help="How to quantize.", metavar="int8|int4|fp8")] = "int8",
+    model: Annotated[
+        str, typer.Option(help="A hub id, a diffusers folder, or a .safetensors or .ckpt file.", metavar="MODEL")
+    ] = _DEFAULTS.model,
+    calibration: Annotated[
+        list[str] | None,
+        typer.Option(help="Prompts like yours, in any format that extract reads. Repeatable.", metavar="PROMPTS"),
+    ] = None,
+    column: Annotated[str | None, typer.Option(help="The prompt column of --calibration.", metavar="NAME")] = None,
+    encoding: Annotated[str, typer.Option(help="The encoding of --calibration.", metavar="NAME")] = "utf-8-sig",
+    max_error: Annotated[float | None, _model_flag("max_error")] = None,
+    tokenizer: Annotated[str | None, _model_flag("tokenizer")] = None,
+    layer: Annotated[int, _model_flag("layer")] = _DEFAULTS.layer,
+    lora: Annotated[list[str] | None, _model_flag("lora")] = None,
+    embedding: Annotated[list[str] | None, _model_flag("embedding")] = None,
+) -> None:
+    """Write quantized encoders to a folder that needs no original, and report what they cost."""
+    from pathlib import Path
+
+    from hachimi_ray.checkpoint.open import open_checkpoint
+    from hachimi_ray.errors import InputError
+    from hachimi_ray.location import is_uri
+
+    methods = ModelOptions.__dataclass_fields__["quantize"].metadata["choices"]
+    if method not in methods:
+        raise InputError(f"--method takes one of {', '.join(methods)}, not {method!r}.")
+    if is_uri(out):
+        raise InputError(f"--out takes a local folder, not {out}. Write it here and upload it afterwards.")
+    folder = Path(out).expanduser()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists and is not an empty folder. Choose another --out, or remove it.")
+    options = ModelOptions(
+        model=model,
+        tokenizer=tokenizer,
+        layer=layer,
+        quantize=method,
+        max_error=max_error,
+        lora=tuple(lora or ()),
+        embedding=tuple(embedding or ()),
+    )
+    prompts = _first_prompts(calibration, InputOptions(column=column, encoding=encoding)) if calibration else []
+    checkpoint = open_checkpoint(options)
+
+    from hachimi_ray.encoder.resolve import quantize_to_folder
+
+    spec = quantize_to_folder(options, checkpoint, prompts, folder)
+    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    typer.echo(f"Wrote {spec.method} encoders to {folder} ({size / 1e6:,.1f} MB). Load them with --model.")
+
+
+def _first_prompts(inputs: list[str], options: InputOptions, most: int = 512) -> list[str]:
+    from hachimi_ray.prompts.read import read_source
+    from hachimi_ray.prompts.sources import find_sources
+
+    found: dict[str, None] = {}
+    for source in find_sources(inputs, options):
+        for batch in read_source(source, options):
+            found |= dict.fromkeys(variants[0] for variants in batch["prompts"].to_pylist())
+            if len(found) >= most:
+                return list(found)[:most]
+    return list(found)

@@ -1,0 +1,109 @@
+"""The CTranslate2 back end: it runs the blocks up to the hidden state, and torch the pooled row's rest."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import safetensors.torch
+import torch
+import xxhash
+from filelock import FileLock
+from torch import Tensor, nn
+
+from hachimi_ray.cache import cache_dir
+from hachimi_ray.encoder.ct2_convert import convert
+from hachimi_ray.encoder.quantized import restore_tower
+from hachimi_ray.encoder.tower import Tower
+from hachimi_ray.errors import HachimiError, InputError
+
+if TYPE_CHECKING:
+    from hachimi_ray.checkpoint.open import Checkpoint
+    from hachimi_ray.encoder.spec import EncoderSpec
+
+log = logging.getLogger(__name__)
+
+_CONVERSION = 1  # raised whenever `convert` writes something else, so that old conversions are passed over
+
+
+def ct2_device(device: torch.device) -> str:
+    """Where CTranslate2 runs, given where torch does.
+
+    It sees GPUs through the driver alone, and takes the process down if cuBLAS then turns out to be
+    missing. So it gets a GPU that torch can't use only on the user's word. In a Ray worker,
+    CUDA_VISIBLE_DEVICES is Ray's word.
+    """
+    if device.type == "cuda":
+        allowed = True
+    else:
+        users_own = os.environ.get("CUDA_VISIBLE_DEVICES") and os.environ.get("HACHIMIMT_IN_WORKER") != "1"
+        allowed = bool(users_own) or os.environ.get("HACHIMIMT_FORCE_CT2_CUDA") == "1"
+    import ctranslate2
+
+    return "cuda" if allowed and ctranslate2.get_cuda_device_count() else "cpu"
+
+
+def converted(spec: EncoderSpec, towers: Iterable[Tower]) -> Path:
+    """This node's conversion of the encoder. `towers` is read only by the one process that makes it."""
+    figures = xxhash.xxh3_64_hexdigest(spec.calibration or b"")
+    folder = cache_dir() / "ctranslate2" / f"{spec.identity}-{figures}-v{_CONVERSION}"
+    if folder.is_dir():
+        return folder
+    folder.parent.mkdir(exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.is_dir():
+            log.info("Converting the encoder for CTranslate2, once, into %s.", folder)
+            draft = folder.with_suffix(".partial")
+            shutil.rmtree(draft, ignore_errors=True)  # a killed process's
+            draft.mkdir()
+            try:
+                for tower in towers:
+                    convert(tower, draft / tower.config.name)
+                draft.rename(folder)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+    return folder
+
+
+class Ct2Tower(nn.Module):
+    def __init__(
+        self, folder: Path, checkpoint: Checkpoint, i: int, method: str | None, device: torch.device, threads: int
+    ) -> None:
+        super().__init__()
+        import ctranslate2
+
+        path, where = folder / checkpoint.towers[i].name, ct2_device(device)
+        try:
+            state = safetensors.torch.load((path / "tail.safetensors").read_bytes())
+            self.generator = ctranslate2.Generator(
+                str(path),
+                device=where,
+                device_index=(device.index or 0) if where == "cuda" else 0,
+                compute_type="int8_float32" if method else "float32",
+                intra_threads=threads,
+            )
+        except (OSError, RuntimeError, ValueError, safetensors.SafetensorError) as error:
+            raise HachimiError(
+                f"CTranslate2 can't load {folder} on the {where}: {error}. "
+                "Delete that folder to have it converted again, or use --backend torch."
+            ) from None
+        self.tail = restore_tower(checkpoint, i, method, {name: value.to(device) for name, value in state.items()})
+
+    def forward(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
+        import ctranslate2
+
+        tail, windows = self.tail, ids.cpu()
+        # CTranslate2 would read beyond its table.
+        if windows.min() < 0 or windows.max() >= tail.config.vocab:
+            raise InputError(f"A token id lies outside the {tail.config.vocab} that {tail.config.name} knows.")
+        logits = self.generator.forward_batch(windows.tolist())
+        if logits.device != "cpu":
+            logits = logits.to_device(ctranslate2.Device.cpu)
+        hidden = torch.from_numpy(np.array(logits)).to(ids.device)  # [B, 77, width]
+        hidden[:, 0] = tail.start_hidden
+        return hidden, tail.pool(hidden[:, 1:], ids) if tail.pools else None

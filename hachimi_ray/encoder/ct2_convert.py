@@ -1,0 +1,101 @@
+"""Writes a tower as a CTranslate2 model.
+
+CTranslate2 has no CLIP, but a decoder without a final norm, whose output projection is the identity,
+returns the hidden state as its logits.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from hachimi_ray.encoder.tower import Block, Tower
+from hachimi_ray.quantization.int8 import Int8Linear
+from hachimi_ray.quantization.linear import Smoothing
+
+_ACTIVATIONS = {"quick_gelu": "GELUSigmoid", "gelu": "GELU", "gelu_new": "GELUTanh"}
+
+
+@torch.no_grad()
+def convert(tower: Tower, out: Path) -> None:
+    """The first `tower.depth` blocks go to model.bin, and what torch runs after them to tail.safetensors."""
+    from ctranslate2 import specs
+
+    config = tower.config
+    spec = specs.TransformerDecoderModelSpec.from_config(
+        tower.depth,
+        config.heads,
+        pre_norm=True,
+        activation=specs.Activation[_ACTIVATIONS[config.activation]],
+        no_final_norm=True,
+    )
+    decoder = spec.decoder
+    decoder.scale_embeddings = False
+    decoder.embeddings.weight = _array(tower.token_embedding.weight)
+    decoder.position_encodings.encodings = _array(tower.position_embedding.weight)
+    decoder.projection.weight = np.eye(config.width, dtype=np.float32)
+    for layer, block in zip(decoder.layer, tower.layers()[: tower.depth], strict=True):
+        (_set_int8_block if isinstance(block.qkv, Int8Linear) else _set_float_block)(layer, block)
+    spec.config.layer_norm_epsilon = config.eps
+    spec.register_vocabulary([str(n) for n in range(config.vocab)])
+    spec.validate()
+    _keep_in_float(decoder, "embeddings")
+    _keep_in_float(decoder, "projection")
+    out.mkdir()
+    spec.save(str(out))
+
+    converted = ("token_embedding.", "position_embedding.", *(f"blocks.{n}." for n in range(tower.depth)))
+    tail = {name: value for name, value in tower.state_dict().items() if not name.startswith(converted)}
+    (out / "tail.safetensors").write_bytes(safetensors.torch.save(tail))
+
+
+def _keep_in_float(decoder: Any, name: str) -> None:
+    # Loading quantizes every variable whose name ends in "weight", but resolves aliases only afterwards.
+    layer = getattr(decoder, name)
+    vars(decoder)[f"exact_{name}"] = layer.weight
+    layer.weight = f"decoder/exact_{name}"
+
+
+def _set_float_block(layer: Any, block: Block) -> None:
+    attention, mlp = layer.self_attention, layer.ffn
+    for target, norm in ((attention.layer_norm, block.norm1), (mlp.layer_norm, block.norm2)):
+        target.gamma, target.beta = _array(norm.weight), _array(norm.bias)
+    targets = (*attention.linear, mlp.linear_0, mlp.linear_1)
+    for target, linear in zip(targets, (block.qkv, block.out, block.fc1, block.fc2), strict=True):
+        target.weight, target.bias = _array(linear.weight), _array(linear.bias)
+
+
+def _set_int8_block(layer: Any, block: Any) -> None:
+    """CTranslate2 smooths nothing, so each layer's smoothing moves into the step before it."""
+    attention, mlp = layer.self_attention, layer.ffn
+    _set_norm(attention.layer_norm, block.norm1, block.qkv)
+    _set_norm(mlp.layer_norm, block.norm2, block.fc1)
+
+    # Attention averages the values, so scaling and shifting them does the same to its result.
+    scale, constant = block.qkv.scale.clone(), block.qkv.constant.clone()
+    scale.chunk(3)[2].mul_(block.out.gain)
+    constant.chunk(3)[2].mul_(block.out.gain).add_(block.out.offset)
+    _set_int8(attention.linear[0], block.qkv, scale, constant)
+    _set_int8(attention.linear[1], block.out, block.out.scale, block.out.constant)
+    _set_int8(mlp.linear_0, block.fc1, block.fc1.scale, block.fc1.constant)
+
+    # Nothing passes through GELU, so fc2 is rounded again without its scales. Its bias stays right on average.
+    mean = -block.fc2.offset / block.fc2.gain
+    fc2 = Int8Linear.from_float(block.fc2.weight, block.fc2.bias, Smoothing(mean, torch.ones_like(mean)))
+    _set_int8(mlp.linear_1, fc2, fc2.scale, fc2.bias)
+
+
+def _set_norm(target: Any, norm: nn.LayerNorm, following: Any) -> None:
+    target.gamma = _array(norm.weight * following.gain)
+    target.beta = _array(norm.bias * following.gain + following.offset)
+
+
+def _set_int8(target: Any, linear: Int8Linear, scale: Tensor, bias: Tensor) -> None:
+    target.weight, target.weight_scale, target.bias = linear.plain_codes().numpy(), _array(1 / scale), _array(bias)
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().float().numpy()

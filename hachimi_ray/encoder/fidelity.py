@@ -1,0 +1,102 @@
+"""What quantization costs: an encoder against the unquantized one, on prompts that calibration did not see."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from hachimi_ray.errors import HachimiError
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from hachimi_ray.checkpoint.config import TowerConfig
+    from hachimi_ray.encoder.tower import Backend
+
+log = logging.getLogger(__name__)
+
+WARN_ABOVE = 0.1
+_WORST_NAMED = 3
+_BATCH = 8
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The unquantized encoder's output, on the CPU. Row 0 is left out: its size would hide any damage."""
+
+    ids: Tensor  # [N, towers, 77]
+    prompts: list[str]
+    hidden: Tensor  # [N, 76, sum of widths]
+    pooled: Tensor  # [N, projection]
+
+
+def measure(
+    backend: Backend, reference: Reference, towers: Sequence[TowerConfig], device: torch.device
+) -> dict[str, Any]:
+    """The report's figures, as JSON. `error` is the largest relative L2 of the outputs."""
+    import torch
+
+    with torch.no_grad():
+        batches = [[part.float().cpu() for part in backend(ids.to(device))] for ids in reference.ids.split(_BATCH)]
+    hidden, pooled = (torch.cat(parts) for parts in zip(*batches, strict=True))
+    if not (hidden.isfinite().all() and pooled.isfinite().all()):
+        raise HachimiError("The quantized encoder gave NaN or infinity. Try --precision fp32, or another --quantize.")
+    widths = [tower.width for tower in towers]
+    names = [*(tower.name for tower in towers), "pooled"]
+    ours = [*hidden[:, 1:].split(widths, dim=-1), pooled[:, None]]
+    exact = [*reference.hidden.float().split(widths, dim=-1), reference.pooled.float()[:, None]]
+
+    outputs, by_window = {}, torch.zeros(len(pooled))
+    for name, got, wanted in zip(names, ours, exact, strict=True):
+        misses, sizes = (got - wanted).square().sum((1, 2)), wanted.square().sum((1, 2)).clamp_min(1e-30)
+        by_window = by_window.maximum((misses / sizes).sqrt())
+        # A few large channels that never change would make a plain cosine look perfect.
+        centre = wanted.mean((0, 1))
+        outputs[name] = {
+            "relative_l2": round(float((misses.sum() / sizes.sum()).sqrt()), 6),
+            "centred_cosine": round(float(torch.cosine_similarity(got - centre, wanted - centre, dim=-1).mean()), 6),
+        }
+    worst: dict[str, float] = {}
+    for n in by_window.argsort(descending=True, stable=True).tolist():
+        worst.setdefault(reference.prompts[n], round(float(by_window[n]), 6))
+    return {
+        "windows": len(pooled),
+        "error": max(figures["relative_l2"] for figures in outputs.values()),
+        "outputs": outputs,
+        "worst": [{"prompt": prompt, "relative_l2": error} for prompt, error in worst.items()][:_WORST_NAMED],
+    }
+
+
+def describe(report: dict[str, Any]) -> str:
+    lines = [
+        f"Fidelity of {report['method']} on {report['backend']}, against fp32, "
+        f"on {report['windows']} windows that calibration did not see (row 0 left out):",
+        f"  {'':8}{'relative L2':>12}{'centred cosine':>16}",
+        *(
+            f"  {name:8}{figures['relative_l2']:12.4f}{figures['centred_cosine']:16.4f}"
+            for name, figures in report["outputs"].items()
+        ),
+        "  Worst prompts:",
+    ]
+    for item in report["worst"]:
+        prompt = item["prompt"] if len(item["prompt"]) <= 80 else item["prompt"][:77] + "..."
+        printable = "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in prompt)
+        lines.append(f'  {item["relative_l2"]:8.4f}  "{printable}"')
+    return "\n".join(lines)
+
+
+def judge(report: dict[str, Any], max_error: float | None) -> None:
+    """Show the report; warn above `WARN_ABOVE`, and stop above `max_error`."""
+    log.info("%s", describe(report))
+    cost = f"{report['method']} costs a relative error of {report['error']:.4f}"
+    gentler = "run unquantized" if report["method"] == "int8" else "use int8"
+    if max_error is not None and report["error"] > max_error:
+        raise HachimiError(f"{cost}, which is above --max-error {max_error:g}. Raise the limit, or {gentler}.")
+    if report["error"] > WARN_ABOVE:
+        log.warning(
+            "%s, which is above %g. Compare some images before you rely on it, or %s.", cost, WARN_ABOVE, gentler
+        )

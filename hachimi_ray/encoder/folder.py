@@ -1,0 +1,118 @@
+"""The self-contained folder that `hachimi quantize` writes and `--model` loads.
+
+hachimi.json              format version, sizes, identity, fidelity report, the files' checksums
+<tower>.safetensors       a quantized tower's state
+calibration.safetensors   handed on to stores, which may later be continued from the original
+reference.safetensors     held-out windows and their unquantized output, for each run's report
+tokenizer*/
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import safetensors.torch
+import torch
+import xxhash
+
+from hachimi_ray.encoder.fidelity import Reference
+from hachimi_ray.encoder.quantized import restore_tower
+from hachimi_ray.encoder.tower import Tower
+from hachimi_ray.errors import CheckpointError
+from hachimi_ray.quantization.methods import LINEARS
+
+if TYPE_CHECKING:
+    from hachimi_ray.checkpoint.open import Checkpoint
+    from hachimi_ray.encoder.spec import EncoderSpec
+
+FORMAT_VERSION = 1
+_REMEDY = "Copy the folder again, or write it anew with `hachimi quantize`."
+
+
+def write_folder(
+    out: Path, spec: EncoderSpec, checkpoint: Checkpoint, towers: Iterable[Tower], reference: Reference
+) -> None:
+    """The folder appears whole or not at all, and never in place of one that holds anything."""
+    out = out.resolve()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
+        draft, checksums = Path(scratch, "draft"), {}
+        draft.mkdir()
+
+        def write(name: str, data: bytes) -> None:
+            (draft / f"{name}.safetensors").write_bytes(data)
+            checksums[name] = xxhash.xxh3_128_hexdigest(data)
+
+        for tower in towers:
+            write(tower.config.name, safetensors.torch.save(tower.state_dict()))
+        write("calibration", spec.calibration or b"")
+        outputs = {"ids": reference.ids, "hidden": reference.hidden, "pooled": reference.pooled}
+        write("reference", safetensors.torch.save(outputs))
+        checkpoint.save_tokenizers(draft)
+        description = {
+            "format_version": FORMAT_VERSION,
+            "towers": [dataclasses.asdict(tower) for tower in checkpoint.towers],
+            "layer": checkpoint.layer,
+            "identity_parts": checkpoint.identity_parts,
+            "random_weights": checkpoint.random_weights,
+            "quantization": {
+                "method": spec.method,
+                "calibration": spec.parts["calibration"],
+                "fidelity": spec.fidelity,
+                "held_out_prompts": reference.prompts,
+                "checksums": checksums,
+            },
+        }
+        (draft / "hachimi.json").write_text(json.dumps(description, indent=2) + "\n")
+        os.replace(draft, out)
+
+
+def read_description(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What hachimi.json says of the quantization. Opening the checkpoint has checked its version."""
+    assert checkpoint.quantized is not None
+    path = checkpoint.quantized / "hachimi.json"
+    found = json.loads(path.read_bytes()).get("quantization")
+    kinds = {"method": str, "calibration": str, "held_out_prompts": list, "checksums": dict}
+    if not isinstance(found, dict) or not all(isinstance(found.get(key), kind) for key, kind in kinds.items()):
+        raise CheckpointError(f"{path} does not say how the folder was quantized. {_REMEDY}")
+    if found["method"] not in LINEARS:
+        raise CheckpointError(f"{path} names an unknown method, {found['method']!r}. Upgrade hachimi-ray.")
+    return found
+
+
+def read_file(checkpoint: Checkpoint, name: str) -> bytes:
+    assert checkpoint.quantized is not None
+    path = checkpoint.quantized / f"{name}.safetensors"
+    if not path.is_file():
+        raise CheckpointError(f"{path} is missing. {_REMEDY}")
+    data = path.read_bytes()
+    # Any bytes are valid codes, so without this a damaged file would load and be wrong in silence.
+    if xxhash.xxh3_128_hexdigest(data) != read_description(checkpoint)["checksums"].get(name):
+        raise CheckpointError(f"{path} is cut short or changed. {_REMEDY}")
+    return data
+
+
+def read_reference(checkpoint: Checkpoint) -> Reference:
+    outputs = safetensors.torch.load(read_file(checkpoint, "reference"))
+    return Reference(prompts=read_description(checkpoint)["held_out_prompts"], **outputs)
+
+
+def read_tower(checkpoint: Checkpoint, i: int, parts: dict[str, Any], device: torch.device) -> Tower:
+    """Tower `i`, if the folder holds the encoder that `parts` name."""
+    found = read_description(checkpoint)
+    if differing := [part for part in ("method", "calibration") if found[part] != parts[part]]:
+        raise CheckpointError(
+            f"{checkpoint.quantized} on this node is not the encoder that the job began with: it differs in "
+            f"{', '.join(differing)}. Give every node the same files and start again."
+        )
+    state = safetensors.torch.load(read_file(checkpoint, checkpoint.towers[i].name))
+    tower = restore_tower(checkpoint, i, found["method"], {name: value.to(device) for name, value in state.items()})
+    if any(tensor.is_meta for tensor in tower.state_dict().values()):
+        raise CheckpointError(f"{checkpoint.quantized} lacks layers that its hachimi.json lists. {_REMEDY}")
+    return tower

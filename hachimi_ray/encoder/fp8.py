@@ -1,0 +1,100 @@
+"""The fast fp8 tower for GPUs: between two products there is one kernel, and it ends in the cast."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hachimi_ray.encoder.tower import ROWS, Attend, Tower, attend, take_rows
+
+log = logging.getLogger(__name__)
+
+
+class Fp8Block:
+    """Runs a calibrated fp8 `Block`'s own weights. The norms take over the smoothing that follows them."""
+
+    def __init__(self, block: Any, attention: Attend) -> None:
+        self.block, self.attention = block, attention
+        self.norm1, self.norm2 = (
+            (norm.weight * linear.gain, norm.bias * linear.gain + linear.offset, norm.eps)
+            for norm, linear in ((block.norm1, block.qkv), (block.norm2, block.fc1))
+        )
+        linears = (block.qkv, block.out, block.fc1, block.fc2)
+        self.biases = {linear: linear.constant.to(block.start_qkv.dtype) for linear in linears}
+        self.one = torch.ones_like(block.qkv.scale[0])
+
+    def run(self, x: Tensor, update: Tensor | None) -> Tensor:
+        """x [B * 76, width] takes the last block's `update` in place. This block's own is returned."""
+        from hachimi_ray.encoder.fp8_kernels import add_norm, cast
+
+        block = self.block
+        mixed = self.attend(x, update).reshape(x.shape).contiguous()
+        update = self.multiply(cast(mixed, block.out.gain, block.out.offset), block.out)
+        inner = self.multiply(add_norm(x, update, *self.norm2), block.fc1)
+        return self.multiply(cast(inner, block.fc2.gain, block.fc2.offset, block.activation), block.fc2)
+
+    def attend(self, x: Tensor, update: Tensor | None) -> Tensor:
+        from hachimi_ray.encoder.fp8_kernels import add_norm
+
+        qkv = self.multiply(add_norm(x, update, *self.norm1), self.block.qkv)
+        return self.attention(qkv.unflatten(0, (-1, ROWS - 1)), self.block.start_qkv, self.block.heads)
+
+    def multiply(self, codes: Tensor, linear: Any) -> Tensor:
+        bias = self.biases[linear]
+        return torch._scaled_mm(
+            codes, linear.codes.T, self.one, linear.scale[0], bias=bias, out_dtype=bias.dtype, use_fast_accum=True
+        )
+
+
+class Fp8Tower(nn.Module):
+    def __init__(self, tower: Tower, attention: Attend = attend) -> None:
+        super().__init__()
+        self.tower = tower
+        self.blocks = [Fp8Block(block, attention) for block in tower.layers()]
+
+    def forward(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
+        tower = self.tower
+        x = self.advance(tower.embed(ids), self.blocks[: tower.depth])
+        hidden = torch.cat([tower.start_hidden.expand(len(x), 1, -1), x], dim=1)
+        return hidden, self.pool(x, ids) if tower.pools else None
+
+    def pool(self, x: Tensor, ids: Tensor) -> Tensor:
+        """As `Tower.pool`, but it overwrites x."""
+        tower = self.tower
+        *middle, last = self.blocks[tower.depth :]
+        mixed = last.attend(self.advance(x, middle).flatten(0, 1), None)
+        end = (ids[:, 1:] == tower.end_id).int().argmax(dim=1)
+        row = last.block.finish(take_rows(x, end), take_rows(mixed, end))
+        return tower.projection(tower.final_norm(row).to(mixed.dtype))
+
+    @staticmethod
+    def advance(x: Tensor, blocks: list[Fp8Block]) -> Tensor:
+        """Run x [B, 76, width] through `blocks`, in place."""
+        rows, update = x.view(-1, x.shape[-1]), None
+        for block in blocks:
+            update = block.run(rows, update)
+        if update is not None:
+            rows += update
+        return x
+
+
+@torch.no_grad()
+def fuse_fp8(tower: Tower) -> nn.Module:
+    """The fused tower if its kernels compile and its first block agrees with the plain one, else `tower`."""
+    try:
+        from hachimi_ray.encoder import kernels
+
+        own_attention = tower.config.width == tower.config.heads * kernels.HEAD_WIDTH
+        fused = Fp8Tower(tower, kernels.attend if own_attention else attend)
+        x = tower.embed(torch.arange(ROWS, device=tower.start_hidden.device)[None])
+        plain, ours = tower.layers()[0](x).float(), fused.advance(x.clone(), fused.blocks[:1]).float()
+        # Values that fall on either side of a rounding boundary differ by a whole step of fp8.
+        if not (ours - plain).norm() <= 0.1 * (plain - x).norm():
+            raise ArithmeticError("the kernels' result differs from torch's")
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # no Triton, no C compiler, a read-only cache, an unknown GPU
+        log.warning("fp8 runs without its fused kernels, and so saves memory only: %s", str(error).strip()[:200])
+        return tower
+    return fused

@@ -1,0 +1,116 @@
+"""The part of resolving a spec that needs the device: fallbacks, calibration and the fidelity report."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from hachimi_ray.encoder import folder
+from hachimi_ray.encoder.engine import DTYPES, resolve_precision
+from hachimi_ray.encoder.fidelity import Reference, judge, measure
+from hachimi_ray.encoder.lossy import build_tower, load_backend
+from hachimi_ray.encoder.samples import choose_sample
+from hachimi_ray.encoder.spec import EncoderSpec, Recorded, make_spec, recorded_spec
+from hachimi_ray.encoder.survey import run_survey
+from hachimi_ray.errors import HachimiError, InputError
+from hachimi_ray.hardware import detect_hardware_profile
+from hachimi_ray.quantization.int8 import has_onednn
+from hachimi_ray.quantization.methods import runnable_method
+from hachimi_ray.text.windows import Windower
+
+if TYPE_CHECKING:
+    from hachimi_ray.checkpoint.open import Checkpoint
+    from hachimi_ray.options import ModelOptions
+
+log = logging.getLogger(__name__)
+
+_HELD_OUT = {"cpu": 8, "cuda": 32}
+
+
+def resolve_quantized(
+    options: ModelOptions, checkpoint: Checkpoint, prompts: Sequence[str], recorded: Recorded | None
+) -> EncoderSpec:
+    device, threads = _this_machine()
+    if checkpoint.quantized:
+        return _measured(*_from_folder(options, checkpoint, device), checkpoint, device, threads)
+    assert options.quantize is not None
+    method = runnable_method(options.quantize, device)
+    kept = recorded_spec(dataclasses.replace(options, quantize=method), checkpoint, recorded)
+    return kept or _measured(*_calibrated(options, checkpoint, method, prompts, device), checkpoint, device, threads)
+
+
+def quantize_to_folder(options: ModelOptions, checkpoint: Checkpoint, prompts: Sequence[str], out: Path) -> EncoderSpec:
+    """Calibrate, report, and write the folder unless the error is above `options.max_error`."""
+    if checkpoint.quantized:
+        raise InputError(f"{options.model} is quantized already. Give the original checkpoint as --model.")
+    assert options.quantize is not None
+    device, threads = _this_machine()
+    spec, reference = _calibrated(options, checkpoint, runnable_method(options.quantize, device), prompts, device)
+    spec = _measured(spec, reference, checkpoint, device, threads)
+    judge(spec.fidelity or {}, options.max_error)
+    towers = (build_tower(spec, checkpoint, i, device) for i in range(len(checkpoint.towers)))
+    folder.write_folder(out, spec, checkpoint, towers, reference)
+    return spec
+
+
+def fastest_backend(options: ModelOptions, method: str, device: torch.device) -> str:
+    """torch, whose int8 is at least as fast on x86 and errs less, except on the CPUs where it has no kernels."""
+    if options.backend != "auto":
+        return options.backend
+    slow = method == "int8" and device.type == "cpu" and not has_onednn() and options.precision in ("auto", "fp32")
+    return "ctranslate2" if slow and importlib.util.find_spec("ctranslate2") else "torch"
+
+
+def _this_machine() -> tuple[torch.device, int]:
+    profile = detect_hardware_profile()
+    torch.set_num_threads(profile.ct2_threads)  # Ray leaves a task one thread
+    device = torch.device("cuda", torch.cuda.current_device()) if profile.has_cuda else torch.device("cpu")
+    return device, profile.ct2_threads
+
+
+def _calibrated(
+    options: ModelOptions, checkpoint: Checkpoint, method: str, prompts: Sequence[str], device: torch.device
+) -> tuple[EncoderSpec, Reference]:
+    windower = Windower(checkpoint.tokenizers, max_windows=options.max_windows)
+    sample = choose_sample(windower, prompts, _HELD_OUT[device.type])
+    survey = run_survey(checkpoint, sample, device)
+    parts = {"method": method, "backend": fastest_backend(options, method, device), "calibration": sample.digest}
+    return make_spec(options, checkpoint, parts, survey.calibration(method)), survey.reference
+
+
+def _from_folder(options: ModelOptions, checkpoint: Checkpoint, device: torch.device) -> tuple[EncoderSpec, Reference]:
+    found = folder.read_description(checkpoint)
+    method = found["method"]
+    if options.quantize not in (None, method):
+        raise InputError(
+            f"{options.model} holds {method} weights, which can't become {options.quantize}. "
+            "Leave --quantize out, or give the original checkpoint as --model."
+        )
+    if options.backend == "ctranslate2" and method != "int8":
+        raise InputError(f"{options.model} holds {method} weights, which CTranslate2 can't run. Use --backend torch.")
+    parts = {"method": method, "backend": fastest_backend(options, method, device), "calibration": found["calibration"]}
+    spec = make_spec(options, checkpoint, parts, folder.read_file(checkpoint, "calibration"))
+    return spec, folder.read_reference(checkpoint)
+
+
+def _measured(
+    spec: EncoderSpec, reference: Reference, checkpoint: Checkpoint, device: torch.device, threads: int
+) -> EncoderSpec:
+    """The spec with its report, measured on the very back end that the actors will load."""
+    log.info("Comparing %s with the unquantized encoder.", spec.method)
+    dtype = DTYPES[resolve_precision(spec.options.precision, device, spec.backend)]
+    try:
+        figures = measure(load_backend(spec, checkpoint, device, dtype, threads), reference, checkpoint.towers, device)
+    except torch.OutOfMemoryError:
+        raise HachimiError(
+            f"The GPU has too little free memory for the text encoders in {spec.method}. Stop other programs that use it."
+        ) from None
+    torch.cuda.empty_cache()
+    ran = {"method": spec.method, "requested": spec.options.quantize or spec.method, "backend": spec.backend}
+    return dataclasses.replace(spec, fidelity=ran | figures)

@@ -1,0 +1,82 @@
+"""One pass of the unquantized encoder: what each layer sees, and the reference for the fidelity report."""
+
+from __future__ import annotations
+
+import logging
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from hachimi_ray.encoder.fidelity import Reference
+from hachimi_ray.encoder.quantized import LAYERS, load_blocks, write_calibration
+from hachimi_ray.encoder.tower import Block, empty_tower, take_rows
+from hachimi_ray.errors import CheckpointError
+from hachimi_ray.quantization.calibration import InputRange, Observer
+from hachimi_ray.quantization.linear import column_sizes
+from hachimi_ray.quantization.methods import LINEARS
+
+if TYPE_CHECKING:
+    from hachimi_ray.checkpoint.open import Checkpoint
+    from hachimi_ray.encoder.samples import Sample
+
+log = logging.getLogger(__name__)
+
+_BATCH = 8
+_SECONDS_BETWEEN_NOTICES = 10
+
+
+@dataclass(frozen=True)
+class Survey:
+    layers: dict[str, tuple[InputRange, Tensor]]  # each layer's inputs, and its weights' column sizes
+    reference: Reference
+
+    def calibration(self, method: str) -> bytes:
+        return write_calibration({name: LINEARS[method].smoothing(*seen) for name, seen in self.layers.items()})
+
+
+@torch.no_grad()
+def run_survey(checkpoint: Checkpoint, sample: Sample, device: torch.device) -> Survey:
+    """All windows go through one fp32 block before the next is read, so this fits wherever the result does."""
+    log.info("Calibrating on %d windows, and holding out %d.", len(sample.calibration), len(sample.held_out))
+    calibration, held_out = torch.tensor(sample.calibration).to(device), torch.tensor(sample.held_out).to(device)
+    layers: dict[str, tuple[InputRange, Tensor]] = {}
+    hidden, last_notice = [], time.monotonic()
+    for i, config in enumerate(checkpoint.towers):
+        tower = empty_tower(checkpoint, i)
+        for n, block in load_blocks(tower, checkpoint, i, device):
+            if n == 0:
+                seen, unseen = tower.embed(calibration[:, i]), tower.embed(held_out[:, i])
+                state = unseen
+            unseen = _run(block, unseen)
+            seen, ranges = _observe(block, seen)
+            if not (seen.isfinite().all() and unseen.isfinite().all()):
+                raise CheckpointError(
+                    f"Layer {n} of {config.name} gives NaN or infinity in fp32: the weights or an adapter are damaged."
+                )
+            for name, found in ranges.items():
+                layers[f"{config.name}.{n}.{name}"] = found, column_sizes(getattr(block, name).weight)
+            if n < tower.depth:
+                state = unseen
+            block.to("meta")
+            if time.monotonic() - last_notice > _SECONDS_BETWEEN_NOTICES:
+                log.info("Calibrating: layer %d of %d of %s.", n + 1, len(tower.blocks), config.name)
+                last_notice = time.monotonic()
+        hidden.append(state)
+    end = (held_out[:, -1, 1:] == tower.end_id).int().argmax(dim=1)
+    pooled = tower.projection(tower.final_norm(take_rows(unseen, end)))
+    return Survey(layers, Reference(held_out.cpu(), sample.prompts, torch.cat(hidden, dim=-1).cpu(), pooled.cpu()))
+
+
+def _run(block: Block, x: Tensor) -> Tensor:
+    return torch.cat([block(batch) for batch in x.split(_BATCH)])
+
+
+def _observe(block: Block, x: Tensor) -> tuple[Tensor, dict[str, InputRange]]:
+    observers = {name: Observer() for name in LAYERS}
+    for name, observer in observers.items():
+        getattr(block, name).register_forward_pre_hook(lambda _, inputs, observer=observer: observer.add(inputs[0]))
+    x = _run(block, x)
+    return x, {name: found for name, observer in observers.items() if (found := observer.range())}

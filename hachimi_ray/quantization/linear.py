@@ -1,0 +1,126 @@
+"""What the quantized linear layers share: smoothing, the exact first row, and their buffers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from hachimi_ray.quantization.calibration import InputRange, same_row
+
+TINY = 1e-20  # keeps a scale of all-zero values from dividing by zero
+
+
+@dataclass(frozen=True)
+class Smoothing:
+    """The layer quantizes `(x - shift) / scale`, and its weights and bias make up for that exactly."""
+
+    shift: Tensor  # [in]
+    scale: Tensor  # [in]
+
+
+def column_sizes(weight: Tensor) -> Tensor:
+    """The length [in] of the weights that each input channel meets."""
+    return weight.detach().float().square().sum(0).sqrt()
+
+
+def balance(inputs: Tensor, weights: Tensor) -> Tensor:
+    """Channel scales that leave the inputs and the weights equally uneven."""
+    # A channel that calibration saw at rest may wake up later, so none is scaled up without bound.
+    inputs = inputs.clamp_min(0.1 * inputs.mean()).clamp_min(1e-8)
+    weights = weights.clamp_min(0.1 * weights.mean()).clamp_min(1e-8)
+    scale = (inputs / weights).sqrt()
+    return scale / scale.log().mean().exp()
+
+
+class QuantizedLinear(nn.Module):
+    """An nn.Linear for inference: `multiply(x * gain + offset) + constant`."""
+
+    codes: Tensor
+    scale: Tensor
+    constant: Tensor  # [out]
+    gain: Tensor | None  # [in]
+    offset: Tensor | None  # [in]
+    row0_input: Tensor | None  # [in]
+    row0_output: Tensor | None  # [out]
+
+    def __init__(self, in_features: int, state: Mapping[str, Tensor], dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, len(state["constant"])
+        self.dtype = dtype
+        for name in ("codes", "scale", "constant"):
+            self.register_buffer(name, state[name])
+        for name in ("gain", "offset", "row0_input", "row0_output"):
+            self.register_buffer(name, state.get(name))
+
+    @classmethod
+    def from_float(
+        cls, weight: Tensor, bias: Tensor | None, smoothing: Smoothing | None = None, *, per_channel: bool = True
+    ) -> Self:
+        dtype, weight = weight.dtype, weight.detach().float()
+        state = {"constant": weight.new_zeros(len(weight)) if bias is None else bias.detach().float().clone()}
+        if smoothing is not None:
+            shift, scale = smoothing.shift.to(weight), smoothing.scale.to(weight)
+            # The mean input meets the unrounded weights here, so rounding errs only on what varies.
+            state["constant"] += weight @ shift
+            state["gain"], state["offset"] = 1 / scale, -shift / scale
+            weight = weight * scale
+        state["codes"], state["scale"] = cls.encode(weight, per_channel)
+        return cls(weight.shape[1], state, dtype)
+
+    @staticmethod
+    def smoothing(seen: InputRange, columns: Tensor) -> Smoothing:
+        """The smoothing that suits this method, given the weights' `column_sizes`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def encode(weight: Tensor, per_channel: bool) -> tuple[Tensor, Tensor]:
+        """The codes and the scale of fp32 weights."""
+        raise NotImplementedError
+
+    def decode(self) -> Tensor:
+        """The fp32 weights [out, in] that the codes stand for, still smoothed."""
+        raise NotImplementedError
+
+    def multiply(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        """The output [rows, out] for smoothed fp32 `rows`, which came in `dtype` and may be overwritten."""
+        raise NotImplementedError
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        rows = inputs.detach().reshape(-1, self.in_features)
+        if not len(rows):
+            return inputs.new_empty(*inputs.shape[:-1], self.out_features)
+        if self.gain is None or self.offset is None:
+            rows = rows.to(torch.float32, copy=True)
+        else:
+            rows = torch.addcmul(self.offset, rows, self.gain)
+        output = self.multiply(rows, inputs.dtype).to(inputs.dtype).reshape(*inputs.shape[:-1], self.out_features)
+        if self.row0_input is not None and self.row0_output is not None and inputs.ndim == 3:
+            known = same_row(inputs[:, 0].detach().float(), self.row0_input)
+            output[:, 0] = torch.where(known, self.row0_output, output[:, 0])
+        return output
+
+    # Some modules, such as nn.MultiheadAttention, read a layer's weights instead of calling it.
+    @property
+    def weight(self) -> Tensor:
+        return (self.decode() if self.gain is None else self.decode() * self.gain).to(self.dtype)
+
+    @property
+    def bias(self) -> Tensor:
+        return (self.constant if self.offset is None else self.constant + self.decode() @ self.offset).to(self.dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Follow the model to another device, but keep `.half()` away from the codes and scales."""
+        moved = fn(torch.empty(0, dtype=self.dtype, device=self.constant.device))
+        self.dtype = moved.dtype
+        return super()._apply(lambda tensor: tensor.to(moved.device), recurse)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, calibrated={self.gain is not None}"
+
+
+def padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
+    """A matrix of bytes, filled with zeros up to multiples of `rows` and `columns`, as GPU kernels demand."""
+    fill = (0, -matrix.shape[1] % columns, 0, -len(matrix) % rows)
+    return nn.functional.pad(matrix.view(torch.uint8), fill).view(matrix.dtype) if any(fill) else matrix
