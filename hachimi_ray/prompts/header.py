@@ -96,10 +96,13 @@ def _is_title_of(header: Header, later: Header, table: _Table) -> bool:
     """Whether `header` is a line such as "Prompts" or "Captions, May" that stands above the real header."""
     if later.line <= header.line or any(header.line < line < later.line and _filled(row) > 2 for line, row in table):
         return False
-    if _filled(header.names) == 1 and header.names[0].strip():
-        between = [row for line, row in table if header.line < line < later.line and _filled(row) == 1]
-        return _filled(later.names) > 1 and not between
-    return not _has_id(header) and _has_id(later)
+    if _has_id(later) and not _has_id(header):
+        return True
+    if _filled(header.names) > 1 or not header.names[0].strip() or _filled(later.names) == 1:
+        return False
+    # Or `header` heads the only column, and `later` is a list of tags of which one is "text".
+    above = next((row for line, row in table if line == later.line - 1), ["?"])
+    return not _filled(above) or (later.line == header.line + 1 and plain(header.names[0]).endswith("s"))
 
 
 def _has_id(header: Header) -> bool:

@@ -42,7 +42,7 @@ def _items(cursor: "_Cursor") -> Iterator[objects.Item]:
     while cursor.peek():
         number += 1
         value, size = cursor.value()
-        if number == 1 and not (isinstance(value, dict) and (cursor.peek() or _is_flat(value))):
+        if number == 1 and not cursor.peek() and not (isinstance(value, dict) and _is_flat(value)):
             raise InputError(
                 f"{cursor.source} holds one JSON value that is not a list. Save a list of prompts or of objects, "
                 "or, if this is one record, rename the file to end in .jsonl."

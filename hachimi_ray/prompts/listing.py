@@ -1,7 +1,9 @@
 """The files in a folder and those that a pattern matches, on any file system."""
 
 import fnmatch
+import os
 import re
+from operator import itemgetter
 
 import pyarrow.fs as pafs
 
@@ -9,16 +11,15 @@ from hachimi_ray.location import Location
 
 _MAGIC = re.compile(r"[*?\[]|\{[0-9]+\.\.[0-9]+\}")
 _RANGE = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}")
-_HIDDEN = re.compile(r"(?:^|/)(?:\.|__MACOSX(?:/|$))")
+_HIDDEN = re.compile(r"(?:^|/)(?:\.|(?:__MACOSX|lost\+found)(?:/|$))")
 _STORE = re.compile(r"(.+/)manifests/[0-9]{6,}\.json")
 
 
 def files_under(folder: Location) -> dict[str, pafs.FileInfo]:
     """Files at any depth by relative path, in order, without hidden ones and those of a store inside the folder."""
-    start = len(folder.path.rstrip("/")) + 1
-    files = {info.path[start:]: info for info in folder.list(recursive=True)}
+    files = {path: info for path, info in sorted(_children(folder, recursive=True), key=itemgetter(0)) if info.is_file}
     stores = tuple({store[1] for path in files if (store := _STORE.fullmatch(path))})
-    return {path: info for path, info in files.items() if not _HIDDEN.search(path) and not path.startswith(stores)}
+    return {path: info for path, info in files.items() if not path.startswith(stores)}
 
 
 def is_pattern(location: Location) -> bool:
@@ -37,7 +38,8 @@ def expand_ranges(pattern: Location) -> list[Location] | None:
 
 def matches(pattern: Location) -> list[tuple[Location, pafs.FileInfo]]:
     """What a glob matches, by path. `**` crosses folders, and hidden names don't match."""
-    if not is_pattern(pattern) or (pattern.parent.path == "/" and not pattern.is_local) or pattern.exists():
+    is_bucket = not pattern.is_local and "/" not in pattern.path
+    if is_bucket or not is_pattern(pattern) or pattern.exists():
         info = pattern.info()
         return [] if info.type == pafs.FileType.NotFound else [(pattern, info)]
     found = {}
@@ -52,8 +54,17 @@ def matches(pattern: Location) -> list[tuple[Location, pafs.FileInfo]]:
     return sorted(found.items(), key=lambda item: item[0].path)
 
 
-def _children(folder: Location, recursive: bool) -> list[tuple[str, pafs.FileInfo]]:
-    selector = pafs.FileSelector(folder.path, allow_not_found=True, recursive=recursive)
+def _children(folder: Location, recursive: bool, above: tuple[str, ...] = ()) -> list[tuple[str, pafs.FileInfo]]:
+    # A local tree is walked a level at a time, since pyarrow would follow a link to a folder above round and round.
+    by_level = recursive and folder.is_local
+    if by_level and os.path.realpath(folder.path) in above:
+        return []
+    selector = pafs.FileSelector(folder.path, allow_not_found=True, recursive=recursive and not by_level)
     start = len(folder.path.rstrip("/")) + 1
     infos = folder.retrying(lambda: folder.fs.get_file_info(selector))
-    return [(info.path[start:], info) for info in infos if not _HIDDEN.search(info.path[start:])]
+    children = [(path, info) for info in infos if not _HIDDEN.search(path := info.path[start:])]
+    if by_level:
+        above = (*above, os.path.realpath(folder.path))
+        for name in [name for name, info in children if info.type == pafs.FileType.Directory]:
+            children += [(f"{name}/{path}", info) for path, info in _children(folder / name, True, above)]
+    return children

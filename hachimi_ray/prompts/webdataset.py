@@ -30,13 +30,22 @@ class _CheckedHeader(tarfile.TarInfo):
     """tarfile takes a damaged or missing header for the archive's end, and would lose samples in silence."""
 
     @classmethod
-    def fromtarfile(cls, tar: tarfile.TarFile) -> Self:
+    def fromtarfile(cls, tar: Any) -> Self:
+        after_end, tar.after_end = tar.after_end, False
         try:
             return super().fromtarfile(tar)
         except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":  # the marker of a proper end
+            kind = type(error).__name__  # tarfile does not export these classes
+            tar.after_end = kind == "EOFHeaderError"
+            if tar.after_end or (after_end and kind in ("EmptyHeaderError", "TruncatedHeaderError")):
                 raise
             raise tarfile.ReadError(f"{error} at byte {tar.offset:,}") from None
+
+
+class _CheckedTar(tarfile.TarFile):
+    tarinfo = _CheckedHeader
+    after_end = False  # whether the last block was an end marker
+    ignore_zeros = True  # read on past it: to a tar that `cat` joined on, and to gzip's checksum
 
 
 def read(location: Location, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
@@ -71,7 +80,7 @@ def _members(location: Location, wanted: set[str]) -> Iterator[tuple[str, str, b
     with opened(location) as file:
         source = file if seekable else io.BufferedReader(file, CHUNK_BYTES)
         try:
-            with tarfile.open(fileobj=source, mode="r:" if seekable else "r|", tarinfo=_CheckedHeader) as tar:
+            with _CheckedTar.open(fileobj=source, mode="r:" if seekable else "r|") as tar:
                 while member := tar.next():
                     tar.members.clear()  # type: ignore[attr-defined]  # or it keeps every header
                     name = _NAME.fullmatch(member.name)
@@ -79,8 +88,6 @@ def _members(location: Location, wanted: set[str]) -> Iterator[tuple[str, str, b
                         yield name[1], name[2].lower(), _content(tar, member) if name[2].lower() in wanted else None
         except tarfile.TarError as error:
             raise InputError(f"Can't read {location} as a tar: {cause(error)}. Is it a whole tar file?") from None
-        while not seekable and source.read(CHUNK_BYTES):  # gzip's checksum comes last
-            pass
 
 
 def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes | BadRecord:

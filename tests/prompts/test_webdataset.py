@@ -1,0 +1,92 @@
+import gzip
+
+import pyarrow as pa
+import pytest
+
+from hachimi_ray.errors import InputError
+from tests.prompts.reading import pairs, prompts, rows, tar_bytes
+
+SAMPLES = {
+    "000.jpg": b"\xff" * 3000,
+    "000.txt": "a fox\n",
+    "000.json": '{"caption": "ignored", "tags": "red"}',
+    "._000.jpg": b"\0",
+    "v1.0/001.seg.png": b"\xff",
+    "v1.0/001.json": '{"caption": ["a", "b"]}',
+}
+TAR = tar_bytes(SAMPLES)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("s.tar", TAR),
+        ("s.tar.gz", gzip.compress(TAR)),
+        ("s.tgz", gzip.compress(TAR)),
+        ("s.tar.zst", pa.compress(TAR, "zstd", asbytes=True)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_sample_takes_its_text_file_or_else_its_json(file, name, content):
+    assert pairs(file(name, content)) == [("000", ["a fox"]), ("v1.0/001", ["a", "b"])]
+
+
+def test_a_tar_that_the_webdataset_library_wrote_is_read(tmp_path):
+    from webdataset.writer import TarWriter
+
+    with TarWriter(str(tmp_path / "s.tar")) as writer:
+        writer.write({"__key__": "é/0", "txt": "café", "cls": 3})
+    assert pairs(tmp_path / "s.tar") == [("é/0", ["café"])]
+
+
+def test_a_column_is_an_extension_or_a_json_key(file):
+    path = file("s.tar", tar_bytes({**SAMPLES, "002.long.txt": "x"}))
+    assert prompts(path, column="long.txt", on_error="skip") == [None, None, "x"]
+    assert [row["prompts_2"] for row in rows(path, column_2="tags", on_error="skip")] == [["red"], None, None]
+    with pytest.raises(InputError, match="'tag' for --column-2"):
+        prompts(path, column_2="tag", on_error="skip")
+
+
+@pytest.mark.parametrize(
+    ("files", "reason"),
+    [
+        ({"1.jpg": ""}, "no caption.*'jpg'"),
+        ({"1.txt": ""}, "empty"),
+        ({"1.txt": b"dog\x92s bowl"}, "--encoding"),
+        ({"1.json": "{"}, "not valid JSON"),
+        ({"1.json": '{"text": "a", "caption": "b"}'}, "--column"),
+    ],
+)
+def test_a_bad_sample_is_named_by_its_key(file, files, reason):
+    path = file("s.tar", tar_bytes({"0.txt": "a", **files, "2.txt": "c"}))
+    with pytest.raises(InputError, match=rf"s\.tar, sample 1: .*{reason}"):
+        prompts(path)
+    assert prompts(path, on_error="skip") == ["a", None, "c"]
+
+
+SECOND_HEADER = 512 + 3072
+DAMAGED = {
+    "cut in an image": TAR[:2000],
+    "cut between files": TAR[:SECOND_HEADER],
+    "cut in a header": TAR[: SECOND_HEADER + 100],
+    "cut in a caption": TAR[: SECOND_HEADER + 514],
+    "garbled header": TAR[:SECOND_HEADER] + b"x" * 200 + TAR[SECOND_HEADER + 200 :],
+    "no tar": b"<html>Not found</html>",
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGED)
+@pytest.mark.parametrize(("name", "pack"), [("s.tar", bytes), ("s.tar.gz", gzip.compress)])
+def test_a_damaged_tar_never_loses_samples_in_silence(file, damage, name, pack):
+    with pytest.raises(InputError, match=r"Can't read .*s\.tar"):
+        prompts(file(name, pack(DAMAGED[damage])), on_error="skip")
+
+
+def test_tars_joined_end_to_end_are_both_read(file):
+    assert prompts(file("s.tar", tar_bytes({"0.txt": "a"}) + tar_bytes({"1.txt": "b"}))) == ["a", "b"]
+
+
+def test_a_wrong_gzip_checksum_is_noticed(file):
+    packed = gzip.compress(TAR + bytes(3 << 20))
+    with pytest.raises(InputError, match="Can't read"):
+        prompts(file("s.tgz", packed[:-8] + bytes(4) + packed[-4:]))
