@@ -11,6 +11,7 @@ logger = logging.getLogger(__name__)
 
 _PATIENCE = 10  # seconds
 _LANDMARKS = (MODEL_INDEX, QUANTIZED_INDEX, "tokenizer_2/tokenizer_config.json")
+_LAST_FETCHED = ("text_encoder_2/*.safetensors", "text_encoder_2/*.bin", "*.safetensors")
 
 
 class HubUnavailableError(CheckpointError):
@@ -70,7 +71,7 @@ def _cached_snapshot(repo: str, revision: str | None, tokenizers_only: bool) -> 
     for path in _LANDMARKS:
         if isinstance(cached := try_to_load_from_cache(repo, path, revision=revision), str):
             snapshot = Path(cached).parents[path.count("/")]
-            if tokenizers_only or any(snapshot.glob("**/*.safetensors")) or any(snapshot.glob("*/*.bin")):
+            if tokenizers_only or any(any(snapshot.glob(pattern)) for pattern in _LAST_FETCHED):
                 return snapshot
     return None
 

@@ -35,11 +35,16 @@ def weight_sets(names: Collection[str]) -> list[list[str]]:
     sets: dict[tuple[bool, int, str, int], list[str]] = {}
     for name in sorted(names):
         if found := _WEIGHTS.fullmatch(name):
-            variant = found["variant"] or found["late_variant"] or ""
+            variant = variant_of(name) or ""
             rank = {"fp16": 0, "": 1}.get(variant, 2)
             order = (found["format"] == "bin", rank, variant, int(found["shards"] or 1))
             sets.setdefault(order, []).append(name)
     return [sets[order] for order in sorted(sets)]
+
+
+def variant_of(name: str) -> str | None:
+    found = _WEIGHTS.fullmatch(name)
+    return found["variant"] or found["late_variant"] if found else None
 
 
 def shard_count(name: str) -> int:

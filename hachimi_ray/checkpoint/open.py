@@ -11,7 +11,7 @@ from hachimi_ray.checkpoint.files import TensorFile, read_json
 from hachimi_ray.checkpoint.folder import read_folder
 from hachimi_ray.checkpoint.hub import HubUnavailableError
 from hachimi_ray.checkpoint.inversion import add_tokens, open_inversions
-from hachimi_ray.checkpoint.layout import QUANTIZED_INDEX, TOKENIZER_FOLDERS
+from hachimi_ray.checkpoint.layout import QUANTIZED_INDEX, TOKENIZER_FOLDERS, variant_of
 from hachimi_ray.checkpoint.lora import open_loras
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.checkpoint.single import read_single_file
@@ -35,6 +35,11 @@ class Checkpoint:
     tokenizers: tuple[TokenizerData, ...]
     identity_parts: dict[str, Any]  # all that changes the function from ids to embeddings
     random_weights: bool
+    source: Path  # the local folder or file
+    tokenizer_source: Path
+    variant: str | None = None  # of a folder's weight files, such as "fp16"
+    lora_files: tuple[tuple[Path, float], ...] = ()
+    embedding_files: tuple[Path, ...] = ()  # each one's stem is its token
     quantized: Path | None = None  # the output of `hachimi quantize`, which has weights of its own kind
     _weights: tuple[TowerWeights, ...] = field(default=(), repr=False)
 
@@ -80,7 +85,9 @@ def _open_plain(model: Fetched, options: ModelOptions) -> Checkpoint:
         tower.check(depth)
     inversions = open_inversions(options.embedding, towers)
     loras = open_loras(options.lora, towers, depths)
-    plain = _read_tokenizers(_tokenizer_source(model, options), towers)
+    tokenizer = _tokenizer_source(model, options)
+    plain = _read_tokenizers(tokenizer, towers)
+    files = [file for tower in stored for file in tower.files.values()]
     tokenizers = [add_tokens(data, tower, inversions) for data, tower in zip(plain, towers, strict=True)]
     return Checkpoint(
         towers=tuple(replace(t, vocab=max(t.vocab, data.size)) for t, data in zip(towers, tokenizers, strict=True)),
@@ -92,7 +99,12 @@ def _open_plain(model: Fetched, options: ModelOptions) -> Checkpoint:
             "lora": [lora.identity for lora in loras],
             "embedding": [inversion.fingerprint for inversion in inversions],
         },
-        random_weights=any(RANDOM_MARK in file.metadata for tower in stored for file in tower.files.values()),
+        random_weights=any(RANDOM_MARK in file.metadata for file in files),
+        source=model.path,
+        tokenizer_source=tokenizer.path,
+        variant=variant_of(files[-1].path.name) if model.path.is_dir() else None,
+        lora_files=tuple((lora.file.path, lora.scale) for lora in loras),
+        embedding_files=tuple(inversion.file.path for inversion in inversions),
         _weights=tuple(TowerWeights(t, depth, loras, inversions) for t, depth in zip(stored, depths, strict=True)),
     )
 
@@ -117,7 +129,8 @@ def _open_quantized(model: Fetched, options: ModelOptions) -> Checkpoint:
             raise CheckpointError(
                 f"{model.name} is quantized, so {flag} can no longer change it. Give {flag} to `hachimi quantize`."
             )
-    return Checkpoint(towers, layer, _read_tokenizers(model, towers), parts, random_weights, model.path)
+    tokenizers = _read_tokenizers(model, towers)
+    return Checkpoint(towers, layer, tokenizers, parts, random_weights, model.path, model.path, quantized=model.path)
 
 
 def _depth(tower: TowerConfig, layer: int) -> int:

@@ -32,7 +32,7 @@ def fetch_checkpoint(where: Location, *, tokenizers_only: bool) -> Path:
     """A local folder or file that holds the encoders and tokenizers of `where`."""
     with _explained(where):
         if where.info().type == FileType.File and not tokenizers_only:
-            return _mirror(where, "encoders", {"file": where}, _copy_encoders) / "file"
+            return _mirror(where, "encoders", {_file_name(where): where}, _copy_encoders) / _file_name(where)
         listed = [info.path.removeprefix(where.path + "/") for info in where.list(recursive=True)]
         if not listed:
             raise CheckpointError(f"{where} does not exist, or is an empty folder.")
@@ -46,7 +46,11 @@ def fetch_file(where: Location) -> Path:
     with _explained(where):
         if where.info().type != FileType.File:
             raise CheckpointError(f"{where} does not exist, or is not a file.")
-        return _mirror(where, "file", {"file": where}, _copy_all) / "file"
+        return _mirror(where, "file", {_file_name(where): where}, _copy_all) / _file_name(where)
+
+
+def _file_name(where: Location) -> str:
+    return where.name if where.name.strip(".") else "file"
 
 
 @contextmanager

@@ -67,6 +67,8 @@ def _read(folder: Path, origin: str) -> TokenizerData:
         )
     if not isinstance(vocab, dict):
         raise TypeError("its vocabulary is not BPE's")
+    if not merges or not all(merge.replace(" ", "") in vocab for merge in merges):
+        raise CheckpointError(f"{origin} is damaged: its merges do not fit its vocabulary. Download it again.")
 
     entries = {text: {"id": id_} for text, id_ in optional("added_tokens.json").items()}
     entries |= {entry["content"]: entry for entry in whole.get("added_tokens", ())}

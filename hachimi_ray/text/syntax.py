@@ -26,6 +26,6 @@ def weighting_notice(prompts: Iterable[str | None]) -> str | None:
 
 def _closes_a_weight(text: str, colon: int) -> bool:
     before = text[max(0, colon - _REACH) : colon].rpartition("\0")[2]
-    _, bracket, inside = before.rpartition("(")
+    _, bracket, inside = before.replace("\\(", "").rpartition("(")
     # "(16:9)" and "(10:30)" are a ratio and a time, and "\(" is a bracket that was escaped.
-    return bool(bracket) and any(map(str.isalpha, inside)) and not before.endswith("\\(" + inside)
+    return bool(bracket) and any(map(str.isalpha, inside))
