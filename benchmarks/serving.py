@@ -1,0 +1,218 @@
+"""`hachimi serve` under load, on loopback, with the clients on the same machine.
+
+python -m benchmarks.serving [--sections load cached overload]
+
+load      distinct prompts from 1, 16 and 64 clients, beside a plain FastAPI app and our in-process rate
+cached    one repeated prompt
+overload  ten times the in-process rate, with the server's memory over time
+"""
+
+import asyncio
+import contextlib
+import itertools
+import math
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import aiohttp
+import httpx2
+import numpy as np
+import psutil
+
+from benchmarks.processes import in_fresh_process
+from benchmarks.setup import captions, make_parser, model_of, print_heading, print_table
+from hachimi_ray.cli.console import run_guarded
+from hachimi_ray.errors import HachimiError
+
+CLIENTS = (1, 16, 64)
+SECTIONS = ("load", "cached", "overload")
+OVERLOAD_WAIT, OVERLOAD_CACHE_MB = 10, 4
+MOST_ARRIVALS = 200  # a second: what one client process can offer beside reading the replies
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int  # 0: no reply
+    seconds: float
+    size: int
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: psutil.Process
+
+    def megabytes(self) -> float:
+        """Resident memory, summed over the server's processes."""
+        total = 0
+        for process in (self.process, *self.process.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                total += process.memory_info().rss
+        return total / 2**20
+
+
+@contextlib.contextmanager
+def started(*arguments: object) -> Iterator[Server]:
+    """Runs `python -m ARGUMENTS PORT` until the block ends."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen([sys.executable, "-m", *map(str, arguments), str(port)], stdout=log, stderr=log)
+        try:
+            url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 600
+            while not is_healthy(url):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise HachimiError(f"{arguments[0]} did not start:\n{log.read()[-4000:]}")
+                time.sleep(0.5)
+            yield Server(url, psutil.Process(process.pid))
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def is_healthy(url: str) -> bool:
+    with contextlib.suppress(httpx2.TransportError):
+        return httpx2.get(f"{url}/health", trust_env=False).is_success
+    return False
+
+
+def in_process_rate(model: str, prompts: list[str], seconds: float) -> float:
+    """Prompts a second from `Encoder.encode`, given whole batches."""
+    from hachimi_ray import Encoder, detect_hardware_profile
+
+    encoder, profile = Encoder.load(model), detect_hardware_profile()
+    count = profile.batch_size * (4 if profile.has_cuda else 1)  # a GPU overlaps one batch's copy with the next
+    source = distinct(prompts)
+    encoder.encode(itertools.islice(source, count if profile.has_cuda else 1))
+    start, done = time.perf_counter(), 0
+    while time.perf_counter() - start < seconds:
+        done += len(encoder.encode(itertools.islice(source, count)).text_embeds)
+    return done / (time.perf_counter() - start)
+
+
+def distinct(prompts: list[str]) -> Iterator[str]:
+    return (f"{number} {prompt}" for number, prompt in enumerate(itertools.cycle(prompts)))
+
+
+def session_for(server: Server) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        server.url, connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(300), read_bufsize=2**19
+    )
+
+
+async def post(session: aiohttp.ClientSession, prompts: list[str]) -> Reply:
+    start, status, size = time.perf_counter(), 0, 0
+    with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+        async with session.post("/v1/encode", json={"prompts": prompts}) as response:
+            size, status = len(await response.read()), response.status
+    return Reply(status, time.perf_counter() - start, size)
+
+
+async def closed_loop(server: Server, prompts: Iterator[str], clients: int, seconds: float, most: float) -> list[str]:
+    """Each client sends its next request on a reply, until the time is up or `most` have been sent."""
+    replies: list[Reply] = []
+    sent = itertools.count(clients)
+
+    async def client() -> None:
+        replies.append(await post(session, [next(prompts)]))
+        while time.perf_counter() - start < seconds and next(sent) < most:
+            replies.append(await post(session, [next(prompts)]))
+
+    async with session_for(server) as session:
+        await post(session, [next(prompts)])
+        start = time.perf_counter()
+        await asyncio.gather(*(client() for _ in range(clients)))
+        rate = len(replies) / (time.perf_counter() - start)
+    if failed := [reply.status for reply in replies if reply.status != 200]:
+        raise HachimiError(f"{len(failed)} of {len(replies)} requests failed, the first with status {failed[0]}.")
+    return [f"{len(replies)} x {replies[0].size / 1000:.0f} KB", f"{rate:.2f}", *percentiles(replies)]
+
+
+def percentiles(replies: list[Reply]) -> list[str]:
+    if not replies:
+        return ["-", "-"]
+    return [f"{1000 * value:,.1f}" for value in np.percentile([reply.seconds for reply in replies], [50, 99])]
+
+
+def load_rows(server: Server, prompts: list[str], rate: float, seconds: float) -> list[list[str]]:
+    source = distinct(prompts)
+    return [asyncio.run(closed_loop(server, source, n, seconds, 1.5 * rate * seconds)) for n in CLIENTS]
+
+
+async def overload(server: Server, prompts: list[str], rate: float, seconds: float) -> None:
+    """Requests arrive on a clock, whatever becomes of the earlier ones."""
+    each = math.ceil(10 * rate / MOST_ARRIVALS)
+    arrivals, source = 10 * rate / each, distinct(prompts)
+    tasks, memory = [], [(0.0, server.megabytes())]
+    async with session_for(server) as session:
+        start = time.perf_counter()
+        while (now := time.perf_counter() - start) < seconds:
+            while len(tasks) <= now * arrivals:
+                tasks.append(asyncio.create_task(post(session, list(itertools.islice(source, each)))))
+            if now >= len(memory) * seconds / 8:
+                memory.append((now, await asyncio.to_thread(server.megabytes)))
+            await asyncio.sleep(1 / arrivals)
+        replies = await asyncio.gather(*tasks)
+        memory.append((time.perf_counter() - start, server.megabytes()))
+    print(
+        f"Overload: {len(tasks) * each / seconds:.1f} prompts a second ({len(tasks) * each / seconds / rate:.1f} times "
+        f"the in-process rate) for {seconds:.0f} s, {each} a request, "
+        f"with `--max-wait {OVERLOAD_WAIT} --cache-mb {OVERLOAD_CACHE_MB}`.\n"
+    )
+    groups = {
+        "answered": [reply for reply in replies if reply.status == 200],
+        "refused (503)": [reply for reply in replies if reply.status == 503],
+        "anything else": [reply for reply in replies if reply.status not in (200, 503)],
+    }
+    print_table(["outcome", "requests", "p50 ms", "p99 ms"], [[k, len(v), *percentiles(v)] for k, v in groups.items()])
+    print_table(["second", *(f"{at:.0f}" for at, _ in memory)], [["resident MiB", *(f"{mb:,.0f}" for _, mb in memory)]])
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--seconds", type=float, default=12, help="Of each row; 64 slow requests take longer.")
+    args = parser.parse_args()
+    model, prompts, seconds = model_of(args), captions(args.prompts, 5000), args.seconds
+    print_heading(model)
+    ours = ("hachimi_ray", "serve", "--model", model, "--max-replicas", 1)
+    columns = ["replies", "a second", "p50 ms", "p99 ms"]
+
+    if {"load", "overload"} & set(args.sections):
+        rate = in_fresh_process(in_process_rate, model, prompts, 1.5 * seconds)
+        print(f"In-process: {rate:.2f} prompts a second.\n", flush=True)
+
+    if {"load", "cached"} & set(args.sections):
+        with started(*ours, "--port") as server:
+            if "cached" in args.sections:
+                same = itertools.repeat("blurry, low quality")
+                rows = [[n, *asyncio.run(closed_loop(server, same, n, seconds / 3, math.inf))] for n in CLIENTS]
+                print("One cached prompt:\n")
+                print_table(["clients", *columns], rows)
+            if "load" in args.sections:
+                served = load_rows(server, prompts, rate, seconds)
+
+    if "load" in args.sections:
+        with started("benchmarks.plain_app", model) as server:
+            plain = load_rows(server, prompts, rate, seconds)
+        rows = []
+        for clients, own, peer in zip(CLIENTS, served, plain, strict=True):
+            ratios = [f"{float(own[1]) / float(peer[1]):.2f}", f"{float(own[1]) / rate:.0%}"]
+            rows += [[clients, "hachimi serve", *own, *ratios], [clients, "FastAPI + diffusers", *peer, "", ""]]
+        print("Distinct prompts, one a request:\n")
+        print_table(["clients", "server", *columns, "times the plain app", "of in-process"], rows)
+
+    if "overload" in args.sections:
+        # A cache that is still filling would look like a leak.
+        with started(*ours, "--max-wait", OVERLOAD_WAIT, "--cache-mb", OVERLOAD_CACHE_MB, "--port") as server:
+            asyncio.run(overload(server, prompts, rate, 4 * seconds))
+
+
+if __name__ == "__main__":
+    run_guarded(main)

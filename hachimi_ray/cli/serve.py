@@ -1,0 +1,36 @@
+"""`hachimi serve`"""
+
+from typing import Annotated
+
+import typer
+
+from hachimi_ray.cli.flags import with_options
+from hachimi_ray.options import ModelOptions
+from hachimi_ray.serve.options import ServeOptions
+
+
+@with_options
+def command(
+    model: ModelOptions,
+    serving: ServeOptions,
+    host: Annotated[str, typer.Option(help="The address to listen on. Beyond loopback, set an API key.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port, or 0 for any free one.")] = 8000,
+) -> None:
+    """Answer HTTP requests for embeddings on this machine until stopped.
+
+    If HACHIMIMT_API_KEY is set, requests must carry it. Ctrl-C or SIGTERM lets accepted requests finish.
+    """
+    from hachimi_ray.client import API_KEY_VARIABLE
+    from hachimi_ray.serve.gate import api_key_digest
+    from hachimi_ray.serve.local import serve_until_stopped
+
+    def announce(url: str) -> None:
+        key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if api_key_digest() else ""
+        body = '{"prompts": ["a red fox"]}'
+        print(f"Ready at {url} (API docs at {url}/docs). Try:")
+        print(
+            f"  curl {url}/v1/encode{key} -H 'Content-Type: application/json' -d '{body}' -o fox.safetensors",
+            flush=True,
+        )
+
+    serve_until_stopped(model, serving, host, port, announce)

@@ -1,0 +1,215 @@
+"""The HTTP client of `hachimi serve`. It needs neither Ray nor the encoders."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import re
+import struct
+from collections.abc import Iterable, Mapping, Set
+from typing import TYPE_CHECKING, Any, Self
+
+import httpx2
+import tenacity
+
+from hachimi_ray.conditioning import Conditioning
+from hachimi_ray.errors import HachimiError, InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+API_KEY_VARIABLE = "HACHIMIMT_API_KEY"
+
+_BACKOFF = tenacity.wait_random_exponential(multiplier=0.25, min=0.1, max=10)
+_CONNECT_SECONDS = 10.0
+_LONGEST_RETRY_AFTER = 60
+
+
+def check_api_key(key: str) -> str:
+    """An empty key is most often an unset variable, and must not turn the check off in silence."""
+    if not re.fullmatch(r"[!-~]+", key):
+        raise InputError(
+            f"An API key is one or more ASCII characters, without spaces. Correct or unset {API_KEY_VARIABLE}."
+        )
+    return key
+
+
+class _Passing(Exception):
+    """A failure that another attempt may not meet."""
+
+    def __init__(self, cause: str, retry_after: str = "") -> None:
+        super().__init__(cause)
+        self.wait = min(int(retry_after), _LONGEST_RETRY_AFTER) if retry_after.isdecimal() else 0
+
+
+class Client:
+    """Gets SDXL conditioning from a server. Threads may share one.
+
+    `api_key` defaults to HACHIMIMT_API_KEY. `timeout` is how many seconds an attempt waits for the
+    server's next byte. A lost connection, a time-out, a full queue or a replica's death is tried
+    again up to `retries` times, with growing pauses: by default, for about a minute in all.
+    A request that the server refuses raises a `HachimiError` at once.
+    """
+
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:8000",
+        *,
+        api_key: str | None = None,
+        timeout: float = 300.0,
+        retries: int = 16,
+    ) -> None:
+        if not timeout > 0 or retries < 0:
+            raise InputError(f"timeout must be above 0 and retries at least 0, not {timeout} and {retries}.")
+        key = os.environ.get(API_KEY_VARIABLE) if api_key is None else api_key
+        self._url, self._retries = _checked_url(url), retries
+        self._said: set[str] = set()
+        self._http = httpx2.Client(
+            base_url=self._url,
+            headers={} if key is None else {"Authorization": f"Bearer {check_api_key(key)}"},
+            timeout=httpx2.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=64),
+        )
+
+    def encode(
+        self,
+        prompts: str | Iterable[str],
+        prompts_2: str | Iterable[str | None] | None = None,
+        negative_prompts: str | Iterable[str | None] | None = None,
+    ) -> Conditioning:
+        """As `Encoder.encode`, in fp16: `pipe(**client.encode("a red fox").pipeline_kwargs())`."""
+        import torch
+
+        tensors, facts = self._encode(_fields(prompts=prompts, prompts_2=prompts_2, negative_prompts=negative_prompts))
+        truncated = torch.zeros(len(tensors["windows"]), dtype=torch.bool)
+        truncated[json.loads(facts["truncated"])] = True
+        return Conditioning(
+            tensors["text_embeds"],
+            tensors["pooled_text_embeds"],
+            tensors["windows"],
+            truncated,
+            facts["identity"],
+            tensors.get("negative_text_embeds"),
+            tensors.get("negative_pooled_text_embeds"),
+        )
+
+    def pooled(self, prompts: str | Iterable[str]) -> Tensor:
+        """The pooled vectors alone, [B, 1280]: a hundredth of the bytes."""
+        return self._encode(_fields(prompts=prompts) | {"outputs": "pooled"})[0]["pooled_text_embeds"]
+
+    def tokenize(
+        self, prompts: str | Iterable[str], prompts_2: str | Iterable[str | None] | None = None
+    ) -> list[dict[str, Any]]:
+        """For each prompt: `tokens`, `windows`, `truncated`, `lost_text` and each encoder's `ids`."""
+        return self._json("/v1/tokenize", _fields(prompts=prompts, prompts_2=prompts_2))["prompts"]
+
+    def info(self) -> dict[str, Any]:
+        """The server's identity, encoder, hardware and limits."""
+        return self._json("/info")
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _encode(self, body: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, str]]:
+        from safetensors import SafetensorError
+        from safetensors.torch import load
+
+        content = self._request("/v1/encode", body).content
+        try:
+            tensors = load(content)
+            (length,) = struct.unpack_from("<Q", content)  # safetensors gives metadata only for files
+            facts = json.loads(content[8 : 8 + length])["__metadata__"]
+        except (SafetensorError, KeyError):
+            raise self._stranger() from None
+        for notice in set(json.loads(facts["notices"])) - self._said:
+            self._said.add(notice)
+            logger.warning(notice)
+        if cut := json.loads(facts["truncated"]):
+            logger.warning(
+                "%d prompt(s) were cut. Start the server with a higher --max-windows to keep more.", len(cut)
+            )
+        return tensors, facts
+
+    def _json(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        reply = self._request(path, body)
+        try:
+            return reply.json()
+        except ValueError:
+            raise self._stranger() from None
+
+    def _stranger(self) -> HachimiError:
+        return HachimiError(f"{self._url} answered, but not as a hachimi server does. Check the address.")
+
+    def _request(self, path: str, body: dict[str, Any] | None) -> httpx2.Response:
+        try:
+            content = None if body is None else json.dumps(body, ensure_ascii=False).encode()
+        except TypeError as error:
+            raise InputError(f"Prompts must be strings: {error}.") from None
+        except UnicodeEncodeError:
+            raise InputError("A prompt holds half of a surrogate pair: remove it.") from None
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_Passing),
+            stop=tenacity.stop_after_attempt(self._retries + 1),
+            wait=_pause,
+            reraise=True,
+        )
+        try:
+            return retrying(self._attempt, path, content)
+        except _Passing as error:
+            raise HachimiError(f"{self._url} gave no answer in {self._retries + 1} attempt(s). {error}") from None
+
+    def _attempt(self, path: str, content: bytes | None) -> httpx2.Response:
+        method, headers = ("GET", {}) if content is None else ("POST", {"Content-Type": "application/json"})
+        try:
+            reply = self._http.request(method, path, content=content, headers=headers)
+        except httpx2.ConnectError as error:
+            raise _Passing(f"Can't connect ({error}). Is `hachimi serve` running there?") from None
+        except httpx2.TimeoutException:
+            raise _Passing("The request timed out. Raise `timeout`, or send fewer prompts at once.") from None
+        except httpx2.TransportError as error:
+            raise _Passing(f"The connection was lost ({error}).") from None
+        if reply.is_success:
+            return reply
+        try:
+            message, ours = reply.json()["error"]["message"], True
+        except (ValueError, KeyError, TypeError):
+            message, ours = f"HTTP {reply.status_code} {reply.reason_phrase} for {path}.", False
+        # Serve's proxy answers 500 for a replica that died; a replica's own 500 would only recur.
+        if reply.status_code in (408, 429, 502, 503, 504) or (reply.status_code == 500 and not ours):
+            raise _Passing(message, reply.headers.get("Retry-After", ""))
+        raise (InputError if reply.is_client_error else HachimiError)(message)
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    # The random part keeps clients that were refused together from returning together.
+    return _BACKOFF(state) + (error.wait if isinstance(error, _Passing) else 0)
+
+
+def _checked_url(url: str) -> str:
+    try:
+        parsed = httpx2.URL(url)
+        if parsed.scheme in ("http", "https") and parsed.host:
+            return url.rstrip("/").removesuffix("/v1")
+    except httpx2.InvalidURL:
+        pass
+    raise InputError(f"The server's address must look like http://127.0.0.1:8000, not {url!r}.")
+
+
+def _fields(**given: object) -> dict[str, Any]:
+    body = {}
+    for name, texts in given.items():
+        if isinstance(texts, Iterable) and not isinstance(texts, bytes | Mapping | Set):
+            body[name] = [texts] if isinstance(texts, str) else list(texts)
+        elif texts is not None:
+            raise InputError(f"{name} must be a string or a list of strings, not {type(texts).__name__}.")
+    return body

@@ -1,0 +1,1 @@
+"""Online serving: the HTTP API, and its deployment on Ray Serve."""

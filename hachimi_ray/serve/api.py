@@ -1,0 +1,152 @@
+"""The routes, as an ASGI application that any server can run."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+import hachimi_ray
+from hachimi_ray.errors import InputError
+from hachimi_ray.serve.gate import OPEN_PATHS, Gate
+from hachimi_ray.serve.metrics import merge
+from hachimi_ray.serve.options import MIB, ServeOptions
+from hachimi_ray.serve.refusal import Refusal
+from hachimi_ray.serve.schemas import AnyBody, Body, EmbeddingsRequest, EncodeRequest, TokenizeRequest, parse
+from hachimi_ray.serve.service import Service
+
+BODY_SECONDS = 60
+
+_ERRORS: dict[int | str, dict[str, Any]] = {
+    400: {"description": "The body is not JSON in UTF-8."},
+    413: {"description": "A limit of `GET /info` is passed."},
+    422: {"description": "A field is unknown, missing or of the wrong type."},
+    503: {"description": "The queue is full or the replica is being replaced. See Retry-After."},
+}
+
+
+def create_api(
+    service: Service, key_digest: bytes | None = None, other_pages: Callable[[], Mapping[str, str]] = dict
+) -> FastAPI:
+    """`other_pages` gives the other replicas' metrics, by name."""
+    api = FastAPI(
+        title="hachimi-ray",
+        version=hachimi_ray.__version__,
+        summary="Stable Diffusion XL's text conditioning.",
+        redoc_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    limits = service.options
+    binary = {200: {"content": {"application/octet-stream": {}}}}
+
+    @api.post("/v1/encode", openapi_extra=_takes(EncodeRequest), responses={**binary, **_ERRORS})
+    async def encode(request: Request) -> Response:
+        """`text_embeds`, `pooled_text_embeds` and `windows`; with negative prompts, also
+        `negative_text_embeds` and `negative_pooled_text_embeds`.
+
+        The reply is a safetensors file whose metadata gives `identity`, `truncated` and `notices`.
+        As JSON, each tensor is an object with `dtype`, `shape` and `data` in base64.
+        """
+        accept = request.headers.get("accept", "")
+        wants_json = "application/json" in accept and "application/octet-stream" not in accept
+        return await service.encode(await _read(request, EncodeRequest, limits), wants_json)
+
+    @api.post("/v1/embeddings", openapi_extra=_takes(EmbeddingsRequest), responses=_ERRORS)
+    async def embeddings(request: Request) -> Response:
+        """Pooled vectors, not normalised, in the shape of OpenAI's embeddings API."""
+        return await service.embeddings(await _read(request, EmbeddingsRequest, limits))
+
+    @api.post("/v1/tokenize", openapi_extra=_takes(TokenizeRequest), responses=_ERRORS)
+    async def tokenize(request: Request) -> Response:
+        """Each prompt's token count, its windows' ids for each encoder, and any text that is lost."""
+        return await service.tokenize(await _read(request, TokenizeRequest, limits))
+
+    @api.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        """The one encoder, named by its identity, in the shape of OpenAI's list."""
+        return {"object": "list", "data": [{"id": service.identity, "object": "model", "created": 0, "owned_by": ""}]}
+
+    @api.get("/info")
+    async def info() -> dict[str, Any]:
+        """The encoder's identity, the answering replica's hardware, and the limits."""
+        return service.info()
+
+    @api.get("/health")
+    async def health() -> dict[str, str]:
+        """200 from a replica that has warmed up and whose device works."""
+        if service.batcher.failure:
+            raise Refusal(503, "device_failed", "This replica is being replaced.", headers={"Retry-After": "1"})
+        return {"status": "ready"}
+
+    @api.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        """Every replica's metrics, in Prometheus' text format."""
+        own = {service.replica: service.metrics.text()}
+        page = await asyncio.to_thread(lambda: merge({**other_pages(), **own}))
+        return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    paths = [route.path for route in api.routes]  # type: ignore[attr-defined]
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        return _as_refusal(error, paths).response()
+
+    for kind in (Refusal, InputError, HTTPException, ClientDisconnect, Exception):
+        api.add_exception_handler(kind, refuse)
+    api.add_middleware(Gate, digest=key_digest, metrics=service.metrics, routes=frozenset(paths))
+    if key_digest is not None:
+        _document_key(api)
+    return api
+
+
+def _takes(schema: type[Body]) -> dict[str, Any]:
+    # Routes read their own bodies, since FastAPI would read one of any size before looking at it.
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema.model_json_schema()}}}}
+
+
+def _document_key(api: FastAPI) -> None:
+    document = api.openapi()
+    document.setdefault("components", {})["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    for path, methods in document["paths"].items():
+        for operation in methods.values():
+            operation["security"] = [] if path in OPEN_PATHS else [{"key": []}]
+
+
+async def _read(request: Request, schema: type[AnyBody], limits: ServeOptions) -> AnyBody:
+    def require_within_limit(size: int) -> None:
+        if size > limits.max_body_mb * MIB:
+            message = f"The body is over the limit of {limits.max_body_mb} MiB. Send several requests."
+            raise Refusal(413, "body_too_large", message)
+
+    if request.headers.get("content-encoding", "identity") != "identity":
+        raise Refusal(415, "compressed_body", "Compressed bodies are not accepted. Send plain JSON.")
+    require_within_limit(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                require_within_limit(len(body) + len(chunk))
+                body += chunk
+    except TimeoutError:
+        raise Refusal(408, "body_too_slow", f"The body did not arrive within {BODY_SECONDS} s.") from None
+    return parse(schema, bytes(body), limits)
+
+
+def _as_refusal(error: Exception, paths: list[str]) -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case InputError():
+            return Refusal(422, "invalid_request", str(error))
+        case ClientDisconnect():
+            return Refusal(499, "client_left", "The connection closed before the body had arrived.")
+        case HTTPException(status_code=405, headers=headers) if headers:
+            return Refusal(405, "wrong_method", f"This route takes {headers['Allow']}.", headers=dict(headers))
+        case HTTPException(status_code=404):
+            routes = ", ".join(path for path in paths if not path.startswith("/docs/"))
+            return Refusal(404, "no_such_route", f"There is no such route. The routes are: {routes}.")
+        case _:
+            return Refusal(500, "internal_error", "The server failed on this request. The replica's log has the cause.")

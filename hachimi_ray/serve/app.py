@@ -1,0 +1,82 @@
+"""The Ray Serve application. Config files name it as `hachimi_ray.serve.app:build`."""
+
+import logging
+import os
+import warnings
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.config import AutoscalingConfig, BackpressureConfig
+
+from hachimi_ray.batch.cluster import forwarded_environment
+from hachimi_ray.batch.resolve import resolve_on_cluster, with_absolute_paths
+from hachimi_ray.batch.sizing import Pool, cluster_nodes
+from hachimi_ray.checkpoint.open import open_checkpoint
+from hachimi_ray.encoder.spec import needs_device, resolve_spec
+from hachimi_ray.errors import InputError
+from hachimi_ray.options import ModelOptions, fill
+from hachimi_ray.serve.gate import api_key_digest, warn_if_exposed
+from hachimi_ray.serve.options import DRAIN_SECONDS, ServeOptions
+from hachimi_ray.serve.placement import size_replicas
+from hachimi_ray.serve.replica import Replica
+
+logger = logging.getLogger(__name__)
+
+# Room beside a full queue for cached replies, health checks and our own refusals.
+_SPARE_REQUESTS = 512
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    """`args` are the model's and the server's options, by name."""
+    model, options = fill(args, ModelOptions, ServeOptions)
+    if not ray.is_initialized():
+        raise InputError("Deploy this from a config file (serve run serve_config.yaml), or use `hachimi serve`.")
+    if client := serve.context._get_global_client(raise_if_no_controller_running=False):
+        warn_if_exposed(client.http_config.host)
+    if os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") != "1":
+        logger.warning(
+            "Serve's default proxy is slow for replies of this size. "
+            "Start Ray with RAY_SERVE_ENABLE_HA_PROXY=1 and RAY_SERVE_THROUGHPUT_OPTIMIZED=1."
+        )
+    return application(model, options, closed=False)
+
+
+def application(model: ModelOptions, options: ServeOptions, closed: bool) -> serve.Application:
+    """The encoder is settled here, once, so that replicas that start later hold the same one."""
+    pool = size_replicas(*cluster_nodes(), options, closed)
+    model = with_absolute_paths(model)
+    checkpoint = open_checkpoint(model)
+    on_device = needs_device(model, checkpoint)
+    spec = resolve_on_cluster(model, gpus=pool.gpus) if on_device else resolve_spec(model, checkpoint)
+    deployment = serve.deployment(
+        serve.ingress()(Replica),
+        name="encoder",
+        ray_actor_options={"num_cpus": pool.cpus, "num_gpus": pool.gpus},
+        autoscaling_config=_autoscaling(pool, options),
+        max_ongoing_requests=options.max_queue + _SPARE_REQUESTS,
+        max_queued_requests=options.max_queue,
+        backpressure_config=BackpressureConfig(status_code=503, retry_after_s=1),
+        health_check_period_s=2,
+        graceful_shutdown_wait_loop_s=0.5,
+        graceful_shutdown_timeout_s=DRAIN_SECONDS,
+        max_constructor_retry_count=3,
+        logging_config={"enable_access_log": False},
+    )
+    return deployment.bind(spec, options, pool.cpus or None, forwarded_environment(), api_key_digest())
+
+
+def _autoscaling(pool: Pool, options: ServeOptions) -> AutoscalingConfig:
+    # Replicas report every 10 s by default, which hides a burst for as long. The setting is
+    # deprecated in favour of variables that Serve does not read yet.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return AutoscalingConfig(
+            min_replicas=pool.minimum,
+            initial_replicas=pool.initial,
+            max_replicas=int(pool.maximum),
+            target_ongoing_requests=options.target_requests or (32 if pool.gpus else 4),
+            upscale_delay_s=options.upscale_delay,
+            downscale_delay_s=options.downscale_delay,
+            metrics_interval_s=1,
+            look_back_period_s=min(10, max(2, options.downscale_delay)),
+        )

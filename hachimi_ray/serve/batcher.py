@@ -1,0 +1,190 @@
+"""Dynamic batching by windows, behind a cache and a bounded queue.
+
+There is no timer: whenever the encoder is free it takes all that waits, up to a batch. A lone
+request therefore starts at once, and batches grow by themselves under load.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from hachimi_ray.serve.cache import Encoded, WindowCache
+from hachimi_ray.serve.metrics import Metrics
+from hachimi_ray.serve.options import MIB, ServeOptions
+from hachimi_ray.serve.refusal import Refusal
+from hachimi_ray.text.windows import window_keys
+
+logger = logging.getLogger(__name__)
+
+# ids [N, towers, 77] -> (text [N, 77, D], pooled [N, P])
+Encode = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+# A device that hangs raises nothing.
+STALL_SECONDS = 600
+
+
+@dataclass
+class Answer:
+    """A request's windows, in the order asked, and what they cost."""
+
+    windows: list[Encoded]
+    cached: int
+    queue_seconds: float = 0.0
+    compute_seconds: float = 0.0
+
+
+@dataclass(eq=False)
+class _Job:
+    key: bytes
+    ids: np.ndarray  # [towers, 77]
+    done: asyncio.Future[Encoded | Refusal]
+    queued: float = field(default_factory=time.monotonic)
+    started: float = 0.0
+    waiters: int = 0
+
+
+class Batcher:
+    """For use from one event loop. `probe` is a window that a working device always encodes."""
+
+    def __init__(
+        self, encode: Encode, probe: np.ndarray, batch_size: int, lanes: int, options: ServeOptions, metrics: Metrics
+    ) -> None:
+        self._encode, self._probe, self._batch_size, self._lanes = encode, probe, batch_size, lanes
+        self._options, self._metrics = options, metrics
+        self._cache = WindowCache(options.cache_mb * MIB)
+        self._threads = ThreadPoolExecutor(lanes, thread_name_prefix="encoder")
+        self._jobs: dict[bytes, _Job] = {}  # queued or running
+        self._queue: OrderedDict[bytes, _Job] = OrderedDict()
+        self._running: dict[asyncio.Future[list[Encoded | Refusal]], list[_Job]] = {}
+        self._requests = 0
+        self._batch_seconds = self._batch_windows = 0.0  # moving averages
+        self._failure: str | None = None
+        metrics.cache_bytes.set_function(lambda: self._cache.size)
+        metrics.queued_requests.set_function(lambda: self._requests)
+
+    @property
+    def failure(self) -> str | None:
+        """Why this replica must be replaced, if it must."""
+        if any(time.monotonic() - batch[0].started > STALL_SECONDS for batch in self._running.values()):
+            return f"a batch has been running for over {STALL_SECONDS} s"
+        return self._failure
+
+    async def encode(self, ids: np.ndarray) -> Answer:  # ids [N, towers, 77]
+        keys = [key.tobytes() for key in window_keys(ids)]
+        found: dict[bytes, Encoded] = {}
+        missing: dict[bytes, np.ndarray] = {}
+        for key, window in zip(keys, ids, strict=True):
+            if (hit := self._cache.get(key)) is None:
+                missing[key] = window
+            else:
+                found[key] = hit
+        if missing:
+            self._admit()
+        self._metrics.cache_hits.inc(len(found))
+        answer = Answer([], cached=len(found))
+        if missing:
+            found |= await self._compute(missing, answer)
+        answer.windows = [found[key] for key in keys]
+        return answer
+
+    def _admit(self) -> None:
+        if self._failure:
+            raise self._device_failed()
+        limits = self._options
+        if (
+            self._requests >= limits.max_queue
+            or len(self._queue) >= limits.max_queued_windows
+            # On a CPU a full queue would outlast its clients' patience.
+            or len(self._queue) * self._batch_seconds > limits.max_wait * self._batch_windows
+        ):
+            wait = str(min(60, max(1, math.ceil(self._batch_seconds))))  # room appears when a batch ends
+            message = f"The queue is full ({self._requests} requests, {len(self._queue)} windows). Retry in {wait} s."
+            raise Refusal(503, "overloaded", message, headers={"Retry-After": wait})
+
+    async def _compute(self, missing: dict[bytes, np.ndarray], answer: Answer) -> dict[bytes, Encoded]:
+        arrived = time.monotonic()
+        jobs = [self._join(key, window) for key, window in missing.items()]
+        self._requests += 1
+        computed = {}
+        try:
+            self._dispatch()
+            for job in jobs:
+                # Others may wait for the same window, so this client's leaving must not cancel it.
+                result = await asyncio.shield(job.done)
+                if isinstance(result, Refusal):
+                    raise Refusal(result.status, result.code, str(result), headers=result.headers)
+                computed[job.key] = result
+        finally:
+            self._requests -= 1
+            for job in jobs:
+                job.waiters -= 1
+                if not job.waiters and self._queue.get(job.key) is job:
+                    del self._queue[job.key], self._jobs[job.key]
+        started = max(arrived, min(job.started for job in jobs))
+        answer.queue_seconds, answer.compute_seconds = started - arrived, time.monotonic() - started
+        return computed
+
+    def _join(self, key: bytes, window: np.ndarray) -> _Job:
+        if job := self._jobs.get(key):
+            self._metrics.cache_shared.inc()
+        else:
+            self._metrics.cache_misses.inc()
+            job = self._jobs[key] = self._queue[key] = _Job(key, window, asyncio.get_running_loop().create_future())
+        job.waiters += 1
+        return job
+
+    def _dispatch(self) -> None:
+        while self._queue and len(self._running) < self._lanes:
+            batch = [self._queue.popitem(last=False)[1] for _ in range(min(self._batch_size, len(self._queue)))]
+            for job in batch:
+                job.started = time.monotonic()
+                self._metrics.queue_seconds.observe(job.started - job.queued)
+            ids = np.stack([job.ids for job in batch])
+            running = asyncio.get_running_loop().run_in_executor(self._threads, self._run, ids)
+            self._running[running] = batch
+            running.add_done_callback(self._finish)
+
+    def _finish(self, running: asyncio.Future[list[Encoded | Refusal]]) -> None:
+        batch = self._running.pop(running)
+        seconds = time.monotonic() - batch[0].started
+        self._dispatch()
+        weight = 0.25 if self._batch_windows else 1.0
+        self._batch_seconds += weight * (seconds - self._batch_seconds)
+        self._batch_windows += weight * (len(batch) - self._batch_windows)
+        self._metrics.batch_windows.observe(len(batch))
+        self._metrics.compute_seconds.observe(seconds)
+        for job, result in zip(batch, running.result(), strict=True):
+            del self._jobs[job.key]
+            if isinstance(result, Encoded):
+                self._cache.put(job.key, result)
+            job.done.set_result(result)
+
+    def _run(self, ids: np.ndarray) -> list[Encoded | Refusal]:
+        """In an encoder thread. Blames a failure on the device, or else on the windows that fail alone."""
+        if self._failure:
+            return [self._device_failed()] * len(ids)
+        try:
+            text, pooled = self._encode(ids)
+            return [Encoded(text[row].copy(), pooled[row].copy()) for row in range(len(ids))]
+        except Exception as error:
+            cause = str(error)
+        try:
+            self._encode(self._probe[None])
+        except Exception as error:
+            logger.exception("The encoder's device has failed.")
+            self._failure = str(error) or type(error).__name__
+            return [self._device_failed()] * len(ids)
+        if len(ids) > 1:
+            return self._run(ids[: len(ids) // 2]) + self._run(ids[len(ids) // 2 :])
+        return [Refusal(500, "encoding_failed", f"A prompt of this request could not be encoded: {cause}")]
+
+    def _device_failed(self) -> Refusal:
+        message = "This replica's device has failed and the replica is being replaced. Retry."
+        return Refusal(503, "device_failed", message, headers={"Retry-After": "1"})

@@ -1,0 +1,127 @@
+"""A server on this machine: an embedded Ray, from start-up to a drained stop."""
+
+import contextlib
+import logging
+import os
+import re
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import httpx2
+
+from hachimi_ray import errors
+from hachimi_ray.batch.cluster import connect
+from hachimi_ray.checkpoint.open import open_checkpoint
+from hachimi_ray.errors import HachimiError
+from hachimi_ray.options import ModelOptions
+from hachimi_ray.serve.gate import api_key_digest, warn_if_exposed
+from hachimi_ray.serve.options import DRAIN_SECONDS, ServeOptions
+from hachimi_ray.serve.proxy import LOOPBACK, claim_address, find_haproxy, haproxy_environment
+
+logger = logging.getLogger(__name__)
+
+_NAME = "hachimi"
+_ROUTING_SECONDS = 60
+
+
+def serve_until_stopped(
+    model: ModelOptions, options: ServeOptions, host: str, port: int, on_ready: Callable[[str], None]
+) -> None:
+    """Call from the main thread of a process that has not imported Ray Serve."""
+    # What can be refused is refused before Ray's seconds of start-up.
+    api_key_digest()
+    host, port = claim_address(host, port)
+    open_checkpoint(model)
+    warn_if_exposed(host)
+    reachable = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+    url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
+
+    with contextlib.ExitStack() as stack:
+        if haproxy := find_haproxy():
+            # Not under TMPDIR: the path of a Unix socket has about 100 characters, and Ray adds 70.
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hachimi-", dir="/tmp")))
+            environment = haproxy_environment(haproxy, folder, host, port)
+        else:
+            environment = {"RAY_SERVE_ENABLE_HA_PROXY": "0"}
+        stack.enter_context(mock.patch.dict(os.environ, environment))
+        logger.info("Starting Ray.")
+        stack.enter_context(connect("local"))
+        stack.enter_context(_stop_signals_interrupt())  # after Ray has set its own handler
+
+        from ray import serve
+
+        from hachimi_ray.serve.app import application
+
+        app = application(model, options, closed=True)
+        quiet = {"log_level": "ERROR", "enable_access_log": False}
+        stack.callback(serve.shutdown)
+        logging.getLogger("ray.serve").disabled = True
+        serve.start(http_options={"host": LOOPBACK if haproxy else host, "port": port}, logging_config=quiet)
+        logger.info("Loading the encoders. Logs are in %s", _log_folder())
+        try:
+            serve.run(app, name=_NAME)
+        except RuntimeError as error:
+            raise _unwrap(error) from None
+        _wait_until_routed(url)
+        try:
+            on_ready(url)
+            threading.Event().wait()
+        except KeyboardInterrupt:
+            logger.info("Stopping once the accepted requests are answered. Interrupt again to stop now.")
+        _drain()
+
+
+@contextlib.contextmanager
+def _stop_signals_interrupt() -> Iterator[None]:
+    """Makes SIGTERM and a closed terminal act as Ctrl-C does, unless `nohup` has the last ignored."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    before: dict[int, Any] = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _wait_until_routed(url: str) -> None:
+    """Serve calls an application ready a moment before its proxy knows of it."""
+    deadline = time.monotonic() + _ROUTING_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(httpx2.TransportError):
+            if httpx2.get(f"{url}/health", timeout=_ROUTING_SECONDS, trust_env=False).is_success:
+                return
+        time.sleep(0.1)
+    raise HachimiError(f"The encoders loaded, but {url} does not answer. See the logs in {_log_folder()}")
+
+
+def _drain() -> None:
+    """Deleting an application waits for its requests; shutting Serve down would drop them."""
+    from ray import serve
+
+    serve.delete(_NAME, _blocking=False)  # blocking gives up after a minute
+    deadline = time.monotonic() + DRAIN_SECONDS
+    while _NAME in serve.status().applications and time.monotonic() < deadline:
+        time.sleep(0.2)
+
+
+def _unwrap(error: RuntimeError) -> HachimiError:
+    """Serve reports a replica's failure as the text of a traceback."""
+    text = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()
+    if found := re.findall(r"^hachimi_ray\.errors\.(\w+): (.+)$", text, re.MULTILINE):
+        kind, message = found[-1]
+        return getattr(errors, kind)(message)
+    return HachimiError(f"The replicas did not start: {text.splitlines()[-1]} See the logs in {_log_folder()}")
+
+
+def _log_folder() -> str:
+    import ray
+
+    return ray._private.worker._global_node.get_logs_dir_path()

@@ -1,0 +1,30 @@
+"""How many replicas a cluster holds, and what each asks for."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+
+from hachimi_ray.batch.sizing import Nodes, Pool, size_pool
+from hachimi_ray.errors import InputError
+from hachimi_ray.serve.options import ServeOptions
+
+logger = logging.getLogger(__name__)
+
+
+def size_replicas(present: Sequence[Nodes], possible: Sequence[Nodes], options: ServeOptions, closed: bool) -> Pool:
+    """Refuses what can never be met, for which Serve would wait for ever. No node will join a `closed` cluster."""
+    least = max(1, options.min_replicas)
+    share = options.gpus_per_replica
+    on_gpus = any(nodes.gpus and nodes.count for nodes in (*present, *possible)) if share is None else share > 0
+    # CPU replicas divide the cores, which slows a lone request, so more than one must be asked for.
+    most = options.max_replicas or (2**31 if on_gpus else least)
+    try:
+        pool = size_pool(present, possible, actors=(least, most), gpus_per_actor=share, closed=closed)
+    except InputError as error:
+        raise InputError(str(error).replace("--actors", "--min-replicas").replace("actor", "replica")) from None
+    if options.max_replicas is None:
+        pool = dataclasses.replace(pool, maximum=pool.initial)
+    elif pool.maximum < options.max_replicas:
+        logger.info("This machine has room for %d of the %d replicas asked for.", pool.maximum, options.max_replicas)
+    # Even a server that may scale to zero starts one replica, which shows that the model loads.
+    return dataclasses.replace(pool, minimum=options.min_replicas, initial=least)

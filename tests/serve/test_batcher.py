@@ -1,0 +1,179 @@
+import asyncio
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from hachimi_ray.serve import batcher as batcher_module
+from hachimi_ray.serve.batcher import Batcher
+from hachimi_ray.serve.metrics import Metrics
+from hachimi_ray.serve.options import ServeOptions
+from hachimi_ray.serve.refusal import Refusal
+
+WINDOW_BYTES = 77 * 2048 * 2 + 1280 * 2
+
+
+def windows(*numbers):
+    return np.tile(np.array(numbers, np.int32)[:, None, None], (1, 2, 77))
+
+
+class Device:
+    """Encodes window n as n everywhere, and holds each batch until `open` is set."""
+
+    def __init__(self, batch_size=4, lanes=1, held=False, **options):
+        self.batches, self.poison, self.broken = [], None, False
+        self.open = threading.Event()
+        if not held:
+            self.open.set()
+        self.metrics = Metrics()
+        self.batcher = Batcher(self.encode, windows(0)[0], batch_size, lanes, ServeOptions(**options), self.metrics)
+
+    def encode(self, ids):
+        numbers = ids[:, 0, 0]
+        self.batches.append(numbers.tolist())
+        assert self.open.wait(60)
+        if self.broken or self.poison in numbers:
+            raise RuntimeError("CUDA error" if self.broken else "NaN")
+        values = numbers.astype(np.float16)
+        return np.tile(values[:, None, None], (1, 77, 2048)), np.tile(values[:, None], (1, 1280))
+
+    async def ask(self, *numbers):
+        return [int(window.pooled[0]) for window in (await self.batcher.encode(windows(*numbers))).windows]
+
+    async def start(self, *requests):
+        tasks = [asyncio.create_task(self.ask(*numbers)) for numbers in requests]
+        await asyncio.sleep(0)
+        return tasks
+
+    async def finish(self, tasks):
+        self.open.set()
+        return await asyncio.gather(*tasks, return_exceptions=True)
+
+    def value(self, name):
+        return self.metrics.registry.get_sample_value(f"hachimi_{name}")
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_a_lone_request_starts_at_once_and_those_behind_it_fill_batches_by_windows():
+    device = Device(held=True)
+    requests = [[1], [2, 3, 4], [5, 6, 7, 8, 9, 10], [11]]
+    assert await device.finish(await device.start(*requests)) == requests
+    assert device.batches == [[1], [2, 3, 4, 5], [6, 7, 8, 9], [10, 11]]
+    assert (device.value("batch_windows_count"), device.value("batch_windows_sum")) == (4, 11)
+
+
+async def test_identical_windows_in_flight_are_computed_once_even_without_a_cache():
+    device = Device(held=True, cache_mb=0)
+    requests = [[1], [1, 2, 2], [2, 1]]
+    assert await device.finish(await device.start(*requests)) == requests
+    assert device.batches == [[1], [2]]
+    assert (device.value("cache_shared_total"), device.value("cache_bytes")) == (3, 0)
+
+
+async def test_the_cache_keeps_within_its_bytes_and_forgets_the_least_recently_used():
+    device = Device(cache_mb=1)  # three windows
+    for number in (1, 2, 3, 1, 4, 1, 3, 2):
+        assert await device.ask(number) == [number]
+    assert device.batches == [[1], [2], [3], [4], [2]]
+    assert (device.value("cache_bytes"), device.value("cache_hits_total")) == (3 * WINDOW_BYTES, 3)
+
+
+async def test_a_cached_window_does_not_keep_its_batch_alive():
+    answer = await Device().batcher.encode(windows(1, 2))
+    assert [(window.text.base, window.pooled.base) for window in answer.windows] == [(None, None)] * 2
+
+
+async def test_a_full_queue_refuses_new_work_but_still_answers_from_the_cache():
+    device = Device(max_queue=2)
+    await device.ask(9)
+    device.open.clear()
+    tasks = await device.start([1], [2])
+    with pytest.raises(Refusal, match="queue is full") as refused:
+        await device.ask(3)
+    assert (refused.value.status, int(refused.value.headers["Retry-After"]) >= 1) == (503, True)
+    assert await device.ask(9) == [9]
+    assert await device.finish(tasks) == [[1], [2]]
+    assert await device.ask(3) == [3]
+
+
+async def test_the_queue_is_bounded_in_windows_too():
+    device = Device(held=True, max_queue=2)
+    tasks = await device.start(range(1, 40))
+    with pytest.raises(Refusal, match="35 windows"):
+        await device.ask(50)
+    assert await device.finish(tasks) == [list(range(1, 40))]
+
+
+async def test_a_request_that_would_wait_too_long_is_refused_on_arrival(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(batcher_module, "time", clock)
+    device = Device(held=True, max_wait=25)
+    tasks = await device.start([1])
+    clock.now = 10.0  # so a window takes 10 s
+    await device.finish(tasks)
+    device.open.clear()
+    *answered, refused = await device.finish(await device.start([2], [3], [4], [5], [6]))
+    assert (answered, refused.code) == ([[2], [3], [4], [5]], "overloaded")
+
+
+async def test_the_default_queue_holds_hundreds_of_requests():
+    device = Device(held=True, batch_size=64, cache_mb=0)
+    requests = [[1 + number % 50] for number in range(500)]
+    assert await device.finish(await device.start(*requests)) == requests
+
+
+async def test_a_client_that_leaves_takes_only_its_own_windows_from_the_queue():
+    device = Device(held=True)
+    first, leaving, staying = await device.start([1], [1, 2, 3], [3])
+    leaving.cancel()
+    await asyncio.wait([leaving])
+    assert await device.finish([first, staying]) == [[1], [3]]
+    assert device.batches == [[1], [3]]
+    assert device.value("queued_requests") == 0
+    assert await device.ask(2) == [2]
+
+
+async def test_one_bad_window_fails_its_own_request_and_no_other_in_the_batch():
+    device = Device(held=True)
+    device.poison = 4
+    first, second, bad, last = await device.finish(await device.start([1], [2], [3, 4], [5]))
+    assert [2, 3, 4, 5] in device.batches
+    assert (first, second, last) == ([1], [2], [5])
+    assert (bad.status, bad.code) == (500, "encoding_failed")
+    assert device.batcher.failure is None
+
+
+async def test_a_failed_device_sends_its_requests_elsewhere_and_asks_to_be_replaced():
+    device = Device(held=True)
+    device.broken = True
+    results = await device.finish(await device.start([1], [2], [3]))
+    assert [(result.status, result.headers["Retry-After"]) for result in results] == [(503, "1")] * 3
+    assert device.batcher.failure == "CUDA error"
+    assert device.batches == [[1], [0]]
+
+
+async def test_a_hung_device_asks_to_be_replaced(monkeypatch):
+    device = Device(held=True)
+    tasks = await device.start([1])
+    assert device.batcher.failure is None
+    monkeypatch.setattr(batcher_module, "STALL_SECONDS", -1)
+    assert "running for over" in device.batcher.failure
+    await device.finish(tasks)
+
+
+async def test_two_lanes_run_two_batches_at_once():
+    device = Device(held=True, lanes=2)
+    tasks = await device.start([1], [2], [3], [4])
+    async with asyncio.timeout(60):
+        while len(device.batches) < 2:
+            await asyncio.sleep(0.01)
+    assert sorted(device.batches) == [[1], [2]]
+    assert await device.finish(tasks) == [[1], [2], [3], [4]]

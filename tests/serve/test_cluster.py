@@ -1,0 +1,196 @@
+"""`hachimi serve` itself, on Ray Serve. The tests of each class share a server, and the last one stops it."""
+
+import contextlib
+import ipaddress
+import itertools
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx2
+import openai
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from hachimi_ray import Client, Encoder, Store
+from tests.serve.servers import Served, is_alive, wait_for
+from tests.stores import build_store
+
+KEY = "a-test-key"
+PROMPTS = ["a red fox", "a blue boat!", "キツネ", "a red fox, " * 25, "a blue boat, " * 300]
+
+pytestmark = pytest.mark.xdist_group("serve")
+
+
+def total(http, metric):
+    return sum(map(float, re.findall(rf"^hachimi_{metric}\{{.*\}} (\S+)$", http.get("/metrics").text, re.MULTILINE)))
+
+
+def heavy(http):
+    """256 windows that no cache holds."""
+    return http.post("/v1/encode", json={"prompts": [uuid.uuid4().hex for _ in range(256)], "outputs": "pooled"})
+
+
+class TestOneReplica:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(tiny_model):
+        # Batches of one make the tiny model slow enough to have a queue.
+        model = ("--model", tiny_model, "--precision", "fp32", "--max-windows", 3, "--layer", -3, "--batch-size", 1)
+        with Served(*model, "--max-replicas", 1, "--max-queue", 64, env={"HACHIMIMT_API_KEY": KEY}) as server:
+            yield server
+
+    @pytest.fixture
+    def http(self, server):
+        with httpx2.Client(base_url=server.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=180) as http:
+            yield http
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def store(tiny_model, tmp_path_factory):
+        out = tmp_path_factory.mktemp("batch") / "store"
+        build_store(PROMPTS, out=out, model=tiny_model, precision="fp32", max_windows=3, layer=-3, batch_size=1)
+        return Store(out)
+
+    def test_the_ready_lines_curl_example_works_at_once(self, server, tmp_path):
+        assert KEY not in server.example
+        subprocess.run(
+            server.example, shell=True, check=True, cwd=tmp_path, env={**os.environ, "HACHIMIMT_API_KEY": KEY}
+        )
+        assert load_file(tmp_path / "fox.safetensors")["text_embeds"].shape == (1, 77, 192)
+
+    def test_replies_equal_the_batch_jobs(self, server, store):
+        client = Client(server.url, api_key=KEY)
+        for prompt, row in zip(PROMPTS, store, strict=True):
+            reply = client.encode(prompt)
+            assert torch.equal(reply.text_embeds[0], row["text_embeds"])
+            assert torch.equal(reply.pooled_text_embeds[0], row["pooled_text_embeds"])
+            assert (reply.identity, bool(reply.truncated)) == (store.identity, prompt == PROMPTS[-1])
+
+    def test_the_official_openai_client_works_with_the_key_and_not_without(self, server, store):
+        reply = openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY).embeddings.create(model="sdxl", input=PROMPTS)
+        assert [item.embedding for item in reply.data] == [row["pooled_text_embeds"].tolist() for row in store]
+        with pytest.raises(openai.AuthenticationError):
+            openai.OpenAI(base_url=f"{server.url}/v1", api_key="wrong").embeddings.create(model="sdxl", input="a")
+        assert httpx2.get(f"{server.url}/health").status_code == 200
+
+    def test_every_port_is_on_loopback(self, server):
+        addresses = []
+        for process in server.family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                addresses += [each.laddr for each in process.net_connections() if each.status == "LISTEN"]
+        assert int(server.url.rpartition(":")[2]) in [address.port for address in addresses]
+        assert [
+            each for each in addresses if not ipaddress.ip_address(each.ip.removeprefix("::ffff:")).is_loopback
+        ] == []
+
+    @pytest.mark.skipif(sys.platform != "linux", reason="Ray brings HAProxy on Linux only")
+    def test_haproxy_holds_the_port(self, server):
+        ports = [each.laddr.port for process in server.named("haproxy") for each in process.net_connections()]
+        assert int(server.url.rpartition(":")[2]) in ports
+
+    @pytest.mark.parametrize(
+        ("body", "code"),
+        [
+            (b'{"prompts": ["\\ud83e"]}', "invalid_json"),
+            (b"[" * 10**5, "invalid_json"),
+            (b" " * 10**7, "body_too_large"),
+        ],
+        ids=["surrogate", "nesting", "size"],
+    )
+    def test_refusals_pass_through_the_proxy(self, http, body, code):
+        assert http.post("/v1/encode", content=body).json()["error"]["code"] == code
+
+    def test_under_overload_every_request_is_answered_or_told_when_to_retry(self, http):
+        with ThreadPoolExecutor(24) as pool:
+            replies = list(pool.map(heavy, [http] * 24))
+        assert {reply.status_code for reply in replies} == {200, 503}
+        assert all(int(reply.headers["Retry-After"]) >= 1 for reply in replies if reply.status_code == 503)
+        assert total(http, "queued_requests") == 0
+
+    def test_sigterm_answers_what_was_accepted_and_leaves_no_process(self, server, http):
+        family, before = server.family(), total(http, "cache_misses_total")
+        with ThreadPoolExecutor(4) as pool:
+            replies = [pool.submit(heavy, http) for _ in range(4)]
+            wait_for(lambda: total(http, "cache_misses_total") == before + 4 * 256)
+            server.process.send_signal(signal.SIGTERM)
+            assert not all(reply.done() for reply in replies)
+            assert [reply.result().status_code for reply in replies] == [200] * 4
+        assert server.process.wait(180) == 0
+        assert "Traceback" not in server.stderr
+        wait_for(lambda: not any(map(is_alive, family)), 60)
+
+
+class Load:
+    """Clients that send distinct prompts until the block ends, which raises any client's failure."""
+
+    def __init__(self, url, clients=8):
+        self.answers = []
+        self._client, self._clients, self._stop = Client(url, retries=60), clients, threading.Event()
+
+    def __enter__(self):
+        self._pool = ThreadPoolExecutor(self._clients)
+        self._running = [self._pool.submit(self._send, number) for number in range(self._clients)]
+        return self
+
+    def __exit__(self, *_):
+        self._stop.set()
+        self._pool.shutdown()
+        for client in self._running:
+            client.result()
+
+    def _send(self, client):
+        for number in itertools.count():
+            if self._stop.is_set():
+                return
+            prompts = [f"{client} {number} {row} {id(self)}" for row in range(16)]
+            self.answers.append((prompts[0], self._client.pooled(prompts)[0]))
+
+
+class TestAutoscaling:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(tiny_model):
+        replicas = ("--min-replicas", 0, "--max-replicas", 2, "--gpus-per-replica", 0, "--target-requests", 1)
+        delays = ("--upscale-delay", 0, "--downscale-delay", 2)
+        with Served("--model", tiny_model, "--precision", "fp32", "--cache-mb", 8, *replicas, *delays) as server:
+            yield server
+
+    def test_an_idle_server_scales_to_zero_and_a_request_wakes_it(self, server):
+        wait_for(lambda: not server.replicas())
+        assert Client(server.url, retries=0).encode("a fox").text_embeds.shape == (1, 77, 192)
+
+    def test_load_adds_a_replica_a_killed_one_costs_no_request_and_calm_removes_them(self, server, tiny_model):
+        answering = set()
+
+        def have_answered(count):
+            with contextlib.suppress(httpx2.TransportError, KeyError):
+                answering.add(httpx2.post(f"{server.url}/v1/encode", json={"prompts": "a"}).headers["X-Replica"])
+            return len(answering) >= count
+
+        with Load(server.url) as load:
+            wait_for(lambda: have_answered(2) and len(server.replicas()) == 2)
+            wait_for(lambda: all(name in httpx2.get(f"{server.url}/metrics", timeout=60).text for name in answering))
+            server.replicas()[0].kill()
+            before = len(load.answers)
+            wait_for(lambda: have_answered(3) and len(load.answers) > before + 20)
+        prompts, vectors = zip(*load.answers[before - 8 : before + 20], strict=True)
+        expected = Encoder.load(tiny_model, precision="fp32").encode(prompts).pooled_text_embeds
+        torch.testing.assert_close(torch.stack(vectors).float(), expected, rtol=1e-3, atol=1e-4)
+        wait_for(lambda: len(server.replicas()) < 2)
+
+    def test_killing_the_command_leaves_no_process_holding_the_port(self, server):
+        family = server.family()
+        server.process.kill()
+        try:
+            wait_for(lambda: not any(map(is_alive, family)), 60)
+        finally:
+            for process in filter(is_alive, family):
+                process.kill()

@@ -1,0 +1,106 @@
+"""Options, the config file and placement, without a running Ray."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from hachimi_ray.batch.sizing import Nodes
+from hachimi_ray.errors import CheckpointError, InputError
+from hachimi_ray.options import ModelOptions, fill
+from hachimi_ray.serve import proxy
+from hachimi_ray.serve.local import _unwrap, serve_until_stopped
+from hachimi_ray.serve.options import ServeOptions
+from hachimi_ray.serve.placement import size_replicas
+from tests.conftest import ROOT
+
+CONFIG = yaml.safe_load((ROOT / "serve_config.yaml").read_text())
+LAPTOP, BOX = [Nodes(cpus=8, gpus=0)], [Nodes(cpus=32, gpus=2)]
+
+
+def placed(present, possible=(), closed=True, **options):
+    pool = size_replicas(present, possible, ServeOptions(**options), closed)
+    return pool.minimum, pool.initial, pool.maximum, pool.cpus, pool.gpus
+
+
+def test_the_config_file_has_no_key_that_serve_would_ignore():
+    from ray.serve.schema import ServeDeploySchema
+
+    assert ServeDeploySchema.model_validate(CONFIG).model_dump(mode="json", exclude_unset=True) == CONFIG
+    assert CONFIG["http_options"]["host"] == "127.0.0.1"
+
+
+def test_the_config_file_autoscales_gpu_replicas_and_its_override_runs_on_cpus():
+    args = CONFIG["applications"][0]["args"]
+    for nodes, override, expected in ((BOX, {}, (1, 4, 1.0)), (LAPTOP, {"gpus_per_replica": 0}, (1, 4, 0.0))):
+        pool = size_replicas(nodes, [], fill(args | override, ModelOptions, ServeOptions)[1], closed=False)
+        assert (pool.minimum, pool.maximum, pool.gpus) == expected
+
+
+def test_the_builder_refuses_a_misspelt_argument():
+    from hachimi_ray.serve.app import build
+
+    with pytest.raises(InputError, match="Did you mean 'max_replicas'"):
+        build({"max_replica": 2})
+
+
+def test_by_default_there_is_one_cpu_replica_or_up_to_one_a_gpu():
+    assert placed(LAPTOP) == (1, 1, 1, 8, 0)
+    assert placed(BOX) == (1, 1, 2, 0, 1)
+    assert placed(BOX, gpus_per_replica=0.5, min_replicas=0) == (0, 1, 4, 0, 0.5)
+
+
+def test_cpu_replicas_divide_the_cores_and_never_outnumber_them():
+    assert placed(LAPTOP, min_replicas=2, max_replicas=4) == (2, 2, 4, 2, 0)
+    assert placed(LAPTOP, max_replicas=100) == (1, 1, 8, 1, 0)
+
+
+def test_gpus_that_can_never_come_are_refused_and_those_that_may_are_awaited():
+    with pytest.raises(InputError, match="--gpus-per-replica 0"):
+        placed(LAPTOP, gpus_per_replica=1)
+    with pytest.raises(InputError, match=r"never hold 3 replicas.*Lower --min-replicas"):
+        placed(BOX, min_replicas=3)
+    assert placed(LAPTOP, [Nodes(4, 1, count=8)], closed=False, max_replicas=4) == (1, 1, 4, 0, 1)
+
+
+def test_what_is_wrong_is_refused_before_ray_starts(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("hachimi_ray.serve.local.connect", lambda address: pytest.fail("Ray was started"))
+
+    def serve(model, port=0):
+        serve_until_stopped(ModelOptions(model=model), ServeOptions(), "127.0.0.1", port, print)
+
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(InputError, match=r"in use.*--port"):
+        serve(tiny_model, taken.getsockname()[1])
+    with pytest.raises(CheckpointError):
+        serve(tmp_path)
+    with pytest.raises(InputError, match="more than --max-replicas"):
+        ServeOptions(min_replicas=3, max_replicas=2)
+
+
+def test_a_replicas_own_error_is_taken_out_of_serves_report():
+    report = (
+        "Deploying failed:\n\x1b[36mray::x\x1b[39m\nTraceback:\n  File\nhachimi_ray.errors.CheckpointError: Cut off.\n"
+    )
+    error = _unwrap(RuntimeError(report))
+    assert (type(error), str(error)) == (CheckpointError, "Cut off.")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Ray brings HAProxy on Linux only")
+class TestProxy:
+    def test_an_haproxy_that_does_not_run_gives_way_to_the_default_proxy(self, monkeypatch, caplog):
+        assert proxy.find_haproxy()
+        monkeypatch.setenv("RAY_SERVE_HAPROXY_BINARY_PATH", "/bin/false")
+        assert proxy.find_haproxy() is None
+        assert "slower proxy" in caplog.text
+
+    def test_only_the_front_takes_the_public_address(self, tmp_path):
+        folder = tmp_path / "it's here"
+        config = folder / "node" / "haproxy.cfg"
+        config.parent.mkdir(parents=True)
+        config.write_text("  bind :9101\n  bind 127.0.0.1:8000\n  bind *:8404\n  server a 127.0.0.1:8000\n")
+        launcher = proxy.haproxy_environment("/bin/cat", folder, "0.0.0.0", 8000)["RAY_SERVE_HAPROXY_BINARY_PATH"]
+        assert subprocess.check_output([launcher, config], text=True) == (
+            "  bind 127.0.0.1:9101\n  bind 0.0.0.0:8000\n  bind 127.0.0.1:8404\n  server a 127.0.0.1:8000\n"
+        )
