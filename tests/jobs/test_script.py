@@ -1,0 +1,63 @@
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from hachimi_ray.hardware.probe import native_bf16
+from tests.reference import reference_encode, reference_pipeline, worst_row_error
+
+SCRIPT = "extract_sdxl_embeddings.py"
+PROMPTS = ["a red fox", "", 'one, "two", three', "a red fox", "a very long caption " * 40]
+
+
+def test_each_line_becomes_one_numbered_file_and_nothing_else_is_left(run_job, tiny_model, tmp_path):
+    # The extension must not turn the first line into a header, or commas into columns.
+    (tmp_path / "prompts.csv").write_text("\n".join(PROMPTS) + "\n")
+    out = tmp_path / "output_embeddings"
+    out.mkdir()
+    (out / "00000.safetensors").write_text("from an earlier run")
+    (out / "notes.txt").write_text("mine")
+
+    done = run_job(SCRIPT, "--sdxl_checkpoint", tiny_model, "--prompts_txt", "prompts.csv", cwd=tmp_path)
+
+    assert done.returncode == 0, done.stderr
+    assert "5 file(s) to output_embeddings; 1 prompt(s) were cut" in done.stdout
+    names = [f"0000{number}.safetensors" for number in range(len(PROMPTS))]
+    assert sorted(path.name for path in out.iterdir()) == [*names, "notes.txt"]
+    text, pooled = reference_encode(reference_pipeline(tiny_model), PROMPTS)
+    tolerance = 3e-2 if native_bf16() else 2e-3  # the default precision follows the hardware
+    for number, name in enumerate(names):
+        tensors = load_file(out / name)
+        expected = {"text_embeds": text[[number]], "pooled_text_embeds": pooled[[number]]}
+        assert tensors.keys() == expected.keys()
+        for key, tensor in tensors.items():
+            assert (tensor.dtype, tensor.shape) == (torch.float16, expected[key].shape)
+            assert worst_row_error(tensor, expected[key]) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--prompts_txt", "absent.txt"], "absent.txt does not exist"),
+        (["--prompts_txt", "empty.txt"], "empty.txt is empty"),
+        (["--prompts_txt", "."], "is a folder"),
+        (["--sdxl_checkpoint", "absent.safetensors"], "absent.safetensors"),
+        (["--out_dir", "empty.txt/out"], "empty.txt/out"),
+        (["--pad_width", "0"], "--pad_width: takes a whole number"),
+    ],
+)
+def test_bad_input_gets_one_message_and_leaves_no_file(run_job, tiny_model, tmp_path, flags, cause):
+    (tmp_path / "prompts.txt").write_text("a red fox\n")
+    (tmp_path / "empty.txt").touch()
+
+    done = run_job(SCRIPT, "--sdxl_checkpoint", tiny_model, "--prompts_txt", "prompts.txt", *flags, cwd=tmp_path)
+
+    assert done.returncode == 2, done.stderr
+    assert cause in done.stderr
+    assert "Traceback" not in done.stderr
+    assert sorted(path.name for path in tmp_path.rglob("*") if path.is_file()) == ["empty.txt", "prompts.txt"]
+
+
+def test_the_job_entry_point_is_hachimi_extract_with_its_exit_status(run_job, tiny_model, tmp_path):
+    done = run_job("extract.py", "absent.txt", "--out", "store", "--model", tiny_model, cwd=tmp_path)
+    assert done.returncode == 2
+    assert "absent.txt does not exist" in done.stderr
