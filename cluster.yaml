@@ -1,0 +1,90 @@
+# Ray on AWS: a CPU head, and GPU spot workers that scale from zero. docs/clusters.md has the steps.
+# Checked against Ray's schema; it has not run on a cloud.
+# Before `ray up cluster.yaml`, fill in ImageId and create the two instance profiles.
+cluster_name: hachimi
+auth_mode: token
+max_workers: 16
+upscaling_speed: 4.0
+idle_timeout_minutes: 5
+
+provider:
+  type: aws
+  region: us-west-2
+  availability_zone: us-west-2a,us-west-2b,us-west-2c
+  cache_stopped_nodes: false
+
+auth:
+  ssh_user: ubuntu
+
+docker:
+  container_name: ray
+  head_image: rayproject/ray:2.61.0-py311-cpu
+  worker_image: rayproject/ray:2.61.0-py311-gpu
+  run_options:
+    - --ulimit nofile=65536:65536
+    # The model cache is on the instance's own NVMe disk, which the AMI mounts.
+    - --volume /opt/dlami/nvme/cache:/cache
+    - --env HACHIMIMT_CACHE=/cache/hachimi
+    - --env HF_HUB_CACHE=/cache/hub
+    # Serve's fast proxy, for serve_config.yaml.
+    - --env RAY_SERVE_ENABLE_HA_PROXY=1
+    - --env RAY_SERVE_THROUGHPUT_OPTIMIZED=1
+
+head_node_type: head
+
+# Each type states its resources, so that a job can tell that GPUs will come before any exists.
+available_node_types:
+  head:
+    resources: {CPU: 8}
+    node_config:
+      InstanceType: m6id.2xlarge
+      IamInstanceProfile: {Name: hachimi-head}
+      # A "Deep Learning Base OSS Nvidia Driver GPU AMI" of your region, with driver 580 or later.
+      ImageId: &image ami-FILL-IN
+      BlockDeviceMappings: &root_disk
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 150, VolumeType: gp3}
+  # Two kinds of GPU draw on two pools of spot capacity. Each actor sizes itself for the one it gets.
+  l4_spot:
+    min_workers: 0
+    max_workers: 8
+    resources: {CPU: 8, GPU: 1}
+    node_config: &spot_worker
+      InstanceType: g6.2xlarge
+      InstanceMarketOptions: {MarketType: spot}
+      IamInstanceProfile: {Name: hachimi-worker}
+      ImageId: *image
+      BlockDeviceMappings: *root_disk
+  a10g_spot:
+    min_workers: 0
+    max_workers: 8
+    resources: {CPU: 8, GPU: 1}
+    node_config:
+      <<: *spot_worker
+      InstanceType: g5.2xlarge
+
+file_mounts:
+  ~/requirements.txt: jobs/requirements.txt
+
+initialization_commands:
+  - sudo install -d -o 1000 /opt/dlami/nvme/cache
+
+# Nodes get the dependencies; the code comes with each job. Triton needs a C compiler.
+setup_commands:
+  - pip install --requirement ~/requirements.txt
+head_setup_commands:
+  - pip install boto3==1.45.8
+worker_setup_commands:
+  - command -v gcc || (sudo apt-get update && sudo apt-get install --yes gcc libc6-dev)
+
+# The security group admits only SSH from outside, and the dashboard listens on loopback:
+# `ray dashboard cluster.yaml` tunnels to it.
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ray start --head --port=6379 --object-manager-port=8076 --dashboard-host=127.0.0.1
+    --autoscaling-config=~/ray_bootstrap_config.yaml --disable-usage-stats
+
+worker_start_ray_commands:
+  - ray stop
+  - ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076 --disable-usage-stats

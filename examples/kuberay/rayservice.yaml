@@ -1,0 +1,75 @@
+# The HTTP server, for KubeRay 1.6 or later. docs/clusters.md has the steps.
+# Checked offline; it has not run on Kubernetes. Fill in the image, and create the Secret hachimi-api-key.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: hachimi
+spec:
+  serveConfigV2: |
+    proxy_location: EveryNode
+    http_options:
+      host: 0.0.0.0 # the pods' own addresses, behind the Service hachimi-serve-svc
+      port: 8000
+    applications:
+      - name: hachimi
+        route_prefix: /
+        import_path: hachimi_ray.serve.app:build
+        args:
+          model: stabilityai/stable-diffusion-xl-base-1.0
+          gpus_per_replica: 1
+          min_replicas: 1
+          max_replicas: 4
+  rayClusterConfig:
+    rayVersion: "2.61.0"
+    authOptions:
+      mode: token
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      version: v2
+      idleTimeoutSeconds: 300
+    headGroupSpec:
+      rayStartParams: {}
+      template:
+        spec:
+          restartPolicy: Never
+          containers:
+            - name: ray-head
+              image: &image registry.example.com/hachimi-ray:0.1.0
+              env: &env
+                - name: HACHIMIMT_API_KEY
+                  valueFrom:
+                    secretKeyRef: {name: hachimi-api-key, key: key}
+                # Serve's default proxy is too slow for replies of this size.
+                - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
+                - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: serve, containerPort: 8000}
+              resources:
+                requests: {cpu: "2", memory: 8Gi, ephemeral-storage: 20Gi}
+                limits: {cpu: "2", memory: 8Gi}
+              volumeMounts: &mounts
+                - {name: cache, mountPath: /cache}
+          volumes: &volumes
+            - {name: cache, emptyDir: {}}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 1
+        minReplicas: 0
+        maxReplicas: 4
+        rayStartParams: {}
+        template:
+          spec:
+            restartPolicy: Never
+            tolerations:
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+            containers:
+              - name: ray-worker
+                image: *image
+                env: *env
+                resources:
+                  requests: {cpu: "6", memory: 24Gi, ephemeral-storage: 20Gi, nvidia.com/gpu: "1"}
+                  limits: {cpu: "6", memory: 24Gi, nvidia.com/gpu: "1"}
+                volumeMounts: *mounts
+            volumes: *volumes
