@@ -23,6 +23,29 @@ def in_fresh_process(function: Callable[..., Result], *arguments: Any) -> Result
         return pool.submit(function, *arguments).result()
 
 
+class Worker:
+    """An object that lives in a process of its own, so that contenders can take turns without reloading."""
+
+    def __init__(self, cls: type, *arguments: Any) -> None:
+        self._pool = ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"))
+        self._pool.submit(_create, cls, *arguments).result()
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return lambda *arguments: self._pool.submit(_call, method, *arguments).result()
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+
+def _create(cls: type, *arguments: Any) -> None:
+    global _resident
+    _resident = cls(*arguments)
+
+
+def _call(method: str, *arguments: Any) -> Any:
+    return getattr(_resident, method)(*arguments)
+
+
 def peak_host_bytes() -> int:
     """The most memory that this process has had resident, mapped files included."""
     if sys.platform != "linux":

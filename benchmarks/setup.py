@@ -37,15 +37,16 @@ def model_of(arguments: argparse.Namespace) -> str:
 def generated_model(size: str, layout: str = "folder") -> Path:
     """A seeded random checkpoint, made once and cached, with SDXL's tokenizers where they are at hand."""
     tokenizer = DATA / "sdxl-config" if (DATA / "sdxl-config").is_dir() else None
-    name = f"{size}-{'clip' if tokenizer else 'small'}-vocabulary{'.safetensors' if layout == 'single' else ''}"
+    name = f"{size}-{layout}-{'clip' if tokenizer else 'small'}-vocabulary"
     path = cache_dir() / "benchmarks" / name
     if not path.exists():
         from hachimi_ray.checkpoint.generate import generate_checkpoint
 
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            generate_checkpoint(Path(scratch) / name, size=size, tokenizer=tokenizer, layout=layout).rename(path)
-    return path
+            generate_checkpoint(Path(scratch) / name, size=size, tokenizer=tokenizer, layout=layout)
+            (Path(scratch) / name).rename(path)
+    return path / "model.safetensors" if layout == "single" else path
 
 
 def read_prompts(file: Path) -> list[str]:
@@ -84,16 +85,16 @@ def hardware_line() -> str:
     )
 
 
-def weights_line(model: str) -> str:
+def weights_line(model: str, tokenizer: str | None = None) -> str:
     from hachimi_ray.checkpoint.open import open_checkpoint
 
-    checkpoint = open_checkpoint(ModelOptions(model=model))
+    checkpoint = open_checkpoint(ModelOptions(model=model, tokenizer=tokenizer))
     shapes = " and ".join(f"{tower.layers} x {tower.width}" for tower in checkpoint.towers)
     return f"{'random weights' if checkpoint.random_weights else model}, layers {shapes}"
 
 
-def print_heading(model: str) -> None:
-    print(f"Hardware: {hardware_line()}.\nModel: {weights_line(model)}.\n", flush=True)
+def print_heading(model: str, tokenizer: str | None = None) -> None:
+    print(f"Hardware: {hardware_line()}.\nModel: {weights_line(model, tokenizer)}.\n", flush=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

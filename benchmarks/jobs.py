@@ -1,0 +1,75 @@
+"""Whole `hachimi` commands, timed from outside: extraction, start-up and memory."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from benchmarks.processes import Run, run_python
+from benchmarks.setup import captions, generated_model, print_table
+from hachimi_ray.errors import HachimiError
+from hachimi_ray.location import Location
+from hachimi_ray.store.manifest import read_manifest
+
+Target = tuple[str, str, str, bool]  # what, target, measured, and whether it holds
+
+_SMALL, _MEDIUM, _LARGE = 20, 5_000, 20_000
+_FLAT = 0.1  # growth that still counts as flat
+
+
+def extract(model: str, prompts: list[str], folder: Path, *, watch_memory: bool = False) -> Run:
+    """Run one actor on an embedded Ray. The store is `folder / "store"`."""
+    file, text = folder / "prompts.txt", "\n".join(prompts) + "\n"
+    if not file.exists():
+        folder.mkdir()
+        file.write_text(text, encoding="utf-8")
+    flags = "--out", folder / "store", "--model", model, "--actors", 1
+    return run_python("-m", "hachimi_ray", "extract", file, *flags, watch_memory=watch_memory)
+
+
+def finish(folder: Path, count: int) -> dict[str, Any]:
+    """The figures that the run recorded. Removes its store."""
+    run = read_manifest(Location(str(folder / "store"))).run
+    shutil.rmtree(folder)
+    if run["encoded"] < 0.99 * count:
+        raise HachimiError(f"Only {run['encoded']} of {count} prompts were distinct. Name others with --prompts.")
+    return run
+
+
+def start_up(file: Path, scratch: Path) -> list[Target]:
+    model, empty, small = str(generated_model("tiny")), [], []
+    for _ in range(2):
+        empty.append(run_python("-m", "benchmarks.empty_job").seconds)
+        small.append(extract(model, captions(file, _SMALL), scratch / "small").seconds)
+        finish(scratch / "small", _SMALL)
+    helping = min(run_python("-m", "hachimi_ray", "--help").seconds for _ in range(5))
+    print_table(
+        ["Start-up, tiny model, best of two", "seconds"],
+        [
+            ("an empty one-actor Ray Data job", f"{min(empty):.1f}"),
+            (f"extracting {_SMALL} prompts", f"{min(small):.1f}"),
+        ],
+    )
+    extra = min(small) - min(empty)
+    return [
+        ("A small job, beyond an empty Ray Data job", "at most 8 s", f"{extra:.1f} s", extra <= 8),
+        ("`hachimi --help`", "at most 0.5 s", f"{helping:.2f} s", helping <= 0.5),
+    ]
+
+
+def growth(file: Path, scratch: Path) -> list[Target]:
+    model, peaks = str(generated_model("tiny")), {}
+    for count in (_MEDIUM, _LARGE):
+        prompts = captions(file, count)
+        peaks[count] = extract(model, prompts, scratch / "growth", watch_memory=True).peak_bytes
+        if count == _MEDIUM:
+            rerun = extract(model, prompts, scratch / "growth").seconds
+        finish(scratch / "growth", count)
+    print_table(
+        ["Prompts, tiny model", "peak memory of all processes, GB"],
+        [(f"{count:,}", f"{peak / 1e9:.2f}") for count, peak in peaks.items()],
+    )
+    grown = peaks[_LARGE] / peaks[_MEDIUM] - 1
+    return [
+        (f"An unchanged rerun of {_MEDIUM:,} prompts", "at most 15 s", f"{rerun:.1f} s", rerun <= 15),
+        (f"Memory for {_LARGE // _MEDIUM} times the prompts", f"flat (+{_FLAT:.0%})", f"{grown:+.1%}", grown <= _FLAT),
+    ]

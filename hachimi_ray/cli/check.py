@@ -1,0 +1,41 @@
+"""`hachimi check`."""
+
+import typer
+
+from hachimi_ray.cli.flags import with_options
+from hachimi_ray.options import ModelOptions
+
+
+@with_options
+def command(options: ModelOptions) -> None:
+    """Compare this encoder with diffusers, on your checkpoint and this machine.
+
+    Prints the error and both speeds, and exits with 1 if the error is too large: in fp32, above 0.002 on any row;
+    in fp16 or bf16, over 1.1 times diffusers' own. --max-error sets another limit; a quantized encoder has no other.
+    """
+    from hachimi_ray.encoder.comparison import compare
+    from hachimi_ray.errors import HachimiError
+
+    result = compare(options)
+    typer.echo(f"Model: {options.model}{' (random weights)' if result.random_weights else ''}")
+    typer.echo(f"Hardware: {result.hardware}")
+    typer.echo(f"Precision: {result.precision}{f', with hachimi in {result.method}' if result.method else ''}")
+    typer.echo(f"\nError against diffusers in fp32 on the CPU ({result.measure}, {result.prompts} prompts):")
+    typer.echo(f"  {'':10}{'hachimi':>10}{'diffusers':>11}{'limit':>10}")
+    for error in result.errors:
+        limit = "none" if error.limit is None else f"{error.limit:.2e}"
+        verdict = "  too large" if error.too_large else ""
+        typer.echo(f"  {error.part:10}{error.ours:10.2e}{error.theirs:11.2e}{limit:>10}{verdict}")
+    typer.echo(f"\nPrompts a second, in batches of {result.batch_size}:")
+    typer.echo(f"  {'hachimi':10}{result.our_rate:10,.2f}  ({result.our_rate / result.their_rate:.2f} times)")
+    typer.echo(f"  {'diffusers':10}{result.their_rate:10,.2f}")
+    if failed := [error.part for error in result.errors if error.too_large]:
+        if result.method:
+            fix = "Raise --max-error, or run unquantized."
+        elif result.precision != "fp32":
+            fix = "Use --precision fp32 with this checkpoint."
+        else:
+            fix = "Do not rely on hachimi with this checkpoint, and please report this output."
+        raise HachimiError(f"The error is too large in: {', '.join(failed)}. {fix}")
+    unjudged = any(error.limit is None for error in result.errors)
+    typer.echo("\nQuantizing is lossy: --max-error sets a limit." if unjudged else "\nThe error is within the limit.")

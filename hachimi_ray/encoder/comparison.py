@@ -1,0 +1,162 @@
+"""Our encoder beside diffusers', on one checkpoint and this machine: error and speed."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from hachimi_ray.checkpoint.config import TITLES, TowerConfig
+from hachimi_ray.checkpoint.inversion import open_inversions
+from hachimi_ray.checkpoint.open import open_checkpoint
+from hachimi_ray.encoder.engine import DTYPES, Engine
+from hachimi_ray.encoder.reference import Reference
+from hachimi_ray.encoder.samples import BUILT_IN, choose_sample
+from hachimi_ray.encoder.spec import resolve_spec
+from hachimi_ray.errors import InputError
+from hachimi_ray.hardware import detect_hardware_profile
+from hachimi_ray.options import ModelOptions
+
+log = logging.getLogger(__name__)
+
+FP32_LIMIT = 2e-3  # on every row
+HALF_ALLOWANCE = 1.1  # times diffusers' own error at that precision
+_TIMING_SECONDS = 2.0
+
+Embeddings = tuple[Tensor, Tensor]
+Encode = Callable[[Sequence[str]], Embeddings]
+
+
+@dataclass(frozen=True)
+class Error:
+    """Of one part of the output, against diffusers in fp32."""
+
+    part: str
+    ours: float
+    theirs: float
+    limit: float | None
+
+    @property
+    def too_large(self) -> bool:
+        return self.limit is not None and not self.ours <= self.limit
+
+
+@dataclass(frozen=True)
+class Comparison:
+    hardware: str
+    random_weights: bool
+    precision: str
+    method: str | None
+    prompts: int
+    measure: str
+    errors: list[Error]
+    batch_size: int
+    our_rate: float  # prompts a second, with tokenizing, to host memory
+    their_rate: float
+
+
+def compare(options: ModelOptions) -> Comparison:
+    """Run one encoder after the other, so that the device never holds both."""
+    checkpoint = open_checkpoint(options)
+    if checkpoint.quantized:
+        raise InputError(
+            f"{options.model} is already quantized, and diffusers can't read it. "
+            "Give --model the checkpoint that it was made from, and --quantize the method."
+        )
+    if options.max_windows > 1:
+        log.info("diffusers reads only a prompt's first window, so that is what is compared.")
+    if options.lora:
+        log.info("Both sides get the LoRA as hachimi merges it, so the merge itself is not compared.")
+    options = replace(options, max_windows=1)
+
+    log.info("Running hachimi's encoder.")
+    profile, spec = detect_hardware_profile(), resolve_spec(options, checkpoint)
+    engine = Engine(spec, profile)
+    prompts = choose_sample(engine.windower, (), len(BUILT_IN)).prompts if spec.method else list(BUILT_IN)
+    prompts += [f"a photo of {each.token} by a river" for each in open_inversions(options.embedding, checkpoint.towers)]
+    ours, our_rate = _run(_encoder_of(engine), prompts, engine.batch_size)
+    precision, device, batch_size = engine.precision, engine.device, engine.batch_size
+    del engine
+    torch.cuda.empty_cache()
+
+    log.info("Running diffusers.")
+    reference = Reference(options, torch.float32, "cpu")
+    exact = None
+    if (precision, device.type) != ("fp32", "cpu"):
+        exact = _in_batches(reference.encode, prompts, batch_size)
+        reference.to(DTYPES[precision], device)
+    try:
+        theirs, their_rate = _run(reference.encode, prompts, batch_size)
+    except torch.OutOfMemoryError:
+        raise InputError("diffusers ran out of GPU memory. Pass a smaller --batch-size.") from None
+
+    by_row = precision == "fp32" and not spec.method
+    measure = worst_row_error if by_row else relative_error
+    errors = []
+    parts = (split_parts(each, checkpoint.towers) for each in (ours, theirs, exact or theirs))
+    our_parts, their_parts, exact_parts = parts
+    for name, wanted in exact_parts.items():
+        their_error, limit = measure(their_parts[name], wanted), options.max_error
+        if limit is None and not spec.method:
+            limit = FP32_LIMIT if by_row else HALF_ALLOWANCE * their_error
+        errors.append(Error(name, measure(our_parts[name], wanted), their_error, limit))
+    return Comparison(
+        hardware=profile.summary,
+        random_weights=spec.random_weights,
+        precision=precision,
+        method=spec.method,
+        prompts=len(prompts),
+        measure="relative L2 of the worst row" if by_row else "relative L2",
+        errors=errors,
+        batch_size=batch_size,
+        our_rate=our_rate,
+        their_rate=their_rate,
+    )
+
+
+def split_parts(embeddings: Embeddings, towers: Sequence[TowerConfig]) -> dict[str, Tensor]:
+    """The start row stands apart, since its size would hide any error in the others."""
+    text, pooled = embeddings
+    rest = text[:, 1:].split([tower.width for tower in towers], dim=-1)
+    named = {TITLES[tower.name]: rows for tower, rows in zip(towers, rest, strict=True)}
+    return {"start row": text[:, 0], **named, "pooled": pooled}
+
+
+def relative_error(actual: Tensor, exact: Tensor) -> float:
+    return _or_infinity((actual.double() - exact).norm() / exact.double().norm())
+
+
+def worst_row_error(actual: Tensor, exact: Tensor) -> float:
+    return _or_infinity(((actual.float() - exact).norm(dim=-1) / exact.norm(dim=-1)).max())
+
+
+def _or_infinity(error: Tensor) -> float:
+    return float(error) if error.isfinite() else math.inf
+
+
+def _encoder_of(engine: Engine) -> Encode:
+    dtype = torch.float32 if engine.precision == "fp32" else torch.float16
+    return lambda prompts: engine.encode_windows(engine.windower(prompts).ids, dtype)
+
+
+def _in_batches(encode: Encode, prompts: list[str], size: int) -> Embeddings:
+    text, pooled = zip(*(encode(prompts[n : n + size]) for n in range(0, len(prompts), size)), strict=True)
+    return torch.cat(text), torch.cat(pooled)
+
+
+def _run(encode: Encode, prompts: list[str], batch_size: int) -> tuple[Embeddings, float]:
+    """The prompts' embeddings, and then the rate on full batches."""
+    embeddings = _in_batches(encode, prompts, batch_size)
+    batch = [prompts[n % len(prompts)] for n in range(batch_size)]
+    if batch_size > len(prompts):
+        encode(batch)  # the first of its shape is slow
+    start, done = time.perf_counter(), 0
+    while time.perf_counter() - start < _TIMING_SECONDS or done < 3 * batch_size:
+        encode(batch)
+        done += batch_size
+    return embeddings, done / (time.perf_counter() - start)

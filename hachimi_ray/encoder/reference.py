@@ -1,0 +1,147 @@
+"""diffusers' own text encoding, loaded by its own code from the same files, to compare ours with."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hachimi_ray.checkpoint.config import TowerConfig
+from hachimi_ray.checkpoint.fetch import fetch_model
+from hachimi_ray.checkpoint.inversion import open_inversions
+from hachimi_ray.checkpoint.layout import ENCODER_FOLDERS, MODEL_INDEX, TOKENIZER_FOLDERS, weight_sets
+from hachimi_ray.checkpoint.names import Naming
+from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
+from hachimi_ray.errors import HachimiError
+from hachimi_ray.options import DEFAULT_MODEL, ModelOptions
+
+_CLASSES = {"clip_l": "CLIPTextModel", "clip_g": "CLIPTextModelWithProjection"}
+
+
+class Reference:
+    """An SDXL pipeline without UNet and VAE.
+
+    diffusers reads the model, the tokenizers and textual inversions itself. LoRAs are the exception:
+    their merged weights are copied in, as its loader needs a UNet and knows fewer kinds of file.
+    """
+
+    def __init__(self, options: ModelOptions, dtype: torch.dtype, device: torch.device | str) -> None:
+        self._clip_skip = -options.layer - 2 or None
+        checkpoint = open_checkpoint(replace(options, embedding=()))
+        _silence_libraries()
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self.pipeline = _load_pipeline(options, checkpoint.towers, dtype)
+                self.encoders = [getattr(self.pipeline, name) for name in ENCODER_FOLDERS[-len(checkpoint.towers) :]]
+                self._add_inversions(options, checkpoint.towers)
+        except Exception as error:  # of many kinds, from three libraries
+            raise HachimiError(
+                f"diffusers can't load {options.model}, so there is nothing to compare with: {error}"
+            ) from error
+        if options.lora:
+            self._copy_weights(checkpoint)
+        self.to(dtype, device)
+
+    def to(self, dtype: torch.dtype, device: torch.device | str) -> None:
+        self.device = torch.device(device)
+        for encoder in self.encoders:
+            encoder.to(device=device, dtype=dtype)
+
+    @torch.inference_mode()
+    def encode(self, prompts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        """`encode_prompt`'s text [B, 77, D] and pooled [B, P], on the CPU."""
+        text, _, pooled, _ = self.pipeline.encode_prompt(
+            list(prompts), device=self.device, do_classifier_free_guidance=False, clip_skip=self._clip_skip
+        )
+        return text.cpu(), pooled.cpu()
+
+    def _add_inversions(self, options: ModelOptions, towers: Sequence[TowerConfig]) -> None:
+        for inversion in open_inversions(options.embedding, towers):
+            for tower, encoder, name in zip(towers, self.encoders, TOKENIZER_FOLDERS[-len(towers) :], strict=True):
+                tokenizer = getattr(self.pipeline, name)
+                vectors = inversion.file.read(tower.name)
+                self.pipeline.load_textual_inversion(vectors, inversion.token, tokenizer, encoder)
+                # Otherwise transformers pools at the highest id, which is now the new token's.
+                getattr(encoder, "text_model", encoder).eos_token_id = tokenizer.eos_token_id
+
+    @torch.no_grad()
+    def _copy_weights(self, checkpoint: Checkpoint) -> None:
+        for i, encoder in enumerate(self.encoders):
+            naming = Naming("transformers", "text_model." * hasattr(encoder, "text_model"), "text_projection.weight")
+            weights = checkpoint.weights(i)
+            for name in (name for name in weights if "embedding" not in name):
+                keys = naming.file_keys(name)
+                for key, part in zip(keys, weights[name].chunk(len(keys)), strict=True):
+                    # Assigned, because transformers may have mapped the parameter from the file.
+                    parameter = encoder.get_parameter(key)
+                    parameter.data = part.to(parameter.dtype, copy=True)
+
+
+def _silence_libraries() -> None:
+    os.environ.setdefault("USE_HUB_KERNELS", "0")  # or loading may wait for the hub
+    import diffusers
+    import transformers
+
+    for library in (diffusers, transformers):
+        library.utils.logging.set_verbosity_error()
+        library.utils.logging.disable_progress_bar()
+
+
+def _load_pipeline(options: ModelOptions, towers: Sequence[TowerConfig], dtype: torch.dtype) -> Any:
+    import diffusers
+    import transformers
+
+    model = fetch_model(options.model, "--model").path
+    source = options.tokenizer or (str(model) if model.is_dir() else DEFAULT_MODEL)
+    tokenizers = fetch_model(source, "--tokenizer", tokenizers_only=True).path
+    kind = diffusers.StableDiffusionXLPipeline if len(towers) == 2 else diffusers.StableDiffusionXLImg2ImgPipeline
+    parts: dict[str, Any] = {"unet": None, "vae": None, "scheduler": diffusers.EulerDiscreteScheduler()}
+    if len(towers) == 1:
+        parts |= {"text_encoder": None, "tokenizer": None}
+    for name in TOKENIZER_FOLDERS[-len(towers) :]:
+        parts[name] = transformers.CLIPTokenizer.from_pretrained(_part(tokenizers, name), model_max_length=77)
+
+    if model.is_dir():
+        for name, tower in zip(ENCODER_FOLDERS[-len(towers) :], towers, strict=True):
+            folder = _part(model, name)
+            variant = "fp16" if ".fp16" in weight_sets(os.listdir(folder))[0][0] else None
+            loader = getattr(transformers, _CLASSES[tower.name])
+            parts[name] = loader.from_pretrained(folder, variant=variant, dtype=dtype)
+        return kind(**parts)
+    with tempfile.TemporaryDirectory() as config:
+        _write_config(Path(config), kind.__name__, towers)
+        return kind.from_single_file(str(model), config=config, torch_dtype=dtype, local_files_only=True, **parts)
+
+
+def _part(root: Path, name: str) -> Path:
+    # Some refiner folders number their one encoder as the first.
+    return root / name if (root / name).exists() else root / name.removesuffix("_2")
+
+
+def _write_config(folder: Path, pipeline: str, towers: Sequence[TowerConfig]) -> None:
+    """A single file states no sizes, and diffusers would ask the hub for them."""
+    from transformers import CLIPTextConfig
+
+    index: dict[str, object] = {"_class_name": pipeline}
+    for name, tower in zip(ENCODER_FOLDERS[-len(towers) :], towers, strict=True):
+        index[name] = ["transformers", _CLASSES[tower.name]]
+        CLIPTextConfig(
+            vocab_size=tower.vocab,
+            hidden_size=tower.width,
+            intermediate_size=tower.mlp_width,
+            num_hidden_layers=tower.layers,
+            num_attention_heads=tower.heads,
+            hidden_act=tower.activation,
+            projection_dim=tower.projection or tower.width,
+            bos_token_id=0,  # as in SDXL's own configs
+            eos_token_id=2,
+        ).save_pretrained(folder / name)
+    (folder / MODEL_INDEX).write_text(json.dumps(index))

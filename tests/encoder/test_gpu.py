@@ -1,0 +1,68 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from hachimi_ray import Encoder
+from hachimi_ray.checkpoint.generate import generate_checkpoint
+from hachimi_ray.encoder.fused import Kernels
+from tests.encoder.towers import PROMPTS, error
+from tests.reference import reference_encode, reference_pipeline, worst_row_error
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+@pytest.fixture
+def memory_limit():
+    def limit(size):
+        torch.cuda.set_per_process_memory_fraction(min(1.0, size / torch.cuda.mem_get_info()[1]))
+
+    torch.cuda.empty_cache()
+    yield limit
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def numbered_windows(engine, count):
+    return engine.windower([f"{n} foxes" for n in range(count)]).ids
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
+def test_the_gpu_errs_at_most_a_tenth_more_than_diffusers_on_it(tiny_model, precision, dtype):
+    exact = reference_encode(reference_pipeline(tiny_model), PROMPTS)
+    theirs = reference_encode(reference_pipeline(tiny_model, dtype=dtype).to("cuda"), PROMPTS)
+    out = Encoder.load(tiny_model, precision=precision).encode(PROMPTS)
+    assert error(out.text_embeds, exact[0]) <= 1.1 * error(theirs[0], exact[0])
+    assert error(out.pooled_text_embeds, exact[1]) <= 1.1 * error(theirs[1], exact[1])
+
+
+def test_tritons_kernels_are_in_use_from_ampere_on(tiny_model):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU is older than Ampere")
+    for tower in Encoder.load(tiny_model)._engine._runner.backend.towers:
+        assert set(tower.blocks[0].kernels).isdisjoint(Kernels())
+
+
+def test_threads_with_batches_of_every_size_get_their_own_results(tiny_model):
+    engine = Encoder.load(tiny_model, batch_size=16)._engine
+    ids = numbered_windows(engine, 820)
+    expected = torch.cat([engine.encode_windows(ids[n : n + 1])[0] for n in range(len(ids))])
+    with ThreadPoolExecutor(6) as pool:
+        parts = list(pool.map(engine.encode_windows, np.split(ids, np.cumsum(range(1, 40)))))
+    assert worst_row_error(torch.cat([text for text, _ in parts]), expected) < 1e-2
+
+
+def test_a_batch_too_large_for_the_gpu_is_halved(tiny_model, memory_limit):
+    memory_limit(torch.cuda.memory_reserved() + (400 << 20))
+    engine = Encoder.load(tiny_model, batch_size=8192)._engine
+    ids = numbered_windows(engine, 9000)
+    text, _ = engine.encode_windows(ids)
+    assert engine.batch_size < 8192
+    assert worst_row_error(text[-3:], engine.encode_windows(ids[-3:])[0]) < 1e-2
+
+
+def test_the_full_size_model_fits_what_cuda_leaves_of_4_gb(tmp_path, memory_limit):
+    memory_limit(torch.cuda.memory_reserved() + (3 << 30))
+    engine = Encoder.load(generate_checkpoint(tmp_path, size="full"), batch_size=32)._engine
+    assert engine.encode_windows(numbered_windows(engine, 200))[0].shape == (200, 77, 2048)
+    assert engine.batch_size == 32

@@ -1,0 +1,46 @@
+"""Towers and windows for tests that look below `Encoder`."""
+
+import torch
+
+from hachimi_ray.checkpoint.open import open_checkpoint
+from hachimi_ray.encoder.tower import load_tower
+from hachimi_ray.options import ModelOptions
+from hachimi_ray.text.windows import Windower
+
+PROMPTS = [
+    "a red fox! in the snow",
+    "a very long street with many small shops, " * 20,
+    "",
+    "portrait of an old sailor, oil on canvas",
+    "two cats",
+    "很难看到狒狒的照片。",
+    "1girl, solo, star_(sky), ^_^",
+]
+
+
+def cpu_towers(model, dtype, **options):
+    checkpoint = open_checkpoint(ModelOptions(model=model, **options))
+    return [load_tower(checkpoint, i, dtype, "cpu") for i in range(len(checkpoint.towers))]
+
+
+def half_towers(model, dtype, **options):
+    """As a GPU holds them: the norms and the residual are in `dtype` too."""
+    towers = cpu_towers(model, dtype, **options)
+    for tower in towers:
+        for part in tower.children():
+            if not isinstance(part, torch.nn.Embedding):
+                part.to(dtype)
+        tower.start_hidden = tower.start_hidden.to(dtype)
+    return towers
+
+
+def some_ids(model, count=None):
+    windower = Windower(open_checkpoint(ModelOptions(model=model)).tokenizers)
+    return torch.from_numpy(windower(PROMPTS[:count]).ids)
+
+
+def error(actual, exact):
+    """Relative L2 error, without the start row of a hidden state."""
+    if exact.ndim == 3:
+        actual, exact = actual[:, 1:], exact[:, 1:]
+    return ((actual.float().cpu() - exact).norm() / exact.norm()).item()
