@@ -56,7 +56,9 @@ class Location:
             else:
                 self.path = pafs.FileSystem.from_uri(text)[1].rstrip("/")
         except (OSError, pa.ArrowException) as error:
-            raise InputError(f"Can't use {text}: {error}. Give a local path or a URI such as s3://bucket/key.") from None
+            raise InputError(
+                f"Can't use {text}: {error}. Give a local path or a URI such as s3://bucket/key."
+            ) from None
 
     def __str__(self) -> str:
         """The path, or the URI without credentials and connection settings."""

@@ -126,7 +126,9 @@ class InputOptions(Options):
     column_2: str | None = option(None, "A column for prompt_2, which feeds the second encoder.", metavar="NAME")
     id_column: str | None = option(None, "The column that names each row.", metavar="NAME")
     encoding: str = option("utf-8-sig", "The encoding of text files. It is never guessed.", metavar="NAME")
-    on_error: str = option("stop", "Stop at a bad record, or skip it and list it in the store.", choices=("stop", "skip"))
+    on_error: str = option(
+        "stop", "Stop at a bad record, or skip it and list it in the store.", choices=("stop", "skip")
+    )
     prefix: str = option("", "Text put before every caption, such as a trigger word.")
     suffix: str = option("", "Text put after every caption.")
     caption_lines: str = option(
@@ -155,7 +157,9 @@ class RunOptions(Options):
     overwrite: bool = option(False, "Rebuild a store that another encoder wrote.")
     dry_run: bool = option(False, "Count the work and the disk that it needs; write nothing.")
     verify: bool = option(False, "Check every shard against its checksum and encode damaged ones again.")
-    storage: str = option("fp16", "How embeddings are stored. int8 takes half the disk.", choices=("fp16", "int8"))
+    storage: str | None = option(
+        None, "int8 takes half the disk. By default fp16, or what the store last used.", choices=("fp16", "int8")
+    )
     actors: str | None = option(None, "The size of the actor pool. By default, one a GPU.", metavar="N|MIN:MAX")
     gpus_per_actor: float | None = option(
         None, "An actor's share of a GPU, or 0 for CPU actors. By default 1 where there are GPUs.", least=0, most=1
@@ -175,5 +179,7 @@ class RunOptions(Options):
             return None
         match = re.fullmatch(r"([0-9]+)(?::([0-9]+))?", self.actors)
         if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]):
-            raise InputError(f"--actors takes N or MIN:MAX with 1 <= MIN <= MAX, such as 4 or 1:8, not {self.actors!r}.")
+            raise InputError(
+                f"--actors takes N or MIN:MAX with 1 <= MIN <= MAX, such as 4 or 1:8, not {self.actors!r}."
+            )
         return int(match[1]), int(match[2] or match[1])

@@ -20,6 +20,7 @@ for name in [name for name in os.environ if name.startswith(("HACHIMIMT_", "AWS_
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     HF_HUB_DISABLE_TELEMETRY="1",
+    OMP_WAIT_POLICY="PASSIVE",  # threads that spin crawl when test processes share the cores
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     RAY_USAGE_STATS_ENABLED="0",
     RAY_USAGE_STATS_REPORT_URL="disabled:",  # `ray start` reports even that reporting is off

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import secrets
 import sys
 from collections.abc import Iterator, Mapping
 from unittest import mock
@@ -55,15 +56,32 @@ def connect(address: str | None) -> Iterator[bool]:
         yield False
         return
     embedded = not uses_existing_cluster(address)
-    with _environment(_EMBEDDED | _chosen_gpus() if embedded else {}), contextlib.ExitStack() as stack:
+    # Ray's core writes warnings about Ray Data's own workings straight to the driver's terminal.
+    quiet = {"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")}
+    with _environment(quiet | (_EMBEDDED | _chosen_gpus() if embedded else {})), contextlib.ExitStack() as stack:
         import ray
 
+        if embedded:
+            stack.enter_context(_own_token())
         stack.callback(ray.shutdown)
         if embedded:
             _start()
         else:
             _join(address or os.environ["RAY_ADDRESS"])
         yield embedded
+
+
+@contextlib.contextmanager
+def _own_token() -> Iterator[None]:
+    """A token for this run alone, where Ray would otherwise save one in the user's home."""
+    from ray._raylet import AuthenticationTokenLoader
+
+    with _environment({"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
+        AuthenticationTokenLoader.instance().reset_cache()
+        try:
+            yield
+        finally:
+            AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _start() -> None:
@@ -99,7 +117,8 @@ def _join(address: str) -> None:
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise HachimiError(
-            f"Can't join the Ray cluster at {address}: {error} Check the address, or leave it out to run on this machine."
+            f"Can't join the Ray cluster at {address}: {error} "
+            "Check the address, or leave it out to run on this machine."
         ) from None
 
 

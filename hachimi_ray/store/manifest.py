@@ -52,6 +52,7 @@ class Manifest:
     created: str
     encoder: EncoderRecord
     max_windows: int
+    storage: str  # of new shards, and the most lossy that the index points to
     sources: list[SourceRecord]
     counts: dict[str, int]  # rows, windows, distinct, truncated, skipped, bytes
     empty: dict[str, int]  # the shard and offset of the empty prompt's window
@@ -92,7 +93,9 @@ def read_manifest(root: Location, version: int | None = None) -> Manifest:
     try:
         data = json.loads(file.read())
         if data.pop("format_version") > FORMAT_VERSION:
-            raise StoreError(f"{root} was written in a later store format than this release reads. Upgrade hachimi-ray.")
+            raise StoreError(
+                f"{root} was written in a later store format than this release reads. Upgrade hachimi-ray."
+            )
         data["encoder"] = EncoderRecord(**data["encoder"])
         data["sources"] = [SourceRecord(**source) for source in data["sources"]]
         data["shards"] = TableFile(**data["shards"])

@@ -92,7 +92,11 @@ def write_shard(
     header: dict[str, object] = {"__metadata__": metadata}
     end = 0
     for name, tensor in tensors.items():
-        header[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": [end, end + tensor.nbytes]}
+        header[name] = {
+            "dtype": _CODES[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": [end, end + tensor.nbytes],
+        }
         end += tensor.nbytes
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-(len(encoded) + 8) % 64)

@@ -1,0 +1,52 @@
+"""The actor that the batch job and the server share. It knows nothing of Ray."""
+
+import logging
+from collections.abc import Callable
+
+import numpy as np
+
+from hachimi_ray.encoder.spec import EncoderSpec
+from hachimi_ray.errors import HachimiError
+from hachimi_ray.hardware import detect_hardware_profile
+from hachimi_ray.hardware.probe import unusable_gpu_advice
+from hachimi_ray.location import Location
+from hachimi_ray.store.shard import write_shard
+
+logger = logging.getLogger(__name__)
+
+
+class EncoderActor:
+    """One encoder, sized for its share of the node. Loading proves that the node holds the spec's encoder."""
+
+    def __init__(self, spec: EncoderSpec, *, cpus: int | None = None, gpu_share: float = 1.0) -> None:
+        from hachimi_ray.encoder.engine import Engine  # the driver names this class without loading torch
+
+        self.spec = spec
+        self.profile = detect_hardware_profile(cpus=cpus, gpu_share=gpu_share)
+        if gpu_share and not self.profile.has_cuda and (advice := unusable_gpu_advice()):
+            logger.warning(advice)
+        self.engine = Engine(spec, self.profile)
+
+    @property
+    def hardware(self) -> str:
+        return f"{self.profile.gpu_name or f'{self.profile.ct2_threads} CPU threads'}, {self.engine.precision}"
+
+    def write_shard(
+        self,
+        root: Location,
+        storage: str,
+        keys: np.ndarray,  # [N, 16]
+        ids: np.ndarray,  # [N, towers, 77]
+        on_batch: Callable[[int], None] | None = None,
+    ) -> int:
+        """Encode windows into one shard and return its size. While one thread writes, the next encodes."""
+        text, pooled = self.engine.encode_windows(ids, on_batch=on_batch)
+        try:
+            return write_shard(
+                root, self.spec.identity, self.engine.precision, storage, keys, text.numpy(), pooled.numpy()
+            )
+        except OSError as error:
+            raise HachimiError(
+                f"Can't write a shard to {root}: {error}. Make room or restore access, then run again: "
+                "finished shards are kept."
+            ) from None

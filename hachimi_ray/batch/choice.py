@@ -1,0 +1,72 @@
+"""Which encoder a run uses, given what the store remembers."""
+
+import dataclasses
+import itertools
+
+from hachimi_ray.batch.reading import Reading, sample_prompts
+from hachimi_ray.batch.resolve import resolve_on_cluster
+from hachimi_ray.batch.session import Session
+from hachimi_ray.checkpoint.open import Checkpoint
+from hachimi_ray.encoder.spec import EncoderSpec, Recorded, needs_device, resolve_spec
+from hachimi_ray.errors import DamageError
+from hachimi_ray.location import Location
+from hachimi_ray.options import ModelOptions
+from hachimi_ray.store.encoders import quantized_encoders, recall, refuse_other_encoder
+from hachimi_ray.store.manifest import EncoderRecord, Manifest
+from hachimi_ray.store.scratch import Scratch
+
+_SAMPLE = 512
+
+
+def refuse_early(root: Location, stored: EncoderRecord, model: ModelOptions, checkpoint: Checkpoint) -> None:
+    """Refuse what is plainly another encoder before any time is spent on reading or calibrating."""
+    asked = dict(checkpoint.identity_parts)
+    if not checkpoint.quantized and not model.quantize:
+        asked["method"] = None
+    elif needs_device(model, checkpoint, recall(root, stored)):
+        same_method = model.quantize == stored.method
+        asked |= {"backend": model.backend} if same_method and model.backend != "auto" else {"method": model.quantize}
+    refuse_other_encoder(root, stored, asked)
+
+
+def choose_encoder(
+    root: Location,
+    previous: Manifest | None,
+    model: ModelOptions,
+    checkpoint: Checkpoint,
+    session: Session,
+    scratch: Scratch,
+    reading: Reading,
+) -> EncoderSpec:
+    recorded = _remembered(root, previous, model, checkpoint, session.options.overwrite) if model.quantize else None
+    if not needs_device(model, checkpoint, recorded):
+        spec = resolve_spec(model, checkpoint, recorded=recorded)
+    elif session.options.dry_run and model.quantize:
+        # A new calibration has no shards yet, and counting the work does not need it.
+        return dataclasses.replace(
+            resolve_spec(dataclasses.replace(model, quantize=None, backend="torch"), checkpoint), identity="new"
+        )
+    else:
+        prompts = sample_prompts(scratch, reading.parts, _SAMPLE)
+        gpus = session.pool(checkpoint.towers).gpus
+        spec = resolve_on_cluster(model, gpus=gpus, prompts=prompts, recorded=recorded)
+    if previous and not session.options.overwrite:
+        asked = dict.fromkeys(previous.encoder.parts) | spec.parts
+        refuse_other_encoder(root, previous.encoder, asked)
+    return spec
+
+
+def _remembered(
+    root: Location, previous: Manifest | None, model: ModelOptions, checkpoint: Checkpoint, overwrite: bool
+) -> Recorded | None:
+    """The store's own calibration if it fits these options, or else that of an unfinished run."""
+    for record in itertools.chain([previous.encoder] if previous else [], quantized_encoders(root)):
+        try:
+            recorded = recall(root, record)
+        except DamageError:
+            if overwrite or not previous:
+                continue
+            raise
+        if not needs_device(model, checkpoint, recorded):
+            return recorded
+    return None

@@ -1,0 +1,157 @@
+"""The Ray Data pipeline that encodes a plan's missing windows on a pool of actors."""
+
+import contextlib
+import functools
+import logging
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from hachimi_ray.actor import EncoderActor
+from hachimi_ray.batch.cluster import forwarded_environment
+from hachimi_ray.batch.ledger import Ledger, Progress
+from hachimi_ray.batch.planning import Plan
+from hachimi_ray.batch.session import Session
+from hachimi_ray.batch.sizing import Pool, shard_windows
+from hachimi_ray.batch.tasks import outcomes, quiet_datasets, ray_errors
+from hachimi_ray.batch.worker import Assignment, ShardWorker
+from hachimi_ray.checkpoint.config import TowerConfig
+from hachimi_ray.encoder.spec import EncoderSpec
+from hachimi_ray.location import Location
+
+logger = logging.getLogger(__name__)
+
+OnProgress = Callable[[int, int], None]  # windows done, and in all
+
+
+@dataclass(frozen=True)
+class Work:
+    root: Location
+    spec: EncoderSpec
+    towers: tuple[TowerConfig, ...]
+    storage: str
+    plan: Plan
+    missing: np.ndarray  # windows by part
+    on_progress: OnProgress
+
+
+def encode_on_ray(work: Work, session: Session, make_actor: Callable[..., EncoderActor] = EncoderActor) -> Progress:
+    pool, total = session.pool(work.towers), int(work.missing.sum())
+    import ray
+
+    beside_driver = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    ledger = ray.remote(num_cpus=0, label_selector=beside_driver)(Ledger).remote()
+    assignment = Assignment(
+        work.spec, work.root, work.storage, pool, session.shared, forwarded_environment(), make_actor
+    )
+    watcher = _Watcher(ledger, pool, lambda done: work.on_progress(done, total))
+    try:
+        with quiet_datasets() as context, watcher.running():
+            dataset = _pipeline(work, assignment, ledger, beside_driver, context)
+            with contextlib.closing(outcomes(dataset)) as finished:
+                for outcome in finished:
+                    outcome.unwrap()
+        with ray_errors():
+            return watcher.look()
+    finally:
+        ray.kill(ledger)
+
+
+def _pipeline(work: Work, assignment: Assignment, ledger: Any, beside_driver: dict[str, str], context: Any) -> Any:
+    import ray.data
+
+    pool, parts = assignment.pool, np.flatnonzero(work.missing).tolist()
+    block = shard_windows(pool, work.towers, int(work.missing.sum()), work.spec.options.batch_size)
+    blocks = max(pool.minimum, int(np.ceil(work.missing / block).sum()))
+    # Just under a shard's keys and ids, so that Ray neither joins nor cuts the blocks that `_load` yields.
+    context.target_max_block_size = int(0.9 * block * (16 + 4 * 77 * len(work.towers)))
+    context.max_consecutive_actor_init_deaths = 10  # a node may go while an actor starts on it
+    context.autoscaling_config.actor_pool_max_upscaling_delta = 8
+    actors = ray.data.ActorPoolStrategy(
+        min_size=pool.minimum,
+        initial_size=min(pool.initial, blocks),
+        max_size=min(pool.maximum, blocks),
+        # One call encodes while the others hash and write. A GPU outruns a single writer.
+        max_concurrent_calls_per_actor=4 if pool.gpus else 2,
+        enable_true_multi_threading=True,
+    )
+    return (
+        ray.data.from_items(parts, override_num_blocks=len(parts))
+        .map_batches(
+            functools.partial(_load, work.plan, block, assignment.environment),
+            batch_format="pyarrow",
+            compute=ray.data.TaskPoolStrategy(size=math.ceil(pool.initial / 32)),
+            num_cpus=0,  # actors may hold every core
+            label_selector=beside_driver,  # a lost worker then takes no planned work with it
+        )
+        .map_batches(
+            ShardWorker,
+            fn_constructor_args=(assignment, ledger),
+            batch_format="pyarrow",
+            compute=actors,
+            num_cpus=pool.cpus,
+            num_gpus=pool.gpus,
+            memory=pool.memory or None,
+        )
+    )
+
+
+def _load(plan: Plan, block: int, environment: dict[str, str], batch: pa.Table) -> Iterator[pa.Table]:
+    os.environ.update(environment)
+    for number in batch["item"].to_pylist():
+        yield from plan.work(number, block)
+
+
+class _Watcher:
+    """Passes on the actors' progress and notices, and says when the job has nowhere to run."""
+
+    def __init__(self, ledger: Any, pool: Pool, on_progress: Callable[[int], None]) -> None:
+        self._ledger, self._pool, self._on_progress = ledger, pool, on_progress
+        self._said: set[str] = set()
+        self._waiting = False
+
+    def look(self) -> Progress:
+        import ray
+
+        progress: Progress = ray.get(self._ledger.progress.remote())
+        for message in progress.notices.keys() - self._said:
+            logger.log(progress.notices[message], message)
+            self._said.add(message)
+        self._on_progress(progress.encoded)
+        return progress
+
+    def _look_for_nodes(self) -> None:
+        import ray
+
+        resource = "GPU" if self._pool.gpus else "CPU"
+        waiting = not ray.cluster_resources().get(resource)
+        if waiting and not self._waiting:
+            logger.info(f"Waiting for {resource}s: the cluster has none now. The job goes on when a node joins.")
+        self._waiting = waiting
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        import ray
+
+        stop = threading.Event()
+
+        def watch() -> None:
+            with contextlib.suppress(ray.exceptions.RayError):  # the pipeline reports whatever broke
+                while not stop.wait(0.5):
+                    self._look_for_nodes()
+                    self.look()
+
+        self._on_progress(0)
+        thread = threading.Thread(target=watch, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join(5)

@@ -1,0 +1,227 @@
+"""One run, from inputs to a committed version: read, plan, encode what is missing, plan again, commit."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rich.filesize import decimal
+
+from hachimi_ray.batch import choice
+from hachimi_ray.batch.buckets import bucket_count
+from hachimi_ray.batch.catalog import Catalog, discard_corrupt, survey
+from hachimi_ray.batch.cluster import uses_existing_cluster
+from hachimi_ray.batch.commit import commit
+from hachimi_ray.batch.inputs import Input, collect_inputs
+from hachimi_ray.batch.ledger import Progress
+from hachimi_ray.batch.planning import Tally, make_plan
+from hachimi_ray.batch.pool import OnProgress, Work, encode_on_ray
+from hachimi_ray.batch.reading import Reading, read_inputs
+from hachimi_ray.batch.resolve import with_absolute_paths
+from hachimi_ray.batch.session import Session
+from hachimi_ray.batch.sharing import needed_paths, refuse_output_in_job_folder
+from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
+from hachimi_ray.errors import HachimiError, StoreError
+from hachimi_ray.location import Location, is_uri
+from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
+from hachimi_ray.store.encoders import record_encoder
+from hachimi_ray.store.lock import writer_lock
+from hachimi_ray.store.manifest import Manifest, list_versions, read_manifest
+from hachimi_ray.store.scratch import Scratch, open_scratch
+from hachimi_ray.store.shard import window_bytes
+from hachimi_ray.text.windows import Windower
+
+logger = logging.getLogger(__name__)
+
+# Up to these sizes a step takes less time than starting Ray.
+SMALL_BYTES = 64 << 20
+SMALL_PROMPTS = 300_000
+SMALL_SHARDS = 4096
+
+Encode = Callable[[Work, Session], Progress]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Encoded, reused and duplicate count the rows' windows. In a dry run they are what a run would do."""
+
+    out: str
+    rows: int
+    encoded: int
+    reused: int
+    duplicate: int
+    truncated: int
+    skipped: int
+    bytes: int  # written, or needed
+    seconds: float
+    version: int | None = None  # None in a dry run
+    committed: bool = False
+    steady_rate: float | None = None  # windows a second, from the first encoder being ready to the last shard
+
+
+def run_extract(
+    inputs: Sequence[Any],
+    out: str | os.PathLike[str],
+    model: ModelOptions,
+    reading: InputOptions,
+    options: RunOptions,
+    on_progress: OnProgress = lambda done, total: None,
+    encode: Encode = encode_on_ray,
+) -> Summary:
+    started = time.monotonic()
+    refuse_output_in_job_folder(os.fspath(out))
+    root, found = Location(out), collect_inputs(inputs, reading)
+    with contextlib.ExitStack() as stack:
+        if options.dry_run and not uses_existing_cluster(options.address):
+            scratch = stack.enter_context(open_scratch(Location(stack.enter_context(tempfile.TemporaryDirectory()))))
+            check_lock: Callable[[], None] = lambda: None  # noqa: E731
+        else:
+            check_lock = stack.enter_context(writer_lock(root))
+            scratch = stack.enter_context(open_scratch(root))
+        checkpoint = open_checkpoint(model)
+        model = with_absolute_paths(model)
+        # Ray stops before the scratch files and the lock go, so that no actor outlives them.
+        session = Session(options, needed_paths(root, scratch, model), stack)
+        run = _Run(root, scratch, session, checkpoint, model, options, started)
+        try:
+            return run.execute(run.read(found, reading), on_progress, encode, check_lock)
+        except OSError as error:
+            raise HachimiError(f"{error}. Once that is put right, run again: finished shards are kept.") from error
+
+
+class _Run:
+    def __init__(
+        self,
+        root: Location,
+        scratch: Scratch,
+        session: Session,
+        checkpoint: Checkpoint,
+        model: ModelOptions,
+        options: RunOptions,
+        started: float,
+    ) -> None:
+        self.root, self.scratch, self.session = root, scratch, session
+        self.checkpoint, self.model, self.options, self.started = checkpoint, model, options, started
+        self.previous: Manifest | None = read_manifest(root) if list_versions(root) else None
+        if self.previous and not options.overwrite:
+            choice.refuse_early(root, self.previous.encoder, model, checkpoint)
+
+    def read(self, inputs: list[Input], options: InputOptions) -> Reading:
+        kept = self.previous if self.options.append else None
+        if kept and kept.max_windows != self.model.max_windows:
+            raise StoreError(
+                f"{self.root} was made with --max-windows {kept.max_windows}, and --append keeps its rows as they are. "
+                "Pass the same value, or run without --append, naming all inputs."
+            )
+        large = sum(found.size for found in inputs) > SMALL_BYTES or bool(kept and kept.counts["rows"] > SMALL_PROMPTS)
+        files = [(found.name, found.name) for found in inputs if found.name and not is_uri(found.name)]
+        mapper = self.session.mapper(large and all(found.name for found in inputs), files)
+        reading = read_inputs(self.root, self.scratch, inputs, options, kept, mapper)
+        names = {source.name for source in reading.sources}
+        if (
+            dropped := [source.name for source in self.previous.sources if source.name not in names]
+            if self.previous
+            else []
+        ):
+            more = f" and {len(dropped) - 1} more" if dropped[1:] else ""
+            logger.warning(
+                f"The store will no longer list the rows of {dropped[0]}{more}, since its index describes this "
+                "run's inputs. Pass --append to keep them."
+            )
+        return reading
+
+    def execute(
+        self, reading: Reading, on_progress: OnProgress, encode: Encode, check_lock: Callable[[], None]
+    ) -> Summary:
+        root, scratch, options, previous = self.root, self.scratch, self.options, self.previous
+        spec = choice.choose_encoder(root, previous, self.model, self.checkpoint, self.session, scratch, reading)
+        listed = previous if previous and previous.encoder.identity == spec.identity else None
+        storage = options.storage or (listed.storage if listed else "fp16")
+        stored = sum(table.rows for table in listed.keys) if listed else 0
+        run = self.session.mapper(max(reading.prompts, stored) > SMALL_PROMPTS)
+        corrupt: set[str] = set()
+        if options.verify:
+            verifier = self.session.mapper(bool(listed and listed.shards.rows > SMALL_SHARDS))
+            listed, corrupt = discard_corrupt(root, spec.identity, listed, verifier, delete=not options.dry_run)
+        if reading.prompts > SMALL_PROMPTS:
+            logger.info(f"Planning {reading.prompts:,} prompts on Ray.")
+        windower = Windower(self.checkpoint.tokenizers, self.model.max_windows)
+        buckets = bucket_count(max(reading.prompts * min(self.model.max_windows, 2), stored))
+        plan = make_plan(scratch, reading.parts, windower, buckets, run)
+
+        def look() -> tuple[Catalog, Tally]:
+            catalog = survey(root, spec.identity, listed, scratch, buckets, run, corrupt)
+            return catalog, plan.place(catalog.keys, catalog.losses(self.model.precision, storage), run)
+
+        catalog, tally = look()
+        if catalog.lost and not options.verify:
+            logger.warning(
+                f"{len(catalog.lost)} of the store's shards are missing or cut short, such as {catalog.lost[0]}. "
+                "Their windows will be encoded again."
+            )
+        needed = int(tally.missing.sum()) * window_bytes(sum(spec.widths), spec.pooled_width, storage)
+        windows, distinct, encoded = (int(count[:-1].sum()) for count in dataclasses.astuple(tally))
+        summary = Summary(
+            out=str(root),
+            rows=sum(part.rows for part in reading.parts),
+            encoded=encoded,
+            reused=distinct - encoded,
+            duplicate=windows - distinct,
+            truncated=plan.truncated,
+            skipped=sum(part.skipped for part in reading.parts) + sum(table.rows for table in reading.skipped),
+            bytes=needed,
+            seconds=time.monotonic() - self.started,
+        )
+        _check_room(root, needed, storage, refuse=not options.dry_run)
+        if options.dry_run:
+            return summary
+        record, progress = record_encoder(root, spec), Progress()
+        if total := int(tally.missing.sum()):
+            work = Work(root, spec, tuple(self.checkpoint.towers), storage, plan, tally.missing, on_progress)
+            progress = encode(work, self.session)
+            catalog, tally = look()
+            if tally.missing.any():
+                raise HachimiError(
+                    f"Shards that this run wrote are not in {root}. Check that nothing else removes files there, "
+                    "and run again."
+                )
+        rate = total / (progress.ended - progress.started) if progress.ended > progress.started else None
+        summary = dataclasses.replace(
+            summary, bytes=progress.written, seconds=time.monotonic() - self.started, steady_rate=rate
+        )
+        fields = dataclasses.asdict(summary)
+        facts = {
+            "encoder": record,
+            "max_windows": self.model.max_windows,
+            "storage": storage,
+            "sources": reading.sources,
+            "skipped": reading.skipped,
+            "counts": {name: fields[name] for name in ("rows", "truncated", "skipped")}
+            | {"windows": windows, "distinct": distinct},
+            "run": {name: fields[name] for name in ("encoded", "reused", "duplicate", "seconds", "steady_rate")}
+            | {"hardware": sorted(progress.hardware)},
+        }
+        manifest = commit(root, plan, catalog, previous, facts, run, check_lock)
+        return dataclasses.replace(summary, version=manifest.version, committed=manifest is not previous)
+
+
+def _check_room(root: Location, needed: int, storage: str, *, refuse: bool) -> None:
+    if not root.is_local:
+        return
+    while not root.exists():
+        root = root.parent
+    if needed > (free := shutil.disk_usage(root.path).free):
+        half = ", pass --storage int8 for half the size" if storage == "fp16" else ""
+        message = (
+            f"This run needs {decimal(needed)}, and the disk of {root} has {decimal(free)} free. "
+            f"Make room{half}, or choose another --out."
+        )
+        if refuse:
+            raise StoreError(message)
+        logger.warning(message)

@@ -1,0 +1,120 @@
+"""How many actors a cluster can hold, and what each asks for. All but `cluster_nodes` is pure."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from hachimi_ray.checkpoint.config import TowerConfig
+from hachimi_ray.errors import InputError
+
+_SHARD_WINDOWS = 768  # 244 MB at SDXL's size
+_GPU_BATCH = 96
+_SHARD_SECONDS = 25  # an actor has two shards under way, so a crash costs under a minute
+_FLOPS_A_THREAD = 50e9  # of a CPU without bf16
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """Some nodes of one shape."""
+
+    cpus: float
+    gpus: float
+    memory: float = math.inf
+    count: float = 1
+
+
+@dataclass(frozen=True)
+class Pool:
+    minimum: int
+    initial: int
+    maximum: float  # infinite where nodes may yet join
+    cpus: int
+    gpus: float
+    memory: int = 0
+
+
+def cluster_nodes() -> tuple[list[Nodes], list[Nodes]]:
+    """The nodes that are there, and the most that the autoscaler may bring, if there is one."""
+    import ray
+    from ray._private.state import state
+
+    def shape(resources: dict[str, float], count: float) -> Nodes:
+        return Nodes(resources.get("CPU", 0), resources.get("GPU", 0), resources.get("memory") or math.inf, count)
+
+    config = state.get_cluster_config()
+    groups = config.node_group_configs if config else []
+    return (
+        [shape(node["Resources"], 1) for node in ray.nodes() if node["Alive"]],
+        [shape(group.resources, math.inf if group.max_count < 0 else group.max_count) for group in groups],
+    )
+
+
+def size_pool(
+    present: Sequence[Nodes],
+    possible: Sequence[Nodes],
+    *,
+    actors: tuple[int, int] | None = None,
+    gpus_per_actor: float | None = None,
+    threads: int = 16,
+    actor_bytes: int = 0,
+    closed: bool = False,
+) -> Pool:
+    """One actor a GPU, or as many CPU actors of up to `threads` as cores and memory allow.
+
+    No node will join a `closed` cluster. A request that can never be met is refused.
+    """
+    every = [nodes for nodes in (*present, *possible) if nodes.count]
+    gpus = float(any(nodes.gpus for nodes in every)) if gpus_per_actor is None else gpus_per_actor
+    minimum = actors[0] if actors else 1
+
+    def room(group: Sequence[Nodes], fits: Callable[[Nodes], float]) -> float:
+        return sum(fits(nodes) * nodes.count for nodes in group if fits(nodes))
+
+    def ceiling(fits: Callable[[Nodes], float]) -> float:
+        return max(room(present, fits), room(possible, fits))
+
+    if gpus:
+        cpus = memory = 0  # GPU actors take no cores, which leaves them for planning
+
+        def fits(nodes: Nodes) -> float:
+            return nodes.gpus * math.floor(1 / gpus + 1e-9)
+    else:
+        cpus = int(min([threads, *(nodes.cpus for nodes in every if nodes.cpus >= 1)]))
+        while actors and cpus > 1 and ceiling(lambda nodes: nodes.cpus // cpus) < actors[1]:  # noqa: B023
+            cpus -= 1
+        # The estimate of an actor's memory guides the default, and never forbids what the user asked for.
+        memory = 0 if actors else int(min([actor_bytes, *(nodes.memory for nodes in every if nodes.cpus >= 1)]))
+
+        def fits(nodes: Nodes) -> float:
+            return math.floor(min(nodes.cpus / cpus, nodes.memory / memory if memory else math.inf))
+
+    if (most := ceiling(fits)) < minimum:
+        need = f"{gpus:g} GPU" if gpus else "a CPU core"
+        fix = "Lower --actors" if most else "Pass --gpus-per-actor 0 to run on CPUs" if gpus else "Add a node"
+        raise InputError(
+            f"This cluster can never hold {minimum} actor{'s' * (minimum > 1)} with {need} each: "
+            f"it has room for {most:.0f}. {fix}, or use a larger cluster."
+        )
+    now = int(room(present, fits))
+    maximum = actors[1] if actors else math.inf
+    if closed:
+        maximum = min(maximum, now)
+    return Pool(minimum, int(max(minimum, min(now, maximum))), maximum, cpus, gpus, memory)
+
+
+def _linear_parameters(towers: Sequence[TowerConfig]) -> int:
+    return sum(tower.layers * tower.width * (4 * tower.width + 2 * tower.mlp_width) for tower in towers)
+
+
+def cpu_actor_bytes(towers: Sequence[TowerConfig]) -> int:
+    """fp32 weights, and room for torch, a batch and the shards being written."""
+    return 4 * (_linear_parameters(towers) + sum(tower.vocab * tower.width for tower in towers)) + (1 << 30)
+
+
+def shard_windows(pool: Pool, towers: Sequence[TowerConfig], total: int, batch_size: int | None) -> int:
+    """Windows a shard: whole batches, seconds of work at most, and few enough to keep every actor busy to the end."""
+    batch = batch_size or (_GPU_BATCH if pool.gpus else max(4, round(pool.cpus / 4) * 4))
+    most = min(_SHARD_WINDOWS, total / (8 * pool.initial))
+    if not pool.gpus:
+        most = min(most, _SHARD_SECONDS * pool.cpus * _FLOPS_A_THREAD / (2 * 77 * _linear_parameters(towers)))
+    return batch * max(1, int(most // batch))

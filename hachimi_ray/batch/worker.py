@@ -1,0 +1,107 @@
+"""What Ray Data runs in each actor of the pool: an EncoderActor that answers to the ledger."""
+
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from hachimi_ray.actor import EncoderActor
+from hachimi_ray.batch.buckets import as_numpy
+from hachimi_ray.batch.ledger import ATTEMPTS
+from hachimi_ray.batch.sharing import Needed, require_here
+from hachimi_ray.batch.sizing import Pool
+from hachimi_ray.batch.tasks import Outcome
+from hachimi_ray.encoder.spec import EncoderSpec
+from hachimi_ray.errors import HachimiError
+from hachimi_ray.location import Location
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What every actor of one run is told."""
+
+    spec: EncoderSpec
+    root: Location
+    storage: str
+    pool: Pool
+    shared: list[Needed]
+    environment: dict[str, str]
+    make_actor: Callable[..., EncoderActor]
+
+
+def unpack(batch: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+    """keys [N, 16] and ids [N, towers, 77]."""
+    return as_numpy(batch["key"]), as_numpy(batch["ids"], np.int32).reshape(len(batch), -1, 77)
+
+
+class _ToLedger(logging.Handler):
+    def __init__(self, ledger: Any) -> None:
+        super().__init__()
+        self.ledger = ledger
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.ledger.notice.remote(record.levelno, record.getMessage())
+
+
+class ShardWorker:
+    def __init__(self, assignment: Assignment, ledger: Any) -> None:
+        os.environ.update(assignment.environment)
+        logger = logging.getLogger("hachimi_ray")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(_ToLedger(ledger))
+        self._assignment, self._ledger = assignment, ledger
+        self._actor: EncoderActor | None = None
+        self._loading = threading.Lock()
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        try:
+            self._write(*unpack(batch))
+        except (HachimiError, OSError) as error:
+            return Outcome(error=error).pack()
+        return Outcome().pack()
+
+    def _write(self, keys: np.ndarray, ids: np.ndarray) -> None:
+        import ray
+
+        job, ledger, name = self._assignment, self._ledger, keys[0].tobytes()
+        verdict = ray.get(ledger.begin.remote(name, ray.get_runtime_context().get_node_id()))
+        if verdict == "fatal":
+            raise HachimiError(
+                f"A batch of {len(keys)} windows killed its actor {ATTEMPTS} times, on nodes that are still alive. "
+                "The usual cause is too little memory: lower --batch-size or --actors, and run again. "
+                "Finished shards are kept."
+            )
+        if verdict == "go":
+            actor = self._loaded()
+            size = actor.write_shard(job.root, job.storage, keys, ids, lambda count: ledger.advance.remote(name, count))
+            ray.get(ledger.finish.remote(name, len(keys), size))
+
+    def _loaded(self) -> EncoderActor:
+        """Loading belongs to the first batch, so that the ledger also counts deaths while loading."""
+        job = self._assignment
+        with self._loading:
+            if self._actor is None:
+                require_here(job.shared)
+                try:
+                    self._actor = job.make_actor(job.spec, cpus=_cores(job.pool), gpu_share=job.pool.gpus)
+                except HachimiError as error:
+                    raise type(error)(f"On the node {socket.gethostname()}: {error}") from None
+                self._ledger.ready.remote(self._actor.hardware)
+        return self._actor
+
+
+def _cores(pool: Pool) -> int:
+    """A GPU actor's share of its node's cores is its share of the node's GPUs."""
+    import ray
+
+    if not pool.gpus:
+        return pool.cpus
+    here = ray.get_runtime_context().get_node_id()
+    resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
+    return max(1, int(resources.get("CPU", 1) * pool.gpus / resources["GPU"]))

@@ -1,0 +1,55 @@
+"""`hachimi extract`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from hachimi_ray.cli.flags import with_options
+from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
+
+if TYPE_CHECKING:
+    from hachimi_ray.batch.run import Summary
+
+
+@with_options
+def command(
+    inputs: Annotated[
+        list[str], typer.Argument(metavar="INPUT...", help="Prompt files, folders of captioned images, globs or URIs.")
+    ],
+    out: Annotated[str, typer.Option(metavar="STORE", help="The store: a folder, or a URI such as s3://bucket/name.")],
+    model: ModelOptions,
+    reading: InputOptions,
+    run: RunOptions,
+) -> None:
+    """Encode prompts into a store. Only what the store lacks is encoded."""
+    from hachimi_ray.batch.run import run_extract
+    from hachimi_ray.cli.progress import show_progress
+
+    try:
+        with show_progress() as on_progress:
+            summary = run_extract(inputs, out, model, reading, run, on_progress)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt("Stopped. Run the same command to resume: finished shards are kept.") from None
+    print(_describe(summary, model.max_windows))
+
+
+def _describe(summary: "Summary", max_windows: int) -> str:
+    from rich.filesize import decimal
+
+    dry = summary.version is None
+    state = (
+        "dry run, nothing written" if dry else f"version {summary.version}{'' if summary.committed else ', unchanged'}"
+    )
+    rate = f", {summary.steady_rate:,.1f} windows a second while encoding" if summary.steady_rate else ""
+    cut = f"  (over {75 * max_windows} tokens; a higher --max-windows keeps more)" if summary.truncated else ""
+    lines = {
+        "rows": f"{summary.rows:,}",
+        "to encode" if dry else "encoded": f"{summary.encoded:,}",
+        "reused": f"{summary.reused:,}",
+        "duplicate": f"{summary.duplicate:,}",
+        "truncated": f"{summary.truncated:,}{cut}",
+        "skipped": f"{summary.skipped:,}  (`hachimi inspect` lists them)" if summary.skipped else "",
+        "disk needed" if dry else "written": decimal(summary.bytes),
+        "time": "" if dry else f"{summary.seconds:,.1f} s{rate}",
+    }
+    return "\n".join([f"{summary.out}: {state}", *(f"  {name:<12}{value}" for name, value in lines.items() if value)])

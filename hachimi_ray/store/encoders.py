@@ -1,0 +1,79 @@
+"""What a store remembers of its encoder, and the refusal of any other."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from hachimi_ray.encoder.spec import EncoderSpec, Recorded
+from hachimi_ray.errors import DamageError, StoreError
+from hachimi_ray.location import Location, is_uri
+from hachimi_ray.store.manifest import EncoderRecord
+from hachimi_ray.store.tables import write_named
+from hachimi_ray.store.verify import checksum_problem
+
+_PARTS = {
+    "weights": "the weights",
+    "lora": "--lora",
+    "embedding": "--embedding",
+    "layer": "--layer",
+    "method": "--quantize",
+    "backend": "--backend",
+    "calibration": "the calibration",
+}
+
+
+def record_encoder(root: Location, spec: EncoderSpec) -> EncoderRecord:
+    """Describe the encoder. A calibration is saved now, before any shard, so that a resumed run finds it."""
+    model = spec.options.model
+    record = EncoderRecord(
+        identity=spec.identity,
+        parts=spec.parts,
+        model=str(Location(model)) if is_uri(model) else model,
+        widths=list(spec.widths),
+        pooled_width=spec.pooled_width,
+        random_weights=spec.random_weights,
+        backend=spec.backend,
+        method=spec.method,
+        calibration=write_named(root, "encoders", ".safetensors", spec.calibration) if spec.calibration else None,
+        fidelity=spec.fidelity,
+    )
+    if record.method:
+        (root / "encoders" / f"{spec.identity}.json").publish(json.dumps(dataclasses.asdict(record)).encode())
+    return record
+
+
+def quantized_encoders(root: Location) -> Iterator[EncoderRecord]:
+    """Those that runs have begun with, finished or not, newest first."""
+    files = [info for info in (root / "encoders").list() if info.base_name.endswith(".json")]
+    for info in sorted(files, key=lambda info: info.mtime_ns, reverse=True):
+        yield EncoderRecord(**json.loads((root / "encoders" / info.base_name).read()))
+
+
+def recall(root: Location, record: EncoderRecord) -> Recorded:
+    if record.calibration and (problem := checksum_problem(root / record.calibration)):
+        raise DamageError(
+            f"{root / record.calibration} {problem}, so this store's encoder can't be rebuilt. "
+            "Restore the file, or pass --overwrite to calibrate and encode again."
+        )
+    return Recorded(record.parts, (root / record.calibration).read() if record.calibration else None, record.fidelity)
+
+
+def refuse_other_encoder(root: Location, stored: EncoderRecord, asked: Mapping[str, Any]) -> None:
+    """Raise if any of the given parts of the identity differs from the store's."""
+    differing = [name for name in asked if asked[name] != stored.parts.get(name)]
+    if "calibration" in differing and len(differing) > 1:
+        differing.remove("calibration")  # it follows from the rest
+    if not differing:
+        return
+
+    def describe(name: str) -> str:
+        if name in ("layer", "method", "backend"):
+            return f"{_PARTS[name]} ({stored.parts.get(name) or 'none'} there, {asked[name] or 'none'} here)"
+        return _PARTS.get(name, name)
+
+    raise StoreError(
+        f"{root} was made by another encoder, from {stored.model}. What differs: "
+        f"{', '.join(map(describe, differing))}. Use the same model options, choose another --out, "
+        "or pass --overwrite to rebuild it."
+    )

@@ -1,0 +1,105 @@
+"""`hachimi extract` as a user runs it, on an embedded Ray."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+
+from hachimi_ray import Encoder, Store
+from tests.batch.fakes import Spelling, numbered, shard_files, write_lines
+from tests.batch.rays import wait_for
+from tests.stores import build_store
+
+PROMPTS = numbered(1200)
+
+
+def reported(result, name):
+    return int(re.search(rf"^  {name} +([\d,]+)", result.stdout, re.MULTILINE)[1].replace(",", ""))
+
+
+@contextlib.contextmanager
+def in_mid_run(*arguments, out):
+    """The command once it has written a shard; afterwards none of its processes may be left."""
+    before = len(shard_files(out))
+    command = [sys.executable, "-m", "hachimi_ray", "extract", *map(str, arguments), "--out", str(out)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        try:
+            wait_for(lambda: len(shard_files(out)) > before or process.poll() is not None)
+            children = psutil.Process(process.pid).children(recursive=True)
+            yield process, children
+        finally:
+            process.kill()
+
+    def gone(child):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return child.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    wait_for(lambda: all(map(gone, children)), seconds=30)
+
+
+def test_a_run_that_is_interrupted_and_then_killed_resumes(hachimi, out, tmp_path, tiny_model, other_model):
+    arguments = (write_lines(tmp_path / "p.txt", PROMPTS), "--model", tiny_model)
+    with in_mid_run(*arguments, out=out) as (process, children):
+        listening = [link for child in children for link in child.net_connections() if link.status == "LISTEN"]
+        assert listening and all(link.laddr.ip.endswith("127.0.0.1") for link in listening)
+        assert not any("dashboard.py" in " ".join(child.cmdline()) for child in children)
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal sends it
+        assert process.wait(60) == 130
+        *progress, last = process.stderr.read().splitlines()
+        assert "Run the same command to resume" in last
+        assert all(line.startswith("Encoding: ") for line in progress)
+    with in_mid_run(*arguments, out=out) as (process, _):
+        process.kill()
+    finished = {file: file.stat().st_mtime_ns for file in shard_files(out)}
+    assert build_store(PROMPTS, out=out, model=other_model, dry_run=True, encode=Spelling()).reused == 0
+
+    result = hachimi("extract", *arguments, "--out", out)
+    assert result.returncode == 0, result.stderr
+    assert all(line.startswith("Encoding: ") for line in result.stderr.splitlines())
+    assert 0 < reported(result, "encoded") == len(PROMPTS) - reported(result, "reused") < len(PROMPTS)
+    assert {file: file.stat().st_mtime_ns for file in finished} == finished
+    store, expected = Store(out), Encoder.load(tiny_model).encode(PROMPTS[::25]).text_embeds
+    stored = torch.stack([store[row]["text_embeds"] for row in range(0, len(PROMPTS), 25)])
+    assert (stored - expected).norm(dim=-1).le(0.02 * expected.norm(dim=-1)).all()
+
+    again = hachimi("extract", *arguments, "--out", out, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert "unchanged" in again.stdout and reported(again, "reused") == len(PROMPTS)
+    assert not re.search(r"\| (ray|torch)$", again.stderr, re.MULTILINE)
+
+
+def test_a_dry_run_prints_counts_and_the_disk_needed(hachimi, out, tmp_path, tiny_model):
+    file = write_lines(tmp_path / "p.txt", ["a fox", "a fox", "a " * 99])
+    result = hachimi("extract", file, "--out", out, "--model", tiny_model, "--dry-run")
+    assert [reported(result, name) for name in ("to encode", "duplicate", "truncated")] == [2, 1, 1]
+    assert "disk needed" in result.stdout and not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent.txt"], "absent.txt"),
+        (["empty.txt"], "empty.txt"),
+        (["p.csv", "--column", "words"], "words"),
+        (["p.csv", "--model", "p.csv"], "p.csv"),
+        (["p.csv", "--model", "nobody/nothing"], "nobody/nothing"),
+        (["p.csv", "--out", "p.csv/store"], "Can't write to"),
+        (["p.csv", "--out", "ftp2://host/store"], "Can't use"),
+        (["p.csv", "--layer", "-1"], "--layer must be at most -2"),
+    ],
+)
+def test_bad_input_gets_one_message_and_status_2_before_ray_starts(hachimi, tmp_path, tiny_model, arguments, message):
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "p.csv").write_text("prompt\na fox\n")
+    environment = {"HF_HUB_OFFLINE": "1", "PYTHONPROFILEIMPORTTIME": "1"}
+    result = hachimi("extract", "--out", "store", "--model", tiny_model, *arguments, cwd=tmp_path, env=environment)
+    (line,) = [line for line in result.stderr.splitlines() if not line.startswith("import time:")]
+    assert result.returncode == 2 and line.startswith("Error: ") and message in line
+    assert not re.search(r"\| ray$", result.stderr, re.MULTILINE)
+    assert not (tmp_path / "store").exists()

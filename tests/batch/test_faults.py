@@ -1,0 +1,261 @@
+"""Faults in the middle of real runs, on a cluster of a head and two workers with a pretended GPU each."""
+
+import contextlib
+import functools
+import os
+import shutil
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from hachimi_ray import Store, extract
+from hachimi_ray.batch import buckets
+from hachimi_ray.batch import run as batch_run
+from hachimi_ray.batch.pool import encode_on_ray
+from hachimi_ray.batch.sharing import require_everywhere
+from hachimi_ray.errors import CheckpointError, HachimiError, InputError, StoreError
+from tests.batch.actors import Logged, OutOfDisk, Poisoned, events
+from tests.batch.fakes import numbered, shard_files
+from tests.batch.rays import quiet_ray_environment, wait_for
+from tests.stores import assert_same_rows, build_store
+
+PROMPTS = numbered(96)
+EARLIER = PROMPTS[:4]
+
+
+class Cluster:
+    def __init__(self):
+        from ray.cluster_utils import Cluster
+
+        self.ray = Cluster(
+            initialize_head=True,
+            head_node_args={"num_cpus": 0, "include_dashboard": False, "object_store_memory": 100 << 20},
+        )
+        self.workers = []
+
+    def grow(self, size=2):
+        while len(self.workers) < size:
+            self.workers.append(self.ray.add_node(num_cpus=1, num_gpus=1, object_store_memory=100 << 20, wait=False))
+        self.ray.wait_for_nodes()
+
+    def lose(self, node):
+        self.workers.remove(node)
+        self.ray.remove_node(node, allow_graceful=False)
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory, s3_server):
+    import ray
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in (s3_server.environment | quiet_ray_environment(tmp_path_factory.mktemp("home"))).items():
+            patch.setenv(name, value)
+        cluster = Cluster()
+        try:
+            ray.init(address=cluster.ray.address, log_to_driver=False)
+            yield cluster
+        finally:
+            ray.shutdown()
+            cluster.ray.shutdown()
+
+
+@pytest.fixture
+def cluster(running):
+    running.grow()
+    return running
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory, tiny_model):
+    out = tmp_path_factory.mktemp("undisturbed")
+    build_store(PROMPTS, out=out, model=tiny_model)
+    return Store(out)
+
+
+class Job:
+    """A run over a store of earlier rows, in the background, with a reader that keeps opening the store."""
+
+    def __init__(self, out, model, folder, undisturbed):
+        self.out, self.model, self.folder, self.undisturbed = out, model, folder, undisturbed
+
+    def rerun(self):
+        return build_store(PROMPTS, out=self.out, model=self.model)
+
+    def held(self):
+        return wait_for(lambda: events(self.folder, "held"))
+
+    def release(self):
+        (self.folder / "go").touch()
+
+    def _read_until(self, stop):
+        while not stop.wait(0.3):
+            store = Store(self.out)
+            assert (store.version, len(store)) in [(1, len(EARLIER)), (2, len(PROMPTS))]
+            last = len(store) - 1
+            assert_same_rows([store[last]], [self.undisturbed[last]])
+
+    @contextlib.contextmanager
+    def running(self, actor=Logged, **options):
+        build_store(EARLIER, out=self.out, model=self.model)
+        encode = functools.partial(encode_on_ray, make_actor=functools.partial(actor, folder=str(self.folder)))
+        stop = threading.Event()
+        with ThreadPoolExecutor() as threads:
+            reader = threads.submit(self._read_until, stop)
+            options = {"out": self.out, "model": self.model, "batch_size": 4, "encode": encode, **options}
+            try:
+                yield threads.submit(build_store, PROMPTS, **options)
+            finally:
+                self.release()
+                stop.set()
+            reader.result()
+
+    def assert_whole(self, encoded_by_rerun=0):
+        assert_same_rows(Store(self.out), self.undisturbed)
+        keys = [key for event in events(self.folder, "wrote") for key in event["keys"]]
+        assert len(keys) == len(set(keys)) == len(PROMPTS) - len(EARLIER) - encoded_by_rerun
+
+    def settle(self):
+        """Until every call that is under way waits at the gate, so that none dies between its shard and its log."""
+        self.held()
+        last = None
+        while (now := len(list(self.folder.iterdir()))) != last:
+            last = now
+            time.sleep(1.5)
+
+
+@pytest.fixture
+def job(cluster, out, tiny_model, tmp_path, undisturbed):
+    (tmp_path / "log").mkdir()
+    return Job(out, tiny_model, tmp_path / "log", undisturbed)
+
+
+def test_a_killed_actor_is_replaced_and_a_second_writer_is_refused(job):
+    with job.running(actors=1) as result:
+        job.settle()
+        with pytest.raises(StoreError, match="Another run is writing"):
+            job.rerun()
+        os.kill(job.held()[0]["pid"], signal.SIGKILL)
+        job.release()
+        assert result.result().encoded == len(PROMPTS) - len(EARLIER)
+    job.assert_whole()
+    assert len({event["pid"] for event in events(job.folder, "wrote")}) == 2
+
+
+def test_the_job_outlives_one_of_three_nodes(job, cluster):
+    with job.running() as result:
+        wait_for(lambda: len({event["node"] for event in job.held()}) == 2)
+        job.settle()
+        cluster.lose(cluster.workers[0])
+        job.release()
+        result.result()
+    job.assert_whole()
+
+
+def test_the_job_waits_and_says_so_when_every_worker_is_lost_until_others_join(job, cluster, caplog):
+    caplog.set_level("INFO", "hachimi_ray")
+    with job.running(actors=1) as result:
+        job.settle()
+        for node in list(cluster.workers):
+            cluster.lose(node)
+        job.release()
+        wait_for(lambda: "Waiting for GPUs" in caplog.text)
+        cluster.grow()
+        result.result()
+    job.assert_whole()
+
+
+def test_a_batch_that_keeps_killing_its_actor_stops_the_job(job):
+    with job.running(Poisoned, actors=1) as result, pytest.raises(HachimiError, match="killed its actor 3 times"):
+        result.result()
+    assert job.rerun().reused >= len(EARLIER) + 4
+    assert_same_rows(Store(job.out), job.undisturbed)
+
+
+def test_a_full_disk_stops_the_job_and_loses_nothing(job):
+    with (
+        job.running(OutOfDisk, actors=1) as result,
+        pytest.raises(HachimiError, match=r"Can't write a shard.*Make room"),
+    ):
+        result.result()
+    assert job.rerun().reused >= len(EARLIER) + 8
+    assert_same_rows(Store(job.out), job.undisturbed)
+
+
+def test_a_shard_cut_short_during_the_run_is_never_committed(job):
+    with job.running(actors=1) as result:
+        job.settle()
+        newest = max(shard_files(job.out), key=lambda file: file.stat().st_mtime_ns)
+        os.truncate(newest, 1000)
+        job.release()
+        with pytest.raises(HachimiError, match="run again"):
+            result.result()
+    assert 0 < job.rerun().encoded <= 8
+    job.assert_whole()
+
+
+def test_passing_errors_from_s3_cost_nothing(job, s3, flaky_s3):
+    job.out = f"{s3}/store"
+    with job.running(actors=1) as result:
+        job.held()
+        flaky_s3.fail_every(4)
+        job.release()
+        result.result()
+    assert flaky_s3.failures > 10
+    flaky_s3.heal()
+    job.assert_whole()
+
+
+def test_an_outage_of_s3_stops_the_job_and_loses_nothing(job, s3, flaky_s3, monkeypatch):
+    monkeypatch.setenv("HACHIMIMT_RETRY_SECONDS", "1")
+    job.out = f"{s3}/store"
+    with job.running(actors=1) as result:
+        job.settle()
+        flaky_s3.fail_all(path="shards/")
+        job.release()
+        with pytest.raises(HachimiError, match="finished shards are kept"):
+            result.result()
+    flaky_s3.heal()
+    assert job.rerun().reused >= len(EARLIER) + 8
+    assert_same_rows(Store(job.out), job.undisturbed)
+
+
+def test_an_actor_that_holds_other_weights_refuses_to_work(cluster, out, tiny_model, other_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+
+    def swap_then_encode(work, session):
+        shutil.copytree(other_model, model, dirs_exist_ok=True)
+        return encode_on_ray(work, session)
+
+    with pytest.raises(CheckpointError, match=r"On the node .* differs in weights"):
+        build_store(PROMPTS, out=out, model=model, actors=1, encode=swap_then_encode)
+    assert not shard_files(out)
+
+
+def test_a_request_for_more_gpus_than_there_can_be_fails_at_once(cluster, out, tiny_model):
+    with pytest.raises(InputError, match="can never hold 3 actors"):
+        extract(PROMPTS, out=out, model=tiny_model, actors=3)
+
+
+def test_a_path_that_the_workers_do_not_share_is_refused(cluster, tmp_path):
+    require_everywhere([(str(tmp_path), "the output folder")])
+    with pytest.raises(InputError, match=r"can't see the output folder.*every node"):
+        require_everywhere([(f"/proc/self/task/{os.getpid()}", "the output folder")])  # only this process has it
+
+
+def test_a_dataset_is_planned_on_ray_and_encoded_on_shared_gpus_with_the_drivers_settings(job, cluster, monkeypatch):
+    import ray.data
+
+    monkeypatch.setattr(batch_run, "SMALL_PROMPTS", 0)
+    monkeypatch.setattr(buckets, "BUCKET_KEYS", 50)
+    monkeypatch.setenv("HACHIMIMT_BATCH_SIZE", "12")
+    cluster.lose(cluster.workers[0])
+    dataset = ray.data.from_items([{"caption": prompt} for prompt in PROMPTS], override_num_blocks=5)
+    encode = functools.partial(encode_on_ray, make_actor=functools.partial(Logged, folder=str(job.folder)))
+    job.release()
+    options = {"out": job.out, "model": job.model, "encode": encode}
+    build_store(dataset, actors=2, gpus_per_actor=0.5, **options)
+    assert_same_rows(Store(job.out), job.undisturbed)
+    assert {event["batch_size"] for event in events(job.folder, "wrote")} == {12}

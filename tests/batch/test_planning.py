@@ -1,0 +1,45 @@
+import random
+
+import pyarrow as pa
+import pytest
+
+from hachimi_ray.batch import buckets, reading
+from hachimi_ray.batch.planning import place
+from hachimi_ray.location import Location
+from hachimi_ray.store.manifest import read_manifest
+from hachimi_ray.store.tables import KEY, KEYS
+from tests.batch.fakes import Spelling, assert_spells
+
+
+def test_each_key_gets_its_first_stored_copy_and_first_occurrences_are_marked():
+    a, b, c = (letter * 16 for letter in (b"a", b"b", b"c"))
+    stored = pa.table([[b, b, c], [7, 8, 9], [0, 1, 2]], KEYS)
+    assert place(pa.chunked_array([[a, b], [a, c, b]], KEY), stored).to_pydict() == {
+        "shard": [None, 7, None, 9, 7],
+        "offset": [None, 0, None, 2, 0],
+        "first": [True, True, False, True, False],
+    }
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_result_does_not_depend_on_how_parts_and_buckets_are_cut(run, out, tiny_model, monkeypatch, seed):
+    chance, seen, bucket_counts = random.Random(seed), {""}, set()
+    for bucket_keys in chance.sample([4, 16, 1000], 3):
+        monkeypatch.setattr(buckets, "BUCKET_KEYS", bucket_keys)
+        lists = [[f"fox {chance.randrange(60)}" for _ in range(chance.randrange(8, 16))] for _ in range(3)]
+        prompts, encode = [prompt for group in lists for prompt in group], Spelling()
+        summary = run(*lists, encode=encode)
+        assert (summary.encoded, summary.duplicate) == (len(set(prompts) - seen), len(prompts) - len(set(prompts)))
+        assert encode.windows == summary.encoded + (summary.version == 1)  # the empty prompt's
+        assert_spells(out, prompts, tiny_model)
+        seen |= set(prompts)
+        bucket_counts.add(len(read_manifest(Location(out)).keys))
+    assert len(bucket_counts) == 3
+
+
+def test_a_large_source_is_cut_into_bounded_parts(run, tmp_path, monkeypatch, out):
+    monkeypatch.setattr(reading, "PART_PROMPTS", 1)
+    (tmp_path / "p.txt").write_text("a fox\n" * 50_000)
+    assert run(tmp_path / "p.txt").duplicate == 49_999
+    rows = [table.rows for table in read_manifest(Location(out)).index]
+    assert sum(rows) == 50_000 and max(rows) < 25_000

@@ -1,0 +1,74 @@
+import math
+
+import pytest
+
+from hachimi_ray.batch import ledger
+from hachimi_ray.batch.sizing import Nodes, Pool, cpu_actor_bytes, shard_windows, size_pool
+from hachimi_ray.checkpoint.config import TowerConfig
+from hachimi_ray.errors import InputError
+
+GB = 1 << 30
+SDXL = [
+    TowerConfig("clip_l", 768, 12, 3072, 12, "quick_gelu", 1e-5, 49408, None),
+    TowerConfig("clip_g", 1280, 20, 5120, 32, "gelu", 1e-5, 49408, 1280),
+]
+
+
+def test_the_default_is_one_actor_a_gpu():
+    assert size_pool([Nodes(8, 0), Nodes(32, 4), Nodes(4, 1)], [], closed=True) == Pool(1, 5, 5, 0, 1)
+
+
+def test_a_gpu_can_be_shared():
+    assert size_pool([Nodes(8, 2)], [], gpus_per_actor=0.3, closed=True).maximum == 6
+
+
+@pytest.mark.parametrize(
+    ("cores", "memory", "actors", "threads"), [(2, 16, 1, 2), (64, 256, 4, 16), (64, 9, 2, 16), (4, 2, 1, 4)]
+)
+def test_cpu_actors_are_as_many_as_cores_and_memory_allow(cores, memory, actors, threads):
+    pool = size_pool([Nodes(cores, 0, memory * GB)], [], actor_bytes=cpu_actor_bytes(SDXL), closed=True)
+    assert (pool.initial, pool.maximum, pool.cpus) == (actors, actors, threads)
+
+
+def test_more_cpu_actors_get_fewer_threads():
+    assert size_pool([Nodes(8, 0)], [], actors=(3, 3)).cpus == 2
+
+
+def test_a_cluster_that_can_grow_is_waited_for():
+    pool = size_pool([Nodes(0, 0)], [Nodes(4, 1, count=8), Nodes(0, 0, count=math.inf)], actors=(2, 8))
+    assert pool == Pool(2, 2, 8, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("possible", "options", "message"),
+    [
+        ([], {"gpus_per_actor": 1}, "--gpus-per-actor 0"),
+        ([], {"actors": (3, 3)}, "room for 2"),
+        ([Nodes(4, 1, count=8)], {"actors": (9, 9)}, "room for 8"),
+    ],
+)
+def test_a_request_that_can_never_be_met_is_refused(possible, options, message):
+    with pytest.raises(InputError, match=message):
+        size_pool([Nodes(2, 0)], possible, **options)
+
+
+def test_shards_are_large_on_a_gpu_and_small_where_the_encoder_is_slow():
+    assert shard_windows(Pool(1, 1, 1, 0, 1), SDXL, 10**6, None) == 768
+    assert shard_windows(Pool(1, 8, 8, 0, 1), SDXL, 5000, None) == 96
+    assert shard_windows(Pool(1, 1, 1, 2, 0), SDXL, 10**6, None) == 20
+
+
+def test_a_lost_node_never_counts_against_a_batch(monkeypatch):
+    monkeypatch.setattr(ledger, "_alive_nodes", lambda: {"alive"})
+    book = ledger.Ledger()
+    assert {book.begin(b"batch", f"lost {number}") for number in range(20)} == {"go"}
+    assert [book.begin(b"batch", "alive") for _ in range(4)] == ["go", "go", "go", "fatal"]
+
+
+def test_a_retried_batch_is_counted_and_written_once():
+    book = ledger.Ledger()
+    for _ in range(2):
+        assert book.begin(b"batch", "node") == "go"
+        book.advance(b"batch", 3)
+    book.finish(b"batch", 8, 100)
+    assert (book.begin(b"batch", "node"), book.progress().encoded, book.progress().written) == ("done", 8, 100)
