@@ -18,7 +18,7 @@ from hachimi_ray.checkpoint.stored import StoredTower
 from hachimi_ray.errors import CheckpointError
 
 # transformers leaves these out of a config.json that does not change them.
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "hidden_size": 512,
     "num_attention_heads": 8,
     "intermediate_size": 2048,

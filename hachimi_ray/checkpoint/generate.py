@@ -78,7 +78,7 @@ def _random_tensors(config: TowerConfig, naming: Naming, seed: int) -> dict[str,
     generator = torch.Generator().manual_seed(seed)
     shapes = tensor_shapes(config, config.layers)
     shapes["final_norm.weight"] = shapes["final_norm.bias"] = (config.width,)
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name, shape in shapes.items():
         values = torch.randn(shape, generator=generator)
         if name.endswith(".bias"):

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from hachimi_ray.checkpoint.config import TITLES, Shape, TowerConfig, tensor_shapes
@@ -63,6 +64,12 @@ def open_loras(specs: Sequence[str], towers: Sequence[TowerConfig], depths: Sequ
     return sorted((lora for lora in loras if lora.updates and lora.scale), key=lambda lora: lora.identity)
 
 
+@cache
+def _warn_once(message: str) -> None:
+    """A run opens its checkpoint more than once."""
+    logger.warning("%s", message)
+
+
 def _split_scale(spec: str) -> tuple[str, float]:
     path, colon, scale = spec.rpartition(":")
     if not colon or os.path.exists(spec):
@@ -83,7 +90,7 @@ def _open(spec: str, towers: Sequence[TowerConfig], depths: Sequence[int]) -> Lo
     modules = find_modules(file)
     settings = _peft_settings(file, text, modules, towers)
     if any(key.startswith("lora_te_") for key in file.shapes):
-        logger.warning("%s was trained for Stable Diffusion 1.5, not SDXL. It changes CLIP-L alone.", file.name)
+        _warn_once(f"{file.name} was trained for Stable Diffusion 1.5, not SDXL. It changes CLIP-L alone.")
 
     placed: list[tuple[LoraModule, int]] = []
     for config, depth in zip(towers, depths, strict=True):
@@ -95,7 +102,7 @@ def _open(spec: str, towers: Sequence[TowerConfig], depths: Sequence[int]) -> Lo
                 if module.tensor in used:
                     placed.append((module, row))
     if not placed:
-        logger.warning("%s has no text-encoder weights that this model uses, so it changes no embedding.", file.name)
+        _warn_once(f"{file.name} has no text-encoder weights that this model uses, so it changes no embedding.")
         return Lora(file, scale, (), "")
 
     def measure() -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
 import xxhash
 
 from hachimi_ray.checkpoint.config import TITLES, TowerConfig, tensor_shapes
@@ -16,18 +17,22 @@ if TYPE_CHECKING:
 
 # Quantized files keep a scale beside each weight, without which its values mean nothing.
 _SCALES = (".scale_weight", ".weight_scale", ".SCB", ".absmax")
+_HASH_STEP = 1 << 15  # values; few enough to stay in the CPU's cache
 
 
 def tensor_digest(tensor: "Tensor", what: str) -> str:
     """A hash of the values, whatever dtype holds them. Stores record it: never change it."""
     if not tensor.is_floating_point():
         raise CheckpointError(f"{what} holds {tensor.dtype} values. Use an unquantized file.")
-    values = tensor.float().contiguous()
-    if values.numel() and not all(bound.isfinite() for bound in values.aminmax()):
-        raise CheckpointError(
-            f"{what} holds NaN or infinite values, so the file is damaged or badly merged. Use another copy of it."
-        )
-    return xxhash.xxh3_128_hexdigest(values.numpy().data)
+    hashed = xxhash.xxh3_128()
+    for part in tensor.flatten().split(_HASH_STEP):
+        values = part.float().numpy()
+        if not np.isfinite(values).all():
+            raise CheckpointError(
+                f"{what} holds NaN or infinite values, so the file is damaged or badly merged. Use another copy of it."
+            )
+        hashed.update(values.data)
+    return hashed.hexdigest()
 
 
 @dataclass(frozen=True)

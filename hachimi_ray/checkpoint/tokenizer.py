@@ -76,12 +76,13 @@ def _read(folder: Path, origin: str) -> TokenizerData:
         entries[entry["content"]] = {**entry, "id": int(id_)}
     if "added_tokens_decoder" not in config:
         config |= optional("special_tokens_map.json")
-    roles = []
+    roles, listed = [], set(entries)
     for role, default in _ROLES.items():
         entry = config.get(role) or config.get("eos_token" if default == END else role) or default
         if isinstance(entry, str):
             entry = {"content": entry, "normalized": False}
-        if entry["content"] not in entries:
+        # Of several roles with one text, the last decides how it is matched, as in transformers.
+        if entry["content"] not in listed:
             entries[entry["content"]] = {**entry, "id": vocab[entry["content"]]}
         roles.append(entry["content"])
 

@@ -33,8 +33,8 @@ class ClipTokenizer:
         encoding = tokenizer.encode(text, add_special_tokens=False)
         for position, id_ in enumerate(encoding.ids):
             index -= len(stands_for.get(id_, (id_,)))
-            if index < 0:
-                return int(encoding.token_to_chars(position)[0])
+            if index < 0 and (span := encoding.token_to_chars(position)):
+                return span[0]
         return len(text)
 
     @cached_property
@@ -44,7 +44,7 @@ class ClipTokenizer:
         tokenizer.add_tokens([AddedToken(t.text, normalized=t.normalized, single_word=t.single_word) for t in added])
         # The library numbers added tokens itself, one id each.
         given = {tokenizer.token_to_id(token.text): token.ids for token in added}
-        return tokenizer, {id_: ids for id_, ids in given.items() if ids != (id_,)}
+        return tokenizer, {id_: ids for id_, ids in given.items() if id_ is not None and ids != (id_,)}
 
 
 def _build(data: TokenizerData) -> Tokenizer:

@@ -5,10 +5,10 @@ therefore goes through the tokenizer once, and the rest is dictionary look-ups a
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import chain, repeat, zip_longest
+from itertools import chain, compress, repeat, zip_longest
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from hachimi_ray.text.clip import ClipTokenizer
 
 _MOST_BYTES = 64 << 20
 _BYTES_A_WORD = 150  # what Python spends on an entry beside its contents
-_GAP = -1
+_GAP = -1  # fills the shorter tower's column
+_UNKNOWN = b"?"  # no entry has this length
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Words:
 
     @cached_property
     def _word_starts(self) -> np.ndarray:
-        return _bounds(np.fromiter(map(len, self.words), np.int64, len(self.words)) + 1)
+        return _bounds(_lengths(self.words) + 1)
 
 
 class Lexicon:
@@ -61,7 +62,7 @@ class Lexicon:
     def __init__(self, tokenizers: Sequence[TokenizerData]) -> None:
         self._tokenizers = [ClipTokenizer(data) for data in tokenizers]
         self._by_word = all(map(_stops_at_spaces, tokenizers))
-        self._own_ids = _own_ids(tokenizers[0], tokenizers[-1])
+        self._may_differ = _divergence(tokenizers[0], tokenizers[-1])
         self._known: dict[str, bytes] = {}
         self._bytes = 0
 
@@ -72,10 +73,9 @@ class Lexicon:
             words = " ".join(texts).split(" ")
             spaces = np.fromiter(map(str.count, texts, repeat(" ")), np.int64, len(texts))
             bounds = _bounds(spaces + 1)
-        entries = self._look_up(words)
+        entries, sizes = self._look_up(words)
         table = np.frombuffer(b"".join(entries), np.int32).reshape(-1, len(self._tokenizers))
-        rows = _bounds(np.fromiter(map(len, entries), np.int64, len(entries)))
-        rows //= table.itemsize * table.shape[1]
+        rows = _bounds(sizes) // (table.itemsize * table.shape[1])
         towers = []
         for column in table.T:
             gaps = np.flatnonzero(column == _GAP)
@@ -83,16 +83,22 @@ class Lexicon:
             towers.append(Tokenized(np.delete(column, gaps), word_bounds[bounds], word_bounds))
         return Words(words, bounds, towers, self._tokenizers)
 
-    def _look_up(self, words: list[str]) -> list[bytes]:
+    def _look_up(self, words: list[str]) -> tuple[list[bytes], np.ndarray]:
         if self._bytes > _MOST_BYTES:
             # Replaced and not cleared, since another thread may be reading it.
             self._known, self._bytes = {}, 0
         known = self._known
-        if new := list(set(words).difference(known)):
-            entries = self._encode(new)
-            known.update(zip(new, entries, strict=True))
-            self._bytes += sum(map(len, chain(new, entries))) + _BYTES_A_WORD * len(new)
-        return list(map(known.__getitem__, words))
+        entries = list(map(known.get, words, repeat(_UNKNOWN)))
+        sizes = _lengths(entries)
+        if missed := np.flatnonzero(sizes == len(_UNKNOWN)).tolist():
+            new = list({words[index] for index in missed})
+            encoded = self._encode(new)
+            known.update(zip(new, encoded, strict=True))
+            self._bytes += sum(map(len, new)) + sum(map(len, encoded)) + _BYTES_A_WORD * len(new)
+            for index in missed:
+                entries[index] = known[words[index]]
+            sizes[missed] = [len(entries[index]) for index in missed]
+        return entries, sizes
 
     def _encode(self, words: list[str]) -> list[bytes]:
         try:
@@ -105,8 +111,7 @@ class Lexicon:
         last = self._tokenizers[-1].encode(words)
         if len(self._tokenizers) == 1:
             return [array("i", ids).tobytes() for ids in last]
-        own = self._own_ids
-        differing = [i for i, ids in enumerate(last) if own is None or not own.isdisjoint(ids)]
+        differing = list(compress(range(len(words)), map(self._may_differ, words, last)))
         first = list(last)
         again = self._tokenizers[0].encode([words[i] for i in differing])
         for i, ids in zip(differing, again, strict=True):
@@ -127,17 +132,22 @@ def _stops_at_spaces(data: TokenizerData) -> bool:
     return not data.foreign and not any(char.isspace() for token in data.added for char in token.text)
 
 
-def _own_ids(first: TokenizerData, last: TokenizerData) -> set[int] | None:
-    """The ids without which `last`'s result is `first`'s too; None if nothing can be said.
+def _divergence(first: TokenizerData, last: TokenizerData) -> Callable[[str, list[int]], bool]:
+    """Tells from a word and its ids in `last` whether `first` might give it other ids.
 
-    With the same BPE and only further added tokens ("!" in SDXL), the two part ways only where
-    one of those tokens matched.
+    With the same BPE, the two part ways only where an added token of just one of them matches
+    ("!" in SDXL). A match in `last` shows in its ids, and one in `first` in the word's text.
     """
-    further = set(last.added) - set(first.added)
+    only_first, only_last = set(first.added) - set(last.added), set(last.added) - set(first.added)
     alike = all(getattr(first, part) == getattr(last, part) for part in ("vocab", "merges", "unknown", "foreign"))
-    if not alike or not set(first.added) <= set(last.added) or any(t.single_word for t in further):
-        return None
-    return {token.ids[0] for token in further}
+    if not alike or any(token.normalized for token in only_first) or any(token.single_word for token in only_last):
+        return lambda word, ids: True
+    telling = {token.ids[0] for token in only_last}
+    return lambda word, ids: not telling.isdisjoint(ids) or any(token.text in word for token in only_first)
+
+
+def _lengths(items: Sequence[Sized]) -> np.ndarray:
+    return np.fromiter(map(len, items), np.int64, len(items))
 
 
 def _bounds(lengths: np.ndarray) -> np.ndarray:

@@ -116,7 +116,7 @@ def window_keys(ids: np.ndarray) -> np.ndarray:
 def _steps(prompts: Sequence[str]) -> Iterator[slice]:
     ends = np.cumsum(np.fromiter(map(len, prompts), np.int64, len(prompts)) + 1)
     start = 0
-    for stop in np.flatnonzero(np.diff(ends // _STEP)) + 1:
+    for stop in (np.flatnonzero(np.diff(ends // _STEP)) + 1).tolist():
         yield slice(start, stop)
         start = stop
     yield slice(start, None)
