@@ -38,9 +38,7 @@ def tiny_pipeline(model, *, refiner=False):
     )
     from transformers import CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer
 
-    clip_g = CLIPTextModelWithProjection.from_pretrained(
-        model, subfolder="text_encoder_2", dtype=torch.float32
-    )
+    clip_g = CLIPTextModelWithProjection.from_pretrained(model, subfolder="text_encoder_2", dtype=torch.float32)
     parts = {
         "text_encoder": None,
         "tokenizer": None,
@@ -52,9 +50,7 @@ def tiny_pipeline(model, *, refiner=False):
     }
     width = clip_g.config.hidden_size
     if not refiner:
-        parts["text_encoder"] = CLIPTextModel.from_pretrained(
-            model, subfolder="text_encoder", dtype=torch.float32
-        )
+        parts["text_encoder"] = CLIPTextModel.from_pretrained(model, subfolder="text_encoder", dtype=torch.float32)
         parts["tokenizer"] = CLIPTokenizer.from_pretrained(model, subfolder="tokenizer")
         width += parts["text_encoder"].config.hidden_size
 

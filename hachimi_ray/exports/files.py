@@ -8,12 +8,14 @@ import json
 import os
 import re
 import struct
+from collections import Counter
 from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import pyarrow as pa
 import safetensors.numpy
 
+from hachimi_ray.errors import InputError
 from hachimi_ray.exports.plan import Output, Plan, Stored, inside, stays_inside
 from hachimi_ray.exports.writer import carry_out
 from hachimi_ray.location import Location
@@ -29,6 +31,9 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> Plan:
     stored.refuse_repeats(stored.rows)
     join = inside(out)
     outputs = [_output(stored, join(_name(row.id)), stored.places(row, max_tokens)) for row in stored.rows]
+    for file, count in Counter(output.file for output in outputs).most_common(1):
+        if count > 1:
+            raise InputError(f"An id and its percent-encoded form would both become {file}. Change one of them.")
     settings = (
         f"Load a row with safetensors.torch.load_file(<id> + {SUFFIX!r}). In diffusers, text_embeds is "
         "`prompt_embeds` and pooled_text_embeds is `pooled_prompt_embeds`."

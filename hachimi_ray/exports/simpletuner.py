@@ -13,6 +13,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.exports.plan import WINDOW_TOKENS, Output, Plan, Stored, examples
 from hachimi_ray.exports.writer import read_zip_comment
 from hachimi_ray.location import Location
+from hachimi_ray.store.manifest import SourceRecord
 from hachimi_ray.store.row_reader import Place, Row
 
 log = logging.getLogger(__name__)
@@ -69,12 +70,17 @@ def _captions(stored: Stored, row: Row) -> dict[str, int | None]:
         text = (Location(source.name) / (posixpath.splitext(row.id)[0] + ".txt")).read().decode()
     except (FileNotFoundError, UnicodeDecodeError):  # SimpleTuner can't take it from there either
         return variants
-    prefix = source.options.get("prefix", "")
+    prefix = f"{instance} " if (instance := _instance_prompt(source)) else ""
     captions: dict[str, int | None] = {row.prompts[0]: 0}
     for line in filter(None, text.split("\n")):
         if clean := line.removeprefix("\ufeff").strip():
             captions[prefix + line] = variants.get(prefix + clean)
     return captions
+
+
+def _instance_prompt(source: SourceRecord) -> str:
+    """SimpleTuner joins this to a caption with a space, as --prefix does."""
+    return source.options.get("prefix", "").removesuffix(" ")
 
 
 def _write(stored: Stored, place: Place, stream: IO[bytes], stamp: str) -> None:
@@ -96,15 +102,10 @@ def _settings(stored: Stored, out: Location) -> str:
         bucket, _, prefix = out.path.partition("/")
         backend |= {"type": "aws", "aws_bucket_name": bucket, "cache_dir": prefix}
     lines = ["Add this to SimpleTuner's dataloader configuration:", f"  {json.dumps(backend)}"]
-    for prefix in sorted({source.options.get("prefix", "") for source in stored.manifest.sources}):
-        if prefix.endswith(" "):
-            dataset = {"prepend_instance_prompt": True, "instance_prompt": prefix[:-1]}
-            lines.append(f"In the image dataset that was extracted with --prefix, set {json.dumps(dataset)[1:-1]}.")
-        elif prefix:
-            raise InputError(
-                f"SimpleTuner puts a space after its instance prompt, so it would never ask for captions that start "
-                f"with {prefix!r}. Extract with --prefix {prefix + ' '!r}."
-            )
+    for prompt in sorted(set(map(_instance_prompt, stored.manifest.sources))):
+        if prompt:
+            dataset = json.dumps({"prepend_instance_prompt": True, "instance_prompt": prompt}, ensure_ascii=False)
+            lines.append(f"For the captions that were extracted with --prefix, set {dataset[1:-1]}.")
         else:
             lines.append("Leave prepend_instance_prompt off for captions that were extracted without --prefix.")
     lines.append("Leave compress_disk_cache off. SimpleTuner encodes any caption that it does not find, in silence.")

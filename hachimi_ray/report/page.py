@@ -8,7 +8,7 @@ from rich.filesize import decimal
 
 from hachimi_ray.location import Location
 from hachimi_ray.report.captions import survey
-from hachimi_ray.report.summary import WINDOW_TOKENS, encoder_facts, fidelity_facts, run_facts, skipped_records
+from hachimi_ray.report.summary import WINDOW_TOKENS, encoder_facts, run_facts, skipped_records
 from hachimi_ray.store.manifest import Manifest
 from hachimi_ray.store.row_reader import RowReader
 
@@ -30,7 +30,7 @@ def render(root: Location, manifest: Manifest, summary: dict[str, Any]) -> str:
         bars=captions.bars(limit),
         encoder=encoder_facts(summary),
         run=run_facts(manifest.run),
-        fidelity=list(fidelity_facts(manifest.encoder.fidelity)),
+        fidelity=manifest.encoder.fidelity,
         skipped=skipped_records(root, manifest, MAX_LISTED),
         max_listed=MAX_LISTED,
     )

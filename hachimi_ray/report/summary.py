@@ -2,11 +2,11 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 from rich.filesize import decimal
 
+from hachimi_ray.encoder.fidelity import describe
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import Manifest, list_versions
 from hachimi_ray.store.row_reader import RowReader
@@ -72,31 +72,19 @@ def run_facts(run: dict[str, Any]) -> list[tuple[str, str]]:
     if run["encoded"] and run["seconds"]:
         steady = f", {run['steady_rate']:,.1f} once under way" if run.get("steady_rate") else ""
         facts.append(("Throughput", f"{run['encoded'] / run['seconds']:,.1f} windows a second in all{steady}"))
-    if hardware := run.get("hardware"):
-        facts.append(("Hardware", hardware if isinstance(hardware, str) else "; ".join(hardware)))
+    if run["hardware"]:
+        facts.append(("Hardware", "; ".join(run["hardware"])))
     return facts
 
 
-def fidelity_facts(fidelity: dict[str, Any] | None, prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in (fidelity or {}).items():
-        name = prefix + key.replace("_", " ")
-        if isinstance(value, dict):
-            yield from fidelity_facts(value, f"{name}, ")
-        else:
-            yield name, f"{value:.4g}" if isinstance(value, float) else str(value)
-
-
-def skipped_records(root: Location, manifest: Manifest, limit: int) -> list[tuple[str, str]]:
-    """Where each of the first records that were skipped is, and why."""
-    rows = (row for table in manifest.skipped for row in read_table(root, table).slice(0, limit).to_pylist())
-    return [
-        (f"{manifest.sources[row['source']].name}:{row['id'] or row['source_row']}", row["error"])
-        for row in itertools.islice(rows, limit)
-    ]
+def skipped_records(root: Location, manifest: Manifest, limit: int) -> list[str]:
+    """Why the first of the skipped records were skipped. Each message names its file and line."""
+    tables = (read_table(root, table, ["error"]).slice(0, limit) for table in manifest.skipped)
+    return list(itertools.islice((error for table in tables for error in table["error"].to_pylist()), limit))
 
 
 def as_text(root: Location, manifest: Manifest, summary: dict[str, Any]) -> str:
-    limit = summary["max_windows"] * WINDOW_TOKENS
+    limit, fidelity = summary["max_windows"] * WINDOW_TOKENS, manifest.encoder.fidelity
     shards = f" in {summary['shards']:,} shard(s)" if summary["shards"] else ""
     facts = [
         ("Store", f"{summary['path']}, version {summary['version']} ({summary['created']})"),
@@ -107,7 +95,7 @@ def as_text(root: Location, manifest: Manifest, summary: dict[str, Any]) -> str:
         ),
         *encoder_facts(summary),
         *run_facts(summary["run"]),
-        *_listed("Fidelity", [": ".join(fact) for fact in fidelity_facts(manifest.encoder.fidelity)]),
+        *_listed("Fidelity", describe(fidelity).split("\n") if fidelity else []),
         *_listed(
             "Sources",
             [f"{s.name} ({s.kind}, {s.rows:,} rows)" for s in manifest.sources[:SHOWN]],
@@ -121,9 +109,7 @@ def as_text(root: Location, manifest: Manifest, summary: dict[str, Any]) -> str:
     else:
         rows = itertools.islice(RowReader(root, manifest), SHOWN)
         facts += _listed("First rows", [f"{row.id}  {_shortened(row.prompts[0])}" for row in rows])
-        facts += _listed(
-            "Skipped", [": ".join(entry) for entry in skipped_records(root, manifest, SHOWN)], summary["skipped"]
-        )
+        facts += _listed("Skipped", skipped_records(root, manifest, SHOWN), summary["skipped"])
         facts.append(
             ("Checked", "every checksum matches" if summary["verified"] else "sizes only; --verify reads it all")
         )

@@ -35,7 +35,7 @@ class Row(NamedTuple):
 
 
 def hash_texts(texts: pa.Array) -> np.ndarray:
-    encoded = texts.cast(pa.binary()).to_numpy(zero_copy_only=False)
+    encoded = texts.view(pa.binary()).to_pylist()
     return np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64, len(texts))
 
 
@@ -46,11 +46,11 @@ class _Group:
         ids, sources, prompts, cut, places = (table[name].combine_chunks() for name in _COLUMNS)
         windows = places.flatten()
         self.first, self.rows, self.nbytes = first, table.num_rows, table.nbytes
-        self._ids, self._sources, self._prompts = ids, sources.to_numpy(), prompts.flatten()
-        self._truncated = cut.flatten().to_numpy() >= 0
-        self._variants = prompts.offsets.to_numpy()
-        self._windows = windows.offsets.to_numpy()
-        self._shards, self._offsets = (field.to_numpy() for field in windows.flatten().flatten())
+        self._ids, self._prompts = ids, prompts.flatten()
+        # Not `to_numpy`, which imports pandas: half a second in every worker.
+        self._sources, self._variants, self._windows = map(np.from_dlpack, (sources, prompts.offsets, windows.offsets))
+        self._shards, self._offsets = map(np.from_dlpack, windows.flatten().flatten())
+        self._truncated = np.from_dlpack(cut.flatten()) >= 0
 
     def row(self, number: int) -> Row:
         at = number - self.first
@@ -127,7 +127,7 @@ class RowReader:
         for table in self.tables([column]):
             texts, owners = table[column].combine_chunks(), np.arange(table.num_rows)
             if pa.types.is_list(texts.type):
-                texts, owners = texts.flatten(), pc.list_parent_indices(texts).to_numpy()
+                texts, owners = texts.flatten(), np.from_dlpack(pc.list_parent_indices(texts))
             hashes.append(hash_texts(texts))
             rows.append(first + owners)
             first += table.num_rows

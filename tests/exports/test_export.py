@@ -1,0 +1,144 @@
+"""What holds for every format."""
+
+import os
+import shutil
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from hachimi_ray.errors import DamageError, HachimiError, InputError
+from hachimi_ray.exports import files
+from hachimi_ray.exports.export import FORMATS, export
+from hachimi_ray.location import Location
+from tests.stores import build_store
+
+CAPTIONS = [f"fox number {n}" for n in range(6)]
+
+
+@pytest.fixture(scope="module")
+def store(tiny_model, tmp_path_factory):
+    out = tmp_path_factory.mktemp("exported") / "store"
+    build_store(CAPTIONS, out=out, model=tiny_model)
+    return out
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_second_export_writes_only_what_is_missing(store, tmp_path, format):
+    first, _ = export(store, format, tmp_path)
+    assert first.bytes == sum(map(len, contents(tmp_path).values()))
+    second, _ = export(store, format, tmp_path)
+    assert (second.written, second.unchanged) == (0, first.written)
+    min(tmp_path.iterdir()).unlink()
+    assert export(store, format, tmp_path)[0].written == 1
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("content", [b"", b"mine", b"\0" * 3000, bytes(range(256)) * 40], ids=len)
+def test_a_file_that_we_did_not_write_is_replaced_only_with_overwrite(store, tmp_path, format, content):
+    _, plan = export(store, format, tmp_path / "first")
+    name = plan.outputs[-1].file.name
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / name).write_bytes(content)
+    with pytest.raises(InputError, match=f"{name}.*--overwrite"):
+        export(store, format, tmp_path / "out")
+    assert contents(tmp_path / "out") == {name: content}
+    export(store, format, tmp_path / "out", overwrite=True)
+    assert contents(tmp_path / "out") == contents(tmp_path / "first")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_file_cut_short_is_not_taken_for_current(store, tmp_path, format):
+    _, plan = export(store, format, tmp_path)
+    file = plan.outputs[-1].file.path
+    os.truncate(file, os.path.getsize(file) // 2)
+    assert export(store, format, tmp_path, overwrite=True)[0].written == 1
+
+
+def test_a_failed_export_leaves_only_whole_files_and_the_next_goes_on(store, tmp_path, monkeypatch):
+    export(store, "files", tmp_path / "whole")
+    write, turns = files._write, threading.Semaphore(2)
+
+    def fill_the_disk(stored, places, stream, stamp):
+        if turns.acquire(blocking=False):
+            return write(stored, places, stream, stamp)
+        stream.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(HachimiError, match="No space left"):
+        patch.setattr(files, "_write", fill_the_disk)
+        export(store, "files", tmp_path / "out")
+    done = contents(tmp_path / "out")
+    assert len(done) == 2
+    assert done.items() < contents(tmp_path / "whole").items()
+    (tmp_path / "out" / f".hachimi-export-{'0' * 32}.tmp").write_bytes(b"left by a killed export")
+    assert export(store, "files", tmp_path / "out")[0].written == 4
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+def test_only_this_stores_old_files_are_removed(store, with_ids, tmp_path, caplog):
+    out = tmp_path / "out"
+    export(store, "files", out)
+    (out / "model.safetensors").write_bytes(b"mine")
+    export(with_ids([("a", "a fox"), ("b", "a lake")]), "files", out)
+    assert export(with_ids([("a", "a fox")]), "files", out)[0].removed == 1
+    assert {file.stem for file in out.iterdir()} == {*"012345a", "model"}
+    assert "another store" in caplog.text
+
+
+def test_an_export_that_cannot_fit_is_refused(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100_000))
+    with pytest.raises(InputError, match="free"):
+        export(store, "files", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_bad_arguments_are_refused_by_name(store, tmp_path):
+    (tmp_path / "file").touch()
+    for arguments, keywords, message in [
+        (["npz"], {}, "--format takes"),
+        (["files"], {"max_tokens": 77}, "--max-tokens takes"),
+        (["files", tmp_path / "file"], {}, "is a file"),
+        (["files", tmp_path / "file" / "below"], {}, "not a folder"),
+        (["parquet", store / "index"], {}, "store's own files"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            export(store, *arguments, **keywords)
+
+
+def test_a_damaged_store_is_refused_before_anything_is_written(extracted, tmp_path):
+    store = extracted(CAPTIONS, shard_windows=2)
+    max(store.glob("shards/*/*")).unlink()
+    with pytest.raises(DamageError, match="is missing"):
+        export(store, "files", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_every_format_exports_to_object_storage(store, s3, tmp_path):
+    for format in FORMATS:
+        export(store, format, tmp_path / format)
+        export(store, format, f"{s3}/{format}")
+        out = Location(f"{s3}/{format}")
+        assert {info.base_name: (out / info.base_name).read() for info in out.list()} == contents(tmp_path / format)
+        assert export(store, format, f"{s3}/{format}")[0].written == 0
+
+
+def test_the_command_prints_the_settings_and_imports_neither_ray_nor_torch(hachimi, store, tmp_path):
+    arguments = ("export", store, "--format", "kohya", "--out", tmp_path, "--max-tokens", 150)
+    run = hachimi(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.startswith("6 written")
+    assert "--max_token_length 150" in run.stdout
+    assert "random weights" in run.stderr
+    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+    assert "pyarrow" in imported
+    assert not imported & {"ray", "torch"}
+
+
+def test_the_command_reports_a_refusal_in_one_line(hachimi, store):
+    run = hachimi("export", store, "--format", "kohya")
+    assert (run.returncode, run.stdout, len(run.stderr.splitlines())) == (2, "", 1)
