@@ -16,8 +16,11 @@ WIDTH = 768
 _START, _END, _END_ID = "<|startoftext|>", "<|endoftext|>", 50256
 
 
-def build_standin(out: Path) -> Path:
-    """Write the stand-in as a diffusers folder. Raises HachimiError if GPT-2 can't be downloaded."""
+def build_standin(out: Path, pad: str = _END) -> Path:
+    """Write the stand-in as a diffusers folder. Raises HachimiError if GPT-2 can't be downloaded.
+
+    `pad` fills the second encoder's windows. With "!", as in SDXL, quantization errs about twice as much.
+    """
     import torch
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file, save_file
@@ -64,7 +67,7 @@ def build_standin(out: Path) -> Path:
         save_file({name: value.contiguous() for name, value in tensors.items()}, encoder / "model.safetensors")
         (encoder / "config.json").write_text(json.dumps(config))
         tokenizer.save(str(words / "tokenizer.json"))
-        roles = {"bos_token": _START, "eos_token": _END, "unk_token": _END, "pad_token": _END}
+        roles = {"bos_token": _START, "eos_token": _END, "unk_token": _END, "pad_token": pad if suffix else _END}
         (words / "tokenizer_config.json").write_text(json.dumps(roles))
     return out
 
@@ -87,14 +90,14 @@ def _layer(gpt2, n):
     }
 
 
-_built: list[Path] = []
+_built: dict[str, Path] = {}
 
 
-def standin_or_skip(tmp_path_factory) -> Path:
+def standin_or_skip(tmp_path_factory, pad: str = _END) -> Path:
     """The stand-in's folder, built once a test process."""
-    if not _built:
+    if pad not in _built:
         try:
-            _built.append(build_standin(tmp_path_factory.mktemp("standin")))
+            _built[pad] = build_standin(tmp_path_factory.mktemp("standin"), pad)
         except HachimiError as error:
             pytest.skip(str(error))
-    return _built[0]
+    return _built[pad]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import shutil
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _CONVERSION = 1  # raised whenever `convert` writes something else, so that old conversions are passed over
+_KEPT = 3
+_SECONDS_IN_USE = 600
 
 
 def ct2_device(device: torch.device) -> str:
@@ -52,8 +55,6 @@ def converted(spec: EncoderSpec, towers: Iterable[Tower]) -> Path:
     """This node's conversion of the encoder. `towers` is read only by the one process that makes it."""
     figures = xxhash.xxh3_64_hexdigest(spec.calibration or b"")
     folder = cache_dir() / "ctranslate2" / f"{spec.identity}-{figures}-v{_CONVERSION}"
-    if folder.is_dir():
-        return folder
     folder.parent.mkdir(exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.is_dir():
@@ -63,11 +64,24 @@ def converted(spec: EncoderSpec, towers: Iterable[Tower]) -> Path:
             draft.mkdir()
             try:
                 for tower in towers:
-                    convert(tower, draft / tower.config.name)
+                    convert(tower, spec.calibration, draft / tower.config.name)
                 draft.rename(folder)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
+        folder.touch()
+    _prune(folder.parent)
     return folder
+
+
+def _prune(cache: Path) -> None:
+    """Each calibration has a conversion of its own, of a gigabyte. One used lately may still be loading."""
+    with FileLock(cache / "prune.lock"):
+        folders = sorted((path for path in cache.glob("*-v*") if not path.suffix), key=os.path.getmtime)
+        for folder in folders[:-_KEPT]:
+            with FileLock(folder.with_suffix(".lock")):
+                if time.time() - folder.stat().st_mtime > _SECONDS_IN_USE:
+                    shutil.rmtree(folder.with_suffix(".partial"), ignore_errors=True)
+                    shutil.rmtree(folder.rename(folder.with_suffix(".partial")))
 
 
 class Ct2Tower(nn.Module):

@@ -12,15 +12,16 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from hachimi_ray.encoder.quantized import LAYERS
 from hachimi_ray.encoder.tower import Block, Tower
 from hachimi_ray.quantization.int8 import Int8Linear
-from hachimi_ray.quantization.linear import Smoothing
+from hachimi_ray.quantization.linear import TINY, Smoothing, balance, column_sizes
 
 _ACTIVATIONS = {"quick_gelu": "GELUSigmoid", "gelu": "GELU", "gelu_new": "GELUTanh"}
 
 
 @torch.no_grad()
-def convert(tower: Tower, out: Path) -> None:
+def convert(tower: Tower, calibration: bytes | None, out: Path) -> None:
     """The first `tower.depth` blocks go to model.bin, and what torch runs after them to tail.safetensors."""
     from ctranslate2 import specs
 
@@ -37,8 +38,13 @@ def convert(tower: Tower, out: Path) -> None:
     decoder.embeddings.weight = _array(tower.token_embedding.weight)
     decoder.position_encodings.encodings = _array(tower.position_embedding.weight)
     decoder.projection.weight = np.eye(config.width, dtype=np.float32)
-    for layer, block in zip(decoder.layer, tower.layers()[: tower.depth], strict=True):
-        (_set_int8_block if isinstance(block.qkv, Int8Linear) else _set_float_block)(layer, block)
+    figures = safetensors.torch.load(calibration) if calibration else {}
+    for n, (layer, block) in enumerate(zip(decoder.layer, tower.layers()[: tower.depth], strict=True)):
+        if figures:
+            linears = [_round_again(getattr(block, name), figures, f"{config.name}.{n}.{name}") for name in LAYERS]
+            _set_int8_block(layer, block, *linears)
+        else:
+            _set_float_block(layer, block)
     spec.config.layer_norm_epsilon = config.eps
     spec.register_vocabulary([str(n) for n in range(config.vocab)])
     spec.validate()
@@ -68,24 +74,37 @@ def _set_float_block(layer: Any, block: Block) -> None:
         target.weight, target.bias = _array(linear.weight), _array(linear.bias)
 
 
-def _set_int8_block(layer: Any, block: Any) -> None:
+def _round_again(linear: Any, figures: dict[str, Tensor], name: str) -> Int8Linear:
+    """The layer as CTranslate2 needs it. Starting from the int8 one lets a quantized folder give the same.
+
+    CTranslate2 computes row 0 like any other. That row lies far outside the others' range, and all of
+    them attend to it, so here it counts as much as they do together.
+    """
+    mean, peak, start, start_output = (figures[f"{name}.{part}"] for part in ("shift", "peak", "start_in", "start_out"))
+    weight, away = linear.weight, start - mean
+    # The first rounding spared no thought for row 0. This is the smallest change that makes it exact again.
+    direction = away * linear.gain.square()
+    miss = start_output - linear.constant - weight @ away
+    weight.addr_(miss / (direction @ away + (peak * linear.gain).square().mean() + TINY), direction)
+    bias = linear.constant - weight @ mean
+    if name.endswith("fc2"):  # no scale passes through GELU, so this one only keeps its bias right on average
+        return Int8Linear.from_float(weight, bias, Smoothing(mean, torch.ones_like(mean)))
+    scale = balance(peak + away.abs(), column_sizes(weight))
+    return Int8Linear.from_float(weight, bias, Smoothing(mean + away / 2, scale))
+
+
+def _set_int8_block(layer: Any, block: Block, qkv: Any, out: Any, fc1: Any, fc2: Any) -> None:
     """CTranslate2 smooths nothing, so each layer's smoothing moves into the step before it."""
     attention, mlp = layer.self_attention, layer.ffn
-    _set_norm(attention.layer_norm, block.norm1, block.qkv)
-    _set_norm(mlp.layer_norm, block.norm2, block.fc1)
-
+    _set_norm(attention.layer_norm, block.norm1, qkv)
+    _set_norm(mlp.layer_norm, block.norm2, fc1)
     # Attention averages the values, so scaling and shifting them does the same to its result.
-    scale, constant = block.qkv.scale.clone(), block.qkv.constant.clone()
-    scale.chunk(3)[2].mul_(block.out.gain)
-    constant.chunk(3)[2].mul_(block.out.gain).add_(block.out.offset)
-    _set_int8(attention.linear[0], block.qkv, scale, constant)
-    _set_int8(attention.linear[1], block.out, block.out.scale, block.out.constant)
-    _set_int8(mlp.linear_0, block.fc1, block.fc1.scale, block.fc1.constant)
-
-    # Nothing passes through GELU, so fc2 is rounded again without its scales. Its bias stays right on average.
-    mean = -block.fc2.offset / block.fc2.gain
-    fc2 = Int8Linear.from_float(block.fc2.weight, block.fc2.bias, Smoothing(mean, torch.ones_like(mean)))
-    _set_int8(mlp.linear_1, fc2, fc2.scale, fc2.bias)
+    qkv.scale.chunk(3)[2].mul_(out.gain)
+    qkv.constant.chunk(3)[2].mul_(out.gain).add_(out.offset)
+    _set_int8(attention.linear[0], qkv, qkv.constant)
+    _set_int8(attention.linear[1], out, out.constant)
+    _set_int8(mlp.linear_0, fc1, fc1.constant)
+    _set_int8(mlp.linear_1, fc2, fc2.bias)
 
 
 def _set_norm(target: Any, norm: nn.LayerNorm, following: Any) -> None:
@@ -93,8 +112,12 @@ def _set_norm(target: Any, norm: nn.LayerNorm, following: Any) -> None:
     target.beta = _array(norm.bias * following.gain + following.offset)
 
 
-def _set_int8(target: Any, linear: Int8Linear, scale: Tensor, bias: Tensor) -> None:
-    target.weight, target.weight_scale, target.bias = linear.plain_codes().numpy(), _array(1 / scale), _array(bias)
+def _set_int8(target: Any, linear: Int8Linear, bias: Tensor) -> None:
+    target.weight, target.weight_scale, target.bias = (
+        linear.plain_codes().numpy(),
+        _array(1 / linear.scale),
+        _array(bias),
+    )
 
 
 def _array(tensor: Tensor) -> np.ndarray:

@@ -45,15 +45,9 @@ def load_blocks(tower: Tower, checkpoint: Checkpoint, i: int, device: torch.devi
         yield n, block
 
 
-def write_calibration(smoothings: Mapping[str, Smoothing]) -> bytes:
-    """Safetensors, from smoothings named `<tower>.<block>.<layer>`."""
-    tensors = {f"{name}.{part}": value.cpu() for name, one in smoothings.items() for part, value in vars(one).items()}
-    return safetensors.torch.save(tensors)
-
-
 @torch.no_grad()
 def quantize_tower(checkpoint: Checkpoint, i: int, method: str, calibration: bytes, device: torch.device) -> Tower:
-    """Tower `i` with quantized blocks, and fp32 around them."""
+    """Tower `i` with quantized blocks, and fp32 around them. `calibration` is a `Survey`'s."""
     figures, tower = safetensors.torch.load(calibration), empty_tower(checkpoint, i)
     for n, block in load_blocks(tower, checkpoint, i, device):
         for name in LAYERS:

@@ -60,11 +60,12 @@ def quantize_to_folder(options: ModelOptions, checkpoint: Checkpoint, prompts: S
 
 
 def fastest_backend(options: ModelOptions, method: str, device: torch.device) -> str:
-    """torch, whose int8 is at least as fast on x86 and errs less, except on the CPUs where it has no kernels."""
+    """CTranslate2 for int8 on ordinary CPUs. With AVX-512, torch's prepacked oneDNN kernels take over."""
     if options.backend != "auto":
         return options.backend
-    slow = method == "int8" and device.type == "cpu" and not has_onednn() and options.precision in ("auto", "fp32")
-    return "ctranslate2" if slow and importlib.util.find_spec("ctranslate2") else "torch"
+    ordinary = device.type == "cpu" and not (has_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512")
+    suits = ordinary and method == "int8" and options.precision in ("auto", "fp32")
+    return "ctranslate2" if suits and importlib.util.find_spec("ctranslate2") else "torch"
 
 
 def _this_machine() -> tuple[torch.device, int]:
@@ -109,7 +110,7 @@ def _measured(
         figures = measure(load_backend(spec, checkpoint, device, dtype, threads), reference, checkpoint.towers, device)
     except torch.OutOfMemoryError:
         raise HachimiError(
-            f"The GPU has too little free memory for the text encoders in {spec.method}. Stop other programs that use it."
+            f"The GPU has too little free memory for the {spec.method} encoders. Stop other programs that use it."
         ) from None
     torch.cuda.empty_cache()
     ran = {"method": spec.method, "requested": spec.options.quantize or spec.method, "backend": spec.backend}

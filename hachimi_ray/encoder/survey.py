@@ -7,12 +7,13 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hachimi_ray.encoder.fidelity import Reference
-from hachimi_ray.encoder.quantized import LAYERS, load_blocks, write_calibration
-from hachimi_ray.encoder.tower import Block, empty_tower, take_rows
+from hachimi_ray.encoder.quantized import LAYERS, load_blocks
+from hachimi_ray.encoder.tower import Block, Tower, empty_tower, take_rows
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.quantization.calibration import InputRange, Observer
 from hachimi_ray.quantization.linear import column_sizes
@@ -29,12 +30,28 @@ _SECONDS_BETWEEN_NOTICES = 10
 
 
 @dataclass(frozen=True)
+class Layer:
+    inputs: InputRange  # of rows 1 to 76
+    columns: Tensor  # [in], the sizes of the weights
+    start_input: Tensor  # [in], row 0
+    start_output: Tensor  # [out]
+
+
+@dataclass(frozen=True)
 class Survey:
-    layers: dict[str, tuple[InputRange, Tensor]]  # each layer's inputs, and its weights' column sizes
+    layers: dict[str, Layer]
     reference: Reference
 
     def calibration(self, method: str) -> bytes:
-        return write_calibration({name: LINEARS[method].smoothing(*seen) for name, seen in self.layers.items()})
+        """Safetensors named `<tower>.<block>.<layer>.<figure>`. Stores keep them, so they are a format."""
+        tensors = {}
+        for name, layer in self.layers.items():
+            smoothing = LINEARS[method].smoothing(layer.inputs, layer.columns)
+            figures = {"shift": smoothing.shift, "scale": smoothing.scale}
+            if method == "int8":  # for CTranslate2, which has to compute row 0 with the rest
+                figures |= {"peak": layer.inputs.peak, "start_in": layer.start_input, "start_out": layer.start_output}
+            tensors |= {f"{name}.{figure}": value.to("cpu", copy=True) for figure, value in figures.items()}
+        return safetensors.torch.save(tensors)
 
 
 @torch.no_grad()
@@ -42,10 +59,11 @@ def run_survey(checkpoint: Checkpoint, sample: Sample, device: torch.device) -> 
     """All windows go through one fp32 block before the next is read, so this fits wherever the result does."""
     log.info("Calibrating on %d windows, and holding out %d.", len(sample.calibration), len(sample.held_out))
     calibration, held_out = torch.tensor(sample.calibration).to(device), torch.tensor(sample.held_out).to(device)
-    layers: dict[str, tuple[InputRange, Tensor]] = {}
+    layers: dict[str, Layer] = {}
     hidden, last_notice = [], time.monotonic()
     for i, config in enumerate(checkpoint.towers):
         tower = empty_tower(checkpoint, i)
+        starts = _watch_start_rows(tower)
         for n, block in load_blocks(tower, checkpoint, i, device):
             if n == 0:
                 seen, unseen = tower.embed(calibration[:, i]), tower.embed(held_out[:, i])
@@ -57,7 +75,8 @@ def run_survey(checkpoint: Checkpoint, sample: Sample, device: torch.device) -> 
                     f"Layer {n} of {config.name} gives NaN or infinity in fp32: the weights or an adapter are damaged."
                 )
             for name, found in ranges.items():
-                layers[f"{config.name}.{n}.{name}"] = found, column_sizes(getattr(block, name).weight)
+                linear = getattr(block, name)
+                layers[f"{config.name}.{n}.{name}"] = Layer(found, column_sizes(linear.weight), *starts[linear])
             if n < tower.depth:
                 state = unseen
             block.to("meta")
@@ -68,6 +87,20 @@ def run_survey(checkpoint: Checkpoint, sample: Sample, device: torch.device) -> 
     end = (held_out[:, -1, 1:] == tower.end_id).int().argmax(dim=1)
     pooled = tower.projection(tower.final_norm(take_rows(unseen, end)))
     return Survey(layers, Reference(held_out.cpu(), sample.prompts, torch.cat(hidden, dim=-1).cpu(), pooled.cpu()))
+
+
+def _watch_start_rows(tower: Tower) -> dict[nn.Module, tuple[Tensor, Tensor]]:
+    """Fills up with each layer's input and output for row 0, which loading runs as a bare vector."""
+    starts: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+    def keep(linear: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if output.ndim == 1:
+            starts[linear] = inputs[0], output
+
+    for block in tower.layers():
+        for name in LAYERS:
+            getattr(block, name).register_forward_hook(keep)
+    return starts
 
 
 def _run(block: Block, x: Tensor) -> Tensor:

@@ -50,11 +50,13 @@ class Int8Linear(QuantizedLinear):
     def _multiply_packed(self, codes: Tensor) -> Tensor:
         weights = self.codes
         if not weights.is_mkldnn:
-            # oneDNN's layout takes the plain one's place: holding both would cost what fp16 does.
+            # What the 128 in every input adds. oneDNN would work that out again on each call.
+            self._excess = -128 * weights.sum(1, dtype=torch.int32) * self.scale
+            # Its layout takes the plain one's place: holding both would cost what fp16 does.
             self.codes = weights = torch.ops.onednn.qlinear_prepack(weights, None)
         zeros = torch.zeros(self.out_features, dtype=torch.int64)
         return torch.ops.onednn.qlinear_pointwise(
-            codes, 1.0, 128, weights, self.scale, zeros, None, 1.0, 0, torch.float32, "none", [], ""
+            codes, 1.0, 0, weights, self.scale, zeros, self._excess, 1.0, 0, torch.float32, "none", [], ""
         )
 
     def plain_codes(self) -> Tensor:
