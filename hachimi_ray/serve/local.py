@@ -1,10 +1,12 @@
 """A server on this machine: an embedded Ray, from start-up to a drained stop."""
 
 import contextlib
+import io
 import logging
 import os
 import re
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -42,39 +44,62 @@ def serve_until_stopped(
     reachable = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
     url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
 
-    with contextlib.ExitStack() as stack:
-        if haproxy := find_haproxy():
-            # Not under TMPDIR: the path of a Unix socket has about 100 characters, and Ray adds 70.
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hachimi-", dir="/tmp")))
-            environment = haproxy_environment(haproxy, folder, host, port)
-        else:
-            environment = {"RAY_SERVE_ENABLE_HA_PROXY": "0"}
-        stack.enter_context(mock.patch.dict(os.environ, environment))
-        logger.info("Starting Ray.")
-        stack.enter_context(connect("local"))
-        stack.enter_context(_stop_signals_interrupt())  # after Ray has set its own handler
-
-        from ray import serve
-
-        from hachimi_ray.serve.app import application
-
-        app = application(model, options, closed=True)
-        quiet = {"log_level": "ERROR", "enable_access_log": False}
-        stack.callback(serve.shutdown)
-        logging.getLogger("ray.serve").disabled = True
-        serve.start(http_options={"host": LOOPBACK if haproxy else host, "port": port}, logging_config=quiet)
-        logger.info("Loading the encoders. Logs are in %s", _log_folder())
-        try:
-            serve.run(app, name=_NAME)
-        except RuntimeError as error:
-            raise _unwrap(error) from None
+    stdout = sys.stdout
+    # Ray prints its notices, such as a worker's death, on standard output.
+    with contextlib.redirect_stdout(sys.stderr), _proxy(host, port) as serve_host, _serving():
+        _deploy(model, options, serve_host, port)
         _wait_until_routed(url)
         try:
-            on_ready(url)
+            with contextlib.redirect_stdout(stdout):
+                on_ready(url)
             threading.Event().wait()
         except KeyboardInterrupt:
             logger.info("Stopping once the accepted requests are answered. Interrupt again to stop now.")
         _drain()
+
+
+@contextlib.contextmanager
+def _proxy(host: str, port: int) -> Iterator[str]:
+    """Sets the environment that chooses the proxy, and yields the host that Serve is to be given."""
+    with mock.patch.dict(os.environ):
+        os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "120")  # a busy machine needs more than 5
+        if haproxy := find_haproxy():
+            # Not under TMPDIR: the path of a Unix socket has about 100 characters, and Ray adds 70.
+            with tempfile.TemporaryDirectory(prefix="hachimi-", dir="/tmp", ignore_cleanup_errors=True) as folder:
+                os.environ.update(haproxy_environment(haproxy, Path(folder), host, port))
+                yield LOOPBACK
+        else:
+            os.environ["RAY_SERVE_ENABLE_HA_PROXY"] = "0"
+            yield host
+
+
+@contextlib.contextmanager
+def _serving() -> Iterator[None]:
+    logger.info("Starting Ray.")
+    with contextlib.ExitStack() as silence, connect("local"), _stop_signals_interrupt():  # Ray sets a handler too
+        from ray import serve
+
+        logging.getLogger("ray.serve").disabled = True
+        try:
+            yield
+        finally:
+            silence.enter_context(contextlib.redirect_stdout(io.StringIO()))  # Ray reports each actor that it ends
+            serve.shutdown()
+
+
+def _deploy(model: ModelOptions, options: ServeOptions, host: str, port: int) -> None:
+    from ray import serve
+    from ray.exceptions import RayError
+
+    from hachimi_ray.serve.app import application
+
+    app = application(model, options, closed=True)
+    try:
+        serve.start(http_options={"host": host, "port": port}, logging_config={"enable_access_log": False})
+        logger.info("Loading the encoders. Logs are in %s", _log_folder())
+        serve.run(app, name=_NAME)
+    except (RuntimeError, RayError, TimeoutError) as error:
+        raise _unwrap(error) from None
 
 
 @contextlib.contextmanager
@@ -112,13 +137,14 @@ def _drain() -> None:
         time.sleep(0.2)
 
 
-def _unwrap(error: RuntimeError) -> HachimiError:
+def _unwrap(error: Exception) -> HachimiError:
     """Serve reports a replica's failure as the text of a traceback."""
     text = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()
     if found := re.findall(r"^hachimi_ray\.errors\.(\w+): (.+)$", text, re.MULTILINE):
         kind, message = found[-1]
         return getattr(errors, kind)(message)
-    return HachimiError(f"The replicas did not start: {text.splitlines()[-1]} See the logs in {_log_folder()}")
+    cause = text.rpartition("\n")[2]
+    return HachimiError(f"Ray Serve did not start: {cause} See the logs in {_log_folder()}")
 
 
 def _log_folder() -> str:

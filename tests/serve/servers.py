@@ -55,7 +55,8 @@ class Served:
             stdout=subprocess.PIPE,
             stderr=self._errors,
             text=True,
-            env={**os.environ, **(env or {})},
+            # On a busy machine, threads that wait for each other make the tiny model fifty times slower.
+            env={**os.environ, "HACHIMIMT_THREADS": "1", **(env or {})},
         )
 
     def __enter__(self):
@@ -65,7 +66,7 @@ class Served:
         ).start()
         try:
             self.ready_line, self.example = lines.get(timeout=300)
-            assert self.ready_line, self.stderr
+            assert self.ready_line.startswith("Ready at http://"), self.ready_line + self.stderr
         except BaseException:
             self.__exit__()
             raise

@@ -34,8 +34,8 @@ def total(http, metric):
 
 
 def heavy(http):
-    """256 windows that no cache holds."""
-    return http.post("/v1/encode", json={"prompts": [uuid.uuid4().hex for _ in range(256)], "outputs": "pooled"})
+    """128 windows that no cache holds."""
+    return http.post("/v1/encode", json={"prompts": [uuid.uuid4().hex for _ in range(128)], "outputs": "pooled"})
 
 
 class TestOneReplica:
@@ -44,7 +44,7 @@ class TestOneReplica:
     def server(tiny_model):
         # Batches of one make the tiny model slow enough to have a queue.
         model = ("--model", tiny_model, "--precision", "fp32", "--max-windows", 3, "--layer", -3, "--batch-size", 1)
-        with Served(*model, "--max-replicas", 1, "--max-queue", 64, env={"HACHIMIMT_API_KEY": KEY}) as server:
+        with Served(*model, "--max-replicas", 1, "--max-queue", 32, env={"HACHIMIMT_API_KEY": KEY}) as server:
             yield server
 
     @pytest.fixture
@@ -119,7 +119,7 @@ class TestOneReplica:
         family, before = server.family(), total(http, "cache_misses_total")
         with ThreadPoolExecutor(4) as pool:
             replies = [pool.submit(heavy, http) for _ in range(4)]
-            wait_for(lambda: total(http, "cache_misses_total") == before + 4 * 256)
+            wait_for(lambda: total(http, "cache_misses_total") == before + 4 * 128)
             server.process.send_signal(signal.SIGTERM)
             assert not all(reply.done() for reply in replies)
             assert [reply.result().status_code for reply in replies] == [200] * 4
