@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from hachimi_ray.checkpoint.config import TITLES, TowerConfig
-from hachimi_ray.checkpoint.inversion import open_inversions
 from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.encoder.engine import DTYPES, Engine
 from hachimi_ray.encoder.reference import Reference
@@ -70,7 +69,7 @@ def compare(options: ModelOptions) -> Comparison:
         )
     if options.max_windows > 1:
         log.info("diffusers reads only a prompt's first window, so that is what is compared.")
-    if options.lora:
+    if checkpoint.lora_files:
         log.info("Both sides get the LoRA as hachimi merges it, so the merge itself is not compared.")
     options = replace(options, max_windows=1)
 
@@ -78,7 +77,7 @@ def compare(options: ModelOptions) -> Comparison:
     profile, spec = detect_hardware_profile(), resolve_spec(options, checkpoint)
     engine = Engine(spec, profile)
     prompts = choose_sample(engine.windower, (), len(BUILT_IN)).prompts if spec.method else list(BUILT_IN)
-    prompts += [f"a photo of {each.token} by a river" for each in open_inversions(options.embedding, checkpoint.towers)]
+    prompts += [f"a photo of {path.stem.lower()} by a river" for path in checkpoint.embedding_files]
     ours, our_rate = _run(_encoder_of(engine), prompts, engine.batch_size)
     precision, device, batch_size = engine.precision, engine.device, engine.batch_size
     del engine

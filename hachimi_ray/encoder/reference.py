@@ -15,13 +15,12 @@ import torch
 from torch import Tensor
 
 from hachimi_ray.checkpoint.config import TowerConfig
-from hachimi_ray.checkpoint.fetch import fetch_model
-from hachimi_ray.checkpoint.inversion import open_inversions
-from hachimi_ray.checkpoint.layout import ENCODER_FOLDERS, MODEL_INDEX, TOKENIZER_FOLDERS, weight_sets
+from hachimi_ray.checkpoint.files import TensorFile
+from hachimi_ray.checkpoint.layout import ENCODER_FOLDERS, MODEL_INDEX, TOKENIZER_FOLDERS
 from hachimi_ray.checkpoint.names import Naming
 from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
 from hachimi_ray.errors import HachimiError
-from hachimi_ray.options import DEFAULT_MODEL, ModelOptions
+from hachimi_ray.options import ModelOptions
 
 _CLASSES = {"clip_l": "CLIPTextModel", "clip_g": "CLIPTextModelWithProjection"}
 
@@ -35,18 +34,19 @@ class Reference:
 
     def __init__(self, options: ModelOptions, dtype: torch.dtype, device: torch.device | str) -> None:
         self._clip_skip = -options.layer - 2 or None
-        checkpoint = open_checkpoint(replace(options, embedding=()))
+        checkpoint = open_checkpoint(options)
+        bare = open_checkpoint(replace(options, embedding=(), lora=())) if options.embedding else checkpoint
         _silence_libraries()
         try:
             with warnings.catch_warnings(action="ignore"):
-                self.pipeline = _load_pipeline(options, checkpoint.towers, dtype)
+                self.pipeline = _load_pipeline(bare, dtype)
                 self.encoders = [getattr(self.pipeline, name) for name in ENCODER_FOLDERS[-len(checkpoint.towers) :]]
-                self._add_inversions(options, checkpoint.towers)
+                self._add_inversions(checkpoint)
         except Exception as error:  # of many kinds, from three libraries
             raise HachimiError(
                 f"diffusers can't load {options.model}, so there is nothing to compare with: {error}"
             ) from error
-        if options.lora:
+        if checkpoint.lora_files:
             self._copy_weights(checkpoint)
         self.to(dtype, device)
 
@@ -63,12 +63,14 @@ class Reference:
         )
         return text.cpu(), pooled.cpu()
 
-    def _add_inversions(self, options: ModelOptions, towers: Sequence[TowerConfig]) -> None:
-        for inversion in open_inversions(options.embedding, towers):
+    def _add_inversions(self, checkpoint: Checkpoint) -> None:
+        towers = checkpoint.towers
+        for path in checkpoint.embedding_files:
+            # diffusers finds a token's further vectors only if it is in lower case, here and in the prompt.
+            file, token = TensorFile(path), path.stem.strip().lower()
             for tower, encoder, name in zip(towers, self.encoders, TOKENIZER_FOLDERS[-len(towers) :], strict=True):
                 tokenizer = getattr(self.pipeline, name)
-                vectors = inversion.file.read(tower.name)
-                self.pipeline.load_textual_inversion(vectors, inversion.token, tokenizer, encoder)
+                self.pipeline.load_textual_inversion(file.read(tower.name), token, tokenizer, encoder)
                 # Otherwise transformers pools at the highest id, which is now the new token's.
                 getattr(encoder, "text_model", encoder).eos_token_id = tokenizer.eos_token_id
 
@@ -95,13 +97,11 @@ def _silence_libraries() -> None:
         library.utils.logging.disable_progress_bar()
 
 
-def _load_pipeline(options: ModelOptions, towers: Sequence[TowerConfig], dtype: torch.dtype) -> Any:
+def _load_pipeline(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     import diffusers
     import transformers
 
-    model = fetch_model(options.model, "--model").path
-    source = options.tokenizer or (str(model) if model.is_dir() else DEFAULT_MODEL)
-    tokenizers = fetch_model(source, "--tokenizer", tokenizers_only=True).path
+    model, tokenizers, towers = checkpoint.source, checkpoint.tokenizer_source, checkpoint.towers
     kind = diffusers.StableDiffusionXLPipeline if len(towers) == 2 else diffusers.StableDiffusionXLImg2ImgPipeline
     parts: dict[str, Any] = {"unet": None, "vae": None, "scheduler": diffusers.EulerDiscreteScheduler()}
     if len(towers) == 1:
@@ -111,10 +111,8 @@ def _load_pipeline(options: ModelOptions, towers: Sequence[TowerConfig], dtype: 
 
     if model.is_dir():
         for name, tower in zip(ENCODER_FOLDERS[-len(towers) :], towers, strict=True):
-            folder = _part(model, name)
-            variant = "fp16" if ".fp16" in weight_sets(os.listdir(folder))[0][0] else None
             loader = getattr(transformers, _CLASSES[tower.name])
-            parts[name] = loader.from_pretrained(folder, variant=variant, dtype=dtype)
+            parts[name] = loader.from_pretrained(_part(model, name), variant=checkpoint.variant, dtype=dtype)
         return kind(**parts)
     with tempfile.TemporaryDirectory() as config:
         _write_config(Path(config), kind.__name__, towers)
