@@ -3,6 +3,7 @@
 import functools
 import os
 import posixpath
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import IO, NamedTuple
@@ -88,7 +89,7 @@ class Stored:
 
 def stays_inside(name: str) -> bool:
     """Whether a relative path is plain on every system: no root, drive, `..` or control character."""
-    plain = name.isprintable() and "\\" not in name and name[1:2] != ":"
+    plain = not re.search(r"[\x00-\x1f\x7f\\]|^[A-Za-z]:", name)
     return plain and all(part not in ("", ".", "..") for part in name.split("/"))
 
 

@@ -20,10 +20,10 @@ def assert_file(file, model, caption, windows=1):
 
 def test_each_row_gets_a_file_that_equals_transformers(with_ids, tiny_model, tmp_path):
     long = long_caption(tiny_model, 100)
-    export(with_ids([("a", "a fox"), ("x/b.png", long), ("猫", "")], max_windows=2), "files", tmp_path / "out")
+    export(with_ids([("a", "a fox"), ("x/b.png", long), ("白\u3000猫", "")], max_windows=2), "files", tmp_path / "out")
     assert_file(tmp_path / "out" / "a.safetensors", tiny_model, "a fox")
     assert_file(tmp_path / "out" / "x" / "b.png.safetensors", tiny_model, long, 2)
-    assert_file(tmp_path / "out" / "猫.safetensors", tiny_model, "")
+    assert_file(tmp_path / "out" / "白\u3000猫.safetensors", tiny_model, "")
 
 
 def test_ids_that_are_no_plain_paths_become_one_name_in_the_folder(with_ids, tmp_path):

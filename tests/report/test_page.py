@@ -4,12 +4,15 @@ import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hachimi_ray.encoder import fidelity
 from hachimi_ray.location import Location
 from hachimi_ray.report import captions
 from hachimi_ray.report.page import render
@@ -140,11 +143,14 @@ def test_the_runs_throughput_is_shown(store):
     ]
 
 
-def test_a_quantized_stores_fidelity_is_shown(tiny_model, tmp_path):
-    build_store(["a fox", "a lake", "<b>old</b> trees"], out=tmp_path, model=tiny_model, quantize="int8")
-    root = Location(tmp_path)
+def test_a_quantized_encoders_fidelity_is_shown(store):
+    exact = fidelity.Reference(torch.zeros(1, 1, 77), [MARKUP], torch.rand(1, 76, 4), torch.rand(1, 4))
+    lossy = 1.25 * torch.cat([exact.hidden[:, :1], exact.hidden], 1), exact.pooled
+    report = fidelity.measure(lambda ids: lossy, exact, [SimpleNamespace(name="clip_g", width=4)], "cpu")
+    root = Location(store)
     manifest = read_manifest(root)
-    figure = f"{manifest.encoder.fidelity['outputs']['clip_g']['relative_l2']:.4f}"
-    cells = Page(page_of(tmp_path)).texts("fidelity", "td")
-    assert cells[cells.index("clip_g") + 1] == figure
-    assert figure in as_text(root, manifest, summarize(root, manifest, verify=False))
+    encoder = dataclasses.replace(manifest.encoder, fidelity=report | {"method": "int8", "backend": "torch"})
+    cells = Page(page_of(store, encoder=encoder)).texts("fidelity", "td")
+    assert (cells[:2], cells[3:]) == (["clip_g", "0.2500"], ["pooled", "0.0000", "1.0000", MARKUP, "0.2500"])
+    manifest = dataclasses.replace(manifest, encoder=encoder)
+    assert "0.2500" in as_text(root, manifest, summarize(root, manifest, verify=False))
