@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from hachimi_ray.errors import InputError
 from hachimi_ray.prompts.rows import CAPTIONS, MAX_PROMPT_BYTES, PROMPT_TOO_LONG, replaced
 
-NUL = "the prompt holds a NUL character, as UTF-16 does when read without --encoding utf-16-le"
+NUL = "the prompt holds a NUL character (if the file is UTF-16, add --encoding utf-16-le)"
 
 
 def checked(batch: pa.RecordBatch, place: Callable[[int, str | None], str], *, skip: bool) -> pa.RecordBatch:

@@ -14,6 +14,9 @@ from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, BadRecord, Record, bad, batches
 from hachimi_ray.prompts.streams import lines, text_chunks
 
+_FENCE = "```"
+_TOTALS = ("total", "totals", "grand total", "sum")
+
 
 def read(location: Location, options: InputOptions, notices: Notices, delimiter: str) -> Iterator[pa.RecordBatch]:
     rest = lines(text_chunks(location, options.encoding), MAX_RECORD_BYTES)
@@ -24,6 +27,8 @@ def read(location: Location, options: InputOptions, notices: Notices, delimiter:
     if header.line > head[0][0]:
         notices.say(f"the header is on line {header.line}; the lines above it were left out.")
     rows = header.rows(itertools.chain((line for line in head if line[0] >= header.line), rest))
+    if (head[0][1] or "").startswith(_FENCE):  # copied out of Markdown
+        rows = (row for row in rows if row[1] != [_FENCE])
     yield from batches(_records(rows, header, options, notices))
 
 
@@ -48,6 +53,7 @@ def _records(rows: Iterator[Row], header: Header, options: InputOptions, notices
             return found
         return [cell]
 
+    last_line, last_label = 0, ""
     for line, cells in rows:
         if isinstance(cells, BadRecord):
             yield bad(line, cells)
@@ -67,9 +73,13 @@ def _records(rows: Iterator[Row], header: Header, options: InputOptions, notices
         elif status is not None and cells[status].startswith("fail"):
             notices.count(FAILED_DOWNLOAD, f"line {line}")
         else:
+            last_line, last_label = line, cells[0]
             yield Record(
                 None if id is None else cells[id].strip() or None,
                 line,
                 captions(cells[prompt], line),
                 None if prompt_2 is None else captions(cells[prompt_2], line),
             )
+    # It may be a real prompt, so it stays.
+    if width > 1 and last_label.strip(" :").casefold() in _TOTALS:
+        notices.say(f"line {last_line} looks like a row of totals, and was read as a prompt. Delete it if it is none.")

@@ -39,8 +39,7 @@ def read_source(source: Source, options: InputOptions) -> Iterator[pa.RecordBatc
     found = reader(source.location, options, notices) if source.size else iter(())
     rows = 0
     try:
-        # In a text file, a blank line is how one asks for the empty prompt.
-        for batch in _finished(found, options, notices, unit, note_empty=source.kind != "text"):
+        for batch in _finished(found, options, notices, unit, note_empty=True):
             rows += len(batch)
             yield batch
     except OSError as error:
@@ -91,8 +90,9 @@ def _finished(
 
 
 def _note_empty(batch: pa.RecordBatch, notices: Notices, unit: str) -> None:
-    empty = pc.equal(pc.list_element(batch["prompts"], 0), "")
+    first = pc.list_element(batch["prompts"], 0)
+    empty = pc.or_(pc.equal(first, ""), pc.utf8_is_space(first))
     if empty.true_count:
         row = batch.slice(pc.index(empty, True).as_py(), 1).to_pylist()[0]
         where = unit.format(row=row["source_row"], id=row["id"])
-        notices.count("kept empty cells as the empty prompt", where, empty.true_count)
+        notices.count("kept blank captions as the empty prompt", where, empty.true_count)

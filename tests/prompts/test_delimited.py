@@ -22,6 +22,7 @@ SAVED = {
     "title with a comma": "Captions, May 2025\n\n" + CLEAN,
     "title and details": "Captions\nExported by,Ann\nDate,May\n\n" + CLEAN,
     "title and subtitle": "Captions\nfor the fox LoRA\n\n" + CLEAN,
+    "code fence": f"```csv\n{CLEAN}```\n",
     "group names": "Sample,Text,\n" + CLEAN,
     "empty rows": "\n\n" + CLEAN.replace("\n8", "\n\n  \n,,\n8") + ",,\n\n",
     "trailing separators": 'id,caption\n007,"a fox, red",\n8,NA,\n9,"say ""hi""\nthere",\n',
@@ -113,6 +114,11 @@ def test_a_list_in_a_cell_is_several_captions(file, cell):
 def test_empty_cells_and_repeated_ids_are_kept(file, notices):
     assert pairs(file("p.csv", "id,text\n1,\n1,b\n,c\n")) == [("1", [""]), ("1", ["b"]), (None, ["c"])]
     assert "empty prompt (line 2)" in notices.text
+
+
+def test_a_row_of_totals_is_pointed_out(file, notices):
+    assert prompts(file("p.tsv", "prompt\tvotes\na\t2\nTotal\t2\n")) == ["a", "Total"]
+    assert "line 3 looks like a row of totals" in notices.text
 
 
 def test_a_cell_may_be_as_long_as_a_prompt(file):

@@ -33,8 +33,9 @@ def test_only_lf_and_cr_end_a_line(file):
     assert prompts(file("p.txt", line + "\n")) == [line]
 
 
-def test_blank_lines_at_the_end_are_empty_prompts(file):
-    assert prompts(file("p.txt", "a\n\n\n")) == ["a", "", ""]
+def test_blank_lines_at_the_end_are_empty_prompts(file, notices):
+    assert prompts(file("p.txt", "a\n \n\n")) == ["a", " ", ""]
+    assert "empty prompt (line 2 and 1 more)" in notices.text
 
 
 @pytest.mark.parametrize("on_error", ["stop", "skip"])
