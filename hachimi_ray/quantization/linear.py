@@ -88,7 +88,7 @@ class QuantizedLinear(nn.Module):
         raise NotImplementedError
 
     def forward(self, inputs: Tensor) -> Tensor:
-        rows = inputs.detach().reshape(-1, self.in_features)
+        rows = inputs.detach().reshape(-1, self.in_features).contiguous()
         if not len(rows):
             return inputs.new_empty(*inputs.shape[:-1], self.out_features)
         if self.gain is None or self.offset is None:

@@ -1,0 +1,54 @@
+"""Errors on trained weights with real outliers, through the product's own calibration and back ends."""
+
+import pytest
+import torch
+
+from hachimi_ray import QuantizationConfig, Quantizer
+from hachimi_ray.checkpoint.open import open_checkpoint
+from hachimi_ray.encoder.fidelity import measure
+from hachimi_ray.encoder.lossy import load_backend
+from hachimi_ray.encoder.samples import choose_sample
+from hachimi_ray.encoder.spec import make_spec
+from hachimi_ray.encoder.survey import run_survey
+from hachimi_ray.encoder.tower import load_tower
+from hachimi_ray.options import ModelOptions
+from hachimi_ray.text.windows import Windower
+from tests.quantization.conftest import relative
+from tests.standin import standin_or_skip
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def surveyed(tmp_path_factory):
+    options = ModelOptions(model=standin_or_skip(tmp_path_factory, pad="!"))
+    checkpoint = open_checkpoint(options)
+    sample = choose_sample(Windower(checkpoint.tokenizers), [], 4)
+    return options, checkpoint, sample, run_survey(checkpoint, sample, CPU)
+
+
+@pytest.mark.parametrize(
+    ("method", "backend", "limit"),
+    [("int8", "torch", 0.055), ("int8", "ctranslate2", 0.085), ("fp8", "torch", 0.12), ("int4", "torch", 0.28)],
+)
+def test_each_method_keeps_to_its_limit_on_unseen_prompts(surveyed, simulated_fp8, method, backend, limit):
+    options, checkpoint, sample, survey = surveyed
+    parts = {"method": method, "backend": backend, "calibration": sample.digest}
+    spec = make_spec(options, checkpoint, parts, survey.calibration(method))
+    encoder = load_backend(spec, checkpoint, CPU, torch.float32, torch.get_num_threads())
+    assert (
+        0.005 < measure(encoder, survey.reference, checkpoint.towers, CPU)["outputs"]["clip_g"]["relative_l2"] <= limit
+    )
+
+
+def test_calibration_and_granularity_each_matter_to_the_quantizer(surveyed):
+    _, checkpoint, sample, survey = surveyed
+
+    def error(data, **config):
+        tower = load_tower(checkpoint, 1, torch.float32, CPU)
+        Quantizer(QuantizationConfig(**config)).quantize(tower, data)
+        return relative(tower(survey.reference.ids[:2, 1])[0][:, 1:], survey.reference.hidden[:2, :, 768:])
+
+    calibrated = error(torch.tensor(sample.calibration[:4, 1]))
+    assert calibrated <= 0.055
+    assert 1.5 * calibrated < error(None) < error(None, granularity="per_tensor") / 1.5
