@@ -24,6 +24,7 @@ os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     RAY_USAGE_STATS_ENABLED="0",
     RAY_USAGE_STATS_REPORT_URL="disabled:",  # `ray start` reports even that reporting is off
+    RAY_worker_niceness="0",
     USE_HUB_KERNELS="0",
 )
 

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 _EMBEDDED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on every system
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",  # at Ray's default of 15, actors crawl beside any other busy program
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # workers share this interpreter already
 }
 # Credentials are left out: a runtime environment is shown to everyone who can see the cluster.
@@ -59,16 +60,31 @@ def connect(address: str | None) -> Iterator[bool]:
     # Ray's core writes warnings about Ray Data's own workings straight to the driver's terminal.
     quiet = {"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")}
     with _environment(quiet | (_EMBEDDED | _chosen_gpus() if embedded else {})), contextlib.ExitStack() as stack:
-        import ray
+        # The patched thread would print Ray's account of every lost worker among the results on standard output.
+        with _without_stderr(), mock.patch("ray._private.worker.listen_error_messages"):
+            import ray
 
-        if embedded:
-            stack.enter_context(_own_token())
-        stack.callback(ray.shutdown)
-        if embedded:
-            _start()
-        else:
-            _join(address or os.environ["RAY_ADDRESS"])
+            if embedded:
+                stack.enter_context(_own_token())
+            stack.callback(ray.shutdown)
+            if embedded:
+                _start()
+            else:
+                _join(address or os.environ["RAY_ADDRESS"])
         yield embedded
+
+
+@contextlib.contextmanager
+def _without_stderr() -> Iterator[None]:
+    """Ray's core announces its settings on the file descriptor, beneath Python's streams."""
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
 
 
 @contextlib.contextmanager
@@ -94,15 +110,18 @@ def _start() -> None:
         mock.patch("ray._private.node.Node.start_api_server"),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # in case Ray was imported earlier
     ):
-        ray.init(
-            address="local",
-            num_cpus=available_cpus(),
-            num_gpus=len(visible.split(",")) if visible and cuda_device_count() else 0,
-            object_store_memory=1 << 30,  # tensors never pass through it
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-            log_to_driver=False,
-        )
+        try:
+            ray.init(
+                address="local",
+                num_cpus=available_cpus(),
+                num_gpus=len(visible.split(",")) if visible and cuda_device_count() else 0,
+                object_store_memory=1 << 30,  # tensors never pass through it
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+            )
+        except Exception as error:  # Ray raises the base class when a node does not come up
+            raise HachimiError(f"Ray did not start on this machine: {error}") from error
 
 
 def _join(address: str) -> None:

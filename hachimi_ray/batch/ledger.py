@@ -1,5 +1,6 @@
 """The ledger: a small actor beside the driver that knows what became of every batch."""
 
+import logging
 import time
 from dataclasses import dataclass, field
 
@@ -32,6 +33,8 @@ class Ledger:
         # An attempt that ended with its node is not the batch's fault.
         if len(earlier) >= ATTEMPTS and sum(map(_alive_nodes().__contains__, earlier)) >= ATTEMPTS:
             return "fatal"
+        if earlier:
+            self.notice(logging.INFO, "An actor was lost. Its unfinished batches are being encoded again.")
         earlier.append(node)
         return "go"
 

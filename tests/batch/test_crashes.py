@@ -58,7 +58,7 @@ def crashes(action, out, chance):
         yield
 
 
-@pytest.mark.parametrize(("seed", "kind"), enumerate(["first", "edit", "append", "overwrite"]))
+@pytest.mark.parametrize(("seed", "kind"), [(0, "first"), (1, "edit"), (2, "append"), (3, "overwrite")])
 def test_after_a_crash_readers_see_a_whole_version_and_a_rerun_finishes(run, out, tiny_model, other_model, seed, kind):
     chance = random.Random(seed)
     before, given = ([f"fox {chance.randrange(12)}" for _ in range(8)] for _ in range(2))

@@ -1,0 +1,67 @@
+"""A real `ray start` and `ray job submit`, with token auth, as docs/clusters.md shows them."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from hachimi_ray import Store
+from tests.batch.fakes import numbered, write_lines
+from tests.batch.rays import quiet_ray_environment, wait_for
+from tests.conftest import ROOT
+
+RAY = str(Path(sys.executable).with_name("ray"))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def submit(tmp_path_factory):
+    home, dashboard = tmp_path_factory.mktemp("home"), free_port()
+    environment = os.environ | quiet_ray_environment(home) | {"PATH": f"{Path(RAY).parent}:{os.environ['PATH']}"}
+    del environment["PYTHONPATH"]  # the job brings the package
+    start = [RAY, "start", "--head", "--block", "--num-cpus=1", f"--object-store-memory={100 << 20}"]
+    start += [f"--port={free_port()}", f"--dashboard-port={dashboard}", f"--dashboard-agent-listen-port={free_port()}"]
+    start += ["--min-worker-port=0", "--max-worker-port=0", f"--ray-client-server-port={free_port()}"]
+    log = home / "ray.log"
+
+    def submit(*arguments, **variables):
+        command = [RAY, "job", "submit", "--address", f"http://127.0.0.1:{dashboard}"]
+        command += ["--runtime-env", "jobs/runtime_env.yaml", "--", "python", "jobs/extract.py", *map(str, arguments)]
+        return subprocess.run(
+            command, cwd=ROOT, env=environment | variables, capture_output=True, text=True, timeout=300
+        )
+
+    with log.open("w") as output, subprocess.Popen(start, env=environment, stdout=output, stderr=output) as head:
+        try:
+            wait_for(lambda: "--block" in log.read_text() or head.poll() is not None)
+            assert head.poll() is None, log.read_text()
+            yield submit
+        finally:
+            head.terminate()
+
+
+def test_a_submitted_job_fills_the_store_and_logs_plain_lines(submit, tiny_model, tmp_path):
+    prompts = write_lines(tmp_path / "p.txt", numbered(12))
+    result = submit(prompts, "--out", tmp_path / "store", "--model", tiny_model)
+    assert result.returncode == 0, result.stdout + result.stderr
+    log = result.stdout[result.stdout.index("Encoding: ") : result.stdout.index("  time ")]
+    assert "encoded     12" in log and not {"\x1b", "\r"} & set(log)
+    assert Store(tmp_path / "store")[11]["prompt"] == numbered(12)[11]
+
+
+def test_a_job_with_a_relative_output_fails_and_names_the_fix(submit, tiny_model):
+    result = submit("examples/prompts.txt", "--out", "store", "--model", tiny_model)
+    assert result.returncode != 0
+    assert "Give an absolute path" in result.stdout and "Traceback" not in result.stdout
+
+
+def test_a_wrong_token_is_refused(submit):
+    result = submit("examples/prompts.txt", RAY_AUTH_TOKEN="0" * 64)
+    assert result.returncode != 0 and "Authentication" in result.stdout + result.stderr
