@@ -6,6 +6,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -55,7 +56,7 @@ class Engine:
         if profile.has_cuda:
             self._runner = CudaRunner(backend, self.device, torch.tensor(self.windower.empty))
         while not self._fits(lambda: self._runner.prepare(self.batch_size)):
-            self._halve(self.batch_size)
+            self._halve()
 
     def encode_windows(
         self,
@@ -97,10 +98,10 @@ class Engine:
             done = 0
             while done < count:
                 rows = slice(done, min(done + self.batch_size, count))
-                if self._fits(lambda: submit(rows)):  # noqa: B023
+                if self._fits(partial(submit, rows)):
                     done = rows.stop
                 else:
-                    self._halve(rows.stop - rows.start)
+                    self._halve()
                 while len(pending) > in_flight:
                     finish_oldest()
         while pending:
@@ -131,10 +132,10 @@ class Engine:
             return False
         return True
 
-    def _halve(self, failed: int) -> None:
-        if failed == 1:
+    def _halve(self) -> None:
+        if self.batch_size == 1:
             raise _too_small("a single prompt")
-        self.batch_size = failed // 2
+        self.batch_size //= 2
         log.warning("Out of GPU memory: going on with batches of %d.", self.batch_size)
         self._runner.shrink(self.batch_size)
 

@@ -69,6 +69,9 @@ class CudaRunner:
         self._filler = filler.to(device)  # [towers, 77]: a valid window for a graph's spare rows
         self._compute = torch.cuda.Stream(device)
         self._copy = torch.cuda.Stream(device)
+        # Capturing has a stream to itself: when another thread frees pinned memory, torch records
+        # an event on each stream that used it, and a capturing stream would swallow that event.
+        self._capture = torch.cuda.Stream(device)
         self._graphs: dict[int, _Graph] = {}
         self._sizes: list[int] = []
 
@@ -118,11 +121,13 @@ class CudaRunner:
     def _graph(self, size: int) -> _Graph:
         if size not in self._graphs:
             ids = self._filler.repeat(size, 1, 1)
-            self.backend(ids)  # compiling kernels and making cuBLAS's workspace can't be captured
+            self._capture.wait_stream(self._compute)
+            with torch.cuda.stream(self._capture):
+                self.backend(ids)  # compiling kernels and making cuBLAS's workspace can't be captured
             graph = torch.cuda.CUDAGraph()
             pool = next((other.graph.pool() for other in self._graphs.values()), None)
             # "thread_local" lets other threads wait on events and pin memory meanwhile.
-            with torch.cuda.graph(graph, pool, self._compute, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, pool, self._capture, capture_error_mode="thread_local"):
                 text, pooled = self.backend(ids)
             self._graphs[size] = _Graph(graph, ids, text, pooled)
         return self._graphs[size]
