@@ -207,9 +207,10 @@ def main() -> None:
 
         table = [[name, *(cell(median[name, cached], cached) for cached in (True, False))] for name in readers]
         large, order = Store(folder / "large"), random.permutation(large_rows).tolist()
-        rate(large.__getitem__, order[::-1], seconds)  # past the first reading of each part of the index
+        for row in range(0, large_rows, SHARD_WINDOWS):  # an epoch is soon past its first sight of each file
+            large[row]
         shards = -(-large_rows // SHARD_WINDOWS)
-        name = f"`Store` of {large_rows:,} rows in {shards:,} hard-linked shards"
+        name = f"`Store` of {large_rows:,} rows in {shards:,} hard-linked shards, warmed up"
         table.append([name, cell(rate(large.__getitem__, order, seconds), True), ""])
         print(f"Shuffled reads of {rows:,} rows in one thread, rows a second, median of {ROUNDS}:\n")
         print_table(["Layout", "In the page cache", "From the disk"], table)

@@ -1,5 +1,6 @@
 """The text encoder cache of kohya's sd-scripts: `<image without extension>_te_outputs.npz`."""
 
+import dataclasses
 import functools
 import logging
 import zipfile
@@ -84,7 +85,7 @@ def _captions_now(source: SourceRecord) -> dict[str, str]:
     """By image, for a folder that is at hand and has been touched since it was read."""
     if source.kind != "images":
         return {}
-    options = InputOptions(**source.options | {"on_error": "skip"})
+    options = dataclasses.replace(InputOptions(**source.options), on_error="skip")
     try:
         touched = [found for found in find_sources([source.name], options) if found.stamp != source.stamp]
     except InputError:  # the images have moved

@@ -31,7 +31,8 @@ from hachimi_ray.location import Location
 
 log = logging.getLogger(__name__)
 
-T, U = TypeVar("T"), TypeVar("U")
+T = TypeVar("T")
+U = TypeVar("U")
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
 THREADS = 8

@@ -1,9 +1,9 @@
-"""Windows out of a store's shards: memory maps locally, ranged reads on object storage."""
+"""Windows out of a store's shards: by memory map, or by ranged reads."""
 
 import functools
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from hachimi_ray.store.shard import ROWS, ReadAt, ShardHeader, list_shards, read
 from hachimi_ray.store.tables import read_table
 from hachimi_ray.store.verify import Damage, size_problem
 
-MAX_OPEN_SHARDS = 128  # in each process; a map holds a file descriptor
+MAX_OPEN_SHARDS = 128  # in each process; each holds a file descriptor
 
 
 def damage_error(damage: Damage) -> DamageError:
@@ -26,10 +26,13 @@ def damage_error(damage: Damage) -> DamageError:
 
 
 def _map(file: Location) -> tuple[ReadAt, int]:
-    with open(file.path, "rb", buffering=0) as stream:
-        if not os.fstat(stream.fileno()).st_size:  # an empty file can't be mapped
-            return (lambda size, offset: b""), 0
-        mapped = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    descriptor = os.open(file.path, os.O_RDONLY)
+    try:
+        mapped = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+    except ValueError:  # an empty file can't be mapped
+        return (lambda size, offset: b""), 0
+    finally:
+        os.close(descriptor)
     view = memoryview(mapped)
 
     def read_at(size: int, offset: int) -> memoryview:
@@ -46,11 +49,22 @@ def _connect(file: Location) -> tuple[ReadAt, int]:
     return (lambda size, offset: file.retrying(lambda: stream.read_at(size, offset))), stream.size()
 
 
-def _open_shard(file: Location, expected_size: int) -> tuple[ReadAt, ShardHeader]:
-    read_at, size = _map(file) if file.is_local else _connect(file)
-    if problem := size_problem(expected_size, size):
-        raise damage_error(Damage(str(file), problem))
-    return read_at, read_header(read_at)
+def _shard_opener(root: Location, identity: str, shards: int) -> Callable[[str, int], tuple[ReadAt, ShardHeader]]:
+    # With more shards than stay open, shuffled reads reopen one for nearly every row. A map that serves
+    # one window costs twice as much as a plain read, and a header is worth keeping.
+    connect = _map if root.is_local and shards <= MAX_OPEN_SHARDS else _connect
+    seen: dict[str, tuple[Location, ShardHeader]] = {}
+
+    @functools.lru_cache(MAX_OPEN_SHARDS)
+    def open_shard(checksum: str, expected_size: int) -> tuple[ReadAt, ShardHeader]:
+        file, header = seen.get(checksum) or (shard_file(root, identity, checksum), None)
+        read_at, size = connect(file)
+        if problem := size_problem(expected_size, size):
+            raise damage_error(Damage(str(file), problem))
+        seen[checksum] = file, header or read_header(read_at)
+        return read_at, seen[checksum][1]
+
+    return open_shard
 
 
 class WindowReader:
@@ -92,17 +106,16 @@ class WindowReader:
 
     def _window(self, shard: int, offset: int) -> tuple[np.ndarray, np.ndarray]:
         if self._pid != os.getpid():  # a parent's connections are of no use after a fork
-            self._open = functools.lru_cache(MAX_OPEN_SHARDS)(_open_shard)
+            self._open = _shard_opener(self._root, self._identity, len(self._shards))
             self._pid = os.getpid()
-        checksum, size = self._shards[shard]
-        file = shard_file(self._root, self._identity, checksum)
         try:
-            return read_windows(*self._open(file, size), offset)
+            return read_windows(*self._open(*self._shards[shard]), offset)
         except HachimiError:
             raise
-        except FileNotFoundError:
-            raise damage_error(Damage(str(file), "is missing")) from None
-        except ValueError:
-            raise damage_error(Damage(str(file), "has a damaged header")) from None
-        except OSError as error:
+        except (OSError, ValueError) as error:
+            file = str(shard_file(self._root, self._identity, self.checksum(shard)))
+            if isinstance(error, FileNotFoundError):
+                raise damage_error(Damage(file, "is missing")) from None
+            if isinstance(error, ValueError):
+                raise damage_error(Damage(file, "has a damaged header")) from None
             raise HachimiError(f"Can't read {file}: {error}") from None

@@ -221,9 +221,18 @@ def test_open_files_and_cached_rows_are_bounded(tagged, tmp_path, monkeypatch):
     store = Store(shutil.copytree(tagged, tmp_path / "store"))
     assert captions(store) == TAGS
     assert len(list(tmp_path.glob("store/shards/*/*"))) > 10
-    assert Path("/proc/self/maps").read_text().count(store.path) == 3
-    assert sum(os.path.realpath(link).startswith(store.path) for link in Path("/proc/self/fd").iterdir()) <= 3
+    assert sum(os.path.realpath(link).startswith(store.path) for link in Path("/proc/self/fd").iterdir()) == 3
     assert len(store._rows._groups) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_shards_are_mapped_when_all_can_stay_open_and_read_alike_otherwise(tagged, tmp_path, monkeypatch):
+    store = Store(shutil.copytree(tagged, tmp_path / "store"))
+    mapped = store.collate(list(store))
+    assert store.path in Path("/proc/self/maps").read_text()
+    monkeypatch.setattr(window_reader, "MAX_OPEN_SHARDS", 3)
+    plain = store.collate(list(Store(tagged)))
+    assert all(torch.equal(plain[name], mapped[name]) for name in ("text_embeds", "pooled_text_embeds"))
 
 
 def test_opening_reads_none_of_the_index(tagged, tmp_path):
@@ -250,7 +259,11 @@ def overwrite_start(file):
         ("index", lambda file: os.truncate(file, 100), "can't be read", False),
     ],
 )
-def test_damage_is_named_with_its_cure(mixed, tmp_path, caplog, folder, harm, message, seen_at_opening):
+@pytest.mark.parametrize("max_open", [1, 128])
+def test_damage_is_named_with_its_cure(
+    mixed, tmp_path, caplog, monkeypatch, max_open, folder, harm, message, seen_at_opening
+):
+    monkeypatch.setattr(window_reader, "MAX_OPEN_SHARDS", max_open)
     copy = shutil.copytree(mixed, tmp_path / "store")
     file = max(copy.glob(f"{folder}/*"))
     harm(file)
