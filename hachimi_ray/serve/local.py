@@ -63,6 +63,7 @@ def _proxy(host: str, port: int) -> Iterator[str]:
     """Sets the environment that chooses the proxy, and yields the host that Serve is to be given."""
     with mock.patch.dict(os.environ):
         os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "120")  # a busy machine needs more than 5
+        os.environ.setdefault("RAY_worker_niceness", "0")  # Ray puts its workers behind every other program
         if haproxy := find_haproxy():
             # Not under TMPDIR: the path of a Unix socket has about 100 characters, and Ray adds 70.
             with tempfile.TemporaryDirectory(prefix="hachimi-", dir="/tmp", ignore_cleanup_errors=True) as folder:

@@ -10,6 +10,7 @@ import contextlib
 import logging
 import os
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -95,11 +96,15 @@ def _write_launcher(binary: str, folder: Path, host: str, port: int) -> Path:
         rf"s/^( *bind) {LOOPBACK}:{port}$/\1 {host}:{port}/",
         rf"s|^( *http-request return) status 404 .*|\1 {unavailable}|",
     ]
+    # Were Ray killed outright, HAProxy would live on and keep the port.
+    mortal = [setpriv, "--pdeathsig", "KILL"] if (setpriv := shutil.which("setpriv")) else []
+    if mortal and subprocess.run([*mortal, "true"], capture_output=True).returncode:
+        mortal = []  # BusyBox's, or an old one
     launcher = folder / "haproxy"
     launcher.write_text(
         "#!/bin/sh\n"
         f"sed -i -E {shlex.quote('; '.join(edits))} {shlex.quote(str(folder))}/*/haproxy.cfg &&\n"
-        f'exec {shlex.quote(binary)} "$@"\n'
+        f'exec {shlex.join([*mortal, binary])} "$@"\n'
     )
     launcher.chmod(0o700)
     return launcher

@@ -193,4 +193,5 @@ class TestAutoscaling:
             wait_for(lambda: not any(map(is_alive, family)), 60)
         finally:
             for process in filter(is_alive, family):
+                print("Still running:", process)
                 process.kill()
