@@ -110,7 +110,8 @@ async def post(session: aiohttp.ClientSession, prompts: list[str]) -> Reply:
     start, status, size = time.perf_counter(), 0, 0
     with contextlib.suppress(aiohttp.ClientError, TimeoutError):
         async with session.post("/v1/encode", json={"prompts": prompts}) as response:
-            size, status = len(await response.read()), response.status
+            size = sum([len(chunk) async for chunk, _ in response.content.iter_chunks()])
+            status = response.status
     return Reply(status, time.perf_counter() - start, size)
 
 

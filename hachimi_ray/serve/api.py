@@ -41,7 +41,7 @@ def create_api(
         generate_unique_id_function=lambda route: route.name,
     )
     limits = service.options
-    binary = {200: {"content": {"application/octet-stream": {}}}}
+    binary: dict[int | str, dict[str, Any]] = {200: {"content": {"application/octet-stream": {}}}}
 
     @api.post("/v1/encode", openapi_extra=_takes(EncodeRequest), responses={**binary, **_ERRORS})
     async def encode(request: Request) -> Response:

@@ -30,6 +30,14 @@ logger = logging.getLogger(__name__)
 
 _NAME = "hachimi"
 _ROUTING_SECONDS = 60
+_SETTINGS = {
+    "RAY_worker_niceness": "0",  # Ray would put its workers behind every other program
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",  # a busy machine needs more than 5
+    # Ray's housekeeping interrupts the encoder's threads, and nobody can scrape a private Ray.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
+    "RAY_enable_metrics_collection": "0",
+}
 
 
 def serve_until_stopped(
@@ -62,8 +70,8 @@ def serve_until_stopped(
 def _proxy(host: str, port: int) -> Iterator[str]:
     """Sets the environment that chooses the proxy, and yields the host that Serve is to be given."""
     with mock.patch.dict(os.environ):
-        os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "120")  # a busy machine needs more than 5
-        os.environ.setdefault("RAY_worker_niceness", "0")  # Ray puts its workers behind every other program
+        for name, value in _SETTINGS.items():
+            os.environ.setdefault(name, value)
         if haproxy := find_haproxy():
             # Not under TMPDIR: the path of a Unix socket has about 100 characters, and Ray adds 70.
             with tempfile.TemporaryDirectory(prefix="hachimi-", dir="/tmp", ignore_cleanup_errors=True) as folder:

@@ -63,7 +63,7 @@ def as_safetensors(tensors: Mapping[str, Scattered], facts: Mapping[str, Any], h
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)  # keeps every tensor aligned
     end = 0
     for name, tensor in ordered:
-        dtype = {"float16": "F16", "int32": "I32"}[tensor.dtype.name]
+        dtype = f"{tensor.dtype.kind.upper()}{8 * tensor.dtype.itemsize}"  # F16, I32
         table[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": (end, end + tensor.size)}
         end += tensor.size
     header = json.dumps(table).encode()

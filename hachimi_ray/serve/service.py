@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ from starlette.responses import Response
 
 import hachimi_ray
 from hachimi_ray.actor import EncoderActor
-from hachimi_ray.encoder.request import plan_request
+from hachimi_ray.encoder.request import Request, plan_request
 from hachimi_ray.serve.batcher import Answer, Batcher
 from hachimi_ray.serve.cache import Encoded
 from hachimi_ray.serve.metrics import Metrics
@@ -43,15 +44,18 @@ class Service:
             np.zeros((empty.shape[-1], sum(self._spec.widths)), np.float16),
             np.zeros(self._spec.pooled_width, np.float16),
         )
+        self._plan = functools.partial(plan_request, self._windower)
+        # Tokenizing would be half the cost of a reply from the cache.
+        self._remembered_plan = functools.lru_cache(1024)(self._plan)
 
     def _encode_windows(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         text, pooled = self._actor.engine.encode_windows(ids)
         return text.numpy(), pooled.numpy()
 
     async def encode(self, body: EncodeRequest, wants_json: bool) -> Response:
-        plan, notices = await self._prepare(
-            body, lambda: plan_request(self._windower, body.prompts, body.prompts_2, body.negative_prompts)
-        )
+        fields = (body.prompts, body.prompts_2, body.negative_prompts)
+        planner: Callable[..., Request] = self._remembered_plan if _is_small(body) else self._plan
+        plan, notices = await self._prepare(body, lambda: planner(*(field and tuple(field) for field in fields)))
         both = body.outputs == "both"
         sides = {"": plan.places, "negative_": plan.negative_places}
         # The pooled vector comes from a prompt's first window alone.
@@ -183,8 +187,7 @@ class Service:
             notice = weighting_notice(texts)
             return tokenize(), [notice] if notice else []
 
-        small = sum(len(text) + 100 for text in texts) <= INLINE_CHARS  # even an empty prompt costs something
-        return work() if small else await asyncio.to_thread(work)
+        return work() if _is_small(body) else await asyncio.to_thread(work)
 
     def _describe(self, cut: np.ndarray, notices: list[str], answer: Answer) -> tuple[dict[str, Any], dict[str, str]]:
         truncated = np.flatnonzero(cut).tolist()
@@ -198,3 +201,8 @@ class Service:
             "X-Replica": self.replica,
         }
         return {"identity": self._spec.identity, "truncated": truncated, "notices": notices}, headers
+
+
+def _is_small(body: Body) -> bool:
+    # Even an empty prompt costs something.
+    return sum(len(text or "") + 100 for _, field in body.texts() for text in field) <= INLINE_CHARS

@@ -187,11 +187,12 @@ class TestAutoscaling:
         wait_for(lambda: len(server.replicas()) < 2)
 
     def test_killing_the_command_leaves_no_process_holding_the_port(self, server):
-        family = server.family()
+        family, serving = server.family(), server.named("haproxy") + server.named("Proxy") + server.replicas()
+        assert serving
         server.process.kill()
         try:
-            wait_for(lambda: not any(map(is_alive, family)), 60)
+            wait_for(lambda: not any(map(is_alive, serving)), 60)
         finally:
             for process in filter(is_alive, family):
-                print("Still running:", process)
-                process.kill()
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
