@@ -7,10 +7,11 @@ import pyarrow.compute as pc
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports import files, kohya, parquet, simpletuner, webdataset
-from hachimi_ray.exports.plan import WINDOW_TOKENS, Plan, Stored
+from hachimi_ray.exports.plan import Plan, Stored
 from hachimi_ray.exports.writer import Outcome, Progress, carry_out
 from hachimi_ray.location import Location
 from hachimi_ray.store.window_reader import damage_error
+from hachimi_ray.text.windows import WINDOW_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,8 @@ def export(
         raise InputError(f"--format takes one of {', '.join(FORMATS)}, not {format!r}.")
     if max_tokens not in (None, *MAX_TOKENS):
         raise InputError(f"--max-tokens takes 75, 150 or 225, not {max_tokens}.")
+    if out == "":  # an unset shell variable, which would mean the working folder
+        raise InputError("--out is empty. Name a folder, or leave the option out.")
     stored = Stored(Location(store))
     if absent := stored.windows.absent():
         raise damage_error(absent[0])

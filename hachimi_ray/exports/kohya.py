@@ -1,25 +1,27 @@
 """The text encoder cache of kohya's sd-scripts: `<image without extension>_te_outputs.npz`."""
 
-import dataclasses
 import functools
 import logging
+import os
 import zipfile
 from typing import IO
 
 import numpy as np
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.plan import WINDOW_TOKENS, Output, Plan, Stored, examples, inside
+from hachimi_ray.exports.plan import Output, Plan, Stored, examples, inside
 from hachimi_ray.exports.writer import read_zip_comment, stamp_of, store_tag
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.images import IMAGE_EXTENSIONS, split_extension
 from hachimi_ray.prompts.listing import files_under
+from hachimi_ray.prompts.objects import COLUMN_OPTIONS
 from hachimi_ray.prompts.read import read_source
 from hachimi_ray.prompts.sources import find_sources
 from hachimi_ray.store.manifest import SourceRecord
 from hachimi_ray.store.row_reader import Place
 from hachimi_ray.store.shard import ROWS
+from hachimi_ray.text.windows import WINDOW_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +44,7 @@ def plan(stored: Stored, out: Location | None, max_tokens: int | None) -> Plan:
         folders, joins = [out], [inside(out)] * len(stored.manifest.sources)
 
     outputs: dict[Location, Output] = {}
-    captions = [_captions_now(source) for source in stored.manifest.sources]
+    captions = [_captions_now(source, out) for source in stored.manifest.sources]
     for row in stored.rows:
         if captions[row.source].get(row.id, row.prompts[0]) != row.prompts[0]:
             raise InputError(
@@ -81,17 +83,20 @@ def _image_folders(stored: Stored) -> list[Location]:
     return [Location(source.name) for source in stored.manifest.sources]
 
 
-def _captions_now(source: SourceRecord) -> dict[str, str]:
-    """By image, for a folder that is at hand and has been touched since it was read."""
+def _captions_now(source: SourceRecord, out: Location | None) -> dict[str, str | None]:
+    """By image, for a folder that is at hand and has been touched since it was read. None for a lost caption."""
     if source.kind != "images":
         return {}
-    options = dataclasses.replace(InputOptions(**source.options), on_error="skip")
+    # Columns were for the run's other inputs, and are refused for a folder alone.
+    options = InputOptions(**{**source.options, **dict.fromkeys(COLUMN_OPTIONS), "on_error": "skip"})
+    moved = out is not None and out.is_local and Location(source.name).is_local and not os.path.exists(source.name)
     try:
-        touched = [found for found in find_sources([source.name], options) if found.stamp != source.stamp]
-    except InputError:  # the images have moved
+        found = find_sources([str(out) if moved else source.name], options)
+    except InputError:  # the images are not at hand
         return {}
-    batches = (batch for found in touched for batch in read_source(found, options))
-    return {row["id"]: row["prompts"][0] for batch in batches for row in batch.to_pylist() if row["prompts"]}
+    touched = [now for now in found if now.kind == "images" and now.stamp != source.stamp]
+    batches = (batch for now in touched for batch in read_source(now, options))
+    return {row["id"]: row["prompts"] and row["prompts"][0] for batch in batches for row in batch.to_pylist()}
 
 
 def _check_other_images(stored: Stored, folder: Location, outputs: dict[Location, Output]) -> set[Location]:

@@ -17,8 +17,7 @@ from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.row_reader import Place, Row, RowReader
 from hachimi_ray.store.shard import window_bytes
 from hachimi_ray.store.window_reader import WindowReader
-
-WINDOW_TOKENS = 75
+from hachimi_ray.text.windows import WINDOW_TOKENS
 
 
 class Output(NamedTuple):

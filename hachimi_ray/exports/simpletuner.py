@@ -10,11 +10,12 @@ import zipfile
 from typing import IO
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.plan import WINDOW_TOKENS, Output, Plan, Stored, examples
+from hachimi_ray.exports.plan import Output, Plan, Stored, examples
 from hachimi_ray.exports.writer import read_zip_comment
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import SourceRecord
 from hachimi_ray.store.row_reader import Place, Row
+from hachimi_ray.text.windows import WINDOW_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,8 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> Plan:
     if missed:
         log.warning(
             "SimpleTuner will ask for %s caption line(s) that the store lacks, and encode them itself (%s). "
-            "It takes every line of a caption file: extract with --caption-lines variants and no --suffix.",
+            "It takes every line of a caption file as it is now: run `hachimi extract` again, "
+            "with --caption-lines variants and no --suffix.",
             f"{len(missed):,}",
             examples(list(dict.fromkeys(missed))),
         )

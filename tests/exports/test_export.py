@@ -102,6 +102,7 @@ def test_bad_arguments_are_refused_by_name(store, tmp_path):
     for arguments, keywords, message in [
         (["npz"], {}, "--format takes"),
         (["files"], {"max_tokens": 77}, "--max-tokens takes"),
+        (["files", ""], {}, "--out is empty"),
         (["files", tmp_path / "file"], {}, "is a file"),
         (["files", tmp_path / "file" / "below"], {}, "not a folder"),
         (["parquet", store / "index"], {}, "store's own files"),

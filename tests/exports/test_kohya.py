@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -166,3 +167,28 @@ def test_an_id_that_leads_elsewhere_is_refused(with_ids, tmp_path, id):
     with pytest.raises(InputError, match="lead out of"):
         export(store, "kohya", tmp_path / "out")
     assert not caches(tmp_path)
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda file: file.write_text("\n")], ids=["deleted", "emptied"])
+def test_a_caption_lost_since_the_extraction_is_refused(images, extracted, harm):
+    folder = images({"a.png": "a fox", "b.png": "a lake"})
+    store = extracted(folder)
+    harm(folder / "b.txt")
+    with pytest.raises(InputError, match=r"'b\.png' has changed"):
+        export(store, "kohya")
+
+
+def test_a_caption_edited_after_its_folder_moved_is_refused(images, extracted, tmp_path):
+    store = extracted(images({"a.png": "a fox"}))
+    shutil.move(tmp_path / "images", tmp_path / "moved")
+    (tmp_path / "moved" / "a.txt").write_text("a grey wolf")
+    with pytest.raises(InputError, match=r"'a\.png' has changed"):
+        export(store, "kohya", tmp_path / "moved")
+
+
+def test_an_edit_is_noticed_in_a_folder_that_was_extracted_with_a_table(images, extracted, tmp_path):
+    (tmp_path / "rows.csv").write_text("id,words\nb.png,a lake\n")
+    store = extracted([images({"a.png": "a fox"}), tmp_path / "rows.csv"], column="words")
+    images({"a.png": "a grey wolf"})
+    with pytest.raises(InputError, match=r"'a\.png' has changed"):
+        export(store, "kohya", tmp_path / "out")
