@@ -62,7 +62,7 @@ def read_folder(folder: Path, name: str) -> list[StoredTower]:
         )
     else:
         files = sorted(p.name for p in folder.iterdir() if p.suffix in (".safetensors", ".ckpt"))
-        hint = f" For a single-file checkpoint, name the file, such as {files[0]}." if files else ""
+        hint = f" For a single-file checkpoint, name the file, such as {Path(name) / files[0]}." if files else ""
         raise CheckpointError(f"{name} is not an SDXL checkpoint: it has no text_encoder_2/ folder.{hint}")
     return [_tower(folder / part, f"{name.rstrip('/')}/{part}", tower) for part, tower in towers]
 

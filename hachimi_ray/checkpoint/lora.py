@@ -1,27 +1,24 @@
 """`--lora FILE[:SCALE]`: checking a LoRA against the encoders, and merging it into them."""
 
 import json
-import logging
 import math
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from hachimi_ray.checkpoint.config import TITLES, Shape, TowerConfig, tensor_shapes
 from hachimi_ray.checkpoint.fetch import WEIGHT_SUFFIXES, fetch_adapter
 from hachimi_ray.checkpoint.files import TensorFile, read_json
-from hachimi_ray.checkpoint.lora_keys import LoraModule, find_modules
+from hachimi_ray.checkpoint.lora_keys import BUNDLED, LoraModule, find_modules
 from hachimi_ray.checkpoint.memo import digest, remembered
+from hachimi_ray.checkpoint.notices import warn_once
 from hachimi_ray.checkpoint.stored import tensor_digest
 from hachimi_ray.errors import CheckpointError
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-logger = logging.getLogger(__name__)
 
 _COMPONENTS = {"clip_l": "text_encoder.", "clip_g": "text_encoder_2."}
 
@@ -64,12 +61,6 @@ def open_loras(specs: Sequence[str], towers: Sequence[TowerConfig], depths: Sequ
     return sorted((lora for lora in loras if lora.updates and lora.scale), key=lambda lora: lora.identity)
 
 
-@cache
-def _warn_once(message: str) -> None:
-    """A run opens its checkpoint more than once."""
-    logger.warning("%s", message)
-
-
 def _split_scale(spec: str) -> tuple[str, float]:
     path, colon, scale = spec.rpartition(":")
     if not colon or os.path.exists(spec):
@@ -90,7 +81,12 @@ def _open(spec: str, towers: Sequence[TowerConfig], depths: Sequence[int]) -> Lo
     modules = find_modules(file)
     settings = _peft_settings(file, text, modules, towers)
     if any(key.startswith("lora_te_") for key in file.shapes):
-        _warn_once(f"{file.name} was trained for Stable Diffusion 1.5, not SDXL. It changes CLIP-L alone.")
+        warn_once(f"{file.name} was trained for Stable Diffusion 1.5, not SDXL. It changes CLIP-L alone.")
+    if bundled := sorted({key.split(".")[1] for key in file.shapes if key.startswith(BUNDLED)}):
+        warn_once(
+            f"{file.name} also holds textual inversions ({', '.join(bundled)}), which --lora does not load. "
+            "Give each as a file of its own to --embedding."
+        )
 
     placed: list[tuple[LoraModule, int]] = []
     for config, depth in zip(towers, depths, strict=True):
@@ -102,7 +98,7 @@ def _open(spec: str, towers: Sequence[TowerConfig], depths: Sequence[int]) -> Lo
                 if module.tensor in used:
                     placed.append((module, row))
     if not placed:
-        _warn_once(f"{file.name} has no text-encoder weights that this model uses, so it changes no embedding.")
+        warn_once(f"{file.name} has no text-encoder weights that this model uses, so it changes no embedding.")
         return Lora(file, scale, (), "")
 
     def measure() -> dict[str, Any]:

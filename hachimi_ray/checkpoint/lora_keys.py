@@ -40,6 +40,8 @@ _UNSUPPORTED = {
     "ia3_": "an IA3 adapter",
 }
 _ANY_ADAPTER = re.compile("|".join(["lora", *_UNSUPPORTED]))
+_ON_AN_ENCODER = re.compile(r"text_model|text_encoder|^lora_te|clip_[lg][._]|self_attn|resblocks")
+BUNDLED = "bundle_emb."  # textual inversions that OneTrainer and A1111 keep inside a LoRA
 _OTHER_MODELS = {"double_blocks": "Flux", "single_transformer_blocks": "Flux", "joint_blocks": "Stable Diffusion 3"}
 
 
@@ -78,7 +80,7 @@ def find_modules(file: TensorFile) -> list[LoraModule]:
             raise CheckpointError(f"{file.name} is a LoRA for {other}, not for SDXL.")
         tower = next((tower for prefix, tower in _TOWERS.items() if key.startswith(prefix)), None)
         if tower is None:
-            if re.search(r"text_model|text_encoder|^lora_te", key):
+            if _ON_AN_ENCODER.search(key) and not key.startswith(BUNDLED):
                 raise _unsupported(file, key)
             continue
         found = _MODULE.search(key)

@@ -14,6 +14,7 @@ from hachimi_ray.checkpoint.inversion import add_tokens, open_inversions
 from hachimi_ray.checkpoint.layout import QUANTIZED_INDEX, TOKENIZER_FOLDERS, variant_of
 from hachimi_ray.checkpoint.lora import open_loras
 from hachimi_ray.checkpoint.memo import digest
+from hachimi_ray.checkpoint.notices import warn_once
 from hachimi_ray.checkpoint.single import read_single_file
 from hachimi_ray.checkpoint.tokenizer import TokenizerData, read_tokenizer, write_tokenizer
 from hachimi_ray.checkpoint.weights import TowerWeights
@@ -87,6 +88,12 @@ def _open_plain(model: Fetched, options: ModelOptions) -> Checkpoint:
     loras = open_loras(options.lora, towers, depths)
     tokenizer = _tokenizer_source(model, options)
     plain = _read_tokenizers(tokenizer, towers)
+    # A folder put together from plain CLIP tokenizers works, and changes every padding row of bigG.
+    if options.tokenizer and not plain[-1].foreign and (pad := plain[-1].pad.text) != "!":
+        warn_once(
+            f"tokenizer_2 in {tokenizer.name} pads with {pad!r} and SDXL's with '!', so the embeddings will differ "
+            "from SDXL's. Copy SDXL's own tokenizer_2/, with its tokenizer_config.json and special_tokens_map.json."
+        )
     files = [file for tower in stored for file in tower.files.values()]
     tokenizers = [add_tokens(data, tower, inversions) for data, tower in zip(plain, towers, strict=True)]
     return Checkpoint(

@@ -137,15 +137,17 @@ def _folder(folder: Location) -> list[Source]:
     metadata = [path for path in files if posixpath.basename(path).lower().startswith("metadata.")]
     metadata = [path for path in metadata if kind_of(path) in ("jsonl", "csv", "parquet")]
     tars = [path for path in files if kind_of(path) == "webdataset"]
+    by_kind = ([path for path in files if kind_of(path) == kind] for kind in ("parquet", "jsonl", "csv", "tsv"))
     if captions or (pairs and not metadata and not tars):
         if metadata:
             logger.info("%s: reading the caption files. To read %s instead, name that file.", folder, metadata[0])
+        elif not captions and (tables := next(filter(None, by_kind), None)):
+            logger.warning("%s: no image has a caption file. If %s holds the captions, name it.", folder, tables[0])
         size = sum(files[path].size for path in captions) + sum(map(len, pairs))
         stamp = _stamp((path, info) for path, info in files.items() if path in pairs or path in captions)
         return [Source(str(folder), "images", size, stamp, folder)]
     # Tars come before Parquet: img2dataset writes each caption to both.
-    tables = ([path for path in files if kind_of(path) == kind] for kind in ("parquet", "jsonl", "csv", "tsv"))
-    chosen = (pairs and metadata) or tars or next(filter(None, tables), None)
+    chosen = (pairs and metadata) or tars or next(filter(None, by_kind), None)
     if not chosen:
         others = [path for path in files if kind_of(path) and split_extension(path)[1]]
         hint = f" To read files such as {others[0]} as prompts, name them, or give a pattern." if others else ""

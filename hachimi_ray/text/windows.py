@@ -1,13 +1,12 @@
 """Cutting prompts into windows: a start token, up to 75 tokens, an end token and padding."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 
 import numpy as np
 import xxhash
 
 from hachimi_ray.checkpoint.config import POSITIONS
-from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.checkpoint.tokenizer import TokenizerData
 from hachimi_ray.errors import InputError
 from hachimi_ray.text.lexicon import Words, lexicon_for
@@ -41,11 +40,6 @@ class Windower:
             [data.start.ids + data.end.ids + data.pad.ids * WINDOW_TOKENS for data in tokenizers],
             np.int32,
         )
-
-    @property
-    def fingerprint(self) -> str:
-        """Equal for two windowers only if they give every prompt the same windows."""
-        return digest([self.max_windows, *map(asdict, self.tokenizers)])
 
     def __call__(self, prompts: Sequence[str], prompts_2: Sequence[str | None] | None = None) -> Windows:
         """As in diffusers, bigG reads `prompts_2` where one is given, and the refiner never."""

@@ -75,7 +75,9 @@ def test_the_identity_follows_the_vectors_and_the_windower_their_names(tiny_mode
     renamed = [paths[1], save(inversion(3), "a-zorp.safetensors")]
     first, second = opened(tiny_model, embedding=paths), opened(tiny_model, embedding=renamed)
     assert first.identity_parts == second.identity_parts != identity(tiny_model, embedding=paths[0])
-    assert Windower(first.tokenizers).fingerprint != Windower(second.tokenizers).fingerprint
+    before, after = Windower(first.tokenizers), Windower(second.tokenizers)
+    assert np.array_equal(before(["zorp"]).ids, after(["a-zorp"]).ids)
+    assert not np.array_equal(before(["zorp"]).ids, after(["zorp"]).ids)
 
 
 @pytest.mark.parametrize(

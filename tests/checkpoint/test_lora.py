@@ -102,6 +102,8 @@ def test_a_lora_without_text_encoder_weights_says_so_and_changes_nothing(tiny_mo
         ({FIRST + ".lokr_w1": torch.ones(2)}, "a LoKr"),
         ({FIRST + ".dora_scale": torch.ones(2)}, "a DoRA"),
         ({FIRST + ".diff_b": torch.ones(2)}, "not supported"),
+        ({"clip_l.encoder.layers.0.mlp.fc1.lora_down.weight": torch.ones(4, 64)}, "not supported"),
+        ({"conditioner.embedders.1.model.transformer.resblocks.0.mlp.c_fc.alpha": torch.ones(1)}, "not supported"),
         ({"lora_unet_double_blocks_0_img_attn_qkv.alpha": torch.ones(1)}, "for Flux"),
         ({FIRST + ".lora_up.weight": None}, "has no up weight"),
         ({FIRST + ".lora_down.weight": torch.ones(4, 768)}, "trained for another model"),
@@ -126,3 +128,10 @@ def test_a_wrong_lora_argument_is_named(tiny_model, single):
     for spec, message in cases.items():
         with pytest.raises(CheckpointError, match=message):
             identity(tiny_model, lora=spec)
+
+
+def test_inversions_bundled_in_a_lora_are_a_warning(tiny_model, save, caplog):
+    bundle = {"bundle_emb.zorp.clip_l": torch.ones(1, 64), "bundle_emb.zorp.clip_g": torch.ones(1, 128)}
+    bundled, plain = save(lora("kohya") | bundle, "bundled.safetensors"), save(lora("kohya"))
+    assert identity(tiny_model, lora=bundled) == identity(tiny_model, lora=plain)
+    assert "textual inversions (zorp)" in caplog.text

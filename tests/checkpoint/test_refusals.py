@@ -123,7 +123,7 @@ def test_a_wrong_path_is_named_without_asking_the_hub(single):
     refused("models/absent.safetensors", "--model models/absent.safetensors does not exist")
     refused("./absent", "does not exist")
     refused("https://127.0.0.1/model.safetensors", "no web address")
-    refused(single.parent, "name the file, such as model.safetensors")
+    refused(single.parent, f"name the file, such as {single}")
 
 
 def test_a_layer_out_of_range_names_the_lowest(tiny_model):
@@ -150,3 +150,12 @@ def test_a_quantized_folder_refuses_options_that_it_has_fixed_and_later_formats(
     refused(tmp_path, "--layer can no longer", layer=-4)
     (tmp_path / "hachimi.json").write_text(json.dumps({**index, "format_version": 2}))
     refused(tmp_path, "Upgrade hachimi-ray")
+
+
+def test_a_second_tokenizer_that_pads_like_the_first_is_a_warning(single, folder, caplog):
+    opened(single, tokenizer=folder)
+    assert not caplog.text
+    shutil.rmtree(folder / "tokenizer_2")
+    shutil.copytree(folder / "tokenizer", folder / "tokenizer_2")
+    opened(single, tokenizer=folder)
+    assert "pads with '<|endoftext|>'" in caplog.text

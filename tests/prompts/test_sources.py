@@ -124,3 +124,10 @@ def test_every_format_is_read_from_object_storage(s3):
     assert pairs(f"{s3}/set/") == [("sub/a b.png", ["folder"])]
     with pytest.raises(InputError, match=rf"{s3}/none\.txt does not exist"):
         prompts(f"{s3}/none.txt")
+
+
+def test_a_table_beside_images_without_caption_files_is_pointed_out(file, tmp_path, caplog):
+    file("train/10_ohwx/a.png", "pixels")
+    file("train/captions.csv", "file_name,caption\na.png,a fox\n")
+    assert prompts(tmp_path / "train") == ["ohwx"]
+    assert "If captions.csv holds the captions" in caplog.text

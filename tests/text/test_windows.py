@@ -101,7 +101,6 @@ def test_threads_agree_while_the_word_cache_keeps_filling_up(tokenizers, monkeyp
 def test_the_empty_window_is_the_empty_prompts_and_survives_pickling(tokenizers):
     windower = pickle.loads(pickle.dumps(Windower(tokenizers)))
     assert np.array_equal(windower([""]).ids[0], windower.empty)
-    assert windower.fingerprint == Windower(tokenizers).fingerprint != Windower(tokenizers, 2).fingerprint
 
 
 def test_half_a_surrogate_pair_is_refused_by_name(tokenizers):
