@@ -61,7 +61,7 @@ def survey(rows: RowReader) -> Captions:
         lengths = counts
         hashes.append(hash_texts(pc.list_element(table["prompts"], 0).combine_chunks()))
         cut = table.filter(table["truncated"])
-        longest = np.argsort(-pc.list_element(cut["tokens"], 0).to_numpy(), kind="stable")[:MAX_TRUNCATED]
+        longest = np.argsort([-max(tokens) for tokens in cut["tokens"].to_pylist()], kind="stable")[:MAX_TRUNCATED]
         found = map(_truncated, cut.take(longest).to_pylist())
         truncated = heapq.nlargest(MAX_TRUNCATED, [*truncated, *found], key=lambda entry: entry.tokens)
     _, first, repeats = np.unique(np.concatenate(hashes), return_index=True, return_counts=True)
@@ -71,7 +71,7 @@ def survey(rows: RowReader) -> Captions:
 
 
 def _truncated(row: dict[str, Any]) -> Truncated:
-    variant = next(variant for variant, cut in enumerate(row["cut"]) if cut >= 0)
+    variant = row["tokens"].index(max(row["tokens"]))
     prompt, cut = row["prompts"][variant], row["cut"][variant]
     second = row["prompts_2"][variant] if row["prompts_2"] and cut >= len(prompt) else None
     return Truncated(row["id"], row["tokens"][variant], prompt[:cut], prompt[cut:], second)

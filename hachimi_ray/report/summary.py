@@ -12,8 +12,8 @@ from hachimi_ray.store.manifest import Manifest, list_versions
 from hachimi_ray.store.row_reader import RowReader
 from hachimi_ray.store.tables import read_table
 from hachimi_ray.store.verify import Damage, find_damage
+from hachimi_ray.text.windows import WINDOW_TOKENS
 
-WINDOW_TOKENS = 75
 SHOWN = 5  # entries of each list in the text
 
 
@@ -70,11 +70,15 @@ def run_facts(run: dict[str, Any]) -> list[tuple[str, str]]:
     facts = [("Windows", ", ".join(f"{run[key]:,} {key}" for key in ("encoded", "reused", "duplicate")))]
     facts.append(("Time", f"{run['seconds']:,.1f} s"))
     if run["encoded"] and run["seconds"]:
-        steady = f", {run['steady_rate']:,.1f} once under way" if run.get("steady_rate") else ""
-        facts.append(("Throughput", f"{run['encoded'] / run['seconds']:,.1f} windows a second in all{steady}"))
+        steady = f", {_rate(run['steady_rate'])} once under way" if run.get("steady_rate") else ""
+        facts.append(("Throughput", f"{_rate(run['encoded'] / run['seconds'])} windows a second in all{steady}"))
     if run["hardware"]:
         facts.append(("Hardware", "; ".join(run["hardware"])))
     return facts
+
+
+def _rate(rate: float) -> str:
+    return f"{rate:,.1f}" if rate >= 1 else f"{rate:.2g}"
 
 
 def skipped_records(root: Location, manifest: Manifest, limit: int) -> list[str]:

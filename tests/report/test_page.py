@@ -154,3 +154,15 @@ def test_a_quantized_encoders_fidelity_is_shown(store):
     assert (cells[:2], cells[3:]) == (["clip_g", "0.2500"], ["pooled", "0.0000", "1.0000", MARKUP, "0.2500"])
     manifest = dataclasses.replace(manifest, encoder=encoder)
     assert "0.2500" in as_text(root, manifest, summarize(root, manifest, verify=False))
+
+
+def test_a_slow_run_is_not_rounded_to_nothing(store):
+    run = {"encoded": 1, "reused": 0, "duplicate": 0, "seconds": 80.0, "steady_rate": 0.5, "hardware": []}
+    assert Page(page_of(store, run=run)).texts("run", "dd")[2] == "0.013 windows a second in all, 0.5 once under way"
+
+
+def test_the_advised_max_windows_holds_every_rows_longest_variant(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(captions, "MAX_TRUNCATED", 1)
+    rows = [[long_caption(tiny_model, 120)], [long_caption(tiny_model, 90), long_caption(tiny_model, 200)]]
+    build_store(rows, out=tmp_path / "store", model=tiny_model)
+    assert Page(page_of(tmp_path / "store")).texts("truncated", "code") == ["--max-windows 3"]
