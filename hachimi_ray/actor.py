@@ -29,7 +29,7 @@ class EncoderActor:
 
     @property
     def hardware(self) -> str:
-        return f"{self.profile.gpu_name or f'{self.profile.ct2_threads} CPU threads'}, {self.engine.precision}"
+        return f"{self.profile.gpu_name or f'{self.profile.ct2_threads}-thread CPU'}, {self.engine.precision}"
 
     def write_shard(
         self,

@@ -10,7 +10,7 @@ import os
 import uuid
 from collections.abc import Callable
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 import pyarrow as pa
 import pyarrow.fs as pafs
@@ -32,7 +32,7 @@ def _file_system(root: str, pid: int, environment: tuple[tuple[str, str], ...]) 
     endpoint = dict(environment).get("AWS_ENDPOINT_URL")
     if root.startswith("s3://") and endpoint and "?" not in root:
         # Given only a URI, pyarrow would ask AWS itself for the region of a bucket that lives elsewhere.
-        return pafs.S3FileSystem(endpoint_override=endpoint)
+        root += "?" + urlencode({"endpoint_override": endpoint})
     return pafs.FileSystem.from_uri(root)[0]
 
 
@@ -46,6 +46,8 @@ class Location:
             self.path = os.path.abspath(os.path.expanduser(text))
             return
         parts = urlsplit(text, allow_fragments=False)
+        if "?" in text and "=" not in parts.query:  # a glob's wildcard, not settings
+            parts = parts._replace(path=f"{parts.path}?{parts.query}", query="")
         if parts.scheme == "file":
             self.path = os.path.abspath(parts.path)
             return

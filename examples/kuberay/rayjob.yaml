@@ -6,7 +6,7 @@ metadata:
   name: hachimi-extract
 spec:
   entrypoint: >-
-    hachimi extract s3://my-bucket/captions/ --out s3://my-bucket/embeddings --actors 1:16
+    hachimi extract s3://my-bucket/captions/ --out s3://my-bucket/embeddings --actors 1:16 --gpus-per-actor 1
   # A retry starts a new cluster and resumes from the shards already written.
   backoffLimit: 2
   shutdownAfterJobFinishes: true
@@ -50,7 +50,6 @@ spec:
             containers:
               - name: ray-worker
                 image: *image
-                # From these limits a job can tell that GPUs will come before any exists.
                 resources:
                   requests: {cpu: "6", memory: 24Gi, ephemeral-storage: 20Gi, nvidia.com/gpu: "1"}
                   limits: {cpu: "6", memory: 24Gi, nvidia.com/gpu: "1"}

@@ -41,7 +41,7 @@ class StoredKeys:
         end = -(-(bucket + 1) * len(self.tables) // self.buckets)
         listed = [read_table(self.root, table) for table in self.tables[first:end]]
         pieces = [table.filter(bucket_of(table["key"], self.buckets) == bucket) for table in listed]
-        pieces += [self.scratch.get(name, bucket) for name in self.recovered]
+        pieces += self.scratch.gather(self.recovered, bucket)
         keys = pa.concat_tables([KEYS.empty_table(), *pieces])
         return keys.filter(pc.is_in(keys["shard"], pa.array(self.alive)))
 

@@ -9,6 +9,7 @@ from hachimi_ray.batch.session import Session
 from hachimi_ray.checkpoint.open import Checkpoint
 from hachimi_ray.encoder.spec import EncoderSpec, Recorded, needs_device, resolve_spec
 from hachimi_ray.errors import DamageError
+from hachimi_ray.hardware.probe import cuda_device_count
 from hachimi_ray.location import Location
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.store.encoders import quantized_encoders, recall, refuse_other_encoder
@@ -21,11 +22,14 @@ _SAMPLE = 512
 def refuse_early(root: Location, stored: EncoderRecord, model: ModelOptions, checkpoint: Checkpoint) -> None:
     """Refuse what is plainly another encoder before any time is spent on reading or calibrating."""
     asked = dict(checkpoint.identity_parts)
-    if not checkpoint.quantized and not model.quantize:
+    if checkpoint.quantized:
+        pass  # it is calibrated already, so its whole identity is soon known
+    elif not model.quantize:
         asked["method"] = None
-    elif needs_device(model, checkpoint, recall(root, stored)):
-        same_method = model.quantize == stored.method
-        asked |= {"backend": model.backend} if same_method and model.backend != "auto" else {"method": model.quantize}
+    elif model.quantize != stored.method and stored.method != "int8":  # any method may yet fall back to int8
+        asked["method"] = model.quantize
+    elif model.backend != "auto":
+        asked["backend"] = model.backend
     refuse_other_encoder(root, stored, asked)
 
 
@@ -38,7 +42,7 @@ def choose_encoder(
     scratch: Scratch,
     reading: Reading,
 ) -> EncoderSpec:
-    recorded = _remembered(root, previous, model, checkpoint, session.options.overwrite) if model.quantize else None
+    recorded = _remembered(root, previous, model, checkpoint, session.options.overwrite)
     if not needs_device(model, checkpoint, recorded):
         spec = resolve_spec(model, checkpoint, recorded=recorded)
     elif session.options.dry_run and model.quantize:
@@ -48,8 +52,11 @@ def choose_encoder(
         )
     else:
         prompts = sample_prompts(scratch, reading.parts, _SAMPLE)
-        gpus = session.pool(checkpoint.towers).gpus
-        spec = resolve_on_cluster(model, gpus=gpus, prompts=prompts, recorded=recorded)
+        if session.embedded and not cuda_device_count():  # this process has the actors' hardware, and can show progress
+            spec = resolve_spec(model, checkpoint, prompts=prompts, recorded=recorded)
+        else:
+            gpus = session.pool(checkpoint.towers).gpus
+            spec = resolve_on_cluster(model, gpus, session.environment, prompts, recorded)
     if previous and not session.options.overwrite:
         asked = dict.fromkeys(previous.encoder.parts) | spec.parts
         refuse_other_encoder(root, previous.encoder, asked)
@@ -59,7 +66,10 @@ def choose_encoder(
 def _remembered(
     root: Location, previous: Manifest | None, model: ModelOptions, checkpoint: Checkpoint, overwrite: bool
 ) -> Recorded | None:
-    """The store's own calibration if it fits these options, or else that of an unfinished run."""
+    """The store's calibration or an unfinished run's, whichever fits these options; else the newest of these weights."""
+    if not needs_device(model, checkpoint):
+        return None
+    nearest = None
     for record in itertools.chain([previous.encoder] if previous else [], quantized_encoders(root)):
         try:
             recorded = recall(root, record)
@@ -69,4 +79,6 @@ def _remembered(
             raise
         if not needs_device(model, checkpoint, recorded):
             return recorded
-    return None
+        if not nearest and record.parts == record.parts | checkpoint.identity_parts:
+            nearest = recorded  # it may fit after a fallback
+    return nearest

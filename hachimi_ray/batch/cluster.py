@@ -4,9 +4,11 @@ import contextlib
 import logging
 import os
 import secrets
+import socket
 import sys
 from collections.abc import Iterator, Mapping
 from unittest import mock
+from urllib.parse import urlsplit
 
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.hardware import auto_all_gpus_by_default, resolve_gpu_indices
@@ -26,14 +28,16 @@ _FORWARDED = ("AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "AWS_REGION", "HF_ENDPOI
 _NODES_OWN = ("HACHIMIMT_CACHE", "HACHIMIMT_API_KEY")
 
 
-def forwarded_environment() -> dict[str, str]:
+def forwarded_environment(*, cpu_only: bool) -> dict[str, str]:
     """What workers take from the driver's environment, which those of an existing cluster can't see."""
     values = {
         name: value
         for name, value in os.environ.items()
         if (name.startswith("HACHIMIMT_") and name not in _NODES_OWN) or name in _FORWARDED
     }
-    if "CUDA_VISIBLE_DEVICES" in os.environ and not in_submitted_job():
+    if cpu_only:
+        values["CUDA_VISIBLE_DEVICES"] = ""  # Ray hides nothing from a worker that asks for no GPU
+    elif os.environ.get("CUDA_VISIBLE_DEVICES") and not in_submitted_job():
         values.setdefault("HACHIMIMT_FORCE_CT2_CUDA", "1")
     return values | {"HACHIMIMT_IN_WORKER": "1"}
 
@@ -133,10 +137,13 @@ def _join(address: str) -> None:
             "From outside the cluster, use `ray job submit`."
         )
     try:
+        if address != "auto":  # Ray would keep trying for minutes
+            parts = urlsplit(f"//{address}")
+            socket.create_connection((parts.hostname, parts.port or 0), timeout=10).close()
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
-    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+    except (OSError, ValueError, ray.exceptions.RayError) as error:
         raise HachimiError(
-            f"Can't join the Ray cluster at {address}: {error} "
+            f"Can't join the Ray cluster at {address}: {str(error).rstrip('.')}. "
             "Check the address, or leave it out to run on this machine."
         ) from None
 

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from hachimi_ray.errors import InputError
+from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.read import read_list, read_source, read_table
 from hachimi_ray.prompts.sources import Source, find_sources
@@ -28,8 +29,10 @@ def file_input(source: Source, options: InputOptions) -> Input:
     return Input(source.kind, functools.partial(read_source, source, options), source.name, source.size, source.stamp)
 
 
-def collect_inputs(given: Sequence[Any], options: InputOptions) -> list[Input]:
-    inputs = [found for item in given for found in _collect(item, options)]
+def collect_inputs(given: Sequence[Any], options: InputOptions, store: Location) -> list[Input]:
+    # A glob may cover the store, whose tables are no prompts.
+    ours = tuple(f"{store}/{folder}/" for folder in ("index", "keys", "skipped", "manifests", "encoders", "exports"))
+    inputs = [found for item in given for found in _collect(item, options) if not (found.name or "").startswith(ours)]
     if not inputs:
         raise InputError("There is nothing to read. Name a prompt file, a folder of captioned images or a glob.")
     # A file that two patterns match is read once.

@@ -11,6 +11,7 @@ ATTEMPTS = 3
 class Progress:
     encoded: int = 0  # windows, those still being written included
     written: int = 0  # bytes
+    begun: bool = False  # whether any actor has taken a batch
     started: float = 0.0  # when the first encoder was ready
     ended: float = 0.0
     hardware: set[str] = field(default_factory=set)
@@ -36,6 +37,7 @@ class Ledger:
         if earlier:
             self.notice(logging.INFO, "An actor was lost. Its unfinished batches are being encoded again.")
         earlier.append(node)
+        self._progress.begun = True
         return "go"
 
     def ready(self, hardware: str) -> None:

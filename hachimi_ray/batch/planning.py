@@ -59,7 +59,7 @@ class Plan:
         shards = held["shard"].to_numpy()
         best_first = np.lexsort((shards, losses[shards]))
         held = held.take(best_first[losses[shards[best_first]] >= 0])
-        pieces = [self.scratch.get(f"keys-{part.name}", bucket) for part in self.parts]
+        pieces = self.scratch.gather([f"keys-{part.name}" for part in self.parts], bucket)
         wanted = pa.concat_tables(pieces)
         places = place(wanted["key"], held).append_column("position", wanted["position"])
         ends = np.cumsum([len(piece) for piece in pieces])
@@ -69,7 +69,7 @@ class Plan:
 
     def places(self, number: int) -> pa.Table:
         """Those of one part's windows, in order."""
-        pieces = [self.scratch.get(f"places-{bucket}", number) for bucket in range(self.buckets)]
+        pieces = self.scratch.gather([f"places-{bucket}" for bucket in range(self.buckets)], number)
         return pa.concat_tables(pieces).sort_by("position")
 
     def work(self, number: int, block: int) -> Iterator[pa.Table]:

@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,6 @@ import numpy as np
 import pyarrow as pa
 
 from hachimi_ray.actor import EncoderActor
-from hachimi_ray.batch.cluster import forwarded_environment
 from hachimi_ray.batch.ledger import Ledger, Progress
 from hachimi_ray.batch.planning import Plan
 from hachimi_ray.batch.session import Session
@@ -45,11 +45,12 @@ def encode_on_ray(work: Work, session: Session, make_actor: Callable[..., Encode
     pool, total = session.pool(work.towers), int(work.missing.sum())
     import ray
 
+    if not session.embedded:
+        share = f"{pool.gpus:g} GPU" if pool.gpus else f"{pool.cpus} CPU core(s)"
+        logger.info(f"Starting with {pool.initial} actor(s) of {share} each.")
     beside_driver = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     ledger = ray.remote(num_cpus=0, label_selector=beside_driver)(Ledger).remote()
-    assignment = Assignment(
-        work.spec, work.root, work.storage, pool, session.shared, forwarded_environment(), make_actor
-    )
+    assignment = Assignment(work.spec, work.root, work.storage, pool, session.shared, session.environment, make_actor)
     watcher = _Watcher(ledger, pool, lambda done: work.on_progress(done, total))
     try:
         with quiet_datasets() as context, watcher.running():
@@ -86,13 +87,14 @@ def _pipeline(work: Work, assignment: Assignment, ledger: Any, beside_driver: di
         .map_batches(
             functools.partial(_load, work.plan, block, assignment.environment),
             batch_format="pyarrow",
-            compute=ray.data.TaskPoolStrategy(size=math.ceil(pool.initial / 32)),
+            compute=ray.data.TaskPoolStrategy(size=math.ceil(min(pool.maximum, blocks, 256) / 32)),
             num_cpus=0,  # actors may hold every core
             label_selector=beside_driver,  # a lost worker then takes no planned work with it
         )
         .map_batches(
             ShardWorker,
             fn_constructor_args=(assignment, ledger),
+            batch_size=block,
             batch_format="pyarrow",
             compute=actors,
             num_cpus=pool.cpus,
@@ -115,6 +117,7 @@ class _Watcher:
         self._ledger, self._pool, self._on_progress = ledger, pool, on_progress
         self._said: set[str] = set()
         self._waiting = False
+        self._patience = time.monotonic() + 90  # an actor's process starts in seconds
 
     def look(self) -> Progress:
         import ray
@@ -126,13 +129,16 @@ class _Watcher:
         self._on_progress(progress.encoded)
         return progress
 
-    def _look_for_nodes(self) -> None:
+    def _look_for_nodes(self, begun: bool) -> None:
         import ray
 
         resource = "GPU" if self._pool.gpus else "CPU"
         waiting = not ray.cluster_resources().get(resource)
         if waiting and not self._waiting:
             logger.info(f"Waiting for {resource}s: the cluster has none now. The job goes on when a node joins.")
+        elif not waiting and not begun and time.monotonic() > self._patience:
+            logger.info(f"Waiting for {resource}s: no actor has started yet. Other jobs may be holding them.")
+            self._patience = math.inf
         self._waiting = waiting
 
     @contextlib.contextmanager
@@ -144,8 +150,7 @@ class _Watcher:
         def watch() -> None:
             with contextlib.suppress(ray.exceptions.RayError):  # the pipeline reports whatever broke
                 while not stop.wait(0.5):
-                    self._look_for_nodes()
-                    self.look()
+                    self._look_for_nodes(self.look().begun)
 
         self._on_progress(0)
         thread = threading.Thread(target=watch, daemon=True)

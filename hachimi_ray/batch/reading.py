@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import logging
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -19,6 +21,8 @@ from hachimi_ray.prompts.sources import find_sources
 from hachimi_ray.store.manifest import Manifest, SourceRecord, TableFile
 from hachimi_ray.store.scratch import Scratch
 from hachimi_ray.store.tables import read_table
+
+logger = logging.getLogger(__name__)
 
 PART_PROMPTS = 100_000
 PART_BYTES = 32 << 20
@@ -54,10 +58,11 @@ def read_inputs(
     """Stage the inputs, after the rows of `kept` when appending."""
     sources, parts = list(kept.sources) if kept else [], []
     known = {source.name: source for source in sources}
+    moved = {source.digest: source.name for source in sources if source.rows}
     if kept:
         parts = run(functools.partial(_stage_index, root, scratch), list(enumerate(kept.index)))
         named = {found.name for found in inputs}
-        unnamed = [found for source in sources if source.name not in named for found in _if_touched(source)]
+        unnamed = [found for source in sources if source.name not in named for found in _if_touched(root, source)]
         fields = dataclasses.asdict(options)
         inputs = unnamed + [
             found
@@ -68,11 +73,12 @@ def read_inputs(
     for found, (digest, new) in zip(inputs, staged, strict=True):
         name = found.name or f"{found.kind}:{digest[:12]}"
         if name in known and known[name].digest != digest:
-            raise StoreError(
-                f"{name} has changed since it was added to {root}, or is now read with other options, and --append "
-                "keeps earlier rows as they are. Run without --append, naming all inputs: only what changed is encoded."
+            raise _changed(root, name)
+        if name not in known and digest in moved:
+            logger.warning(
+                f"{name} has the same rows as {moved[digest]}, which the store holds. They are not added again."
             )
-        if name not in known:
+        elif name not in known:
             parts += [dataclasses.replace(part, source=len(sources)) for part in new]
             rows = sum(part.rows for part in new)
             sources.append(SourceRecord(name, found.kind, rows, digest, found.stamp, dataclasses.asdict(options)))
@@ -83,12 +89,25 @@ def read_inputs(
     return Reading(sources, parts, list(kept.skipped) if kept else [])
 
 
-def _if_touched(source: SourceRecord) -> list[Input]:
-    """An earlier source that this run does not name is looked at again if it is still there and was touched."""
-    if not source.stamp or not Location(source.name).exists():
+def _changed(root: Location, name: str) -> StoreError:
+    return StoreError(
+        f"{name} has changed since it was added to {root}, or is now read with other options, and --append "
+        "keeps earlier rows as they are. Run without --append, naming all inputs: only what changed is encoded."
+    )
+
+
+def _if_touched(root: Location, source: SourceRecord) -> list[Input]:
+    """An earlier source that this run does not name is read again if it was touched.
+
+    Only local ones are looked at: a URI is recorded without the credentials and settings that reached it.
+    """
+    if not source.stamp or not os.path.exists(source.name):
         return []
     options = InputOptions(**source.options)
-    return [file_input(now, options) for now in find_sources([source.name], options) if now.stamp != source.stamp]
+    try:
+        return [file_input(now, options) for now in find_sources([source.name], options) if now.stamp != source.stamp]
+    except InputError:  # it was emptied, say
+        raise _changed(root, source.name) from None
 
 
 def _stage_index(root: Location, scratch: Scratch, item: tuple[int, TableFile]) -> Part:

@@ -1,15 +1,17 @@
 """Settling a job's encoder where the actors will run."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Sequence
 
-from hachimi_ray.batch.cluster import forwarded_environment
 from hachimi_ray.batch.tasks import Outcome, captured, ray_errors
 from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.encoder.spec import EncoderSpec, Recorded, resolve_spec
 from hachimi_ray.location import is_uri
 from hachimi_ray.options import ModelOptions
+
+logger = logging.getLogger(__name__)
 
 
 def with_absolute_paths(options: ModelOptions) -> ModelOptions:
@@ -31,14 +33,22 @@ def with_absolute_paths(options: ModelOptions) -> ModelOptions:
 
 
 def resolve_on_cluster(
-    options: ModelOptions, *, gpus: float, prompts: Sequence[str] = (), recorded: Recorded | None = None
+    options: ModelOptions,
+    gpus: float,
+    environment: dict[str, str],
+    prompts: Sequence[str] = (),
+    recorded: Recorded | None = None,
 ) -> EncoderSpec:
     """`resolve_spec` in a Ray task that holds `gpus`, since the driver's node may have none."""
     import ray
 
     task = ray.remote(num_cpus=0 if gpus else 1, num_gpus=gpus, max_retries=8, max_calls=1)(_resolve)
+    free = ray.available_resources().get("GPU", 0) >= gpus
+    logger.info(
+        "Preparing the quantized encoder." if free else "Waiting for a GPU to prepare the quantized encoder on."
+    )
     with ray_errors():
-        outcome = ray.get(task.remote(with_absolute_paths(options), prompts, recorded, forwarded_environment()))
+        outcome = ray.get(task.remote(options, prompts, recorded, environment))
     return outcome.unwrap()
 
 

@@ -27,7 +27,7 @@ from hachimi_ray.batch.resolve import with_absolute_paths
 from hachimi_ray.batch.session import Session
 from hachimi_ray.batch.sharing import needed_paths, refuse_output_in_job_folder
 from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
-from hachimi_ray.errors import HachimiError, StoreError
+from hachimi_ray.errors import HachimiError, InputError, StoreError
 from hachimi_ray.location import Location, is_uri
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
 from hachimi_ray.store.encoders import record_encoder
@@ -72,11 +72,11 @@ def run_extract(
     reading: InputOptions,
     options: RunOptions,
     on_progress: OnProgress = lambda done, total: None,
-    encode: Encode = encode_on_ray,
+    encode: Encode | None = None,
 ) -> Summary:
     started = time.monotonic()
-    refuse_output_in_job_folder(os.fspath(out))
-    root, found = Location(out), collect_inputs(inputs, reading)
+    root = _output(os.fspath(out))
+    found = collect_inputs(inputs, reading, root)
     with contextlib.ExitStack() as stack:
         if options.dry_run and not uses_existing_cluster(options.address):
             scratch = stack.enter_context(open_scratch(Location(stack.enter_context(tempfile.TemporaryDirectory()))))
@@ -90,9 +90,19 @@ def run_extract(
         session = Session(options, needed_paths(root, scratch, model), stack)
         run = _Run(root, scratch, session, checkpoint, model, options, started)
         try:
-            return run.execute(run.read(found, reading), on_progress, encode, check_lock)
+            return run.execute(run.read(found, reading), on_progress, encode or encode_on_ray, check_lock)
         except OSError as error:
             raise HachimiError(f"{error}. Once that is put right, run again: finished shards are kept.") from error
+
+
+def _output(out: str) -> Location:
+    if not out:
+        raise InputError("--out is empty. Name a folder or a URI for the store.")
+    refuse_output_in_job_folder(out)
+    root = Location(out)
+    if root.is_local and os.path.isfile(root.path):
+        raise StoreError(f"Can't write to {root}: it is a file, and a store is a folder. Choose another --out.")
+    return root
 
 
 class _Run:
@@ -142,7 +152,7 @@ class _Run:
         root, scratch, options, previous = self.root, self.scratch, self.options, self.previous
         spec = choice.choose_encoder(root, previous, self.model, self.checkpoint, self.session, scratch, reading)
         listed = previous if previous and previous.encoder.identity == spec.identity else None
-        storage = options.storage or (listed.storage if listed else "fp16")
+        storage = options.storage or (previous.storage if previous else "fp16")
         stored = sum(table.rows for table in listed.keys) if listed else 0
         run = self.session.mapper(max(reading.prompts, stored) > SMALL_PROMPTS)
         corrupt: set[str] = set()

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from hachimi_ray.batch.cluster import connect, forwarded_environment, uses_existing_cluster
+from hachimi_ray.batch.nodes import cluster_nodes
 from hachimi_ray.batch.sharing import Needed, require_everywhere, require_here
-from hachimi_ray.batch.sizing import Pool, cluster_nodes, cpu_actor_bytes, size_pool
+from hachimi_ray.batch.sizing import Pool, cpu_actor_bytes, size_pool
 from hachimi_ray.batch.tasks import Mapper, in_process, on_ray
 from hachimi_ray.checkpoint.config import TowerConfig
 from hachimi_ray.hardware.environment import overridden
@@ -29,6 +30,10 @@ class Session:
         self._stack = stack
         self._started = False
 
+    @property
+    def environment(self) -> dict[str, str]:
+        return forwarded_environment(cpu_only=self.options.gpus_per_actor == 0)
+
     def start(self) -> None:
         if not self._started:
             self._stack.enter_context(connect(self.options.address))
@@ -45,7 +50,7 @@ class Session:
         self.start()
         present, possible = cluster_nodes()
         if not any(nodes.cpus >= 1 for nodes in present):
-            if not any(nodes.cpus >= 1 and nodes.count for nodes in possible):
+            if not any(nodes.cpus >= 1 and nodes.count for nodes in possible or ()):
                 return in_process(step, items)
             logger.info("Waiting for the cluster to add a node with CPUs.")
         workers = sum(
@@ -53,7 +58,7 @@ class Session:
             for nodes in present
         )
         checked = functools.partial(_checked, [] if self.embedded else needed, step)
-        return on_ray(checked, items, workers=workers, environment=forwarded_environment())
+        return on_ray(checked, items, workers=workers, environment=self.environment)
 
     def pool(self, towers: Sequence[TowerConfig]) -> Pool:
         self.start()

@@ -1,4 +1,4 @@
-"""How many actors a cluster can hold, and what each asks for. All but `cluster_nodes` is pure."""
+"""How many actors a cluster can hold, and what each asks for."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -33,25 +33,9 @@ class Pool:
     memory: int = 0
 
 
-def cluster_nodes() -> tuple[list[Nodes], list[Nodes]]:
-    """The nodes that are there, and the most that the autoscaler may bring, if there is one."""
-    import ray
-    from ray._private.state import state
-
-    def shape(resources: dict[str, float], count: float) -> Nodes:
-        return Nodes(resources.get("CPU", 0), resources.get("GPU", 0), resources.get("memory") or math.inf, count)
-
-    config = state.get_cluster_config()
-    groups = config.node_group_configs if config else []
-    return (
-        [shape(node["Resources"], 1) for node in ray.nodes() if node["Alive"]],
-        [shape(group.resources, math.inf if group.max_count < 0 else group.max_count) for group in groups],
-    )
-
-
 def size_pool(
     present: Sequence[Nodes],
-    possible: Sequence[Nodes],
+    possible: Sequence[Nodes] | None,
     *,
     actors: tuple[int, int] | None = None,
     gpus_per_actor: float | None = None,
@@ -61,8 +45,19 @@ def size_pool(
 ) -> Pool:
     """One actor a GPU, or as many CPU actors of up to `threads` as cores and memory allow.
 
-    No node will join a `closed` cluster. A request that can never be met is refused.
+    `possible` is the most that an autoscaler may bring, or None if there may be one whose limits are
+    unknown. No node will join a `closed` cluster. A request that can never be met is refused.
     """
+    if closed:
+        possible = []
+    elif possible is None:
+        if gpus_per_actor is None and not any(nodes.gpus for nodes in present):
+            raise InputError(
+                "This cluster has no GPU now, and does not say whether it can add one. "
+                "Pass --gpus-per-actor 1 to wait for GPUs, or 0 to run on CPUs."
+            )
+        shapes = [nodes for nodes in present if nodes.cpus >= 1] or [Nodes(threads, 0)]
+        possible = [Nodes(nodes.cpus, 1, nodes.memory, math.inf) for nodes in shapes]
     every = [nodes for nodes in (*present, *possible) if nodes.count]
     gpus = float(any(nodes.gpus for nodes in every)) if gpus_per_actor is None else gpus_per_actor
     minimum = actors[0] if actors else 1

@@ -10,8 +10,9 @@ from ray import serve
 from ray.serve.config import AutoscalingConfig, BackpressureConfig
 
 from hachimi_ray.batch.cluster import forwarded_environment
+from hachimi_ray.batch.nodes import cluster_nodes
 from hachimi_ray.batch.resolve import resolve_on_cluster, with_absolute_paths
-from hachimi_ray.batch.sizing import Pool, cluster_nodes
+from hachimi_ray.batch.sizing import Pool
 from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.encoder.spec import needs_device, resolve_spec
 from hachimi_ray.errors import InputError
@@ -48,7 +49,8 @@ def application(model: ModelOptions, options: ServeOptions, closed: bool) -> ser
     model = with_absolute_paths(model)
     checkpoint = open_checkpoint(model)
     on_device = needs_device(model, checkpoint)
-    spec = resolve_on_cluster(model, gpus=pool.gpus) if on_device else resolve_spec(model, checkpoint)
+    environment = forwarded_environment(cpu_only=options.gpus_per_replica == 0)
+    spec = resolve_on_cluster(model, pool.gpus, environment) if on_device else resolve_spec(model, checkpoint)
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="encoder",
@@ -63,7 +65,7 @@ def application(model: ModelOptions, options: ServeOptions, closed: bool) -> ser
         max_constructor_retry_count=3,
         logging_config={"enable_access_log": False},
     )
-    return deployment.bind(spec, options, pool.cpus or None, forwarded_environment(), api_key_digest())
+    return deployment.bind(spec, options, pool.cpus or None, environment, api_key_digest())
 
 
 def _autoscaling(pool: Pool, options: ServeOptions) -> AutoscalingConfig:

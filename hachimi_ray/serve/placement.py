@@ -11,11 +11,14 @@ from hachimi_ray.serve.options import ServeOptions
 logger = logging.getLogger(__name__)
 
 
-def size_replicas(present: Sequence[Nodes], possible: Sequence[Nodes], options: ServeOptions, closed: bool) -> Pool:
+def size_replicas(
+    present: Sequence[Nodes], possible: Sequence[Nodes] | None, options: ServeOptions, closed: bool
+) -> Pool:
     """Refuses what can never be met, for which Serve would wait for ever. No node will join a `closed` cluster."""
     least = max(1, options.min_replicas)
     share = options.gpus_per_replica
-    on_gpus = any(nodes.gpus and nodes.count for nodes in (*present, *possible)) if share is None else share > 0
+    expected = [] if closed else possible or []
+    on_gpus = any(nodes.gpus and nodes.count for nodes in (*present, *expected)) if share is None else share > 0
     # CPU replicas divide the cores, which slows a lone request, so more than one must be asked for.
     most = options.max_replicas or (2**31 if on_gpus else least)
     try:

@@ -33,15 +33,18 @@ def collect(root: Location, *, keep: int, delete: bool) -> list[Garbage]:
     with writer_lock(root) as check_lock:
         versions = list_versions(root)
         kept = [read_manifest(root, version) for version in versions[-keep:]]
-        files = {_relative(root, info): info.size for info in root.list(recursive=True)}
+        files = {_relative(root, info): info for info in root.list(recursive=True)}
         used = {path for manifest in kept for path in (*manifest.table_paths, *_shards(root, manifest, used=True))}
         # A shard that no version lists belongs to an unfinished run, which will want it back.
         listed = {path for manifest in kept for path in _shards(root, manifest)}
         for version in versions[:-keep]:
             with contextlib.suppress(DamageError):  # an interrupted collection took its tables
                 listed |= _shards(root, read_manifest(root, version))
+        # So does one written since the last commit, though an earlier version may list the same content.
+        committed = files[f"manifests/{manifest_file(root, versions[-1]).name}"].mtime_ns
+        listed = {path for path in listed & files.keys() if files[path].mtime_ns <= committed}
         # Shards go before the manifests that list them, so that an interrupted collection can be finished.
-        garbage = sorted((listed & files.keys()) - used)
+        garbage = sorted(listed - used)
         garbage += [f"manifests/{manifest_file(root, version).name}" for version in versions[:-keep]]
         garbage += [path for path in files if _TABLE.fullmatch(path) and path not in used]
         garbage += [path for path in files if _TEMPORARY.fullmatch(path)]
@@ -49,7 +52,7 @@ def collect(root: Location, *, keep: int, delete: bool) -> list[Garbage]:
             if number % 256 == 0:
                 check_lock()
             (root / path).delete()
-        return [Garbage(path, files[path]) for path in garbage]
+        return [Garbage(path, files[path].size) for path in garbage]
 
 
 def _relative(root: Location, info: pafs.FileInfo) -> str:

@@ -7,6 +7,7 @@ has numbered sections, so that a step reads only its own range of each.
 import contextlib
 import uuid
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -34,6 +35,11 @@ class Scratch:
 
     def get(self, name: str, section: int = 0) -> pa.Table:
         return pa.table((self.folder / name).use(lambda file: pa.ipc.open_file(file).get_batch(section)))
+
+    def gather(self, names: Sequence[str], section: int) -> list[pa.Table]:
+        """The same section of many files, with object storage's delays overlapped."""
+        with ThreadPoolExecutor(1 if self.folder.is_local else 32) as threads:
+            return list(threads.map(lambda name: self.get(name, section), names))
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 
@@ -103,3 +104,12 @@ def test_bad_input_gets_one_message_and_status_2_before_ray_starts(hachimi, tmp_
     assert result.returncode == 2 and line.startswith("Error: ") and message in line
     assert not re.search(r"\| ray$", result.stderr, re.MULTILINE)
     assert not (tmp_path / "store").exists()
+
+
+def test_an_address_where_nothing_listens_is_named_at_once(hachimi, out, tmp_path, tiny_model):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        arguments = (write_lines(tmp_path / "p.txt", ["a fox"]), "--model", tiny_model, "--address", address)
+        result = hachimi("extract", *arguments, "--out", out)
+    assert result.returncode == 1 and result.stderr.startswith(f"Error: Can't join the Ray cluster at {address}")

@@ -85,7 +85,8 @@ class Job:
         return build_store(PROMPTS, out=self.out, model=self.model)
 
     def held(self):
-        return wait_for(lambda: events(self.folder, "held"))
+        wait_for(lambda: events(self.folder, "held") or (self.result.done() and self.result.result()))
+        return events(self.folder, "held")
 
     def release(self):
         (self.folder / "go").touch()
@@ -106,7 +107,8 @@ class Job:
             reader = threads.submit(self._read_until, stop)
             options = {"out": self.out, "model": self.model, "batch_size": 4, "encode": encode, **options}
             try:
-                yield threads.submit(build_store, PROMPTS, **options)
+                self.result = threads.submit(build_store, PROMPTS, **options)
+                yield self.result
             finally:
                 self.release()
                 stop.set()
@@ -232,6 +234,16 @@ def test_an_actor_that_holds_other_weights_refuses_to_work(cluster, out, tiny_mo
     with pytest.raises(CheckpointError, match=r"On the node .* differs in weights"):
         build_store(PROMPTS, out=out, model=model, actors=1, encode=swap_then_encode)
     assert not shard_files(out)
+
+
+def test_a_quantized_encoder_is_calibrated_on_a_worker_and_rebuilt_by_the_actors(
+    cluster, out, tiny_model, undisturbed, caplog
+):
+    caplog.set_level("INFO", "hachimi_ray")
+    store = extract(PROMPTS[:8], out=out, model=tiny_model, quantize="int8", backend="torch", actors=1)
+    ours, exact = (each[7]["text_embeds"].float() for each in (store, undisturbed))
+    assert 0.001 < (ours - exact).norm() / exact.norm() < 0.05
+    assert store.identity != undisturbed.identity and "relative L2" in caplog.text
 
 
 def test_a_request_for_more_gpus_than_there_can_be_fails_at_once(cluster, out, tiny_model):

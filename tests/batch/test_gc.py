@@ -32,7 +32,9 @@ def test_gc_spares_an_unfinished_runs_shards_and_files_that_are_not_ours(run, ou
         Spelling()(work, session)
         raise KeyboardInterrupt
 
+    run(numbered(4, "hen"))
     run(numbered(4))
+    collect(Location(out), keep=1, delete=True)  # the hens' shard goes, though the table still names it
     with pytest.raises(KeyboardInterrupt):
         run(numbered(4, "hen"), encode=encode_then_die)
     theirs = [out / "notes.tmp", out / "index" / "mine.parquet", shard_files(out)[0].with_name("mine.safetensors")]

@@ -2,6 +2,7 @@ import json
 import shutil
 from collections import namedtuple
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from safetensors import safe_open
@@ -262,3 +263,52 @@ def test_a_relative_output_inside_a_job_is_refused(run, monkeypatch):
     monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
     with pytest.raises(InputError, match="absolute path"):
         run(["a fox"], out="store")
+
+
+def test_a_quantized_run_keeps_its_calibration_through_a_crash_and_for_later_prompts(run, out):
+    def encode_then_die(work, session):
+        Spelling()(work, session)
+        raise KeyboardInterrupt
+
+    options = {"quantize": "int8", "backend": "torch"}
+    assert run(numbered(3), dry_run=True, **options).encoded == 3
+    with pytest.raises(KeyboardInterrupt):
+        run(numbered(3), encode=encode_then_die, **options)
+    assert counts(run([*numbered(3), "a hen"], **options)) == (1, 3, 0)
+    assert counts(run(["a hen", "a cat"], quantize="int8")) == (1, 1, 0)
+    encoder = read_manifest(Location(out)).encoder
+    assert (encoder.method, encoder.backend) == ("int8", "torch") and encoder.fidelity["error"] > 0
+    for other, named in (({}, "int8 there, none here"), ({**options, "backend": "ctranslate2"}, "--backend")):
+        with pytest.raises(StoreError, match=named):
+            run(["a hen"], **other)
+
+
+def test_append_does_not_add_a_moved_file_again(run, tmp_path, caplog):
+    file = write_lines(tmp_path / "a.txt", numbered(3))
+    run(file)
+    assert run(file.rename(tmp_path / "b.txt"), append=True).rows == 3
+    assert "same rows" in caplog.text
+
+
+def test_append_calls_an_emptied_source_changed(run, tmp_path):
+    run(write_lines(tmp_path / "a.txt", numbered(3)))
+    write_lines(tmp_path / "a.txt", [])
+    with pytest.raises(StoreError, match=r"a\.txt has changed"):
+        run(["a hen"], append=True)
+
+
+def test_a_glob_that_covers_the_store_leaves_it_out(run, tmp_path):
+    pq.write_table(pa.table({"caption": numbered(3)}), tmp_path / "captions.parquet")
+    assert [run(f"{tmp_path}/**/*.parquet").committed for _ in range(2)] == [True, False]
+
+
+@pytest.mark.parametrize(("where", "message"), [("", "--out is empty"), (__file__, "it is a file")])
+def test_an_output_that_cannot_be_a_store_is_refused_even_in_a_dry_run(run, where, message):
+    with pytest.raises(InputError, match=message):
+        run(["a fox"], out=where, dry_run=True)
+
+
+def test_a_method_that_falls_back_to_the_stores_own_continues_it(run, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    run(numbered(3), quantize="int8", backend="torch")
+    assert counts(run(numbered(4), quantize="fp8")) == (1, 3, 0)

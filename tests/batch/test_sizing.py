@@ -1,11 +1,15 @@
 import math
+import shutil
 
 import pytest
 
 from hachimi_ray.batch import ledger
+from hachimi_ray.batch.cluster import forwarded_environment
+from hachimi_ray.batch.nodes import possible_nodes
 from hachimi_ray.batch.sizing import Nodes, Pool, cpu_actor_bytes, shard_windows, size_pool
 from hachimi_ray.checkpoint.config import TowerConfig
 from hachimi_ray.errors import InputError
+from tests.conftest import ROOT
 
 GB = 1 << 30
 SDXL = [
@@ -72,3 +76,29 @@ def test_a_retried_batch_is_counted_and_written_once():
         book.advance(b"batch", 3)
     book.finish(b"batch", 8, 100)
     assert (book.begin(b"batch", "node"), book.progress().encoded, book.progress().written) == ("done", 8, 100)
+
+
+def test_the_shipped_aws_cluster_is_known_to_bring_gpus(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert possible_nodes() == []
+    shutil.copy(ROOT / "cluster.yaml", tmp_path / "ray_bootstrap_config.yaml")
+    assert size_pool([Nodes(8, 0)], possible_nodes(), actors=(1, 16)) == Pool(1, 1, 16, 0, 1)
+    with pytest.raises(InputError, match="can never hold 99"):
+        size_pool([Nodes(8, 0)], possible_nodes(), actors=(99, 99))
+
+
+def test_a_cluster_of_unknown_limits_is_waited_for_and_never_silently_run_on_its_head(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RAY_NODE_TYPE_NAME", "headgroup")
+    assert size_pool([Nodes(0, 0)], possible_nodes(), actors=(1, 16), gpus_per_actor=1) == Pool(1, 1, 16, 0, 1)
+    assert size_pool([Nodes(4, 0)], possible_nodes(), gpus_per_actor=0).cpus == 4
+    assert size_pool([Nodes(4, 0)], possible_nodes(), closed=True).gpus == 0
+    with pytest.raises(InputError, match="--gpus-per-actor 1 to wait"):
+        size_pool([Nodes(4, 0)], possible_nodes())
+
+
+def test_cpu_actors_are_shown_no_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    assert forwarded_environment(cpu_only=False)["HACHIMIMT_FORCE_CT2_CUDA"] == "1"
+    assert forwarded_environment(cpu_only=True)["CUDA_VISIBLE_DEVICES"] == ""
+    assert "HACHIMIMT_FORCE_CT2_CUDA" not in forwarded_environment(cpu_only=True)

@@ -1,0 +1,43 @@
+"""A store written in format version 1, by the encoder in quantized-v1/int8. It is never written again."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from hachimi_ray import Encoder, Store
+from hachimi_ray.location import Location
+from hachimi_ray.store.manifest import read_manifest
+from hachimi_ray.store.verify import find_damage
+from tests.stores import build_store
+
+HERE = Path(__file__).parent
+STORE, MODEL = HERE / "store-v1", HERE / "quantized-v1" / "int8"
+OPTIONS = {"model": MODEL, "backend": "torch", "max_windows": 2}
+# Version 1 holds FIRST in fp16. Version 2 appends SECOND in int8.
+FIRST = ["a red fox", "a red fox", "a " * 80]
+SECOND = [{"id": "boats.png", "caption": ["two boats!", "boats, two"]}]
+
+
+def test_a_version_1_store_opens_whole():
+    store, expected = Store(STORE), load_file(HERE / "store-v1.safetensors")
+    assert find_damage(Location(STORE), read_manifest(Location(STORE)), checksums=True) == []
+    assert [(row["id"], row["prompt"]) for row in store] == [
+        *zip("012", FIRST, strict=True),
+        ("boats.png", "two boats!"),
+    ]
+    assert len(Store(STORE, version=1)) == len(FIRST)
+    for prompt in ("", "a red fox", "a " * 80, "two boats!", "boats, two"):
+        for name in ("text_embeds", "pooled_text_embeds"):
+            assert torch.equal(store.by_prompt(prompt)[name], expected[f"{prompt}/{name}"])
+
+
+def test_a_version_1_store_is_continued_without_encoding_anything_again(tmp_path):
+    out = shutil.copytree(STORE, tmp_path / "store")
+    assert not build_store(SECOND, out=out, append=True, encode=pytest.fail, **OPTIONS).encoded
+    assert build_store(["a hen"], out=out, append=True, **OPTIONS).encoded == 1
+    fresh = Encoder.load(**OPTIONS).encode(["a red fox", "a hen"]).text_embeds.float()
+    stored = torch.stack([Store(out)[row]["text_embeds"] for row in (0, -1)]).float()
+    assert torch.dist(stored, fresh) < 0.02 * fresh.norm()

@@ -1,0 +1,89 @@
+"""Runs the commands and programs that the manual shows, on the tiny model.
+
+Encoding happens in this process and `serve` stops short of starting: other tests cover Ray, and those
+under tests/serve and tests/store run the examples that need a server or a pipeline.
+"""
+
+import re
+import shlex
+import shutil
+import tarfile
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from hachimi_ray.checkpoint.generate import generate_checkpoint
+from hachimi_ray.cli import main
+from hachimi_ray.options import DEFAULT_MODEL
+from tests.conftest import ROOT
+from tests.stores import encode_here
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NEEDS_MORE = re.compile(r"\b(pipe|unet|Client|openai|datasets|loader)\b")
+
+
+def blocks(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory, tiny_model):
+    """Everything that the pages name. A folder of the default model's name stands in for the hub."""
+    folder = tmp_path_factory.mktemp("files")
+    shutil.copytree(tiny_model, folder / DEFAULT_MODEL)
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    shutil.copy(ROOT / "examples" / "prompts.txt", folder)
+    single = generate_checkpoint(tmp_path_factory.mktemp("single") / "model", layout="single")
+    shutil.copy(single, folder / "sd_xl_base_1.0.safetensors")
+    for name in ("train", "images", "captions"):
+        (folder / name).mkdir()
+        (folder / name / "fox.png").write_bytes(b"image")
+        (folder / name / "fox.txt").write_text("fox, red, snow")
+    for name in ("bucket/laion", "models", "shards"):
+        (folder / name).mkdir(parents=True)
+    pq.write_table(pa.table({"TEXT": ["a fox"]}), folder / "bucket" / "laion" / "0.parquet")
+    for number in range(100):
+        with tarfile.open(folder / "shards" / f"{number:05}.tar", "w") as tar:
+            for name in ("fox.png", "fox.txt"):
+                tar.add(folder / "train" / name, name)
+    layer = "lora_te1_text_model_encoder_layers_0_mlp_fc1"
+    lora = {f"{layer}.lora_down.weight": torch.full((1, 64), 0.01), f"{layer}.lora_up.weight": torch.ones(256, 1)}
+    for name in ("ink.safetensors", "models/faces.safetensors"):
+        save_file(lora, folder / name)
+    save_file({"clip_l": torch.ones(1, 64), "clip_g": torch.ones(1, 128)}, folder / "zorp.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_and_programs_of_a_page_run(page, files, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(files, tmp_path / "here"))
+    monkeypatch.setattr("hachimi_ray.batch.run.encode_on_ray", encode_here())
+    monkeypatch.setattr("hachimi_ray.serve.local.serve_until_stopped", lambda *arguments: None)
+    if page.name == "store-format.md":
+        run("hachimi extract prompts.txt --out store", capsys)
+    for language, code in blocks(page):
+        if language == "python" and not NEEDS_MORE.search(re.sub(r"#.*", "", code)):
+            exec(code.replace('size="full"', 'size="tiny"'), {})
+        for line in code.splitlines() if language != "python" else ():
+            if line.startswith("hachimi ") and "STORE" not in line:  # that would be a synopsis
+                run(line.replace("s3://", ""), capsys)
+
+
+def run(line, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(shlex.split(line, comments=True)[1:])
+    assert stop.value.code == 0, f"{line}\n{capsys.readouterr().err}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_of_a_page_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert Path(target).exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
