@@ -1,6 +1,7 @@
 """What a run was given to read: files, Python lists and Ray Datasets, behind one description."""
 
 import functools
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -30,30 +31,42 @@ def file_input(source: Source, options: InputOptions) -> Input:
 
 
 def collect_inputs(given: Sequence[Any], options: InputOptions, store: Location) -> list[Input]:
+    items = [each for item in given for each in (item if _is_list_of(item, os.PathLike) else [item])]
+    groups = [list(group) for _, group in itertools.groupby(items, _is_path)]
+    inputs: list[Input] = []
+    for group in groups:
+        if _is_path(group[0]):
+            sources = find_sources(group, options, whole_run=len(groups) == 1)
+            inputs += [file_input(source, options) for source in sources]
+        else:
+            inputs += [_in_memory(item, options) for item in group]
     # A glob may cover the store, whose tables are no prompts.
     ours = tuple(f"{store}/{folder}/" for folder in ("index", "keys", "skipped", "manifests", "encoders", "exports"))
-    inputs = [found for item in given for found in _collect(item, options) if not (found.name or "").startswith(ours)]
+    inputs = [found for found in inputs if not (found.name or "").startswith(ours)]
     if not inputs:
         raise InputError("There is nothing to read. Name a prompt file, a folder of captioned images or a glob.")
-    # A file that two patterns match is read once.
-    return list({found.name or number: found for number, found in enumerate(inputs)}.values())
+    return inputs
 
 
-def _collect(item: Any, options: InputOptions) -> list[Input]:
-    if isinstance(item, str | os.PathLike):
-        return [file_input(source, options) for source in find_sources([item], options)]
+def _is_path(item: Any) -> bool:
+    return isinstance(item, str | os.PathLike)
+
+
+def _is_list_of(item: Any, kind: type) -> bool:
+    return isinstance(item, list | tuple) and bool(item) and all(isinstance(each, kind) for each in item)
+
+
+def _in_memory(item: Any, options: InputOptions) -> Input:
     if "ray.data" in sys.modules and isinstance(item, sys.modules["ray.data"].Dataset):
-        return [Input("dataset", functools.partial(_read_dataset, item, options))]
+        return Input("dataset", functools.partial(_read_dataset, item, options))
     if not isinstance(item, list | tuple):
         raise InputError(f"An input is a path, a list of prompts or a Ray Dataset, not {type(item).__name__!r}.")
-    if item and all(isinstance(path, os.PathLike) for path in item):
-        return [file_input(source, options) for source in find_sources(item, options)]
-    if item and all(isinstance(text, str) and "." in text and os.path.isfile(text) for text in item):
+    if _is_list_of(item, str) and all("." in text and os.path.isfile(text) for text in item):
         raise InputError(
             f"A list of strings is taken as prompts, but these name files ({item[0]}). "
             "Pass files as separate arguments, extract(*paths, out=...), or as pathlib.Path objects."
         )
-    return [Input("list", functools.partial(read_list, item, options))]
+    return Input("list", functools.partial(read_list, item, options))
 
 
 def _read_dataset(dataset: Any, options: InputOptions) -> Iterator[pa.RecordBatch]:

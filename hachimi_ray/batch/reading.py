@@ -105,9 +105,10 @@ def _if_touched(root: Location, source: SourceRecord) -> list[Input]:
         return []
     options = InputOptions(**source.options)
     try:
-        return [file_input(now, options) for now in find_sources([source.name], options) if now.stamp != source.stamp]
+        found = find_sources([source.name], options, whole_run=False)
     except InputError:  # it was emptied, say
         raise _changed(root, source.name) from None
+    return [file_input(now, options) for now in found if now.stamp != source.stamp]
 
 
 def _stage_index(root: Location, scratch: Scratch, item: tuple[int, TableFile]) -> Part:

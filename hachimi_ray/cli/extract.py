@@ -40,7 +40,7 @@ def _describe(summary: "Summary", max_windows: int) -> str:
     state = (
         "dry run, nothing written" if dry else f"version {summary.version}{'' if summary.committed else ', unchanged'}"
     )
-    rate = f", {summary.steady_rate:,.1f} windows a second while encoding" if summary.steady_rate else ""
+    rate = f", {summary.steady_rate:,.2f} windows a second while encoding" if summary.steady_rate else ""
     cut = f"  (over {75 * max_windows} tokens; a higher --max-windows keeps more)" if summary.truncated else ""
     lines = {
         "rows": f"{summary.rows:,}",

@@ -26,7 +26,7 @@ class _Pace:
             return ""
         rate = (self.last[1] - self.first[1]) / max(self.last[0] - self.first[0], 1e-6)
         left = datetime.timedelta(seconds=round((total - done) / rate))
-        return f"{rate:,.{1 if rate < 100 else 0}f} a second, {left} left"
+        return f"{rate:,.{2 if rate < 100 else 0}f} a second, {left} left"
 
 
 @contextlib.contextmanager

@@ -15,7 +15,6 @@ from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.images import IMAGE_EXTENSIONS, split_extension
 from hachimi_ray.prompts.listing import files_under
-from hachimi_ray.prompts.objects import COLUMN_OPTIONS
 from hachimi_ray.prompts.read import read_source
 from hachimi_ray.prompts.sources import find_sources
 from hachimi_ray.store.manifest import SourceRecord
@@ -87,11 +86,10 @@ def _captions_now(source: SourceRecord, out: Location | None) -> dict[str, str |
     """By image, for a folder that is at hand and has been touched since it was read. None for a lost caption."""
     if source.kind != "images":
         return {}
-    # Columns were for the run's other inputs, and are refused for a folder alone.
-    options = InputOptions(**{**source.options, **dict.fromkeys(COLUMN_OPTIONS), "on_error": "skip"})
+    options = InputOptions(**{**source.options, "on_error": "skip"})
     moved = out is not None and out.is_local and Location(source.name).is_local and not os.path.exists(source.name)
     try:
-        found = find_sources([str(out) if moved else source.name], options)
+        found = find_sources([str(out) if moved else source.name], options, whole_run=False)
     except InputError:  # the images are not at hand
         return {}
     touched = [now for now in found if now.kind == "images" and now.stamp != source.stamp]

@@ -54,8 +54,13 @@ class Source:
     part: bool = False  # one of a folder's or a pattern's files, so it may have no rows
 
 
-def find_sources(inputs: Sequence[str | os.PathLike[str]], options: InputOptions) -> list[Source]:
-    """The inputs in the order given, each folder's or pattern's files by path. No file is opened."""
+def find_sources(
+    inputs: Sequence[str | os.PathLike[str]], options: InputOptions, *, whole_run: bool = True
+) -> list[Source]:
+    """The inputs in the order given, each folder's or pattern's files by path. No file is opened.
+
+    An option that none of them heeds is refused if they are the `whole_run`, so that no other input can.
+    """
     check_encoding(options.encoding)
     if not inputs:
         raise InputError("No input was given. Name a file of prompts or a folder of captioned images.")
@@ -73,7 +78,8 @@ def find_sources(inputs: Sequence[str | os.PathLike[str]], options: InputOptions
         for source in found:
             if sources.setdefault(source.name, source) is not source:
                 logger.warning("%s is named twice among the inputs, and is read once.", source.name)
-    check_options({source.kind for source in sources.values()}, options, next(iter(sources)))
+    if whole_run:
+        check_options({source.kind for source in sources.values()}, options, next(iter(sources)))
     return list(sources.values())
 
 

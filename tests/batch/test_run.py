@@ -312,3 +312,12 @@ def test_a_method_that_falls_back_to_the_stores_own_continues_it(run, monkeypatc
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     run(numbered(3), quantize="int8", backend="torch")
     assert counts(run(numbered(4), quantize="fp8")) == (1, 3, 0)
+
+
+def test_an_option_may_be_meant_for_only_some_of_the_inputs(run, tmp_path):
+    text, table = write_lines(tmp_path / "a.txt", ["a fox"]), write_lines(tmp_path / "b.csv", ["words", "a hen"])
+    assert run(text, table, text, column="words").rows == 2
+    write_lines(text, ["a fox"])
+    assert run(["a cat"], append=True).rows == 3
+    with pytest.raises(InputError, match="--column doesn't apply"):
+        run(text, column="words")
