@@ -215,7 +215,7 @@ def test_an_outage_of_s3_stops_the_job_and_loses_nothing(job, s3, flaky_s3, monk
     job.out = f"{s3}/store"
     with job.running(actors=1) as result:
         job.settle()
-        flaky_s3.fail_all(path="shards/")
+        flaky_s3.fail_all(method="PUT", path="shards/")
         job.release()
         with pytest.raises(HachimiError, match="finished shards are kept"):
             result.result()
