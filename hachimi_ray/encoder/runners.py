@@ -29,7 +29,7 @@ class CpuRunner:
         self.backend = backend
 
     def prepare(self, batch_size: int) -> None:
-        """Nothing to warm up: the first batch is as fast as the rest."""
+        """Nothing is captured ahead on a CPU."""
 
     def shrink(self, batch_size: int) -> None:
         """Nothing is held between batches."""

@@ -76,6 +76,13 @@ class Batcher:
             return f"a batch has been running for over {STALL_SECONDS} s"
         return self._failure
 
+    def warm_up(self, ids: np.ndarray) -> None:
+        """Raises if the model is broken, and takes the first measure of speed, which `--max-wait` needs."""
+        self._threads.submit(self._encode, ids).result()
+        started = time.monotonic()
+        self._threads.submit(self._encode, ids).result()
+        self._batch_seconds, self._batch_windows = time.monotonic() - started, float(len(ids))
+
     async def encode(self, ids: np.ndarray) -> Answer:  # ids [N, towers, 77]
         keys = [key.tobytes() for key in window_keys(ids)]
         found: dict[bytes, Encoded] = {}

@@ -44,6 +44,7 @@ class Replica:
         share = ray.get_runtime_context().get_assigned_resources().get("GPU", 0.0)
         actor = EncoderActor(spec, cpus=cpus, gpu_share=min(share, 1.0))
         self._service = Service(actor, options, context.replica_id.unique_id)
+        self._service.batcher.warm_up(actor.engine.windower(["", "warm up!"]).ids)  # "!" builds both tokenizers
         self._key_digest = key_digest or api_key_digest()
         self._prefix = f"hachimi/metrics/{context.app_name}/"
         threading.Thread(target=self._share_metrics, name="metrics", daemon=True).start()

@@ -123,11 +123,18 @@ def test_a_gpu_that_torch_cannot_use_takes_the_users_word(monkeypatch, torch_dev
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     before = dict(os.environ)
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
     monkeypatch.setattr(ctranslate2, "get_cuda_device_count", lambda: 1)
     assert ct2.ct2_device(torch.device(torch_device)) == expected
     monkeypatch.setattr(ctranslate2, "get_cuda_device_count", lambda: 0)
     assert ct2.ct2_device(torch.device(torch_device)) == "cpu"
     assert dict(os.environ) == before
+
+
+def test_a_torch_for_another_cuda_than_12_keeps_ctranslate2_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(ctranslate2, "get_cuda_device_count", lambda: 1)
+    assert ct2.ct2_device(torch.device("cuda")) == "cpu"
 
 
 def test_auto_takes_ctranslate2_only_for_int8_on_an_ordinary_cpu(monkeypatch):
