@@ -30,7 +30,7 @@ demo: setup
 	@$(BIN)/python examples/demo.py $${MODEL:+--model "$$MODEL"}
 
 test: setup
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 3
 
 lint: setup
 	$(BIN)/ruff check .

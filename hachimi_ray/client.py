@@ -171,7 +171,7 @@ class Client:
         method, headers = ("GET", {}) if content is None else ("POST", {"Content-Type": "application/json"})
         try:
             reply = self._http.request(method, path, content=content, headers=headers)
-        except httpx2.ConnectError as error:
+        except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
             raise _Passing(f"Can't connect ({error}). Is `hachimi serve` running there?") from None
         except httpx2.TimeoutException:
             raise _Passing("The request timed out. Raise `timeout`, or send fewer prompts at once.") from None

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "data"
@@ -13,6 +14,9 @@ pytest_plugins = ["tests.s3_server"] if (ROOT / "tests" / "s3_server.py").exists
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# Hypothesis also draws constants from whichever modules are loaded, so examples would depend on the order of tests.
+assert callable(providers._get_local_constants)
+providers._get_local_constants = providers.Constants
 
 # Tests reach nothing beyond loopback, whatever the developer's shell holds.
 for name in [name for name in os.environ if name.startswith(("HACHIMIMT_", "AWS_", "RAY_"))]:
@@ -27,6 +31,10 @@ os.environ.update(
     RAY_worker_niceness="0",
     USE_HUB_KERNELS="0",
 )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-prompts", action="store_true", help="compare all real prompts with diffusers, not a sample")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -71,6 +71,8 @@ def _remembered(
         return None
     nearest = None
     for record in itertools.chain([previous.encoder] if previous else [], quantized_encoders(root)):
+        if overwrite and model.quantize not in (None, record.method):
+            continue  # an earlier fallback is not binding on a rebuild
         try:
             recorded = recall(root, record)
         except DamageError:

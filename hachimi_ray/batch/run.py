@@ -8,7 +8,6 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from rich.filesize import decimal
@@ -20,12 +19,14 @@ from hachimi_ray.batch.cluster import uses_existing_cluster
 from hachimi_ray.batch.commit import commit
 from hachimi_ray.batch.inputs import Input, collect_inputs
 from hachimi_ray.batch.ledger import Progress
-from hachimi_ray.batch.planning import Tally, make_plan
+from hachimi_ray.batch.planning import Plan, Tally, make_plan
 from hachimi_ray.batch.pool import OnProgress, Work, encode_on_ray
 from hachimi_ray.batch.reading import Reading, read_inputs
 from hachimi_ray.batch.resolve import with_absolute_paths
 from hachimi_ray.batch.session import Session
 from hachimi_ray.batch.sharing import needed_paths, refuse_output_in_job_folder
+from hachimi_ray.batch.summary import Summary, forecast
+from hachimi_ray.batch.tasks import Mapper
 from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
 from hachimi_ray.errors import HachimiError, InputError, StoreError
 from hachimi_ray.location import Location, is_uri
@@ -45,24 +46,7 @@ SMALL_PROMPTS = 300_000
 SMALL_SHARDS = 4096
 
 Encode = Callable[[Work, Session], Progress]
-
-
-@dataclass(frozen=True)
-class Summary:
-    """Encoded, reused and duplicate count the rows' windows. In a dry run they are what a run would do."""
-
-    out: str
-    rows: int
-    encoded: int
-    reused: int
-    duplicate: int
-    truncated: int
-    skipped: int
-    bytes: int  # written, or needed
-    seconds: float
-    version: int | None = None  # None in a dry run
-    committed: bool = False
-    steady_rate: float | None = None  # windows a second, from the first encoder being ready to the last shard
+Look = Callable[[], tuple[Catalog, Tally]]
 
 
 def run_extract(
@@ -149,50 +133,24 @@ class _Run:
     def execute(
         self, reading: Reading, on_progress: OnProgress, encode: Encode, check_lock: Callable[[], None]
     ) -> Summary:
-        root, scratch, options, previous = self.root, self.scratch, self.options, self.previous
-        spec = choice.choose_encoder(root, previous, self.model, self.checkpoint, self.session, scratch, reading)
-        listed = previous if previous and previous.encoder.identity == spec.identity else None
-        storage = options.storage or (previous.storage if previous else "fp16")
-        stored = sum(table.rows for table in listed.keys) if listed else 0
-        run = self.session.mapper(max(reading.prompts, stored) > SMALL_PROMPTS)
-        corrupt: set[str] = set()
-        if options.verify:
-            verifier = self.session.mapper(bool(listed and listed.shards.rows > SMALL_SHARDS))
-            listed, corrupt = discard_corrupt(root, spec.identity, listed, verifier, delete=not options.dry_run)
-        if reading.prompts > SMALL_PROMPTS:
-            logger.info(f"Planning {reading.prompts:,} prompts on Ray.")
-        windower = Windower(self.checkpoint.tokenizers, self.model.max_windows)
-        buckets = bucket_count(max(reading.prompts * min(self.model.max_windows, 2), stored))
-        plan = make_plan(scratch, reading.parts, windower, buckets, run)
-
-        def look() -> tuple[Catalog, Tally]:
-            catalog = survey(root, spec.identity, listed, scratch, buckets, run, corrupt)
-            return catalog, plan.place(catalog.keys, catalog.losses(self.model.precision, storage), run)
-
+        root, previous = self.root, self.previous
+        spec = choice.choose_encoder(root, previous, self.model, self.checkpoint, self.session, self.scratch, reading)
+        storage = self.options.storage or (previous.storage if previous else "fp16")
+        plan, mapper, look = self._plan(reading, spec.identity, storage)
         catalog, tally = look()
-        if catalog.lost and not options.verify:
+        if catalog.lost and not self.options.verify:
             logger.warning(
                 f"{len(catalog.lost)} of the store's shards are missing or cut short, such as {catalog.lost[0]}. "
                 "Their windows will be encoded again."
             )
-        needed = int(tally.missing.sum()) * window_bytes(sum(spec.widths), spec.pooled_width, storage)
-        windows, distinct, encoded = (int(count[:-1].sum()) for count in dataclasses.astuple(tally))
-        summary = Summary(
-            out=str(root),
-            rows=sum(part.rows for part in reading.parts),
-            encoded=encoded,
-            reused=distinct - encoded,
-            duplicate=windows - distinct,
-            truncated=plan.truncated,
-            skipped=sum(part.skipped for part in reading.parts) + sum(table.rows for table in reading.skipped),
-            bytes=needed,
-            seconds=time.monotonic() - self.started,
-        )
-        _check_room(root, needed, storage, refuse=not options.dry_run)
-        if options.dry_run:
+        total = int(tally.missing.sum())
+        needed = total * window_bytes(sum(spec.widths), spec.pooled_width, storage)
+        summary = forecast(root, reading, plan, tally, needed)
+        _check_room(root, needed, storage, refuse=not self.options.dry_run)
+        if self.options.dry_run:
             return summary
         record, progress = record_encoder(root, spec), Progress()
-        if total := int(tally.missing.sum()):
+        if total:
             work = Work(root, spec, tuple(self.checkpoint.towers), storage, plan, tally.missing, on_progress)
             progress = encode(work, self.session)
             catalog, tally = look()
@@ -202,23 +160,40 @@ class _Run:
                     "and run again."
                 )
         rate = total / (progress.ended - progress.started) if progress.ended > progress.started else None
-        summary = dataclasses.replace(
-            summary, bytes=progress.written, seconds=time.monotonic() - self.started, steady_rate=rate
-        )
-        fields = dataclasses.asdict(summary)
+        seconds = time.monotonic() - self.started
+        summary = dataclasses.replace(summary, bytes=progress.written, seconds=seconds, steady_rate=rate)
         facts = {
             "encoder": record,
             "max_windows": self.model.max_windows,
             "storage": storage,
             "sources": reading.sources,
             "skipped": reading.skipped,
-            "counts": {name: fields[name] for name in ("rows", "truncated", "skipped")}
-            | {"windows": windows, "distinct": distinct},
-            "run": {name: fields[name] for name in ("encoded", "reused", "duplicate", "seconds", "steady_rate")}
-            | {"hardware": sorted(progress.hardware)},
+            "counts": summary.counts(),
+            "run": summary.figures() | {"hardware": sorted(progress.hardware)},
         }
-        manifest = commit(root, plan, catalog, previous, facts, run, check_lock)
+        manifest = commit(root, plan, catalog, previous, facts, mapper, check_lock)
         return dataclasses.replace(summary, version=manifest.version, committed=manifest is not previous)
+
+    def _plan(self, reading: Reading, identity: str, storage: str) -> tuple[Plan, Mapper, Look]:
+        """The plan, where its steps run, and a function that places it against what the store holds when called."""
+        listed = self.previous if self.previous and self.previous.encoder.identity == identity else None
+        stored = sum(table.rows for table in listed.keys) if listed else 0
+        mapper = self.session.mapper(max(reading.prompts, stored) > SMALL_PROMPTS)
+        corrupt: set[str] = set()
+        if self.options.verify:
+            verifier = self.session.mapper(bool(listed and listed.shards.rows > SMALL_SHARDS))
+            listed, corrupt = discard_corrupt(self.root, identity, listed, verifier, delete=not self.options.dry_run)
+        if reading.prompts > SMALL_PROMPTS:
+            logger.info(f"Planning {reading.prompts:,} prompts on Ray.")
+        windower = Windower(self.checkpoint.tokenizers, self.model.max_windows)
+        buckets = bucket_count(max(reading.prompts * min(self.model.max_windows, 2), stored))
+        plan = make_plan(self.scratch, reading.parts, windower, buckets, mapper)
+
+        def look() -> tuple[Catalog, Tally]:
+            catalog = survey(self.root, identity, listed, self.scratch, buckets, mapper, corrupt)
+            return catalog, plan.place(catalog.keys, catalog.losses(self.model.precision, storage), mapper)
+
+        return plan, mapper, look
 
 
 def _check_room(root: Location, needed: int, storage: str, *, refuse: bool) -> None:

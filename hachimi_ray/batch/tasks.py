@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import pickle
+import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
@@ -82,7 +83,9 @@ def quiet_datasets() -> Iterator[Any]:
     for handler in consoles:
         handler.setLevel(logging.CRITICAL)
     try:
-        yield context
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"ray\.")
+            yield context
     finally:
         ray.data.DataContext._set_current(before)
         for handler, level in zip(consoles, levels, strict=True):
@@ -107,9 +110,14 @@ def outcomes(dataset: Any) -> Generator[Outcome, None, None]:
     import ray
 
     with ray_errors():
-        for bundle in dataset.iter_internal_ref_bundles():
-            for block in ray.get(list(bundle.block_refs)):
-                yield from map(pickle.loads, block["outcome"].to_pylist())
+        # The public iterators leave stopping to the garbage collector, and a failed job would keep its GPUs.
+        bundles, _, executor = dataset._execute_to_iterator()
+        try:
+            for bundle in bundles:
+                for block in ray.get(list(bundle.block_refs)):
+                    yield from map(pickle.loads, block["outcome"].to_pylist())
+        finally:
+            executor.shutdown(force=True)
 
 
 def on_ray(step: Callable[[T], R], items: Sequence[T], *, workers: int, environment: dict[str, str]) -> list[R]:

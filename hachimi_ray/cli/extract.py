@@ -8,7 +8,7 @@ from hachimi_ray.cli.flags import with_options
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
 
 if TYPE_CHECKING:
-    from hachimi_ray.batch.run import Summary
+    from hachimi_ray.batch.summary import Summary
 
 
 @with_options

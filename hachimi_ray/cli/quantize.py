@@ -33,6 +33,7 @@ def command(
     embedding: Annotated[list[str] | None, _model_flag("embedding")] = None,
 ) -> None:
     """Write quantized encoders to a folder that needs no original, and report what they cost."""
+    import os
     from pathlib import Path
 
     from hachimi_ray.checkpoint.open import open_checkpoint
@@ -47,6 +48,11 @@ def command(
     folder = Path(out).expanduser()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists and is not an empty folder. Choose another --out, or remove it.")
+    if folder.is_mount() or folder.resolve() == Path.cwd():
+        raise InputError(f"The finished folder can't take the place of {folder}. Name one in it: {folder / method}.")
+    parent = next(path for path in folder.resolve().parents if path.exists())
+    if not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise InputError(f"Can't write in {parent}. Choose another --out.")
     options = ModelOptions(
         model=model,
         tokenizer=tokenizer,

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hachimi_ray.checkpoint.config import TITLES, TowerConfig
 from hachimi_ray.checkpoint.open import open_checkpoint
-from hachimi_ray.encoder.engine import DTYPES, Engine
+from hachimi_ray.encoder.engine import DTYPES, Engine, explaining_out_of_memory
 from hachimi_ray.encoder.reference import Reference
 from hachimi_ray.encoder.samples import BUILT_IN, choose_sample
 from hachimi_ray.encoder.spec import resolve_spec
@@ -88,11 +88,9 @@ def compare(options: ModelOptions) -> Comparison:
     exact = None
     if (precision, device.type) != ("fp32", "cpu"):
         exact = _in_batches(reference.encode, prompts, batch_size)
+    with explaining_out_of_memory(InputError("diffusers ran out of GPU memory. Pass a smaller --batch-size.")):
         reference.to(DTYPES[precision], device)
-    try:
         theirs, their_rate = _run(reference.encode, prompts, batch_size)
-    except torch.OutOfMemoryError:
-        raise InputError("diffusers ran out of GPU memory. Pass a smaller --batch-size.") from None
 
     by_row = precision == "fp32" and not spec.method
     measure = worst_row_error if by_row else relative_error

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -46,12 +47,8 @@ class Engine:
         self.precision = resolve_precision(spec.options.precision, self.device, spec.backend)
         self.batch_size = spec.options.batch_size or profile.batch_size
         self._lock = threading.Lock()
-        try:
+        with explaining_out_of_memory(_too_small("the text encoders")):
             backend = self._load_backend(checkpoint, profile.ct2_threads)
-        except RuntimeError as error:
-            if not _is_out_of_memory(error):
-                raise
-            raise _too_small("the text encoders") from None
         self._runner: CpuRunner | CudaRunner = CpuRunner(backend)
         if profile.has_cuda:
             self._runner = CudaRunner(backend, self.device, torch.tensor(self.windower.empty))
@@ -152,7 +149,7 @@ class Engine:
 def resolve_precision(asked: str, device: torch.device, backend: str = "torch") -> str:
     """What `auto` means on this device. Any other choice stands, with a warning if it is slow."""
     if device.type == "cuda":
-        fastest = "fp16"
+        fastest = "fp16" if backend == "torch" else "fp32"
         emulated = asked == "bf16" and torch.cuda.get_device_capability(device) < (8, 0)
     else:
         fastest = "bf16" if backend == "torch" and native_bf16() else "fp32"
@@ -169,6 +166,16 @@ def _require_same_encoder(spec: EncoderSpec, checkpoint: Checkpoint) -> None:
             f"{spec.options.model} on this node is not the encoder that the job began with: it "
             f"differs in {', '.join(differing)}. Give every node the same files and start again."
         )
+
+
+@contextlib.contextmanager
+def explaining_out_of_memory(explanation: HachimiError) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not _is_out_of_memory(error):
+            raise
+        raise explanation from None
 
 
 def _is_out_of_memory(error: RuntimeError) -> bool:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from hachimi_ray.encoder import folder
-from hachimi_ray.encoder.engine import DTYPES, resolve_precision
+from hachimi_ray.encoder.engine import DTYPES, explaining_out_of_memory, resolve_precision
 from hachimi_ray.encoder.fidelity import Reference, judge, measure
 from hachimi_ray.encoder.lossy import build_tower, load_backend
 from hachimi_ray.encoder.samples import choose_sample
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_NO_ROOM = "The GPU has too little free memory to quantize the encoders. Stop other programs that use it."
 _HELD_OUT = {"cpu": 8, "cuda": 32}
 
 
@@ -80,7 +81,8 @@ def _calibrated(
 ) -> tuple[EncoderSpec, Reference]:
     windower = Windower(checkpoint.tokenizers, max_windows=options.max_windows)
     sample = choose_sample(windower, prompts, _HELD_OUT[device.type])
-    survey = run_survey(checkpoint, sample, device)
+    with explaining_out_of_memory(HachimiError(_NO_ROOM)):
+        survey = run_survey(checkpoint, sample, device)
     parts = {"method": method, "backend": fastest_backend(options, method, device), "calibration": sample.digest}
     return make_spec(options, checkpoint, parts, survey.calibration(method)), survey.reference
 
@@ -106,12 +108,8 @@ def _measured(
     """The spec with its report, measured on the very back end that the actors will load."""
     log.info("Comparing %s with the unquantized encoder.", spec.method)
     dtype = DTYPES[resolve_precision(spec.options.precision, device, spec.backend)]
-    try:
+    with explaining_out_of_memory(HachimiError(_NO_ROOM)):
         figures = measure(load_backend(spec, checkpoint, device, dtype, threads), reference, checkpoint.towers, device)
-    except torch.OutOfMemoryError:
-        raise HachimiError(
-            f"The GPU has too little free memory for the {spec.method} encoders. Stop other programs that use it."
-        ) from None
     torch.cuda.empty_cache()
     ran = {"method": spec.method, "requested": spec.options.quantize or spec.method, "backend": spec.backend}
     return dataclasses.replace(spec, fidelity=ran | figures)

@@ -15,6 +15,7 @@ from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, BadRecord, Record, bad, b
 from hachimi_ray.prompts.streams import lines, text_chunks
 
 _FENCE = "```"
+_DOUBT = "read quotes as text that could also enclose a cell of several lines (for that, save the file as CSV)"
 _TOTALS = ("total", "totals", "grand total", "sum")
 
 
@@ -26,7 +27,8 @@ def read(location: Location, options: InputOptions, notices: Notices, delimiter:
     header = find_header(head, delimiter, options, notices.source)
     if header.line > head[0][0]:
         notices.say(f"the header is on line {header.line}; the lines above it were left out.")
-    rows = header.rows(itertools.chain((line for line in head if line[0] >= header.line), rest))
+    below = itertools.chain((line for line in head if line[0] >= header.line), rest)
+    rows = header.rows(below, lambda line: notices.count(_DOUBT, f"line {line}"))
     if (head[0][1] or "").startswith(_FENCE):  # copied out of Markdown
         rows = (row for row in rows if row[1] != [_FENCE])
     yield from batches(_records(rows, header, options, notices))

@@ -6,7 +6,7 @@ import csv
 import json
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, RECORD_TOO_LONG, BadRecord
 
@@ -19,11 +19,14 @@ _STRING = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""")
 _LIST = re.compile(rf"\[\s*(?:(?:{_STRING.pattern})\s*+,?\s*+)++\]")
 
 
-def split(lines: Iterable[Line], delimiter: str, *, literal_quotes: bool) -> Iterator[Row]:
+def split(
+    lines: Iterable[Line], delimiter: str, *, literal_quotes: bool, on_doubt: Callable[[int], None] | None = None
+) -> Iterator[Row]:
     """Each row, with the number of its first line.
 
     With `literal_quotes`, a field counts as quoted only if all of it is one well-formed quoted field. Without, any
     other field that starts with a quote makes a bad record. Either way a stray quote affects its own line alone.
+    `on_doubt` is told of each line whose quote is taken as text though it could open a cell of several lines.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
     lines = iter(lines)
@@ -65,6 +68,8 @@ def split(lines: Iterable[Line], delimiter: str, *, literal_quotes: bool) -> Ite
             if quoted is not None and not (literal_quotes and _are_whole_rows(line, taken, len(quoted), delimiter)):
                 yield number, quoted
                 continue
+            if quoted is not None and on_doubt:
+                on_doubt(number)
             again.extendleft(reversed(taken))
             if literal_quotes:
                 yield number, [_unquoted(cell) for cell in line.split(delimiter)]

@@ -1,7 +1,7 @@
 """Finding the header and the separator of a CSV or TSV file."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from hachimi_ray.errors import InputError
@@ -21,10 +21,10 @@ class Header(NamedTuple):
     delimiter: str
     width: int  # the number of cells in a row
 
-    def rows(self, lines: Iterator[Line]) -> Iterator[Row]:
+    def rows(self, lines: Iterator[Line], on_doubt: Callable[[int], None]) -> Iterator[Row]:
         """The rows below the header, given the file's lines from the header's on."""
         # Nothing separates cells in a table of one column, so writers leave its commas unquoted.
-        rows = _split(lines, self.delimiter if self.width > 1 else _NO_DELIMITER)
+        rows = _split(lines, self.delimiter if self.width > 1 else _NO_DELIMITER, on_doubt)
         next(rows)
         return rows
 
@@ -56,8 +56,8 @@ def find_header(head: Sequence[Line], usual_delimiter: str, options: InputOption
     )
 
 
-def _split(lines: Iterator[Line], delimiter: str) -> Iterator[Row]:
-    return split(lines, delimiter, literal_quotes=delimiter in ("\t", _NO_DELIMITER))
+def _split(lines: Iterator[Line], delimiter: str, on_doubt: Callable[[int], None] | None = None) -> Iterator[Row]:
+    return split(lines, delimiter, literal_quotes=delimiter in ("\t", _NO_DELIMITER), on_doubt=on_doubt)
 
 
 _Table = list[tuple[int, list[str]]]

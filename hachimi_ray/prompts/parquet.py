@@ -23,7 +23,7 @@ def read(location: Location, options: InputOptions, notices: Notices) -> Iterato
             used = list(dict.fromkeys(name for name in names if name is not None))
             first = 1
             for group in range(file.num_row_groups):
-                size = _batch_size(file.metadata.row_group(group), used)
+                size = _batch_size(file.metadata.row_group(group))
                 for batch in file.iter_batches(size, row_groups=[group], columns=used, use_threads=False):
                     arrays = [None if name is None else batch.column(batch.schema.names.index(name)) for name in names]
                     yield arrow.rows(arrays, first, options, notices)
@@ -32,8 +32,6 @@ def read(location: Location, options: InputOptions, notices: Notices) -> Iterato
         raise InputError(f"Can't read {location} as Parquet: {cause(error)}. Is it a whole Parquet file?") from None
 
 
-def _batch_size(group: pq.RowGroupMetaData, names: list[str]) -> int:
-    chunks = (group.column(i) for i in range(group.num_columns))
-    prefixes = tuple(f"{name}." for name in names)
-    size = sum(chunk.total_uncompressed_size for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes))
-    return max(1, min(BATCH_ROWS, group.num_rows * BATCH_BYTES // max(size, 1)))
+def _batch_size(group: pq.RowGroupMetaData) -> int:
+    # By all columns' size: asking for one column's aborts the process if its metadata is damaged.
+    return max(1, min(BATCH_ROWS, group.num_rows * BATCH_BYTES // max(group.total_byte_size, 1)))

@@ -74,7 +74,7 @@ class LayerWatch:
         self._others.add(inputs[:, 1:])
         self._first_rows.add(first)
         self._row0 = self._row0 or (first[0].clone(), output[0, 0].float().clone())
-        self._varies = self._varies or not bool(same_row(first, self._row0[0]).all())
+        self._varies = self._varies or not bool(same_row(first, self._row0[0], inputs.element_size() < 4).all())
 
     @property
     def row0(self) -> tuple[Tensor, Tensor] | None:
@@ -89,9 +89,9 @@ class LayerWatch:
         return seen.range()
 
 
-def same_row(rows: Tensor, row: Tensor) -> Tensor:
-    """Which of `rows` [B, in] equal `row` [in], but for the rounding of 16-bit arithmetic: [B, 1]."""
-    return (rows - row).norm(dim=-1, keepdim=True) <= 0.02 * row.norm()
+def same_row(rows: Tensor, row: Tensor, half: bool = True) -> Tensor:
+    """Which of `rows` [B, in] equal `row` [in], but for the rounding of 16-bit (or else 32-bit) arithmetic: [B, 1]."""
+    return (rows - row).norm(dim=-1, keepdim=True) <= (0.02 if half else 1e-4) * row.norm()
 
 
 def watch_layers(

@@ -87,17 +87,17 @@ class QuantizedLinear(nn.Module):
         """The output [rows, out] for smoothed fp32 `rows`, which came in `dtype` and may be overwritten."""
         raise NotImplementedError
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        rows = inputs.detach().reshape(-1, self.in_features).contiguous()
+    def forward(self, input: Tensor) -> Tensor:  # named as in nn.Linear, for callers that use the keyword
+        rows = input.detach().reshape(-1, self.in_features).contiguous()
         if not len(rows):
-            return inputs.new_empty(*inputs.shape[:-1], self.out_features)
+            return input.new_empty(*input.shape[:-1], self.out_features)
         if self.gain is None or self.offset is None:
             rows = rows.to(torch.float32, copy=True)
         else:
             rows = torch.addcmul(self.offset, rows, self.gain)
-        output = self.multiply(rows, inputs.dtype).to(inputs.dtype).reshape(*inputs.shape[:-1], self.out_features)
-        if self.row0_input is not None and self.row0_output is not None and inputs.ndim == 3:
-            known = same_row(inputs[:, 0].detach().float(), self.row0_input)
+        output = self.multiply(rows, input.dtype).to(input.dtype).reshape(*input.shape[:-1], self.out_features)
+        if self.row0_input is not None and self.row0_output is not None and input.ndim == 3:
+            known = same_row(input[:, 0].detach().float(), self.row0_input)
             output[:, 0] = torch.where(known, self.row0_output, output[:, 0])
         return output
 

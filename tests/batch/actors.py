@@ -45,6 +45,11 @@ class Logged(EncoderActor):
 
 
 class Poisoned(Logged):
+    def __init__(self, spec, *, folder, **share):
+        if events(folder, "held"):  # its successors need not load torch first
+            self.meet_fault()
+        super().__init__(spec, folder=folder, **share)
+
     def meet_fault(self):
         os.kill(os.getpid(), signal.SIGKILL)
 

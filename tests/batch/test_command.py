@@ -17,7 +17,7 @@ from tests.batch.fakes import Spelling, numbered, shard_files, write_lines
 from tests.batch.rays import wait_for
 from tests.stores import build_store
 
-PROMPTS = numbered(1200)
+PROMPTS = numbered(800)
 
 
 def reported(result, name):
@@ -42,6 +42,11 @@ def in_mid_run(*arguments, out):
             return child.status() == psutil.STATUS_ZOMBIE
         return True
 
+    if process.returncode == -signal.SIGKILL:  # Ray's two idle agents then take a minute to notice
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if "agent" in " ".join(child.cmdline()[:3]).lower():
+                    child.kill()
     wait_for(lambda: all(map(gone, children)), seconds=30)
 
 

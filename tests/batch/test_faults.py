@@ -53,6 +53,8 @@ def running(tmp_path_factory, s3_server):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in (s3_server.environment | quiet_ray_environment(tmp_path_factory.mktemp("home"))).items():
             patch.setenv(name, value)
+        for name, value in {"initial_delay_ms": 0, "period_ms": 300, "timeout_ms": 30_000}.items():
+            patch.setenv(f"RAY_health_check_{name}", str(value))  # a lost node is noticed sooner
         cluster = Cluster()
         try:
             ray.init(address=cluster.ray.address, log_to_driver=False)
@@ -64,8 +66,12 @@ def running(tmp_path_factory, s3_server):
 
 @pytest.fixture
 def cluster(running):
+    import ray
+
     running.grow()
-    return running
+    yield running
+    # However a job ended, it gave its GPUs back.
+    wait_for(lambda: ray.available_resources().get("GPU", 0) == len(running.workers), seconds=60)
 
 
 @pytest.fixture(scope="module")

@@ -1,11 +1,13 @@
 """A real `ray start` and `ray job submit`, with token auth, as docs/clusters.md shows them."""
 
+import contextlib
 import os
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from hachimi_ray import Store
@@ -44,7 +46,9 @@ def submit(tmp_path_factory):
             assert head.poll() is None, log.read_text()
             yield submit
         finally:
-            head.terminate()
+            for process in (psutil.Process(head.pid), *psutil.Process(head.pid).children(recursive=True)):
+                with contextlib.suppress(psutil.NoSuchProcess):  # asked politely, Ray drains for half a minute
+                    process.kill()
 
 
 def test_a_submitted_job_fills_the_store_and_logs_plain_lines(submit, tiny_model, tmp_path):

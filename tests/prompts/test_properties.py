@@ -9,7 +9,7 @@ from unittest import mock
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from hachimi_ray.errors import InputError
@@ -60,6 +60,8 @@ def test_lines_of_text_come_back(folder, texts, end, encoding, chunk):
 @given(TEXTS, st.sampled_from(",;\t"), st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]), CHUNKS)
 def test_a_table_comes_back(folder, texts, delimiter, quoting, chunk):
     texts = [text.lstrip(" ") for text in texts]
+    # Such a cell has two readings in TSV; the last test of this file shows what becomes of it.
+    assume(delimiter != "\t" or not any("\t" in text and "\n" in text for text in texts))
     with chunked(chunk):
         assert pairs(save(folder / "p.csv", table_bytes(texts, delimiter, quoting=quoting))) == numbered(texts)
 
@@ -114,3 +116,9 @@ def test_a_damaged_file_gives_sound_rows_or_a_message_and_skipping_agrees_with_s
             rows(path)
     else:
         assert rows(path) == skipped
+
+
+def test_a_tsv_cell_whose_lines_look_like_rows_is_not_split_in_silence(folder, caplog):
+    caplog.set_level("INFO")
+    assert prompts(save(folder / "p.tsv", table_bytes(["a\nb\tc"], "\t"))) == ['"a', 'c"']
+    assert "could also enclose a cell of several lines" in caplog.text

@@ -218,3 +218,11 @@ def test_memory_estimates_count_bytes_a_parameter():
         "int8_savings_pct": 50,
         "int4_savings_pct": 75,
     }
+
+
+def test_first_rows_that_share_a_large_offset_stay_distinct_and_the_keyword_of_linear_works():
+    torch.manual_seed(0)
+    model, data = torch.nn.Sequential(torch.nn.Linear(64, 64)), 100 + torch.randn(16, 4, 64)
+    exact = model(data)[:, 0]
+    quantized = Quantizer().quantize(model, data)[0](input=data)[:, 0]
+    assert torch.dist(quantized, exact) < 0.2 * (exact - exact.mean(0)).norm()

@@ -177,3 +177,12 @@ async def test_two_lanes_run_two_batches_at_once():
             await asyncio.sleep(0.01)
     assert sorted(device.batches) == [[1], [2]]
     assert await device.finish(tasks) == [[1], [2], [3], [4]]
+
+
+def test_warming_up_with_a_broken_model_raises():
+    def broken(ids):
+        raise RuntimeError("NaN")
+
+    probe = np.zeros((2, 77), np.int32)
+    with pytest.raises(RuntimeError, match="NaN"):
+        Batcher(broken, probe, 4, 1, ServeOptions(), Metrics()).warm_up(probe[None])
