@@ -94,7 +94,7 @@ def _without_stderr() -> Iterator[None]:
 @contextlib.contextmanager
 def _own_token() -> Iterator[None]:
     """A token for this run alone, where Ray would otherwise save one in the user's home."""
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     with _environment({"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
         AuthenticationTokenLoader.instance().reset_cache()

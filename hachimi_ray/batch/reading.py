@@ -118,7 +118,8 @@ def _stage_index(root: Location, scratch: Scratch, item: tuple[int, TableFile]) 
 
 def _stage(scratch: Scratch, item: tuple[int, Input]) -> tuple[str, list[Part]]:
     number, found = item
-    digest, parts = xxhash.xxh3_128(), []
+    digest = xxhash.xxh3_128()
+    parts: list[Part] = []
     for table in _regroup(found.read()):
         name = f"{number}-{len(parts)}"
         good, bad = table.filter(table["error"].is_null()), table.filter(table["error"].is_valid())

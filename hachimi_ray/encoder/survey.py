@@ -44,7 +44,7 @@ class Survey:
 
     def calibration(self, method: str) -> bytes:
         """Safetensors named `<tower>.<block>.<layer>.<figure>`. Stores keep them, so they are a format."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, layer in self.layers.items():
             smoothing = LINEARS[method].smoothing(layer.inputs, layer.columns)
             figures = {"shift": smoothing.shift, "scale": smoothing.scale}

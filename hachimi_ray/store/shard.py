@@ -24,7 +24,7 @@ PRECISIONS = ("bf16", "fp16", "fp32")  # from worst to best
 STORAGES = ("int8", "fp16")
 SHARD_NAME = re.compile(r"([0-9a-f]{32})\.safetensors")
 
-_DTYPES = {"F16": np.dtype("<f2"), "I8": np.dtype("i1"), "U8": np.dtype("u1")}
+_DTYPES: dict[str, np.dtype] = {"F16": np.dtype("<f2"), "I8": np.dtype("i1"), "U8": np.dtype("u1")}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 ReadAt = Callable[[int, int], Any]  # (size, offset) -> a buffer, like pyarrow's NativeFile.read_at
@@ -100,7 +100,10 @@ def write_shard(
         end += tensor.nbytes
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-(len(encoded) + 8) % 64)
-    buffers = [struct.pack("<Q", len(encoded)) + encoded, *(_bytes_of(tensor) for tensor in tensors.values())]
+    buffers: list[Any] = [
+        struct.pack("<Q", len(encoded)) + encoded,
+        *(_bytes_of(tensor) for tensor in tensors.values()),
+    ]
     checksum = xxhash.xxh3_128()
     for buffer in buffers:
         checksum.update(buffer)
