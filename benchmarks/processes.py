@@ -1,5 +1,6 @@
 """Measuring in processes of their own, so that no contender inherits another's memory or threads."""
 
+import contextlib
 import multiprocessing
 import resource
 import subprocess
@@ -68,7 +69,8 @@ def run_python(*arguments: object, watch_memory: bool = False) -> Run:
         while watch_memory and process.poll() is None:
             began = time.perf_counter()
             peak = max(peak, _tree_bytes(process.pid))
-            time.sleep(min(2.0, max(0.25, 20 * (time.perf_counter() - began))))
+            with contextlib.suppress(subprocess.TimeoutExpired):  # looking takes 1% of a core at most
+                process.wait(max(0.25, 100 * (time.perf_counter() - began)))
         if process.wait():
             output.seek(0)
             raise HachimiError(f"python {' '.join(map(str, arguments))} failed:\n{output.read()[-4000:]}")

@@ -1,7 +1,10 @@
 """The actor that the batch job and the server share. It knows nothing of Ray."""
 
+import functools
 import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,6 +17,8 @@ from hachimi_ray.store.shard import write_shard
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 class EncoderActor:
     """One encoder, sized for its share of the node. Loading proves that the node holds the spec's encoder."""
@@ -25,7 +30,18 @@ class EncoderActor:
         self.profile = detect_hardware_profile(cpus=cpus, gpu_share=gpu_share)
         if gpu_share and not self.profile.has_cuda and (advice := unusable_gpu_advice()):
             logger.warning(advice)
-        self.engine = Engine(spec, self.profile)
+        # On a CPU one thread does all the arithmetic. Each further one would bring an OpenMP team of its own,
+        # and teams that outnumber the cores sleep at every barrier.
+        self._compute = ThreadPoolExecutor(1, thread_name_prefix="encoder")
+        self.engine = self._run(Engine, spec, self.profile)
+
+    def _run(self, function: Callable[..., T], *arguments: Any) -> T:
+        return function(*arguments) if self.profile.has_cuda else self._compute.submit(function, *arguments).result()
+
+    def encode(self, ids: np.ndarray, on_batch: Callable[[int], None] | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """ids [N, towers, 77] to fp16 text [N, 77, D] and pooled [N, P]. Any thread may call it."""
+        text, pooled = self._run(functools.partial(self.engine.encode_windows, on_batch=on_batch), ids)
+        return text.numpy(), pooled.numpy()
 
     @property
     def hardware(self) -> str:
@@ -40,11 +56,9 @@ class EncoderActor:
         on_batch: Callable[[int], None] | None = None,
     ) -> int:
         """Encode windows into one shard and return its size. While one thread writes, the next encodes."""
-        text, pooled = self.engine.encode_windows(ids, on_batch=on_batch)
+        text, pooled = self.encode(ids, on_batch)
         try:
-            return write_shard(
-                root, self.spec.identity, self.engine.precision, storage, keys, text.numpy(), pooled.numpy()
-            )
+            return write_shard(root, self.spec.identity, self.engine.precision, storage, keys, text, pooled)
         except OSError as error:
             raise HachimiError(
                 f"Can't write a shard to {root}: {error}. Make room or restore access, then run again: "

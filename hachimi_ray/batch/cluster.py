@@ -21,6 +21,12 @@ _EMBEDDED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on every system
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_worker_niceness": "0",  # at Ray's default of 15, actors crawl beside any other busy program
+    # Ray's bookkeeping is for dashboards and other nodes, and each wake-up stalls all of a CPU encoder's threads.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_memory_monitor_refresh_ms": "1000",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # workers share this interpreter already
 }
 # Credentials are left out: a runtime environment is shown to everyone who can see the cluster.
@@ -112,6 +118,8 @@ def _start() -> None:
         # Ray's API server is of no use to a private Ray. It costs seconds, and it asks cloud
         # metadata addresses where it runs even with the dashboard and usage reports off.
         mock.patch("ray._private.node.Node.start_api_server"),
+        mock.patch("ray._private.node.Node.start_monitor"),  # the autoscaler
+        mock.patch("ray._private.node.Node.start_log_monitor"),  # it would only copy logs to a driver that drops them
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # in case Ray was imported earlier
     ):
         try:

@@ -51,7 +51,7 @@ def encode_on_ray(work: Work, session: Session, make_actor: Callable[..., Encode
     beside_driver = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     ledger = ray.remote(num_cpus=0, label_selector=beside_driver)(Ledger).remote()
     assignment = Assignment(work.spec, work.root, work.storage, pool, session.shared, session.environment, make_actor)
-    watcher = _Watcher(ledger, pool, lambda done: work.on_progress(done, total))
+    watcher = _Watcher(ledger, pool, session.embedded, lambda done: work.on_progress(done, total))
     try:
         with quiet_datasets() as context, watcher.running():
             dataset = _pipeline(work, assignment, ledger, beside_driver, context)
@@ -113,8 +113,8 @@ def _load(plan: Plan, block: int, environment: dict[str, str], batch: pa.Table) 
 class _Watcher:
     """Passes on the actors' progress and notices, and says when the job has nowhere to run."""
 
-    def __init__(self, ledger: Any, pool: Pool, on_progress: Callable[[int], None]) -> None:
-        self._ledger, self._pool, self._on_progress = ledger, pool, on_progress
+    def __init__(self, ledger: Any, pool: Pool, embedded: bool, on_progress: Callable[[int], None]) -> None:
+        self._ledger, self._pool, self._embedded, self._on_progress = ledger, pool, embedded, on_progress
         self._said: set[str] = set()
         self._waiting = False
         self._patience = time.monotonic() + 90  # an actor's process starts in seconds
@@ -149,8 +149,10 @@ class _Watcher:
 
         def watch() -> None:
             with contextlib.suppress(ray.exceptions.RayError):  # the pipeline reports whatever broke
-                while not stop.wait(0.5):
-                    self._look_for_nodes(self.look().begun)
+                while not stop.wait(1):
+                    begun = self.look().begun
+                    if not self._embedded:
+                        self._look_for_nodes(begun)
 
         self._on_progress(0)
         thread = threading.Thread(target=watch, daemon=True)

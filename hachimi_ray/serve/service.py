@@ -39,7 +39,7 @@ class Service:
         # On a GPU, one batch is copied out while the next computes.
         lanes = 2 if actor.engine.device.type == "cuda" else 1
         empty = self._windower.empty
-        self.batcher = Batcher(self._encode_windows, empty, actor.engine.batch_size, lanes, options, self.metrics)
+        self.batcher = Batcher(actor.encode, empty, actor.engine.batch_size, lanes, options, self.metrics)
         self._zeros = Encoded(
             np.zeros((empty.shape[-1], sum(self._spec.widths)), np.float16),
             np.zeros(self._spec.pooled_width, np.float16),
@@ -47,10 +47,6 @@ class Service:
         self._plan = functools.partial(plan_request, self._windower)
         # Tokenizing would be half the cost of a reply from the cache.
         self._remembered_plan = functools.lru_cache(1024)(self._plan)
-
-    def _encode_windows(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        text, pooled = self._actor.engine.encode_windows(ids)
-        return text.numpy(), pooled.numpy()
 
     async def encode(self, body: EncodeRequest, wants_json: bool) -> Response:
         fields = (body.prompts, body.prompts_2, body.negative_prompts)

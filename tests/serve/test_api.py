@@ -179,7 +179,7 @@ def test_a_busy_encoder_holds_up_neither_health_nor_cached_replies_nor_refusals(
     encode, release = actor.engine.encode_windows, threading.Event()
     with api_over(actor, max_queue=1) as http, ThreadPoolExecutor() as pool:
         http.post("/v1/encode", json={"prompts": "cached"})
-        monkeypatch.setattr(actor.engine, "encode_windows", lambda ids: release.wait(120) and encode(ids))
+        monkeypatch.setattr(actor.engine, "encode_windows", lambda ids, on_batch: release.wait(120) and encode(ids))
         slow = pool.submit(http.post, "/v1/encode", json={"prompts": "slow"})
         try:
             wait_for(lambda: 'hachimi_queued_requests{replica="here"} 1.0' in http.get("/metrics").text, 60)
@@ -194,7 +194,7 @@ def test_a_busy_encoder_holds_up_neither_health_nor_cached_replies_nor_refusals(
 
 
 def test_health_fails_once_the_device_has(actor, monkeypatch):
-    def fail(ids):
+    def fail(ids, on_batch):
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
     monkeypatch.setattr(actor.engine, "encode_windows", fail)
