@@ -6,6 +6,7 @@ TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 # Python compiles a module when it is first imported, and most of these never are.
 INSTALL := $(BIN)/python -m pip install --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test lint
 
