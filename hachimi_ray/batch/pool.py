@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 OnProgress = Callable[[int, int], None]  # windows done, and in all
 
+_BLOCKS_AHEAD = 32
+
 
 @dataclass(frozen=True)
 class Work:
@@ -72,6 +74,8 @@ def _pipeline(work: Work, assignment: Assignment, ledger: Any, beside_driver: di
     blocks = max(pool.minimum, int(np.ceil(work.missing / block).sum()))
     # Just under a shard's keys and ids, so that Ray neither joins nor cuts the blocks that `_load` yields.
     context.target_max_block_size = int(0.9 * block * (16 + 4 * 77 * len(work.towers)))
+    # The driver collects a task's blocks ten times a second, and by default a task waits after two: 13 shards a second.
+    context._max_num_blocks_in_streaming_gen_buffer = _BLOCKS_AHEAD
     context.max_consecutive_actor_init_deaths = 10  # a node may go while an actor starts on it
     context.autoscaling_config.actor_pool_max_upscaling_delta = 8
     actors = ray.data.ActorPoolStrategy(
@@ -87,7 +91,7 @@ def _pipeline(work: Work, assignment: Assignment, ledger: Any, beside_driver: di
         .map_batches(
             functools.partial(_load, work.plan, block, assignment.environment),
             batch_format="pyarrow",
-            compute=ray.data.TaskPoolStrategy(size=math.ceil(min(pool.maximum, blocks, 256) / 32)),
+            compute=ray.data.TaskPoolStrategy(size=math.ceil(min(pool.maximum, blocks, 64) / 8)),
             num_cpus=0,  # actors may hold every core
             label_selector=beside_driver,  # a lost worker then takes no planned work with it
         )

@@ -1,5 +1,6 @@
 """What Ray Data runs in each actor of the pool: an EncoderActor that answers to the ledger."""
 
+import functools
 import logging
 import os
 import socket
@@ -78,8 +79,9 @@ class ShardWorker:
                 "Finished shards are kept."
             )
         if verdict == "go":
-            actor = self._loaded()
-            size = actor.write_shard(job.root, job.storage, keys, ids, lambda count: ledger.advance.remote(name, count))
+            # A GPU's shard takes seconds at most, and reports of its batches would swamp a large pool's ledger.
+            on_batch = None if job.pool.gpus else functools.partial(ledger.advance.remote, name)
+            size = self._loaded().write_shard(job.root, job.storage, keys, ids, on_batch)
             ray.get(ledger.finish.remote(name, len(keys), size))
 
     def _loaded(self) -> EncoderActor:
