@@ -40,6 +40,7 @@ CPU = torch.device("cpu")
 DEVICE = torch.device("cuda") if detect_hardware_profile().has_cuda else CPU
 ON_GPU = DEVICE != CPU
 QUANTIZED = ("int8, torch", "int8, ctranslate2", "int4, torch", "fp8, torch")
+ROUNDS = 5
 STANDIN_LIMITS = dict(zip(QUANTIZED, (0.055, 0.085, 0.28, 0.12), strict=True))
 SIZE_LIMITS = dict(zip(QUANTIZED, (0.52, 0.52, 0.29, 0.52), strict=True))
 
@@ -119,6 +120,7 @@ class Result:
     report: dict | None
     share: float
     batch: int = 0
+    lead: float = 0.0  # over diffusers' best in the same race
     rates: list[float] = field(default_factory=list)
     memory: tuple[int, ...] = ()
 
@@ -127,23 +129,24 @@ class Result:
         return statistics.median(self.rates)
 
 
-def race(loaders: dict[str, tuple], prompts: list[str], rounds: int, seconds: float) -> dict[str, Result]:
+def race(loaders: dict[str, tuple], prompts: list[str], seconds: float) -> dict[str, Result]:
     """Each in a process of its own, at its best batch, taking turns so that drift in the machine hits all alike."""
     results, workers = {}, {}
     with ExitStack() as stack:
         for name, loader in loaders.items():
             worker = workers[name] = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
             results[name] = Result(*worker.submit(*loader).result())
-            if ON_GPU:  # ours cuts a call into batches itself, and overlaps them with the copying
-                batches = (96, 256, 512) if name.startswith("diffusers") else (960,)
-            else:
-                batches = (1, 4, 8) if rounds > 1 else (4,)
+            # On a GPU, ours cuts a call into batches itself, and overlaps them with the copying.
+            on_gpu = (96, 256, 512) if name.startswith("diffusers") else (960,)
+            batches = on_gpu if ON_GPU else (1, 4, 8)
             found = {n: worker.submit(rate, prompts[:n], seconds).result()[0] for n in batches if len(batches) > 1}
             results[name].batch = max(found, key=found.get) if found else batches[0]
-        for _ in range(rounds):
+        for _ in range(ROUNDS):
             for name, result in results.items():
                 speed, *result.memory = workers[name].submit(rate, prompts[: result.batch], seconds).result()
                 result.rates.append(speed)
+    for result in results.values():
+        result.lead = result.rate / max(results[name].rate for name in results if name.startswith("diffusers"))
     return results
 
 
@@ -161,25 +164,24 @@ def speed(model: str, prompts: list[str], seconds: float) -> Iterator[tuple]:
     theirs = {f"diffusers, {precision}": (load_diffusers, model, precision) for precision in precisions}
     ours = {name: (load_ours, spec, reference) for name, spec in specs.items()}
     judged = ("unquantized, torch", "fp8, torch") if ON_GPU else QUANTIZED[:2]
-    results = race(theirs | {name: ours[name] for name in judged}, prompts, 5, seconds)
-    for name in (name for name in ours if name not in judged):
-        results |= race({name: ours[name]}, prompts, 1, 2 * seconds)
+    results: dict[str, Result] = {}
+    for group in ([name for name in ours if name not in judged], judged):  # all at once would not fit in memory
+        results |= race(theirs | {name: ours[name] for name in group}, prompts, seconds)
 
-    best = max(results[name].rate for name in theirs)
     header = ["", "prompts/s", "against diffusers", "peak host GB", "peak GPU GB", "linears against fp16", "error"]
     rows = []
     for name in (*theirs, *ours):
         result = results[name]
         host, device = (f"{size / 1e9:.1f}" if size else "" for size in result.memory)
         error = f"{result.report['error']:.4f}" if result.report else ""
-        ratio = f"{result.rate / best:.2f}"
+        ratio = f"{result.lead:.2f}"
         rows.append([label(name), f"{result.rate:,.2f}", ratio, host, device, f"{result.share:.3f}", error])
     print_table(header, rows)
 
     for name, limit in SIZE_LIMITS.items():
         yield f"Linear weights, {name}", f"at most {limit}", f"{results[name].share:.3f}", results[name].share <= limit
     if not ON_GPU:
-        lead = max(results[name].rate for name in judged) / best
+        lead = max(results[name].lead for name in judged)
         yield "The fastest int8 against diffusers' best", "at least 1.7", f"{lead:.2f}", lead >= 1.7
     elif has_fp8_units(DEVICE):
         lead = results["fp8, torch"].rate / results["unquantized, torch"].rate

@@ -82,18 +82,22 @@ def is_healthy(url: str) -> bool:
     return False
 
 
-def in_process_rate(model: str, prompts: list[str], seconds: float) -> float:
-    """Prompts a second from `Encoder.encode`, given whole batches."""
+def in_process_rate(model: str, prompts: list[str], seconds: float) -> tuple[float, float]:
+    """Prompts a second from `Encoder.encode`, given whole batches and given one prompt at a time."""
     from hachimi_ray import Encoder, detect_hardware_profile
 
     encoder, profile = Encoder.load(model), detect_hardware_profile()
     count = profile.batch_size * (4 if profile.has_cuda else 1)  # a GPU overlaps one batch's copy with the next
     source = distinct(prompts)
-    encoder.encode(itertools.islice(source, count if profile.has_cuda else 1))
-    start, done = time.perf_counter(), 0
-    while time.perf_counter() - start < seconds:
-        done += len(encoder.encode(itertools.islice(source, count)).text_embeds)
-    return done / (time.perf_counter() - start)
+
+    def rate(size: int) -> float:
+        encoder.encode(itertools.islice(source, size))
+        start, done = time.perf_counter(), 0
+        while time.perf_counter() - start < seconds:
+            done += len(encoder.encode(itertools.islice(source, size)).text_embeds)
+        return done / (time.perf_counter() - start)
+
+    return rate(count), rate(1)
 
 
 def distinct(prompts: list[str]) -> Iterator[str]:
@@ -186,8 +190,8 @@ def main() -> None:
     columns = ["replies", "a second", "p50 ms", "p99 ms"]
 
     if {"load", "overload"} & set(args.sections):
-        rate = in_fresh_process(in_process_rate, model, prompts, 1.5 * seconds)
-        print(f"In-process: {rate:.2f} prompts a second.\n", flush=True)
+        rate, alone = in_fresh_process(in_process_rate, model, prompts, seconds)
+        print(f"In-process: {rate:.2f} prompts a second, or {alone:.2f} one at a time.\n", flush=True)
 
     if {"load", "cached"} & set(args.sections):
         with started(*ours, "--port") as server:
@@ -200,6 +204,9 @@ def main() -> None:
                 served = load_rows(server, prompts, rate, seconds)
 
     if "load" in args.sections:
+        after = in_fresh_process(in_process_rate, model, prompts, seconds)
+        print("In-process again, since machines drift: {:.2f} and {:.2f}.\n".format(*after), flush=True)
+        rate = (rate + after[0]) / 2
         with started("benchmarks.plain_app", model) as server:
             plain = load_rows(server, prompts, rate, seconds)
         rows = []
