@@ -1,9 +1,19 @@
-"""For tests that start a Ray of their own."""
+"""For tests that start processes, such as a Ray of their own."""
 
+import contextlib
 import secrets
 import time
 
+import psutil
+
+from hachimi_ray.serve.proxy import reserve_address
 from tests.conftest import ROOT
+
+_RESERVED = contextlib.ExitStack()
+
+
+def free_port():
+    return reserve_address("127.0.0.1", 0, _RESERVED)[1]
 
 
 def quiet_ray_environment(home):
@@ -19,7 +29,14 @@ def quiet_ray_environment(home):
 
 def wait_for(condition, seconds=180):
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.05)
-    return result
+    return value
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -14,6 +14,7 @@ from pathlib import Path
 import pyarrow.fs as pafs
 import pytest
 
+from tests.processes import free_port
 from tests.s3_proxy import FlakyProxy
 
 CREDENTIALS = {
@@ -57,14 +58,9 @@ class S3Server:
         return name
 
 
-def _free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
-
-
 def _seaweedfs_command():
     names = [f"{part}.port{grpc}" for part in ("s3", "master", "volume", "filer") for grpc in ("", ".grpc")]
-    ports = dict(zip(names, _free_ports(len(names)), strict=True))
+    ports = {name: free_port() for name in names}
     settings = {
         **ports,
         "ip": "127.0.0.1",
@@ -84,7 +80,7 @@ def _seaweedfs_command():
 
 
 def _moto_command():
-    (port,) = _free_ports(1)
+    port = free_port()
     return [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)], {"s3.port": port}
 
 

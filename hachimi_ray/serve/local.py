@@ -24,7 +24,7 @@ from hachimi_ray.errors import HachimiError
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.serve.gate import api_key_digest, warn_if_exposed
 from hachimi_ray.serve.options import DRAIN_SECONDS, ServeOptions
-from hachimi_ray.serve.proxy import LOOPBACK, claim_address, find_haproxy, haproxy_environment
+from hachimi_ray.serve.proxy import LOOPBACK, find_haproxy, haproxy_environment, reserve_address
 
 logger = logging.getLogger(__name__)
 
@@ -44,17 +44,19 @@ def serve_until_stopped(
     model: ModelOptions, options: ServeOptions, host: str, port: int, on_ready: Callable[[str], None]
 ) -> None:
     """Call from the main thread of a process that has not imported Ray Serve."""
-    # What can be refused is refused before Ray's seconds of start-up.
-    api_key_digest()
-    host, port = claim_address(host, port)
-    open_checkpoint(model)
-    warn_if_exposed(host)
-    reachable = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
-    url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
+    with contextlib.ExitStack() as stack:
+        # What can be refused is refused before Ray's seconds of start-up.
+        api_key_digest()
+        host, port = reserve_address(host, port, stack)
+        open_checkpoint(model)
+        warn_if_exposed(host)
+        reachable = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+        url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
 
-    stdout = sys.stdout
-    # Ray prints its notices, such as a worker's death, on standard output.
-    with contextlib.redirect_stdout(sys.stderr), _proxy(host, port) as serve_host, _serving():
+        stdout = sys.stdout
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # where Ray prints notices, such as a death
+        serve_host = _choose_proxy(host, port, stack)
+        stack.enter_context(_serving())
         _deploy(model, options, serve_host, port)
         _wait_until_routed(url)
         try:
@@ -66,20 +68,16 @@ def serve_until_stopped(
         _drain()
 
 
-@contextlib.contextmanager
-def _proxy(host: str, port: int) -> Iterator[str]:
-    """Sets the environment that chooses the proxy, and yields the host that Serve is to be given."""
-    with mock.patch.dict(os.environ):
-        for name, value in _SETTINGS.items():
-            os.environ.setdefault(name, value)
-        if haproxy := find_haproxy():
-            # Not under TMPDIR: the path of a Unix socket has about 100 characters, and Ray adds 70.
-            with tempfile.TemporaryDirectory(prefix="hachimi-", dir="/tmp", ignore_cleanup_errors=True) as folder:
-                os.environ.update(haproxy_environment(haproxy, Path(folder), host, port))
-                yield LOOPBACK
-        else:
-            os.environ["RAY_SERVE_ENABLE_HA_PROXY"] = "0"
-            yield host
+def _choose_proxy(host: str, port: int, until: contextlib.ExitStack) -> str:
+    """Sets the environment that chooses the proxy, and returns the host that Serve is to be given."""
+    until.enter_context(mock.patch.dict(os.environ, _SETTINGS | dict(os.environ)))
+    if not (haproxy := find_haproxy()):
+        os.environ["RAY_SERVE_ENABLE_HA_PROXY"] = "0"
+        return host
+    # Not under TMPDIR: the path of a Unix socket has about 100 characters, and Ray adds 70.
+    folder = until.enter_context(tempfile.TemporaryDirectory(prefix="hachimi-", dir="/tmp", ignore_cleanup_errors=True))
+    os.environ.update(haproxy_environment(haproxy, Path(folder), host, port, until))
+    return LOOPBACK
 
 
 @contextlib.contextmanager

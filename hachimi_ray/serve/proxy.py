@@ -25,17 +25,26 @@ logger = logging.getLogger(__name__)
 LOOPBACK = "127.0.0.1"
 
 
-def claim_address(host: str, port: int) -> tuple[str, int]:
-    """The numeric address and the port (a free one for 0), once they are known to be usable."""
+def reserve_address(host: str, port: int, until: contextlib.ExitStack) -> tuple[str, int]:
+    """The numeric address and the port (a free one for 0), kept for a server that starts seconds later.
+
+    Ray's processes take random ports meanwhile. Linux gives out none that is bound, yet lets a server
+    bind it too as long as this socket does not listen.
+    """
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        with socket.create_server(address, family=family) as listener:
-            return listener.getsockname()[:2]
+        holder = until.enter_context(socket.socket(family))
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(address)
     except (OSError, OverflowError, UnicodeError) as error:
         raise InputError(
             f"Cannot listen on {host} port {port}: {getattr(error, 'strerror', error)}. "
             "Choose another --host or --port."
         ) from None
+    address = holder.getsockname()[:2]
+    if sys.platform != "linux":
+        holder.close()
+    return address
 
 
 def find_haproxy() -> str | None:
@@ -53,11 +62,9 @@ def find_haproxy() -> str | None:
     return binary
 
 
-def haproxy_environment(binary: str, folder: Path, host: str, port: int) -> dict[str, str]:
+def haproxy_environment(binary: str, folder: Path, host: str, port: int, until: contextlib.ExitStack) -> dict[str, str]:
     """Settings under which HAProxy listens at `host`, and all else on loopback or in `folder`."""
-    with contextlib.ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(3)]
-        metrics, stats, fallback = (str(each.getsockname()[1]) for each in listeners)
+    metrics, stats, fallback = (str(reserve_address(LOOPBACK, 0, until)[1]) for _ in range(3))
     return {
         "RAY_SERVE_ENABLE_HA_PROXY": "1",
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",

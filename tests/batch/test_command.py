@@ -14,7 +14,7 @@ import torch
 
 from hachimi_ray import Encoder, Store
 from tests.batch.fakes import Spelling, numbered, shard_files, write_lines
-from tests.batch.rays import wait_for
+from tests.processes import is_alive, wait_for
 from tests.stores import build_store
 
 PROMPTS = numbered(800)
@@ -37,17 +37,12 @@ def in_mid_run(*arguments, out):
         finally:
             process.kill()
 
-    def gone(child):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return child.status() == psutil.STATUS_ZOMBIE
-        return True
-
     if process.returncode == -signal.SIGKILL:  # Ray's two idle agents then take a minute to notice
         for child in children:
             with contextlib.suppress(psutil.NoSuchProcess):
                 if "agent" in " ".join(child.cmdline()[:3]).lower():
                     child.kill()
-    wait_for(lambda: all(map(gone, children)), seconds=30)
+    wait_for(lambda: not any(map(is_alive, children)), seconds=30)
 
 
 def test_a_run_that_is_interrupted_and_then_killed_resumes(hachimi, out, tmp_path, tiny_model, other_model):

@@ -19,7 +19,7 @@ from hachimi_ray.batch.sharing import require_everywhere
 from hachimi_ray.errors import CheckpointError, HachimiError, InputError, StoreError
 from tests.batch.actors import Logged, OutOfDisk, Poisoned, events
 from tests.batch.fakes import numbered, shard_files
-from tests.batch.rays import quiet_ray_environment, wait_for
+from tests.processes import quiet_ray_environment, wait_for
 from tests.stores import assert_same_rows, build_store
 
 PROMPTS = numbered(96)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,15 +11,10 @@ import pytest
 
 from hachimi_ray import Store
 from tests.batch.fakes import numbered, write_lines
-from tests.batch.rays import quiet_ray_environment, wait_for
 from tests.conftest import ROOT
+from tests.processes import free_port, quiet_ray_environment, wait_for
 
 RAY = str(Path(sys.executable).with_name("ray"))
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 @pytest.fixture(scope="module")

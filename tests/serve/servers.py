@@ -9,18 +9,11 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 
 import psutil
 import uvicorn
 
-
-def wait_for(condition, seconds=180):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.05)
-    return value
+from tests.processes import wait_for
 
 
 @contextlib.contextmanager
@@ -36,13 +29,6 @@ def running(app):
         finally:
             server.should_exit = True
             thread.join(30)
-
-
-def is_alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 class Served:

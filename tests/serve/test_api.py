@@ -16,8 +16,8 @@ from safetensors.torch import load
 
 from hachimi_ray import Encoder
 from hachimi_ray.serve.metrics import Metrics
+from tests.processes import wait_for
 from tests.serve.conftest import api_over, load_actor
-from tests.serve.servers import wait_for
 
 LONG = "a red fox, " * 25  # more than one window
 ENDLESS = "a blue boat, " * 300

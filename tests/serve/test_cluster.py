@@ -1,6 +1,7 @@
 """`hachimi serve` itself, on Ray Serve. The tests of each class share a server, and the last one stops it."""
 
 import contextlib
+import functools
 import ipaddress
 import itertools
 import os
@@ -17,14 +18,15 @@ import openai
 import psutil
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from hachimi_ray import Client, Encoder, Store
-from tests.serve.servers import Served, is_alive, wait_for
+from tests.processes import is_alive, wait_for
+from tests.serve.servers import Served
 from tests.stores import build_store
 
 KEY = "a-test-key"
-PROMPTS = ["a red fox", "a blue boat!", "キツネ", "a red fox, " * 25, "a blue boat, " * 300]
+PROMPTS = ["a red fox", "a zorp boat!", "キツネ", "a red fox, " * 25, "a blue boat, " * 300]
 
 pytestmark = pytest.mark.xdist_group("serve")
 
@@ -41,9 +43,19 @@ def heavy(http):
 class TestOneReplica:
     @pytest.fixture(scope="class")
     @staticmethod
-    def server(tiny_model):
+    def adapters(tmp_path_factory):
+        folder, layer = tmp_path_factory.mktemp("adapters"), "lora_te2_text_model_encoder_layers_0_mlp_fc1"
+        draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
+        save_file({f"{layer}.lora_down.weight": draw(1, 128), f"{layer}.lora_up.weight": draw(512, 1)}, folder / "ink")
+        save_file({"clip_l": draw(2, 64), "clip_g": draw(2, 128)}, folder / "zorp.safetensors")
+        return {"lora": f"{folder}/ink:0.05", "embedding": folder / "zorp.safetensors"}
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(tiny_model, adapters):
         # Batches of one make the tiny model slow enough to have a queue.
         model = ("--model", tiny_model, "--precision", "fp32", "--max-windows", 3, "--layer", -3, "--batch-size", 1)
+        model += ("--lora", adapters["lora"], "--embedding", adapters["embedding"])
         with Served(*model, "--max-replicas", 1, "--max-queue", 32, env={"HACHIMIMT_API_KEY": KEY}) as server:
             yield server
 
@@ -54,9 +66,11 @@ class TestOneReplica:
 
     @pytest.fixture(scope="class")
     @staticmethod
-    def store(tiny_model, tmp_path_factory):
+    def store(tiny_model, adapters, tmp_path_factory):
         out = tmp_path_factory.mktemp("batch") / "store"
-        build_store(PROMPTS, out=out, model=tiny_model, precision="fp32", max_windows=3, layer=-3, batch_size=1)
+        build_store(
+            PROMPTS, out=out, model=tiny_model, precision="fp32", max_windows=3, layer=-3, batch_size=1, **adapters
+        )
         return Store(out)
 
     def test_the_ready_lines_curl_example_works_at_once(self, server, tmp_path):

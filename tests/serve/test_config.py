@@ -1,5 +1,6 @@
 """Options, the config file and placement, without a running Ray."""
 
+import contextlib
 import socket
 import subprocess
 import sys
@@ -95,12 +96,24 @@ class TestProxy:
         assert proxy.find_haproxy() is None
         assert "slower proxy" in caplog.text
 
+    def test_reserved_ports_go_to_nobody_else_but_take_a_server(self):
+        with contextlib.ExitStack() as stack:
+            # So many that, were they free, some of the next 400 would be among them.
+            reserved = {proxy.reserve_address("127.0.0.1", 0, stack) for _ in range(400)}
+            for _ in range(400):
+                with socket.create_server(("127.0.0.1", 0)) as other:
+                    assert other.getsockname() not in reserved
+            with socket.create_server(address := reserved.pop()):
+                socket.create_connection(address).close()
+
     def test_only_the_front_takes_the_public_address(self, tmp_path):
         folder = tmp_path / "it's here"
         config = folder / "node" / "haproxy.cfg"
         config.parent.mkdir(parents=True)
         config.write_text("  bind :9101\n  bind 127.0.0.1:8000\n  bind *:8404\n  server a 127.0.0.1:8000\n")
-        launcher = proxy.haproxy_environment("/bin/cat", folder, "0.0.0.0", 8000)["RAY_SERVE_HAPROXY_BINARY_PATH"]
+        with contextlib.ExitStack() as stack:
+            environment = proxy.haproxy_environment("/bin/cat", folder, "0.0.0.0", 8000, stack)
+        launcher = environment["RAY_SERVE_HAPROXY_BINARY_PATH"]
         assert subprocess.check_output([launcher, config], text=True) == (
             "  bind 127.0.0.1:9101\n  bind 0.0.0.0:8000\n  bind 127.0.0.1:8404\n  server a 127.0.0.1:8000\n"
         )
