@@ -9,10 +9,9 @@ from pathlib import Path
 
 import torch
 
-from hachimi_ray.checkpoint.config import TowerConfig
+from hachimi_ray.checkpoint.config import ROWS, TowerConfig
 from hachimi_ray.encoder.engine import DTYPES
 from hachimi_ray.encoder.packed import PackedLinear, can_pack
-from hachimi_ray.encoder.tower import ROWS
 from hachimi_ray.hardware import HardwareProfile
 
 _WRITERS = 4

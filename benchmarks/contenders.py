@@ -4,6 +4,7 @@ import itertools
 import statistics
 import tempfile
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,11 +24,11 @@ from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.windows import Windower
 
 
-class Contender:
+class Contender(ABC):
     prompts: list[str]
 
-    def encode_one(self, prompt: str) -> object:
-        raise NotImplementedError
+    @abstractmethod
+    def encode_one(self, prompt: str) -> object: ...
 
     def latency(self, seconds: float) -> float:
         """The median time from one new prompt's text to its embedding in host memory."""

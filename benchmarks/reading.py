@@ -23,11 +23,12 @@ import torch
 from benchmarks.processes import in_fresh_process
 from benchmarks.setup import hardware_line, print_table
 from hachimi_ray import Store
+from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.location import Location
 from hachimi_ray.store import tables
 from hachimi_ray.store.manifest import EncoderRecord, Manifest, SourceRecord, write_manifest
-from hachimi_ray.store.shard import ROWS, list_shards, shard_file, write_shard
+from hachimi_ray.store.shard import list_shards, shard_file, write_shard
 
 WIDTHS, POOLED_WIDTH = [768, 1280], 1280
 IDENTITY = "0" * 32

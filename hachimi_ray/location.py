@@ -6,10 +6,12 @@ import builtins
 import contextlib
 import copy
 import functools
+import mmap
 import os
+import tempfile
 import uuid
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import IO, Any, TypeVar
 from urllib.parse import urlencode, urlsplit
 
 import pyarrow as pa
@@ -19,7 +21,7 @@ import tenacity
 from hachimi_ray.errors import InputError
 
 T = TypeVar("T")
-TEMPORARY_SUFFIX = ".tmp"
+TEMPORARY_NAME = r"\.hachimi-[0-9a-f]{32}\.tmp"  # of what a killed writer leaves
 
 
 def is_uri(text: str) -> bool:
@@ -145,20 +147,29 @@ class Location:
     def write(self, *buffers: Any, durable: bool = True) -> None:
         """Write the file whole or not at all. Without `durable`, a power cut may lose it."""
         if self.is_local:
-            self._write_local(buffers, durable)
+            with self.writing(durable=durable) as file:
+                file.writelines(buffers)
         else:
             self.retrying(lambda: self._upload(buffers))
 
     def _temporary(self) -> Location:
         # Not built on the file's own name, which may already be as long as a name can be.
-        return self.parent / f".{uuid.uuid4().hex}{TEMPORARY_SUFFIX}"
+        return self.parent / f".hachimi-{uuid.uuid4().hex}.tmp"
 
-    def _write_local(self, buffers: tuple[Any, ...], durable: bool) -> None:
+    @contextlib.contextmanager
+    def writing(self, *, durable: bool = True) -> Iterator[IO[bytes]]:
+        """`write` for what may outgrow memory. On its way to object storage it goes through a local disk."""
+        if not self.is_local:
+            with tempfile.TemporaryFile() as file:
+                yield file
+                file.flush()
+                self.write(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            return
         os.makedirs(self.parent.path, exist_ok=True)
         temporary = self._temporary()
         try:
             with open(temporary.path, "wb") as file:
-                file.writelines(buffers)
+                yield file
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())

@@ -163,10 +163,7 @@ def _chosen_gpus() -> dict[str, str]:
             logger.warning(advice)
         return {}
     asked = os.environ.get("HACHIMIMT_GPU_INDICES")
-    try:
-        chosen = resolve_gpu_indices(count, asked, auto_all=auto_all_gpus_by_default())
-    except ValueError as error:
-        raise InputError(str(error)) from None
+    chosen = resolve_gpu_indices(count, asked, auto_all=auto_all_gpus_by_default())
     if len(chosen) < count:
         fix = "change HACHIMIMT_GPU_INDICES" if asked and asked.strip() else "set HACHIMIMT_AUTO_ALL_GPUS=1"
         logger.info(f"Using {len(chosen)} of this machine's {count} GPUs; {fix} to use them all.")

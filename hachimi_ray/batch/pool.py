@@ -21,7 +21,7 @@ from hachimi_ray.batch.session import Session
 from hachimi_ray.batch.sizing import Pool, shard_windows
 from hachimi_ray.batch.tasks import outcomes, quiet_datasets, ray_errors
 from hachimi_ray.batch.worker import Assignment, ShardWorker
-from hachimi_ray.checkpoint.config import TowerConfig
+from hachimi_ray.checkpoint.config import ROWS, TowerConfig
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.location import Location
 
@@ -73,7 +73,7 @@ def _pipeline(work: Work, assignment: Assignment, ledger: Any, beside_driver: di
     block = shard_windows(pool, work.towers, int(work.missing.sum()), work.spec.options.batch_size)
     blocks = max(pool.minimum, int(np.ceil(work.missing / block).sum()))
     # Just under a shard's keys and ids, so that Ray neither joins nor cuts the blocks that `_load` yields.
-    context.target_max_block_size = int(0.9 * block * (16 + 4 * 77 * len(work.towers)))
+    context.target_max_block_size = int(0.9 * block * (16 + 4 * ROWS * len(work.towers)))
     # The driver collects a task's blocks ten times a second, and by default a task waits after two: 13 shards a second.
     context._max_num_blocks_in_streaming_gen_buffer = _BLOCKS_AHEAD
     context.max_consecutive_actor_init_deaths = 10  # a node may go while an actor starts on it

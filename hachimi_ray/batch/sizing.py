@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from hachimi_ray.checkpoint.config import TowerConfig
+from hachimi_ray.checkpoint.config import ROWS, TowerConfig
 from hachimi_ray.errors import InputError
 
 _SHARD_WINDOWS = 768  # 244 MB at SDXL's size
@@ -42,11 +42,14 @@ def size_pool(
     threads: int = 16,
     actor_bytes: int = 0,
     closed: bool = False,
+    noun: str = "actor",
+    count_flag: str = "--actors",
 ) -> Pool:
     """One actor a GPU, or as many CPU actors of up to `threads` as cores and memory allow.
 
     `possible` is the most that an autoscaler may bring, or None if there may be one whose limits are
-    unknown. No node will join a `closed` cluster. A request that can never be met is refused.
+    unknown. No node will join a `closed` cluster. A request that can never be met is refused, in the
+    words of the command that made it.
     """
     if closed:
         possible = []
@@ -54,7 +57,7 @@ def size_pool(
         if gpus_per_actor is None and not any(nodes.gpus for nodes in present):
             raise InputError(
                 "This cluster has no GPU now, and does not say whether it can add one. "
-                "Pass --gpus-per-actor 1 to wait for GPUs, or 0 to run on CPUs."
+                f"Pass --gpus-per-{noun} 1 to wait for GPUs, or 0 to run on CPUs."
             )
         shapes = [nodes for nodes in present if nodes.cpus >= 1] or [Nodes(threads, 0)]
         possible = [Nodes(nodes.cpus, 1, nodes.memory, math.inf) for nodes in shapes]
@@ -85,9 +88,9 @@ def size_pool(
 
     if (most := ceiling(fits)) < minimum:
         need = f"{gpus:g} GPU" if gpus else "a CPU core"
-        fix = "Lower --actors" if most else "Pass --gpus-per-actor 0 to run on CPUs" if gpus else "Add a node"
+        fix = f"Lower {count_flag}" if most else f"Pass --gpus-per-{noun} 0 to run on CPUs" if gpus else "Add a node"
         raise InputError(
-            f"This cluster can never hold {minimum} actor{'s' * (minimum > 1)} with {need} each: "
+            f"This cluster can never hold {minimum} {noun}{'s' * (minimum > 1)} with {need} each: "
             f"it has room for {most:.0f}. {fix}, or use a larger cluster."
         )
     now = int(room(present, fits))
@@ -111,5 +114,5 @@ def shard_windows(pool: Pool, towers: Sequence[TowerConfig], total: int, batch_s
     batch = batch_size or (_GPU_BATCH if pool.gpus else max(4, round(pool.cpus / 4) * 4))
     most = min(_SHARD_WINDOWS, total / (8 * pool.initial))
     if not pool.gpus:
-        most = min(most, _SHARD_SECONDS * pool.cpus * _FLOPS_A_THREAD / (2 * 77 * _linear_parameters(towers)))
+        most = min(most, _SHARD_SECONDS * pool.cpus * _FLOPS_A_THREAD / (2 * ROWS * _linear_parameters(towers)))
     return batch * max(1, int(most // batch))

@@ -18,6 +18,7 @@ from hachimi_ray.batch.ledger import ATTEMPTS
 from hachimi_ray.batch.sharing import Needed, require_here
 from hachimi_ray.batch.sizing import Pool
 from hachimi_ray.batch.tasks import Outcome
+from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.location import Location
@@ -38,7 +39,7 @@ class Assignment:
 
 def unpack(batch: pa.Table) -> tuple[np.ndarray, np.ndarray]:
     """keys [N, 16] and ids [N, towers, 77]."""
-    return as_numpy(batch["key"]), as_numpy(batch["ids"], np.int32).reshape(len(batch), -1, 77)
+    return as_numpy(batch["key"]), as_numpy(batch["ids"], np.int32).reshape(len(batch), -1, ROWS)
 
 
 class _ToLedger(logging.Handler):

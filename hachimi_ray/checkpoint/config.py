@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-POSITIONS = 77
+ROWS = 77  # of a window
+WINDOW_TOKENS = ROWS - 2  # between its start and end tokens
 HEAD_WIDTH = 64
 RANDOM_MARK = "hachimi_random_weights"
 
@@ -42,7 +43,7 @@ def tensor_shapes(config: TowerConfig, depth: int) -> dict[str, Shape]:
     }
     shapes: dict[str, Shape] = {
         "token_embedding.weight": (config.vocab, width),
-        "position_embedding.weight": (POSITIONS, width),
+        "position_embedding.weight": (ROWS, width),
     }
     for index in range(depth if config.projection is None else config.layers):
         for module, shape in block.items():

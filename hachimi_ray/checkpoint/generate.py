@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from safetensors.torch import save_file
 
-from hachimi_ray.checkpoint.config import POSITIONS, RANDOM_MARK, TowerConfig, tensor_shapes
+from hachimi_ray.checkpoint.config import RANDOM_MARK, ROWS, TowerConfig, tensor_shapes
 from hachimi_ray.checkpoint.layout import ENCODER_FOLDERS, MODEL_INDEX, TOKENIZER_FOLDERS
 from hachimi_ray.checkpoint.names import CLIP_G_PREFIX, CLIP_L_PREFIX, REFINER_PREFIX, Naming
 from hachimi_ray.checkpoint.small_tokenizer import small_tokenizers
@@ -110,7 +110,7 @@ def _write_encoder(folder: Path, config: TowerConfig, tensors: dict[str, torch.T
         "layer_norm_eps": config.eps,
         "vocab_size": config.vocab,
         "projection_dim": config.projection or config.width,
-        "max_position_embeddings": POSITIONS,
+        "max_position_embeddings": ROWS,
         # SDXL's own configs hold these ids, which are not its tokenizers'.
         "bos_token_id": 0,
         "pad_token_id": 1,

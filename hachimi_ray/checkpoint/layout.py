@@ -15,6 +15,7 @@ TOKENIZER_FILES = (
 )
 MODEL_INDEX = "model_index.json"
 QUANTIZED_INDEX = "hachimi.json"
+QUANTIZED_FORMAT = 1
 
 _WEIGHTS = re.compile(
     r"(?:pytorch_)?model(?:\.(?P<variant>\w+))?(?:-\d+-of-(?P<shards>\d+))?"

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from hachimi_ray.errors import CheckpointError
 
 
 def digest(value: object) -> str:
-    """32 hex digits that name a JSON value."""
+    """32 hex digits that name a JSON value, such as an encoder's identity. Stores record it: never change it."""
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
@@ -40,7 +39,5 @@ def remembered(question: object, paths: Iterable[Path], answer: Callable[[], Any
     with contextlib.suppress(OSError):
         entry = cache_dir() / name
         entry.parent.mkdir(parents=True, exist_ok=True)
-        partial = entry.with_suffix(f".{uuid.uuid4().hex}.partial")
-        partial.write_text(text)
-        partial.replace(entry)
+        entry.write_text(text)  # half an entry is no JSON, and so is computed again
     return json.loads(text)

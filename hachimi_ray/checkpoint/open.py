@@ -11,7 +11,7 @@ from hachimi_ray.checkpoint.files import TensorFile, read_json
 from hachimi_ray.checkpoint.folder import read_folder
 from hachimi_ray.checkpoint.hub import HubUnavailableError
 from hachimi_ray.checkpoint.inversion import add_tokens, open_inversions
-from hachimi_ray.checkpoint.layout import QUANTIZED_INDEX, TOKENIZER_FOLDERS, variant_of
+from hachimi_ray.checkpoint.layout import QUANTIZED_FORMAT, QUANTIZED_INDEX, TOKENIZER_FOLDERS, variant_of
 from hachimi_ray.checkpoint.lora import open_loras
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.checkpoint.notices import warn_once
@@ -23,8 +23,6 @@ from hachimi_ray.options import DEFAULT_MODEL, ModelOptions
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-_QUANTIZED_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -119,7 +117,7 @@ def _open_plain(model: Fetched, options: ModelOptions) -> Checkpoint:
 def _open_quantized(model: Fetched, options: ModelOptions) -> Checkpoint:
     index = read_json(model.path / QUANTIZED_INDEX)
     try:
-        if index["format_version"] > _QUANTIZED_FORMAT:
+        if index["format_version"] > QUANTIZED_FORMAT:
             raise CheckpointError(f"{model.name} was quantized by a later version. Upgrade hachimi-ray.")
         towers = tuple(TowerConfig(**tower) for tower in index["towers"])
         layer, parts, random_weights = index["layer"], index["identity_parts"], index["random_weights"]

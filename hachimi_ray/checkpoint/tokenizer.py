@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hachimi_ray.checkpoint.config import POSITIONS
+from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.checkpoint.files import read_bytes, read_json
 from hachimi_ray.checkpoint.header import refuse_placeholder
 from hachimi_ray.errors import CheckpointError
@@ -129,7 +129,7 @@ def write_tokenizer(data: TokenizerData, folder: Path) -> None:
     }
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast" if data.foreign else "CLIPTokenizer",
-        "model_max_length": POSITIONS,
+        "model_max_length": ROWS,
         "added_tokens_decoder": added,
         **{role: token.text for role, token in roles.items()},
     }

@@ -1,7 +1,7 @@
 """The `hachimi` command: one file a subcommand."""
 
 import functools
-import importlib.util
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
@@ -39,8 +39,7 @@ def build_app() -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
     for name in COMMANDS:
-        if importlib.util.find_spec(f"{__name__}.{name}"):
-            app.command(name)(_guarded(importlib.import_module(f"{__name__}.{name}").command))
+        app.command(name)(_guarded(importlib.import_module(f"{__name__}.{name}").command))
     return app
 
 

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.cli.flags import with_options
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
 
@@ -41,7 +42,8 @@ def _describe(summary: "Summary", max_windows: int) -> str:
         "dry run, nothing written" if dry else f"version {summary.version}{'' if summary.committed else ', unchanged'}"
     )
     rate = f", {summary.steady_rate:,.2f} windows a second while encoding" if summary.steady_rate else ""
-    cut = f"  (over {75 * max_windows} tokens; a higher --max-windows keeps more)" if summary.truncated else ""
+    limit = WINDOW_TOKENS * max_windows
+    cut = f"  (over {limit} tokens; a higher --max-windows keeps more)" if summary.truncated else ""
     lines = {
         "rows": f"{summary.rows:,}",
         "to encode" if dry else "encoded": f"{summary.encoded:,}",

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.conditioning import Conditioning
 from hachimi_ray.encoder.engine import Engine
@@ -65,7 +66,7 @@ class Encoder:
             log.warning(
                 "%d prompt(s) were cut at %d tokens. Raise max_windows to keep more.",
                 cut,
-                75 * engine.spec.options.max_windows,
+                WINDOW_TOKENS * engine.spec.options.max_windows,
             )
         dtype = torch.float32 if engine.spec.options.precision == "fp32" else torch.float16
         return assemble(request, *engine.encode_windows(request.ids, dtype), self.identity)

@@ -14,11 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
 from hachimi_ray.encoder.fused import FusedTowers
+from hachimi_ray.encoder.loading import load_tower
 from hachimi_ray.encoder.packed import can_pack, pack
 from hachimi_ray.encoder.runners import CpuRunner, CudaRunner, Outputs, Wait
-from hachimi_ray.encoder.tower import ROWS, Backend, Towers, load_tower
+from hachimi_ray.encoder.tower import Backend, Towers
 from hachimi_ray.errors import CheckpointError, HachimiError
 from hachimi_ray.hardware.probe import native_bf16
 from hachimi_ray.text.windows import Windower

@@ -21,6 +21,7 @@ import safetensors.torch
 import torch
 import xxhash
 
+from hachimi_ray.checkpoint.layout import QUANTIZED_FORMAT, QUANTIZED_INDEX
 from hachimi_ray.encoder.fidelity import Reference
 from hachimi_ray.encoder.quantized import restore_tower
 from hachimi_ray.encoder.tower import Tower
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from hachimi_ray.checkpoint.open import Checkpoint
     from hachimi_ray.encoder.spec import EncoderSpec
 
-FORMAT_VERSION = 1
 _REMEDY = "Copy the folder again, or write it anew with `hachimi quantize`."
 
 
@@ -56,7 +56,7 @@ def write_folder(
         write("reference", safetensors.torch.save(outputs))
         checkpoint.save_tokenizers(draft)
         description = {
-            "format_version": FORMAT_VERSION,
+            "format_version": QUANTIZED_FORMAT,
             "towers": [dataclasses.asdict(tower) for tower in checkpoint.towers],
             "layer": checkpoint.layer,
             "identity_parts": checkpoint.identity_parts,
@@ -69,14 +69,14 @@ def write_folder(
                 "checksums": checksums,
             },
         }
-        (draft / "hachimi.json").write_text(json.dumps(description, indent=2) + "\n")
+        (draft / QUANTIZED_INDEX).write_text(json.dumps(description, indent=2) + "\n")
         os.replace(draft, out)
 
 
 def read_description(checkpoint: Checkpoint) -> dict[str, Any]:
     """What hachimi.json says of the quantization. Opening the checkpoint has checked its version."""
     assert checkpoint.quantized is not None
-    path = checkpoint.quantized / "hachimi.json"
+    path = checkpoint.quantized / QUANTIZED_INDEX
     found = json.loads(path.read_bytes()).get("quantization")
     kinds = {"method": str, "calibration": str, "held_out_prompts": list, "checksums": dict}
     if not isinstance(found, dict) or not all(isinstance(found.get(key), kind) for key, kind in kinds.items()):

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hachimi_ray.encoder.tower import ROWS, Attend, Tower, attend, take_rows
+from hachimi_ray.checkpoint.config import ROWS
+from hachimi_ray.encoder.tower import Attend, Tower, attend, take_rows
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hachimi_ray.encoder.tower import QUICK_GELU_SLOPE, ROWS, Attend, Block, Tower, attend
+from hachimi_ray.checkpoint.config import ROWS
+from hachimi_ray.encoder.tower import QUICK_GELU_SLOPE, Attend, Block, Tower, attend
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from hachimi_ray.encoder import ct2, folder
 from hachimi_ray.encoder.fp8 import fuse_fp8
-from hachimi_ray.encoder.quantized import quantize_tower, set_precision
-from hachimi_ray.encoder.tower import Backend, Tower, Towers, load_tower
+from hachimi_ray.encoder.loading import load_tower, set_precision
+from hachimi_ray.encoder.quantized import quantize_tower
+from hachimi_ray.encoder.tower import Backend, Tower, Towers
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.quantization.fp8 import has_fp8_units
 from hachimi_ray.quantization.methods import obstacle

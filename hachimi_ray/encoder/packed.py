@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from hachimi_ray.encoder.tower import ROWS, Tower
+from hachimi_ray.checkpoint.config import ROWS
+from hachimi_ray.encoder.tower import LAYERS, Tower
 
 _GELU_FORMS = {"gelu": "none", "gelu_new": "tanh"}
 
@@ -36,7 +37,7 @@ def pack(tower: Tower, batch_size: int, *, fuse_gelu: bool) -> Tower:
     rows = batch_size * (ROWS - 1)
     for block in tower.layers():
         gelu = _GELU_FORMS.get(block.activation) if fuse_gelu else None
-        for name in ("qkv", "out", "fc1", "fc2"):
+        for name in LAYERS:
             setattr(block, name, PackedLinear(getattr(block, name), rows, gelu if name == "fc1" else None))
         if gelu is not None:
             block.activate = nn.Identity()

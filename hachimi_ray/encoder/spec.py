@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import importlib.util
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import xxhash
-
+from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.encoder.fidelity import judge
 from hachimi_ray.errors import InputError
 
@@ -41,11 +39,6 @@ class Recorded:
     parts: dict[str, Any]
     calibration: bytes | None = field(default=None, repr=False)
     fidelity: dict[str, Any] | None = field(default=None, repr=False)
-
-
-def identity_of(parts: dict[str, Any]) -> str:
-    """The 32 hex digits that name an encoder. Stores on disk depend on this staying the same."""
-    return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
 
 def needs_device(options: ModelOptions, checkpoint: Checkpoint, recorded: Recorded | None = None) -> bool:
@@ -88,7 +81,7 @@ def make_spec(
     parts = {**checkpoint.identity_parts, **(quantized or {})}
     return EncoderSpec(
         options=options,
-        identity=identity_of(parts),
+        identity=digest(parts),
         parts=parts,
         backend=parts.get("backend", "torch" if options.backend == "auto" else options.backend),
         method=parts.get("method"),

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from hachimi_ray.encoder.fidelity import Reference
-from hachimi_ray.encoder.quantized import LAYERS, load_blocks
-from hachimi_ray.encoder.tower import Block, Tower, empty_tower, take_rows
+from hachimi_ray.encoder.loading import empty_tower, load_blocks
+from hachimi_ray.encoder.tower import LAYERS, Block, Tower, take_rows
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.quantization.calibration import InputRange, Observer
 from hachimi_ray.quantization.linear import column_sizes

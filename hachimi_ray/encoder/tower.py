@@ -7,7 +7,7 @@ also keeps its huge activations away from half-precision and quantized arithmeti
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
@@ -15,13 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hachimi_ray.text.windows import Windower
+from hachimi_ray.checkpoint.config import ROWS
 
 if TYPE_CHECKING:
     from hachimi_ray.checkpoint.config import TowerConfig
-    from hachimi_ray.checkpoint.open import Checkpoint
 
-ROWS = 77
+LAYERS = ("qkv", "out", "fc1", "fc2")  # a block's linear ones
 QUICK_GELU_SLOPE = 1.702
 
 # ids [B, towers, 77] -> hidden [B, 77, sum of widths], pooled [B, projection]
@@ -149,59 +148,3 @@ class Towers(nn.Module):
     def forward(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         hidden, pooled = zip(*(tower(ids[:, i]) for i, tower in enumerate(self.towers)), strict=True)
         return torch.cat(hidden, dim=-1), pooled[-1]
-
-
-def empty_tower(checkpoint: Checkpoint, i: int) -> Tower:
-    """Tower `i` on the meta device, for `load_state_dict(..., assign=True)`."""
-    end_id = Windower(checkpoint.tokenizers).end_id
-    pools = i == len(checkpoint.towers) - 1
-    with torch.device("meta"):
-        tower = Tower(checkpoint.towers[i], checkpoint.depth(i), end_id, pools)
-    return tower.requires_grad_(False).eval()
-
-
-@torch.no_grad()
-def load_tower(checkpoint: Checkpoint, i: int, dtype: torch.dtype, device: torch.device | str) -> Tower:
-    """Load tower `i` a block at a time, so that memory never holds it twice."""
-    device = torch.device(device)
-    # An fp32 residual costs a CPU nothing, while a GPU would wait for its memory.
-    residual = torch.float32 if device.type == "cpu" else dtype
-    weights = checkpoint.weights(i)
-    tower = empty_tower(checkpoint, i)
-
-    tokens, positions = weights["token_embedding.weight"], weights["position_embedding.weight"]
-    start_id = int(Windower(checkpoint.tokenizers).empty[i, 0])
-    start = (tokens[start_id].float() + positions[0].float()).to(device)
-    # The table is only looked up, so widening it would add memory and no precision.
-    narrowest = min(tokens.dtype, dtype, key=lambda candidate: candidate.itemsize)
-    tower.token_embedding.weight = _frozen(tokens.to(device, narrowest, copy=True))
-    tower.position_embedding.weight = _frozen(positions.to(device, torch.float32, copy=True))
-    del tokens
-
-    tower.start_hidden = start.to(residual)
-    for n, block in enumerate(tower.layers()):
-        _fill(block, weights, f"blocks.{n}.", device)
-        start = block.take_start(start)
-        if n < tower.depth:
-            tower.start_hidden = start.to(residual)
-        block.start_qkv = block.start_qkv.to(dtype)
-        for part in block.children():
-            part.to(residual if isinstance(part, nn.LayerNorm) else dtype)
-    if tower.pools:
-        _fill(tower.final_norm, weights, "final_norm.", device).to(residual)
-        _fill(tower.projection, weights, "projection.", device).to(dtype)
-    return tower
-
-
-def _fill(module: nn.Module, weights: Mapping[str, Tensor], prefix: str, device: torch.device) -> nn.Module:
-    # Always a copy: a tensor mapped from the file would change with the file.
-    state = {
-        name: weights[prefix + name].to(device).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        for name, _ in module.named_parameters()
-    }
-    module.load_state_dict(state, strict=False, assign=True)
-    return module
-
-
-def _frozen(tensor: Tensor) -> nn.Parameter:
-    return nn.Parameter(tensor, requires_grad=False)

@@ -8,6 +8,7 @@ from typing import IO
 
 import numpy as np
 
+from hachimi_ray.checkpoint.config import ROWS, WINDOW_TOKENS
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.plan import Output, Plan, Stored, examples, inside
 from hachimi_ray.exports.writer import read_zip_comment, stamp_of, store_tag
@@ -19,8 +20,6 @@ from hachimi_ray.prompts.read import read_source
 from hachimi_ray.prompts.sources import find_sources
 from hachimi_ray.store.manifest import SourceRecord
 from hachimi_ray.store.row_reader import Place
-from hachimi_ray.store.shard import ROWS
-from hachimi_ray.text.windows import WINDOW_TOKENS
 
 log = logging.getLogger(__name__)
 

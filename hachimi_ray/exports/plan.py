@@ -11,13 +11,13 @@ from typing import IO, NamedTuple
 import pyarrow as pa
 import xxhash
 
+from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.row_reader import Place, Row, RowReader
 from hachimi_ray.store.shard import window_bytes
 from hachimi_ray.store.window_reader import WindowReader
-from hachimi_ray.text.windows import WINDOW_TOKENS
 
 
 class Output(NamedTuple):

@@ -9,13 +9,13 @@ import posixpath
 import zipfile
 from typing import IO
 
+from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.plan import Output, Plan, Stored, examples
 from hachimi_ray.exports.writer import read_zip_comment
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import SourceRecord
 from hachimi_ray.store.row_reader import Place, Row
-from hachimi_ray.text.windows import WINDOW_TOKENS
 
 log = logging.getLogger(__name__)
 

@@ -8,14 +8,11 @@ export resumes, and a file that the trainer has since replaced is known for the 
 import contextlib
 import itertools
 import logging
-import mmap
 import os
 import re
 import shutil
 import struct
 import tarfile
-import tempfile
-import uuid
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -27,7 +24,7 @@ import xxhash
 
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.exports.plan import Output, Plan, examples
-from hachimi_ray.location import Location
+from hachimi_ray.location import TEMPORARY_NAME, Location
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +34,6 @@ Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
 THREADS = 8
 _STAMP = re.compile(r"hachimi-ray:([0-9a-f]{16}):([0-9a-f]{32})")
-_PARTIAL = re.compile(r"\.hachimi-export-[0-9a-f]{32}\.tmp")
 _ANOTHER_KIND = (ValueError, EOFError, struct.error, tarfile.TarError, zipfile.BadZipFile, pa.ArrowException)
 
 
@@ -106,7 +102,7 @@ def carry_out(plan: Plan, root: Location, *, overwrite: bool, progress: Progress
     _check_room(work, present)
 
     for file in present:
-        if _PARTIAL.fullmatch(file.name):
+        if re.fullmatch(TEMPORARY_NAME, file.name):
             file.delete()
     done, total, written = 0, sum(output.size for output in work), 0
     for output, size in zip(work, in_parallel(lambda output: _write(output, tag), work), strict=True):
@@ -145,27 +141,10 @@ def _check_room(work: list[Output], present: dict[Location, int]) -> None:
 
 
 def _write(output: Output, tag: str) -> int:
-    """Write a file whole or not at all, and return its size. A tar can outgrow memory, so all go through a disk."""
-    file, stamp = output.file, f"hachimi-ray:{tag}:{output.digest}"
+    """Returns the file's size."""
     try:
-        if not file.is_local:
-            with tempfile.TemporaryFile() as stream:
-                output.write(stream, stamp)
-                stream.flush()
-                content = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-            file.write(content)
-            return len(content)
-        partial = file.parent / f".hachimi-export-{uuid.uuid4().hex}.tmp"
-        os.makedirs(file.parent.path, exist_ok=True)
-        try:
-            with open(partial.path, "wb") as stream:
-                output.write(stream, stamp)
-                stream.flush()
-                os.fsync(stream.fileno())
-            os.replace(partial.path, file.path)
-        except BaseException:
-            partial.delete()
-            raise
-        return os.path.getsize(file.path)
+        with output.file.writing() as stream:
+            output.write(stream, f"hachimi-ray:{tag}:{output.digest}")
+            return stream.seek(0, os.SEEK_END)
     except OSError as error:
-        raise HachimiError(f"Can't write {file}: {error}. Run the export again to go on from here.") from None
+        raise HachimiError(f"Can't write {output.file}: {error}. Run the export again to go on from here.") from None

@@ -1,5 +1,6 @@
 """What the quantized linear layers share: smoothing, the exact first row, and their buffers."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -34,7 +35,7 @@ def balance(inputs: Tensor, weights: Tensor) -> Tensor:
     return scale / scale.log().mean().exp()
 
 
-class QuantizedLinear(nn.Module):
+class QuantizedLinear(nn.Module, ABC):
     """An nn.Linear for inference: `multiply(x * gain + offset) + constant`."""
 
     codes: Tensor
@@ -70,22 +71,22 @@ class QuantizedLinear(nn.Module):
         return cls(weight.shape[1], state, dtype)
 
     @staticmethod
+    @abstractmethod
     def smoothing(seen: InputRange, columns: Tensor) -> Smoothing:
         """The smoothing that suits this method, given the weights' `column_sizes`."""
-        raise NotImplementedError
 
     @staticmethod
+    @abstractmethod
     def encode(weight: Tensor, per_channel: bool) -> tuple[Tensor, Tensor]:
         """The codes and the scale of fp32 weights."""
-        raise NotImplementedError
 
+    @abstractmethod
     def decode(self) -> Tensor:
         """The fp32 weights [out, in] that the codes stand for, still smoothed."""
-        raise NotImplementedError
 
+    @abstractmethod
     def multiply(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
         """The output [rows, out] for smoothed fp32 `rows`, which came in `dtype` and may be overwritten."""
-        raise NotImplementedError
 
     def forward(self, input: Tensor) -> Tensor:  # named as in nn.Linear, for callers that use the keyword
         rows = input.detach().reshape(-1, self.in_features).contiguous()

@@ -6,12 +6,12 @@ from typing import Any
 import jinja2
 from rich.filesize import decimal
 
+from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.location import Location
 from hachimi_ray.report.captions import survey
 from hachimi_ray.report.summary import encoder_facts, run_facts, skipped_records
 from hachimi_ray.store.manifest import Manifest
 from hachimi_ray.store.row_reader import RowReader
-from hachimi_ray.text.windows import WINDOW_TOKENS
 
 MAX_LISTED = 50  # sources, skipped records and damaged files
 

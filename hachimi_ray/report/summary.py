@@ -6,13 +6,13 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.encoder.fidelity import describe
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import Manifest, list_versions
 from hachimi_ray.store.row_reader import RowReader
 from hachimi_ray.store.tables import read_table
 from hachimi_ray.store.verify import Damage, find_damage
-from hachimi_ray.text.windows import WINDOW_TOKENS
 
 SHOWN = 5  # entries of each list in the text
 

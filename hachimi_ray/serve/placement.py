@@ -5,7 +5,6 @@ import logging
 from collections.abc import Sequence
 
 from hachimi_ray.batch.sizing import Nodes, Pool, size_pool
-from hachimi_ray.errors import InputError
 from hachimi_ray.serve.options import ServeOptions
 
 logger = logging.getLogger(__name__)
@@ -21,10 +20,15 @@ def size_replicas(
     on_gpus = any(nodes.gpus and nodes.count for nodes in (*present, *expected)) if share is None else share > 0
     # CPU replicas divide the cores, which slows a lone request, so more than one must be asked for.
     most = options.max_replicas or (2**31 if on_gpus else least)
-    try:
-        pool = size_pool(present, possible, actors=(least, most), gpus_per_actor=share, closed=closed)
-    except InputError as error:
-        raise InputError(str(error).replace("--actors", "--min-replicas").replace("actor", "replica")) from None
+    pool = size_pool(
+        present,
+        possible,
+        actors=(least, most),
+        gpus_per_actor=share,
+        closed=closed,
+        noun="replica",
+        count_flag="--min-replicas",
+    )
     if options.max_replicas is None:
         pool = dataclasses.replace(pool, maximum=pool.initial)
     elif pool.maximum < options.max_replicas:

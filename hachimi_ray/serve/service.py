@@ -14,6 +14,7 @@ from starlette.responses import Response
 
 import hachimi_ray
 from hachimi_ray.actor import EncoderActor
+from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.encoder.request import Request, plan_request
 from hachimi_ray.serve.batcher import Answer, Batcher
 from hachimi_ray.serve.cache import Encoded
@@ -171,7 +172,7 @@ class Service:
 
     @property
     def _max_tokens(self) -> int:
-        return 75 * self._spec.options.max_windows
+        return WINDOW_TOKENS * self._spec.options.max_windows
 
     async def _prepare(self, body: Body, tokenize: Callable[[], Result]) -> tuple[Result, list[str]]:
         """Tokenize without holding up other requests, and look for syntax that is only text here."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pyarrow.fs as pafs
 
 from hachimi_ray.errors import DamageError
-from hachimi_ray.location import TEMPORARY_SUFFIX, Location
+from hachimi_ray.location import TEMPORARY_NAME, Location
 from hachimi_ray.store.lock import writer_lock
 from hachimi_ray.store.manifest import Manifest, list_versions, manifest_file, read_manifest
 from hachimi_ray.store.scratch import FOLDER as SCRATCH
@@ -16,7 +16,7 @@ from hachimi_ray.store.tables import read_table
 _NAME = "[0-9a-f]{32}"
 _TABLE = re.compile(rf"(index|keys|skipped)/{_NAME}\.parquet")
 _TEMPORARY = re.compile(
-    rf"(manifests|index|keys|skipped|encoders|shards/{_NAME})/\.{_NAME}{re.escape(TEMPORARY_SUFFIX)}"
+    rf"(manifests|index|keys|skipped|encoders|shards/{_NAME})/{TEMPORARY_NAME}"
     rf"|{re.escape(SCRATCH)}/.*"
 )
 

@@ -14,12 +14,12 @@ import torch
 import xxhash
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
+from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.conditioning import Conditioning
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.row_reader import Place, Row, RowReader
-from hachimi_ray.store.shard import ROWS
 from hachimi_ray.store.streaming import Stream
 from hachimi_ray.store.window_reader import WindowReader, damage_error
 

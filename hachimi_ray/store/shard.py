@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.errors import StoreError
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import FORMAT_VERSION
 
-ROWS = 77
 PRECISIONS = ("bf16", "fp16", "fp32")  # from worst to best
 STORAGES = ("int8", "fp16")
 SHARD_NAME = re.compile(r"([0-9a-f]{32})\.safetensors")

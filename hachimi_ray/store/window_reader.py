@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.errors import DamageError, HachimiError
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import Manifest
 from hachimi_ray.store.row_reader import Place
-from hachimi_ray.store.shard import ROWS, ReadAt, ShardHeader, list_shards, read_header, read_windows, shard_file
+from hachimi_ray.store.shard import ReadAt, ShardHeader, list_shards, read_header, read_windows, shard_file
 from hachimi_ray.store.tables import read_table
 from hachimi_ray.store.verify import Damage, size_problem
 

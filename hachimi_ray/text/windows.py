@@ -6,12 +6,10 @@ from dataclasses import dataclass, fields
 import numpy as np
 import xxhash
 
-from hachimi_ray.checkpoint.config import POSITIONS
+from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.checkpoint.tokenizer import TokenizerData
 from hachimi_ray.errors import InputError
 from hachimi_ray.text.lexicon import Words, lexicon_for
-
-WINDOW_TOKENS = POSITIONS - 2
 
 # Prompts are taken about this many characters at a time, which keeps the words in the CPU's cache.
 _STEP = 200_000

@@ -3,7 +3,7 @@
 import torch
 
 from hachimi_ray.checkpoint.open import open_checkpoint
-from hachimi_ray.encoder.tower import load_tower
+from hachimi_ray.encoder.loading import load_tower
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.windows import Windower
 
@@ -20,7 +20,7 @@ PROMPTS = [
 
 def cpu_towers(model, dtype, **options):
     checkpoint = open_checkpoint(ModelOptions(model=model, **options))
-    return [load_tower(checkpoint, i, dtype, "cpu") for i in range(len(checkpoint.towers))]
+    return [load_tower(checkpoint, i, dtype, torch.device("cpu")) for i in range(len(checkpoint.towers))]
 
 
 def half_towers(model, dtype, **options):

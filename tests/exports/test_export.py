@@ -75,7 +75,7 @@ def test_a_failed_export_leaves_only_whole_files_and_the_next_goes_on(store, tmp
     done = contents(tmp_path / "out")
     assert len(done) == 2
     assert done.items() < contents(tmp_path / "whole").items()
-    (tmp_path / "out" / f".hachimi-export-{'0' * 32}.tmp").write_bytes(b"left by a killed export")
+    (tmp_path / "out" / f".hachimi-{'0' * 32}.tmp").write_bytes(b"left by a killed export")
     assert export(store, "files", tmp_path / "out")[0].written == 4
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 

@@ -13,7 +13,8 @@ from tests.quantization.conftest import relative
 def interpret(model):
     from hachimi_ray.checkpoint.open import open_checkpoint
     from hachimi_ray.encoder.fp8 import Fp8Tower, fuse_fp8
-    from hachimi_ray.encoder.quantized import quantize_tower, set_precision
+    from hachimi_ray.encoder.loading import set_precision
+    from hachimi_ray.encoder.quantized import quantize_tower
     from hachimi_ray.encoder.samples import choose_sample
     from hachimi_ray.encoder.survey import run_survey
     from hachimi_ray.encoder.tower import ACTIVATIONS

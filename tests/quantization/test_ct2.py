@@ -12,10 +12,11 @@ from hachimi_ray.checkpoint.generate import generate_checkpoint
 from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.encoder import ct2
 from hachimi_ray.encoder.ct2_convert import convert
+from hachimi_ray.encoder.loading import load_tower
 from hachimi_ray.encoder.lossy import load_backend
 from hachimi_ray.encoder.resolve import fastest_backend
 from hachimi_ray.encoder.spec import resolve_spec
-from hachimi_ray.encoder.tower import Towers, load_tower
+from hachimi_ray.encoder.tower import Towers
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.windows import Windower
 from tests.quantization.conftest import PROMPTS, relative

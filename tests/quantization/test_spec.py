@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from hachimi_ray import Encoder, HachimiError
+from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.encoder.fidelity import Reference, describe, measure
 from hachimi_ray.encoder.samples import BUILT_IN, choose_sample
-from hachimi_ray.encoder.spec import Recorded, identity_of, needs_device, resolve_spec
+from hachimi_ray.encoder.spec import Recorded, needs_device, resolve_spec
 from hachimi_ray.errors import InputError
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
@@ -44,7 +45,7 @@ def encode(spec):
 
 
 def test_an_identity_is_the_same_in_every_release():
-    assert identity_of({"weights": "w", "layer": -2}) == "12262da8669e3af8989dba159e2bee36"
+    assert digest({"weights": "w", "layer": -2}) == "12262da8669e3af8989dba159e2bee36"
 
 
 def test_auto_is_never_lossy_unasked_and_needs_no_device(resolve):
