@@ -84,6 +84,6 @@ if __name__ == "__main__":
     # The workers of an embedded Ray find the package here; a job's workers, in its working_dir.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [checkout, os.environ.get("PYTHONPATH")]))
 
-    from hachimi_ray.cli import run_guarded
+    from hachimi_ray.cli.console import run_guarded
 
     run_guarded(lambda: run(parse_arguments()))

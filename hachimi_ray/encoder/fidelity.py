@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from hachimi_ray.errors import HachimiError
+from hachimi_ray.text.display import escaped, shortened
 
 if TYPE_CHECKING:
     import torch
@@ -81,11 +81,8 @@ def describe(report: dict[str, Any]) -> str:
             for name, figures in report["outputs"].items()
         ),
         "  Worst prompts:",
+        *(f'  {item["relative_l2"]:8.4f}  "{escaped(shortened(item["prompt"]))}"' for item in report["worst"]),
     ]
-    for item in report["worst"]:
-        prompt = item["prompt"] if len(item["prompt"]) <= 80 else item["prompt"][:77] + "..."
-        printable = "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in prompt)
-        lines.append(f'  {item["relative_l2"]:8.4f}  "{printable}"')
     return "\n".join(lines)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
+from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.store.row_reader import RowReader, hash_texts
 
 MAX_TRUNCATED = 200  # a page stays small for any store
@@ -41,9 +42,9 @@ class Captions:
     def bars(self, limit: int) -> list[Bar]:
         """Each window ends where a bar does, so no bar straddles the limit. Rare long captions share the last one."""
         longest = len(self.lengths) - 1
-        reach = max(75, min(longest, max(self.quantile(0.995), limit)))
+        reach = max(WINDOW_TOKENS, min(longest, max(self.quantile(0.995), limit)))
         steps = (step for step in (3, 5, 15, 25) if reach <= step * MAX_BARS)
-        step = next(steps, 75 * -(-reach // (75 * MAX_BARS)))
+        step = next(steps, WINDOW_TOKENS * -(-reach // (WINDOW_TOKENS * MAX_BARS)))
         bars = []
         for high in range(step, reach + step, step):
             low = 0 if high == step else high - step + 1

@@ -13,6 +13,7 @@ from hachimi_ray.store.manifest import Manifest, list_versions
 from hachimi_ray.store.row_reader import RowReader
 from hachimi_ray.store.tables import read_table
 from hachimi_ray.store.verify import Damage, find_damage
+from hachimi_ray.text.display import escaped, shortened
 
 SHOWN = 5  # entries of each list in the text
 
@@ -112,23 +113,14 @@ def as_text(root: Location, manifest: Manifest, summary: dict[str, Any]) -> str:
         )
     else:
         rows = itertools.islice(RowReader(root, manifest), SHOWN)
-        facts += _listed("First rows", [f"{row.id}  {_shortened(row.prompts[0])}" for row in rows])
+        facts += _listed("First rows", [f"{row.id}  " + (shortened(row.prompts[0]) or '""') for row in rows])
         facts += _listed("Skipped", skipped_records(root, manifest, SHOWN), summary["skipped"])
         facts.append(
             ("Checked", "every checksum matches" if summary["verified"] else "sizes only; --verify reads it all")
         )
-    return "\n".join(f"{label:<12}{_printable(text)}" for label, text in facts)
+    return "\n".join(f"{label:<12}{escaped(text)}" for label, text in facts)
 
 
 def _listed(label: str, entries: list[str], total: int = 0) -> list[tuple[str, str]]:
     more = [f"and {total - len(entries):,} more"] if total > len(entries) else []
     return [("" if number else label, entry) for number, entry in enumerate(entries + more)]
-
-
-def _shortened(prompt: str) -> str:
-    return (prompt if len(prompt) <= 80 else prompt[:77] + "...") or '""'
-
-
-def _printable(text: str) -> str:
-    """A caption must not steer the terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
