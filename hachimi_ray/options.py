@@ -63,9 +63,9 @@ def _checked(field: dataclasses.Field[Any], value: Any, types: tuple[Any, ...]) 
     if isinstance(value, float) and not math.isfinite(value):
         raise InputError(f"{flag} takes a finite number, not {value}.")
     if rules["least"] is not None and value < rules["least"]:
-        raise InputError(f"{flag} must be at least {rules['least']}, not {value}.")
+        raise InputError(f"{flag} must be at least {rules['least']}, not {value}. {rules['help']}")
     if rules["most"] is not None and value > rules["most"]:
-        raise InputError(f"{flag} must be at most {rules['most']}, not {value}.")
+        raise InputError(f"{flag} must be at most {rules['most']}, not {value}. {rules['help']}")
     return value
 
 
@@ -106,7 +106,9 @@ class ModelOptions(Options):
         "The hidden layer taken. diffusers' clip_skip=k is -(k+2); A1111's \"Clip skip\" n is -n.",
         most=-2,
     )
-    max_windows: int = option(1, "Keep up to this many 75-token windows of a long prompt.", least=1, most=1024)
+    max_windows: int = option(
+        1, "Keep up to this many 75-token windows of a long prompt: 3 for 225 tokens.", least=1, most=1024
+    )
     quantize: str | None = option(None, "Run a quantized encoder.", choices=("int8", "int4", "fp8"))
     max_error: float | None = option(None, "Stop if quantizing costs more than this relative error.", least=0)
     backend: str = option(

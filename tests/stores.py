@@ -1,28 +1,15 @@
 """Stores made by the real planner and actor, in this process: seconds faster than through Ray."""
 
-import time
-
-import numpy as np
 import torch
 
 from hachimi_ray.actor import EncoderActor
-from hachimi_ray.batch.ledger import Progress
+from hachimi_ray.batch import edits
 from hachimi_ray.batch.run import run_extract
-from hachimi_ray.batch.worker import unpack
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions, fill
 
 
 def encode_here(shard_windows=16):
-    def encode(work, session):
-        actor = EncoderActor(work.spec, gpu_share=0)
-        progress = Progress(started=time.monotonic(), hardware={actor.hardware})
-        for part in np.flatnonzero(work.missing):
-            for batch in work.plan.work(int(part), shard_windows):
-                progress.written += actor.write_shard(work.root, work.storage, *unpack(batch))
-        progress.ended = time.monotonic()
-        return progress
-
-    return encode
+    return lambda work, session: edits.encode_here(work, EncoderActor(work.spec, gpu_share=0), shard_windows)
 
 
 def build_store(*inputs, out, shard_windows=16, encode=None, **options):

@@ -41,6 +41,7 @@ class Work:
     plan: Plan
     missing: np.ndarray  # windows by part
     on_progress: OnProgress
+    first: bool  # whether the store has no version yet
 
 
 def encode_on_ray(work: Work, session: Session, make_actor: Callable[..., EncoderActor] = EncoderActor) -> Progress:

@@ -30,7 +30,7 @@ from hachimi_ray.batch.tasks import Mapper
 from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
 from hachimi_ray.errors import HachimiError, InputError, StoreError
 from hachimi_ray.location import Location, is_uri
-from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
+from hachimi_ray.options import DEFAULT_MODEL, InputOptions, ModelOptions, RunOptions
 from hachimi_ray.store.encoders import record_encoder
 from hachimi_ray.store.lock import writer_lock
 from hachimi_ray.store.manifest import Manifest, list_versions, read_manifest
@@ -68,11 +68,14 @@ def run_extract(
         else:
             check_lock = stack.enter_context(writer_lock(root))
             scratch = stack.enter_context(open_scratch(root))
+        previous = read_manifest(root) if list_versions(root) else None
+        if previous and not options.overwrite:
+            _note_forgotten_options(root, previous, model, options)
         checkpoint = open_checkpoint(model)
         model = with_absolute_paths(model)
         # Ray stops before the scratch files and the lock go, so that no actor outlives them.
         session = Session(options, needed_paths(root, scratch, model), stack)
-        run = _Run(root, scratch, session, checkpoint, model, options, started)
+        run = _Run(root, previous, scratch, session, checkpoint, model, options, started)
         try:
             return run.execute(run.read(found, reading), on_progress, encode or encode_on_ray, check_lock)
         except OSError as error:
@@ -89,10 +92,21 @@ def _output(out: str) -> Location:
     return root
 
 
+def _note_forgotten_options(root: Location, previous: Manifest, model: ModelOptions, options: RunOptions) -> None:
+    if model.model == DEFAULT_MODEL and not previous.encoder.model.endswith(DEFAULT_MODEL):
+        logger.info(f"{root} was made from {previous.encoder.model}. Without --model, this run uses {DEFAULT_MODEL}.")
+    if model.max_windows < previous.max_windows and not options.append:
+        logger.warning(
+            f"{root} was made with --max-windows {previous.max_windows}, and this run has {model.max_windows}. "
+            "Pass the same value to keep as much of long prompts."
+        )
+
+
 class _Run:
     def __init__(
         self,
         root: Location,
+        previous: Manifest | None,
         scratch: Scratch,
         session: Session,
         checkpoint: Checkpoint,
@@ -102,7 +116,7 @@ class _Run:
     ) -> None:
         self.root, self.scratch, self.session = root, scratch, session
         self.checkpoint, self.model, self.options, self.started = checkpoint, model, options, started
-        self.previous: Manifest | None = read_manifest(root) if list_versions(root) else None
+        self.previous = previous
         if self.previous and not options.overwrite:
             choice.refuse_early(root, self.previous.encoder, model, checkpoint)
 
@@ -118,11 +132,8 @@ class _Run:
         mapper = self.session.mapper(large and all(found.name for found in inputs), files)
         reading = read_inputs(self.root, self.scratch, inputs, options, kept, mapper)
         names = {source.name for source in reading.sources}
-        if (
-            dropped := [source.name for source in self.previous.sources if source.name not in names]
-            if self.previous
-            else []
-        ):
+        earlier = self.previous.sources if self.previous else []
+        if dropped := [source.name for source in earlier if source.name not in names]:
             more = f" and {len(dropped) - 1} more" if dropped[1:] else ""
             logger.warning(
                 f"The store will no longer list the rows of {dropped[0]}{more}, since its index describes this "
@@ -151,7 +162,9 @@ class _Run:
             return summary
         record, progress = record_encoder(root, spec), Progress()
         if total:
-            work = Work(root, spec, tuple(self.checkpoint.towers), storage, plan, tally.missing, on_progress)
+            work = Work(
+                root, spec, tuple(self.checkpoint.towers), storage, plan, tally.missing, on_progress, first=not previous
+            )
             progress = encode(work, self.session)
             catalog, tally = look()
             if tally.missing.any():

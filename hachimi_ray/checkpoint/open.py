@@ -160,6 +160,8 @@ def _read_tokenizers(source: Fetched, towers: Sequence[TowerConfig]) -> tuple[To
     folders = TOKENIZER_FOLDERS[-len(towers) :]
     if len(towers) == 1 and (source.path / "tokenizer").exists() and not (source.path / "tokenizer_2").exists():
         folders = ("tokenizer",)  # some refiner folders number their one encoder as the first
+    if source.path.name in TOKENIZER_FOLDERS and not (source.path / folders[-1]).exists():
+        raise CheckpointError(f"{source.name} is one tokenizer. Give --tokenizer the folder that holds both.")
     tokenizers: list[TokenizerData] = []
     for folder, tower in zip(folders, towers, strict=True):
         name = f"{source.name.rstrip('/')}/{folder}"

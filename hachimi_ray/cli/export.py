@@ -4,13 +4,17 @@ from typing import Annotated
 
 import typer
 
+from hachimi_ray.cli.flags import one_of
+
 
 def command(
     store: Annotated[str, typer.Argument(metavar="STORE", help="The store's folder or URI.")],
     format: Annotated[
         str,
         typer.Option(
-            "--format", metavar="files|kohya|simpletuner|webdataset|parquet", help="What will read the files."
+            "--format",
+            help="What will read the files.",
+            **one_of(("files", "kohya", "simpletuner", "webdataset", "parquet")),
         ),
     ],
     out: Annotated[
@@ -20,8 +24,8 @@ def command(
     max_tokens: Annotated[
         int | None,
         typer.Option(
-            metavar="75|150|225",
             help="Cut or pad every caption to this length. By default 75 for kohya and SimpleTuner, else as stored.",
+            **one_of((75, 150, 225)),
         ),
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that hachimi did not write.")] = False,

@@ -23,12 +23,13 @@ def command(
     run: RunOptions,
 ) -> None:
     """Encode prompts into a store. Only what the store lacks is encoded."""
+    from hachimi_ray.batch.edits import encode_few_here
     from hachimi_ray.batch.run import run_extract
     from hachimi_ray.cli.progress import show_progress
 
     try:
         with show_progress() as on_progress:
-            summary = run_extract(inputs, out, model, reading, run, on_progress)
+            summary = run_extract(inputs, out, model, reading, run, on_progress, encode_few_here)
     except KeyboardInterrupt:
         raise KeyboardInterrupt("Stopped. Run the same command to resume: finished shards are kept.") from None
     print(_describe(summary, model.max_windows))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, get_origin
 
 import typer
@@ -11,13 +11,19 @@ import typer
 from hachimi_ray.options import Options, flag_name
 
 
+def one_of(choices: Sequence[object]) -> dict[str, Any]:
+    """Arguments of `typer.Option` that show and complete the choices. Refusing others is the library's job."""
+    words = [str(choice) for choice in choices]
+    return {"metavar": "|".join(words), "autocompletion": lambda: words}
+
+
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     repeated = get_origin(field.type) is tuple
     flag = typer.Option(
         flag_name(field.name),
         help=field.metadata["help"],
-        metavar="|".join(field.metadata["choices"]) or field.metadata["metavar"],
         show_default=bool(field.default),
+        **(one_of(choices) if (choices := field.metadata["choices"]) else {"metavar": field.metadata["metavar"]}),
     )
     kind = list[str] | None if repeated else field.type
     return inspect.Parameter(

@@ -4,9 +4,11 @@ from typing import Annotated, Any
 
 import typer
 
+from hachimi_ray.cli.flags import one_of
 from hachimi_ray.options import InputOptions, ModelOptions
 
 _DEFAULTS = ModelOptions()
+_METHODS = ModelOptions.__dataclass_fields__["quantize"].metadata["choices"]
 
 
 def _model_flag(name: str) -> Any:
@@ -16,7 +18,7 @@ def _model_flag(name: str) -> Any:
 
 def command(
     out: Annotated[str, typer.Option(help="The folder to write, which --model then loads.", metavar="DIR")],
-    method: Annotated[str, typer.Option(help="How to quantize.", metavar="int8|int4|fp8")] = "int8",
+    method: Annotated[str, typer.Option(help="How to quantize.", **one_of(_METHODS))] = "int8",
     model: Annotated[
         str, typer.Option(help="A hub id, a diffusers folder, or a .safetensors or .ckpt file.", metavar="MODEL")
     ] = _DEFAULTS.model,
@@ -40,9 +42,8 @@ def command(
     from hachimi_ray.errors import InputError
     from hachimi_ray.location import is_uri
 
-    methods = ModelOptions.__dataclass_fields__["quantize"].metadata["choices"]
-    if method not in methods:
-        raise InputError(f"--method takes one of {', '.join(methods)}, not {method!r}.")
+    if method not in _METHODS:
+        raise InputError(f"--method takes one of {', '.join(_METHODS)}, not {method!r}.")
     if is_uri(out):
         raise InputError(f"--out takes a local folder, not {out}. Write it here and upload it afterwards.")
     folder = Path(out).expanduser()

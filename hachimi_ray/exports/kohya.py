@@ -1,6 +1,7 @@
 """The text encoder cache of kohya's sd-scripts: `<image without extension>_te_outputs.npz`."""
 
 import functools
+import io
 import logging
 import os
 import zipfile
@@ -36,6 +37,7 @@ def plan(stored: Stored, out: Location | None, max_tokens: int | None) -> Plan:
     max_tokens = max_tokens or WINDOW_TOKENS
     if out is None:
         folders = _image_folders(stored)
+        _require_images(stored, folders)
         joins = [folder.__truediv__ for folder in folders]  # these ids are the paths that the images were found at
     else:
         stored.refuse_repeats(stored.rows)
@@ -59,6 +61,7 @@ def plan(stored: Stored, out: Location | None, max_tokens: int | None) -> Plan:
     swept = {*folders, *(file.parent for file in outputs)}
     for folder in set(folders):
         swept |= _check_other_images(stored, folder, outputs)
+    _warn_of_another_length(next(iter(outputs)), max_tokens)
     settings = _settings(max_tokens, beside=out is None)
     return Plan(folders, list(outputs.values()), SUFFIX, read_zip_comment, settings, swept)
 
@@ -79,6 +82,31 @@ def _image_folders(stored: Stored) -> list[Location]:
         if not Location(source.name).exists():
             raise InputError(f"The images are no longer at {source.name}. Pass --out with the folder that holds them.")
     return [Location(source.name) for source in stored.manifest.sources]
+
+
+def _require_images(stored: Stored, folders: list[Location]) -> None:
+    present = [files_under(folder) for folder in folders]
+    if gone := [row.id for row in stored.rows if row.id not in present[row.source]]:
+        raise InputError(
+            f"{len(gone):,} image(s) have moved or gone since the store was made: {examples(gone)}. "
+            "Run `hachimi extract` again first."
+        )
+
+
+def _warn_of_another_length(cache: Location, max_tokens: int) -> None:
+    """The trainer is probably still set up for the last export's."""
+    if not cache.exists() or not stamp_of(cache, read_zip_comment):
+        return
+    with np.load(io.BytesIO(cache.read())) as arrays:
+        before = len(arrays["hidden_state1"]) - 2
+    if before != max_tokens:
+        log.warning(
+            "The last export was for %d tokens, and this one is for %d. Change kohya's --max_token_length "
+            "to match, or export again with --max-tokens %d.",
+            before,
+            max_tokens,
+            before,
+        )
 
 
 def _captions_now(source: SourceRecord, out: Location | None) -> dict[str, str | None]:
@@ -142,6 +170,6 @@ def _settings(max_tokens: int, *, beside: bool) -> str:
         f"  {length}: kohya does not check a cache's length.",
         "Turn off shuffle_caption, caption_dropout_rate, caption_tag_dropout_rate and token_warmup_step.",
         "kohya's caption_prefix, caption_suffix and wildcards have no effect on a cache.",
-        "After editing captions, run `hachimi extract` and this export again.",
+        "After editing captions, run `hachimi extract` and this export again, each with the same options.",
     ]
     return "\n".join(lines if beside else [*lines, "Each file must lie beside its image."])

@@ -64,6 +64,8 @@ def refuse_other_encoder(root: Location, stored: EncoderRecord, asked: Mapping[s
     differing = [name for name in asked if asked[name] != stored.parts.get(name)]
     if "calibration" in differing and len(differing) > 1:
         differing.remove("calibration")  # it follows from the rest
+    if "layer" in differing:  # only the layers in use are hashed, so these differ even for the same files
+        differing = [name for name in differing if name not in ("weights", "lora")]
     if not differing:
         return
 

@@ -85,7 +85,7 @@ def read_manifest(root: Location, version: int | None = None) -> Manifest:
         raise StoreError(f"Can't read a store at {root}: {error}") from None
     if not versions:
         unfinished = (root / "shards").exists()
-        fix = "Its first run has not finished: run it again." if unfinished else "Make one with `hachimi extract`."
+        fix = "Its first run has not finished: run it again." if unfinished else "Name the --out of `hachimi extract`."
         raise StoreError(f"There is no store at {root}. {fix}")
     if version is not None and version not in versions:
         raise StoreError(f"{root} has no version {version}. It has: {', '.join(map(str, versions))}.")

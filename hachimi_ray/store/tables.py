@@ -66,7 +66,8 @@ def write_table(root: Location, folder: str, table: pa.Table) -> TableFile:
 
 def read_table(root: Location, table: TableFile, columns: Sequence[str] | None = None) -> pa.Table:
     try:
-        data = (root / table.path).read()
+        # Not as bytes: Arrow's threads would need Python to release them, and abort a process that is exiting.
+        data = (root / table.path).use(lambda file: file.read_buffer())
     except FileNotFoundError:
         raise damaged_table(root, table, "is missing") from None
     if not table.path.endswith(xxhash.xxh3_128_hexdigest(data) + ".parquet"):

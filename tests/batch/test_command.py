@@ -15,7 +15,7 @@ import torch
 from hachimi_ray import Encoder, Store
 from tests.batch.fakes import Spelling, numbered, shard_files, write_lines
 from tests.processes import is_alive, wait_for
-from tests.stores import build_store
+from tests.stores import assert_same_rows, build_store
 
 PROMPTS = numbered(800)
 
@@ -72,7 +72,18 @@ def test_a_run_that_is_interrupted_and_then_killed_resumes(hachimi, out, tmp_pat
 
     again = hachimi("extract", *arguments, "--out", out, env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert "unchanged" in again.stdout and reported(again, "reused") == len(PROMPTS)
-    assert not re.search(r"\| (ray|torch)$", again.stderr, re.MULTILINE)
+    assert not re.search(r"\| +(ray|torch)$", again.stderr, re.MULTILINE)
+
+
+def test_a_few_edits_are_encoded_without_ray(hachimi, out, tmp_path, tiny_model):
+    options, edited = {"model": tiny_model, "precision": "fp32"}, ["a hen", *PROMPTS[1:4]]
+    build_store(write_lines(tmp_path / "p.txt", PROMPTS[:4]), out=out, **options)
+    arguments = (write_lines(tmp_path / "p.txt", edited), "--out", out, "--model", tiny_model, "--precision", "fp32")
+    result = hachimi("extract", *arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert [reported(result, name) for name in ("encoded", "reused")] == [1, 3]
+    assert not re.search(r"\| +ray$", result.stderr, re.MULTILINE)
+    build_store(edited, out=tmp_path / "fresh", **options)
+    assert_same_rows(Store(out), Store(tmp_path / "fresh"))
 
 
 def test_a_dry_run_prints_counts_and_the_disk_needed(hachimi, out, tmp_path, tiny_model):
@@ -102,7 +113,7 @@ def test_bad_input_gets_one_message_and_status_2_before_ray_starts(hachimi, tmp_
     result = hachimi("extract", "--out", "store", "--model", tiny_model, *arguments, cwd=tmp_path, env=environment)
     (line,) = [line for line in result.stderr.splitlines() if not line.startswith("import time:")]
     assert result.returncode == 2 and line.startswith("Error: ") and message in line
-    assert not re.search(r"\| ray$", result.stderr, re.MULTILINE)
+    assert not re.search(r"\| +ray$", result.stderr, re.MULTILINE)
     assert not (tmp_path / "store").exists()
 
 

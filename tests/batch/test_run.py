@@ -1,6 +1,7 @@
 import json
 import shutil
 from collections import namedtuple
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -321,3 +322,21 @@ def test_an_option_may_be_meant_for_only_some_of_the_inputs(run, tmp_path):
     assert run(["a cat"], append=True).rows == 3
     with pytest.raises(InputError, match="--column doesn't apply"):
         run(text, column="words")
+
+
+def test_another_layer_of_the_same_file_is_not_blamed_on_the_weights(run):
+    run(["a fox"])
+    with pytest.raises(StoreError, match=r"differs: --layer \(-2 there, -3 here\)\."):
+        run(["a fox"], layer=-3)
+
+
+def test_options_that_the_store_was_made_with_are_named_when_they_are_left_out(
+    run, out, tiny_model, caplog, monkeypatch
+):
+    caplog.set_level("INFO", "hachimi_ray")
+    run(["a fox"], max_windows=3)
+    monkeypatch.setattr("hachimi_ray.batch.run.open_checkpoint", mock.Mock(side_effect=InputError("no hub")))
+    with pytest.raises(InputError, match="no hub"):
+        build_store(["a fox"], out=out)
+    assert f"was made from {tiny_model}. Without --model" in caplog.text
+    assert "--max-windows 3, and this run has 1" in caplog.text

@@ -192,3 +192,23 @@ def test_an_edit_is_noticed_in_a_folder_that_was_extracted_with_a_table(images, 
     images({"a.png": "a grey wolf"})
     with pytest.raises(InputError, match=r"'a\.png' has changed"):
         export(store, "kohya", tmp_path / "out")
+
+
+def test_a_renamed_folder_is_refused_until_it_is_extracted_again_and_never_comes_back(images, extracted):
+    folder = images({"3_fox/a.png": "a fox", "b.png": "a lake"})
+    export(store := extracted(folder), "kohya")
+    (folder / "3_fox").rename(folder / "5_fox")
+    before = caches(folder)
+    with pytest.raises(InputError, match=r"1 image\(s\) have moved or gone.*3_fox/a\.png"):
+        export(store, "kohya")
+    assert export(extracted(folder), "kohya")[0].unchanged == 2
+    assert caches(folder) == before and not (folder / "3_fox").exists()
+
+
+def test_a_length_other_than_the_last_exports_is_a_warning(images, extracted, caplog):
+    store = extracted(images({"a.png": "a fox"}))
+    for _ in range(2):
+        export(store, "kohya", max_tokens=225)
+    assert "last export" not in caplog.text
+    export(store, "kohya")
+    assert "was for 225 tokens, and this one is for 75" in caplog.text
