@@ -28,12 +28,10 @@ _CONNECT_SECONDS = 10.0
 _LONGEST_RETRY_AFTER = 60
 
 
-def check_api_key(key: str) -> str:
+def check_api_key(key: str, origin: str = API_KEY_VARIABLE) -> str:
     """An empty key is most often an unset variable, and must not turn the check off in silence."""
     if not re.fullmatch(r"[!-~]+", key):
-        raise InputError(
-            f"An API key is one or more ASCII characters, without spaces. Correct or unset {API_KEY_VARIABLE}."
-        )
+        raise InputError(f"An API key is one or more ASCII characters, without spaces. Correct or unset {origin}.")
     return key
 
 
@@ -46,7 +44,7 @@ class _Passing(Exception):
 
 
 class Client:
-    """Gets SDXL conditioning from a server. Threads may share one.
+    """Gets SDXL conditioning from a server. Threads may share one, and processes may inherit or unpickle it.
 
     `api_key` defaults to HACHIMIMT_API_KEY. `timeout` is how many seconds an attempt waits for the
     server's next byte. A lost connection, a time-out, a full queue or a replica's death is tried
@@ -64,14 +62,27 @@ class Client:
     ) -> None:
         if not timeout > 0 or retries < 0:
             raise InputError(f"timeout must be above 0 and retries at least 0, not {timeout} and {retries}.")
-        key = os.environ.get(API_KEY_VARIABLE) if api_key is None else api_key
-        self._url, self._retries = _checked_url(url), retries
+        key = os.environ.get(API_KEY_VARIABLE) if api_key is None else check_api_key(api_key, "api_key")
+        self._headers = {} if key is None else {"Authorization": f"Bearer {check_api_key(key)}"}
+        self._url, self._timeout, self._retries = _checked_url(url), timeout, retries
         self._said: set[str] = set()
-        self._http = httpx2.Client(
-            base_url=self._url,
-            headers={} if key is None else {"Authorization": f"Bearer {check_api_key(key)}"},
-            timeout=httpx2.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=64),
+        self._identity: str | None = None
+        self._connections: dict[int, httpx2.Client] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_connections": {}}
+
+    @property
+    def _http(self) -> httpx2.Client:
+        """One a process: on a connection that was inherited, children would read each other's replies."""
+        return self._connections.get(os.getpid()) or self._connections.setdefault(
+            os.getpid(),
+            httpx2.Client(
+                base_url=self._url,
+                headers=self._headers,
+                timeout=httpx2.Timeout(self._timeout, connect=min(self._timeout, _CONNECT_SECONDS)),
+                limits=httpx2.Limits(max_connections=None, max_keepalive_connections=64),
+            ),
         )
 
     def encode(
@@ -111,7 +122,8 @@ class Client:
         return self._json("/info")
 
     def close(self) -> None:
-        self._http.close()
+        if http := self._connections.pop(os.getpid(), None):
+            http.close()
 
     def __enter__(self) -> Self:
         return self
@@ -130,6 +142,9 @@ class Client:
             facts = json.loads(content[8 : 8 + length])["__metadata__"]
         except (SafetensorError, KeyError):
             raise self._stranger() from None
+        if self._identity not in (None, facts["identity"]):
+            logger.warning("%s now holds another encoder: its embeddings differ from the earlier ones.", self._url)
+        self._identity = facts["identity"]
         for notice in set(json.loads(facts["notices"])) - self._said:
             self._said.add(notice)
             logger.warning(notice)
@@ -183,10 +198,14 @@ class Client:
             message, ours = reply.json()["error"]["message"], True
         except (ValueError, KeyError, TypeError):
             message, ours = f"HTTP {reply.status_code} {reply.reason_phrase} for {path}.", False
-        # Serve's proxy answers 500 for a replica that died; a replica's own 500 would only recur.
-        if reply.status_code in (408, 429, 502, 503, 504) or (reply.status_code == 500 and not ours):
+        status = reply.status_code
+        # Serve's proxy answers 500 for a replica that died, and this 404 while the application starts or stops.
+        from_proxy = not ours and (status == 500 or (status == 404 and "/-/routes" in reply.text))
+        if status in (408, 429, 502, 503, 504) or from_proxy:
             raise _Passing(message, reply.headers.get("Retry-After", ""))
-        raise (InputError if reply.is_client_error else HachimiError)(message)
+        if status == 401:
+            message = f"{self._url} wants another API key. Pass api_key, or set {API_KEY_VARIABLE}."
+        raise (InputError if status in (400, 413, 422) else HachimiError)(message)
 
 
 def _pause(state: tenacity.RetryCallState) -> float:

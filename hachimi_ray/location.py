@@ -23,6 +23,12 @@ from hachimi_ray.errors import InputError
 T = TypeVar("T")
 TEMPORARY_NAME = r"\.hachimi-[0-9a-f]{32}\.tmp"  # of what a killed writer leaves
 
+_CREDENTIALS = "Check the AWS credentials and what they allow; a Ray job has its node's, not your shell's"
+_FINAL = {
+    **dict.fromkeys(("ACCESS_DENIED", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH"), _CREDENTIALS),
+    "NO_SUCH_BUCKET": "Check its name, or create it",
+}
+
 
 def is_uri(text: str) -> bool:
     return "://" in text
@@ -109,12 +115,19 @@ class Location:
         """Run an action on this file; on object storage, try again for a while after a passing fault."""
         if self.is_local:
             return action()
-        return tenacity.Retrying(
+        retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_is_passing),
             wait=tenacity.wait_random_exponential(multiplier=0.2, max=8),
             stop=tenacity.stop_after_delay(float(os.environ.get("HACHIMIMT_RETRY_SECONDS", 60))),
             reraise=True,
-        )(action)
+        )
+        try:
+            return retrying(action)
+        except OSError as error:
+            if code := _final_code(error):
+                bucket = self.path.partition("/")[0]
+                raise OSError(f"{code} from the bucket {bucket}. {_FINAL[code]}") from error
+            raise
 
     def info(self) -> pafs.FileInfo:
         return self.retrying(lambda: self.fs.get_file_info(self.path))
@@ -212,6 +225,9 @@ class Location:
             self.retrying(lambda: self.fs.delete_dir(self.path))
 
 
+def _final_code(error: BaseException) -> str | None:
+    return next((code for code in _FINAL if code in str(error)), None) if type(error) is OSError else None
+
+
 def _is_passing(error: BaseException) -> bool:
-    final = ("ACCESS_DENIED", "NO_SUCH_BUCKET", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH")
-    return type(error) is OSError and not any(word in str(error) for word in final)
+    return type(error) is OSError and not _final_code(error)

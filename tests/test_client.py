@@ -1,3 +1,4 @@
+import pickle
 import runpy
 import socket
 import subprocess
@@ -28,7 +29,7 @@ class Front:
         self._api = create_api(Service(actor, ServeOptions(), "here"))
 
     async def __call__(self, scope, receive, send):
-        self.seen.append(dict(scope["headers"]))
+        self.seen.append(dict(scope["headers"]) | {"port": scope["client"][1]})
         await (self.faults.pop(0) if self.faults else self._api)(scope, receive, send)
 
 
@@ -107,10 +108,11 @@ def test_passing_failures_are_retried_after_the_pause_that_the_server_asks_for(s
         PlainTextResponse("Internal Server Error", 500),
         PlainTextResponse("slow down", 429, {"Retry-After": "Fri, 31 Dec 2027 23:59:59 GMT"}),
         cut_off,
+        PlainTextResponse("Path '/v1/encode' not found. Ping http://.../-/routes for available routes.", 404),
     ]
     assert Client(server.url).encode("a fox").text_embeds.shape == (1, 77, 192)
-    assert len(server.seen) == 5
-    assert [pause > 7 for pause in pauses] == [True, False, False, False]
+    assert len(server.seen) == 6
+    assert [pause > 7 for pause in pauses] == [True, False, False, False, False]
 
 
 def test_a_silent_server_times_out_after_the_retries(server, pauses):
@@ -165,6 +167,33 @@ def test_bad_arguments_are_refused_before_any_request(server, call, cause):
     with pytest.raises(InputError, match=cause):
         call(server.url)
     assert not server.seen
+
+
+def test_a_forked_or_unpickled_client_has_connections_of_its_own(server):
+    code = "import os, sys; from hachimi_ray import Client; c = Client(sys.argv[1]); c.info(); "
+    code += "child = os.fork(); child and os.wait(); c.info(); child or c.close()"
+    subprocess.run([sys.executable, "-c", code, server.url], check=True)
+    before, child, after = (seen["port"] for seen in server.seen)
+    assert before == after != child
+    client = Client(server.url)
+    assert client.info() == pickle.loads(pickle.dumps(client)).info()
+
+
+def test_a_server_that_comes_back_with_another_encoder_is_a_warning(server, tiny_model, caplog):
+    client = Client(server.url)
+    client.encode("a fox"), client.encode("a fox")
+    assert "another encoder" not in caplog.text
+    server.faults = [Front(load_actor(tiny_model, layer=-3))]
+    client.encode("a fox")
+    assert "another encoder" in caplog.text
+
+
+@pytest.mark.parametrize(("status", "cause"), [(401, "Pass api_key"), (404, "HTTP 404")])
+def test_a_wrong_key_or_address_is_not_taken_for_a_bad_prompt(server, status, cause):
+    server.faults = [PlainTextResponse("no", status)]
+    with pytest.raises(HachimiError, match=cause) as caught:
+        Client(server.url).encode("a fox")
+    assert not isinstance(caught.value, ValueError)
 
 
 def test_the_client_imports_neither_ray_nor_the_encoder():

@@ -4,8 +4,10 @@ import contextlib
 import logging
 import os
 import secrets
+import signal
 import socket
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from unittest import mock
 from urllib.parse import urlsplit
@@ -66,7 +68,7 @@ def connect(address: str | None) -> Iterator[bool]:
     if _connected():
         yield False
         return
-    embedded = not uses_existing_cluster(address)
+    embedded, on_sigterm = not uses_existing_cluster(address), signal.getsignal(signal.SIGTERM)
     # Ray's core writes warnings about Ray Data's own workings straight to the driver's terminal.
     quiet = {"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")}
     with _environment(quiet | (_EMBEDDED | _chosen_gpus() if embedded else {})), contextlib.ExitStack() as stack:
@@ -81,6 +83,8 @@ def connect(address: str | None) -> Iterator[bool]:
                 _start()
             else:
                 _join(address or os.environ["RAY_ADDRESS"])
+        if callable(on_sigterm) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own there, which reports a crash
         yield embedded
 
 

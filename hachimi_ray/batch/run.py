@@ -128,7 +128,7 @@ class _Run:
                 "Pass the same value, or run without --append, naming all inputs."
             )
         large = sum(found.size for found in inputs) > SMALL_BYTES or bool(kept and kept.counts["rows"] > SMALL_PROMPTS)
-        files = [(found.name, found.name) for found in inputs if found.name and not is_uri(found.name)]
+        files = [(Location(found.name), found.name) for found in inputs if found.name and not is_uri(found.name)]
         mapper = self.session.mapper(large and all(found.name for found in inputs), files)
         reading = read_inputs(self.root, self.scratch, inputs, options, kept, mapper)
         names = {source.name for source in reading.sources}

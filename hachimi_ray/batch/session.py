@@ -38,7 +38,7 @@ class Session:
         if not self._started:
             self._stack.enter_context(connect(self.options.address))
             self._started = True
-            require_everywhere(self.shared)
+            require_everywhere(self.shared, self.environment)
 
     def mapper(self, large: bool, reads: Sequence[Needed] = ()) -> Mapper:
         """Ray tasks for large steps. Small ones are done here in less time than Ray takes to start."""

@@ -12,7 +12,7 @@ from hachimi_ray.location import Location, is_uri
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.store.scratch import Scratch
 
-Needed = tuple[str, str]  # a local path, and what the user calls it
+Needed = tuple[Location, str]  # a file, and what the user calls it
 
 _PROBE_SECONDS = 60
 
@@ -28,27 +28,33 @@ def refuse_output_in_job_folder(out: str) -> None:
 
 
 def needed_paths(root: Location, scratch: Scratch, model: ModelOptions) -> list[Needed]:
-    """The local paths that every actor opens. `model` has absolute paths, so anything else is a hub id or a URI."""
-    needed = [(scratch.marker.path, f"the output folder {root}")] if scratch.folder.is_local else []
+    """The store and the local paths that every actor opens. In `model`, what is not absolute is a hub id or a URI."""
+    needed = [(scratch.marker, f"the output folder {root}")]
     adapters = [path if os.path.exists(path) else path.rpartition(":")[0] for path in model.lora]
     paths = (model.model, model.tokenizer or "", *adapters, *model.embedding)
-    return needed + [(path, path) for path in paths if os.path.isabs(path)]
+    return needed + [(Location(path), path) for path in paths if os.path.isabs(path)]
 
 
 def require_here(paths: Sequence[Needed]) -> None:
-    for path, name in paths:
-        if not os.path.exists(path):
+    for file, name in paths:
+        unseen = f"The node {socket.gethostname()} can't see {name}"
+        try:
+            found = os.path.exists(file.path) if file.is_local else file.exists()
+        except OSError as error:
+            raise InputError(f"{unseen}: {error}.") from None
+        if not found:
             raise InputError(
-                f"The node {socket.gethostname()} can't see {name}. Put it on a file system that every node "
-                "mounts at the same path, or on object storage such as s3://bucket/name."
+                f"{unseen}. Put it on a file system that every node mounts at the same path, "
+                "or on object storage that they all reach, such as s3://bucket/name."
             )
 
 
-def require_everywhere(paths: Sequence[Needed]) -> None:
+def require_everywhere(paths: Sequence[Needed], environment: dict[str, str]) -> None:
     """Ask the nodes that are there now. Those that join later check before they work."""
     import ray
 
     def probe() -> Outcome:
+        os.environ.update(environment)
         with captured() as outcome:
             require_here(paths)
         return outcome
@@ -57,7 +63,7 @@ def require_everywhere(paths: Sequence[Needed]) -> None:
     probes = [
         ray.remote(num_cpus=0, label_selector={"ray.io/node-id": node["NodeID"]})(probe).remote()
         for node in ray.nodes()
-        if paths and node["Alive"] and node["NodeID"] != here and {"CPU", "GPU"} & node["Resources"].keys()
+        if node["Alive"] and node["NodeID"] != here and {"CPU", "GPU"} & node["Resources"].keys()
     ]
     answered, silent = ray.wait(probes, num_returns=len(probes), timeout=_PROBE_SECONDS)
     for reference in silent:

@@ -1,9 +1,12 @@
 """Notices and errors on standard error, and the exit status."""
 
+import contextlib
 import logging
 import os
+import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from hachimi_ray.errors import HachimiError
 
@@ -34,3 +37,17 @@ def run_guarded(action: Callable[[], object]) -> None:
         sys.exit(130)
     finally:
         logger.removeHandler(handler)
+
+
+@contextlib.contextmanager
+def stop_signals_interrupt() -> Iterator[None]:
+    """Makes SIGTERM and a closed terminal act as Ctrl-C does, unless `nohup` has the last ignored."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    before: dict[int, Any] = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

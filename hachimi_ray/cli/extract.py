@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hachimi_ray.checkpoint.config import WINDOW_TOKENS
+from hachimi_ray.cli.console import stop_signals_interrupt
 from hachimi_ray.cli.flags import with_options
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
 
@@ -28,7 +29,7 @@ def command(
     from hachimi_ray.cli.progress import show_progress
 
     try:
-        with show_progress() as on_progress:
+        with stop_signals_interrupt(), show_progress() as on_progress:
             summary = run_extract(inputs, out, model, reading, run, on_progress, encode_few_here)
     except KeyboardInterrupt:
         raise KeyboardInterrupt("Stopped. Run the same command to resume: finished shards are kept.") from None

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from hachimi_ray.cli.console import stop_signals_interrupt
 from hachimi_ray.cli.flags import with_options
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.serve.options import ServeOptions
@@ -33,4 +34,5 @@ def command(
             flush=True,
         )
 
-    serve_until_stopped(model, serving, host, port, announce)
+    with stop_signals_interrupt():
+        serve_until_stopped(model, serving, host, port, announce)

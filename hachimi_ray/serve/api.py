@@ -75,6 +75,7 @@ def create_api(
         """The encoder's identity, the answering replica's hardware, and the limits."""
         return service.info()
 
+    @api.head("/health", include_in_schema=False)
     @api.get("/health")
     async def health() -> dict[str, str]:
         """200 from a replica that has warmed up and whose device works."""
@@ -89,7 +90,7 @@ def create_api(
         page = await asyncio.to_thread(lambda: merge({**other_pages(), **own}))
         return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    paths = [route.path for route in api.routes]  # type: ignore[attr-defined]
+    paths = list(dict.fromkeys(route.path for route in api.routes))  # type: ignore[attr-defined]
 
     async def refuse(request: Request, error: Exception) -> Response:
         return _as_refusal(error, paths).response()

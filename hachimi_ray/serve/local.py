@@ -5,14 +5,12 @@ import io
 import logging
 import os
 import re
-import signal
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import httpx2
@@ -20,7 +18,7 @@ import httpx2
 from hachimi_ray import errors
 from hachimi_ray.batch.cluster import connect
 from hachimi_ray.checkpoint.open import open_checkpoint
-from hachimi_ray.errors import HachimiError
+from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.serve.gate import api_key_digest, warn_if_exposed
 from hachimi_ray.serve.options import DRAIN_SECONDS, ServeOptions
@@ -43,7 +41,7 @@ _SETTINGS = {
 def serve_until_stopped(
     model: ModelOptions, options: ServeOptions, host: str, port: int, on_ready: Callable[[str], None]
 ) -> None:
-    """Call from the main thread of a process that has not imported Ray Serve."""
+    """A KeyboardInterrupt stops it. Call from a process that has not imported Ray Serve."""
     with contextlib.ExitStack() as stack:
         # What can be refused is refused before Ray's seconds of start-up.
         api_key_digest()
@@ -83,7 +81,7 @@ def _choose_proxy(host: str, port: int, until: contextlib.ExitStack) -> str:
 @contextlib.contextmanager
 def _serving() -> Iterator[None]:
     logger.info("Starting Ray.")
-    with contextlib.ExitStack() as silence, connect("local"), _stop_signals_interrupt():  # Ray sets a handler too
+    with contextlib.ExitStack() as silence, connect("local"):
         from ray import serve
 
         logging.getLogger("ray.serve").disabled = True
@@ -106,21 +104,9 @@ def _deploy(model: ModelOptions, options: ServeOptions, host: str, port: int) ->
         logger.info("Loading the encoders. Logs are in %s", _log_folder())
         serve.run(app, name=_NAME)
     except (RuntimeError, RayError, TimeoutError) as error:
+        if "failed to start their listeners" in str(error):  # HAProxy's words
+            raise InputError(f"Another program took port {port} while Ray started. Choose another --port.") from None
         raise _unwrap(error) from None
-
-
-@contextlib.contextmanager
-def _stop_signals_interrupt() -> Iterator[None]:
-    """Makes SIGTERM and a closed terminal act as Ctrl-C does, unless `nohup` has the last ignored."""
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-        numbers.append(signal.SIGHUP)
-    before: dict[int, Any] = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def _wait_until_routed(url: str) -> None:

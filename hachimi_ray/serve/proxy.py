@@ -98,9 +98,10 @@ def _write_launcher(binary: str, folder: Path, host: str, port: int) -> Path:
     clients rightly do not retry.
     """
     unavailable = "status 503 content-type text/plain string Unavailable hdr Retry-After 1"
+    serves_404 = "{ status 404 } !{ res.hdr(content-type) -m sub json }"  # from its proxy behind HAProxy; ours are JSON
     edits = [
         rf"s/^( *bind) \*?:/\1 {LOOPBACK}:/",
-        rf"s/^( *bind) {LOOPBACK}:{port}$/\1 {host}:{port}/",
+        rf"s|^( *)bind {LOOPBACK}:{port}$|\1bind {host}:{port}\n\1http-response return {unavailable} if {serves_404}|",
         rf"s|^( *http-request return) status 404 .*|\1 {unavailable}|",
     ]
     # Were Ray killed outright, HAProxy would live on and keep the port.

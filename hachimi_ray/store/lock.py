@@ -24,9 +24,8 @@ def writer_lock(root: Location) -> Iterator[Callable[[], None]]:
         try:
             check = stack.enter_context(_flock(root) if root.is_local else _Lease(root).held())
         except OSError as error:
-            raise StoreError(
-                f"Can't write to {root}: {error}. Choose another folder, or fix its permissions."
-            ) from None
+            fix = " Choose another folder, or fix its permissions." if root.is_local else ""
+            raise StoreError(f"Can't write to {root}: {error}.{fix}") from None
         yield check
 
 

@@ -82,7 +82,7 @@ def read_manifest(root: Location, version: int | None = None) -> Manifest:
     try:
         versions = list_versions(root)
     except OSError as error:
-        raise StoreError(f"Can't read a store at {root}: {error}") from None
+        raise StoreError(f"Can't read a store at {root}: {error}.") from None
     if not versions:
         unfinished = (root / "shards").exists()
         fix = "Its first run has not finished: run it again." if unfinished else "Name the --out of `hachimi extract`."

@@ -75,6 +75,14 @@ def test_a_run_that_is_interrupted_and_then_killed_resumes(hachimi, out, tmp_pat
     assert not re.search(r"\| +(ray|torch)$", again.stderr, re.MULTILINE)
 
 
+def test_sigterm_stops_a_run_as_ctrl_c_does(out, tmp_path, tiny_model):
+    with in_mid_run(write_lines(tmp_path / "p.txt", PROMPTS), "--model", tiny_model, out=out) as (process, _):
+        process.terminate()  # as `ray job stop` does
+        assert process.wait(60) == 130
+        *progress, last = process.stderr.read().splitlines()
+        assert "to resume" in last and all(line.startswith("Encoding: ") for line in progress)
+
+
 def test_a_few_edits_are_encoded_without_ray(hachimi, out, tmp_path, tiny_model):
     options, edited = {"model": tiny_model, "precision": "fp32"}, ["a hen", *PROMPTS[1:4]]
     build_store(write_lines(tmp_path / "p.txt", PROMPTS[:4]), out=out, **options)

@@ -17,6 +17,7 @@ from hachimi_ray.batch import run as batch_run
 from hachimi_ray.batch.pool import encode_on_ray
 from hachimi_ray.batch.sharing import require_everywhere
 from hachimi_ray.errors import CheckpointError, HachimiError, InputError, StoreError
+from hachimi_ray.location import Location
 from tests.batch.actors import Logged, OutOfDisk, Poisoned, events
 from tests.batch.fakes import numbered, shard_files
 from tests.processes import quiet_ray_environment, wait_for
@@ -258,9 +259,19 @@ def test_a_request_for_more_gpus_than_there_can_be_fails_at_once(cluster, out, t
 
 
 def test_a_path_that_the_workers_do_not_share_is_refused(cluster, tmp_path):
-    require_everywhere([(str(tmp_path), "the output folder")])
+    require_everywhere([(Location(tmp_path), "the output folder")], {})
     with pytest.raises(InputError, match=r"can't see the output folder.*every node"):
-        require_everywhere([(f"/proc/self/task/{os.getpid()}", "the output folder")])  # only this process has it
+        # Only this process has it.
+        require_everywhere([(Location(f"/proc/self/task/{os.getpid()}"), "the output folder")], {})
+
+
+def test_a_bucket_that_refuses_the_workers_is_named_with_the_node_and_the_fix(cluster, s3, flaky_s3):
+    (marker := Location(s3) / "marker").write(b"")
+    needed, environment = [(marker, "the output folder")], {"AWS_ENDPOINT_URL": flaky_s3.endpoint}
+    require_everywhere(needed, environment)
+    flaky_s3.fail_all(status=403)
+    with pytest.raises(InputError, match=r"The node .* can't see the output folder: ACCESS_DENIED.*credentials"):
+        require_everywhere(needed, environment)
 
 
 def test_a_dataset_is_planned_on_ray_and_encoded_on_shared_gpus_with_the_drivers_settings(job, cluster, monkeypatch):

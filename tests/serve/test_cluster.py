@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -93,7 +94,7 @@ class TestOneReplica:
         assert [item.embedding for item in reply.data] == [row["pooled_text_embeds"].tolist() for row in store]
         with pytest.raises(openai.AuthenticationError):
             openai.OpenAI(base_url=f"{server.url}/v1", api_key="wrong").embeddings.create(model="sdxl", input="a")
-        assert httpx2.get(f"{server.url}/health").status_code == 200
+        assert [httpx2.request(verb, f"{server.url}/health").status_code for verb in ("GET", "HEAD")] == [200, 200]
 
     def test_every_port_is_on_loopback(self, server):
         addresses = []
@@ -122,6 +123,9 @@ class TestOneReplica:
     def test_refusals_pass_through_the_proxy(self, http, body, code):
         assert http.post("/v1/encode", content=body).json()["error"]["code"] == code
 
+    def test_an_unknown_route_is_still_a_404(self, http):
+        assert http.get("/v2").json()["error"]["code"] == "no_such_route"
+
     def test_under_overload_every_request_is_answered_or_told_when_to_retry(self, http):
         with ThreadPoolExecutor(24) as pool:
             replies = list(pool.map(heavy, [http] * 24))
@@ -136,6 +140,12 @@ class TestOneReplica:
             wait_for(lambda: total(http, "cache_misses_total") == before + 4 * 128)
             server.process.send_signal(signal.SIGTERM)
             assert not all(reply.done() for reply in replies)
+            latecomers = set()
+            while server.process.poll() is None:
+                with contextlib.suppress(httpx2.TransportError):
+                    latecomers.add(http.post("/v1/encode", json={"prompts": "a red fox"}).status_code)
+                time.sleep(0.05)
+            assert latecomers - {200} == {503}
             assert [reply.result().status_code for reply in replies] == [200] * 4
         assert server.process.wait(180) == 0
         assert "Traceback" not in server.stderr

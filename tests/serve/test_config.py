@@ -1,6 +1,7 @@
 """Options, the config file and placement, without a running Ray."""
 
 import contextlib
+import re
 import socket
 import subprocess
 import sys
@@ -114,6 +115,5 @@ class TestProxy:
         with contextlib.ExitStack() as stack:
             environment = proxy.haproxy_environment("/bin/cat", folder, "0.0.0.0", 8000, stack)
         launcher = environment["RAY_SERVE_HAPROXY_BINARY_PATH"]
-        assert subprocess.check_output([launcher, config], text=True) == (
-            "  bind 127.0.0.1:9101\n  bind 0.0.0.0:8000\n  bind 127.0.0.1:8404\n  server a 127.0.0.1:8000\n"
-        )
+        addresses = re.findall(r"\S+:\d+", subprocess.check_output([launcher, config], text=True))
+        assert addresses == ["127.0.0.1:9101", "0.0.0.0:8000", "127.0.0.1:8404", "127.0.0.1:8000"]
