@@ -34,7 +34,7 @@ class Row:
 
 @dataclass
 class Results:
-    """Rows by key: matmul, copy, disk, script, best_script, eager, compiled, ours, steady, whole."""
+    """Rows by key: matmul, copy, disk, script, best_script, eager, compiled, ours, larger, steady, whole."""
 
     rows: dict[str, Row] = field(default_factory=dict)
     precision: str = ""
@@ -103,6 +103,13 @@ class Throughput:
             racing["compiled"] = (compiled, size)
         setting = f"{self.results.precision}, batch {self.batch_size}"
         rows["ours"] = Row("our encoder alone", 0, setting, errors=_errors(self.our_embeddings, exact))
+        if size > self.batch_size and not self.profile.has_cuda:
+            larger = self._start(Ours, size)
+            errors = _errors(larger.embeddings(self.compared), exact)
+            rows["larger"] = Row(
+                "ours at diffusers' batch", 0, f"{self.results.precision}, batch {size}", errors=errors
+            )
+            racing["larger"] = (larger,)
         self._race(racing | {"ours": (self.ours,)})
         rows["eager"].latency, rows["ours"].latency = (each.latency(self.seconds / 3) for each in (peer, self.ours))
         for worker in (*peers.values(), *(entry[0] for entry in racing.values())):

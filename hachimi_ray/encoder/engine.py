@@ -18,7 +18,7 @@ from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
 from hachimi_ray.encoder.fused import FusedTowers
 from hachimi_ray.encoder.loading import load_tower
-from hachimi_ray.encoder.packed import can_pack, pack
+from hachimi_ray.encoder.packed import can_pack, pack, suits_transposing, transpose
 from hachimi_ray.encoder.runners import CpuRunner, CudaRunner, Outputs, Wait
 from hachimi_ray.encoder.tower import Backend, Towers
 from hachimi_ray.errors import CheckpointError, HachimiError
@@ -117,6 +117,8 @@ class Engine:
         if device.type == "cuda" and dtype != torch.float32:
             return FusedTowers(towers, torch.cuda.get_device_capability(device))
         if device.type == "cpu" and can_pack(dtype):
+            if suits_transposing(dtype, self.batch_size, threads):
+                return Towers([transpose(tower) for tower in towers])
             towers = [pack(tower, self.batch_size, fuse_gelu=dtype == torch.bfloat16) for tower in towers]
         return Towers(towers)
 

@@ -1,4 +1,4 @@
-"""The CPU back end: the plain towers, with weights laid out once as oneDNN's kernels read them."""
+"""The CPU back end: the plain towers, with weights laid out once as the fastest kernels read them."""
 
 from __future__ import annotations
 
@@ -41,4 +41,18 @@ def pack(tower: Tower, batch_size: int, *, fuse_gelu: bool) -> Tower:
             setattr(block, name, PackedLinear(getattr(block, name), rows, gelu if name == "fc1" else None))
         if gelu is not None:
             block.activate = nn.Identity()
+    return tower
+
+
+def suits_transposing(dtype: torch.dtype, batch_size: int, threads: int) -> bool:
+    """In fp32, oneDNN's packed products are the faster on few rows a thread, and torch's own on many."""
+    return dtype == torch.float32 and batch_size >= 4 * threads
+
+
+def transpose(tower: Tower) -> Tower:
+    """Keep the blocks' weights in memory as [in, out], which torch's product reads faster."""
+    for block in tower.layers():
+        for name in LAYERS:
+            weight = getattr(block, name).weight
+            weight.data = weight.T.contiguous().T
     return tower
