@@ -23,7 +23,10 @@ T = TypeVar("T")
 class EncoderActor:
     """One encoder, sized for its share of the node. Loading proves that the node holds the spec's encoder."""
 
-    def __init__(self, spec: EncoderSpec, *, cpus: int | None = None, gpu_share: float = 1.0) -> None:
+    def __init__(
+        self, spec: EncoderSpec, *, cpus: int | None = None, gpu_share: float = 1.0, shared: bool = True
+    ) -> None:
+        """Unless it is `shared` between threads, it computes in the caller's, where Ctrl-C can stop it."""
         from hachimi_ray.encoder.engine import Engine  # the driver names this class without loading torch
 
         self.spec = spec
@@ -32,11 +35,13 @@ class EncoderActor:
             logger.warning(advice)
         # On a CPU one thread does all the arithmetic. Each further one would bring an OpenMP team of its own,
         # and teams that outnumber the cores sleep at every barrier.
-        self._compute = ThreadPoolExecutor(1, thread_name_prefix="encoder")
+        self._compute = (
+            ThreadPoolExecutor(1, thread_name_prefix="encoder") if shared and not self.profile.has_cuda else None
+        )
         self.engine = self._run(Engine, spec, self.profile)
 
     def _run(self, function: Callable[..., T], *arguments: Any) -> T:
-        return function(*arguments) if self.profile.has_cuda else self._compute.submit(function, *arguments).result()
+        return self._compute.submit(function, *arguments).result() if self._compute else function(*arguments)
 
     def encode(self, ids: np.ndarray, on_batch: Callable[[int], None] | None = None) -> tuple[np.ndarray, np.ndarray]:
         """ids [N, towers, 77] to fp16 text [N, 77, D] and pooled [N, P]. Any thread may call it."""

@@ -8,6 +8,7 @@ import copy
 import functools
 import mmap
 import os
+import re
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
@@ -26,7 +27,7 @@ TEMPORARY_NAME = r"\.hachimi-[0-9a-f]{32}\.tmp"  # of what a killed writer leave
 _CREDENTIALS = "Check the AWS credentials and what they allow; a Ray job has its node's, not your shell's"
 _FINAL = {
     **dict.fromkeys(("ACCESS_DENIED", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH"), _CREDENTIALS),
-    "NO_SUCH_BUCKET": "Check its name, or create it",
+    "NO_SUCH_BUCKET": "Check the bucket's name, or create it",
 }
 
 
@@ -125,8 +126,8 @@ class Location:
             return retrying(action)
         except OSError as error:
             if code := _final_code(error):
-                bucket = self.path.partition("/")[0]
-                raise OSError(f"{code} from the bucket {bucket}. {_FINAL[code]}") from error
+                during = re.search(r" during \w+", str(error))
+                raise OSError(f"{code}{during[0] if during else ''} at {self}. {_FINAL[code]}") from error
             raise
 
     def info(self) -> pafs.FileInfo:
@@ -159,19 +160,25 @@ class Location:
 
     def write(self, *buffers: Any, durable: bool = True) -> None:
         """Write the file whole or not at all. Without `durable`, a power cut may lose it."""
-        if self.is_local:
-            with self.writing(durable=durable) as file:
-                file.writelines(buffers)
-        else:
+        if not self.is_local:
             self.retrying(lambda: self._upload(buffers))
+            return
+        with self.writing(sync=durable) as file:
+            file.writelines(buffers)
+        if durable:
+            folder = os.open(self.parent.path, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
 
     def _temporary(self) -> Location:
         # Not built on the file's own name, which may already be as long as a name can be.
         return self.parent / f".hachimi-{uuid.uuid4().hex}.tmp"
 
     @contextlib.contextmanager
-    def writing(self, *, durable: bool = True) -> Iterator[IO[bytes]]:
-        """`write` for what may outgrow memory. On its way to object storage it goes through a local disk."""
+    def writing(self, *, sync: bool = True) -> Iterator[IO[bytes]]:
+        """`write` for what may outgrow memory. A power cut may lose the file, but with `sync` leaves no part of it."""
         if not self.is_local:
             with tempfile.TemporaryFile() as file:
                 yield file
@@ -183,19 +190,13 @@ class Location:
         try:
             with open(temporary.path, "wb") as file:
                 yield file
-                if durable:
+                if sync:
                     file.flush()
                     os.fsync(file.fileno())
             os.replace(temporary.path, self.path)
         except BaseException:
             temporary.delete()
             raise
-        if durable:
-            folder = os.open(self.parent.path, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
 
     def _upload(self, buffers: tuple[Any, ...]) -> None:
         # An object appears when its stream closes. pyarrow also closes a stream that is dropped, so an

@@ -45,9 +45,9 @@ def forwarded_environment(*, cpu_only: bool) -> dict[str, str]:
     }
     if cpu_only:
         values["CUDA_VISIBLE_DEVICES"] = ""  # Ray hides nothing from a worker that asks for no GPU
-    elif os.environ.get("CUDA_VISIBLE_DEVICES") and not in_submitted_job():
-        values.setdefault("HACHIMIMT_FORCE_CT2_CUDA", "1")
-    return values | {"HACHIMIMT_IN_WORKER": "1"}
+    # Where torch has no GPU, CTranslate2 takes one if the user made it visible, but not if Ray did.
+    users_own = os.environ.get("CUDA_VISIBLE_DEVICES") and not in_submitted_job()
+    return values | {"HACHIMIMT_GPUS_FROM_RAY": "0" if users_own else "1"}
 
 
 def in_submitted_job() -> bool:

@@ -21,7 +21,8 @@ def encode_few_here(work: pool.Work, session: Session) -> Progress:
     placed = options.actors or options.gpus_per_actor is not None or os.environ.get("HACHIMIMT_GPU_INDICES")
     if work.first or work.missing.sum() > FEW_WINDOWS or placed or not session.embedded:
         return pool.encode_on_ray(work, session)
-    return encode_here(work, EncoderActor(work.spec), FEW_WINDOWS)
+    work.on_progress(0, int(work.missing.sum()))
+    return encode_here(work, EncoderActor(work.spec, shared=False), FEW_WINDOWS)
 
 
 def encode_here(work: pool.Work, actor: EncoderActor, shard_windows: int) -> Progress:

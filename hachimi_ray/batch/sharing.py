@@ -4,10 +4,11 @@ import contextlib
 import os
 import socket
 from collections.abc import Sequence
+from unittest import mock
 
 from hachimi_ray.batch.cluster import in_submitted_job
 from hachimi_ray.batch.tasks import Outcome, captured
-from hachimi_ray.errors import InputError
+from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.location import Location, is_uri
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.store.scratch import Scratch
@@ -41,7 +42,9 @@ def require_here(paths: Sequence[Needed]) -> None:
         try:
             found = os.path.exists(file.path) if file.is_local else file.exists()
         except OSError as error:
-            raise InputError(f"{unseen}: {error}.") from None
+            raise HachimiError(
+                f"{unseen}: {error}. Once that is put right, run again: finished shards are kept."
+            ) from None
         if not found:
             raise InputError(
                 f"{unseen}. Put it on a file system that every node mounts at the same path, "
@@ -54,8 +57,11 @@ def require_everywhere(paths: Sequence[Needed], environment: dict[str, str]) -> 
     import ray
 
     def probe() -> Outcome:
-        os.environ.update(environment)
-        with captured() as outcome:
+        # Retries must end in time for the answer to be heard.
+        with (
+            mock.patch.dict(os.environ, environment, HACHIMIMT_RETRY_SECONDS=str(_PROBE_SECONDS / 3)),
+            captured() as outcome,
+        ):
             require_here(paths)
         return outcome
 

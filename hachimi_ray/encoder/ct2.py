@@ -45,7 +45,7 @@ def ct2_device(device: torch.device) -> str:
         # Its wheels load CUDA 12's cuBLAS, which torch brings along only if it is built for 12.
         allowed = (torch.version.cuda or "").startswith("12.") or os.environ.get("HACHIMIMT_FORCE_CT2_CUDA") == "1"
     else:
-        users_own = os.environ.get("CUDA_VISIBLE_DEVICES") and os.environ.get("HACHIMIMT_IN_WORKER") != "1"
+        users_own = os.environ.get("CUDA_VISIBLE_DEVICES") and os.environ.get("HACHIMIMT_GPUS_FROM_RAY") != "1"
         allowed = bool(users_own) or os.environ.get("HACHIMIMT_FORCE_CT2_CUDA") == "1"
     import ctranslate2
 

@@ -1,10 +1,12 @@
 """The text encoder cache of kohya's sd-scripts: `<image without extension>_te_outputs.npz`."""
 
+import contextlib
 import functools
 import io
 import logging
 import os
 import zipfile
+from collections.abc import Iterable
 from typing import IO
 
 import numpy as np
@@ -61,7 +63,7 @@ def plan(stored: Stored, out: Location | None, max_tokens: int | None) -> Plan:
     swept = {*folders, *(file.parent for file in outputs)}
     for folder in set(folders):
         swept |= _check_other_images(stored, folder, outputs)
-    _warn_of_another_length(next(iter(outputs)), max_tokens)
+    _warn_of_another_length(outputs, max_tokens)
     settings = _settings(max_tokens, beside=out is None)
     return Plan(folders, list(outputs.values()), SUFFIX, read_zip_comment, settings, swept)
 
@@ -93,12 +95,12 @@ def _require_images(stored: Stored, folders: list[Location]) -> None:
         )
 
 
-def _warn_of_another_length(cache: Location, max_tokens: int) -> None:
+def _warn_of_another_length(caches: Iterable[Location], max_tokens: int) -> None:
     """The trainer is probably still set up for the last export's."""
-    if not cache.exists() or not stamp_of(cache, read_zip_comment):
-        return
-    with np.load(io.BytesIO(cache.read())) as arrays:
-        before = len(arrays["hidden_state1"]) - 2
+    before = max_tokens
+    if ours := next((cache for cache in caches if cache.exists() and stamp_of(cache, read_zip_comment)), None):
+        with contextlib.suppress(zipfile.BadZipFile, ValueError), np.load(io.BytesIO(ours.read())) as arrays:
+            before = len(arrays["hidden_state1"]) - 2
     if before != max_tokens:
         log.warning(
             "The last export was for %d tokens, and this one is for %d. Change kohya's --max_token_length "

@@ -270,7 +270,7 @@ def test_a_bucket_that_refuses_the_workers_is_named_with_the_node_and_the_fix(cl
     needed, environment = [(marker, "the output folder")], {"AWS_ENDPOINT_URL": flaky_s3.endpoint}
     require_everywhere(needed, environment)
     flaky_s3.fail_all(status=403)
-    with pytest.raises(InputError, match=r"The node .* can't see the output folder: ACCESS_DENIED.*credentials"):
+    with pytest.raises(HachimiError, match=r"The node .* can't see the output folder: ACCESS_DENIED.*credentials"):
         require_everywhere(needed, environment)
 
 

@@ -210,5 +210,5 @@ def test_a_length_other_than_the_last_exports_is_a_warning(images, extracted, ca
     for _ in range(2):
         export(store, "kohya", max_tokens=225)
     assert "last export" not in caplog.text
-    export(store, "kohya")
+    export(extracted(images({"0.png": "a new first image"})), "kohya")
     assert "was for 225 tokens, and this one is for 75" in caplog.text

@@ -114,8 +114,8 @@ def test_a_token_id_beyond_the_table_is_refused(tiny_model):
         ("cpu", {}, "cpu"),
         ("cpu", {"CUDA_VISIBLE_DEVICES": "0"}, "cuda"),
         ("cpu", {"CUDA_VISIBLE_DEVICES": ""}, "cpu"),
-        ("cpu", {"CUDA_VISIBLE_DEVICES": "0", "HACHIMIMT_IN_WORKER": "1"}, "cpu"),
-        ("cpu", {"HACHIMIMT_FORCE_CT2_CUDA": "1", "HACHIMIMT_IN_WORKER": "1"}, "cuda"),
+        ("cpu", {"CUDA_VISIBLE_DEVICES": "0", "HACHIMIMT_GPUS_FROM_RAY": "1"}, "cpu"),
+        ("cpu", {"HACHIMIMT_FORCE_CT2_CUDA": "1", "HACHIMIMT_GPUS_FROM_RAY": "1"}, "cuda"),
         ("cpu", {"HACHIMIMT_FORCE_CT2_CUDA": "0"}, "cpu"),
     ],
 )
