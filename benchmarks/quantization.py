@@ -138,7 +138,7 @@ def race(loaders: dict[str, tuple], prompts: list[str], seconds: float) -> dict[
             results[name] = Result(*worker.submit(*loader).result())
             # On a GPU, ours cuts a call into batches itself, and overlaps them with the copying.
             on_gpu = (96, 256, 512) if name.startswith("diffusers") else (960,)
-            batches = on_gpu if ON_GPU else (1, 4, 8)
+            batches = on_gpu if ON_GPU else (4, 8, 16)
             found = {n: worker.submit(rate, prompts[:n], seconds).result()[0] for n in batches if len(batches) > 1}
             results[name].batch = max(found, key=found.get) if found else batches[0]
         for _ in range(ROUNDS):
