@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from hachimi_ray import Store, extract
@@ -44,7 +45,11 @@ class Cluster:
 
     def lose(self, node):
         self.workers.remove(node)
+        processes = psutil.Process(node.all_processes["raylet"][0].process.pid).children(recursive=True)
         self.ray.remove_node(node, allow_graceful=False)
+        for process in processes:  # they would outlive their raylet for a moment, as none does a lost machine
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 @pytest.fixture(scope="module")
