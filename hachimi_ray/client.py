@@ -62,8 +62,8 @@ class Client:
     ) -> None:
         if not timeout > 0 or retries < 0:
             raise InputError(f"timeout must be above 0 and retries at least 0, not {timeout} and {retries}.")
-        key = os.environ.get(API_KEY_VARIABLE) if api_key is None else check_api_key(api_key, "api_key")
-        self._headers = {} if key is None else {"Authorization": f"Bearer {check_api_key(key)}"}
+        key, origin = (os.environ.get(API_KEY_VARIABLE), API_KEY_VARIABLE) if api_key is None else (api_key, "api_key")
+        self._headers = {} if key is None else {"Authorization": f"Bearer {check_api_key(key, origin)}"}
         self._url, self._timeout, self._retries = _checked_url(url), timeout, retries
         self._said: set[str] = set()
         self._identity: str | None = None
