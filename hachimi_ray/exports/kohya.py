@@ -6,7 +6,7 @@ import io
 import logging
 import os
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import IO
 
 import numpy as np
@@ -39,11 +39,13 @@ def plan(stored: Stored, out: Location | None, max_tokens: int | None) -> Plan:
     max_tokens = max_tokens or WINDOW_TOKENS
     if out is None:
         folders = _image_folders(stored)
-        _require_images(stored, folders)
         joins = [folder.__truediv__ for folder in folders]  # these ids are the paths that the images were found at
     else:
         stored.refuse_repeats(stored.rows)
         folders, joins = [out], [inside(out)] * len(stored.manifest.sources)
+    listed = {folder: files_under(folder).keys() for folder in dict.fromkeys(folders)}
+    if out is None:
+        _require_images(stored, [listed[folder] for folder in folders])
 
     outputs: dict[Location, Output] = {}
     captions = [_captions_now(source, out) for source in stored.manifest.sources]
@@ -61,9 +63,10 @@ def plan(stored: Stored, out: Location | None, max_tokens: int | None) -> Plan:
         if outputs.setdefault(file, output).digest != output.digest:
             raise InputError(f"{row.id!r} and an image with another caption would share {file}. Rename one of them.")
     swept = {*folders, *(file.parent for file in outputs)}
-    for folder in set(folders):
-        swept |= _check_other_images(stored, folder, outputs)
-    _warn_of_another_length(outputs, max_tokens)
+    for folder, names in listed.items():
+        swept |= _check_other_images(stored, folder, names, outputs)
+    present = {folder / name for folder, names in listed.items() for name in names if name.endswith(SUFFIX)}
+    _warn_of_another_length((file for file in outputs if file in present), max_tokens)
     settings = _settings(max_tokens, beside=out is None)
     return Plan(folders, list(outputs.values()), SUFFIX, read_zip_comment, settings, swept)
 
@@ -86,9 +89,8 @@ def _image_folders(stored: Stored) -> list[Location]:
     return [Location(source.name) for source in stored.manifest.sources]
 
 
-def _require_images(stored: Stored, folders: list[Location]) -> None:
-    present = [files_under(folder) for folder in folders]
-    if gone := [row.id for row in stored.rows if row.id not in present[row.source]]:
+def _require_images(stored: Stored, by_source: list[Collection[str]]) -> None:
+    if gone := [row.id for row in stored.rows if row.id not in by_source[row.source]]:
         raise InputError(
             f"{len(gone):,} image(s) have moved or gone since the store was made: {examples(gone)}. "
             "Run `hachimi extract` again first."
@@ -98,7 +100,7 @@ def _require_images(stored: Stored, folders: list[Location]) -> None:
 def _warn_of_another_length(caches: Iterable[Location], max_tokens: int) -> None:
     """The trainer is probably still set up for the last export's."""
     before = max_tokens
-    if ours := next((cache for cache in caches if cache.exists() and stamp_of(cache, read_zip_comment)), None):
+    if ours := next((cache for cache in caches if stamp_of(cache, read_zip_comment)), None):
         with contextlib.suppress(zipfile.BadZipFile, ValueError), np.load(io.BytesIO(ours.read())) as arrays:
             before = len(arrays["hidden_state1"]) - 2
     if before != max_tokens:
@@ -126,9 +128,10 @@ def _captions_now(source: SourceRecord, out: Location | None) -> dict[str, str |
     return {row["id"]: row["prompts"] and row["prompts"][0] for batch in batches for row in batch.to_pylist()}
 
 
-def _check_other_images(stored: Stored, folder: Location, outputs: dict[Location, Output]) -> set[Location]:
+def _check_other_images(
+    stored: Stored, folder: Location, names: Collection[str], outputs: dict[Location, Output]
+) -> set[Location]:
     """kohya takes any cache that it finds, and makes the missing ones itself. Returns those images' folders."""
-    names = files_under(folder)
     images = [name for name in names if name.lower().endswith(IMAGE_SUFFIXES)]
     others = [name for name in images if folder / _cache_name(name) not in outputs]
     caches = [folder / _cache_name(name) for name in others if _cache_name(name) in names]
