@@ -11,7 +11,6 @@ import asyncio
 import contextlib
 import itertools
 import math
-import socket
 import subprocess
 import sys
 import tempfile
@@ -28,6 +27,7 @@ from benchmarks.processes import in_fresh_process
 from benchmarks.setup import captions, make_parser, model_of, print_heading, print_table
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.errors import HachimiError
+from hachimi_ray.serve.proxy import reserve_address
 
 CLIENTS = (1, 16, 64)
 SECTIONS = ("load", "cached", "overload")
@@ -59,9 +59,8 @@ class Server:
 @contextlib.contextmanager
 def started(*arguments: object) -> Iterator[Server]:
     """Runs `python -m ARGUMENTS PORT` until the block ends."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    with tempfile.TemporaryFile("w+") as log:
+    with contextlib.ExitStack() as stack, tempfile.TemporaryFile("w+") as log:
+        _, port = reserve_address("127.0.0.1", 0, stack)
         process = subprocess.Popen([sys.executable, "-m", *map(str, arguments), str(port)], stdout=log, stderr=log)
         try:
             url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 600
