@@ -102,6 +102,7 @@ def test_a_cluster_of_unknown_limits_is_waited_for_and_never_silently_run_on_its
 def test_cpu_actors_are_shown_no_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     assert forwarded_environment(cpu_only=True)["CUDA_VISIBLE_DEVICES"] == ""
+    assert "HACHIMIMT_FORCE_CT2_CUDA" not in forwarded_environment(cpu_only=True)
 
 
 @pytest.mark.parametrize(("torch_device", "expected"), [("cuda", "cpu"), ("cpu", "cuda")])

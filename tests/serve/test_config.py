@@ -1,7 +1,6 @@
 """Options, the config file and placement, without a running Ray."""
 
 import contextlib
-import re
 import socket
 import subprocess
 import sys
@@ -115,5 +114,9 @@ class TestProxy:
         with contextlib.ExitStack() as stack:
             environment = proxy.haproxy_environment("/bin/cat", folder, "0.0.0.0", 8000, stack)
         launcher = environment["RAY_SERVE_HAPROXY_BINARY_PATH"]
-        addresses = re.findall(r"\S+:\d+", subprocess.check_output([launcher, config], text=True))
-        assert addresses == ["127.0.0.1:9101", "0.0.0.0:8000", "127.0.0.1:8404", "127.0.0.1:8000"]
+        assert subprocess.check_output([launcher, config], text=True) == (
+            "  bind 127.0.0.1:9101\n  bind 0.0.0.0:8000\n"
+            "  http-response return status 503 content-type text/plain string Unavailable hdr Retry-After 1"
+            " if { status 404 } !{ res.hdr(content-type) -m sub json }\n"
+            "  bind 127.0.0.1:8404\n  server a 127.0.0.1:8000\n"
+        )
