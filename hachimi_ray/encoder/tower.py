@@ -41,10 +41,27 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def attend(qkv: Tensor, start_qkv: Tensor, heads: int) -> Tensor:
     """Causal attention of rows 1 to 76 over themselves and the start row."""
+    if qkv.is_cpu and qkv.dtype == torch.bfloat16:
+        return _attend_by_products(qkv, start_qkv, heads)
     qkv = torch.cat([start_qkv.expand(len(qkv), 1, -1), qkv], dim=1)  # [B, 77, 3 * width]
     q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # [B, heads, 77, 64] each
     mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
     return mixed.transpose(1, 2)[:, 1:].flatten(2)  # [B, 76, width]
+
+
+def _attend_by_products(qkv: Tensor, start_qkv: Tensor, heads: int) -> Tensor:
+    """On so few rows, this takes half the time of torch's bf16 CPU kernel.
+
+    The scores are fp32: bf16 would round a large one by enough to change its weight.
+    """
+    q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # [B, heads, 76, 64] each
+    _, start_k, start_v = start_qkv.view(3, 1, heads, 1, -1).expand(-1, len(qkv), -1, -1, -1)
+    q = q.to(torch.float32, memory_format=torch.contiguous_format).flatten(0, 1)
+    k = torch.cat([start_k, k], dim=2).float().flatten(0, 1)
+    v = torch.cat([start_v, v], dim=2)
+    future = q.new_full((ROWS - 1, ROWS), -torch.inf).triu_(2)
+    weights = torch.baddbmm(future, q, k.mT, alpha=q.shape[-1] ** -0.5).softmax(-1)  # [B * heads, 76, 77]
+    return (weights.to(v.dtype).unflatten(0, (-1, heads)) @ v).transpose(1, 2).flatten(2)
 
 
 class Block(nn.Module):

@@ -8,7 +8,7 @@ from hachimi_ray import Encoder
 from hachimi_ray.checkpoint.generate import generate_checkpoint
 from hachimi_ray.encoder.fused import FusedTowers
 from hachimi_ray.encoder.packed import can_pack, pack
-from hachimi_ray.encoder.tower import Towers
+from hachimi_ray.encoder.tower import Towers, attend
 from tests.encoder.towers import PROMPTS, cpu_towers, error, half_towers, some_ids
 from tests.reference import reference_encode, reference_pipeline, worst_row_error
 
@@ -87,6 +87,16 @@ def test_negatives_match_for_text_and_for_null(tiny_model, pipeline):
             _, text, _, pooled = pipeline.encode_prompt("a fox", negative_prompt=negative, device="cpu")
         torch.testing.assert_close(ours.negative_text_embeds, text, atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(ours.negative_pooled_text_embeds, pooled, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("shift", [0, 8], ids=["small scores", "large scores"])
+def test_bf16_attention_errs_by_no_more_than_its_last_bit(shift):
+    values = torch.randn(3 * 76 + 1, 3 * 128, generator=torch.Generator().manual_seed(0))
+    values[:, :256] += shift  # queries and keys, so that scores are about 8 * shift**2
+    qkv, start = values[1:].view(3, 76, -1).bfloat16(), values[0].bfloat16()
+    ours, exact = attend(qkv, start, 2), attend(qkv.double(), start.double(), 2)
+    assert ours.dtype == torch.bfloat16
+    assert ((ours - exact).norm(dim=-1) / exact.norm(dim=-1)).max() < 2**-7
 
 
 @pytest.mark.parametrize("fuse_gelu", [False, True])
