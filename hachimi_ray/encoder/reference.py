@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import tempfile
@@ -21,6 +22,7 @@ from hachimi_ray.checkpoint.names import Naming
 from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.options import ModelOptions
+from hachimi_ray.quantization.int4 import import_bitsandbytes
 
 _CLASSES = {"clip_l": "CLIPTextModel", "clip_g": "CLIPTextModelWithProjection"}
 
@@ -89,6 +91,8 @@ class Reference:
 
 def _silence_libraries() -> None:
     os.environ.setdefault("USE_HUB_KERNELS", "0")  # or loading may wait for the hub
+    with contextlib.suppress(ImportError):
+        import_bitsandbytes()  # before diffusers does, which lets it ask the hub for a kernel
     import diffusers
     import transformers
 

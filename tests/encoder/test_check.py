@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -65,3 +67,19 @@ def test_a_missing_model_is_bad_input(check, tmp_path):
     done = check(tmp_path / "absent.safetensors")
     assert done.exit_code == 2
     assert "does not exist" in done.stderr
+
+
+def test_diffusers_does_not_let_bitsandbytes_ask_the_hub_for_a_kernel(tiny_model):
+    script = """
+import sys, torch
+from hachimi_ray.encoder.reference import Reference
+from hachimi_ray.options import ModelOptions
+
+def report(event, arguments):
+    if event == "import" and arguments[0] == "bitsandbytes.backends.cpu.ops":
+        print("kernels hidden:", sys.modules.get("kernels", "absent") is None)
+
+sys.addaudithook(report)
+Reference(ModelOptions(model=sys.argv[1]), torch.float32, "cpu")
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, tiny_model], text=True) == "kernels hidden: True\n"
