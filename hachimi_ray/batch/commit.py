@@ -42,6 +42,8 @@ def commit(
     }
     if previous and not catalog.new and _content(previous) == _content(dataclasses.replace(previous, **facts)):
         return previous
+    if previous:
+        facts["store_id"] = previous.store_id
     manifest = Manifest(
         version=previous.version + 1 if previous else 1,
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),

@@ -3,13 +3,16 @@
 import dataclasses
 import json
 import re
+import uuid
 from dataclasses import dataclass, field
 from typing import Any
+
+import xxhash
 
 from hachimi_ray.errors import DamageError, StoreError
 from hachimi_ray.location import Location
 
-FORMAT_VERSION = 1
+MANIFEST_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Manifest:
     shards: TableFile
     skipped: list[TableFile] = field(default_factory=list)
     run: dict[str, Any] = field(default_factory=dict)  # encoded, reused, duplicate, seconds, steady_rate, hardware
+    store_id: str = field(default_factory=lambda: uuid.uuid4().hex)  # the same in later versions, and in copies
 
     @property
     def table_paths(self) -> list[str]:
@@ -92,10 +96,15 @@ def read_manifest(root: Location, version: int | None = None) -> Manifest:
     file = manifest_file(root, version or versions[-1])
     try:
         data = json.loads(file.read())
-        if data.pop("format_version") > FORMAT_VERSION:
+        format_version = data.pop("format_version")
+        if format_version > MANIFEST_FORMAT:
             raise StoreError(
                 f"{root} was written in a later store format than this release reads. Upgrade hachimi-ray."
             )
+        if format_version == 1:
+            # Format 1 has no id. No two runs share these facts, and the next commit carries the result on.
+            facts = [data["created"], data["encoder"]["identity"], data.get("run")]
+            data["store_id"] = xxhash.xxh3_128_hexdigest(json.dumps(facts).encode())
         data["encoder"] = EncoderRecord(**data["encoder"])
         data["sources"] = [SourceRecord(**source) for source in data["sources"]]
         data["shards"] = TableFile(**data["shards"])
@@ -115,5 +124,5 @@ def write_manifest(root: Location, manifest: Manifest) -> None:
     file = manifest_file(root, manifest.version)
     if file.exists():
         raise StoreError(f"Another run committed {file} first. Run again: this run's shards will be reused.")
-    data = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+    data = {"format_version": MANIFEST_FORMAT, **dataclasses.asdict(manifest)}
     file.publish(json.dumps(data, indent=1).encode())

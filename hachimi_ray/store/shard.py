@@ -18,8 +18,8 @@ import xxhash
 from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.errors import StoreError
 from hachimi_ray.location import Location
-from hachimi_ray.store.manifest import FORMAT_VERSION
 
+SHARD_FORMAT = 1  # part of the bytes that name a shard, so it rises only for shards that need it to
 PRECISIONS = ("bf16", "fp16", "fp32")  # from worst to best
 STORAGES = ("int8", "fp16")
 SHARD_NAME = re.compile(r"([0-9a-f]{32})\.safetensors")
@@ -88,7 +88,7 @@ def write_shard(
     # Keys come first, so that the read that fetches the header of an unlisted shard is near them.
     tensors = {"keys": keys, "pooled_text_embeds": pooled}
     tensors |= {"text_embeds": text} if storage == "fp16" else _to_int8(text)
-    metadata = {"format_version": str(FORMAT_VERSION), "identity": identity, "precision": precision, "storage": storage}
+    metadata = {"format_version": str(SHARD_FORMAT), "identity": identity, "precision": precision, "storage": storage}
     header: dict[str, object] = {"__metadata__": metadata}
     end = 0
     for name, tensor in tensors.items():
@@ -121,7 +121,7 @@ def read_header(read_at: ReadAt) -> ShardHeader:
         (length,) = struct.unpack("<Q", bytes(read_at(8, 0)))
         header = json.loads(bytes(read_at(min(length, 1 << 16), 8)))
         metadata = header.pop("__metadata__")
-        later = int(metadata["format_version"]) > FORMAT_VERSION
+        later = int(metadata["format_version"]) > SHARD_FORMAT
         if not later:
             start = 8 + length
             tensors = {

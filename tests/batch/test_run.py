@@ -224,7 +224,7 @@ def test_plain_pyarrow_and_safetensors_read_a_store(out, tiny_model):
 def test_a_store_of_a_later_format_is_refused_and_left_alone(run, out):
     run(numbered(2))
     file = out / "manifests" / "000001.json"
-    file.write_text(json.dumps({"format_version": 2}))
+    file.write_text(json.dumps({"format_version": 3}))
     for attempt in (lambda: Store(out), lambda: run(numbered(2), overwrite=True)):
         with pytest.raises(StoreError, match="Upgrade hachimi-ray"):
             attempt()

@@ -9,8 +9,10 @@ from safetensors.torch import load_file
 
 from hachimi_ray import Encoder, Store
 from hachimi_ray.location import Location
+from hachimi_ray.store.gc import collect
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.verify import find_damage
+from tests.batch.fakes import Spelling
 from tests.stores import build_store
 
 HERE = Path(__file__).parent
@@ -41,3 +43,11 @@ def test_a_version_1_store_is_continued_without_encoding_anything_again(tmp_path
     fresh = Encoder.load(**OPTIONS).encode(["a red fox", "a hen"]).text_embeds.float()
     stored = torch.stack([Store(out)[row]["text_embeds"] for row in (0, -1)]).float()
     assert torch.dist(stored, fresh) < 0.02 * fresh.norm()
+
+
+def test_a_version_1_store_keeps_its_id_when_it_is_moved_collected_and_continued(tmp_path):
+    out = shutil.copytree(STORE, tmp_path / "store")
+    collect(Location(out), keep=1, delete=True)
+    assert read_manifest(Location(out)).store_id == read_manifest(Location(STORE)).store_id
+    assert build_store(["a hen"], out=out, encode=Spelling(), **OPTIONS).committed
+    assert read_manifest(Location(out)).store_id == read_manifest(Location(STORE)).store_id
