@@ -6,15 +6,36 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from hachimi_ray.checkpoint.config import ROWS, TowerConfig
+from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.encoder.engine import DTYPES
-from hachimi_ray.encoder.packed import PackedLinear, can_pack
-from hachimi_ray.hardware import HardwareProfile
+from hachimi_ray.hardware import HardwareProfile, detect_hardware_profile
+from hachimi_ray.options import ModelOptions
 
 _WRITERS = 4
+
+
+class Ceiling(NamedTuple):
+    name: str
+    rate: float  # prompts per second
+    detail: str
+
+
+def measure(model: str, precision: str, folder: Path, seconds: float) -> dict[str, Ceiling]:
+    """The matmul, copy (on a GPU) and disk ceilings. `seconds` is the length of one timing."""
+    profile, towers = detect_hardware_profile(), open_checkpoint(ModelOptions(model=model)).towers
+    flops, size = matmul_flops(towers[-1], profile, precision, seconds), window_bytes(towers)
+    name = f"matrix products in {precision}"
+    found = {"matmul": Ceiling(name, flops / window_flops(towers), f"{flops / 1e9:,.0f} GFLOP/s")}
+    if profile.has_cuda:
+        copy = copy_bytes_a_second(profile.batch_size * size, seconds)
+        found["copy"] = Ceiling("copying from the GPU", copy / size, f"{copy / 1e9:.1f} GB/s")
+    disk = disk_bytes_a_second(folder, 3 * seconds)
+    return found | {"disk": Ceiling("writing to disk", disk / size, f"{disk / 1e9:.2f} GB/s")}
 
 
 def window_flops(towers: Sequence[TowerConfig]) -> float:
@@ -42,32 +63,34 @@ def calls_a_second(call: Callable[[], object], seconds: float) -> float:
 
 
 @torch.no_grad()
-def matmul_flops(tower: TowerConfig, profile: HardwareProfile, seconds: float) -> dict[str, float]:
-    """For each precision, the best sustained rate of the tower's two MLP products, over batch sizes and libraries.
-
-    A precision that a short probe finds at under a third of the best is left at that figure.
-    """
+def matmul_flops(tower: TowerConfig, profile: HardwareProfile, precision: str, seconds: float) -> float:
+    """The best sustained rate of the tower's two MLP products, over batch sizes and libraries."""
     torch.set_num_threads(profile.ct2_threads)
     device = "cuda" if profile.has_cuda else "cpu"
 
-    def measure(precision: str, windows: int, shape: tuple[int, int], duration: float) -> float:
+    def rate(windows: int, shape: tuple[int, int], duration: float) -> float:
         dtype, rows = DTYPES[precision], windows * ROWS
-        linears = [torch.nn.Linear(*shape, bias=False, device=device, dtype=dtype)]
-        if device == "cpu" and can_pack(dtype):
-            linears.append(PackedLinear(linears[0], rows))
+        plain = torch.nn.Linear(*shape, bias=False, device=device, dtype=dtype)
+        linears: list[Callable[[torch.Tensor], torch.Tensor]] = [plain]
+        if device == "cpu" and _has_onednn(dtype):
+            packed = torch.ops.mkldnn._reorder_linear_weight(plain.weight.detach(), rows)
+            linears.append(lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], ""))
         x, best = torch.randn(rows, shape[0], device=device, dtype=dtype), 0.0
         for linear in linears:
             linear(x)
             best = max(best, calls_a_second(partial(linear, x), duration))
         return best * 2 * rows * shape[0] * shape[1]
 
-    up, down = (tower.width, tower.mlp_width), (tower.mlp_width, tower.width)
-    rates = {name: measure(name, 96 if profile.has_cuda else 2, up, seconds / 5) for name in DTYPES}
-    for name in [name for name, rate in rates.items() if rate > max(rates.values()) / 3]:
-        # A GPU runs faster until its power limit bites, so only long runs count.
-        sizes, duration = ((96, 256), 2 * seconds) if profile.has_cuda else ((4, 16), seconds)
-        rates[name] = max(measure(name, size, shape, duration) for size in sizes for shape in (up, down))
-    return rates
+    # A GPU runs faster until its power limit bites, so only long runs count.
+    sizes, duration = ((96, 256), 2 * seconds) if profile.has_cuda else ((4, 16), seconds)
+    shapes = (tower.width, tower.mlp_width), (tower.mlp_width, tower.width)
+    return max(rate(size, shape, duration) for size in sizes for shape in shapes)
+
+
+def _has_onednn(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return False
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def copy_bytes_a_second(size: int, seconds: float) -> float:

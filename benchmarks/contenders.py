@@ -1,12 +1,13 @@
-"""The encoders that `speed` times. Each is built inside a `Worker`."""
+"""The encoders that `race` times. Each is built inside a `Worker`."""
 
 import itertools
 import statistics
 import tempfile
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,124 +15,201 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from benchmarks.ceilings import calls_a_second
-from benchmarks.processes import peak_host_bytes
+from benchmarks.processes import in_fresh_process, peak_host_bytes
 from hachimi_ray import Encoder
 from hachimi_ray.checkpoint.open import open_checkpoint
-from hachimi_ray.encoder.engine import DTYPES
+from hachimi_ray.encoder.engine import DTYPES, Engine
 from hachimi_ray.encoder.reference import Reference
+from hachimi_ray.encoder.spec import EncoderSpec, resolve_spec
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.windows import Windower
 
+Setting = dict[str, str]
+CPU_BATCHES = ("8", "4", "16", "32")
+_GPU_BATCHES = ("256", "96", "512")
+
 
 class Contender(ABC):
     prompts: list[str]
+    setting: Setting
+
+    def choices(self) -> dict[str, Sequence[str]]:
+        """The values that a sweep tries for each setting, the likeliest first."""
+        return {}
 
     @abstractmethod
-    def encode_one(self, prompt: str) -> object: ...
+    def configure(self, setting: Setting) -> None:
+        """Called before anything is encoded. Does the work that a timing must not count."""
 
-    def latency(self, seconds: float) -> float:
-        """The median time from one new prompt's text to its embedding in host memory."""
-        self.encode_one(self.prompts[0])
-        times: list[float] = []
-        for prompt in self.prompts[1:]:
-            start = time.perf_counter()
-            self.encode_one(prompt)
-            times.append(time.perf_counter() - start)
-            if len(times) >= 3 and sum(times) > seconds:
-                break
-        return statistics.median(times)
+    def describe(self) -> Setting:
+        return self.setting
+
+    @abstractmethod
+    def embeddings(self, count: int) -> list[np.ndarray]:
+        """Text and pooled embeddings of the first `count` prompts."""
+
+    @abstractmethod
+    def rate(self, seconds: float) -> float:
+        """Prompts per second, over at least `seconds`."""
 
     def peak_bytes(self) -> tuple[int, int | None]:
         """In host memory, and reserved by torch on the GPU."""
         return peak_host_bytes(), torch.cuda.max_memory_reserved() if torch.cuda.is_initialized() else None
 
-    def free_device_bytes(self) -> int:
-        return torch.cuda.mem_get_info()[0]
+    def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Lets a benchmark take a measurement of its own in the contender's process."""
+        return function(self, *arguments)
 
 
 class Ours(Contender):
-    def __init__(self, model: str, prompts: list[str], batch_size: int | None = None) -> None:
-        self.prompts = prompts
-        self.encoder = Encoder.load(model, batch_size=batch_size)
-        self.engine = self.encoder._engine
-        self.ids = self.engine.windower(prompts).ids
+    """What a user gets with the options that `variant` names, and nothing else: it is never swept."""
 
-    def setting(self) -> tuple[str, int]:
-        return self.engine.precision, self.engine.batch_size
+    def __init__(self, model: str, prompts: list[str], variant: str = "") -> None:
+        self.prompts, self.options = prompts, {"model": model}
+        for word in filter(None, variant.split("-")):
+            option = "precision" if word in DTYPES else "backend" if word in ("torch", "ctranslate2") else "quantize"
+            self.options[option] = word
+
+    def configure(self, setting: Setting) -> None:
+        batch_size = int(setting["batch"]) if "batch" in setting else None
+        if "quantize" in self.options:  # as in a job, calibration does not count towards the encoder's memory
+            spec = in_fresh_process(_calibrated, ModelOptions(**self.options))
+            spec = replace(spec, options=replace(spec.options, batch_size=batch_size))
+            self.encoder = Encoder(Engine(spec, detect_hardware_profile()))
+        else:
+            self.encoder = Encoder.load(**self.options, batch_size=batch_size)
+        self.engine = self.encoder._engine
+        self.ids = self.engine.windower(self.prompts).ids
+        self.rate(0)
+
+    def describe(self) -> Setting:
+        engine = self.engine
+        method = {"method": engine.spec.method} if engine.spec.method else {}
+        return method | {"backend": engine.spec.backend, "precision": engine.precision, "batch": str(engine.batch_size)}
 
     def embeddings(self, count: int) -> list[np.ndarray]:
         """As they are stored, in fp16."""
-        outputs = self.engine.encode_windows(self.ids[: max(count, self.engine.batch_size)])
-        return [output[:count].float().numpy() for output in outputs]
+        return [output.float().numpy() for output in self.engine.encode_windows(self.ids[:count])]
 
     def rate(self, seconds: float) -> float:
-        """From token ids to checked embeddings in host memory. On a GPU a call holds about a shard."""
+        """From token ids to checked embeddings in host memory. On a GPU a call holds many batches, as in a job."""
         size = self.engine.batch_size
         if self.engine.device.type == "cuda":
             size *= len(self.ids) // size
-            self.engine.encode_windows(self.ids[:size])
-        batches = _batches(self.ids, size)
-        return size * calls_a_second(lambda: self.engine.encode_windows(next(batches)), seconds)
+        calls = batches(self.ids, size)
+        return size * calls_a_second(lambda: self.engine.encode_windows(next(calls)), seconds)
 
-    def encode_one(self, prompt: str) -> object:
-        return self.encoder.encode(prompt)
+    def latency(self, seconds: float) -> float:
+        return _latency(self.encoder.encode, self.prompts, seconds)
+
+
+def _calibrated(options: ModelOptions) -> EncoderSpec:
+    return resolve_spec(options, open_checkpoint(options))
+
+
+class BothEncoders(torch.nn.Module):
+    """What diffusers' `encode_prompt` does after tokenizing."""
+
+    def __init__(self, encoders: Sequence[torch.nn.Module]) -> None:
+        super().__init__()
+        self.encoders = torch.nn.ModuleList(encoders)
+
+    def forward(self, ids: Tensor) -> tuple[Tensor, Tensor]:  # ids: [batch, encoders, 77]
+        outputs = [encoder(ids[:, i], output_hidden_states=True) for i, encoder in enumerate(self.encoders)]
+        return torch.cat([output.hidden_states[-2] for output in outputs], dim=-1), outputs[-1][0]
 
 
 class Diffusers(Contender):
-    def __init__(self, model: str, prompts: list[str], precision: str, compiled: bool = False) -> None:
-        profile, options = detect_hardware_profile(), ModelOptions(model=model)
+    """Its results stay on the device, which is in its favour."""
+
+    def __init__(self, model: str, prompts: list[str], precision: str) -> None:
+        profile = detect_hardware_profile()
         torch.set_num_threads(profile.ct2_threads)
-        self.prompts = prompts
-        self.reference = Reference(options, DTYPES[precision], "cuda" if profile.has_cuda else "cpu")
-        ids = Windower(open_checkpoint(options).tokenizers)(prompts).ids
-        self.ids = torch.from_numpy(ids).long().to(self.reference.device)
-        self.forward: Callable[[Tensor], tuple[Tensor, Tensor]] = self._forward
-        if compiled and profile.has_cuda:
-            self.forward = torch.compile(self._forward, dynamic=False)
-        elif compiled:  # a CPU has no launch cost to save, and takes minutes to compile the whole model
+        self.prompts, self.on_gpu = prompts, profile.has_cuda
+        self.reference = Reference(ModelOptions(model=model), DTYPES[precision], "cuda" if self.on_gpu else "cpu")
+        self.ids = torch.from_numpy(token_ids(model, prompts)).to(self.reference.device)
+        self.forward: Callable[[Tensor], tuple[Tensor, Tensor]] = BothEncoders(self.reference.encoders)
+        with torch.inference_mode():
+            self.forward(self.ids[:1])  # the first call reads the weights from disk
+
+    def choices(self) -> dict[str, Sequence[str]]:
+        return {"batch": _GPU_BATCHES if self.on_gpu else CPU_BATCHES}
+
+    def configure(self, setting: Setting) -> None:
+        self.setting, self.size = setting, int(setting["batch"])
+        if self.on_gpu:
+            self.rate(0)
+
+    @torch.inference_mode()
+    def embeddings(self, count: int) -> list[np.ndarray]:
+        outputs = [self.forward(self.ids[n : n + self.size]) for n in range(0, count, self.size)]
+        return [torch.cat(parts)[:count].float().cpu().numpy() for parts in zip(*outputs, strict=True)]
+
+    @torch.inference_mode()
+    def rate(self, seconds: float) -> float:
+        calls = batches(self.ids, self.size)
+        try:
+            return self.size * calls_a_second(lambda: self.forward(next(calls)), seconds)
+        except torch.OutOfMemoryError:  # the sweep then takes a smaller batch
+            return 0.0
+
+    def latency(self, seconds: float) -> float:
+        return _latency(lambda prompt: self.reference.encode([prompt]), self.prompts, seconds)
+
+
+class Compiled(Diffusers):
+    def __init__(self, model: str, prompts: list[str], precision: str) -> None:
+        super().__init__(model, prompts, precision)
+        if self.on_gpu:
+            self.forward = torch.compile(self.forward, dynamic=False)
+        else:  # a CPU has no launch cost to save, and takes minutes to compile the whole model
             for encoder in self.reference.encoders:
                 for layer in getattr(encoder, "text_model", encoder).encoder.layers:
                     layer.forward = torch.compile(layer.forward, dynamic=False)
 
-    def _forward(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """What `encode_prompt` does after tokenizing. The result stays on the device."""
-        outputs = [encoder(ids[:, i], output_hidden_states=True) for i, encoder in enumerate(self.reference.encoders)]
-        return torch.cat([output.hidden_states[-2] for output in outputs], dim=-1), outputs[-1][0]
+    def choices(self) -> dict[str, Sequence[str]]:
+        return {"batch": super().choices()["batch"][:1]}  # each further size would be compiled anew
 
-    @torch.inference_mode()
-    def embeddings(self, count: int, batch_size: int) -> list[np.ndarray]:
-        batches = [self.forward(self.ids[n : n + batch_size]) for n in range(0, count, batch_size)]
-        return [torch.cat(parts)[:count].float().cpu().numpy() for parts in zip(*batches, strict=True)]
+    def configure(self, setting: Setting) -> None:
+        super().configure(setting)
+        self.rate(0)
 
-    @torch.inference_mode()
-    def rate(self, seconds: float, batch_size: int) -> float:
-        batches = _batches(self.ids, batch_size)
-        return self._timed(lambda: self.forward(next(batches)), batch_size, seconds)
 
-    def script_rate(self, seconds: float, batch_size: int, folder: Path) -> float:
-        """The plain script: `encode_prompt`, then one file a prompt."""
-        batches, numbers = _batches(self.prompts, batch_size), itertools.count()
-        with tempfile.TemporaryDirectory(dir=folder) as out:
+class Script(Diffusers):
+    """The plain script: `encode_prompt`, then one file per prompt."""
+
+    def choices(self) -> dict[str, Sequence[str]]:
+        return {"batch": ("4",)}
+
+    def rate(self, seconds: float) -> float:
+        calls, numbers = batches(self.prompts, self.size), itertools.count()
+        with tempfile.TemporaryDirectory() as out:
 
             def step() -> None:
-                for text, pooled in zip(*self.reference.encode(next(batches)), strict=True):
+                for text, pooled in zip(*self.reference.encode(next(calls)), strict=True):
                     tensors = {"text_embeds": text[None].half(), "pooled_text_embeds": pooled[None].half()}
                     save_file(tensors, f"{out}/{next(numbers):05d}.safetensors")
 
-            return self._timed(step, batch_size, seconds)
-
-    def _timed(self, step: Callable[[], object], batch_size: int, seconds: float) -> float:
-        try:
-            if self.reference.device.type == "cuda":
-                step()
-            return batch_size * calls_a_second(step, seconds)
-        except torch.OutOfMemoryError:
-            return 0.0
-
-    def encode_one(self, prompt: str) -> object:
-        return self.reference.encode([prompt])
+            return self.size * calls_a_second(step, seconds)
 
 
-def _batches(items, size):
+def token_ids(model: str, prompts: Sequence[str]) -> np.ndarray:  # int64 [prompts, encoders, 77]
+    return Windower(open_checkpoint(ModelOptions(model=model)).tokenizers)(list(prompts)).ids.astype(np.int64)
+
+
+def batches(items: Any, size: int) -> Iterator[Any]:
     return itertools.cycle([items[n : n + size] for n in range(0, len(items) - size + 1, size)])
+
+
+def _latency(encode: Callable[[str], object], prompts: list[str], seconds: float) -> float:
+    """The median time from one new prompt's text to its embedding in host memory."""
+    encode(prompts[0])
+    times: list[float] = []
+    for prompt in prompts[1:]:
+        start = time.perf_counter()
+        encode(prompt)
+        times.append(time.perf_counter() - start)
+        if len(times) >= 3 and sum(times) > seconds:
+            break
+    return statistics.median(times)

@@ -1,16 +1,24 @@
 """Whole `hachimi` commands, timed from outside: extraction, start-up and memory."""
 
 import shutil
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.processes import Run, run_python
+from benchmarks.ceilings import window_bytes
+from benchmarks.contenders import Ours
+from benchmarks.processes import Run, Worker, run_python
+from benchmarks.race import PROMPTS
 from benchmarks.setup import captions, generated_model, print_table
+from benchmarks.targets import Target
+from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.errors import HachimiError
+from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.location import Location
+from hachimi_ray.options import ModelOptions
 from hachimi_ray.store.manifest import read_manifest
-
-Target = tuple[str, str, str, bool]  # what, target, measured, and whether it holds
 
 _SMALL, _MEDIUM, _LARGE = 20, 5_000, 20_000
 _FLAT = 0.1  # growth that still counts as flat
@@ -22,7 +30,9 @@ def extract(model: str, prompts: list[str], folder: Path, *, watch_memory: bool 
     if not file.exists():
         folder.mkdir()
         file.write_text(text, encoding="utf-8")
-    flags = "--out", folder / "store", "--model", model, "--actors", 1
+    flags, profile = ["--out", folder / "store", "--model", model], detect_hardware_profile()
+    if profile.has_cuda or profile.cpu_logical > profile.ct2_threads:  # the default might be several
+        flags += ["--actors", 1]
     return run_python("-m", "hachimi_ray", "extract", file, *flags, watch_memory=watch_memory)
 
 
@@ -33,6 +43,36 @@ def finish(folder: Path, count: int) -> dict[str, Any]:
     if run["encoded"] < 0.99 * count:
         raise HachimiError(f"Only {run['encoded']} of {count} prompts were distinct. Name others with --prompts.")
     return run
+
+
+@dataclass(frozen=True)
+class Job:
+    """Rates are in prompts per second, and a path is the precision and batch size."""
+
+    count: int
+    run: Run
+    steady: float
+    path: str  # as the job's actor reported it
+    before: float  # the encoder alone
+    after: float
+    alone_path: str
+
+    @property
+    def share(self) -> float:
+        return 2 * self.steady / (self.before + self.after)
+
+
+def beside_encoder(model: str, file: Path | None, scratch: Path, seconds: float, size: Callable[[float], int]) -> Job:
+    """One job between two timings of the encoder alone. `size` gives the job's prompts for the encoder's rate."""
+    room = shutil.disk_usage(scratch).free // 2 // window_bytes(open_checkpoint(ModelOptions(model=model)).towers)
+    with closing(Worker(Ours, model, captions(file, PROMPTS))) as alone:
+        alone.configure({})
+        before = alone.rate(seconds)
+        count = min(size(before), room)
+        run = extract(model, captions(file, count), scratch / "extract", watch_memory=True)
+        after, setting = alone.rate(seconds), alone.describe()
+    recorded, alone_path = finish(scratch / "extract", count), f"{setting['precision']}, batch {setting['batch']}"
+    return Job(count, run, recorded["steady_rate"], "; ".join(recorded["hardware"]), before, after, alone_path)
 
 
 def start_up(file: Path, scratch: Path) -> list[Target]:
@@ -51,8 +91,8 @@ def start_up(file: Path, scratch: Path) -> list[Target]:
     )
     extra = min(small) - min(empty)
     return [
-        ("A small job, beyond an empty Ray Data job", "at most 8 s", f"{extra:.1f} s", extra <= 8),
-        ("`hachimi --help`", "at most 0.5 s", f"{helping:.2f} s", helping <= 0.5),
+        Target("A small job, beyond an empty Ray Data job", "at most 8 s", f"{extra:.1f} s", extra <= 8),
+        Target("`hachimi --help`", "at most 0.5 s", f"{helping:.2f} s", helping <= 0.5),
     ]
 
 
@@ -70,6 +110,8 @@ def growth(file: Path, scratch: Path) -> list[Target]:
     )
     grown = peaks[_LARGE] / peaks[_MEDIUM] - 1
     return [
-        (f"An unchanged rerun of {_MEDIUM:,} prompts", "at most 15 s", f"{rerun:.1f} s", rerun <= 15),
-        (f"Memory for {_LARGE // _MEDIUM} times the prompts", f"flat (+{_FLAT:.0%})", f"{grown:+.1%}", grown <= _FLAT),
+        Target(f"An unchanged rerun of {_MEDIUM:,} prompts", "at most 15 s", f"{rerun:.1f} s", rerun <= 15),
+        Target(
+            f"Memory for {_LARGE // _MEDIUM} times the prompts", f"flat (+{_FLAT:.0%})", f"{grown:+.1%}", grown <= _FLAT
+        ),
     ]

@@ -5,21 +5,18 @@ Sections:
   stand-in  errors on GPT-2, a trained model of the same architecture (a download of 550 MB)
 """
 
-import multiprocessing
 import os
-import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from benchmarks.processes import in_fresh_process, peak_host_bytes
+from benchmarks.contenders import Ours
+from benchmarks.race import PROMPTS, default_precision, print_results, race
 from benchmarks.setup import captions, make_parser, model_of, print_heading, print_table
+from benchmarks.targets import Target, at_most, print_targets
 from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.encoder import ct2
@@ -30,7 +27,6 @@ from hachimi_ray.encoder.samples import choose_sample
 from hachimi_ray.encoder.spec import EncoderSpec, make_spec
 from hachimi_ray.encoder.survey import run_survey
 from hachimi_ray.hardware import detect_hardware_profile
-from hachimi_ray.hardware.probe import native_bf16
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.quantization.fp8 import has_fp8_units
 from hachimi_ray.quantization.linear import QuantizedLinear
@@ -39,12 +35,15 @@ from hachimi_ray.text.windows import Windower
 CPU = torch.device("cpu")
 DEVICE = torch.device("cuda") if detect_hardware_profile().has_cuda else CPU
 ON_GPU = DEVICE != CPU
-QUANTIZED = ("int8, torch", "int8, ctranslate2", "int4, torch", "fp8, torch")
-ROUNDS = 5
+# Each contender's method and back end.
+QUANTIZED = {
+    "ours-int8-torch": ("int8", "torch"),
+    "ours-int8-ctranslate2": ("int8", "ctranslate2"),
+    "ours-int4": ("int4", "torch"),
+    "ours-fp8": ("fp8", "torch"),
+}
 STANDIN_LIMITS = dict(zip(QUANTIZED, (0.055, 0.085, 0.28, 0.12), strict=True))
 SIZE_LIMITS = dict(zip(QUANTIZED, (0.52, 0.52, 0.29, 0.52), strict=True))
-
-_encode: Callable[[list[str]], object]  # what this worker process has loaded
 
 
 def make_specs(model: str, prompts: list[str], held_out: int) -> tuple[dict[str, EncoderSpec], Reference]:
@@ -53,12 +52,8 @@ def make_specs(model: str, prompts: list[str], held_out: int) -> tuple[dict[str,
     checkpoint = open_checkpoint(options)
     sample = choose_sample(Windower(checkpoint.tokenizers), prompts, held_out)
     survey = run_survey(checkpoint, sample, DEVICE)
-    specs = {
-        f"unquantized, {name}": make_spec(replace(options, backend=name), checkpoint)
-        for name in ("torch", "ctranslate2")
-    }
-    for name in QUANTIZED:
-        method, backend = name.split(", ")
+    specs = {}
+    for name, (method, backend) in QUANTIZED.items():
         parts = {"method": method, "backend": backend, "calibration": sample.digest}
         specs[name] = make_spec(options, checkpoint, parts, survey.calibration(method))
     return specs, survey.reference
@@ -69,8 +64,9 @@ def convert(spec: EncoderSpec) -> Path:
     return ct2.converted(spec, (build_tower(spec, checkpoint, i, CPU) for i in range(len(checkpoint.towers))))
 
 
-def linear_share(spec: EncoderSpec, engine: Engine) -> float:
+def linear_share(contender: Ours) -> float:
     """The bytes of all linear layers, with their scales and biases, over those of their weights in fp16."""
+    engine, spec = contender.engine, contender.engine.spec
     if spec.method is None:
         return 2.0 if spec.backend == "ctranslate2" else DTYPES[engine.precision].itemsize / 2
     checkpoint = open_checkpoint(spec.options)
@@ -87,121 +83,41 @@ def linear_share(spec: EncoderSpec, engine: Engine) -> float:
     return size / (2 * (weights + last.width * last.projection))
 
 
-def load_ours(spec: EncoderSpec, reference: Reference) -> tuple[dict, float]:
-    global _encode
-    engine = Engine(spec, detect_hardware_profile())
-    _encode = lambda prompts: engine.encode_windows(engine.windower(prompts).ids)  # noqa: E731
-    towers = open_checkpoint(spec.options).towers
-    report = measure(lambda ids: engine.encode_windows(ids.numpy(), torch.float32), reference, towers, CPU)
-    return report, linear_share(spec, engine)
-
-
-def load_diffusers(model: str, precision: str) -> tuple[None, float]:
-    global _encode
-    from hachimi_ray.encoder import reference
-
-    torch.set_num_threads(detect_hardware_profile().ct2_threads)
-    _encode = reference.Reference(ModelOptions(model=model), DTYPES[precision], DEVICE).encode
-    _encode(["a first call, which is slower"])
-    return None, DTYPES[precision].itemsize / 2
-
-
-def rate(prompts: list[str], seconds: float) -> tuple[float, int, int]:
-    """Prompts a second, and the process's peak memory so far on the host and the GPU."""
-    start, done = time.perf_counter(), 0
-    while not done or time.perf_counter() - start < seconds:
-        _encode(prompts)
-        done += len(prompts)
-    return done / (time.perf_counter() - start), peak_host_bytes(), torch.cuda.max_memory_reserved() if ON_GPU else 0
-
-
-@dataclass
-class Result:
-    report: dict | None
-    share: float
-    batch: int = 0
-    lead: float = 0.0  # over diffusers' best in the same race
-    rates: list[float] = field(default_factory=list)
-    memory: tuple[int, ...] = ()
-
-    @property
-    def rate(self) -> float:
-        return statistics.median(self.rates)
-
-
-def race(loaders: dict[str, tuple], prompts: list[str], seconds: float) -> dict[str, Result]:
-    """Each in a process of its own, at its best batch, taking turns so that drift in the machine hits all alike."""
-    results, workers = {}, {}
-    with ExitStack() as stack:
-        for name, loader in loaders.items():
-            worker = workers[name] = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-            results[name] = Result(*worker.submit(*loader).result())
-            # On a GPU, ours cuts a call into batches itself, and overlaps them with the copying.
-            on_gpu = (96, 256, 512) if name.startswith("diffusers") else (960,)
-            batches = on_gpu if ON_GPU else (4, 8, 16)
-            found = {n: worker.submit(rate, prompts[:n], seconds).result()[0] for n in batches if len(batches) > 1}
-            results[name].batch = max(found, key=found.get) if found else batches[0]
-        for _ in range(ROUNDS):
-            for name, result in results.items():
-                speed, *result.memory = workers[name].submit(rate, prompts[: result.batch], seconds).result()
-                result.rates.append(speed)
-    for result in results.values():
-        result.lead = result.rate / max(results[name].rate for name in results if name.startswith("diffusers"))
-    return results
+def fidelity(spec: EncoderSpec, reference: Reference) -> dict:
+    engine, towers = Engine(spec, detect_hardware_profile()), open_checkpoint(spec.options).towers
+    return measure(lambda ids: engine.encode_windows(ids.numpy(), torch.float32), reference, towers, CPU)["outputs"]
 
 
 def label(name: str) -> str:
-    return name + " (simulated)" * (name.startswith("fp8") and not has_fp8_units(DEVICE))
+    return name + " (simulated)" * (name.endswith("fp8") and not has_fp8_units(DEVICE))
 
 
-def speed(model: str, prompts: list[str], seconds: float) -> Iterator[tuple]:
+def speed(model: str, prompts: list[str], seconds: float) -> Iterator[Target]:
     print_heading(model)
-    specs, reference = in_fresh_process(make_specs, model, prompts[:512], 32 if ON_GPU else 4)
-    for spec in specs.values():
-        if spec.backend == "ctranslate2":  # once a machine, so it is not part of an actor's peak
-            in_fresh_process(convert, spec)
-    precisions = ["fp16"] if ON_GPU else ["fp32", "bf16"] if native_bf16() else ["fp32"]
-    theirs = {f"diffusers, {precision}": (load_diffusers, model, precision) for precision in precisions}
-    ours = {name: (load_ours, spec, reference) for name, spec in specs.items()}
-    judged = ("unquantized, torch", "fp8, torch") if ON_GPU else QUANTIZED[:2]
-    results: dict[str, Result] = {}
-    for group in ([name for name in ours if name not in judged], judged):  # all at once would not fit in memory
-        results |= race(theirs | {name: ours[name] for name in group}, prompts, seconds)
-
-    header = ["", "prompts/s", "against diffusers", "peak host GB", "peak GPU GB", "linears against fp16", "error"]
-    rows = []
-    for name in (*theirs, *ours):
-        result = results[name]
-        host, device = (f"{size / 1e9:.1f}" if size else "" for size in result.memory)
-        error = f"{result.report['error']:.4f}" if result.report else ""
-        ratio = f"{result.lead:.2f}"
-        rows.append([label(name), f"{result.rate:,.2f}", ratio, host, device, f"{result.share:.3f}", error])
-    print_table(header, rows)
-
+    shares, int8 = {}, ["ours-int8-torch", "ours-int8-ctranslate2", "openvino-w8", "openvino-w8a8"]
+    for group in (int8, ["ours", "ours-fp32-ctranslate2", "ours-int4", "ours-fp8"]):  # not all fit in memory at once
+        with race([*group, f"diffusers-{default_precision()}"], model, prompts, seconds=seconds) as results:
+            print_results(results)
+            ours = [result for result in results.values() if result.rates and result.name.startswith("ours")]
+            shares |= {result.name: result.worker.apply(linear_share) for result in ours}
+    print_table(["", "linear weights against fp16"], [(label(name), f"{share:.3f}") for name, share in shares.items()])
     for name, limit in SIZE_LIMITS.items():
-        yield f"Linear weights, {name}", f"at most {limit}", f"{results[name].share:.3f}", results[name].share <= limit
-    if not ON_GPU:
-        lead = max(results[name].lead for name in judged)
-        yield "The fastest int8 against diffusers' best", "at least 1.7", f"{lead:.2f}", lead >= 1.7
-    elif has_fp8_units(DEVICE):
-        lead = results["fp8, torch"].rate / results["unquantized, torch"].rate
-        yield "fp8 against our fp16", "at least 1.3 on Hopper", f"{lead:.2f}", lead >= 1.3
+        yield at_most(f"Linear weights, {name}", limit, shares.get(name))
 
 
-def stand_in(prompts: list[str]) -> Iterator[tuple]:
+def stand_in(prompts: list[str]) -> Iterator[Target]:
     from tests.standin import build_standin
 
     with tempfile.TemporaryDirectory() as folder:
         specs, reference = make_specs(str(build_standin(Path(folder), pad="!")), prompts[:512], 30)
-        figures = {name: load_ours(specs[name], reference)[0]["outputs"] for name in QUANTIZED}
+        figures = {name: fidelity(specs[name], reference) for name in QUANTIZED}
     print(f"GPT-2's penultimate state without row 0, on {len(reference.ids)} captions that calibration did not see.\n")
     print_table(
         ["", "relative L2", "centred cosine"],
         [[label(name), *(f"{value:.4f}" for value in outputs["clip_g"].values())] for name, outputs in figures.items()],
     )
     for name, limit in STANDIN_LIMITS.items():
-        error = figures[name]["clip_g"]["relative_l2"]
-        yield f"Stand-in, {name}", f"at most {limit}", f"{error:.4f}", error <= limit
+        yield at_most(f"Stand-in, {name}", limit, figures[name]["clip_g"]["relative_l2"])
 
 
 def main() -> None:
@@ -210,9 +126,9 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=2, help="The least length of one timing.")
     arguments = parser.parse_args()
     os.environ["HACHIMIMT_SIMULATE_FP8"] = "1"  # a GPU that has fp8 units still uses them
-    began, prompts = time.perf_counter(), captions(arguments.prompts, 960)
+    began, prompts = time.perf_counter(), captions(arguments.prompts, PROMPTS)
     targets = speed(model_of(arguments), prompts, arguments.seconds) if arguments.only == "speed" else stand_in(prompts)
-    print_table(["", "target", "measured", "holds"], [(*row, "yes" if holds else "NO") for *row, holds in targets])
+    print_targets(list(targets))
     print(f"This took {time.perf_counter() - began:.0f} s.")
 
 

@@ -7,6 +7,7 @@ import re
 import tempfile
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 from hachimi_ray.cache import cache_dir
@@ -34,15 +35,27 @@ def model_of(arguments: argparse.Namespace) -> str:
     return arguments.model or str(generated_model(arguments.size))
 
 
-def generated_model(size: str, layout: str = "folder") -> Path:
+def cache_folder() -> Path:
+    (folder := cache_dir() / "benchmarks").mkdir(exist_ok=True)
+    return folder
+
+
+def model_digest(model: str) -> str:
+    """Names the weights and tokenizers in what the benchmarks cache."""
+    from hachimi_ray.checkpoint.memo import digest
+    from hachimi_ray.checkpoint.open import open_checkpoint
+
+    return digest(open_checkpoint(ModelOptions(model=model)).identity_parts)
+
+
+def generated_model(size: str, layout: str = "folder", *, small_tokenizer: bool = False) -> Path:
     """A seeded random checkpoint, made once and cached, with SDXL's tokenizers where they are at hand."""
-    tokenizer = DATA / "sdxl-config" if (DATA / "sdxl-config").is_dir() else None
+    tokenizer = DATA / "sdxl-config" if (DATA / "sdxl-config").is_dir() and not small_tokenizer else None
     name = f"{size}-{layout}-{'clip' if tokenizer else 'small'}-vocabulary"
-    path = cache_dir() / "benchmarks" / name
+    path = cache_folder() / name
     if not path.exists():
         from hachimi_ray.checkpoint.generate import generate_checkpoint
 
-        path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             generate_checkpoint(Path(scratch) / name, size=size, tokenizer=tokenizer, layout=layout)
             (Path(scratch) / name).rename(path)
@@ -78,10 +91,10 @@ def hardware_line() -> str:
     name = match[1] if (match := re.search(r"model name\s*: (.+)", info)) else platform.machine()
     vectors = next((f", {label}" for label in ("AVX512F", "AVX2") if label.lower() in info.split()), "")
     profile = detect_hardware_profile()
+    packages = [package for package in ("torch", "diffusers", "ray", "openvino") if find_spec(package)]
     return (
         f"{profile.cpu_logical} cores of {name}{vectors}, {'native' if native_bf16() else 'no native'} bf16; "
-        f"{profile.gpu_name or 'no GPU'}; "
-        + ", ".join(f"{package} {version(package)}" for package in ("torch", "diffusers", "ray"))
+        f"{profile.gpu_name or 'no GPU'}; " + ", ".join(f"{package} {version(package)}" for package in packages)
     )
 
 
@@ -95,6 +108,10 @@ def weights_line(model: str, tokenizer: str | None = None) -> str:
 
 def print_heading(model: str, tokenizer: str | None = None) -> None:
     print(f"Hardware: {hardware_line()}.\nModel: {weights_line(model, tokenizer)}.\n", flush=True)
+
+
+def shown_rate(rate: float) -> str:
+    return f"{rate:,.2f}" if rate < 100 else f"{rate:,.0f}"
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

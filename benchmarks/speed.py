@@ -1,120 +1,159 @@
-"""How close we come to the hardware's limit, beside diffusers, and whether the speed targets hold.
+"""Whether the speed targets hold: our encoder beside its peers and the hardware's limits, and whole jobs.
 
 Sections:
-  encoders  diffusers at its best, the plain script, and our encoder alone
-  compile   the same, and diffusers under torch.compile
-  extract   `hachimi extract` through Ray to disk
-  start-up  a small job against an empty Ray Data job, and --help (tiny model)
-  growth    memory against the number of prompts, and an unchanged rerun (tiny model)
+  encoders   the ceilings, the plain script, diffusers, OpenVINO and our encoder alone, in the default precision
+  compile    the same, and diffusers under torch.compile
+  quantized  on a CPU, our int8 with both back ends and OpenVINO's; on a GPU, our fp8 beside our fp16
+  trained    the error of half precision on GPT-2, a trained model of the same architecture (550 MB)
+  extract    `hachimi extract` as a command of its own, against the encoder alone just before and after
+  start-up   a small job against an empty Ray Data job, and --help (tiny model)
+  growth     memory against the number of prompts, and an unchanged rerun (tiny model)
 """
 
+import argparse
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
 
-from benchmarks import jobs
-from benchmarks.jobs import Target
-from benchmarks.setup import captions, make_parser, model_of, print_heading, print_table
-from benchmarks.throughput import Results, Row, Throughput
+import torch
+
+from benchmarks import ceilings, jobs, targets, trained
+from benchmarks.contenders import Ours
+from benchmarks.processes import Worker, in_fresh_process
+from benchmarks.race import PROMPTS, Result, default_precision, print_results, race, shown_errors
+from benchmarks.setup import captions, make_parser, model_of, print_heading, print_table, shown_rate
+from benchmarks.targets import Target
 from hachimi_ray.cli.console import run_guarded
-from hachimi_ray.encoder.comparison import FP32_LIMIT, HALF_ALLOWANCE
-from hachimi_ray.hardware import detect_hardware_profile
+from hachimi_ray.hardware import detect_hardware_profile, recommend_batch_size
 
-SECTIONS = ("encoders", "compile", "extract", "start-up", "growth")
-_COLUMNS = ("", "setting", "prompts/s", "one prompt, ms", "host GB", "GPU GB", "error: text, pooled")
-
-
-def cells(row: Row) -> list[str]:
-    def shown(value: float | None, scale: float, form: str) -> str:
-        return "" if value is None else format(value * scale, form)
-
-    return [
-        row.name,
-        row.setting,
-        f"{row.rate:,.2f}" if row.rate < 100 else f"{row.rate:,.0f}",
-        shown(row.latency, 1e3, ",.1f"),
-        shown(row.host_bytes, 1e-9, ".1f"),
-        shown(row.device_bytes, 1e-9, ".1f"),
-        ", ".join(f"{error:.1e}" for error in row.errors or ()),
-    ]
+SECTIONS = ("encoders", "compile", "quantized", "trained", "extract", "start-up", "growth")
+_CPU_JOB, _GPU_JOB = 500, 60_000  # prompts
 
 
-def encoder_targets(results: Results, on_gpu: bool) -> Iterator[Target]:
-    rows, ours = results.rows, results.rows["ours"]
-    share = ours.rate / rows["matmul"].rate
-    lead = ours.rate / max(rows[key].rate for key in ("eager", "compiled") if key in rows)
-    measured = f"{lead:.2f} times diffusers' best, {share:.0%} of the ceiling"
-    if on_gpu:
-        yield "GPU, encoder alone", "1.2 times and 87%", measured, lead >= 1.2 and share >= 0.87
-        yield "GPU, one prompt", "at most 2.5 ms", f"{ours.latency * 1e3:.2f} ms", ours.latency <= 2.5e-3
-        used = results.small_gpu_bytes
-        yield "GPU, an actor set for a 4 GB card", "at most 4 GB", f"{used / 1e9:.2f} GB", used <= 4e9
-    elif results.precision == "bf16":
-        yield "CPU with native bf16, encoder alone", "1.25 times or 88%", measured, lead >= 1.25 or share >= 0.88
-    else:
-        yield "CPU without native bf16, encoder alone", "no slower than diffusers", measured, lead >= 1
-    if results.precision == "fp32":  # diffusers is the reference itself, and ours is rounded to fp16 for storage
-        yield "Error as stored", f"at most {FP32_LIMIT:g}", f"{max(ours.errors):.1e}", max(ours.errors) <= FP32_LIMIT
-    else:
-        ratio = max(mine / theirs for mine, theirs in zip(ours.errors, results.their_errors, strict=True))
-        yield "Error", f"at most {HALF_ALLOWANCE} times diffusers'", f"{ratio:.2f} times", ratio <= HALF_ALLOWANCE
+class Sections:
+    def __init__(self, model: str, arguments: argparse.Namespace, scratch: Path) -> None:
+        self.model, self.arguments, self.scratch = model, arguments, scratch
+        self.prompts, self.seconds = captions(arguments.prompts, PROMPTS), arguments.seconds
+        self.profile = detect_hardware_profile()
+
+    def _race(self, *names: str) -> AbstractContextManager[dict[str, Result]]:
+        return race(names, self.model, self.prompts, rounds=self.arguments.rounds, seconds=self.seconds)
+
+    def encoders(self, compile_too: bool) -> Iterator[Target]:
+        precision = default_precision()
+        limits = in_fresh_process(ceilings.measure, self.model, precision, self.scratch, self.seconds / 5)
+        rows = [(limit.name, limit.detail, shown_rate(limit.rate)) for limit in limits.values()]
+        print_table(["ceiling", "", "prompts/s"], rows)
+        kinds = ["script", "diffusers", *["compiled"] * compile_too, "openvino"]
+        with self._race("ours", *(f"{kind}-{precision}" for kind in kinds)) as results:
+            print_results(results)
+            ours, *peers = (result for result in results.values() if result.rates)
+            alone = [result for result in (ours, *peers) if result.name.startswith(("ours", "diffusers"))]
+            latencies = {result.name: 1e3 * result.worker.latency(self.seconds / 2) for result in alone}
+            small = self._small_gpu_bytes(ours.worker) if self.profile.has_cuda else None
+        print_table(["one prompt", "ms"], [(name, f"{value:,.1f}") for name, value in latencies.items()])
+        leads, share = {peer.name: ours.lead(peer) for peer in peers}, ours.rate / limits["matmul"].rate
+        print(f"Our encoder alone runs at {share:.0%} of the matmul ceiling.\n")
+        if small is None:
+            yield targets.cpu_float(leads)
+        else:
+            yield from targets.hopper_fp16(share, leads)
+            yield targets.hopper_latency(latencies["ours"])
+            yield targets.at_most("GPU, an actor set for a 4 GB card, GB", 4, small / 1e9)
+
+    def _small_gpu_bytes(self, onlooker: Worker) -> int:
+        """All that a further process takes from the GPU, CUDA's own share included, at a 4 GB card's batch size."""
+        free = onlooker.apply(_free_device_bytes)
+        with closing(Worker(Ours, self.model, self.prompts)) as small:
+            small.configure({"batch": str(recommend_batch_size(self.profile.cpu_logical, has_cuda=True, vram_gb=4))})
+            return free - onlooker.apply(_free_device_bytes)
+
+    def quantized(self) -> Iterator[Target]:
+        if self.profile.has_cuda:
+            with self._race("ours-fp8", "ours") as results:
+                print_results(results)
+            fp8 = results["ours-fp8"]  # a GPU without fp8 units falls back to another method
+            yield targets.hopper_fp8(fp8.lead(results["ours"]) if fp8.setting["method"] == "fp8" else None)
+            return
+        backends, peers = ("ours-int8-torch", "ours-int8-ctranslate2"), ("openvino-w8", "openvino-w8a8")
+        with self._race("ours-int8", *backends, *peers) as results:
+            print_results(results)
+        ours, *others = (result for result in results.values() if result.rates)
+        as_exact = [each for each in others if each.name in peers and each.errors[:1] <= ours.errors[:1]]
+        other = [
+            each for each in others if each.name in backends and each.setting["backend"] != ours.setting["backend"]
+        ]
+        over_peers, over_backend = targets.cpu_int8(
+            *({x.name: ours.lead(x) for x in some} for some in (as_exact, other))
+        )
+        if not as_exact and any(each.name in peers for each in others):
+            over_peers = over_peers._replace(measured="every int8 peer errs more", holds=True)
+        yield from (over_peers, over_backend)
+
+    def trained(self) -> Iterator[Target]:
+        for precision in trained.half_precisions():
+            ours, theirs = pair = trained.half_precision_errors(precision, self.prompts)
+            rows = [
+                (each.name, f"skipped: {each.skipped}" if each.skipped else shown_errors(each.errors)) for each in pair
+            ]
+            print_table(["GPT-2's trained weights", "error: text, pooled"], rows)
+            yield targets.half_precision_error(precision, None if ours.skipped else trained.error_ratio(ours, theirs))
+
+    def extract(self) -> Iterator[Target]:
+        count = self.arguments.count or (_GPU_JOB if self.profile.has_cuda else _CPU_JOB)
+        job = jobs.beside_encoder(self.model, self.arguments.prompts, self.scratch, 3 * self.seconds, lambda _: count)
+        rows = [
+            ("the encoder alone, before", job.alone_path, shown_rate(job.before)),
+            (f"`hachimi extract`, {job.count:,} prompts, steady", job.path, shown_rate(job.steady)),
+            (f"with start-up, {job.run.seconds:.0f} s in all", "", shown_rate(job.count / job.run.seconds)),
+            ("the encoder alone, after", job.alone_path, shown_rate(job.after)),
+        ]
+        print_table(["", "path", "prompts/s"], rows)
+        print(f"The job's processes held {job.run.peak_bytes / 1e9:.1f} GB at most.\n")
+        yield targets.through_ray(self.profile.has_cuda, job.share)
+        yield Target("The job's path", job.alone_path, job.path, job.path.endswith(job.alone_path))
 
 
-def extract_targets(results: Results, on_gpu: bool) -> Iterator[Target]:
-    rows, least = results.rows, 0.9 if on_gpu else 0.92
-    steady, device = rows["steady"].rate, "GPU" if on_gpu else "CPU"
-    share = steady / results.beside_extract
-    slow_disk = " (the disk is the limit: try --scratch)" if rows["disk"].rate < results.beside_extract else ""
-    yield (
-        f"{device}, through Ray to disk",
-        f"{least:.0%} of the encoder alone",
-        f"{share:.0%}{slow_disk}",
-        share >= least,
-    )
-    for key, times in (("script", 30), ("best_script", 3)):
-        if on_gpu and key in rows:
-            lead = steady / rows[key].rate
-            yield f"GPU, through Ray, against {rows[key].name}", f"{times} times", f"{lead:.1f} times", lead >= times
+def _free_device_bytes(_: Ours) -> int:
+    return torch.cuda.mem_get_info()[0]
 
 
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS, metavar="SECTION")
-    parser.add_argument("--seconds", type=float, default=5, help="The least length of one timing.")
+    parser.add_argument("--rounds", type=int, default=5, help="How often each contender is timed.")
+    parser.add_argument("--seconds", type=float, default=3, help="The least length of one timing.")
+    parser.add_argument("--count", type=int, help=f"Prompts to extract: {_CPU_JOB}, or {_GPU_JOB} on a GPU.")
     parser.add_argument("--scratch", type=Path, help="A folder on the disk to write to. By default, the temporary one.")
     arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1.")
     captions(arguments.prompts, 1)
-    began, sections, on_gpu = time.perf_counter(), set(arguments.only), detect_hardware_profile().has_cuda
-    timing_model = sections & {"encoders", "compile", "extract"}
-    if not timing_model:
+    began, chosen, found = time.perf_counter(), set(arguments.only), []
+    if not chosen & {"encoders", "compile", "quantized", "extract"}:
         arguments.model, arguments.size = None, "tiny"
     model = model_of(arguments)
     print_heading(model)
 
-    targets: list[Target] = []
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
-        scratch = Path(folder)
-        if timing_model:
-            with ExitStack() as workers:
-                race = Throughput(model, arguments.prompts, scratch, arguments.seconds, workers)
-                # Printed even if a later step fails: the earlier ones took minutes.
-                workers.callback(lambda: print_table(_COLUMNS, map(cells, race.results.rows.values())))
-                if sections & {"encoders", "compile"}:
-                    race.encoders(compile_too="compile" in sections)
-                    targets += encoder_targets(race.results, on_gpu)
-                if "extract" in sections:
-                    race.extract()
-                    targets += extract_targets(race.results, on_gpu)
-        if "start-up" in sections:
-            targets += jobs.start_up(arguments.prompts, scratch)
-        if "growth" in sections:
-            targets += jobs.growth(arguments.prompts, scratch)
-    verdicts = [(*target, "yes" if holds else "NO") for *target, holds in targets]
-    print_table(["", "target", "measured", "holds"], verdicts)
-    if timing_model:
-        print("The GPU targets are set for Hopper." if on_gpu else "Not measured: every GPU target.")
+        sections = Sections(model, arguments, Path(folder))
+        if chosen & {"encoders", "compile"}:
+            found += sections.encoders(compile_too="compile" in chosen)
+        if "quantized" in chosen:
+            found += sections.quantized()
+        if "trained" in chosen:
+            found += sections.trained()
+        if "extract" in chosen:
+            found += sections.extract()
+        if "start-up" in chosen:
+            found += jobs.start_up(arguments.prompts, Path(folder))
+        if "growth" in chosen:
+            found += jobs.growth(arguments.prompts, Path(folder))
+    targets.print_targets(found)
+    if not sections.profile.has_cuda:
+        print("Not measured: every GPU target.")
     print(f"This took {time.perf_counter() - began:.0f} s.")
 
 

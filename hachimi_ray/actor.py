@@ -50,7 +50,8 @@ class EncoderActor:
 
     @property
     def hardware(self) -> str:
-        return f"{self.profile.gpu_name or f'{self.profile.ct2_threads}-thread CPU'}, {self.engine.precision}"
+        device = self.profile.gpu_name or f"{self.profile.ct2_threads}-thread CPU"
+        return f"{device}, {self.engine.precision}, batch {self.engine.batch_size}"
 
     def write_shard(
         self,

@@ -1,0 +1,70 @@
+"""The project's speed and error targets, all with default settings."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from benchmarks.setup import print_table
+
+
+class Target(NamedTuple):
+    what: str
+    wanted: str
+    measured: str
+    holds: bool | None  # None: not measured
+
+
+def at_least(what: str, least: float, value: float | None, note: str = "") -> Target:
+    return _target(what, f"at least {least:g}", value, note, value is not None and value >= least)
+
+
+def at_most(what: str, most: float, value: float | None, note: str = "") -> Target:
+    return _target(what, f"at most {most:g}", value, note, value is not None and value <= most)
+
+
+def _target(what: str, wanted: str, value: float | None, note: str, holds: bool) -> Target:
+    if value is None:
+        return Target(what, wanted, "not measured", None)
+    return Target(what, wanted, f"{value:.3f}" + f" ({note})" * bool(note), holds)
+
+
+def _least(what: str, least: float, leads: dict[str, float]) -> Target:
+    closest = min(leads, key=leads.__getitem__, default="")
+    return at_least(what, least, leads.get(closest), f"{closest}, of {len(leads)}")
+
+
+def cpu_float(leads: dict[str, float]) -> Target:
+    """`leads` holds our rate over each peer's."""
+    return _least("CPU, float, over the fastest peer at the same precision", 1.05, leads)
+
+
+def cpu_int8(leads: dict[str, float], over_other_backend: dict[str, float]) -> Iterator[Target]:
+    """`leads` holds our rate over that of each int8 peer that errs no more than we do."""
+    yield _least("CPU, int8, over the fastest int8 peer of equal or smaller error", 1, leads)
+    yield _least("CPU, int8, over our other back end", 0.97, over_other_backend)
+
+
+def hopper_fp16(of_ceiling: float | None, leads: dict[str, float]) -> Iterator[Target]:
+    yield at_least("Hopper, fp16, share of the matmul ceiling", 0.82, of_ceiling)
+    yield _least("Hopper, fp16, over diffusers' best", 1.15, leads)
+
+
+def hopper_fp8(lead: float | None) -> Target:
+    return at_least("Hopper, fp8 over our fp16", 1.3, lead)
+
+
+def hopper_latency(milliseconds: float | None) -> Target:
+    return at_most("Hopper, one prompt, ms", 2.5, milliseconds)
+
+
+def through_ray(on_gpu: bool, share: float | None, note: str = "") -> Target:
+    what = "Hopper, through Ray" if on_gpu else "CPU, `hachimi extract`"
+    return at_least(f"{what}, share of the encoder alone", 0.9 if on_gpu else 0.92, share, note)
+
+
+def half_precision_error(precision: str, ratio: float | None) -> Target:
+    return at_most(f"Error in {precision} on trained weights, over diffusers' own", 1.1, ratio)
+
+
+def print_targets(targets: Iterable[Target]) -> None:
+    verdicts = {True: "yes", False: "NO", None: ""}
+    print_table(["", "target", "measured", "holds"], [(*row, verdicts[holds]) for *row, holds in targets])

@@ -1,0 +1,35 @@
+"""The error of half precision on trained weights, whose outliers show what random weights hide."""
+
+import tempfile
+from pathlib import Path
+
+from benchmarks.race import Result, race
+from hachimi_ray.errors import HachimiError
+from hachimi_ray.hardware import detect_hardware_profile
+
+_COMPARED = 128  # fewer pooled vectors would make their error noisy
+
+
+def half_precisions() -> tuple[str, ...]:
+    return ("fp16", "bf16") if detect_hardware_profile().has_cuda else ("bf16",)
+
+
+def half_precision_errors(precision: str, prompts: list[str]) -> tuple[Result, Result]:
+    """Ours and diffusers' on the GPT-2 stand-in. Both are marked as skipped if either can't run."""
+    from tests.standin import build_standin
+
+    names = [f"ours-{precision}", f"diffusers-{precision}:batch=8"]
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            model = str(build_standin(Path(folder), pad="!"))
+        except HachimiError as error:
+            return Result(names[0], skipped=str(error)), Result(names[1], skipped=str(error))
+        with race(names, model, prompts, rounds=0, compared=_COMPARED) as results:
+            ours, theirs = results.values()
+    ours.skipped = theirs.skipped
+    return ours, theirs
+
+
+def error_ratio(ours: Result, theirs: Result) -> float:
+    """The worse of the text's and the pooled vector's."""
+    return max(mine / other for mine, other in zip(ours.errors, theirs.errors, strict=True))
