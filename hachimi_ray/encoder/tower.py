@@ -41,7 +41,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def attend(qkv: Tensor, start_qkv: Tensor, heads: int) -> Tensor:
     """Causal attention of rows 1 to 76 over themselves and the start row."""
-    if qkv.is_cpu and qkv.dtype == torch.bfloat16:
+    if qkv.is_cpu and qkv.dtype in (torch.bfloat16, torch.float32):
         return _attend_by_products(qkv, start_qkv, heads)
     qkv = torch.cat([start_qkv.expand(len(qkv), 1, -1), qkv], dim=1)  # [B, 77, 3 * width]
     q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # [B, heads, 77, 64] each
@@ -50,18 +50,25 @@ def attend(qkv: Tensor, start_qkv: Tensor, heads: int) -> Tensor:
 
 
 def _attend_by_products(qkv: Tensor, start_qkv: Tensor, heads: int) -> Tensor:
-    """On so few rows, this takes half the time of torch's bf16 CPU kernel.
+    """On so few rows, this is faster than torch's CPU kernel.
 
     The scores are fp32: bf16 would round a large one by enough to change its weight.
     """
     q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # [B, heads, 76, 64] each
-    _, start_k, start_v = start_qkv.view(3, 1, heads, 1, -1).expand(-1, len(qkv), -1, -1, -1)
+    _, start_k, start_v = start_qkv.view(3, heads, -1)
+    k, v = _after_start(start_k, k, torch.float32), _after_start(start_v, v, v.dtype)  # [B * heads, 80, 64]
     q = q.to(torch.float32, memory_format=torch.contiguous_format).flatten(0, 1)
-    k = torch.cat([start_k, k], dim=2).float().flatten(0, 1)
-    v = torch.cat([start_v, v], dim=2)
-    future = q.new_full((ROWS - 1, ROWS), -torch.inf).triu_(2)
-    weights = torch.baddbmm(future, q, k.mT, alpha=q.shape[-1] ** -0.5).softmax(-1)  # [B * heads, 76, 77]
-    return (weights.to(v.dtype).unflatten(0, (-1, heads)) @ v).transpose(1, 2).flatten(2)
+    future = q.new_full((q.shape[1], k.shape[1]), -torch.inf).triu_(2)
+    scores = torch.baddbmm(future, q, k.mT, alpha=q.shape[-1] ** -0.5)  # [B * heads, 76, 80]
+    return torch.bmm(scores.softmax(-1).to(v.dtype), v).unflatten(0, (-1, heads)).transpose(1, 2).flatten(2)
+
+
+def _after_start(start: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """The start row, then `rows`, then zeros up to a whole number of vector registers, in a single copy."""
+    count, heads, length, width = rows.shape
+    joined = rows.new_empty(count, heads, (length + 16) // 16 * 16, width, dtype=dtype)
+    joined[:, :, 0], joined[:, :, 1 : length + 1], joined[:, :, length + 1 :] = start, rows, 0
+    return joined.flatten(0, 1)
 
 
 class Block(nn.Module):
@@ -143,10 +150,12 @@ class Tower(nn.Module):
 
     def pool(self, x: Tensor, ids: Tensor) -> Tensor:
         """The pooled vector, from rows 1 to 76 of the hidden state."""
+        end = (ids[:, 1:] == self.end_id).int().argmax(dim=1)  # the first, as padding may repeat it
+        if x.is_cpu:  # no row attends to later ones, but a GPU's kernels and graphs need a fixed length
+            x = x[:, : int(end.max()) + 1]
         *middle, last = self.layers()[self.depth :]
         for block in middle:
             x = block(x)
-        end = (ids[:, 1:] == self.end_id).int().argmax(dim=1)  # the first, as padding may repeat it
         return self.projection(self.final_norm(last(x, end)).to(last.start_qkv.dtype))
 
 

@@ -38,8 +38,7 @@ class Int8Linear(QuantizedLinear):
     def multiply(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
         step = _largest(rows).clamp_min_(TINY) / 127  # [rows, 1]
         if rows.device.type == "cpu" and has_onednn():
-            # Truncating after adding 128.5 rounds, and gives the unsigned bytes that x86 multiplies.
-            output = self._multiply_packed(rows.div_(step).add_(128.5).to(torch.uint8))
+            output = self._multiply_packed(_unsigned_codes(rows, step))
         else:
             # cuBLAS wants more than 16 rows, and widths in multiples of 8.
             codes = padded(rows.div_(step).round_().to(torch.int8), 32, 8)
@@ -79,6 +78,16 @@ class Int8Linear(QuantizedLinear):
     def __getstate__(self) -> dict[str, Any]:
         self.codes = self.plain_codes()
         return super().__getstate__()
+
+
+def _unsigned_codes(rows: Tensor, step: Tensor) -> Tensor:
+    """`round(rows / step) + 128` as the unsigned bytes that x86 multiplies. Overwrites `rows`.
+
+    From 2**23 on, fp32 holds whole numbers only, so adding it rounds and leaves the result in the low bits.
+    Narrowing those takes a third of the time of torch's conversion from float to uint8.
+    """
+    shift = rows.new_full(rows.shape[1:], 2**23 + 128)
+    return torch.addcmul(shift, rows, step.reciprocal(), out=rows).view(torch.int32).to(torch.uint8)
 
 
 def _largest(matrix: Tensor) -> Tensor:
