@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from hachimi_ray.checkpoint.config import ROWS, TowerConfig
 from hachimi_ray.errors import InputError
+from hachimi_ray.hardware.recommend import WINDOWS_PER_CPU_THREAD
 
 _SHARD_WINDOWS = 768  # 244 MB at SDXL's size
 _GPU_BATCH = 96
@@ -111,7 +112,7 @@ def cpu_actor_bytes(towers: Sequence[TowerConfig]) -> int:
 
 def shard_windows(pool: Pool, towers: Sequence[TowerConfig], total: int, batch_size: int | None) -> int:
     """Windows a shard: whole batches, seconds of work at most, and few enough to keep every actor busy to the end."""
-    batch = batch_size or (_GPU_BATCH if pool.gpus else max(4, round(pool.cpus / 4) * 4))
+    batch = batch_size or (_GPU_BATCH if pool.gpus else WINDOWS_PER_CPU_THREAD * pool.cpus)
     most = min(_SHARD_WINDOWS, total / (8 * pool.initial))
     if not pool.gpus:
         most = min(most, _SHARD_SECONDS * pool.cpus * _FLOPS_A_THREAD / (2 * ROWS * _linear_parameters(towers)))

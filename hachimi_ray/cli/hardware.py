@@ -15,6 +15,7 @@ def command(
 
     from hachimi_ray import hardware
     from hachimi_ray.hardware import probe
+    from hachimi_ray.hardware.profile import default_batch_size
 
     profile = hardware.detect_hardware_profile()
     gpu_count = probe.cuda_device_count()
@@ -37,6 +38,8 @@ def command(
         typer.echo(json.dumps(asdict(profile) | machine, indent=2))
         return
     typer.echo(profile.summary)
+    if (batch_size := default_batch_size(profile)) != profile.batch_size:
+        typer.echo(f"Without --batch-size, the encoder takes {batch_size} windows at a time, split among its threads.")
     typer.echo(f"Memory available: {memory_gb} GiB")
     typer.echo(f"Native bf16 on the CPU: {'yes' if native_bf16 else 'no'}")
     if gpu_count:

@@ -18,11 +18,13 @@ from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
 from hachimi_ray.encoder.fused import FusedTowers
 from hachimi_ray.encoder.loading import load_tower
-from hachimi_ray.encoder.packed import can_pack, pack, suits_transposing, transpose
+from hachimi_ray.encoder.packed import tune_for_cpu
 from hachimi_ray.encoder.runners import CpuRunner, CudaRunner, Outputs, Wait
+from hachimi_ray.encoder.streams import in_streams
 from hachimi_ray.encoder.tower import Backend, Towers
 from hachimi_ray.errors import CheckpointError, HachimiError
 from hachimi_ray.hardware.probe import native_bf16
+from hachimi_ray.hardware.profile import default_batch_size
 from hachimi_ray.text.windows import Windower
 
 if TYPE_CHECKING:
@@ -46,11 +48,14 @@ class Engine:
         self.device = torch.device("cpu")
         if profile.has_cuda:
             self.device = torch.device("cuda", torch.cuda.current_device())
-        self.precision = resolve_precision(spec.options.precision, self.device, spec.backend)
-        self.batch_size = spec.options.batch_size or profile.batch_size
+        self.precision = resolve_precision(spec.options.precision, self.device, spec.backend, spec.method)
+        self.batch_size = spec.options.batch_size or default_batch_size(profile)
         self._lock = threading.Lock()
         with explaining_out_of_memory(_too_small("the text encoders")):
             backend = self._load_backend(checkpoint, profile.ct2_threads)
+        # CTranslate2 has threads of its own, and in int4 each stream would unpack the weights again.
+        if not profile.has_cuda and spec.backend == "torch" and spec.method != "int4":
+            backend = in_streams(backend, profile.ct2_threads)
         self._runner: CpuRunner | CudaRunner = CpuRunner(backend)
         if profile.has_cuda:
             self._runner = CudaRunner(backend, self.device, torch.tensor(self.windower.empty))
@@ -116,10 +121,8 @@ class Engine:
         towers = [load_tower(checkpoint, i, dtype, device) for i in range(len(checkpoint.towers))]
         if device.type == "cuda" and dtype != torch.float32:
             return FusedTowers(towers, torch.cuda.get_device_capability(device))
-        if device.type == "cpu" and can_pack(dtype):
-            if suits_transposing(dtype, self.batch_size, threads):
-                return Towers([transpose(tower) for tower in towers])
-            towers = [pack(tower, self.batch_size, fuse_gelu=dtype == torch.bfloat16) for tower in towers]
+        if device.type == "cpu":
+            towers = [tune_for_cpu(tower, dtype, self.batch_size // threads) for tower in towers]
         return Towers(towers)
 
     @staticmethod
@@ -150,13 +153,14 @@ class Engine:
         return f"{self.spec.options.model} gave NaN or infinity in {self.precision}. {advice}"
 
 
-def resolve_precision(asked: str, device: torch.device, backend: str = "torch") -> str:
+def resolve_precision(asked: str, device: torch.device, backend: str = "torch", method: str | None = None) -> str:
     """What `auto` means on this device. Any other choice stands, with a warning if it is slow."""
     if device.type == "cuda":
         fastest = "fp16" if backend == "torch" else "fp32"
         emulated = asked == "bf16" and torch.cuda.get_device_capability(device) < (8, 0)
     else:
-        fastest = "bf16" if backend == "torch" and native_bf16() else "fp32"
+        # An int8 product gives fp32 and its input is scaled in fp32, so bf16 between two would only add conversions.
+        fastest = "bf16" if backend == "torch" and method != "int8" and native_bf16() else "fp32"
         emulated = asked not in ("auto", "fp32", fastest)
     if emulated:
         log.warning("%s is slow on this device. --precision auto would use %s.", asked, fastest)

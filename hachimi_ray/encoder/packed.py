@@ -29,11 +29,19 @@ class PackedLinear(nn.Module):
         return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, then, [], self.gelu or "")
 
 
-def pack(tower: Tower, batch_size: int, *, fuse_gelu: bool) -> Tower:
-    """Replace the blocks' linears in place, one at a time.
+def tune_for_cpu(tower: Tower, dtype: torch.dtype, windows_per_thread: int) -> Tower:
+    """Give an unquantized tower the weight layout that is fastest on this CPU, in place."""
+    if not can_pack(dtype):
+        return tower
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    # With AVX2 alone, torch's own GELU is faster than oneDNN's, and so is its product on many rows.
+    if dtype == torch.float32 and not wide and windows_per_thread >= 4:
+        return transpose(tower)
+    return pack(tower, max(1, windows_per_thread), fuse_gelu=wide or dtype == torch.bfloat16)
 
-    Fusing GELU into the product pays in bf16. With AVX2 in fp32, torch's own GELU is the faster.
-    """
+
+def pack(tower: Tower, batch_size: int, *, fuse_gelu: bool) -> Tower:
+    """Replace the blocks' linear layers with oneDNN's prepacked ones, one at a time."""
     rows = batch_size * (ROWS - 1)
     for block in tower.layers():
         gelu = _GELU_FORMS.get(block.activation) if fuse_gelu else None
@@ -42,11 +50,6 @@ def pack(tower: Tower, batch_size: int, *, fuse_gelu: bool) -> Tower:
         if gelu is not None:
             block.activate = nn.Identity()
     return tower
-
-
-def suits_transposing(dtype: torch.dtype, batch_size: int, threads: int) -> bool:
-    """In fp32, oneDNN's packed products are the faster on few rows a thread, and torch's own on many."""
-    return dtype == torch.float32 and batch_size >= 4 * threads
 
 
 def transpose(tower: Tower) -> Tower:

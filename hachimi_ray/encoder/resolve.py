@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import importlib.util
 import logging
+import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -32,6 +33,12 @@ log = logging.getLogger(__name__)
 
 _NO_ROOM = "The GPU has too little free memory to quantize the encoders. Stop other programs that use it."
 _HELD_OUT = {"cpu": 8, "cuda": 32}
+_CLEARLY_FASTER = 1.03
+
+
+class Trial(NamedTuple):
+    spec: EncoderSpec  # with its fidelity report
+    seconds: float  # for the held-out windows
 
 
 def resolve_quantized(
@@ -52,21 +59,33 @@ def quantize_to_folder(options: ModelOptions, checkpoint: Checkpoint, prompts: S
         raise InputError(f"{options.model} is quantized already. Give the original checkpoint as --model.")
     assert options.quantize is not None
     device, threads = _this_machine()
-    spec, reference = _calibrated(options, checkpoint, runnable_method(options.quantize, device), prompts, device)
-    spec = _measured(spec, reference, checkpoint, device, threads)
+    specs, reference = _calibrated(options, checkpoint, runnable_method(options.quantize, device), prompts, device)
+    spec = _measured(specs, reference, checkpoint, device, threads)
     judge(spec.fidelity or {}, options.max_error)
     towers = (build_tower(spec, checkpoint, i, device) for i in range(len(checkpoint.towers)))
     folder.write_folder(out, spec, checkpoint, towers, reference)
     return spec
 
 
-def fastest_backend(options: ModelOptions, method: str, device: torch.device) -> str:
-    """CTranslate2 for int8 on ordinary CPUs. With AVX-512, torch's prepacked oneDNN kernels take over."""
+def candidate_backends(options: ModelOptions, method: str, device: torch.device) -> list[str]:
+    """The back ends worth timing, the more accurate one first.
+
+    On x86, torch's int8 is the faster one (see docs/quantization.md), so nothing is converted to find that out.
+    """
     if options.backend != "auto":
-        return options.backend
-    ordinary = device.type == "cpu" and not (has_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512")
-    suits = ordinary and method == "int8" and options.precision in ("auto", "fp32")
-    return "ctranslate2" if suits and importlib.util.find_spec("ctranslate2") else "torch"
+        return [options.backend]
+    suits = device.type == "cpu" and not has_onednn() and method == "int8" and options.precision in ("auto", "fp32")
+    return ["torch", "ctranslate2"] if suits and importlib.util.find_spec("ctranslate2") else ["torch"]
+
+
+def choose_backend(trials: Sequence[Trial], max_error: float | None) -> EncoderSpec:
+    """The first trial's encoder, unless another is clearly faster and accurate enough."""
+    first, *others = trials
+    for other in others:
+        accurate = max_error is None or (other.spec.fidelity or {})["error"] <= max_error
+        if accurate and first.seconds > _CLEARLY_FASTER * other.seconds:
+            return other.spec
+    return first.spec
 
 
 def _this_machine() -> tuple[torch.device, int]:
@@ -78,16 +97,17 @@ def _this_machine() -> tuple[torch.device, int]:
 
 def _calibrated(
     options: ModelOptions, checkpoint: Checkpoint, method: str, prompts: Sequence[str], device: torch.device
-) -> tuple[EncoderSpec, Reference]:
+) -> tuple[list[EncoderSpec], Reference]:
     windower = Windower(checkpoint.tokenizers, max_windows=options.max_windows)
     sample = choose_sample(windower, prompts, _HELD_OUT[device.type])
     with explaining_out_of_memory(HachimiError(_NO_ROOM)):
         survey = run_survey(checkpoint, sample, device)
-    parts = {"method": method, "backend": fastest_backend(options, method, device), "calibration": sample.digest}
-    return make_spec(options, checkpoint, parts, survey.calibration(method)), survey.reference
+    return _candidates(options, checkpoint, method, sample.digest, survey.calibration(method), device), survey.reference
 
 
-def _from_folder(options: ModelOptions, checkpoint: Checkpoint, device: torch.device) -> tuple[EncoderSpec, Reference]:
+def _from_folder(
+    options: ModelOptions, checkpoint: Checkpoint, device: torch.device
+) -> tuple[list[EncoderSpec], Reference]:
     found = folder.read_description(checkpoint)
     method = found["method"]
     if options.quantize not in (None, method):
@@ -97,19 +117,37 @@ def _from_folder(options: ModelOptions, checkpoint: Checkpoint, device: torch.de
         )
     if options.backend == "ctranslate2" and method != "int8":
         raise InputError(f"{options.model} holds {method} weights, which CTranslate2 can't run. Use --backend torch.")
-    parts = {"method": method, "backend": fastest_backend(options, method, device), "calibration": found["calibration"]}
-    spec = make_spec(options, checkpoint, parts, folder.read_file(checkpoint, "calibration"))
-    return spec, folder.read_reference(checkpoint)
+    calibration = folder.read_file(checkpoint, "calibration")
+    specs = _candidates(options, checkpoint, method, found["calibration"], calibration, device)
+    return specs, folder.read_reference(checkpoint)
+
+
+def _candidates(
+    options: ModelOptions, checkpoint: Checkpoint, method: str, digest: str, calibration: bytes, device: torch.device
+) -> list[EncoderSpec]:
+    return [
+        make_spec(options, checkpoint, {"method": method, "backend": backend, "calibration": digest}, calibration)
+        for backend in candidate_backends(options, method, device)
+    ]
 
 
 def _measured(
-    spec: EncoderSpec, reference: Reference, checkpoint: Checkpoint, device: torch.device, threads: int
+    specs: list[EncoderSpec], reference: Reference, checkpoint: Checkpoint, device: torch.device, threads: int
 ) -> EncoderSpec:
-    """The spec with its report, measured on the very back end that the actors will load."""
-    log.info("Comparing %s with the unquantized encoder.", spec.method)
-    dtype = DTYPES[resolve_precision(spec.options.precision, device, spec.backend)]
+    """The best of `specs` with its report, measured on the very back end that the actors will load."""
+
+    def trial(spec: EncoderSpec) -> Trial:
+        log.info("Comparing %s on %s with the unquantized encoder.", spec.method, spec.backend)
+        dtype = DTYPES[resolve_precision(spec.options.precision, device, spec.backend, spec.method)]
+        backend = load_backend(spec, checkpoint, device, dtype, threads)
+        if len(specs) > 1:  # the first call prepares the weights, which is not to be timed
+            backend(reference.ids[:1].to(device))
+        started = time.perf_counter()
+        figures = measure(backend, reference, checkpoint.towers, device)
+        ran = {"method": spec.method, "requested": spec.options.quantize or spec.method, "backend": spec.backend}
+        return Trial(dataclasses.replace(spec, fidelity=ran | figures), time.perf_counter() - started)
+
     with explaining_out_of_memory(HachimiError(_NO_ROOM)):
-        figures = measure(load_backend(spec, checkpoint, device, dtype, threads), reference, checkpoint.towers, device)
+        trials = [trial(spec) for spec in specs]
     torch.cuda.empty_cache()
-    ran = {"method": spec.method, "requested": spec.options.quantize or spec.method, "backend": spec.backend}
-    return dataclasses.replace(spec, fidelity=ran | figures)
+    return choose_backend(trials, specs[0].options.max_error)

@@ -7,6 +7,7 @@ from hachimi_ray.hardware import probe
 from hachimi_ray.hardware.environment import overridden
 from hachimi_ray.hardware.recommend import (
     BATCH_SIZE_RANGE,
+    WINDOWS_PER_CPU_THREAD,
     WORKER_RANGE,
     clamp,
     recommend_batch_size,
@@ -67,6 +68,13 @@ def detect_hardware_profile(*, cpus: int | None = None, gpu_share: float = 1.0) 
         ct2_threads=overridden("HACHIMIMT_THREADS", threads, *WORKER_RANGE),
         tokenize_workers=overridden("HACHIMIMT_TOKENIZE_WORKERS", workers, *WORKER_RANGE),
     )
+
+
+def default_batch_size(profile: HardwareProfile) -> int:
+    """The batch size without --batch-size. On a CPU, every thread encodes windows of its own."""
+    if profile.has_cuda:
+        return profile.batch_size
+    return overridden("HACHIMIMT_BATCH_SIZE", WINDOWS_PER_CPU_THREAD * profile.ct2_threads, *BATCH_SIZE_RANGE)
 
 
 def _count(number: int, noun: str) -> str:

@@ -2,6 +2,7 @@
 
 BATCH_SIZE_RANGE = (4, 128)
 WORKER_RANGE = (1, 16)
+WINDOWS_PER_CPU_THREAD = 8  # enough rows to make up for each thread reading all the weights
 
 
 def clamp(value: int, low: int, high: int) -> int:

@@ -120,12 +120,13 @@ def test_half_precision_errs_at_most_a_tenth_more_than_diffusers(tiny_model, exa
             assert 0 < error(our_part, exact_part) <= 1.1 * error(their_part, exact_part)
 
 
-def test_small_and_large_batches_take_different_layouts_and_agree(tiny_model, monkeypatch):
+def test_with_avx2_small_and_large_batches_take_different_layouts_and_agree(tiny_model, monkeypatch):
+    if not can_pack(torch.float32):
+        pytest.skip("oneDNN has no kernels for this CPU")
     monkeypatch.setenv("HACHIMIMT_THREADS", "1")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     small, large = (Encoder.load(tiny_model, precision="fp32", batch_size=size) for size in (2, 8))
-    if can_pack(torch.float32):
-        kinds = {type(each._engine._runner.backend.towers[0].blocks[0].fc1) for each in (small, large)}
-        assert len(kinds) == 2
+    assert len({type(each._engine._runner.backend.towers[0].blocks[0].fc1) for each in (small, large)}) == 2
     ours, theirs = (each.encode(["a red fox", "a boat", ""]) for each in (small, large))
     assert worst_row_error(ours.text_embeds, theirs.text_embeds) < 1e-5
     assert worst_row_error(ours.pooled_text_embeds, theirs.pooled_text_embeds) < 1e-5

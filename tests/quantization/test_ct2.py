@@ -2,6 +2,7 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from hachimi_ray.encoder import ct2
 from hachimi_ray.encoder.ct2_convert import convert
 from hachimi_ray.encoder.loading import load_tower
 from hachimi_ray.encoder.lossy import load_backend
-from hachimi_ray.encoder.resolve import fastest_backend
+from hachimi_ray.encoder.resolve import Trial, candidate_backends, choose_backend
 from hachimi_ray.encoder.spec import resolve_spec
 from hachimi_ray.encoder.tower import Towers
 from hachimi_ray.options import ModelOptions
@@ -138,16 +139,43 @@ def test_a_torch_for_another_cuda_than_12_keeps_ctranslate2_on_the_cpu(monkeypat
     assert ct2.ct2_device(torch.device("cuda")) == "cpu"
 
 
-def test_auto_takes_ctranslate2_only_for_int8_on_an_ordinary_cpu(monkeypatch):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
-    assert fastest_backend(ModelOptions(), "int8", CPU) == "ctranslate2"
-    assert fastest_backend(ModelOptions(), "int4", CPU) == "torch"
-    assert fastest_backend(ModelOptions(), "int8", torch.device("cuda")) == "torch"
-    assert fastest_backend(ModelOptions(precision="bf16"), "int8", CPU) == "torch"
+@pytest.fixture
+def not_x86(monkeypatch):
+    monkeypatch.setattr("hachimi_ray.encoder.resolve.has_onednn", lambda: False)
 
 
-def test_without_ctranslate2_auto_takes_torch_and_asking_for_it_is_refused(tiny_model, monkeypatch):
+def test_auto_keeps_torch_where_it_has_fast_int8_kernels(monkeypatch):
+    monkeypatch.setattr("hachimi_ray.encoder.resolve.has_onednn", lambda: True)
+    assert candidate_backends(ModelOptions(), "int8", CPU) == ["torch"]
+
+
+def test_elsewhere_auto_tries_ctranslate2_for_int8_on_a_cpu(not_x86):
+    assert candidate_backends(ModelOptions(), "int8", CPU) == ["torch", "ctranslate2"]
+    assert candidate_backends(ModelOptions(), "int4", CPU) == ["torch"]
+    assert candidate_backends(ModelOptions(), "int8", torch.device("cuda")) == ["torch"]
+    assert candidate_backends(ModelOptions(precision="bf16"), "int8", CPU) == ["torch"]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "max_error", "chosen"),
+    [(0.98, None, "torch"), (0.96, None, "ctranslate2"), (0.5, 0.05, "ctranslate2"), (0.5, 0.04, "torch")],
+)
+def test_ctranslate2_is_chosen_only_if_clearly_faster_and_within_max_error(seconds, max_error, chosen):
+    torchs = SimpleNamespace(backend="torch", fidelity={"error": 0.02})
+    theirs = SimpleNamespace(backend="ctranslate2", fidelity={"error": 0.05})
+    assert choose_backend([Trial(torchs, 1), Trial(theirs, seconds)], max_error).backend == chosen
+
+
+def test_the_chosen_back_end_is_the_one_that_runs_and_is_reported(tiny_model, not_x86, monkeypatch):
+    clock = iter([0, 10, 10, 11, 11, 12])  # torch takes ten times as long
+    monkeypatch.setattr("hachimi_ray.encoder.resolve.time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    encoder = Encoder.load(tiny_model, quantize="int8")
+    assert encoder._engine.spec.fidelity["backend"] == "ctranslate2"
+    assert encoder.identity == Encoder.load(tiny_model, quantize="int8", backend="ctranslate2").identity
+
+
+def test_without_ctranslate2_auto_takes_torch_and_asking_for_it_is_refused(tiny_model, not_x86, monkeypatch):
     monkeypatch.setitem(sys.modules, "ctranslate2", None)
-    assert fastest_backend(ModelOptions(), "int8", CPU) == "torch"
+    assert candidate_backends(ModelOptions(), "int8", CPU) == ["torch"]
     with pytest.raises(HachimiError, match="pip install ctranslate2"):
         Encoder.load(tiny_model, backend="ctranslate2")

@@ -1,0 +1,88 @@
+"""A CPU batch divided among single-threaded streams."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from hachimi_ray import Encoder
+from hachimi_ray.encoder.streams import Streams
+from tests.encoder.towers import PROMPTS
+from tests.reference import worst_row_error
+
+pytestmark = pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="this torch has no OpenMP")
+
+
+@pytest.fixture(autouse=True)
+def restored_threads():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+def recording_streams(count):
+    calls = []
+
+    def backend(ids):
+        calls.append((len(ids), torch.get_num_threads()))
+        return ids, -ids
+
+    return Streams(backend, count), calls
+
+
+@pytest.mark.parametrize(
+    ("windows", "expected"), [(1, [(1, 3)]), (5, [(5, 3)]), (6, [(2, 1)] * 3), (14, [(4, 1)] * 3 + [(2, 3)])]
+)
+def test_each_stream_takes_an_equal_share_and_all_threads_share_the_rest(windows, expected):
+    streams, calls = recording_streams(3)
+    ids = torch.arange(windows)
+    assert all(map(torch.equal, streams(ids), (ids, -ids)))
+    assert calls == expected
+
+
+def test_the_streams_run_at_once_and_an_error_in_one_reaches_the_caller():
+    both = threading.Barrier(2, timeout=60)
+
+    def backend(ids):
+        both.wait()
+        if ids[0]:
+            raise ValueError("the second stream")
+        return ids, ids
+
+    with pytest.raises(ValueError, match="the second stream"):
+        Streams(backend, 2)(torch.arange(4))
+
+
+def test_threads_that_start_later_still_get_all_cores():
+    recording_streams(3)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(torch.get_num_threads).result() == 3
+
+
+def test_a_caller_that_lowers_torchs_thread_count_gets_no_streams():
+    streams, calls = recording_streams(2)
+    torch.set_num_threads(1)
+    streams(torch.arange(8))
+    assert calls == [(8, 1)]
+
+
+@pytest.mark.parametrize(("options", "limit"), [({}, 1e-5), ({"quantize": "int8", "backend": "torch"}, 2e-2)])
+def test_streams_give_what_one_window_at_a_time_gives(tiny_model, monkeypatch, options, limit):
+    monkeypatch.setenv("HACHIMIMT_THREADS", "3")
+    encoder = Encoder.load(tiny_model, precision="fp32", **options)
+    assert isinstance(encoder._engine._runner.backend, Streams)
+    together = encoder.encode(PROMPTS)
+    for row, prompt in enumerate(PROMPTS):
+        alone = encoder.encode(prompt)
+        assert worst_row_error(together.text_embeds[row : row + 1], alone.text_embeds) < limit
+        assert worst_row_error(together.pooled_text_embeds[row : row + 1], alone.pooled_text_embeds) < limit
+
+
+def test_the_default_batch_grows_with_the_threads_and_a_given_one_is_obeyed(tiny_model, monkeypatch):
+    monkeypatch.setenv("HACHIMIMT_THREADS", "3")
+    monkeypatch.setattr("hachimi_ray.hardware.probe.cuda_device_count", lambda: 0)
+    assert Encoder.load(tiny_model)._engine.batch_size == 24
+    monkeypatch.setenv("HACHIMIMT_BATCH_SIZE", "4")
+    assert Encoder.load(tiny_model)._engine.batch_size == 4
+    assert Encoder.load(tiny_model, batch_size=5)._engine.batch_size == 5
