@@ -17,6 +17,7 @@ from hachimi_ray.batch.tasks import Mapper
 from hachimi_ray.errors import InputError, StoreError
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
+from hachimi_ray.prompts.rows import with_image_ids
 from hachimi_ray.prompts.sources import find_sources
 from hachimi_ray.store.manifest import Manifest, SourceRecord, TableFile
 from hachimi_ray.store.scratch import Scratch
@@ -53,7 +54,13 @@ class Reading:
 
 
 def read_inputs(
-    root: Location, scratch: Scratch, inputs: list[Input], options: InputOptions, kept: Manifest | None, run: Mapper
+    root: Location,
+    scratch: Scratch,
+    inputs: list[Input],
+    options: InputOptions,
+    kept: Manifest | None,
+    run: Mapper,
+    image_ids: bool,
 ) -> Reading:
     """Stage the inputs, after the rows of `kept` when appending."""
     sources, parts = list(kept.sources) if kept else [], []
@@ -69,7 +76,7 @@ def read_inputs(
             for found in inputs
             if not (old := known.get(found.name or "")) or (old.stamp, old.options) != (found.stamp, fields)
         ]
-    staged = run(functools.partial(_stage, scratch), list(enumerate(inputs)))
+    staged = run(functools.partial(_stage, scratch, image_ids), list(enumerate(inputs)))
     for found, (digest, new) in zip(inputs, staged, strict=True):
         name = found.name or f"{found.kind}:{digest[:12]}"
         if name in known and known[name].digest != digest:
@@ -116,11 +123,11 @@ def _stage_index(root: Location, scratch: Scratch, item: tuple[int, TableFile]) 
     return dataclasses.replace(put_part(scratch, f"kept-{item[0]}", table), source=table["source"][0].as_py())
 
 
-def _stage(scratch: Scratch, item: tuple[int, Input]) -> tuple[str, list[Part]]:
+def _stage(scratch: Scratch, image_ids: bool, item: tuple[int, Input]) -> tuple[str, list[Part]]:
     number, found = item
     digest = xxhash.xxh3_128()
     parts: list[Part] = []
-    for table in _regroup(found.read()):
+    for table in _regroup(map(with_image_ids, found.read()) if image_ids else found.read()):
         name = f"{number}-{len(parts)}"
         good, bad = table.filter(table["error"].is_null()), table.filter(table["error"].is_valid())
         digest.update(_content(good))

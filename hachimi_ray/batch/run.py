@@ -117,6 +117,7 @@ class _Run:
         self.root, self.scratch, self.session = root, scratch, session
         self.checkpoint, self.model, self.options, self.started = checkpoint, model, options, started
         self.previous = previous
+        self.image_ids = previous.image_ids if previous else True
         if self.previous and not options.overwrite:
             choice.refuse_early(root, self.previous.encoder, model, checkpoint)
 
@@ -130,7 +131,7 @@ class _Run:
         large = sum(found.size for found in inputs) > SMALL_BYTES or bool(kept and kept.counts["rows"] > SMALL_PROMPTS)
         files = [(Location(found.name), found.name) for found in inputs if found.name and not is_uri(found.name)]
         mapper = self.session.mapper(large and all(found.name for found in inputs), files)
-        reading = read_inputs(self.root, self.scratch, inputs, options, kept, mapper)
+        reading = read_inputs(self.root, self.scratch, inputs, options, kept, mapper, self.image_ids)
         names = {source.name for source in reading.sources}
         earlier = self.previous.sources if self.previous else []
         if dropped := [source.name for source in earlier if source.name not in names]:
@@ -179,6 +180,7 @@ class _Run:
             "encoder": record,
             "max_windows": self.model.max_windows,
             "storage": storage,
+            "image_ids": self.image_ids,
             "sources": reading.sources,
             "skipped": reading.skipped,
             "counts": summary.counts(),

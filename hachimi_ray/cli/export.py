@@ -28,7 +28,13 @@ def command(
             **one_of((75, 150, 225)),
         ),
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that hachimi did not write.")] = False,
+    overwrite: Annotated[
+        bool,
+        typer.Option("--overwrite", help="Write every file again, and replace those of other stores and programs."),
+    ] = False,
+    as_stored: Annotated[
+        bool, typer.Option("--as-stored", help="Export the stored captions without comparing them with the inputs.")
+    ] = False,
 ) -> None:
     """Write a store in a trainer's format. Run again, it writes only what changed."""
     from rich.console import Console
@@ -47,6 +53,7 @@ def command(
             out,
             max_tokens=max_tokens,
             overwrite=overwrite,
+            as_stored=as_stored,
             progress=lambda done, total: bar.update(task, completed=done, total=total),
         )
     typer.echo(

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports import files, kohya, parquet, simpletuner, webdataset
+from hachimi_ray.exports.captions import at_hand, check_captions
 from hachimi_ray.exports.plan import Plan, Stored
 from hachimi_ray.exports.writer import Outcome, Progress, carry_out
 from hachimi_ray.location import Location
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 FORMATS = {"files": files, "kohya": kohya, "simpletuner": simpletuner, "webdataset": webdataset, "parquet": parquet}
 MAX_TOKENS = (75, 150, 225)
 _CACHES = ("kohya", "simpletuner")  # a trainer reads these in place of the captions, at a fixed length
+_ORDERED = ("webdataset", "parquet")  # their rows are paired with images by position
 
 
 def export(
@@ -27,6 +29,7 @@ def export(
     *,
     max_tokens: int | None = None,
     overwrite: bool = False,
+    as_stored: bool = False,
     progress: Progress | None = None,
 ) -> tuple[Outcome, Plan]:
     if format not in FORMATS:
@@ -38,15 +41,21 @@ def export(
     stored = Stored(Location(store))
     if absent := stored.windows.absent():
         raise damage_error(absent[0])
+    stored.rows.verify()
     folder = None if out is None else Location(out)
     if folder is None and format != "kohya":
         folder = stored.root / "exports" / format
     if folder is not None and folder.info().is_file:
         raise InputError(f"{folder} is a file. --out takes a folder.")
-    plan = FORMATS[format].plan(stored, folder, max_tokens)
+    if format == "kohya":  # it checks the captions itself, since those in `folder` outrank the inputs'
+        plan = kohya.plan(stored, folder, max_tokens, as_stored=as_stored)
+    else:
+        if not as_stored:
+            check_captions(stored, at_hand(stored.manifest.sources), ordered=format in _ORDERED)
+        plan = FORMATS[format].plan(stored, folder, max_tokens)
     _protect_originals(stored, plan)
     _give_notices(stored, format, max_tokens or (WINDOW_TOKENS if format in _CACHES else None))
-    return carry_out(plan, stored.root, overwrite=overwrite, progress=progress), plan
+    return carry_out(plan, stored, overwrite=overwrite, keep_current=not overwrite, progress=progress), plan
 
 
 def _real(location: Location) -> str:

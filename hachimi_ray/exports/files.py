@@ -38,7 +38,7 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> Plan:
         f"Load a row with safetensors.torch.load_file(<id> + {SUFFIX!r}). In diffusers, text_embeds is "
         "`prompt_embeds` and pooled_text_embeds is `pooled_prompt_embeds`."
     )
-    return Plan([out], outputs, SUFFIX, _read_stamp, settings, {out, *(output.file.parent for output in outputs)})
+    return Plan([out], outputs, SUFFIX, _read_stamp, settings, Stored.row_digests, nested=True)
 
 
 def write_numbered(store: Store | str | os.PathLike[str], out_dir: str | os.PathLike[str], pad_width: int) -> int:
@@ -53,7 +53,9 @@ def write_numbered(store: Store | str | os.PathLike[str], out_dir: str | os.Path
         return f"{number:0{pad_width}d}{SUFFIX}"
 
     outputs = [_output(stored, out / name(row.number), row.places[0]) for row in stored.rows]
-    carry_out(Plan([out], outputs, SUFFIX, _read_stamp, ""), stored.root, overwrite=True)
+    # Other stores' files and our own others are left: only the numbered names are this function's.
+    numbered = Plan([out], outputs, SUFFIX, _read_stamp, "", Stored.row_digests, swept=False)
+    carry_out(numbered, stored, overwrite=True, keep_current=True)
     for file in (out / info.base_name for info in out.list()):
         number = re.match("[0-9]+", file.name)
         if number and int(number[0]) >= len(outputs) and file.name == name(int(number[0])) and _is_embedding(file):
@@ -67,7 +69,7 @@ def _name(id: str) -> str:
 
 
 def _output(stored: Stored, file: Location, places: list[Place]) -> Output:
-    return Output(file, stored.digest(places), stored.size(len(places)), functools.partial(_write, stored, places))
+    return Output(file, stored.digest(places), places, functools.partial(_write, stored, places))
 
 
 def _write(stored: Stored, places: list[Place], stream: IO[bytes], stamp: str) -> None:

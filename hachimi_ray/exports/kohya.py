@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import logging
-import os
 import zipfile
 from collections.abc import Collection, Iterable
 from typing import IO
@@ -13,15 +12,13 @@ import numpy as np
 
 from hachimi_ray.checkpoint.config import ROWS, WINDOW_TOKENS
 from hachimi_ray.errors import InputError
+from hachimi_ray.exports.captions import at_hand, check_captions
+from hachimi_ray.exports.pairing import check_folder, image_finder
 from hachimi_ray.exports.plan import Output, Plan, Stored, examples, inside
-from hachimi_ray.exports.writer import read_zip_comment, stamp_of, store_tag
+from hachimi_ray.exports.stamps import read_zip_comment, stamp_of
 from hachimi_ray.location import Location
-from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts.images import IMAGE_EXTENSIONS, split_extension
 from hachimi_ray.prompts.listing import files_under
-from hachimi_ray.prompts.read import read_source
-from hachimi_ray.prompts.sources import find_sources
-from hachimi_ray.store.manifest import SourceRecord
+from hachimi_ray.prompts.rows import image_stem, printable
 from hachimi_ray.store.row_reader import Place
 
 log = logging.getLogger(__name__)
@@ -30,51 +27,46 @@ SUFFIX = "_te_outputs.npz"
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl")  # those that kohya looks for
 
 
-def plan(stored: Stored, out: Location | None, max_tokens: int | None) -> Plan:
+def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_stored: bool) -> Plan:
     stored.require_default_layer("kohya")
     if len(stored.manifest.encoder.widths) != 2:
         raise InputError(
             "kohya needs both of SDXL's encoders, and this store is a refiner's. Extract with a base model."
         )
     max_tokens = max_tokens or WINDOW_TOKENS
-    if out is None:
-        folders = _image_folders(stored)
-        joins = [folder.__truediv__ for folder in folders]  # these ids are the paths that the images were found at
-    else:
-        stored.refuse_repeats(stored.rows)
-        folders, joins = [out], [inside(out)] * len(stored.manifest.sources)
-    listed = {folder: files_under(folder).keys() for folder in dict.fromkeys(folders)}
+    sources = stored.manifest.sources
+    folders = _image_folders(stored) if out is None else [out]
+    listed = {folder: {name for name in files_under(folder) if printable(name) == name} for folder in folders}
     if out is None:
         _require_images(stored, [listed[folder] for folder in folders])
+        if not as_stored:
+            check_captions(stored, at_hand(sources))
+        # These ids are the paths that the images were found at.
+        files = [folders[row.source] / _cache_name(row.id) for row in stored.rows]
+    else:
+        stored.refuse_repeats(stored.rows)
+        join, finders = inside(out), [image_finder(source, out, listed[out]) for source in sources]
+        files = [join(_cache_name(finders[row.source](row.id))) for row in stored.rows]
+        check_folder(stored, out, listed[out], as_stored=as_stored)
 
     outputs: dict[Location, Output] = {}
-    captions = [_captions_now(source, out) for source in stored.manifest.sources]
-    for row in stored.rows:
-        if captions[row.source].get(row.id, row.prompts[0]) != row.prompts[0]:
-            raise InputError(
-                f"The caption of {row.id!r} has changed since the store was made, and kohya would go on training with "
-                "the old one. Run `hachimi extract` again first."
-            )
+    for row, file in zip(stored.rows, files, strict=True):
         places = stored.places(row, max_tokens)
-        file = joins[row.source](_cache_name(row.id))
-        output = Output(
-            file, stored.digest(places), stored.size(len(places)), functools.partial(_write, stored, places)
-        )
+        output = Output(file, stored.digest(places), places, functools.partial(_write, stored, places))
         if outputs.setdefault(file, output).digest != output.digest:
             raise InputError(f"{row.id!r} and an image with another caption would share {file}. Rename one of them.")
-    swept = {*folders, *(file.parent for file in outputs)}
-    for folder, names in listed.items():
-        swept |= _check_other_images(stored, folder, names, outputs)
+    reserved = [cache for folder, names in listed.items() for cache in _other_caches(folder, names, outputs)]
     present = {folder / name for folder, names in listed.items() for name in names if name.endswith(SUFFIX)}
     _warn_of_another_length((file for file in outputs if file in present), max_tokens)
     settings = _settings(max_tokens, beside=out is None)
-    return Plan(folders, list(outputs.values()), SUFFIX, read_zip_comment, settings, swept)
+    planned = list(outputs.values())
+    return Plan(
+        folders, planned, SUFFIX, read_zip_comment, settings, Stored.row_digests, nested=True, reserved=reserved
+    )
 
 
 def _cache_name(image: str) -> str:
-    stem, extension = split_extension(image)
-    # An id from a table may have no extension, and a dot in it is then part of the name.
-    return (stem if extension in IMAGE_EXTENSIONS else image) + SUFFIX
+    return image_stem(image) + SUFFIX
 
 
 def _image_folders(stored: Stored) -> list[Location]:
@@ -113,35 +105,10 @@ def _warn_of_another_length(caches: Iterable[Location], max_tokens: int) -> None
         )
 
 
-def _captions_now(source: SourceRecord, out: Location | None) -> dict[str, str | None]:
-    """By image, for a folder that is at hand and has been touched since it was read. None for a lost caption."""
-    if source.kind != "images":
-        return {}
-    options = InputOptions(**{**source.options, "on_error": "skip"})
-    moved = out is not None and out.is_local and Location(source.name).is_local and not os.path.exists(source.name)
-    try:
-        found = find_sources([str(out) if moved else source.name], options, whole_run=False)
-    except InputError:  # the images are not at hand
-        return {}
-    touched = [now for now in found if now.kind == "images" and now.stamp != source.stamp]
-    batches = (batch for now in touched for batch in read_source(now, options))
-    return {row["id"]: row["prompts"] and row["prompts"][0] for batch in batches for row in batch.to_pylist()}
-
-
-def _check_other_images(
-    stored: Stored, folder: Location, names: Collection[str], outputs: dict[Location, Output]
-) -> set[Location]:
-    """kohya takes any cache that it finds, and makes the missing ones itself. Returns those images' folders."""
+def _other_caches(folder: Location, names: Collection[str], outputs: dict[Location, Output]) -> list[Location]:
+    """Those of images that are not in the store. kohya takes any cache that it finds, and makes the missing ones."""
     images = [name for name in names if name.lower().endswith(IMAGE_SUFFIXES)]
-    others = [name for name in images if folder / _cache_name(name) not in outputs]
-    caches = [folder / _cache_name(name) for name in others if _cache_name(name) in names]
-    stamps = [stamp_of(cache, read_zip_comment) for cache in caches]
-    tag = store_tag(stored.root)
-    if foreign := [cache for cache, stamp in zip(caches, stamps, strict=True) if not stamp or stamp.store != tag]:
-        raise InputError(
-            f"{len(foreign):,} image(s) that are not in the store have a cache that kohya would mix with ours, "
-            f"unchecked: {examples(foreign)}. Run `hachimi extract` again to add the images, or delete these caches."
-        )
+    others = sorted(name for name in images if folder / _cache_name(name) not in outputs)
     if others:
         log.warning(
             "%s image(s) in %s are not in the store, and kohya will encode their captions itself: %s. "
@@ -150,7 +117,7 @@ def _check_other_images(
             folder,
             examples(others),
         )
-    return {cache.parent for cache in caches}
+    return [folder / _cache_name(name) for name in others if _cache_name(name) in names]
 
 
 def _write(stored: Stored, places: list[Place], stream: IO[bytes], stamp: str) -> None:

@@ -30,13 +30,17 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> Plan:
         places = [place for record in records for place in record.places]
         digest = stored.digest(places, *(f"{r.id}\0{r.prompt}\0{len(r.places)}" for r in records))
         file = out / f"part-{len(outputs):05d}{SUFFIX}"
-        outputs.append(Output(file, digest, stored.size(len(places)), functools.partial(_write, stored, records)))
+        outputs.append(Output(file, digest, places, functools.partial(_write, stored, records)))
     settings = (
         f"Load them with datasets.load_dataset('parquet', data_files={str(out / 'part-*.parquet')!r}, split='train').\n"
         "The columns are id, prompt, prompt_embeds and pooled_prompt_embeds, in the store's order. The last two are "
         "those that diffusers' SDXL trainer computes at start-up: join them to your images in place of that step."
     )
-    return Plan([out], outputs, SUFFIX, _read_stamp, settings, {out})
+
+    def digests(version: Stored, max_tokens: int | None) -> list[str]:
+        return [output.digest for output in plan(version, out, max_tokens).outputs]
+
+    return Plan([out], outputs, SUFFIX, _read_stamp, settings, digests, exclusive=True)
 
 
 def _table(stored: Stored, records: list[_Record]) -> pa.Table:

@@ -1,23 +1,30 @@
 """What a format works from, and what it hands to the writer."""
 
 import functools
+import itertools
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, TypeVar
 
-import pyarrow as pa
 import xxhash
 
 from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.errors import InputError
+from hachimi_ray.exports.stamps import ReadStamp
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.row_reader import Place, Row, RowReader
 from hachimi_ray.store.shard import window_bytes
 from hachimi_ray.store.window_reader import WindowReader
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+THREADS = 8
 
 
 class Output(NamedTuple):
@@ -25,7 +32,7 @@ class Output(NamedTuple):
 
     file: Location
     digest: str  # of all that its content depends on
-    size: int  # roughly
+    places: list[Place]  # of the windows that it holds
     write: Callable[[IO[bytes], str], None]  # given the stream, and the stamp that the file is to carry
     contested: bool = False  # the trainer writes this file too, so its copy is left alone
 
@@ -35,9 +42,27 @@ class Plan:
     folders: list[Location]  # as the user named them
     outputs: list[Output]
     suffix: str  # of the format's files
-    read_stamp: Callable[[pa.NativeFile], str | None]  # may raise on a file of another kind
+    read_stamp: ReadStamp
     settings: str  # how the trainer must be set up to use them
-    swept: set[Location] = field(default_factory=set)  # folders in which files of rows that have gone are removed
+    # Those that an export of another version or length would have had. They identify legacy files after a rename.
+    digests: Callable[["Stored", int | None], Iterable[str]]
+    swept: bool = True  # the files of rows that have gone are removed
+    nested: bool = False  # ids or sources' names may lead into subfolders
+    exclusive: bool = False  # the folder is read as one dataset, so no other store's files may stay in it
+    reserved: list[Location] = field(default_factory=list)  # other files that the trainer will read: ours or refused
+    # For a cache that the stores of one encoder may share: whether the file in an output's place holds its values.
+    has_our_values: Callable[[Output], bool] | None = None
+
+    def depth(self, file: Location) -> int:
+        """The number of folders between the file and the export's folder."""
+        depth, folder = 0, file.parent
+        while folder not in self._tops and folder != folder.parent:
+            depth, folder = depth + 1, folder.parent
+        return depth
+
+    @functools.cached_property
+    def _tops(self) -> set[Location]:
+        return set(self.folders)
 
 
 class Stored:
@@ -66,8 +91,13 @@ class Stored:
         named = [(self.windows.checksum(shard), offset) for shard, offset in places]
         return xxhash.xxh3_128_hexdigest(ascii((named, texts)).encode())
 
-    def size(self, windows: int) -> int:
-        return windows * window_bytes(self.windows.width, self.windows.pooled_width, "fp16")
+    def row_digests(self, max_tokens: int | None) -> Iterator[str]:
+        """For the formats that have one file per row."""
+        return (self.digest(self.places(row, max_tokens)) for row in self.rows)
+
+    def size(self, output: Output) -> int:
+        """Roughly."""
+        return len(output.places) * window_bytes(self.windows.width, self.windows.pooled_width, "fp16")
 
     def require_default_layer(self, trainer: str) -> None:
         if (layer := self.manifest.encoder.parts["layer"]) != -2:
@@ -108,6 +138,16 @@ def inside(out: Location) -> Callable[[str], Location]:
         return out / name
 
     return join
+
+
+def in_parallel(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+    """Like `map`, with a bounded queue: a million rows never become a million futures."""
+    pool, items = ThreadPoolExecutor(THREADS), iter(items)
+    try:
+        while chunk := list(itertools.islice(items, 128 * THREADS)):
+            yield from pool.map(function, chunk)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def examples(files: Sequence[object]) -> str:

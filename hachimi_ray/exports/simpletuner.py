@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import logging
+import pickle
 import posixpath
 import zipfile
 from typing import IO
@@ -12,7 +13,7 @@ from typing import IO
 from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.plan import Output, Plan, Stored, examples
-from hachimi_ray.exports.writer import read_zip_comment
+from hachimi_ray.exports.stamps import read_zip_comment
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import SourceRecord
 from hachimi_ray.store.row_reader import Place, Row
@@ -20,6 +21,7 @@ from hachimi_ray.store.row_reader import Place, Row
 log = logging.getLogger(__name__)
 
 SUFFIX = "-sdxl.pt"
+ROUNDING = 0.03  # the relative error within which one encoder agrees with itself in any precision and storage
 
 
 def plan(stored: Stored, out: Location, max_tokens: int | None) -> Plan:
@@ -48,14 +50,27 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> Plan:
         Output(
             out / (hashlib.md5(caption.encode(), usedforsecurity=False).hexdigest() + SUFFIX),
             stored.digest([place]),
-            stored.size(1),
+            [place],
             functools.partial(_write, stored, place),
             contested=caption == "",  # SimpleTuner writes it anew at each start
         )
         for caption, place in places.items()
     ]
-    # Nothing is swept: an old caption's file is never asked for, and datasets may share this folder.
-    return Plan([out], outputs, SUFFIX, read_zip_comment, _settings(stored, out))
+    same = functools.partial(_has_our_values, stored)
+    return Plan(
+        [out], outputs, SUFFIX, read_zip_comment, _settings(stored, out), Stored.row_digests, has_our_values=same
+    )
+
+
+def _has_our_values(stored: Stored, output: Output) -> bool:
+    import torch
+
+    ours = torch.from_numpy(stored.windows.read(output.places)[0])[1:].float()  # row 0 would outweigh the rest
+    try:
+        theirs = torch.load(io.BytesIO(output.file.read()), weights_only=True)["prompt_embeds"][0, 1:].float()
+        return bool((theirs - ours).norm() <= ROUNDING * ours.norm())
+    except (RuntimeError, KeyError, pickle.UnpicklingError):  # another width, or a damaged file
+        return False
 
 
 def _captions(stored: Stored, row: Row) -> dict[str, int | None]:
@@ -76,7 +91,9 @@ def _captions(stored: Stored, row: Row) -> dict[str, int | None]:
     captions: dict[str, int | None] = {row.prompts[0]: 0}
     for line in filter(None, text.split("\n")):
         if clean := line.removeprefix("\ufeff").strip():
-            captions[prefix + line] = variants.get(prefix + clean)
+            captions[prefix + line] = variant = variants.get(prefix + clean)
+            if variant is not None:  # recent releases strip the line first
+                captions[(prefix + line).strip()] = captions[prefix + line.strip()] = variant
     return captions
 
 

@@ -38,13 +38,17 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> Plan:
                 raise InputError(f"{source.name} and another source would both become {file}. Rename one of them.")
             places = [place for sample in samples for place in sample.places]
             digest = stored.digest(places, *(f"{s.key}\0{s.id}\0{s.prompt}\0{len(s.places)}" for s in samples))
-            outputs[file] = Output(file, digest, stored.size(len(places)), functools.partial(_write, stored, samples))
+            outputs[file] = Output(file, digest, places, functools.partial(_write, stored, samples))
     settings = (
         "Read them with webdataset.WebDataset(urls, shardshuffle=False).decode(). A sample has text_embeds.npy, "
         "pooled_text_embeds.npy, prompt.txt and id.txt.\n"
         "They hold no images: pair each tar with the input of the same name by __key__, before shuffling samples."
     )
-    return Plan([out], list(outputs.values()), SUFFIX, _read_stamp, settings, {out, *(file.parent for file in outputs)})
+
+    def digests(version: Stored, max_tokens: int | None) -> list[str]:
+        return [output.digest for output in plan(version, out, max_tokens).outputs]
+
+    return Plan([out], list(outputs.values()), SUFFIX, _read_stamp, settings, digests, nested=True)
 
 
 def _stems(stored: Stored) -> list[str]:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, Columns, choose, listed
+from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, Columns, choose, image_name, listed
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.objects import identifier
 from hachimi_ray.prompts.rows import BATCH_BYTES, BATCH_ROWS, CAPTIONS, numbered, singletons
@@ -35,19 +35,31 @@ def choose_columns(schema: pa.Schema, options: InputOptions, source: str) -> Col
     if columns.id in nested:
         raise InputError(f"{source}: the column {options.id_column!r} is not text or numbers, so it can't be the id.")
     if columns.status is not None and not _is_text(types[columns.status]):
-        return columns._replace(status=None)
+        columns = columns._replace(status=None)
+    # A binary column holds the images themselves, which are never read.
+    if columns.image is not None and not (
+        types[columns.image] in _STRINGS or pa.types.is_integer(types[columns.image])
+    ):
+        columns = columns._replace(image=None)
     return columns
 
 
-def rows(arrays: list[pa.Array | None], first: int, options: InputOptions, notices: Notices) -> pa.RecordBatch:
-    """The rows of one batch, given its arrays in the order of `Columns`."""
-    prompts, prompts_2, ids, status = arrays
+def rows(
+    batch: pa.RecordBatch, columns: Columns, first: int, options: InputOptions, notices: Notices
+) -> pa.RecordBatch:
+    prompts, prompts_2, ids, status, images = (None if i is None else batch.column(i) for i in columns)
+    if columns.image is not None:
+        name = batch.schema.names[columns.image]
+        images = pa.array(
+            [image_name(value, name) for value in _ids(images, options.encoding, {}).to_pylist()], "string"
+        )
     errors: dict[int, str] = {}
     batch = numbered(
         first,
         _captions(prompts, options.encoding, errors),
         prompts_2=None if prompts_2 is None else _captions(prompts_2, options.encoding, errors),
         ids=None if ids is None else _ids(ids, options.encoding, errors),
+        images=images,
     )
     if errors:
         batch = batch.set_column(4, "error", pa.array(map(errors.get, range(len(batch))), pa.string()))
@@ -63,7 +75,7 @@ def read(table: pa.Table, first: int, options: InputOptions, notices: Notices) -
     columns = choose_columns(table.schema, options, notices.source)
     size = sum(table.column(i).nbytes for i in columns if i is not None)
     for batch in table.to_batches(max(1, min(BATCH_ROWS, len(table) * BATCH_BYTES // max(size, 1)))):
-        yield rows([None if i is None else batch.column(i) for i in columns], first, options, notices)
+        yield rows(batch, columns, first, options, notices)
         first += len(batch)
 
 

@@ -1,14 +1,21 @@
-"""Which of a table's columns hold the prompt, the second prompt and the id."""
+"""Which of a table's columns hold the prompt, the second prompt, the id and the image."""
 
+import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions
+from hachimi_ray.prompts.rows import is_image
 from hachimi_ray.prompts.streams import BOM
 
 PROMPT_NAMES = ("prompt", "caption", "text", "prompts", "captions", "texts")
 ID_NAMES = ("id", "key", "file_name", "filename")  # the first that is there wins
+_IMAGE = "(image|img|photo|picture)"
+_FILE = "(file_?path|file_?name|path|file)"
+# Columns that name a row's image, from the surest to the least sure.
+_IMAGE_NAMES = (f"{_IMAGE}[_-]?({_FILE}|name)", _FILE, _IMAGE, f"{_IMAGE}[_-]?id", f"(local|rel(ative)?|full)_?{_FILE}")
+MAX_PATH = 4096
 FAILED_DOWNLOAD = "left out rows whose status says that img2dataset failed to fetch the image"
 
 
@@ -19,6 +26,7 @@ class Columns(NamedTuple):
     prompt_2: int | None
     id: int | None
     status: int | None  # img2dataset's: "success", "failed_to_download" or "failed_to_resize"
+    image: int | None
 
 
 def plain(name: str) -> str:
@@ -59,7 +67,20 @@ def choose(names: Sequence[str], options: InputOptions, source: str, not_ids: Co
         # img2dataset's key names the sample in the tar beside it; an id there was carried over from its input.
         usual = ID_NAMES if status is None else ("key",)
         id = next((i for name in usual for i, n in enumerate(plains) if n == name and i not in not_ids), None)
-    return Columns(prompt, prompt_2, id, status)
+    # img2dataset names its images by key, whatever they were called before.
+    free = [i for i in range(len(names)) if i not in (prompt, prompt_2, id, *not_ids) and status is None]
+    image = next((i for pattern in _IMAGE_NAMES for i in free if re.fullmatch(pattern, plains[i])), None)
+    return Columns(prompt, prompt_2, id, status, image)
+
+
+def image_name(value: object, column: str) -> str | None:
+    """A cell of the image column, unless it holds a URL, the image itself or, under a name like `path`, no image."""
+    if not isinstance(value, str | int) or isinstance(value, bool):
+        return None
+    name = str(value).strip()
+    if not name or len(name) > MAX_PATH or name.startswith(("http://", "https://", "data:")):
+        return None
+    return name if is_image(name) or re.match(_IMAGE, plain(column)) else None
 
 
 def listed(names: Sequence[str]) -> str:

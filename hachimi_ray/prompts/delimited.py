@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, choose
+from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, choose, image_name
 from hachimi_ray.prompts.fields import Line, Row, listed_captions
 from hachimi_ray.prompts.header import HEAD_LINES, Header, find_header
 from hachimi_ray.prompts.notices import Notices
@@ -46,7 +46,7 @@ def _head(rest: Iterator[Line]) -> list[Line]:
 
 
 def _records(rows: Iterator[Row], header: Header, options: InputOptions, notices: Notices) -> Iterator[Record]:
-    prompt, prompt_2, id, status = choose(header.names, options, notices.source)
+    prompt, prompt_2, id, status, image = choose(header.names, options, notices.source)
     width = header.width
 
     def captions(cell: str, line: int) -> list[str]:
@@ -81,6 +81,7 @@ def _records(rows: Iterator[Row], header: Header, options: InputOptions, notices
                 line,
                 captions(cells[prompt], line),
                 None if prompt_2 is None else captions(cells[prompt_2], line),
+                image=None if image is None else image_name(cells[image], header.names[image]),
             )
     # It may be a real prompt, so it stays.
     if width > 1 and last_label.strip(" :").casefold() in _TOTALS:

@@ -13,12 +13,9 @@ from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.captions import CAPTION_EXTENSIONS, caption_lines, check_size
 from hachimi_ray.prompts.listing import files_under
 from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.rows import BadRecord, Record, bad, batches
+from hachimi_ray.prompts.rows import IMAGE_EXTENSIONS, BadRecord, Record, bad, batches
 from hachimi_ray.prompts.streams import cause
 
-IMAGE_EXTENSIONS = frozenset(
-    ["avif", "bmp", "gif", "heic", "heif", "jfif", "jpeg", "jpg", "jxl", "png", "tif", "tiff", "webp"]
-)
 _KOHYA_FOLDER = re.compile(r"[0-9]+_(.*\S.*)")  # repeats, then the caption
 _FETCHES = 32
 

@@ -6,12 +6,13 @@ logger = logging.getLogger(__name__)
 
 
 class Notices:
-    def __init__(self, source: str) -> None:
-        self.source = source
+    def __init__(self, source: str, *, quiet: bool = False) -> None:
+        self.source, self._quiet = source, quiet
         self._seen: dict[str, tuple[int, str]] = {}
 
     def say(self, message: str) -> None:
-        logger.info("%s: %s", self.source, message)
+        if not self._quiet:
+            logger.info("%s: %s", self.source, message)
 
     def count(self, message: str, where: str, times: int = 1) -> None:
         """Note something that may happen in many rows; `flush` reports how often, and the first place."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions, flag_name
-from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, choose
+from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, choose, image_name
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import BATCH_BYTES, BadRecord, Record, bad
 
@@ -37,7 +37,7 @@ def records(items: Iterable[Item], options: InputOptions, notices: Notices, unit
                 yield Record(None, number, captions(value))
                 continue
             keys = keys or _keys([key for key in value if isinstance(key, str)], options, notices.source)
-            prompt, prompt_2, id_key, status = keys
+            prompt, prompt_2, id_key, status, image_key = keys
             if status and str(value.get(status)).startswith("fail"):
                 notices.count(FAILED_DOWNLOAD, f"{unit} {number}")
                 continue
@@ -45,7 +45,8 @@ def records(items: Iterable[Item], options: InputOptions, notices: Notices, unit
             if prompt not in value:
                 raise BadRecord(f"the record has no {prompt!r}")
             second = captions(value.get(prompt_2)) if prompt_2 is not None else None
-            yield Record(id, number, captions(value[prompt]), second)
+            image = image_name(value.get(image_key), image_key) if image_key else None
+            yield Record(id, number, captions(value[prompt]), second, image=image)
         except BadRecord as error:
             yield bad(number, error, id)
 

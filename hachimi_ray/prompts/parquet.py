@@ -25,8 +25,8 @@ def read(location: Location, options: InputOptions, notices: Notices) -> Iterato
             for group in range(file.num_row_groups):
                 size = _batch_size(file.metadata.row_group(group))
                 for batch in file.iter_batches(size, row_groups=[group], columns=used, use_threads=False):
-                    arrays = [None if name is None else batch.column(batch.schema.names.index(name)) for name in names]
-                    yield arrow.rows(arrays, first, options, notices)
+                    positions = (None if name is None else batch.schema.names.index(name) for name in names)
+                    yield arrow.rows(batch, columns._make(positions), first, options, notices)
                     first += len(batch)
     except (OSError, UnicodeError, pa.ArrowException) as error:
         raise InputError(f"Can't read {location} as Parquet: {cause(error)}. Is it a whole Parquet file?") from None

@@ -33,9 +33,9 @@ _READERS: dict[str, tuple[Reader, str]] = {
 }
 
 
-def read_source(source: Source, options: InputOptions) -> Iterator[pa.RecordBatch]:
+def read_source(source: Source, options: InputOptions, *, quiet: bool = False) -> Iterator[pa.RecordBatch]:
     reader, unit = _READERS[source.kind]
-    notices = Notices(source.name)
+    notices = Notices(source.name, quiet=quiet)
     found = reader(source.location, options, notices) if source.size else iter(())
     rows = 0
     try:

@@ -1,10 +1,12 @@
 """The rows that every reader yields."""
 
+import posixpath
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 CAPTIONS = pa.list_(pa.string())
 ROWS = pa.schema(
@@ -14,7 +16,12 @@ ROWS = pa.schema(
         ("prompts", CAPTIONS),  # the variants; null in a bad record
         ("prompts_2", CAPTIONS),  # null, or as long as prompts; "" stands for the prompt
         ("error", pa.string()),  # null in a good record
+        ("image", pa.string()),  # the image that a table's row names; null where it names none
     ]
+)
+
+IMAGE_EXTENSIONS = frozenset(
+    ["avif", "bmp", "gif", "heic", "heif", "jfif", "jpeg", "jpg", "jxl", "png", "tif", "tiff", "webp"]
 )
 
 MAX_PROMPT_BYTES = 1 << 20
@@ -38,6 +45,7 @@ class Record(NamedTuple):
     prompts: list[str] | None
     prompts_2: list[str] | None = None
     error: str | None = None
+    image: str | None = None
 
 
 def bad(source_row: int, reason: object, id: str | None = None) -> Record:
@@ -47,6 +55,23 @@ def bad(source_row: int, reason: object, id: str | None = None) -> Record:
 def printable(text: str) -> str:
     """The text with lone surrogates, which Arrow can't hold, spelled out."""
     return text.encode("utf-8", "backslashreplace").decode()
+
+
+def is_image(path: str) -> bool:
+    return posixpath.splitext(path)[1][1:].lower() in IMAGE_EXTENSIONS
+
+
+def image_stem(path: str) -> str:
+    """An id from a table may have no extension, and a dot in it is then part of the name."""
+    return posixpath.splitext(path)[0] if is_image(path) else path
+
+
+def with_image_ids(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """A row that has no id takes the path of the image file that it names."""
+    if batch["image"].null_count == len(batch):
+        return batch
+    is_file = pc.match_substring_regex(batch["image"], rf"\.({'|'.join(IMAGE_EXTENSIONS)})$", ignore_case=True)
+    return replaced(batch, id=pc.coalesce(batch["id"], pc.if_else(is_file, batch["image"], None)))
 
 
 def batches(records: Iterable[Record]) -> Iterator[pa.RecordBatch]:
@@ -74,6 +99,7 @@ def _without_surrogates(record: Record) -> Record:
     id = record.id and printable(record.id)
     if id != record.id:
         return bad(record.source_row, "its name or id is not valid Unicode", id)
+    record = record._replace(image=record.image and printable(record.image))
     try:
         "".join([*(record.prompts or ()), *(record.prompts_2 or ())]).encode()
     except UnicodeEncodeError as error:
@@ -95,10 +121,11 @@ def numbered(
     ids: pa.Array | None = None,
     prompts_2: pa.Array | None = None,
     errors: pa.Array | None = None,
+    images: pa.Array | None = None,
 ) -> pa.RecordBatch:
     """A batch of consecutive rows, built from whole columns."""
     count = len(prompts)
-    columns = [ids, pa.array(np.arange(first, first + count)), prompts, prompts_2, errors]
+    columns = [ids, pa.array(np.arange(first, first + count)), prompts, prompts_2, errors, images]
     return pa.record_batch(
         [pa.nulls(count, type) if column is None else column for column, type in zip(columns, ROWS.types, strict=True)],
         schema=ROWS,

@@ -65,6 +65,7 @@ class Manifest:
     skipped: list[TableFile] = field(default_factory=list)
     run: dict[str, Any] = field(default_factory=dict)  # encoded, reused, duplicate, seconds, steady_rate, hardware
     store_id: str = field(default_factory=lambda: uuid.uuid4().hex)  # the same in later versions, and in copies
+    image_ids: bool = False  # a row without an id takes its image's path; never in a store begun in format 1
 
     @property
     def table_paths(self) -> list[str]:

@@ -17,6 +17,7 @@ import xxhash
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import Manifest
 from hachimi_ray.store.tables import damaged_table
+from hachimi_ray.store.verify import checksum_problem
 
 T = TypeVar("T")
 Place = tuple[int, int]  # shard, offset
@@ -100,6 +101,12 @@ class RowReader:
         for key in self._group_keys():
             group = self._group(*key)
             yield from map(group.row, range(group.first, group.first + group.rows))
+
+    def verify(self) -> None:
+        """Raise unless the index matches its checksums. Reading checks only the content of its pages."""
+        for table in self._manifest.index:
+            if problem := checksum_problem(self._root / table.path):
+                raise damaged_table(self._root, table, problem)
 
     def tables(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         """The index in row order, a row group at a time."""

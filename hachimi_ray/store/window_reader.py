@@ -3,7 +3,8 @@
 import functools
 import mmap
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from hachimi_ray.store.manifest import Manifest
 from hachimi_ray.store.row_reader import Place
 from hachimi_ray.store.shard import ReadAt, ShardHeader, list_shards, read_header, read_windows, shard_file
 from hachimi_ray.store.tables import read_table
-from hachimi_ray.store.verify import Damage, size_problem
+from hachimi_ray.store.verify import Damage, checksum_problem, size_problem
 
 MAX_OPEN_SHARDS = 128  # in each process; each holds a file descriptor
 
@@ -95,6 +96,18 @@ class WindowReader:
             for checksum, size in self._shards.values()
             if (problem := size_problem(size, found.get(checksum)))
         ]
+
+    def verify(self, places: Iterable[Place]) -> None:
+        """Raise unless the shards that hold these windows match their checksums. Each is read in full, once."""
+        shards = sorted({shard for shard, _ in places})
+        files = [shard_file(self._root, self._identity, self.checksum(shard)) for shard in shards]
+        pool = ThreadPoolExecutor(8)
+        try:
+            for file, problem in zip(files, pool.map(checksum_problem, files), strict=True):
+                if problem:
+                    raise damage_error(Damage(str(file), problem))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def read(self, places: Sequence[Place]) -> tuple[np.ndarray, np.ndarray]:
         """A prompt's windows joined [77 * len(places), D] and its first window's pooled vector [P], as copies."""

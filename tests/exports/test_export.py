@@ -56,7 +56,8 @@ def test_a_file_cut_short_is_not_taken_for_current(store, tmp_path, format):
     _, plan = export(store, format, tmp_path)
     file = plan.outputs[-1].file.path
     os.truncate(file, os.path.getsize(file) // 2)
-    assert export(store, format, tmp_path, overwrite=True)[0].written == 1
+    with pytest.raises(InputError, match="--overwrite"):
+        export(store, format, tmp_path)
 
 
 def test_a_failed_export_leaves_only_whole_files_and_the_next_goes_on(store, tmp_path, monkeypatch):

@@ -1,0 +1,56 @@
+"""The stamp that each exported file carries, in a field that its format keeps for notes.
+
+The files alone then tell which are ours and which are current. An interrupted export resumes, and a
+file that the trainer has since replaced is known to be the trainer's.
+"""
+
+import contextlib
+import os
+import re
+import struct
+import tarfile
+import zipfile
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pyarrow as pa
+import xxhash
+
+from hachimi_ray.location import Location
+
+ReadStamp = Callable[[pa.NativeFile], str | None]  # may raise on a file of another kind
+
+_STAMP = re.compile(r"hachimi-ray:([0-9a-f]+):([0-9a-f]{32})(?::([0-9a-f]+):([0-9]+))?")
+_ANOTHER_KIND = (ValueError, EOFError, struct.error, tarfile.TarError, zipfile.BadZipFile, pa.ArrowException)
+
+
+class Stamp(NamedTuple):
+    store: str  # its id; in a legacy stamp, the `path_hash` of the store
+    digest: str  # of all that the content depends on
+    encoder: str | None = None  # its identity
+    depth: int | None = None  # the number of folders between the export's folder and the file
+
+    @property
+    def is_legacy(self) -> bool:
+        """The first release wrote only two fields, and did not check the shards that it copied from."""
+        return self.encoder is None
+
+    def __str__(self) -> str:
+        return f"hachimi-ray:{self.store}:{self.digest}:{self.encoder}:{self.depth}"
+
+
+def path_hash(root: Location) -> str:
+    return xxhash.xxh3_64_hexdigest(os.fsencode(os.path.realpath(root.path) if root.is_local else str(root)))
+
+
+def stamp_of(file: Location, read_stamp: ReadStamp) -> Stamp | None:
+    """None for a file that we did not write."""
+    with contextlib.suppress(*_ANOTHER_KIND):
+        if match := _STAMP.fullmatch(file.use(read_stamp) or ""):
+            return Stamp(match[1], match[2], match[3], int(match[4]) if match[4] else None)
+    return None
+
+
+def read_zip_comment(file: pa.NativeFile) -> str:
+    with zipfile.ZipFile(file) as archive:
+        return archive.comment.decode()

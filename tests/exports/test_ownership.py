@@ -1,0 +1,119 @@
+"""Which files an export may replace and remove."""
+
+import shutil
+
+import pytest
+
+from hachimi_ray.checkpoint.generate import generate_checkpoint
+from hachimi_ray.errors import InputError
+from hachimi_ray.exports import parquet
+from hachimi_ray.exports.export import export
+from tests.exports.first_release import export_as_then
+from tests.exports.test_export import contents
+from tests.exports.test_pairing import table
+from tests.exports.test_simpletuner import assert_cached, cache_file
+from tests.stores import build_store
+
+OWNED = ("files", "kohya", "webdataset", "parquet")
+
+
+@pytest.fixture(scope="module")
+def other_model(tmp_path_factory):
+    return str(generate_checkpoint(tmp_path_factory.mktemp("other") / "model", seed=7))
+
+
+@pytest.fixture
+def make(tiny_model, tmp_path):
+    """Extracts into the named store, with a source for each row."""
+
+    def make(name, captions, **options):
+        (tmp_path / "in").mkdir(exist_ok=True)
+        files = [table(tmp_path / "in" / f"{id}.jsonl", [{"id": id, "text": text}]) for id, text in captions.items()]
+        build_store(*files, out=tmp_path / name, **{"model": tiny_model, "precision": "fp32", **options})
+        return tmp_path / name
+
+    return make
+
+
+@pytest.fixture(autouse=True)
+def a_parquet_file_per_row(monkeypatch):
+    monkeypatch.setattr(parquet, "FILE_ROWS", 1)
+
+
+@pytest.mark.parametrize("exporter", [export, export_as_then])
+@pytest.mark.parametrize("format", OWNED)
+def test_a_second_store_replaces_files_only_with_overwrite(make, tmp_path, format, exporter):
+    exporter(make("first", {"a": "a fox"}), format, out := tmp_path / "out")
+    before, second = contents(out), make("second", {"a": "a lake"})
+    with pytest.raises(InputError, match=r"another store.*--overwrite"):
+        export(second, format, out)
+    assert contents(out) == before
+    export(second, format, out, overwrite=True)
+    export(second, format, tmp_path / "fresh")
+    assert contents(out) == contents(tmp_path / "fresh")
+
+
+def test_no_parquet_file_of_the_replaced_store_stays_in_the_dataset(make, tmp_path):
+    export(make("first", {"a": "a fox", "b": "a cat"}), "parquet", tmp_path / "out")
+    export(make("second", {"c": "a lake"}), "parquet", tmp_path / "out", overwrite=True)
+    assert list(contents(tmp_path / "out")) == ["part-00000.parquet"]
+
+
+@pytest.mark.parametrize("exporter", [export, export_as_then])
+def test_two_checkpoints_never_mix_in_a_simpletuner_cache(make, other_model, tmp_path, exporter):
+    exporter(make("first", {"a": "a fox"}), "simpletuner", out := tmp_path / "out")
+    before, second = contents(out), make("second", {"b": "a lake"}, model=other_model)
+    with pytest.raises(InputError, match=r"another encoder.*--overwrite"):
+        export(second, "simpletuner", out)
+    assert contents(out) == before
+    export(second, "simpletuner", out, overwrite=True)
+    assert set(out.iterdir()) == {cache_file(out, ""), cache_file(out, "a lake")}
+    assert_cached(out, other_model, "", "")
+
+
+def test_a_store_rebuilt_with_another_checkpoint_leaves_no_old_caption_in_the_cache(make, other_model, tmp_path):
+    export(make("store", {"a": "a fox"}), "simpletuner", out := tmp_path / "out")
+    cache_file(out, "").write_bytes(b"SimpleTuner's own")
+    store = make("store", {"a": "a lake"}, model=other_model, overwrite=True)
+    with pytest.raises(InputError, match="another encoder"):
+        export(store, "simpletuner", out)
+    assert export(store, "simpletuner", out, overwrite=True)[0].removed == 1
+
+
+@pytest.mark.parametrize("exporter", [export, export_as_then])
+def test_stores_of_one_encoder_share_a_simpletuner_cache(make, tiny_model, tmp_path, exporter):
+    exporter(make("first", {"a": "a fox", "b": "a cat"}, storage="int8"), "simpletuner", out := tmp_path / "out")
+    second = make("second", {"b": "a cat", "c": "a lake"})
+    for overwrite in (False, True):
+        export(second, "simpletuner", out, overwrite=overwrite)
+        assert set(out.iterdir()) == {cache_file(out, caption) for caption in ("", "a fox", "a cat", "a lake")}
+    assert_cached(out, tiny_model, "a cat", "a cat")
+
+
+@pytest.mark.parametrize("exporter", [export, export_as_then])
+@pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
+@pytest.mark.parametrize("format", OWNED)
+def test_a_renamed_or_copied_store_recognises_its_exports(make, tmp_path, format, move, exporter):
+    exporter(make("old", {"a": "a fox", "b": "a cat"}), format, out := tmp_path / "out")
+    move(tmp_path / "old", tmp_path / "new")
+    store = make("new", {"a": "a lake"})
+    assert export(store, format, out)[0].removed == 1
+    export(store, format, tmp_path / "fresh")
+    assert contents(out) == contents(tmp_path / "fresh")
+
+
+def test_a_new_store_at_the_old_path_is_another_store(make, tmp_path):
+    export(make("store", {"a": "a fox"}), "files", tmp_path / "out")
+    shutil.move(tmp_path / "store", tmp_path / "kept")
+    with pytest.raises(InputError, match="another store"):
+        export(make("store", {"a": "a lake"}), "files", tmp_path / "out")
+
+
+@pytest.mark.parametrize("format", ["files", "kohya"])
+def test_the_last_row_of_a_subfolder_is_removed_but_an_export_made_into_one_stays(with_ids, tmp_path, format):
+    store, out = with_ids([("a", "a fox"), ("x/y/b", "a lake")]), tmp_path / "out"
+    export(store, format, out)
+    export(store, format, out / "long", max_tokens=150)
+    assert export(with_ids([("a", "a fox")]), format, out)[0].removed == 1
+    assert not contents(out / "x" / "y")
+    assert len([file for file in (out / "long").rglob("*") if file.is_file()]) == 2
