@@ -1,4 +1,5 @@
 # make setup | demo [MODEL=...] | test | lint. Each does the set-up that it needs.
+# make bench [ARGS=...] installs nothing, so that it also runs offline: without the set-up, it uses $(PYTHON).
 PYTHON ?= python3
 VENV ?= .venv
 
@@ -8,7 +9,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint bench
 
 setup: $(VENV)/.installed
 
@@ -38,3 +39,6 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy hachimi_ray
+
+bench:
+	@$(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON)) -m benchmarks.bench $(ARGS)

@@ -20,6 +20,7 @@ from hachimi_ray.location import Location
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.store.manifest import read_manifest
 
+CPU_JOB, GPU_JOB = 500, 60_000  # prompts
 _SMALL, _MEDIUM, _LARGE = 20, 5_000, 20_000
 _FLAT = 0.1  # growth that still counts as flat
 

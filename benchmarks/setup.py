@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import platform
+import random
 import re
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -14,7 +15,15 @@ from hachimi_ray.cache import cache_dir
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions, ModelOptions
 
-DATA = Path(__file__).parent.parent.parent / "shared" / "data"
+ROOT = Path(__file__).parent.parent
+DATA = ROOT.parent / "shared" / "data"
+# Short enough to fit one window even at a token per character.
+_CAPTION_PARTS = (
+    ("a red fox", "two sailors", "an old robot", "a tall giraffe", "a young baker", "three geese", "a grey horse"),
+    ("waits", "sleeps", "dances", "eats lunch", "looks up", "takes shelter", "plays chess", "paints"),
+    ("in the snow", "on a pier", "by a barn", "under a bridge", "in a kitchen", "at a station", "on the moon"),
+    ("at dawn", "in the rain", "as an etching", "on 35mm film", "in soft light"),
+)
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
@@ -73,9 +82,17 @@ def read_prompts(file: Path) -> list[str]:
     return [variants[0] for batch in batches for variants in batch["prompts"].to_pylist()]
 
 
-def captions(file: Path, count: int) -> list[str]:
-    """`count` one-line captions that differ even after tokenizing, so that deduplication gains nothing."""
-    lines = (" ".join(prompt.split()) for prompt in read_prompts(file))
+def _generated_captions() -> list[str]:
+    made = [" ".join(parts) for parts in itertools.product(*_CAPTION_PARTS)]
+    return random.Random(0).sample(made, len(made))
+
+
+def captions(file: Path | None, count: int) -> list[str]:
+    """`count` one-line captions that differ even after tokenizing, so that deduplication gains nothing.
+
+    Without a file, they are generated.
+    """
+    lines = (" ".join(prompt.split()) for prompt in (read_prompts(file) if file else _generated_captions()))
     distinct = {re.sub(r"\s", "", line.lower()): line for line in lines if line}.values()
     if not distinct:
         raise InputError(f"{file} holds no captions. Name another file with --prompts FILE.")

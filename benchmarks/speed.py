@@ -29,7 +29,6 @@ from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.hardware import detect_hardware_profile, recommend_batch_size
 
 SECTIONS = ("encoders", "compile", "quantized", "trained", "extract", "start-up", "growth")
-_CPU_JOB, _GPU_JOB = 500, 60_000  # prompts
 
 
 class Sections:
@@ -102,7 +101,7 @@ class Sections:
             yield targets.half_precision_error(precision, None if ours.skipped else trained.error_ratio(ours, theirs))
 
     def extract(self) -> Iterator[Target]:
-        count = self.arguments.count or (_GPU_JOB if self.profile.has_cuda else _CPU_JOB)
+        count = self.arguments.count or (jobs.GPU_JOB if self.profile.has_cuda else jobs.CPU_JOB)
         job = jobs.beside_encoder(self.model, self.arguments.prompts, self.scratch, 3 * self.seconds, lambda _: count)
         rows = [
             ("the encoder alone, before", job.alone_path, shown_rate(job.before)),
@@ -125,7 +124,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS, metavar="SECTION")
     parser.add_argument("--rounds", type=int, default=5, help="How often each contender is timed.")
     parser.add_argument("--seconds", type=float, default=3, help="The least length of one timing.")
-    parser.add_argument("--count", type=int, help=f"Prompts to extract: {_CPU_JOB}, or {_GPU_JOB} on a GPU.")
+    parser.add_argument("--count", type=int, help=f"Prompts to extract: {jobs.CPU_JOB}, or {jobs.GPU_JOB} on a GPU.")
     parser.add_argument("--scratch", type=Path, help="A folder on the disk to write to. By default, the temporary one.")
     arguments = parser.parse_args()
     if arguments.rounds < 1:

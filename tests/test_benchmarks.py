@@ -1,0 +1,114 @@
+import os
+import sys
+
+import psutil
+import pytest
+
+from benchmarks import race
+from benchmarks.bench import OPTIONAL_STEPS, STEPS, judge
+from benchmarks.bench_steps import Measurements
+from benchmarks.setup import captions
+from benchmarks.steps import Record, Row, Step, run_steps
+from hachimi_ray.checkpoint.open import open_checkpoint
+from hachimi_ray.errors import InputError
+from hachimi_ray.options import ModelOptions
+from hachimi_ray.text.windows import Windower
+from tests.processes import is_alive, wait_for
+
+
+def shell(name, script, share=1, optional=False):
+    return Step(name, ["sh", "-c", script], share, optional)
+
+
+def reporting(record, step):
+    return f"""echo '{{"step": "{step}", "name": "rate", "value": 7}}' >> {record.file}"""
+
+
+def test_a_failing_step_keeps_its_rows_and_the_next_one_runs(tmp_path, capsys):
+    record = Record(tmp_path)
+    steps = [shell("a", f"{reporting(record, 'a')}; echo no memory >&2; exit 3"), shell("b", reporting(record, "b"))]
+    assert run_steps(steps, 120, record, os.environ) == ["a"]
+    saved = Record(tmp_path).rows()
+    assert [(row.step, row.name) for row in saved] == [("a", "rate"), ("a", "FAILED"), ("b", "rate"), ("b", "done")]
+    assert saved[1].note == "no memory"
+    assert capsys.readouterr().out.splitlines() == [str(row) for row in saved]
+
+
+def test_a_hanging_step_is_ended_with_its_descendants_and_later_steps_keep_their_time(tmp_path):
+    record, pid, seconds = Record(tmp_path), tmp_path / "pid", tmp_path / "seconds"
+    detached = f"{sys.executable} -S -c 'import os, time; os.setsid(); time.sleep(300)' & echo $! > {pid}"
+    steps = [
+        shell("a", f"trap '' TERM; {detached}; sleep 300"),
+        shell("b", f"echo $BENCH_STEP_SECONDS > {seconds}", 59),
+    ]
+    assert run_steps(steps, 120, record, os.environ) == ["a"]
+    assert record.rows()[0].note == "out of time"
+    assert float(seconds.read_text()) > 60
+    left = int(pid.read_text())
+    wait_for(lambda: not (psutil.pid_exists(left) and is_alive(psutil.Process(left))), 30)
+
+
+def test_an_optional_step_that_runs_out_of_time_is_skipped_and_no_failure(tmp_path):
+    record = Record(tmp_path)
+    steps = [shell("a", "sleep 300", optional=True), shell("b", "true", 199, optional=True)]
+    assert run_steps(steps, 120, record, os.environ) == []
+    assert [row.name for row in record.rows()] == ["skipped", "done"]
+
+
+def test_every_step_has_a_measurement():
+    methods = {name.replace("_", "-") for name in vars(Measurements) if not name.startswith("_")}
+    assert methods == {*STEPS, *OPTIONAL_STEPS}
+
+
+def test_gpu_targets_are_judged_from_the_rows_that_exist(tmp_path):
+    record = Record(tmp_path)
+    record.add(Row("ceilings", "matmul", 5000, "prompts/s"))
+    record.add(Row("diffusers", "diffusers-fp16", 3000, "prompts/s"))
+    record.add(Row("ours", "ours", 4500, "prompts/s"))
+    record.add(Row("quantized", "ours-int8", 9000, "prompts/s"))  # what fp8 fell back to
+    record.add(Row("latency", "ours", 2.0, "ms"))
+    record.add(Row("compiled", "compiled-fp16", 4000, "prompts/s"))
+    assert [(target.measured, target.holds) for target in judge(record, on_gpu=True)][:5] == [
+        ("0.900", True),
+        ("1.125 (compiled-fp16, of 2)", False),
+        ("not measured", None),
+        ("2.000", True),
+        ("not measured", None),
+    ]
+
+
+def test_a_missing_peer_is_a_skipped_row(monkeypatch, tiny_model, capsys):
+    monkeypatch.setattr(race, "find_spec", lambda package: None)
+    with race.race(["openvino-w8a8", "diffusers-fp32"], str(tiny_model), ["a fox"]) as results:
+        race.print_results(results)
+    printed = capsys.readouterr().out
+    assert "| openvino-w8a8 | skipped: openvino is not installed |" in printed
+    assert "| diffusers-fp32 | skipped: diffusers is not installed |" in printed
+
+
+@pytest.mark.parametrize("name", ["our", "diffusers", "ours:streams=2", "ours:batch=0", "openvino-w8:shape=round"])
+def test_a_misspelt_contender_is_refused(name):
+    with pytest.raises(InputError):
+        race.parse(name)
+
+
+def test_a_sweep_finds_settings_that_only_pay_together_and_times_none_twice():
+    rates, tried = {("1", "8"): 3, ("2", "8"): 2, ("1", "4"): 4, ("2", "4"): 5}, []
+
+    def measure(setting):
+        tried.append(tuple(setting.values()))
+        return rates[tried[-1]]
+
+    choices = {"streams": ("1", "2"), "batch": ("8", "4")}
+    assert race.sweep(choices, measure) == ({"streams": "2", "batch": "4"}, True)
+    assert sorted(tried) == sorted(rates)
+    assert race.sweep(choices, measure, limit=0) == ({"streams": "1", "batch": "8"}, False)
+
+
+def test_a_lead_pairs_the_timings_of_each_round():
+    assert race.Result("a", rates=[2, 8, 3]).lead(race.Result("b", rates=[1, 4, 6])) == 2
+
+
+def test_generated_captions_stay_distinct_under_the_small_tokenizer(tiny_model):
+    ids = Windower(open_checkpoint(ModelOptions(model=str(tiny_model))).tokenizers)(captions(None, 2000)).ids
+    assert len({window.tobytes() for window in ids}) == 2000
