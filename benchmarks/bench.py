@@ -25,15 +25,15 @@ from hachimi_ray.hardware import detect_hardware_profile
 
 # Each step's share of the time, on a GPU and on a CPU. What a step does not need goes to later ones.
 STEPS = {
-    "tests": (130, 30),
-    "checkpoint": (30, 40),
-    "ceilings": (30, 25),
-    "diffusers": (70, 90),
-    "ours": (45, 40),
-    "quantized": (65, 100),
-    "extract": (80, 105),
-    "latency": (40, 45),
-    "server": (80, 95),
+    "tests": (170, 30),
+    "checkpoint": (25, 40),
+    "ceilings": (25, 25),
+    "diffusers": (65, 90),
+    "ours": (40, 40),
+    "quantized": (60, 100),
+    "extract": (75, 105),
+    "latency": (35, 45),
+    "server": (70, 95),
 }
 # These share the time that is left at the end.
 OPTIONAL_STEPS = {"to-memory": (80, 20), "openvino": (20, 150), "trained": (60, 80), "compiled": (100, 60)}

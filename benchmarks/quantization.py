@@ -25,6 +25,7 @@ from hachimi_ray.encoder.fidelity import Reference, measure
 from hachimi_ray.encoder.lossy import build_tower
 from hachimi_ray.encoder.samples import choose_sample
 from hachimi_ray.encoder.spec import EncoderSpec, make_spec
+from hachimi_ray.encoder.streams import Streams
 from hachimi_ray.encoder.survey import run_survey
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
@@ -78,7 +79,9 @@ def linear_share(contender: Ours) -> float:
         tables = sum(4 * (tower.vocab + 77) * tower.width for tower in checkpoint.towers)
         size = sum(file.stat().st_size for file in files) - tables
     else:
-        linears = [m for m in engine._runner.backend.modules() if isinstance(m, QuantizedLinear | torch.nn.Linear)]
+        backend = engine._runner.backend
+        towers = backend.backend if isinstance(backend, Streams) else backend
+        linears = [m for m in towers.modules() if isinstance(m, QuantizedLinear | torch.nn.Linear)]
         size = sum(t.numel() * t.element_size() for m in linears for t in (*m.buffers(), *m.parameters()))
     return size / (2 * (weights + last.width * last.projection))
 

@@ -16,14 +16,15 @@ def half_precisions() -> tuple[str, ...]:
 
 def half_precision_errors(precision: str, prompts: list[str]) -> tuple[Result, Result]:
     """Ours and diffusers' on the GPT-2 stand-in. Both are marked as skipped if either can't run."""
-    from tests.standin import build_standin
+    from tests.standin import GPT2, build_standin
 
     names = [f"ours-{precision}", f"diffusers-{precision}:batch=8"]
     with tempfile.TemporaryDirectory() as folder:
         try:
             model = str(build_standin(Path(folder), pad="!"))
-        except HachimiError as error:
-            return Result(names[0], skipped=str(error)), Result(names[1], skipped=str(error))
+        except HachimiError:
+            reason = f"{GPT2} is not in the Hugging Face cache, and can't be downloaded"
+            return Result(names[0], skipped=reason), Result(names[1], skipped=reason)
         with race(names, model, prompts, rounds=0, compared=_COMPARED) as results:
             ours, theirs = results.values()
     ours.skipped = theirs.skipped
