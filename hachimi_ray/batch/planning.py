@@ -17,6 +17,7 @@ from hachimi_ray.batch.buckets import fixed_width, split
 from hachimi_ray.batch.catalog import StoredKeys
 from hachimi_ray.batch.reading import Part, put_part
 from hachimi_ray.batch.tasks import Mapper
+from hachimi_ray.prompts.sizes import runs
 from hachimi_ray.store.scratch import Scratch
 from hachimi_ray.store.tables import INDEX
 from hachimi_ray.text.syntax import weighting_notice
@@ -100,9 +101,10 @@ def _tokenize(scratch: Scratch, windower: Windower, buckets: int, part: Part) ->
     has_second = rows["prompts_2"].null_count < len(rows)
     seconds = pc.list_flatten(pc.coalesce(rows["prompts_2"], rows["prompts"])) if has_second else None
     pieces, shapes, notice = [], [], None
-    for start in range(0, max(len(prompts), 1), _PROMPTS_A_CALL):
-        texts = prompts.slice(start, _PROMPTS_A_CALL).to_pylist()
-        windows = windower(texts, None if seconds is None else seconds.slice(start, _PROMPTS_A_CALL).to_pylist())
+    sizes = sum(pc.binary_length(column).to_numpy() for column in (prompts, seconds) if column is not None)
+    for run in list(runs(sizes, _PROMPTS_A_CALL)) or [slice(0, 0)]:
+        texts = prompts[run].to_pylist()
+        windows = windower(texts, None if seconds is None else seconds[run].to_pylist())
         pieces.append(pa.table({"key": fixed_width(window_keys(windows.ids)), "ids": fixed_width(windows.ids)}))
         shapes.append(pa.table({"windows": windows.counts, "tokens": windows.tokens, "cut": windows.cut}))
         notice = notice or weighting_notice(texts)

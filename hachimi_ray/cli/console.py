@@ -32,6 +32,9 @@ def run_guarded(action: Callable[[], object]) -> None:
     except (HachimiError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.exit_status if isinstance(error, HachimiError) else 1)
+    except MemoryError:
+        print("Error: Out of memory. Free some, or raise this process's limit, and run again.", file=sys.stderr)
+        sys.exit(1)
     except KeyboardInterrupt as interrupt:
         print(str(interrupt) or "Interrupted.", file=sys.stderr)
         sys.exit(130)

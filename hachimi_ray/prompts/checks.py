@@ -12,13 +12,15 @@ from hachimi_ray.prompts.rows import CAPTIONS, MAX_PROMPT_BYTES, PROMPT_TOO_LONG
 NUL = "the prompt holds a NUL character (if the file is UTF-16, add --encoding utf-16-le)"
 
 
-def checked(batch: pa.RecordBatch, place: Callable[[int, str | None], str], *, skip: bool) -> pa.RecordBatch:
+def checked(
+    batch: pa.RecordBatch, place: Callable[[int, str | None], str], oversized: dict[int, str], *, skip: bool
+) -> pa.RecordBatch:
     """Stop at the first bad record or blank them all, and give each row as many second prompts as prompts."""
     faults: dict[int, str] = {}
     for rows, reason in _faults(batch):
         for row in rows.tolist():
             faults.setdefault(row, reason or batch["error"][row].as_py())
-    if faults:
+    if faults := oversized | faults:
         errors: list[str | None] = [None] * len(batch)
         for row in sorted(faults):
             errors[row] = f"{place(batch['source_row'][row].as_py(), batch['id'][row].as_py())}: {faults[row]}."

@@ -28,6 +28,8 @@ def read(location: Location, options: InputOptions, notices: Notices) -> Iterato
                     positions = (None if name is None else batch.schema.names.index(name) for name in names)
                     yield arrow.rows(batch, columns._make(positions), first, options, notices)
                     first += len(batch)
+    except MemoryError:  # Arrow's is an ArrowException too, but no fault of the file
+        raise
     except (OSError, UnicodeError, pa.ArrowException) as error:
         raise InputError(f"Can't read {location} as Parquet: {cause(error)}. Is it a whole Parquet file?") from None
 

@@ -13,7 +13,8 @@ from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts import arrow, delimited, images, json_list, jsonl, objects, parquet, text, webdataset
 from hachimi_ray.prompts.checks import checked
 from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.rows import batches, printable, replaced, slices
+from hachimi_ray.prompts.rows import batches, printable, replaced
+from hachimi_ray.prompts.sizes import oversized, slices
 from hachimi_ray.prompts.sources import Source, check_options
 from hachimi_ray.prompts.streams import cause, check_encoding
 from hachimi_ray.prompts.variants import with_affixes, with_variants
@@ -77,8 +78,8 @@ def _finished(
     if "\0" in affixes or printable(affixes) != affixes:
         raise InputError("--prefix and --suffix must be valid Unicode text without NUL characters.")
     for whole in found:
-        for batch in slices(whole, options.variants, len(affixes)):
-            batch = checked(batch, place, skip=options.on_error == "skip")
+        for batch in slices(whole, options):
+            batch = checked(batch, place, oversized(batch, options), skip=options.on_error == "skip")
             if note_empty:
                 _note_empty(batch, notices, unit)
             yield replaced(

@@ -134,11 +134,3 @@ def numbered(
 
 def replaced(batch: pa.RecordBatch, **columns: pa.Array) -> pa.RecordBatch:
     return pa.record_batch([columns.get(name, batch[name]) for name in ROWS.names], schema=ROWS)
-
-
-def slices(batch: pa.RecordBatch, growth: int = 1, extra: int = 0) -> Iterator[pa.RecordBatch]:
-    """Cut a batch so that its parts stay small when each row gains `extra` bytes and is then repeated."""
-    size = (batch.nbytes + extra * len(batch)) * growth
-    step = max(1, min(BATCH_ROWS, len(batch) * BATCH_BYTES // max(size, 1)))
-    for start in range(0, len(batch), step):
-        yield batch.slice(start, step)
