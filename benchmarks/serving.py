@@ -1,16 +1,19 @@
 """`hachimi serve` under load, on loopback, with the clients on the same machine.
 
-python -m benchmarks.serving [--sections load cached overload]
+python -m benchmarks.serving [--sections load cached overload abandoned]
 
-load      distinct prompts from 1, 16 and 64 clients, beside a plain FastAPI app and our in-process rate
-cached    one repeated prompt
-overload  ten times the in-process rate, with the server's memory over time
+load       distinct prompts from 1, 16 and 64 clients, beside a plain FastAPI app and our in-process rate
+cached     one repeated prompt
+overload   ten times the in-process rate, with the server's memory over time
+abandoned  a small request and /metrics, beside eight clients that send very long prompts and hang up
 """
 
 import asyncio
 import contextlib
 import itertools
+import json
 import math
+import random
 import subprocess
 import sys
 import tempfile
@@ -30,7 +33,7 @@ from hachimi_ray.errors import HachimiError
 from hachimi_ray.serve.proxy import reserve_address
 
 CLIENTS = (1, 16, 64)
-SECTIONS = ("load", "cached", "overload")
+SECTIONS = ("load", "cached", "overload", "abandoned")
 OVERLOAD_WAIT, OVERLOAD_CACHE_MB = 10, 4
 MOST_ARRIVALS = 200  # a second: what one client process can offer beside reading the replies
 
@@ -178,6 +181,51 @@ async def overload(server: Server, prompts: list[str], rate: float, seconds: flo
     print_table(["second", *(f"{at:.0f}" for at, _ in memory)], [["resident MiB", *(f"{mb:,.0f}" for _, mb in memory)]])
 
 
+async def abandoned(server: Server, prompts: list[str]) -> None:
+    """Eight clients each send 25 prompts of 20,000 characters, and hang up after two seconds."""
+    small, draw = prompts[:20], random.Random(0)
+    # Text without spaces is the slowest to tokenize, since no word of it has been seen before.
+    alphabet = [chr(0x4E00 + n) for n in range(50)] + ["!"] * 20
+    large = [["".join(draw.choices(alphabet, k=20_000)) for _ in range(25)] for _ in range(16)]
+
+    async def scrape() -> float:
+        start = time.perf_counter()
+        async with session.get("/metrics", raise_for_status=True) as response:
+            await response.read()
+        return time.perf_counter() - start
+
+    async def probe() -> list[str]:
+        reply, scraping = await asyncio.gather(post(session, small), scrape())
+        if reply.status != 200:
+            raise HachimiError(f"The small request failed with status {reply.status}.")
+        return [f"{1000 * seconds:,.0f}" for seconds in (reply.seconds, scraping)]
+
+    async def send(bodies: list[list[str]]) -> list[asyncio.Task[aiohttp.ClientResponse]]:
+        encoded = [json.dumps({"prompts": body}, ensure_ascii=False).encode() for body in bodies]
+        clients = [asyncio.create_task(session.post("/v1/encode", data=body)) for body in encoded]
+        await asyncio.sleep(2)
+        return clients
+
+    async def hang_up(clients: list[asyncio.Task[aiohttp.ClientResponse]]) -> None:
+        for client in clients:
+            if client.done():
+                client.result().raise_for_status()
+                client.result().close()
+            client.cancel()
+        await asyncio.gather(*clients, return_exceptions=True)
+
+    async with session_for(server) as session:
+        await probe()  # fills the cache
+        rows = [["idle", *await probe()]]
+        await hang_up(await send(large[:8]))
+        rows.append(["the eight have just hung up", *await probe()])
+        clients = await send(large[8:])
+        rows.append(["eight more are still waiting", *await probe()])
+        await hang_up(clients)
+    print("A cached request of 20 prompts, beside eight clients that each send 25 prompts of 20,000 characters:\n")
+    print_table(["when", "the request, ms", "/metrics, ms"], rows)
+
+
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
@@ -219,6 +267,10 @@ def main() -> None:
         # A cache that is still filling would look like a leak.
         with started(*ours, "--max-wait", OVERLOAD_WAIT, "--cache-mb", OVERLOAD_CACHE_MB, "--port") as server:
             asyncio.run(overload(server, prompts, rate, 4 * seconds))
+
+    if "abandoned" in args.sections:
+        with started(*ours, "--port") as server:
+            asyncio.run(abandoned(server, prompts))
 
 
 if __name__ == "__main__":

@@ -18,13 +18,13 @@ from hachimi_ray.encoder.spec import needs_device, resolve_spec
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import ModelOptions, fill
 from hachimi_ray.serve.gate import api_key_digest, warn_if_exposed
-from hachimi_ray.serve.options import DRAIN_SECONDS, ServeOptions
+from hachimi_ray.serve.options import DRAIN_SECONDS, TOKENIZER_QUEUE_CHARS, ServeOptions
 from hachimi_ray.serve.placement import size_replicas
 from hachimi_ray.serve.replica import Replica
 
 logger = logging.getLogger(__name__)
 
-# Room beside a full queue for cached replies, health checks and our own refusals.
+# Room beside full queues for cached replies, health checks and our own refusals.
 _SPARE_REQUESTS = 512
 
 
@@ -56,7 +56,7 @@ def application(model: ModelOptions, options: ServeOptions, closed: bool) -> ser
         name="encoder",
         ray_actor_options={"num_cpus": pool.cpus, "num_gpus": pool.gpus},
         autoscaling_config=_autoscaling(pool, options),
-        max_ongoing_requests=options.max_queue + _SPARE_REQUESTS,
+        max_ongoing_requests=(1 + len(TOKENIZER_QUEUE_CHARS)) * options.max_queue + _SPARE_REQUESTS,
         max_queued_requests=options.max_queue,
         backpressure_config=BackpressureConfig(status_code=503, retry_after_s=1),
         health_check_period_s=2,

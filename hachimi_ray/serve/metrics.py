@@ -33,6 +33,9 @@ class Metrics:
         self.cache_misses = Counter("hachimi_cache_misses", "Windows queued for the encoder.", registry=own)
         self.cache_bytes = Gauge("hachimi_cache_bytes", "The size of the cache.", registry=own)
         self.queued_requests = Gauge("hachimi_queued_requests", "Requests waiting for the encoder.", registry=own)
+        self.tokenizing_requests = Gauge(
+            "hachimi_tokenizing_requests", "Requests being tokenized, or waiting for that.", registry=own
+        )
         self.truncated = Counter("hachimi_truncated_prompts", "Prompts that lost tokens.", registry=own)
 
     def text(self) -> str:

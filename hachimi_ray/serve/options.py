@@ -1,5 +1,6 @@
 """The options of a server, beside the model's."""
 
+import math
 from dataclasses import dataclass
 
 from hachimi_ray.errors import InputError
@@ -9,6 +10,9 @@ MIB = 2**20
 
 # How long a stopping replica may take over the requests that it has accepted.
 DRAIN_SECONDS = 600
+
+# For each of a replica's tokenizer queues, the characters of the largest request that it takes.
+TOKENIZER_QUEUE_CHARS = (16_000, 128_000, math.inf)
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,9 @@ class ServeOptions(Options):
     upscale_delay: float = option(5.0, "Seconds of high load before a replica is added.", least=0)
     downscale_delay: float = option(300.0, "Seconds of low load before a replica is removed.", least=0)
     cache_mb: int = option(512, "MiB of embeddings that each replica remembers.", least=0)
-    max_queue: int = option(512, "Requests that may wait for one replica's encoder.", least=1)
+    max_queue: int = option(
+        512, "Requests that may wait in a replica's queue, for its encoder or a tokenizer.", least=1
+    )
     max_wait: float = option(240.0, "Refuse a request that would wait more seconds than this.", least=0)
     # The indices of truncated prompts must fit in a header.
     max_prompts: int = option(256, "Prompts a request.", least=1, most=2048)
@@ -47,3 +53,8 @@ class ServeOptions(Options):
     @property
     def max_queued_windows(self) -> int:
         return 16 * self.max_queue
+
+    @property
+    def max_queued_chars(self) -> int:
+        """Bounds the memory of a tokenizer queue, and its wait before any request has shown its speed."""
+        return 32_000 * self.max_queue

@@ -24,6 +24,11 @@ logger = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 
+# A client that neither sends nor reads for this long, when it is its turn, is disconnected. Ray's default is an hour,
+# for which it would keep its reply in memory and a stopping server waiting.
+STALLED_CLIENT_SECONDS = 20
+_CLIENT_TIMEOUT = "RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S"
+
 
 def reserve_address(host: str, port: int, until: contextlib.ExitStack) -> tuple[str, int]:
     """The numeric address and the port (a free one for 0), kept for a server that starts seconds later.
@@ -85,6 +90,7 @@ def haproxy_environment(binary: str, folder: Path, host: str, port: int, until: 
         # Every change of replicas replaces the HAProxy process; the old one must see its
         # requests through.
         "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": str(DRAIN_SECONDS),
+        _CLIENT_TIMEOUT: os.environ.get(_CLIENT_TIMEOUT, str(STALLED_CLIENT_SECONDS)),
         # The default of 30 s is for outside load balancers, which here see only HAProxy.
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "1",
     }

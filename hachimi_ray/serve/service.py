@@ -1,6 +1,5 @@
 """What each route does with a well-formed request. Knows nothing of Ray."""
 
-import asyncio
 import base64
 import dataclasses
 import functools
@@ -23,7 +22,9 @@ from hachimi_ray.serve.options import MIB, ServeOptions
 from hachimi_ray.serve.refusal import Refusal
 from hachimi_ray.serve.replies import Scattered, as_json, as_safetensors
 from hachimi_ray.serve.schemas import Body, EmbeddingsRequest, EncodeRequest, TokenizeRequest
+from hachimi_ray.serve.tokenizing import TokenizerQueues
 from hachimi_ray.text.syntax import weighting_notice
+from hachimi_ray.text.windows import Windower
 
 logger = logging.getLogger(__name__)
 
@@ -45,14 +46,14 @@ class Service:
             np.zeros((empty.shape[-1], sum(self._spec.widths)), np.float16),
             np.zeros(self._spec.pooled_width, np.float16),
         )
-        self._plan = functools.partial(plan_request, self._windower)
+        self._tokenizers = TokenizerQueues(self._windower, options, self.metrics)
         # Tokenizing would be half the cost of a reply from the cache.
-        self._remembered_plan = functools.lru_cache(1024)(self._plan)
+        self._remembered_plan = functools.lru_cache(1024)(plan_request)
 
     async def encode(self, body: EncodeRequest, wants_json: bool) -> Response:
-        fields = (body.prompts, body.prompts_2, body.negative_prompts)
-        planner: Callable[..., Request] = self._remembered_plan if _is_small(body) else self._plan
-        plan, notices = await self._prepare(body, lambda: planner(*(field and tuple(field) for field in fields)))
+        fields = [field and tuple(field) for field in (body.prompts, body.prompts_2, body.negative_prompts)]
+        planner: Callable[..., Request] = self._remembered_plan if _chars(body) <= INLINE_CHARS else plan_request
+        plan, notices = await self._prepare(body, lambda windower: planner(windower, *fields))
         both = body.outputs == "both"
         sides = {"": plan.places, "negative_": plan.negative_places}
         # The pooled vector comes from a prompt's first window alone.
@@ -90,7 +91,7 @@ class Service:
         if body.dimensions not in (None, width):
             message = f"dimensions must be {width} or absent: CLIP's vectors cannot be shortened."
             raise Refusal(422, "invalid_request", message, param="dimensions")
-        windows, notices = await self._prepare(body, lambda: self._windower(body.input))
+        windows, notices = await self._prepare(body, lambda windower: windower(body.input))
         answer = await self.batcher.encode(windows.ids[np.cumsum(windows.counts) - windows.counts])
         facts, headers = self._describe(windows.truncated | (windows.counts > 1), notices, answer)
 
@@ -119,7 +120,7 @@ class Service:
                 )
                 raise Refusal(422, "invalid_request", message, param="prompts_2")
             seconds = seconds * (len(prompts) // len(seconds))
-        windows, notices = await self._prepare(body, lambda: self._windower(prompts, seconds))
+        windows, notices = await self._prepare(body, lambda windower: windower(prompts, seconds))
         towers = ("clip_l", "clip_g")[-len(self._spec.widths) :]
         results = [
             {
@@ -174,17 +175,18 @@ class Service:
     def _max_tokens(self) -> int:
         return WINDOW_TOKENS * self._spec.options.max_windows
 
-    async def _prepare(self, body: Body, tokenize: Callable[[], Result]) -> tuple[Result, list[str]]:
+    async def _prepare(self, body: Body, tokenize: Callable[[Windower], Result]) -> tuple[Result, list[str]]:
         """Tokenize without holding up other requests, and look for syntax that is only text here."""
         texts = [text for _, field in body.texts() for text in field if text is not None]
         if self.options.log_prompts:
             logger.info("Prompts: %r", texts)
 
-        def work() -> tuple[Result, list[str]]:
-            notice = weighting_notice(texts)
-            return tokenize(), [notice] if notice else []
+        def work(windower: Windower) -> tuple[Result, list[str]]:
+            result, notice = tokenize(windower), weighting_notice(texts)
+            return result, [notice] if notice else []
 
-        return work() if _is_small(body) else await asyncio.to_thread(work)
+        chars = _chars(body)
+        return work(self._windower) if chars <= INLINE_CHARS else await self._tokenizers.run(work, chars)
 
     def _describe(self, cut: np.ndarray, notices: list[str], answer: Answer) -> tuple[dict[str, Any], dict[str, str]]:
         truncated = np.flatnonzero(cut).tolist()
@@ -200,6 +202,9 @@ class Service:
         return {"identity": self._spec.identity, "truncated": truncated, "notices": notices}, headers
 
 
-def _is_small(body: Body) -> bool:
-    # Even an empty prompt costs something.
-    return sum(len(text or "") + 100 for _, field in body.texts() for text in field) <= INLINE_CHARS
+def _chars(body: Body) -> int:
+    """The text to tokenize. Even an empty prompt costs something, and a lone second prompt is repeated."""
+    sizes = {name: sum(len(text or "") + 100 for text in field) for name, field in body.texts()}
+    if isinstance(body, TokenizeRequest) and body.prompts_2 and len(body.prompts_2) == 1:
+        sizes["prompts_2"] *= len(body.prompts)
+    return sum(sizes.values())

@@ -30,7 +30,7 @@ class ClipTokenizer:
     def offset(self, text: str, index: int) -> int:
         """The character of `text` at which its id number `index` starts."""
         tokenizer, stands_for = self._built
-        encoding = tokenizer.encode(text, add_special_tokens=False)
+        (encoding,) = tokenizer.encode_batch([text], add_special_tokens=False)  # `encode` would keep the GIL
         for position, id_ in enumerate(encoding.ids):
             index -= len(stands_for.get(id_, (id_,)))
             if index < 0 and (span := encoding.token_to_chars(position)):

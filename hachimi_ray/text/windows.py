@@ -1,6 +1,7 @@
 """Cutting prompts into windows: a start token, up to 75 tokens, an end token and padding."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 
 import numpy as np
@@ -38,16 +39,27 @@ class Windower:
             [data.start.ids + data.end.ids + data.pad.ids * WINDOW_TOKENS for data in tokenizers],
             np.int32,
         )
+        self._step = _STEP
+        self._before_step: Callable[[], None] | None = None
+
+    def in_steps(self, chars: int, before_step: Callable[[], None]) -> "Windower":
+        """A copy that calls `before_step`, which may raise to stop it, about every `chars` characters."""
+        stepping = copy.copy(self)
+        stepping._step, stepping._before_step = chars, before_step
+        return stepping
 
     def __call__(self, prompts: Sequence[str], prompts_2: Sequence[str | None] | None = None) -> Windows:
         """As in diffusers, bigG reads `prompts_2` where one is given, and the refiner never."""
         if prompts_2 is not None and len(prompts_2) != len(prompts):
             raise InputError(f"Got {len(prompts)} prompts but {len(prompts_2)} second prompts.")
-        if prompts_2 is None or len(self.tokenizers) == 1 or not any(prompts_2):
-            parts = [self._windows(list(prompts[step]), None) for step in _steps(prompts)]
-        else:
+        seconds = None
+        if prompts_2 is not None and len(self.tokenizers) > 1 and any(prompts_2):
             seconds = [second or first for first, second in zip(prompts, prompts_2, strict=True)]
-            parts = [self._windows(list(prompts[step]), seconds[step]) for step in _steps(prompts)]
+        parts = []
+        for step in _steps([prompts, seconds] if seconds else [prompts], self._step):
+            if self._before_step:
+                self._before_step()
+            parts.append(self._windows(list(prompts[step]), seconds[step] if seconds else None))
         return Windows(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(Windows)))
 
     def _windows(self, prompts: list[str], seconds: list[str] | None) -> Windows:
@@ -105,10 +117,10 @@ def window_keys(ids: np.ndarray) -> np.ndarray:
     return np.frombuffer(keys, np.uint8).reshape(-1, 16)
 
 
-def _steps(prompts: Sequence[str]) -> Iterator[slice]:
-    ends = np.cumsum(np.fromiter(map(len, prompts), np.int64, len(prompts)) + 1)
+def _steps(columns: Sequence[Sequence[str]], chars: int) -> Iterator[slice]:
+    ends = np.cumsum(sum(np.fromiter(map(len, texts), np.int64, len(texts)) + 1 for texts in columns))
     start = 0
-    for stop in (np.flatnonzero(np.diff(ends // _STEP)) + 1).tolist():
+    for stop in (np.flatnonzero(np.diff(ends // chars)) + 1).tolist():
         yield slice(start, stop)
         start = stop
     yield slice(start, None)
