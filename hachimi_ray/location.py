@@ -91,6 +91,14 @@ class Location:
         child.path = f"{self.path.rstrip('/')}/{name}"
         return child
 
+    def reach(self, uri: str) -> Location | None:
+        """A URI in the same bucket, with this one's credentials and settings. None if it lies elsewhere."""
+        if self.is_local or uri.split("/")[:3] != str(self).split("/")[:3]:
+            return None
+        other = copy.copy(self)
+        other.path = uri.partition("://")[2]
+        return other
+
     @property
     def is_local(self) -> bool:
         return not self._root
@@ -132,6 +140,11 @@ class Location:
 
     def info(self) -> pafs.FileInfo:
         return self.retrying(lambda: self.fs.get_file_info(self.path))
+
+    def etag(self) -> str | None:
+        """Changes with an object's content. Not every file system has one."""
+        metadata = self.use(lambda file: file.metadata())
+        return next((value.decode() for name, value in metadata.items() if name.lower() == "etag"), None)
 
     def exists(self) -> bool:
         return bool(self.info().type != pafs.FileType.NotFound)

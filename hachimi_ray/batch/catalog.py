@@ -96,10 +96,12 @@ def survey(
 def _recover(
     root: Location, identity: str, scratch: Scratch, buckets: int, group: list[tuple[int, tuple[str, int]]]
 ) -> pa.Table:
-    def read(size: int, file: pa.NativeFile) -> tuple[dict[str, object], np.ndarray] | None:
+    def read(checksum: str, size: int, file: pa.NativeFile) -> tuple[dict[str, object], np.ndarray] | None:
         try:
             header = read_header(file.read_at)
-        except StoreError:  # a later format
+        except StoreError:  # a later format, unless its number is what was damaged
+            if checksum_problem(shard_file(root, identity, checksum)):
+                return None
             raise
         except ValueError:  # cut short or overwritten
             return None
@@ -110,7 +112,7 @@ def _recover(
 
     rows, pieces = [], [KEYS.empty_table()]
     for number, (checksum, size) in group:
-        if shard := shard_file(root, identity, checksum).use(functools.partial(read, size)):
+        if shard := shard_file(root, identity, checksum).use(functools.partial(read, checksum, size)):
             facts, keys = shard
             rows.append({"shard": number, "checksum": checksum, **facts, "used": False})
             pieces.append(pa.table([fixed_width(keys), np.full(len(keys), number), np.arange(len(keys))], KEYS))

@@ -66,7 +66,7 @@ def choose_encoder(
 def _remembered(
     root: Location, previous: Manifest | None, model: ModelOptions, checkpoint: Checkpoint, overwrite: bool
 ) -> Recorded | None:
-    """The store's calibration or an unfinished run's, if one fits the options; else the newest of these weights."""
+    """The store's calibration or an unfinished run's, if one fits the options; else the first of these weights."""
     if not needs_device(model, checkpoint):
         return None
     nearest = None

@@ -15,6 +15,7 @@ from hachimi_ray.batch.planning import Plan
 from hachimi_ray.batch.reading import Part
 from hachimi_ray.batch.tasks import Mapper
 from hachimi_ray.location import Location
+from hachimi_ray.store.head import Head
 from hachimi_ray.store.manifest import Manifest, TableFile, write_manifest
 from hachimi_ray.store.tables import INDEX, PLACE, SKIPPED, write_table
 
@@ -23,12 +24,12 @@ def commit(
     root: Location,
     plan: Plan,
     catalog: Catalog,
-    previous: Manifest | None,
+    head: Head,
     facts: dict[str, Any],  # the manifest's fields that don't come from the plan
     run: Mapper,
     check_lock: Callable[[], None],
 ) -> Manifest:
-    """Returns the new manifest, or `previous` itself if nothing changed."""
+    """Returns the new manifest, or the head's own if nothing changed."""
     written = run(functools.partial(_write_index, root, plan), range(len(plan.parts) - 1))
     empty = plan.places(len(plan.parts) - 1).select(["shard", "offset"]).to_pylist()[0]
     used = np.concatenate([[empty["shard"]], *(shards for _, _, shards in written)])
@@ -40,12 +41,14 @@ def commit(
         "skipped": facts["skipped"] + [skipped for _, skipped, _ in written if skipped],
         "counts": facts["counts"] | {"bytes": pc.sum(shards.filter(shards["used"])["size"]).as_py()},
     }
-    if previous and not catalog.new and _content(previous) == _content(dataclasses.replace(previous, **facts)):
+    previous = None if head.damaged or catalog.new else head.manifest
+    # A format 1 store, which names no tokenizers, is left as it is until something else changes.
+    same_tokenizers = previous and previous.tokenizers in (None, facts["tokenizers"])
+    if previous and same_tokenizers and _content(previous) == _content(dataclasses.replace(previous, **facts)):
         return previous
-    if previous:
-        facts["store_id"] = previous.store_id
     manifest = Manifest(
-        version=previous.version + 1 if previous else 1,
+        version=head.version + 1,
+        store_id=head.store_id,
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         keys=run(functools.partial(_write_keys, root, catalog.keys), range(plan.buckets)),
         shards=write_table(root, "keys", shards),

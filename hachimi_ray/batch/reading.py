@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import logging
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,18 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from hachimi_ray.batch.inputs import Input, file_input
+from hachimi_ray.batch.inputs import Input
 from hachimi_ray.batch.tasks import Mapper
-from hachimi_ray.errors import InputError, StoreError
-from hachimi_ray.location import Location
-from hachimi_ray.options import InputOptions
+from hachimi_ray.errors import InputError
 from hachimi_ray.prompts.rows import with_image_ids
-from hachimi_ray.prompts.sources import find_sources
-from hachimi_ray.store.manifest import Manifest, SourceRecord, TableFile
+from hachimi_ray.store.manifest import SourceRecord, TableFile
 from hachimi_ray.store.scratch import Scratch
-from hachimi_ray.store.tables import read_table
-
-logger = logging.getLogger(__name__)
 
 PART_PROMPTS = 100_000
 PART_BYTES = 32 << 20
@@ -38,6 +30,7 @@ class Part:
     skipped: int = 0
     source: int = 0
     first_row: int = 0
+    kept: TableFile | None = None  # the last version's index file that it was read from
 
 
 @dataclass(frozen=True)
@@ -53,74 +46,29 @@ class Reading:
         return sum(part.prompts for part in self.parts)
 
 
-def read_inputs(
-    root: Location,
-    scratch: Scratch,
-    inputs: list[Input],
-    options: InputOptions,
-    kept: Manifest | None,
-    run: Mapper,
-    image_ids: bool,
-) -> Reading:
-    """Stage the inputs, after the rows of `kept` when appending."""
-    sources, parts = list(kept.sources) if kept else [], []
-    known = {source.name: source for source in sources}
-    moved = {source.digest: source.name for source in sources if source.rows}
-    if kept:
-        parts = run(functools.partial(_stage_index, root, scratch), list(enumerate(kept.index)))
-        named = {found.name for found in inputs}
-        unnamed = [found for source in sources if source.name not in named for found in _if_touched(root, source)]
-        fields = dataclasses.asdict(options)
-        inputs = unnamed + [
-            found
-            for found in inputs
-            if not (old := known.get(found.name or "")) or (old.stamp, old.options) != (found.stamp, fields)
-        ]
-    staged = run(functools.partial(_stage, scratch, image_ids), list(enumerate(inputs)))
-    for found, (digest, new) in zip(inputs, staged, strict=True):
-        name = found.name or f"{found.kind}:{digest[:12]}"
-        if name in known and known[name].digest != digest:
-            raise _changed(root, name)
-        if name not in known and digest in moved:
-            logger.warning(
-                f"{name} has the same rows as {moved[digest]}, which the store holds. They are not added again."
-            )
-        elif name not in known:
-            parts += [dataclasses.replace(part, source=len(sources)) for part in new]
-            rows = sum(part.rows for part in new)
-            sources.append(SourceRecord(name, found.kind, rows, digest, found.stamp, dataclasses.asdict(options)))
-    starts = np.cumsum([0, *(part.rows for part in parts)]).tolist()
-    if not starts[-1]:
+Staged = tuple[SourceRecord, list[Part]]
+
+
+def stage_inputs(scratch: Scratch, inputs: list[Input], run: Mapper, image_ids: bool) -> list[Staged]:
+    staged = []
+    results = run(functools.partial(_stage, scratch, image_ids), list(enumerate(inputs)))
+    for found, (digest, parts) in zip(inputs, results, strict=True):
+        name, rows = found.name or f"{found.kind}:{digest[:12]}", sum(part.rows for part in parts)
+        options = dataclasses.asdict(found.options)
+        staged.append((SourceRecord(name, found.kind, rows, digest, found.stamp, options), parts))
+    return staged
+
+
+def in_order(staged: list[Staged], skipped: Sequence[TableFile] = ()) -> Reading:
+    """Number the sources and their rows."""
+    parts, rows = [], 0
+    for number, (_, of_source) in enumerate(staged):
+        for part in of_source:
+            parts.append(dataclasses.replace(part, source=number, first_row=rows))
+            rows += part.rows
+    if not rows:
         raise InputError("The inputs hold no usable prompt. Run with --on-error stop to see the first bad record.")
-    parts = [dataclasses.replace(part, first_row=start) for part, start in zip(parts, starts, strict=False)]
-    return Reading(sources, parts, list(kept.skipped) if kept else [])
-
-
-def _changed(root: Location, name: str) -> StoreError:
-    return StoreError(
-        f"{name} has changed since it was added to {root}, or is now read with other options, and --append "
-        "keeps earlier rows as they are. Run without --append, naming all inputs: only what changed is encoded."
-    )
-
-
-def _if_touched(root: Location, source: SourceRecord) -> list[Input]:
-    """An earlier source that this run does not name is read again if it was touched.
-
-    Only local ones are looked at: a URI is recorded without the credentials and settings that reached it.
-    """
-    if not source.stamp or not os.path.exists(source.name):
-        return []
-    options = InputOptions(**source.options)
-    try:
-        found = find_sources([source.name], options, whole_run=False)
-    except InputError:  # it was emptied, say
-        raise _changed(root, source.name) from None
-    return [file_input(now, options) for now in found if now.stamp != source.stamp]
-
-
-def _stage_index(root: Location, scratch: Scratch, item: tuple[int, TableFile]) -> Part:
-    table = read_table(root, item[1], [*COLUMNS, "source"])
-    return dataclasses.replace(put_part(scratch, f"kept-{item[0]}", table), source=table["source"][0].as_py())
+    return Reading([source for source, _ in staged], parts, list(skipped))
 
 
 def _stage(scratch: Scratch, image_ids: bool, item: tuple[int, Input]) -> tuple[str, list[Part]]:

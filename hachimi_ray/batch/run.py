@@ -13,29 +13,34 @@ from typing import Any
 from rich.filesize import decimal
 
 from hachimi_ray.batch import choice
+from hachimi_ray.batch.appending import append_inputs
 from hachimi_ray.batch.buckets import bucket_count
 from hachimi_ray.batch.catalog import Catalog, discard_corrupt, survey
 from hachimi_ray.batch.cluster import uses_existing_cluster
 from hachimi_ray.batch.commit import commit
 from hachimi_ray.batch.inputs import Input, collect_inputs
+from hachimi_ray.batch.last_run import as_arguments, note_input_options, note_model_options
 from hachimi_ray.batch.ledger import Progress
 from hachimi_ray.batch.planning import Plan, Tally, make_plan
 from hachimi_ray.batch.pool import OnProgress, Work, encode_on_ray
-from hachimi_ray.batch.reading import Reading, read_inputs
+from hachimi_ray.batch.reading import Reading, Staged, in_order, stage_inputs
 from hachimi_ray.batch.resolve import with_absolute_paths
 from hachimi_ray.batch.session import Session
 from hachimi_ray.batch.sharing import needed_paths, refuse_output_in_job_folder
 from hachimi_ray.batch.summary import Summary, forecast
 from hachimi_ray.batch.tasks import Mapper
+from hachimi_ray.batch.token_check import fingerprint, other_tokenizer, refuse_other_ids
 from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
 from hachimi_ray.errors import HachimiError, InputError, StoreError
-from hachimi_ray.location import Location, is_uri
-from hachimi_ray.options import DEFAULT_MODEL, InputOptions, ModelOptions, RunOptions
+from hachimi_ray.location import Location
+from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
 from hachimi_ray.store.encoders import record_encoder
+from hachimi_ray.store.head import Head, read_head
 from hachimi_ray.store.lock import writer_lock
-from hachimi_ray.store.manifest import Manifest, list_versions, read_manifest
+from hachimi_ray.store.manifest import Manifest
 from hachimi_ray.store.scratch import Scratch, open_scratch
 from hachimi_ray.store.shard import window_bytes
+from hachimi_ray.store.unfinished import begin_run, end_run
 from hachimi_ray.text.windows import Windower
 
 logger = logging.getLogger(__name__)
@@ -68,16 +73,20 @@ def run_extract(
         else:
             check_lock = stack.enter_context(writer_lock(root))
             scratch = stack.enter_context(open_scratch(root))
-        previous = read_manifest(root) if list_versions(root) else None
-        if previous and not options.overwrite:
-            _note_forgotten_options(root, previous, model, options)
+        # A damaged manifest's rows are unknown, so there is nothing to append to.
+        head = read_head(root, repair=(options.verify or options.overwrite) and not options.append)
+        if head.manifest:
+            note_input_options(head.manifest, found, reading)
+            if not options.overwrite:
+                note_model_options(root, head.manifest, model, options)
         checkpoint = open_checkpoint(model)
         model = with_absolute_paths(model)
         # Ray stops before the scratch files and the lock go, so that no actor outlives them.
         session = Session(options, needed_paths(root, scratch, model), stack)
-        run = _Run(root, previous, scratch, session, checkpoint, model, options, started)
+        run = _Run(root, head, scratch, session, checkpoint, model, options, started)
+        arguments = as_arguments(inputs, model, reading, options)
         try:
-            return run.execute(run.read(found, reading), on_progress, encode or encode_on_ray, check_lock)
+            return run.execute(run.read(found), arguments, on_progress, encode or encode_on_ray, check_lock)
         except OSError as error:
             raise HachimiError(f"{error}. Once that is put right, run again: finished shards are kept.") from error
 
@@ -92,21 +101,11 @@ def _output(out: str) -> Location:
     return root
 
 
-def _note_forgotten_options(root: Location, previous: Manifest, model: ModelOptions, options: RunOptions) -> None:
-    if model.model == DEFAULT_MODEL and not previous.encoder.model.endswith(DEFAULT_MODEL):
-        logger.info(f"{root} was made from {previous.encoder.model}. Without --model, this run uses {DEFAULT_MODEL}.")
-    if model.max_windows < previous.max_windows and not options.append:
-        logger.warning(
-            f"{root} was made with --max-windows {previous.max_windows}, and this run has {model.max_windows}. "
-            "Pass the same value to keep as much of long prompts."
-        )
-
-
 class _Run:
     def __init__(
         self,
         root: Location,
-        previous: Manifest | None,
+        head: Head,
         scratch: Scratch,
         session: Session,
         checkpoint: Checkpoint,
@@ -116,22 +115,38 @@ class _Run:
     ) -> None:
         self.root, self.scratch, self.session = root, scratch, session
         self.checkpoint, self.model, self.options, self.started = checkpoint, model, options, started
-        self.previous = previous
-        self.image_ids = previous.image_ids if previous else True
+        self.head, self.previous = head, head.manifest
+        self.kept = self.previous if options.append else None
+        self.tokenizers = fingerprint(checkpoint.tokenizers)
         if self.previous and not options.overwrite:
             choice.refuse_early(root, self.previous.encoder, model, checkpoint)
+            self._compare_windows(self.previous)
 
-    def read(self, inputs: list[Input], options: InputOptions) -> Reading:
-        kept = self.previous if self.options.append else None
-        if kept and kept.max_windows != self.model.max_windows:
+    def _compare_windows(self, previous: Manifest) -> None:
+        """Whether this run turns a prompt into the windows that the last one did."""
+        if self.kept and previous.max_windows != self.model.max_windows:
             raise StoreError(
-                f"{self.root} was made with --max-windows {kept.max_windows}, and --append keeps its rows as they are. "
-                "Pass the same value, or run without --append, naming all inputs."
+                f"{self.root} was made with --max-windows {previous.max_windows}, and --append keeps its rows as they "
+                "are. Pass the same value, or run without --append, naming all inputs."
             )
-        large = sum(found.size for found in inputs) > SMALL_BYTES or bool(kept and kept.counts["rows"] > SMALL_PROMPTS)
-        files = [(Location(found.name), found.name) for found in inputs if found.name and not is_uri(found.name)]
-        mapper = self.session.mapper(large and all(found.name for found in inputs), files)
-        reading = read_inputs(self.root, self.scratch, inputs, options, kept, mapper, self.image_ids)
+        if previous.tokenizers not in (None, self.tokenizers):
+            if self.kept:
+                raise other_tokenizer(self.root)
+            logger.warning(
+                f"{self.root} was made with another tokenizer, so prompts may now get other ids. For the same ones, "
+                "pass the same --tokenizer and the same names of --embedding files."
+            )
+
+    def _stage(self, inputs: list[Input]) -> list[Staged]:
+        large = sum(found.size for found in inputs) > SMALL_BYTES and all(found.name for found in inputs)
+        files = [(found.location, found.name or "") for found in inputs if found.location and found.location.is_local]
+        return stage_inputs(self.scratch, inputs, self.session.mapper(large, files), self.head.image_ids)
+
+    def read(self, inputs: list[Input]) -> Reading:
+        if self.kept:
+            mapper, verify = self.session.mapper(self.kept.counts["rows"] > SMALL_PROMPTS), self.options.verify
+            return append_inputs(self.root, self.scratch, self.kept, inputs, self._stage, mapper, verify=verify)
+        reading = in_order(self._stage(inputs))
         names = {source.name for source in reading.sources}
         earlier = self.previous.sources if self.previous else []
         if dropped := [source.name for source in earlier if source.name not in names]:
@@ -143,7 +158,12 @@ class _Run:
         return reading
 
     def execute(
-        self, reading: Reading, on_progress: OnProgress, encode: Encode, check_lock: Callable[[], None]
+        self,
+        reading: Reading,
+        arguments: list[str] | None,
+        on_progress: OnProgress,
+        encode: Encode,
+        check_lock: Callable[[], None],
     ) -> Summary:
         root, previous = self.root, self.previous
         spec = choice.choose_encoder(root, previous, self.model, self.checkpoint, self.session, self.scratch, reading)
@@ -156,13 +176,15 @@ class _Run:
                 "Their windows will be encoded again."
             )
         total = int(tally.missing.sum())
-        needed = total * window_bytes(sum(spec.widths), spec.pooled_width, storage)
+        size = window_bytes(sum(spec.widths), spec.pooled_width, storage)
+        needed = total * size
         summary = forecast(root, reading, plan, tally, needed)
         _check_room(root, needed, storage, refuse=not self.options.dry_run)
         if self.options.dry_run:
             return summary
         record, progress = record_encoder(root, spec), Progress()
         if total:
+            begin_run(root, self.head.version, spec.identity, total, size, arguments)
             work = Work(
                 root, spec, tuple(self.checkpoint.towers), storage, plan, tally.missing, on_progress, first=not previous
             )
@@ -180,13 +202,15 @@ class _Run:
             "encoder": record,
             "max_windows": self.model.max_windows,
             "storage": storage,
-            "image_ids": self.image_ids,
+            "image_ids": self.head.image_ids,
+            "tokenizers": self.tokenizers,
             "sources": reading.sources,
             "skipped": reading.skipped,
             "counts": summary.counts(),
             "run": summary.figures() | {"hardware": sorted(progress.hardware)},
         }
-        manifest = commit(root, plan, catalog, previous, facts, mapper, check_lock)
+        manifest = commit(root, plan, catalog, self.head, facts, mapper, check_lock)
+        end_run(root)
         return dataclasses.replace(summary, version=manifest.version, committed=manifest is not previous)
 
     def _plan(self, reading: Reading, identity: str, storage: str) -> tuple[Plan, Mapper, Look]:
@@ -203,6 +227,8 @@ class _Run:
         windower = Windower(self.checkpoint.tokenizers, self.model.max_windows)
         buckets = bucket_count(max(reading.prompts * min(self.model.max_windows, 2), stored))
         plan = make_plan(self.scratch, reading.parts, windower, buckets, mapper)
+        if self.kept and listed and not listed.tokenizers:
+            refuse_other_ids(self.root, listed, plan, mapper)
 
         def look() -> tuple[Catalog, Tally]:
             catalog = survey(self.root, identity, listed, self.scratch, buckets, mapper, corrupt)

@@ -20,7 +20,8 @@ def command(
     from hachimi_ray.location import Location
     from hachimi_ray.report.page import render
     from hachimi_ray.report.summary import as_text, summarize
-    from hachimi_ray.store.manifest import read_manifest
+    from hachimi_ray.store.encoders import REPAIR_CALIBRATION
+    from hachimi_ray.store.manifest import REPAIR, read_manifest
 
     if html is not None and not html.lower().endswith((".html", ".htm")):
         raise InputError(f"--html takes a file name that ends in .html, such as report.html, not {html!r}.")
@@ -36,7 +37,9 @@ def command(
             raise InputError(f"Can't write {file}: {error.strerror or error}. Give --html another path.") from None
         typer.echo(f"Wrote {file}", err=True)
     if damage := summary["damage"]:
+        calibration = manifest.encoder.calibration
+        uncalibrated = calibration and any(entry["path"] == str(root / calibration) for entry in damage)
         raise DamageError(
             f"{len(damage):,} file(s) of the store are damaged; {damage[0]['path']} {damage[0]['problem']}. "
-            "Run `hachimi extract --verify` on all of its inputs to repair it."
+            + (REPAIR_CALIBRATION if uncalibrated else f"{REPAIR} to repair it.")
         )

@@ -1,25 +1,56 @@
 """The files in a folder and those that a pattern matches, on any file system."""
 
 import fnmatch
+import functools
 import os
 import re
 from operator import itemgetter
+from typing import TypeVar
 
 import pyarrow.fs as pafs
 
 from hachimi_ray.location import Location
 
+T = TypeVar("T")
+
 _MAGIC = re.compile(r"[*?\[]|\{[0-9]+\.\.[0-9]+\}")
 _RANGE = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}")
 _HIDDEN = re.compile(r"(?:^|/)(?:\.|(?:__MACOSX|lost\+found)(?:/|$))")
-_STORE = re.compile(r"(.+/)manifests/[0-9]{6,}\.json")
+# What hachimi writes in a store's folder. The user's images and captions may lie among it.
+STORE_FILE = (
+    r"(?:index|keys|skipped)/[0-9a-f]+\.parquet|manifests/[0-9]{6,}\.json|leases/[0-9a-f]+\.lease"
+    r"|encoders/[0-9a-f]+\.(?:json|safetensors)|shards/(?:unfinished\.json|[0-9a-f]+/[0-9a-f]+\.safetensors)"
+    r"|exports/.+\.(?:parquet|tar|pt|safetensors)"
+)
+_SIGN_OF_STORE = re.compile(r"(.*/)?(?:manifests/[0-9]{6,}\.json|shards/unfinished\.json)")
 
 
 def files_under(folder: Location) -> dict[str, pafs.FileInfo]:
-    """Files at any depth by relative path, in order, without hidden ones and those of a store inside the folder."""
+    """Files at any depth by relative path, in order, without hidden ones and a store's own."""
     files = {path: info for path, info in sorted(_children(folder, recursive=True), key=itemgetter(0)) if info.is_file}
-    stores = tuple({store[1] for path in files if (store := _STORE.fullmatch(path))})
-    return {path: info for path, info in files.items() if not path.startswith(stores)}
+    for store in {sign[1] or "" for path in files if (sign := _SIGN_OF_STORE.fullmatch(path))}:
+        own = re.compile(f"{re.escape(store)}(?:{STORE_FILE})")
+        files = {path: info for path, info in files.items() if not own.fullmatch(path)}
+    return files
+
+
+def is_store(folder: Location) -> bool:
+    paths = (f"{name}/{info.base_name}" for name in ("manifests", "shards") for info in (folder / name).list())
+    return any(map(_SIGN_OF_STORE.fullmatch, paths))
+
+
+def without_stores(pattern: Location, found: list[tuple[Location, T]]) -> list[tuple[Location, T]]:
+    """A pattern's matches without the files of any store that it came upon. One that it spells out is meant."""
+    top = pattern
+    while is_pattern(top):
+        top = top.parent
+    holds_store = functools.cache(lambda folder: is_store(top / folder if folder else top))
+
+    def is_own(path: str) -> bool:
+        starts = [0, *(slash.end() for slash in re.finditer("/", path))]
+        return any(re.fullmatch(STORE_FILE, path[start:]) and holds_store(path[:start].rstrip("/")) for start in starts)
+
+    return [match for match in found if not is_own(match[0].path.removeprefix(top.path).lstrip("/"))]
 
 
 def is_pattern(location: Location) -> bool:

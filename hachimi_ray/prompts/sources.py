@@ -4,19 +4,20 @@ import dataclasses
 import logging
 import os
 import posixpath
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.fs as pafs
-import xxhash
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions, flag_name
 from hachimi_ray.prompts.images import IMAGE_EXTENSIONS, pair, split_extension
-from hachimi_ray.prompts.listing import expand_ranges, files_under, is_pattern, matches
+from hachimi_ray.prompts.listing import expand_ranges, files_under, is_pattern, is_store, matches, without_stores
 from hachimi_ray.prompts.rows import printable
+from hachimi_ray.prompts.stamps import REQUESTS, file_stamp, folder_stamp
 from hachimi_ray.prompts.streams import cause, check_encoding, compression
 
 logger = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ class Source:
 def find_sources(
     inputs: Sequence[str | os.PathLike[str]], options: InputOptions, *, whole_run: bool = True
 ) -> list[Source]:
-    """The inputs in the order given, each folder's or pattern's files by path. No file is opened.
+    """The inputs in the order given, each folder's or pattern's files by path. No file is read.
 
     An option that none of them heeds is refused if they are the `whole_run`, so that no other input can.
     """
@@ -68,19 +69,26 @@ def find_sources(
     for given in inputs:
         if not os.fspath(given):
             raise InputError("An input's name is empty. Name a file of prompts or a folder of captioned images.")
-        location = Location(given)
-        try:
-            found = _find(location)
-        except UnicodeError:
-            raise InputError(f"A name in {printable(str(location))} is not valid UTF-8. Rename that file.") from None
-        except (OSError, pa.ArrowException) as error:
-            raise InputError(f"Can't read {location}: {cause(error)}.") from None
-        for source in found:
+        for source in sources_at(Location(given)):
             if sources.setdefault(source.name, source) is not source:
                 logger.warning("%s is named twice among the inputs, and is read once.", source.name)
     if whole_run:
         check_options({source.kind for source in sources.values()}, options, next(iter(sources)))
     return list(sources.values())
+
+
+def sources_at(location: Location) -> list[Source]:
+    def stamped(source: Source) -> Source:
+        return source if source.stamp else dataclasses.replace(source, stamp=file_stamp(source.location))
+
+    try:
+        found = _find(location)
+    except UnicodeError:
+        raise InputError(f"A name in {printable(str(location))} is not valid UTF-8. Rename that file.") from None
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"Can't read {location}: {cause(error)}.") from None
+    with ThreadPoolExecutor(REQUESTS) as pool:
+        return list((map if location.is_local else pool.map)(stamped, found))
 
 
 def check_options(kinds: set[str], options: InputOptions, name: str) -> None:
@@ -112,8 +120,12 @@ def _find(location: Location) -> list[Source]:
     if location.name == "**":
         return _find(location.parent)
     sources = []
-    for match, info in matches(location):
-        sources += _folder(match) if info.type == pafs.FileType.Directory else [_file(match, info, part=True)]
+    for match, info in without_stores(location, matches(location)):
+        try:
+            sources += _folder(match) if info.type == pafs.FileType.Directory else [_file(match, info, part=True)]
+        except InputError:
+            if info.is_file or not is_store(match) or files_under(match):
+                raise
     if not sources:
         raise InputError(f"{location} does not exist, and as a pattern it matches nothing.")
     return sources
@@ -133,7 +145,7 @@ def _file(location: Location, info: pafs.FileInfo, part: bool = False) -> Source
     if not info.size and not part:
         raise InputError(f"{location} is empty.")
     size = info.size * (4 if compression(location.name) and kind != "webdataset" else 1)
-    return Source(str(location), kind, size, _stamp([("", info)]), location, part)
+    return Source(str(location), kind, size, "", location, part)
 
 
 def _folder(folder: Location) -> list[Source]:
@@ -150,7 +162,7 @@ def _folder(folder: Location) -> list[Source]:
         elif not captions and (tables := next(filter(None, by_kind), None)):
             logger.warning("%s: no image has a caption file. If %s holds the captions, name it.", folder, tables[0])
         size = sum(files[path].size for path in captions) + sum(map(len, pairs))
-        stamp = _stamp((path, info) for path, info in files.items() if path in pairs or path in captions)
+        stamp = folder_stamp(folder, pairs, {path: info for path, info in files.items() if path in captions})
         return [Source(str(folder), "images", size, stamp, folder)]
     # Tars come before Parquet: img2dataset writes each caption to both.
     chosen = (pairs and metadata) or tars or next(filter(None, by_kind), None)
@@ -160,10 +172,3 @@ def _folder(folder: Location) -> list[Source]:
         raise InputError(f"{folder} holds no images, tars or tables.{hint}")
     logger.info("%s: reading %s%s.", folder, chosen[0], f" and {len(chosen) - 1:,} more like it" * (len(chosen) > 1))
     return [_file(folder / path, files[path], part=len(chosen) > 1) for path in chosen]
-
-
-def _stamp(files: Iterable[tuple[str, pafs.FileInfo]]) -> str:
-    digest = xxhash.xxh3_128()
-    for path, info in files:
-        digest.update(f"{path}\0{info.size}\0{info.mtime_ns}\0".encode())
-    return digest.hexdigest()

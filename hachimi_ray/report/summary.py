@@ -12,6 +12,7 @@ from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import Manifest, list_versions
 from hachimi_ray.store.row_reader import RowReader
 from hachimi_ray.store.tables import read_table
+from hachimi_ray.store.unfinished import describe_progress, read_unfinished
 from hachimi_ray.store.verify import Damage, find_damage
 from hachimi_ray.text.display import escaped, shortened
 
@@ -26,6 +27,7 @@ def summarize(root: Location, manifest: Manifest, *, verify: bool) -> dict[str, 
         damage += [Damage(name, "is missing") for name in sorted(map(str, tables - found))]
     summary = {
         "path": str(root),
+        "store_id": manifest.store_id,
         "version": manifest.version,
         "versions": list_versions(root),
         "created": manifest.created,
@@ -39,7 +41,10 @@ def summarize(root: Location, manifest: Manifest, *, verify: bool) -> dict[str, 
         "damage": [dataclasses.asdict(entry) for entry in dict.fromkeys(damage)],
         "precisions": [],
         "shards": None,
+        "unfinished": None,
     }
+    if run := read_unfinished(root, manifest.version):
+        summary["unfinished"] = {"encoded": run.encoded(root), "windows": run.windows, "command": run.command(root)}
     if all(entry.path != str(root / manifest.shards.path) for entry in damage):
         shards = read_table(root, manifest.shards, ["precision", "used"])
         precisions = shards.filter(shards["used"])["precision"]
@@ -107,6 +112,8 @@ def as_text(root: Location, manifest: Manifest, summary: dict[str, Any]) -> str:
             len(manifest.sources),
         ),
     ]
+    if summary["unfinished"]:
+        facts.append(("Unfinished", f"A later run has not committed. {describe_progress(**summary['unfinished'])}"))
     if damage := summary["damage"]:
         facts += _listed(
             "Damage", [f"{entry['path']} {entry['problem']}" for entry in damage[: 4 * SHOWN]], len(damage)

@@ -5,13 +5,19 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.encoder.spec import EncoderSpec, Recorded
 from hachimi_ray.errors import DamageError, StoreError
 from hachimi_ray.location import Location, is_uri
-from hachimi_ray.store.manifest import EncoderRecord
+from hachimi_ray.store.manifest import EncoderRecord, list_versions
 from hachimi_ray.store.tables import write_named
+from hachimi_ray.store.unfinished import read_unfinished
 from hachimi_ray.store.verify import checksum_problem
 
+REPAIR_CALIBRATION = (
+    "The store's encoder can't be rebuilt without its calibration. Restore that file, or run "
+    "`hachimi extract --verify --overwrite` on all of the store's inputs to calibrate and encode again."
+)
 _PARTS = {
     "weights": "the weights",
     "lora": "--lora",
@@ -44,18 +50,21 @@ def record_encoder(root: Location, spec: EncoderSpec) -> EncoderRecord:
 
 
 def quantized_encoders(root: Location) -> Iterator[EncoderRecord]:
-    """Those that runs have begun with, finished or not, newest first."""
-    files = [info for info in (root / "encoders").list() if info.base_name.endswith(".json")]
-    for info in sorted(files, key=lambda info: info.mtime_ns, reverse=True):
-        yield EncoderRecord(**json.loads((root / "encoders" / info.base_name).read()))
+    """Those that runs have begun with, finished or not. An unfinished run's comes first."""
+    run = read_unfinished(root, max(list_versions(root), default=0))
+    names = [info.base_name for info in (root / "encoders").list() if info.base_name.endswith(".json")]
+    for name in sorted(names, key=lambda name: not (run and name.startswith(run.identity))):
+        try:
+            record = EncoderRecord(**json.loads((root / "encoders" / name).read()))
+        except (ValueError, TypeError):  # damaged: its run will calibrate again
+            continue
+        if digest(record.parts) == record.identity:
+            yield record
 
 
 def recall(root: Location, record: EncoderRecord) -> Recorded:
     if record.calibration and (problem := checksum_problem(root / record.calibration)):
-        raise DamageError(
-            f"{root / record.calibration} {problem}, so this store's encoder can't be rebuilt. "
-            "Restore the file, or pass --overwrite to calibrate and encode again."
-        )
+        raise DamageError(f"{root / record.calibration} {problem}. {REPAIR_CALIBRATION}")
     return Recorded(record.parts, (root / record.calibration).read() if record.calibration else None, record.fidelity)
 
 

@@ -1,7 +1,7 @@
 """Removing what no kept version of a store uses."""
 
-import contextlib
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import pyarrow.fs as pafs
@@ -12,11 +12,12 @@ from hachimi_ray.store.lock import writer_lock
 from hachimi_ray.store.manifest import Manifest, list_versions, manifest_file, read_manifest
 from hachimi_ray.store.scratch import FOLDER as SCRATCH
 from hachimi_ray.store.tables import read_table
+from hachimi_ray.store.unfinished import read_unfinished
 
 _NAME = "[0-9a-f]{32}"
 _TABLE = re.compile(rf"(index|keys|skipped)/{_NAME}\.parquet")
 _TEMPORARY = re.compile(
-    rf"(manifests|index|keys|skipped|encoders|shards/{_NAME})/{TEMPORARY_NAME}"
+    rf"(manifests|index|keys|skipped|encoders|shards|shards/{_NAME})/{TEMPORARY_NAME}"
     rf"|{re.escape(SCRATCH)}/.*"
 )
 
@@ -29,20 +30,31 @@ class Garbage:
 
 def collect(root: Location, *, keep: int, delete: bool) -> list[Garbage]:
     """List, and with `delete` remove, the files that the last `keep` versions do not use."""
-    read_manifest(root)  # a folder that is no store is refused before a lock is put in it
+    read_manifest(root, writing=True)  # a folder that is no store is refused before a lock is put in it
     with writer_lock(root) as check_lock:
         versions = list_versions(root)
-        kept = [read_manifest(root, version) for version in versions[-keep:]]
         files = {_relative(root, info): info for info in root.list(recursive=True)}
-        used = {path for manifest in kept for path in (*manifest.table_paths, *_shards(root, manifest, used=True))}
-        # A shard that no version lists belongs to an unfinished run, which will want it back.
-        listed = {path for manifest in kept for path in _shards(root, manifest)}
+        used, listed, identities = set[str](), set[str](), set[str]()
+        for newer, version in enumerate(reversed(versions[-keep:])):
+            try:
+                manifest = read_manifest(root, version, writing=True)
+                used |= {*manifest.table_paths, *_shards(root, manifest, used=True)}
+                listed |= _shards(root, manifest)
+                identities.add(manifest.encoder.identity)
+            except DamageError:
+                if not newer:
+                    raise
+                raise DamageError(
+                    f"Version {version} of {root} is damaged, so what it uses is unknown, and an earlier version "
+                    f"can't be rebuilt. Run `hachimi gc --keep {newer}` on the store to remove it and those before it."
+                ) from None
         for version in versions[:-keep]:
-            with contextlib.suppress(DamageError):  # an interrupted collection took its tables
-                listed |= _shards(root, read_manifest(root, version))
-        # So does one written since the last commit, though an earlier version may list the same content.
-        committed = files[f"manifests/{manifest_file(root, versions[-1]).name}"].mtime_ns
-        listed = {path for path in listed & files.keys() if files[path].mtime_ns <= committed}
+            listed |= _once_listed(root, version, files, identities)
+        # A shard that no version lists belongs to an unfinished run, which will want it back. So does one
+        # that such a run wrote again after it had been lost or collected.
+        listed &= files.keys()
+        if run := read_unfinished(root, versions[-1]):
+            listed -= {_shard_path(run.identity, checksum) for checksum in run.written(root)}
         # Shards go before the manifests that list them, so that an interrupted collection can be finished.
         garbage = sorted(listed - used)
         garbage += [f"manifests/{manifest_file(root, version).name}" for version in versions[:-keep]]
@@ -62,4 +74,22 @@ def _relative(root: Location, info: pafs.FileInfo) -> str:
 def _shards(root: Location, manifest: Manifest, *, used: bool = False) -> set[str]:
     table = read_table(root, manifest.shards, ["checksum", "used"])
     checksums = (table.filter(table["used"]) if used else table)["checksum"].to_pylist()
-    return {f"shards/{manifest.encoder.identity}/{checksum}.safetensors" for checksum in checksums}
+    return {_shard_path(manifest.encoder.identity, checksum) for checksum in checksums}
+
+
+def _shard_path(identity: str, checksum: str) -> str:
+    return f"shards/{identity}/{checksum}.safetensors"
+
+
+def _once_listed(root: Location, version: int, files: Iterable[str], kept_identities: set[str]) -> set[str]:
+    """The shards of a version that is to go, as far as they can be told if it is damaged or half collected."""
+    try:
+        manifest = read_manifest(root, version)
+    except DamageError:
+        return set()
+    try:
+        return _shards(root, manifest)
+    except DamageError:
+        if manifest.encoder.identity in kept_identities:  # a kept version lists them too
+            return set()
+        return set(filter(re.compile(_shard_path(manifest.encoder.identity, _NAME)).fullmatch, files))

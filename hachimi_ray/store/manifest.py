@@ -1,18 +1,25 @@
 """Manifests: each is one complete state of a store, and the highest number is current."""
 
+import contextlib
 import dataclasses
 import json
 import re
 import uuid
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
-import xxhash
-
+from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.errors import DamageError, StoreError
 from hachimi_ray.location import Location
+from hachimi_ray.store.shard import STORAGES
+from hachimi_ray.store.unfinished import describe_unfinished
+
+T = TypeVar("T")
 
 MANIFEST_FORMAT = 2
+FEATURES: frozenset[str] = frozenset()  # the additions to format 2 that this release understands
+REPAIR = "Run `hachimi extract --verify` on all of the store's inputs"
+NO_REPAIR = "It belongs to an earlier version, which can't be rebuilt: use the current one, or restore the file."
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ class SourceRecord:
     kind: str
     rows: int
     digest: str  # of the rows read
-    stamp: str  # of sizes and times: equal stamps spare `--append` from reading it again
+    stamp: str  # equal stamps spare `--append` from reading it again
     options: dict[str, Any]  # the InputOptions that it was read with
 
 
@@ -66,6 +73,10 @@ class Manifest:
     run: dict[str, Any] = field(default_factory=dict)  # encoded, reused, duplicate, seconds, steady_rate, hardware
     store_id: str = field(default_factory=lambda: uuid.uuid4().hex)  # the same in later versions, and in copies
     image_ids: bool = False  # a row without an id takes its image's path; never in a store begun in format 1
+    tokenizers: str | None = None  # their fingerprint, which format 1 lacks
+    reader_features: list[str] = field(default_factory=list)  # additions that a reader must understand
+    writer_features: list[str] = field(default_factory=list)  # and those that only a run or `gc` must
+    format_version: int = MANIFEST_FORMAT
 
     @property
     def table_paths(self) -> list[str]:
@@ -82,48 +93,97 @@ def list_versions(root: Location) -> list[int]:
     return sorted(int(name[:-5]) for name in names if re.fullmatch(r"[0-9]{6,}\.json", name))
 
 
-def read_manifest(root: Location, version: int | None = None) -> Manifest:
-    """The current manifest, or the one numbered `version`."""
+def read_manifest(root: Location, version: int | None = None, *, writing: bool = False) -> Manifest:
+    """The current manifest, or the one numbered `version`. With `writing`, the caller means to change the store."""
     try:
         versions = list_versions(root)
     except OSError as error:
         raise StoreError(f"Can't read a store at {root}: {error}.") from None
     if not versions:
-        unfinished = (root / "shards").exists()
-        fix = "Its first run has not finished: run it again." if unfinished else "Name the --out of `hachimi extract`."
-        raise StoreError(f"There is no store at {root}. {fix}")
+        if unfinished := describe_unfinished(root):
+            raise StoreError(f"The first run into {root} has not finished. {unfinished}")
+        raise StoreError(f"There is no store at {root}. Name the --out of `hachimi extract`.")
     if version is not None and version not in versions:
         raise StoreError(f"{root} has no version {version}. It has: {', '.join(map(str, versions))}.")
-    file = manifest_file(root, version or versions[-1])
+    version = version or versions[-1]
     try:
-        data = json.loads(file.read())
-        format_version = data.pop("format_version")
-        if format_version > MANIFEST_FORMAT:
+        data = json.loads(manifest_file(root, version).read())
+        if data["format_version"] > MANIFEST_FORMAT:
             raise StoreError(
                 f"{root} was written in a later store format than this release reads. Upgrade hachimi-ray."
             )
-        if format_version == 1:
-            # Format 1 has no id. No two runs share these facts, and the next commit carries the result on.
-            facts = [data["created"], data["encoder"]["identity"], data.get("run")]
-            data["store_id"] = xxhash.xxh3_128_hexdigest(json.dumps(facts).encode())
-        data["encoder"] = EncoderRecord(**data["encoder"])
-        data["sources"] = [SourceRecord(**source) for source in data["sources"]]
-        data["shards"] = TableFile(**data["shards"])
-        for name in ("index", "keys", "skipped"):
-            data[name] = [TableFile(**table) for table in data[name]]
-        return Manifest(**data)
+        if data["format_version"] == 1 and "store_id" not in data:
+            data["store_id"] = _derived_id(data)
+        elif data.pop("checksum") != digest(data):
+            raise damaged_manifest(root, version, "does not match its checksum")
+        needed = {*data.get("reader_features", ()), *(data.get("writer_features", ()) if writing else ())}
+        if unknown := sorted(needed - FEATURES):
+            raise StoreError(f"{root} uses {', '.join(unknown)}, which this release lacks. Upgrade hachimi-ray.")
+        manifest = _parse(data | {"version": version})  # the name is what orders versions
+        if manifest.format_version == 1 and (problem := _contradiction(manifest)):
+            raise damaged_manifest(root, version, problem)
+        return manifest
     except StoreError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise DamageError(
-            f"{file} is not a valid manifest ({error!r}). Move it away and run `hachimi extract` again: "
-            "the shards will be reused."
-        ) from None
+        raise damaged_manifest(root, version, f"is not a valid manifest ({type(error).__name__}: {error})") from None
+
+
+def damaged_manifest(root: Location, version: int, problem: str) -> DamageError:
+    repair = f"{REPAIR}, without --append, to rebuild it: the shards will be reused."
+    advice = repair if version == list_versions(root)[-1] else NO_REPAIR
+    return DamageError(f"{manifest_file(root, version)} {problem}. {advice}")
+
+
+def _parse(data: dict[str, Any]) -> Manifest:
+    data["encoder"] = _record(EncoderRecord, data["encoder"])
+    data["sources"] = [_record(SourceRecord, source) for source in data["sources"]]
+    data["shards"] = _record(TableFile, data["shards"])
+    for name in ("index", "keys", "skipped"):
+        data[name] = [_record(TableFile, table) for table in data[name]]
+    return _record(Manifest, data)
+
+
+def _record(kind: type[T], data: dict[str, Any]) -> T:
+    """Fields that a later release added are left out: it lists as features those that must not be."""
+    return kind(**{name: value for name, value in data.items() if name in kind.__dataclass_fields__})  # type: ignore[attr-defined]
+
+
+def _derived_id(data: dict[str, Any]) -> str:
+    """Format 1 has no id. No two runs share these facts, and the next commit carries the result on."""
+    return digest([data["created"], data["encoder"]["identity"], data.get("run")])
+
+
+def salvage(root: Location, version: int) -> tuple[str | None, bool]:
+    """A damaged manifest's `store_id` and `image_ids`, so that the repaired store keeps its exports and its ids."""
+    content, store_id = manifest_file(root, version).read(), None
+    if found := re.search(rb'"store_id": "([0-9a-f]{32})"', content):
+        store_id = found[1].decode()
+    else:
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            store_id = _derived_id(json.loads(content))
+    return store_id, not re.search(rb'"format_version": 1,|"image_ids": false', content)
+
+
+def _contradiction(manifest: Manifest) -> str | None:
+    """Format 1 has no checksum, but it states twice most of what locates a tensor. `verify` checks the rest."""
+    rows = (sum(table.rows for table in manifest.index), sum(source.rows for source in manifest.sources))
+    if set(rows) != {manifest.counts["rows"]}:
+        return "has counts of rows that disagree"
+    if digest(manifest.encoder.parts) != manifest.encoder.identity:
+        return "describes an encoder that does not match its identity"
+    if manifest.storage not in STORAGES:
+        return "names an unknown storage type"
+    if any(type(manifest.empty[name]) is not int for name in ("shard", "offset")):
+        return "gives no place for the empty prompt"
+    return None
 
 
 def write_manifest(root: Location, manifest: Manifest) -> None:
     file = manifest_file(root, manifest.version)
     if file.exists():
         raise StoreError(f"Another run committed {file} first. Run again: this run's shards will be reused.")
-    data = {"format_version": MANIFEST_FORMAT, **dataclasses.asdict(manifest)}
-    file.publish(json.dumps(data, indent=1).encode())
+    # What `salvage` wants comes first, where a file that was cut short still has it.
+    data = dict.fromkeys(("format_version", "store_id", "image_ids")) | dataclasses.asdict(manifest)
+    data = json.loads(json.dumps(data | {"format_version": MANIFEST_FORMAT}))  # the checksum is of what will be read
+    file.publish(json.dumps(data | {"checksum": digest(data)}, indent=1).encode())

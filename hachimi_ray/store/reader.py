@@ -21,7 +21,7 @@ from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.row_reader import Place, Row, RowReader
 from hachimi_ray.store.streaming import Stream
-from hachimi_ray.store.window_reader import WindowReader, damage_error
+from hachimi_ray.store.window_reader import WindowReader
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class Store(Dataset[Item]):
         # In shared memory, so that persistent DataLoader workers see `set_epoch`.
         self._epoch = torch.tensor(_NO_EPOCH, device="cpu").share_memory_()
         if absent := self._windows.absent():
-            log.warning("%d shard(s) can't be read. %s", len(absent), damage_error(absent[0]))
+            log.warning("%d shard(s) can't be read. %s", len(absent), self._windows.error(absent[0]))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -1,14 +1,15 @@
 """The store's Parquet tables. Each file is named by its content."""
 
+import contextlib
 from collections.abc import Sequence
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from hachimi_ray.errors import DamageError
+from hachimi_ray.errors import DamageError, HachimiError
 from hachimi_ray.location import Location
-from hachimi_ray.store.manifest import TableFile
+from hachimi_ray.store.manifest import NO_REPAIR, REPAIR, TableFile, read_manifest
 
 KEY = pa.binary(16)
 PLACE = pa.struct([("shard", pa.int32()), ("offset", pa.int32())])
@@ -76,6 +77,8 @@ def read_table(root: Location, table: TableFile, columns: Sequence[str] | None =
 
 
 def damaged_table(root: Location, table: TableFile, problem: str) -> DamageError:
-    return DamageError(
-        f"{root / table.path} {problem}. Run `hachimi extract --verify` on all of the store's inputs to rebuild it."
-    )
+    advice = f"{REPAIR} to rebuild it."
+    with contextlib.suppress(HachimiError):
+        if table.path not in read_manifest(root).table_paths:
+            advice = NO_REPAIR
+    return DamageError(f"{root / table.path} {problem}. {advice}")

@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from hachimi_ray.location import Location
-from hachimi_ray.store.manifest import Manifest
+from hachimi_ray.store.format1 import manifest_problem
+from hachimi_ray.store.manifest import Manifest, manifest_file
 from hachimi_ray.store.shard import file_checksum, list_shards, shard_file
 from hachimi_ray.store.tables import read_table
 
@@ -34,6 +35,8 @@ def find_damage(root: Location, manifest: Manifest, *, checksums: bool) -> list[
     identity, damage, whole = manifest.encoder.identity, [], [root / path for path in manifest.table_paths]
     if problem := checksum_problem(root / manifest.shards.path):
         return [Damage(str(root / manifest.shards.path), problem)]
+    if problem := manifest_problem(root, manifest):
+        damage.append(Damage(str(manifest_file(root, manifest.version)), problem))
     sizes = list_shards(root, identity)
     for shard in read_table(root, manifest.shards, ["checksum", "size", "used"]).to_pylist():
         file, size = shard_file(root, identity, shard["checksum"]), sizes.get(shard["checksum"])

@@ -12,7 +12,8 @@ import numpy as np
 from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.errors import DamageError, HachimiError
 from hachimi_ray.location import Location
-from hachimi_ray.store.manifest import Manifest
+from hachimi_ray.store.format1 import manifest_problem
+from hachimi_ray.store.manifest import NO_REPAIR, REPAIR, Manifest, damaged_manifest, list_versions
 from hachimi_ray.store.row_reader import Place
 from hachimi_ray.store.shard import ReadAt, ShardHeader, list_shards, read_header, read_windows, shard_file
 from hachimi_ray.store.tables import read_table
@@ -21,10 +22,9 @@ from hachimi_ray.store.verify import Damage, checksum_problem, size_problem
 MAX_OPEN_SHARDS = 128  # in each process; each holds a file descriptor
 
 
-def damage_error(damage: Damage) -> DamageError:
-    return DamageError(
-        f"{damage.path} {damage.problem}. Run `hachimi extract --verify` on the store's inputs to encode it again."
-    )
+def damage_error(damage: Damage, *, current: bool = True) -> DamageError:
+    advice = f"{REPAIR} to encode it again." if current else NO_REPAIR
+    return DamageError(f"{damage.path} {damage.problem}. {advice}")
 
 
 def _map(file: Location) -> tuple[ReadAt, int]:
@@ -51,7 +51,9 @@ def _connect(file: Location) -> tuple[ReadAt, int]:
     return (lambda size, offset: file.retrying(lambda: stream.read_at(size, offset))), stream.size()
 
 
-def _shard_opener(root: Location, identity: str, shards: int) -> Callable[[str, int], tuple[ReadAt, ShardHeader]]:
+def _shard_opener(
+    root: Location, identity: str, shards: int, error: Callable[[Damage], DamageError]
+) -> Callable[[str, int], tuple[ReadAt, ShardHeader]]:
     # With more shards than stay open, shuffled reads reopen one for nearly every row. A map that serves
     # one window costs twice as much as a plain read, and a header is worth keeping.
     connect = _map if root.is_local and shards <= MAX_OPEN_SHARDS else _connect
@@ -62,7 +64,7 @@ def _shard_opener(root: Location, identity: str, shards: int) -> Callable[[str, 
         file, header = seen.get(checksum) or (shard_file(root, identity, checksum), None)
         read_at, size = connect(file)
         if problem := size_problem(expected_size, size):
-            raise damage_error(Damage(str(file), problem))
+            raise error(Damage(str(file), problem))
         seen[checksum] = file, header or read_header(read_at)
         return read_at, seen[checksum][1]
 
@@ -73,7 +75,9 @@ class WindowReader:
     """Safe in threads, and in processes made by fork or spawn."""
 
     def __init__(self, root: Location, manifest: Manifest) -> None:
-        self._root, self._identity = root, manifest.encoder.identity
+        if problem := manifest_problem(root, manifest):
+            raise damaged_manifest(root, manifest.version, problem)
+        self._root, self._identity, self._version = root, manifest.encoder.identity, manifest.version
         self.width, self.pooled_width = sum(manifest.encoder.widths), manifest.encoder.pooled_width
         self.empty: Place = manifest.empty["shard"], manifest.empty["offset"]
         table = read_table(root, manifest.shards, ["shard", "checksum", "size", "used"]).to_pydict()
@@ -84,6 +88,9 @@ class WindowReader:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pid": None, "_open": None}
+
+    def error(self, damage: Damage) -> DamageError:
+        return damage_error(damage, current=list_versions(self._root)[-1:] == [self._version])
 
     def checksum(self, shard: int) -> str:
         return self._shards[shard][0]
@@ -105,7 +112,7 @@ class WindowReader:
         try:
             for file, problem in zip(files, pool.map(checksum_problem, files), strict=True):
                 if problem:
-                    raise damage_error(Damage(str(file), problem))
+                    raise self.error(Damage(str(file), problem))
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -120,7 +127,7 @@ class WindowReader:
 
     def _window(self, shard: int, offset: int) -> tuple[np.ndarray, np.ndarray]:
         if self._pid != os.getpid():  # a parent's connections are of no use after a fork
-            self._open = _shard_opener(self._root, self._identity, len(self._shards))
+            self._open = _shard_opener(self._root, self._identity, len(self._shards), self.error)
             self._pid = os.getpid()
         try:
             return read_windows(*self._open(*self._shards[shard]), offset)
@@ -129,7 +136,7 @@ class WindowReader:
         except (OSError, ValueError) as error:
             file = str(shard_file(self._root, self._identity, self.checksum(shard)))
             if isinstance(error, FileNotFoundError):
-                raise damage_error(Damage(file, "is missing")) from None
+                raise self.error(Damage(file, "is missing")) from None
             if isinstance(error, ValueError):
-                raise damage_error(Damage(file, "has a damaged header")) from None
+                raise self.error(Damage(file, "has a damaged header")) from None
             raise HachimiError(f"Can't read {file}: {error}") from None

@@ -1,5 +1,9 @@
 """An encoder whose output spells its input, so that a row shows exactly which window it was given."""
 
+import json
+import os
+import shutil
+
 import numpy as np
 
 from hachimi_ray import Store
@@ -12,10 +16,10 @@ from hachimi_ray.text.windows import Windower
 
 
 class Spelling:
-    """An `encode` for build_store that counts its windows."""
+    """An `encode` for build_store that counts its windows. It is interrupted once it has written `stop_at` of them."""
 
-    def __init__(self, shard_windows=4):
-        self.shard_windows = shard_windows
+    def __init__(self, shard_windows=4, stop_at=None):
+        self.shard_windows, self.stop_at = shard_windows, stop_at
         self.windows = 0
 
     def __call__(self, work, session):
@@ -30,6 +34,8 @@ class Spelling:
                 pooled = np.zeros((len(ids), spec.pooled_width), np.float16)
                 progress.written += write_shard(work.root, spec.identity, precision, work.storage, keys, text, pooled)
                 self.windows += len(ids)
+                if self.stop_at is not None and self.windows >= self.stop_at:
+                    raise KeyboardInterrupt
         return progress
 
 
@@ -58,3 +64,54 @@ def numbered(count, word="fox"):
 
 def shard_files(out):
     return sorted(out.glob("shards/*/*.safetensors"))
+
+
+def swap(first, second):
+    """Exchange two files' contents, and leave their times of modification as they were."""
+    contents = first.read_bytes(), second.read_bytes()
+    for file, content in zip((second, first), contents, strict=True):
+        before = file.stat()
+        file.write_bytes(content)
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def captioned(folder, captions):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, caption in captions.items():
+        (folder / f"{name}.png").write_bytes(b"pixels")
+        (folder / f"{name}.txt").write_text(caption)
+    return folder
+
+
+def other_tokenizer(model, folder):
+    """The model's tokenizers with the ids of two words exchanged, so that no count of tokens changes."""
+    for name in ("tokenizer", "tokenizer_2"):
+        file = shutil.copytree(model / name, folder / name) / "vocab.json"
+        vocab = json.loads(file.read_text())
+        vocab["fox</w>"], vocab["dog</w>"] = vocab["dog</w>"], vocab["fox</w>"]
+        file.write_text(json.dumps(vocab))
+    return folder
+
+
+def edit_json(file, change):
+    data = json.loads(file.read_text())
+    change(data)
+    file.write_text(json.dumps(data, indent=1))
+
+
+def to_format_1(out):
+    """Leave in each manifest only what format 1 has."""
+    fields = "version created encoder max_windows storage sources counts empty index keys shards skipped run"
+    for file in out.glob("manifests/*.json"):
+        data = json.loads(file.read_text())
+        data = {"format_version": 1} | {name: data[name] for name in fields.split()}
+        names = ("name", "kind", "rows", "digest", "stamp", "options")
+        data["sources"] = [{name: source[name] for name in names} for source in data["sources"]]
+        file.write_text(json.dumps(data, indent=1))
+
+
+def flip(file, share=0.5):
+    """Change one bit, this far into the file."""
+    data = bytearray(file.read_bytes())
+    data[int(share * (len(data) - 1))] ^= 1
+    file.write_bytes(data)

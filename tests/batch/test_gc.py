@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from hachimi_ray import Store
@@ -56,3 +58,30 @@ def test_gc_does_not_run_beside_a_writer(run, out):
     run(numbered(2))
     with writer_lock(Location(out)), pytest.raises(StoreError, match="Another run"):
         collect(Location(out), keep=1, delete=True)
+
+
+@pytest.mark.parametrize("shards_last", [True, False])
+def test_gc_does_the_same_whatever_times_a_copy_gave_the_files(run, out, shards_last):
+    run(numbered(4, "hen"))
+    run(numbered(4))
+    collect(Location(out), keep=1, delete=True)
+    run(numbered(4, "cat"))
+    run(numbered(4, "dog"))
+    with pytest.raises(KeyboardInterrupt):
+        run(numbered(8, "hen"), encode=Spelling(stop_at=4))
+    for file in shard_files(out):
+        os.utime(file, (2**32 * shards_last,) * 2)
+    collect(Location(out), keep=1, delete=True)
+    assert len(shard_files(out)) == 3  # of the dogs, the empty prompt and the unfinished run
+    assert run(numbered(8, "hen")).reused == 4
+
+
+def test_gc_spares_a_shard_that_the_first_of_two_unfinished_runs_wrote_again(run, out):
+    run(numbered(4, "hen"))
+    run(numbered(4))
+    collect(Location(out), keep=1, delete=True)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            run(numbered(12, "hen"), encode=Spelling(stop_at=4))
+    collect(Location(out), keep=1, delete=True)
+    assert run(numbered(12, "hen")).reused == 8

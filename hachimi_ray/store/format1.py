@@ -1,0 +1,88 @@
+"""Checking a format 1 manifest, which has no checksum, against the files that it points to."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hachimi_ray.checkpoint.config import ROWS
+from hachimi_ray.errors import DamageError, StoreError
+from hachimi_ray.location import Location
+from hachimi_ray.store.manifest import Manifest
+from hachimi_ray.store.shard import ShardHeader, file_checksum, read_header, read_rows, shard_file
+from hachimi_ray.store.tables import KEY, read_table
+from hachimi_ray.text.windows import window_keys
+
+_CLIP_START = 49406
+_MISPLACED = "does not point to the empty prompt's window"
+
+
+def manifest_problem(root: Location, manifest: Manifest) -> str | None:
+    """Completes a sentence that starts with the manifest's path. Damage to other files is left to their own checks."""
+    if manifest.format_version > 1:
+        return None
+    try:
+        shards = read_table(root, manifest.shards, ["shard", "checksum", "used"]).to_pylist()
+        used = {shard["shard"]: shard["checksum"] for shard in shards if shard["used"]}
+        if manifest.empty["shard"] not in used:
+            return _MISPLACED
+        file = shard_file(root, manifest.encoder.identity, used[manifest.empty["shard"]])
+        problem = _disagreement(root, manifest, *file.use(_header_and_keys), list(used))
+        return problem if problem and file.name.startswith(file_checksum(file)) else None
+    except (DamageError, StoreError, OSError, ValueError, KeyError, IndexError, TypeError):
+        return None
+
+
+def _header_and_keys(file: pa.NativeFile) -> tuple[ShardHeader, np.ndarray]:
+    header = read_header(file.read_at)
+    return header, read_rows(file.read_at, header, "keys", 0, header.windows)
+
+
+def _disagreement(
+    root: Location, manifest: Manifest, header: ShardHeader, keys: np.ndarray, used: list[int]
+) -> str | None:
+    text = "text_embeds" if header.storage == "fp16" else "text_embeds_int8"
+    widths = [header.tensors[name][1][-1] for name in (text, "pooled_text_embeds")]
+    if widths != [sum(manifest.encoder.widths), manifest.encoder.pooled_width]:
+        return "gives other widths than the shards have"
+    if not 0 <= manifest.empty["offset"] < len(keys):
+        return _MISPLACED
+    key, candidates = keys[manifest.empty["offset"]], []
+    for some in _empty_keys(len(manifest.encoder.widths)):
+        if (some == key).all(axis=1).any():
+            return None
+        candidates += map(bytes, some)
+    # Either the place is wrong or the tokenizer is unusual. The tables can tell, at the cost of reading them.
+    for table in manifest.keys:
+        stored = read_table(root, table)
+        found = stored.filter(pc.is_in(stored["key"], pa.array(candidates, KEY)))
+        if set(found["shard"].to_pylist()) & set(used):
+            return _MISPLACED
+    return _MISPLACED if _holds_text(root, manifest) else None
+
+
+def _empty_keys(towers: int) -> Iterator[np.ndarray]:
+    """The keys that the empty window has under any tokenizer of CLIP's kind, SDXL's first.
+
+    Format 1 does not record its tokenizer. But the end token follows the start token, and the padding is
+    the end token or "!", which is 0.
+    """
+    for starts in [np.array([_CLIP_START]), *np.arange(1 << 16).reshape(-1, 1024)]:
+        for pads_with_end in itertools.product((1, 0), repeat=towers):
+            ids = np.empty((len(starts), towers, ROWS), np.int32)
+            ids[:] = np.outer(starts + 1, pads_with_end)[:, :, None]
+            ids[:, :, 0], ids[:, :, 1] = starts[:, None], starts[:, None] + 1
+            yield window_keys(ids)
+
+
+def _holds_text(root: Location, manifest: Manifest) -> bool:
+    """Whether a prompt that has tokens points to the empty prompt's place."""
+    for table in manifest.index:
+        index = read_table(root, table, ["tokens", "places"])
+        with_text = pc.list_flatten(index["places"]).filter(pc.greater(pc.list_flatten(index["tokens"]), 0))
+        shards, offsets = (column.to_numpy() for column in pc.list_flatten(with_text).flatten())
+        if ((shards == manifest.empty["shard"]) & (offsets == manifest.empty["offset"])).any():
+            return True
+    return False

@@ -1,0 +1,49 @@
+"""The state of a store that a run builds on."""
+
+import contextlib
+import logging
+import uuid
+from dataclasses import dataclass
+
+from hachimi_ray.errors import DamageError
+from hachimi_ray.location import Location
+from hachimi_ray.store.format1 import manifest_problem
+from hachimi_ray.store.manifest import Manifest, list_versions, manifest_file, read_manifest, salvage
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Head:
+    version: int  # the highest, or 0 in a new store
+    store_id: str
+    image_ids: bool
+    manifest: Manifest | None  # the newest that can be read
+    damaged: bool = False  # so the run must commit, even if nothing has changed
+
+
+def read_head(root: Location, *, repair: bool) -> Head:
+    """With `repair`, a manifest that can't be read is passed over for the one before it."""
+    versions = list_versions(root)
+    if not versions:
+        return Head(0, uuid.uuid4().hex, True, None)
+    try:
+        current = read_manifest(root, writing=True)
+        return Head(
+            current.version, current.store_id, current.image_ids, current, bool(manifest_problem(root, current))
+        )
+    except DamageError:
+        if not repair:
+            raise
+    logger.warning(f"{manifest_file(root, versions[-1])} is damaged. This run will commit a version in its place.")
+    earlier = None
+    for version in reversed(versions[:-1]):
+        with contextlib.suppress(DamageError):
+            earlier = read_manifest(root, version, writing=True)
+            break
+    store_id, image_ids = salvage(root, versions[-1])
+    if earlier:
+        image_ids = earlier.image_ids
+        if earlier.format_version > 1 or not store_id:  # format 1's id depends on the version
+            store_id = earlier.store_id
+    return Head(versions[-1], store_id or uuid.uuid4().hex, image_ids, earlier, damaged=True)

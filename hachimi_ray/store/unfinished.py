@@ -1,0 +1,83 @@
+"""The record that a run keeps from before its first shard until its commit.
+
+It tells `inspect` how far the run got, and `gc` which shards are the run's, without any file's time.
+"""
+
+import dataclasses
+import json
+import shlex
+from dataclasses import dataclass
+
+from rich.filesize import decimal
+
+from hachimi_ray.location import Location
+from hachimi_ray.store.scratch import FOLDER as SCRATCH
+from hachimi_ray.store.shard import SHARD_NAME, list_shards
+from hachimi_ray.text.display import escaped
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    after: int  # the store's version when the run began, or 0. A later one makes the record void.
+    identity: str
+    earlier: list[str]  # the checksums of the shards that were there before it
+    windows: int  # that it has to write in all
+    window_bytes: int
+    arguments: list[str] | None  # of `hachimi extract`, but for --out; None if no command can repeat the run
+
+    def written(self, root: Location) -> dict[str, int]:
+        """The size of each of the run's shards, by checksum."""
+        earlier = set(self.earlier)
+        return {name: size for name, size in list_shards(root, self.identity).items() if name not in earlier}
+
+    def encoded(self, root: Location) -> int:
+        # A shard's header is smaller than a window, so sizes tell the count without a file being opened.
+        return sum(size // self.window_bytes for size in self.written(root).values())
+
+    def command(self, root: Location) -> str | None:
+        return shlex.join(["hachimi", "extract", *self.arguments, f"--out={root}"]) if self.arguments else None
+
+
+def _file(root: Location) -> Location:
+    return root / "shards" / "unfinished.json"
+
+
+def read_unfinished(root: Location, version: int) -> Unfinished | None:
+    """The run that began after `version`, the current one. A damaged record counts as none: no row depends on it."""
+    try:
+        run = Unfinished(**json.loads(_file(root).read()))
+        return run if run.after == version and run.window_bytes > 0 else None
+    except (FileNotFoundError, ValueError, TypeError):
+        return None
+
+
+def begin_run(
+    root: Location, version: int, identity: str, missing: int, window_bytes: int, arguments: list[str] | None
+) -> None:
+    """A run that resumes another takes over its shards and its progress."""
+    earlier, last = set(list_shards(root, identity)), read_unfinished(root, version)
+    if last and last.identity == identity:
+        earlier &= set(last.earlier)
+    run = Unfinished(version, identity, sorted(earlier), missing, window_bytes, arguments)
+    run = dataclasses.replace(run, windows=missing + run.encoded(root))
+    _file(root).write(json.dumps(dataclasses.asdict(run)).encode())
+
+
+def end_run(root: Location) -> None:
+    _file(root).delete()
+
+
+def describe_progress(encoded: int, windows: int, command: str | None) -> str:
+    resume = f"resume it with: {escaped(command)}" if command else "run the same command again to resume it."
+    return f"It has stored {encoded:,} of {windows:,} windows. Unless it is still running, {resume}"
+
+
+def describe_unfinished(root: Location) -> str | None:
+    """How far the first run into a folder got, if there was one."""
+    if run := read_unfinished(root, 0):
+        return describe_progress(run.encoded(root), run.windows, run.command(root))
+    sizes = [info.size for info in (root / "shards").list(recursive=True) if SHARD_NAME.fullmatch(info.base_name)]
+    if sizes or (root / SCRATCH).exists():
+        stored = f"{len(sizes):,} shard(s) ({decimal(sum(sizes))})"
+        return f"It has stored {stored}. Unless it is still running, run the same command again to resume it."
+    return None
