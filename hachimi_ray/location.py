@@ -35,6 +35,29 @@ def is_uri(text: str) -> bool:
     return "://" in text
 
 
+def is_utf8(path: str) -> bool:
+    """pyarrow can open no other path. Python spells the bytes that don't decode as lone surrogates."""
+    return not re.search("[\ud800-\udfff]", path)
+
+
+def spelled_out(path: str) -> str:
+    """The path with such bytes written as \\xe9."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
+def require_utf8(path: str) -> str:
+    if not is_utf8(path):
+        raise InputError(f"The path {spelled_out(path)} is not valid UTF-8. Rename that file or folder.")
+    return path
+
+
+def _has_utf8_path(info: pafs.FileInfo) -> bool:
+    try:
+        return bool(info.path)
+    except UnicodeDecodeError:
+        return False
+
+
 @functools.cache
 def _file_system(root: str, pid: int, environment: tuple[tuple[str, str], ...]) -> pafs.FileSystem:
     # A connection pool serves one process and one set of credentials, hence the unused arguments.
@@ -49,10 +72,10 @@ class Location:
     """A path or URI. It is picklable, and connects anew in each process."""
 
     def __init__(self, where: str | os.PathLike[str]) -> None:
-        text = os.fspath(where)
+        text = require_utf8(os.fspath(where))
         self._root = ""
         if not is_uri(text):
-            self.path = os.path.abspath(os.path.expanduser(text))
+            self.path = require_utf8(os.path.abspath(os.path.expanduser(text)))
             return
         parts = urlsplit(text, allow_fragments=False)
         if "?" in text and "=" not in parts.query:  # a glob's wildcard, not settings
@@ -150,10 +173,13 @@ class Location:
         return bool(self.info().type != pafs.FileType.NotFound)
 
     def list(self, *, recursive: bool = False) -> builtins.list[pafs.FileInfo]:
-        """The files in this folder, by path. A folder that does not exist is empty."""
+        """The files in this folder, by path. A folder that does not exist is empty.
+
+        Those whose path is not UTF-8 are left out: none of them is ours, and none can be opened.
+        """
         selector = pafs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
         found = self.retrying(lambda: self.fs.get_file_info(selector))
-        return sorted((info for info in found if info.is_file), key=lambda info: info.path)
+        return sorted((info for info in found if info.is_file and _has_utf8_path(info)), key=lambda info: info.path)
 
     def open(self) -> pa.NativeFile:
         """Open for random access: ranged reads on object storage."""

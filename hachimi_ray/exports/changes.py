@@ -10,7 +10,7 @@ from typing import NamedTuple
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.exports.plan import Output, Plan, Stored, examples, in_parallel
 from hachimi_ray.exports.stamps import Stamp, path_hash, stamp_of
-from hachimi_ray.location import TEMPORARY_NAME, Location
+from hachimi_ray.location import TEMPORARY_NAME, Location, is_utf8
 from hachimi_ray.store.manifest import list_versions
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class Changes(NamedTuple):
 
 def find_changes(plan: Plan, stored: Stored, *, overwrite: bool, keep_current: bool) -> Changes:
     planned = {output.file: output for output in plan.outputs}
-    folders = {*plan.folders, *(file.parent for file in [*planned, *plan.reserved])}
+    folders = {*plan.folders, *(file.parent for file in [*planned, *plan.reserved] if is_utf8(file.path))}
     sizes = {
         folder / info.base_name: info.size for folder in folders | set(_subfolders(plan)) for info in folder.list()
     }
@@ -80,7 +80,7 @@ def _subfolders(plan: Plan) -> Iterator[Location]:
         else:
             paths = [info.path.rpartition("/")[0] for info in top.list(recursive=True)]
         below = {path.removeprefix(top.path).lstrip("/") for path in paths}
-        yield from (top / path for path in below if path and path == path.encode(errors="replace").decode())
+        yield from (top / path for path in below if path and is_utf8(path))
 
 
 def _names_of_store(plan: Plan, stored: Stored, stamps: Stamps) -> set[str]:

@@ -16,9 +16,9 @@ from hachimi_ray.exports.captions import at_hand, check_captions
 from hachimi_ray.exports.pairing import check_folder, image_finder
 from hachimi_ray.exports.plan import Output, Plan, Stored, examples, inside
 from hachimi_ray.exports.stamps import read_zip_comment, stamp_of
-from hachimi_ray.location import Location
+from hachimi_ray.location import Location, spelled_out
 from hachimi_ray.prompts.listing import files_under
-from hachimi_ray.prompts.rows import image_stem, printable
+from hachimi_ray.prompts.rows import image_stem
 from hachimi_ray.store.row_reader import Place
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_sto
     max_tokens = max_tokens or WINDOW_TOKENS
     sources = stored.manifest.sources
     folders = _image_folders(stored) if out is None else [out]
-    listed = {folder: {name for name in files_under(folder) if printable(name) == name} for folder in folders}
+    listed = {folder: files_under(folder).keys() for folder in folders}
     if out is None:
         _require_images(stored, [listed[folder] for folder in folders])
         if not as_stored:
@@ -115,7 +115,7 @@ def _other_caches(folder: Location, names: Collection[str], outputs: dict[Locati
             "Run `hachimi extract` again to add them.",
             f"{len(others):,}",
             folder,
-            examples(others),
+            spelled_out(examples(others)),
         )
     return [folder / _cache_name(name) for name in others if _cache_name(name) in names]
 

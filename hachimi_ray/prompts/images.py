@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow as pa
 import pyarrow.fs as pafs
 
-from hachimi_ray.location import Location
+from hachimi_ray.location import Location, is_utf8, spelled_out
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.captions import CAPTION_EXTENSIONS, caption_lines, check_size
 from hachimi_ray.prompts.listing import files_under
@@ -51,6 +51,8 @@ def _records(folder: Location, options: InputOptions, notices: Notices) -> Itera
             notices.count("left out caption files that have no image", path)
 
     def fetch(image: str) -> bytes | BadRecord:
+        if not is_utf8(image):
+            return BadRecord("its path is not valid UTF-8, so the file or its folder must be renamed")
         if not pairs[image]:
             return b""
         caption = pairs[image][0]
@@ -71,7 +73,7 @@ def _records(folder: Location, options: InputOptions, notices: Notices) -> Itera
                 try:
                     yield Record(image, number, _captions(folder, image, pairs[image], data, options, notices))
                 except BadRecord as error:
-                    yield bad(number, error, image)
+                    yield bad(number, error, spelled_out(image))
 
 
 def _captions(

@@ -1,9 +1,12 @@
 """The files in a folder and those that a pattern matches, on any file system."""
 
+import errno
 import fnmatch
 import functools
 import os
 import re
+import stat
+from collections.abc import Iterator
 from operator import itemgetter
 from typing import TypeVar
 
@@ -90,12 +93,31 @@ def _children(folder: Location, recursive: bool, above: tuple[str, ...] = ()) ->
     by_level = recursive and folder.is_local
     if by_level and os.path.realpath(folder.path) in above:
         return []
-    selector = pafs.FileSelector(folder.path, allow_not_found=True, recursive=recursive and not by_level)
-    start = len(folder.path.rstrip("/")) + 1
-    infos = folder.retrying(lambda: folder.fs.get_file_info(selector))
-    children = [(path, info) for info in infos if not _HIDDEN.search(path := info.path[start:])]
+    found = _scan(folder.path) if folder.is_local else _select(folder, recursive)
+    children = [(path, info) for path, info in found if not _HIDDEN.search(path)]
     if by_level:
         above = (*above, os.path.realpath(folder.path))
         for name in [name for name, info in children if info.type == pafs.FileType.Directory]:
             children += [(f"{name}/{path}", info) for path, info in _children(folder / name, True, above)]
     return children
+
+
+def _select(folder: Location, recursive: bool) -> list[tuple[str, pafs.FileInfo]]:
+    selector = pafs.FileSelector(folder.path, allow_not_found=True, recursive=recursive)
+    start = len(folder.path.rstrip("/")) + 1
+    return [(info.path[start:], info) for info in folder.retrying(lambda: folder.fs.get_file_info(selector))]
+
+
+def _scan(folder: str) -> Iterator[tuple[str, pafs.FileInfo]]:
+    """Not through pyarrow, which can't tell us a name that is not UTF-8."""
+    kinds = {stat.S_IFREG: pafs.FileType.File, stat.S_IFDIR: pafs.FileType.Directory}
+    for name in os.listdir(folder) if os.path.isdir(folder) else ():
+        path = os.path.join(folder, name)
+        try:
+            found = os.stat(path)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):  # a link that leads nowhere
+                continue
+            raise
+        kind = kinds.get(stat.S_IFMT(found.st_mode), pafs.FileType.Unknown)
+        yield name, pafs.FileInfo(os.fsencode(path), kind, size=found.st_size, mtime_ns=found.st_mtime_ns)

@@ -1,6 +1,7 @@
 """Parquet. Only the columns in use are read, so images in the same file cost nothing."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,6 +10,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts import arrow
+from hachimi_ray.prompts.columns import Columns
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import BATCH_BYTES, BATCH_ROWS
 from hachimi_ray.prompts.streams import CHUNK_BYTES, cause
@@ -25,8 +27,8 @@ def read(location: Location, options: InputOptions, notices: Notices) -> Iterato
             for group in range(file.num_row_groups):
                 size = _batch_size(file.metadata.row_group(group))
                 for batch in file.iter_batches(size, row_groups=[group], columns=used, use_threads=False):
-                    positions = (None if name is None else batch.schema.names.index(name) for name in names)
-                    yield arrow.rows(batch, columns._make(positions), first, options, notices)
+                    positions: list[Any] = [None if name is None else batch.schema.names.index(name) for name in names]
+                    yield arrow.rows(batch, Columns(*positions), first, options, notices)
                     first += len(batch)
     except MemoryError:  # Arrow's is an ArrowException too, but no fault of the file
         raise

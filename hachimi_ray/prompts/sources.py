@@ -12,11 +12,10 @@ import pyarrow as pa
 import pyarrow.fs as pafs
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.location import Location
+from hachimi_ray.location import Location, require_utf8
 from hachimi_ray.options import InputOptions, flag_name
 from hachimi_ray.prompts.images import IMAGE_EXTENSIONS, pair, split_extension
 from hachimi_ray.prompts.listing import expand_ranges, files_under, is_pattern, is_store, matches, without_stores
-from hachimi_ray.prompts.rows import printable
 from hachimi_ray.prompts.stamps import REQUESTS, file_stamp, folder_stamp
 from hachimi_ray.prompts.streams import cause, check_encoding, compression
 
@@ -84,7 +83,7 @@ def sources_at(location: Location) -> list[Source]:
     try:
         found = _find(location)
     except UnicodeError:
-        raise InputError(f"A name in {printable(str(location))} is not valid UTF-8. Rename that file.") from None
+        raise InputError(f"A name in {location} is not valid UTF-8. Rename that file.") from None
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"Can't read {location}: {cause(error)}.") from None
     with ThreadPoolExecutor(REQUESTS) as pool:
@@ -132,6 +131,7 @@ def _find(location: Location) -> list[Source]:
 
 
 def _file(location: Location, info: pafs.FileInfo, part: bool = False) -> Source:
+    require_utf8(location.path)
     if not info.is_file:
         raise InputError(f"{location} is a pipe or a device, and inputs are read more than once. Save it to a file.")
     kind = kind_of(location.name)
@@ -149,6 +149,7 @@ def _file(location: Location, info: pafs.FileInfo, part: bool = False) -> Source
 
 
 def _folder(folder: Location) -> list[Source]:
+    require_utf8(folder.path)
     files = files_under(folder)
     pairs = pair(files)
     captions = {caption for captions in pairs.values() for caption in captions}
