@@ -50,25 +50,24 @@ def attend(qkv: Tensor, start_qkv: Tensor, heads: int) -> Tensor:
 
 
 def _attend_by_products(qkv: Tensor, start_qkv: Tensor, heads: int) -> Tensor:
-    """On so few rows, this is faster than torch's CPU kernel.
+    """On so few rows this is faster than torch's CPU kernel. One window at a time, its buffers stay in the cache.
 
     The scores are fp32: bf16 would round a large one by enough to change its weight.
     """
-    q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # [B, heads, 76, 64] each
-    _, start_k, start_v = start_qkv.view(3, heads, -1)
-    k, v = _after_start(start_k, k, torch.float32), _after_start(start_v, v, v.dtype)  # [B * heads, 80, 64]
-    q = q.to(torch.float32, memory_format=torch.contiguous_format).flatten(0, 1)
-    future = q.new_full((q.shape[1], k.shape[1]), -torch.inf).triu_(2)
-    scores = torch.baddbmm(future, q, k.mT, alpha=q.shape[-1] ** -0.5)  # [B * heads, 76, 80]
-    return torch.bmm(scores.softmax(-1).to(v.dtype), v).unflatten(0, (-1, heads)).transpose(1, 2).flatten(2)
-
-
-def _after_start(start: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
-    """The start row, then `rows`, then zeros up to a whole number of vector registers, in a single copy."""
-    count, heads, length, width = rows.shape
-    joined = rows.new_empty(count, heads, (length + 16) // 16 * 16, width, dtype=dtype)
-    joined[:, :, 0], joined[:, :, 1 : length + 1], joined[:, :, length + 1 :] = start, rows, 0
-    return joined.flatten(0, 1)
+    parts = qkv.unflatten(-1, (3, heads, -1)).permute(0, 2, 3, 1, 4)  # [B, 3, heads, 76, 64]
+    rows, width = parts.shape[-2:]
+    columns = (rows + 16) // 16 * 16  # the start row, the others, and zeros up to whole vector registers
+    q = qkv.new_empty(heads, rows, width, dtype=torch.float32)
+    k, v, scores = q.new_zeros(heads, columns, width), qkv.new_zeros(heads, columns, width), q.new_empty(0)
+    _, k[:, 0], v[:, 0] = start_qkv.view(3, heads, width)
+    inputs, future = (q, k[:, 1 : rows + 1], v[:, 1 : rows + 1]), q.new_full((rows, columns), -torch.inf).triu_(2)
+    mixed = qkv.new_empty(len(qkv), rows, heads, width)
+    for window, result in zip(parts, mixed.transpose(1, 2), strict=True):
+        for buffer, part in zip(inputs, window, strict=True):
+            buffer.copy_(part)
+        torch.baddbmm(future, q, k.mT, alpha=width**-0.5, out=scores)  # [heads, 76, 80]
+        result.copy_(torch.bmm(torch.softmax(scores, -1, out=scores).to(v.dtype), v))
+    return mixed.flatten(2)
 
 
 class Block(nn.Module):

@@ -2,7 +2,8 @@
 
 BATCH_SIZE_RANGE = (4, 128)
 WORKER_RANGE = (1, 16)
-WINDOWS_PER_CPU_THREAD = 8  # enough rows to make up for each thread reading all the weights
+# Enough to make up for each thread reading all the weights. A multiple of 3 also fills oneDNN's tiles of 6 rows.
+WINDOWS_PER_CPU_THREAD = 6
 
 
 def clamp(value: int, low: int, high: int) -> int:

@@ -61,7 +61,7 @@ def test_a_request_that_can_never_be_met_is_refused(possible, options, message):
 def test_shards_are_large_on_a_gpu_and_small_where_the_encoder_is_slow():
     assert shard_windows(Pool(1, 1, 1, 0, 1), SDXL, 10**6, None) == 768
     assert shard_windows(Pool(1, 8, 8, 0, 1), SDXL, 5000, None) == 96
-    assert shard_windows(Pool(1, 1, 1, 2, 0), SDXL, 10**6, None) == 16
+    assert shard_windows(Pool(1, 1, 1, 2, 0), SDXL, 10**6, None) == 12
 
 
 def test_a_lost_node_never_counts_against_a_batch(monkeypatch):

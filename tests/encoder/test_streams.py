@@ -82,7 +82,7 @@ def test_streams_give_what_one_window_at_a_time_gives(tiny_model, monkeypatch, o
 def test_the_default_batch_grows_with_the_threads_and_a_given_one_is_obeyed(tiny_model, monkeypatch):
     monkeypatch.setenv("HACHIMIMT_THREADS", "3")
     monkeypatch.setattr("hachimi_ray.hardware.probe.cuda_device_count", lambda: 0)
-    assert Encoder.load(tiny_model)._engine.batch_size == 24
+    assert Encoder.load(tiny_model)._engine.batch_size == 18
     monkeypatch.setenv("HACHIMIMT_BATCH_SIZE", "4")
     assert Encoder.load(tiny_model)._engine.batch_size == 4
     assert Encoder.load(tiny_model, batch_size=5)._engine.batch_size == 5
