@@ -13,10 +13,12 @@ from torch import Tensor
 from hachimi_ray.encoder import ct2, folder
 from hachimi_ray.encoder.fp8 import fuse_fp8
 from hachimi_ray.encoder.loading import load_tower, set_precision
+from hachimi_ray.encoder.packed import pack_int8
 from hachimi_ray.encoder.quantized import quantize_tower
 from hachimi_ray.encoder.tower import Backend, Tower, Towers
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.quantization.fp8 import has_fp8_units
+from hachimi_ray.quantization.int8 import has_onednn
 from hachimi_ray.quantization.methods import obstacle
 
 if TYPE_CHECKING:
@@ -48,6 +50,8 @@ def load_backend(
     plain = [set_precision(build_tower(spec, checkpoint, i, device), dtype) for i in indices]
     if spec.method == "fp8" and has_fp8_units(device) and dtype != torch.float32:
         return LossyTowers([fuse_fp8(tower) for tower in plain], capturable=True)
+    if spec.method == "int8" and device.type == "cpu" and has_onednn():
+        plain = [pack_int8(tower) for tower in plain]
     # A CUDA graph would keep memory to itself, and int4 is for GPUs that have none to spare.
     return LossyTowers(plain, capturable=spec.method != "int4")
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -49,6 +51,21 @@ def pack(tower: Tower, batch_size: int, *, fuse_gelu: bool) -> Tower:
             setattr(block, name, PackedLinear(getattr(block, name), rows, gelu if name == "fc1" else None))
         if gelu is not None:
             block.activate = nn.Identity()
+    return tower
+
+
+def pack_int8(tower: Tower) -> Tower:
+    """Pack an int8 tower's weights, and run its steps between the products in place.
+
+    The MLP's fp32 activations take megabytes, and allocating them anew costs as much as GELU does.
+    """
+    for block in tower.layers():
+        for name in LAYERS:
+            linear = getattr(block, name)
+            linear.pack()
+            linear.overwrites_input = True
+        if form := _GELU_FORMS.get(block.activation):
+            block.activate = partial(torch.ops.aten.gelu_, approximate=form)
     return tower
 
 

@@ -46,14 +46,17 @@ class Int8Linear(QuantizedLinear):
             output = sums[: len(rows), : self.out_features] * self.scale
         return torch.addcmul(self.constant, output, step, out=output)
 
-    def _multiply_packed(self, codes: Tensor) -> Tensor:
+    def pack(self) -> Tensor:
+        """The weights in oneDNN's layout, which takes the plain one's place: holding both would cost what fp16 does."""
         weights = self.codes
         if not weights.is_mkldnn:
             # What the 128 in every input adds. oneDNN would work that out again on each call.
             self._excess = -128 * weights.sum(1, dtype=torch.int32) * self.scale
-            # Its layout takes the plain one's place: holding both would cost what fp16 does.
             self.codes = weights = torch.ops.onednn.qlinear_prepack(weights, None)
-        zeros = torch.zeros(self.out_features, dtype=torch.int64)
+        return weights
+
+    def _multiply_packed(self, codes: Tensor) -> Tensor:
+        weights, zeros = self.pack(), torch.zeros(self.out_features, dtype=torch.int64)
         return torch.ops.onednn.qlinear_pointwise(
             codes, 1.0, 0, weights, self.scale, zeros, self._excess, 1.0, 0, torch.float32, "none", [], ""
         )

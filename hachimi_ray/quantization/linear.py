@@ -45,6 +45,7 @@ class QuantizedLinear(nn.Module, ABC):
     offset: Tensor | None  # [in]
     row0_input: Tensor | None  # [in]
     row0_output: Tensor | None  # [out]
+    overwrites_input = False  # for a caller that has no further use for it
 
     def __init__(self, in_features: int, state: Mapping[str, Tensor], dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
@@ -95,7 +96,8 @@ class QuantizedLinear(nn.Module, ABC):
         if self.gain is None or self.offset is None:
             rows = rows.to(torch.float32, copy=True)
         else:
-            rows = torch.addcmul(self.offset, rows, self.gain)
+            in_place = self.overwrites_input and rows.dtype == torch.float32
+            rows = torch.addcmul(self.offset, rows, self.gain, out=rows if in_place else None)
         output = self.multiply(rows, input.dtype).to(input.dtype).reshape(*input.shape[:-1], self.out_features)
         if self.row0_input is not None and self.row0_output is not None and input.ndim == 3:
             known = same_row(input[:, 0].detach().float(), self.row0_input)
