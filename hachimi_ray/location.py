@@ -42,7 +42,7 @@ def is_utf8(path: str) -> bool:
 
 def spelled_out(path: str) -> str:
     """The path with such bytes written as \\xe9."""
-    return os.fsencode(path).decode(errors="backslashreplace")
+    return path.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def require_utf8(path: str) -> str:

@@ -131,7 +131,7 @@ def _check_table(stored: Stored, number: int, table: Location) -> list[str]:
             raise InputError(
                 f"A row of {table} belongs to the image {entry.image!r}, but its cache would be named by {kind}, {id}. "
                 "Run `hachimi extract` again with --id-column naming the column that names the images; "
-                "nothing will be encoded again."
+                "nothing will be encoded again. The next export then also corrects the caches of earlier ones."
             )
     return [id for id, entry in entries if entry.is_numbered and not entry.image]
 

@@ -111,8 +111,9 @@ def _select(folder: Location, recursive: bool) -> list[tuple[str, pafs.FileInfo]
 def _scan(folder: str) -> Iterator[tuple[str, pafs.FileInfo]]:
     """Not through pyarrow, which can't tell us a name that is not UTF-8."""
     kinds = {stat.S_IFREG: pafs.FileType.File, stat.S_IFDIR: pafs.FileType.Directory}
-    for name in os.listdir(folder) if os.path.isdir(folder) else ():
-        path = os.path.join(folder, name)
+    top = folder.encode(errors="surrogateescape")  # as bytes, so that names are UTF-8 in any locale, as pyarrow's are
+    for name in os.listdir(top) if os.path.isdir(top) else ():
+        path = os.path.join(top, name)
         try:
             found = os.stat(path)
         except OSError as error:
@@ -120,4 +121,5 @@ def _scan(folder: str) -> Iterator[tuple[str, pafs.FileInfo]]:
                 continue
             raise
         kind = kinds.get(stat.S_IFMT(found.st_mode), pafs.FileType.Unknown)
-        yield name, pafs.FileInfo(os.fsencode(path), kind, size=found.st_size, mtime_ns=found.st_mtime_ns)
+        info = pafs.FileInfo(path, kind, size=found.st_size, mtime_ns=found.st_mtime_ns)
+        yield name.decode(errors="surrogateescape"), info
