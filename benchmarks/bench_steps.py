@@ -185,4 +185,5 @@ def _may_hold_gpu_tests(file: Path) -> bool:
 
 
 def _needs_gpu(item: Any) -> bool:
-    return any("GPU" in mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
+    marked = any("GPU" in mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
+    return marked or "cuda" in item.name.partition("[")[2]  # or it has the device as a parameter

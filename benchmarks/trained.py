@@ -1,5 +1,6 @@
 """The error of half precision on trained weights, whose outliers show what random weights hide."""
 
+import json
 import tempfile
 from pathlib import Path
 
@@ -25,10 +26,18 @@ def half_precision_errors(precision: str, prompts: list[str]) -> tuple[Result, R
         except HachimiError:
             reason = f"{GPT2} is not in the Hugging Face cache, and can't be downloaded"
             return Result(names[0], skipped=reason), Result(names[1], skipped=reason)
+        _use_sdxl_activations(Path(model))
         with race(names, model, prompts, rounds=0, compared=_COMPARED) as results:
             ours, theirs = results.values()
     ours.skipped = theirs.skipped
     return ours, theirs
+
+
+def _use_sdxl_activations(model: Path) -> None:
+    """GPT-2's own GELU is the tanh form, which would hide a kernel that takes that in place of the exact one."""
+    for encoder, activation in (("text_encoder", "quick_gelu"), ("text_encoder_2", "gelu")):
+        file = model / encoder / "config.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"hidden_act": activation}))
 
 
 def error_ratio(ours: Result, theirs: Result) -> float:
