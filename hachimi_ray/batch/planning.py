@@ -101,7 +101,7 @@ def _tokenize(scratch: Scratch, windower: Windower, buckets: int, part: Part) ->
     has_second = rows["prompts_2"].null_count < len(rows)
     seconds = pc.list_flatten(pc.coalesce(rows["prompts_2"], rows["prompts"])) if has_second else None
     pieces, shapes, notice = [], [], None
-    sizes = sum(pc.binary_length(column).to_numpy() for column in (prompts, seconds) if column is not None)
+    sizes = np.sum([pc.binary_length(column) for column in (prompts, seconds) if column is not None], axis=0)
     for run in list(runs(sizes, _PROMPTS_A_CALL)) or [slice(0, 0)]:
         texts = prompts[run].to_pylist()
         windows = windower(texts, None if seconds is None else seconds[run].to_pylist())
