@@ -40,3 +40,26 @@ def is_alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def frozen_agents(driver):
+    """Suspends Ray's agents below `driver`. Left alone they give up after a minute, which would hide a leak."""
+    agents = []
+    for process in driver.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if any(word.endswith(("agent.py", "agent/main.py", "Agent")) for word in process.cmdline()[:3]):
+                process.suspend()
+                agents.append(process)
+    return agents
+
+
+@contextlib.contextmanager
+def none_outlives(processes):
+    """Fails unless all of `processes` end after the block, and leaves none of them either way."""
+    try:
+        yield
+        wait_for(lambda: not any(map(is_alive, processes)), 30)
+    finally:
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from unittest import mock
 from urllib.parse import urlsplit
 
+from hachimi_ray.batch.reaper import reaper
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.hardware import auto_all_gpus_by_default, resolve_gpu_indices
 from hachimi_ray.hardware.probe import available_cpus, cuda_device_count, unusable_gpu_advice
@@ -68,24 +69,41 @@ def connect(address: str | None) -> Iterator[bool]:
     if _connected():
         yield False
         return
-    embedded, on_sigterm = not uses_existing_cluster(address), signal.getsignal(signal.SIGTERM)
+    embedded = not uses_existing_cluster(address)
     # Ray's core writes warnings about Ray Data's own workings straight to the driver's terminal.
     quiet = {"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")}
     with _environment(quiet | (_EMBEDDED | _chosen_gpus() if embedded else {})), contextlib.ExitStack() as stack:
         # The patched thread would print Ray's account of every lost worker among the results on standard output.
-        with _without_stderr(), mock.patch("ray._private.worker.listen_error_messages"):
+        with _own_sigterm_handler(), _without_stderr(), mock.patch("ray._private.worker.listen_error_messages"):
             import ray
 
             if embedded:
                 stack.enter_context(_own_token())
-            stack.callback(ray.shutdown)
-            if embedded:
-                _start()
+                marked = stack.enter_context(reaper())
+                stack.callback(ray.shutdown)
+                with _environment(marked):
+                    _start()
             else:
+                stack.callback(ray.shutdown)
                 _join(address or os.environ["RAY_ADDRESS"])
-        if callable(on_sigterm) and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own there, which reports a crash
         yield embedded
+
+
+@contextlib.contextmanager
+def _own_sigterm_handler() -> Iterator[None]:
+    """Ray installs a handler that exits in silence. The caller's is put back, and gets any signal that Ray's took."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    try:
+        yield
+    except SystemExit as stop:
+        if stop.code == signal.SIGTERM and signal.getsignal(signal.SIGTERM) is not handler:
+            handler(signal.SIGTERM, None)
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, handler)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ import torch
 
 from hachimi_ray import Encoder, Store
 from tests.batch.fakes import Spelling, numbered, shard_files, write_lines
-from tests.processes import is_alive, wait_for
+from tests.processes import frozen_agents, none_outlives, wait_for
 from tests.stores import assert_same_rows, build_store
 
 PROMPTS = numbered(800)
@@ -33,16 +33,10 @@ def in_mid_run(*arguments, out):
         try:
             wait_for(lambda: len(shard_files(out)) > before or process.poll() is not None)
             children = psutil.Process(process.pid).children(recursive=True)
-            yield process, children
+            with none_outlives(children):
+                yield process, children
         finally:
             process.kill()
-
-    if process.returncode == -signal.SIGKILL:  # Ray's two idle agents then take a minute to notice
-        for child in children:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if "agent" in " ".join(child.cmdline()[:3]).lower():
-                    child.kill()
-    wait_for(lambda: not any(map(is_alive, children)), seconds=30)
 
 
 def test_a_run_that_is_interrupted_and_then_killed_resumes(hachimi, out, tmp_path, tiny_model, other_model):
@@ -57,6 +51,7 @@ def test_a_run_that_is_interrupted_and_then_killed_resumes(hachimi, out, tmp_pat
         assert "Run the same command to resume" in last
         assert all(line.startswith("Encoding: ") for line in progress)
     with in_mid_run(*arguments, out=out) as (process, _):
+        assert frozen_agents(psutil.Process(process.pid))
         process.kill()
     finished = {file: file.stat().st_mtime_ns for file in shard_files(out)}
     assert build_store(PROMPTS, out=out, model=other_model, dry_run=True, encode=Spelling()).reused == 0

@@ -4,13 +4,14 @@ import contextlib
 import functools
 import ipaddress
 import itertools
+import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
-import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,7 +23,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hachimi_ray import Client, Encoder, Store
-from tests.processes import is_alive, wait_for
+from tests.processes import frozen_agents, is_alive, none_outlives, wait_for
 from tests.serve.servers import Served
 from tests.stores import build_store
 
@@ -39,6 +40,15 @@ def total(http, metric):
 def heavy(http):
     """128 windows that no cache holds."""
     return http.post("/v1/encode", json={"prompts": [uuid.uuid4().hex for _ in range(128)], "outputs": "pooled"})
+
+
+def send_without_reading(url, body):
+    """The open connection of a client that has sent a request."""
+    address, content = httpx2.URL(url), json.dumps(body).encode()
+    connection = socket.create_connection((address.host, address.port), timeout=180)
+    head = f"POST /v1/encode HTTP/1.1\r\nHost: here\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(content)}"
+    connection.sendall(head.encode() + b"\r\n\r\n" + content)
+    return connection
 
 
 class TestOneReplica:
@@ -133,7 +143,26 @@ class TestOneReplica:
         assert all(int(reply.headers["Retry-After"]) >= 1 for reply in replies if reply.status_code == 503)
         assert total(http, "queued_requests") == 0
 
-    def test_sigterm_answers_what_was_accepted_and_leaves_no_process(self, server, http):
+    def test_the_requests_of_clients_that_hang_up_never_reach_the_encoder(self, server, http):
+        before = total(http, "cache_misses_total")
+        bodies = [{"prompts": [os.urandom(10_000).hex() for _ in range(25)]} for _ in range(3)]
+        with contextlib.ExitStack() as connections:
+            for body in bodies:
+                connections.enter_context(send_without_reading(server.url, body))
+            wait_for(lambda: total(http, "tokenizing_requests") >= 2)
+        wait_for(lambda: total(http, "tokenizing_requests") == 0)
+        assert total(http, "cache_misses_total") - before <= 2 * 25 * 3  # the last one, at least, was still waiting
+
+    @pytest.fixture
+    def stalled_client(self, server):
+        """Has stopped reading a reply of 23 MB, which is more than the sockets' buffers hold."""
+        with send_without_reading(server.url, {"prompts": [PROMPTS[-1]] * 256}) as connection:
+            assert connection.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 200"
+            yield
+
+    def test_sigterm_answers_what_was_accepted_drops_a_stalled_client_and_leaves_no_process(
+        self, server, http, stalled_client
+    ):
         family, before = server.family(), total(http, "cache_misses_total")
         with ThreadPoolExecutor(4) as pool:
             replies = [pool.submit(heavy, http) for _ in range(4)]
@@ -141,10 +170,13 @@ class TestOneReplica:
             server.process.send_signal(signal.SIGTERM)
             assert not all(reply.done() for reply in replies)
             latecomers = set()
-            while server.process.poll() is None:
+
+            def has_stopped():
                 with contextlib.suppress(httpx2.TransportError):
                     latecomers.add(http.post("/v1/encode", json={"prompts": "a red fox"}).status_code)
-                time.sleep(0.05)
+                return server.process.poll() is not None
+
+            wait_for(has_stopped)
             assert latecomers - {200} == {503}
             assert [reply.result().status_code for reply in replies] == [200] * 4
         assert server.process.wait(180) == 0
@@ -210,13 +242,8 @@ class TestAutoscaling:
         torch.testing.assert_close(torch.stack(vectors).float(), expected, rtol=1e-3, atol=1e-4)
         wait_for(lambda: len(server.replicas()) < 2)
 
-    def test_killing_the_command_leaves_no_process_holding_the_port(self, server):
-        family, serving = server.family(), server.named("haproxy") + server.named("Proxy") + server.replicas()
-        assert serving
-        server.process.kill()
-        try:
-            wait_for(lambda: not any(map(is_alive, serving)), 60)
-        finally:
-            for process in filter(is_alive, family):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
+    def test_killing_the_command_leaves_no_process(self, server):
+        assert server.named("haproxy") + server.named("Proxy") + server.replicas()
+        assert frozen_agents(psutil.Process(server.process.pid))
+        with none_outlives(server.family()):
+            server.process.kill()

@@ -1,0 +1,37 @@
+"""No process of an embedded Ray outlives its driver. The tests of each command cover a kill in mid-run."""
+
+import contextlib
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.batch.fakes import write_lines
+from tests.processes import frozen_agents, none_outlives, wait_for
+
+
+@contextlib.contextmanager
+def starting_ray(*arguments):
+    """Python, at the moment that its Ray has started an agent."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, *map(str, arguments)], text=True, **pipes) as process:
+        try:
+            driver = psutil.Process(process.pid)
+            wait_for(lambda: frozen_agents(driver))
+            yield process, driver.children(recursive=True)
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize(("command", "stop"), [("extract", "SIGINT"), ("serve", "SIGTERM"), ("serve", "SIGKILL")])
+def test_a_command_that_is_stopped_while_ray_starts_leaves_no_process(command, stop, out, tmp_path, tiny_model):
+    own = [write_lines(tmp_path / "p.txt", ["a fox"]), "--out", out] if command == "extract" else ["--port", 0]
+    with (
+        starting_ray("-m", "hachimi_ray", command, *own, "--model", tiny_model) as (process, children),
+        none_outlives(children),
+    ):
+        process.send_signal(signal.Signals[stop])
+        assert process.wait(120) == (-signal.SIGKILL if stop == "SIGKILL" else 130)
+        assert "Traceback" not in process.stderr.read()
