@@ -103,8 +103,9 @@ def _to_read(root: Location, kept: Manifest, inputs: list[Input], lost: set[str]
     if unchecked := [source.name for source, place in zip(unnamed, places, strict=True) if not place]:
         more = f", nor were {len(unchecked) - 1:,} more" if unchecked[1:] else ""
         logger.warning(f"{unchecked[0]} was not checked for changes{more}. To check it, name it as an input.")
-    with ThreadPoolExecutor(REQUESTS if ways else 1) as pool:
-        earlier = [found for found in pool.map(functools.partial(_find_again, root), unnamed, places) if found]
+    with ThreadPoolExecutor(REQUESTS) as pool:
+        each = pool.map if ways else map
+        earlier = [found for found in each(functools.partial(_find_again, root), unnamed, places) if found]
     return [found for found in (*earlier, *inputs) if not is_current(found)]
 
 

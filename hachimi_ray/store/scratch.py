@@ -38,8 +38,8 @@ class Scratch:
 
     def gather(self, names: Sequence[str], section: int) -> list[pa.Table]:
         """The same section of many files, with object storage's delays overlapped."""
-        with ThreadPoolExecutor(1 if self.folder.is_local else 32) as threads:
-            return list(threads.map(lambda name: self.get(name, section), names))
+        with ThreadPoolExecutor(32) as threads:
+            return list((map if self.folder.is_local else threads.map)(lambda name: self.get(name, section), names))
 
 
 @contextlib.contextmanager

@@ -25,6 +25,10 @@ STORAGES = ("int8", "fp16")
 SHARD_NAME = re.compile(r"([0-9a-f]{32})\.safetensors")
 
 _DTYPES: dict[str, np.dtype] = {"F16": np.dtype("<f2"), "I8": np.dtype("i1"), "U8": np.dtype("u1")}
+_TENSORS = {
+    "fp16": {"keys", "pooled_text_embeds", "text_embeds"},
+    "int8": {"keys", "pooled_text_embeds", "text_embeds_row0", "text_embeds_scales", "text_embeds_int8"},
+}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 ReadAt = Callable[[int, int], Any]  # (size, offset) -> a buffer, like pyarrow's NativeFile.read_at
@@ -128,6 +132,8 @@ def read_header(read_at: ReadAt) -> ShardHeader:
                 name: (_DTYPES[entry["dtype"]], tuple(entry["shape"]), start + entry["data_offsets"][0])
                 for name, entry in header.items()
             }
+            if tensors.keys() != _TENSORS[metadata["storage"]] or metadata["precision"] not in PRECISIONS:
+                raise ValueError("not a shard header: it names unknown tensors or an unknown precision")
             size = start + max(entry["data_offsets"][1] for entry in header.values())
             return ShardHeader(metadata["identity"], metadata["precision"], metadata["storage"], size, tensors)
     except (struct.error, KeyError, TypeError, AttributeError) as error:

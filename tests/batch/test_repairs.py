@@ -132,10 +132,10 @@ def test_a_damaged_calibration_is_repaired_as_inspect_says(run, out):
     assert inspect(out, "--verify").exit_code == 0
 
 
-def test_an_unfinished_runs_shard_with_a_damaged_format_number_does_not_ask_for_an_upgrade(run, out):
+@pytest.mark.parametrize("change", [(b'version":"1"', b'version":"9"'), (b'"keys"', b'"kexs"'), (b"fp16", b"fp17")])
+def test_an_unfinished_runs_shard_with_a_damaged_header_is_passed_over(run, out, change):
     with pytest.raises(KeyboardInterrupt):
         run(numbered(8), encode=Spelling(stop_at=4))
     (file,) = shard_files(out)
-    file.write_bytes(file.read_bytes().replace(b'"format_version":"1"', b'"format_version":"9"'))
-    run(numbered(8), encode=Spelling(3))
-    assert len(Store(out)) == 8
+    file.write_bytes(file.read_bytes().replace(*change))
+    assert run(numbered(8), encode=Spelling(3)).encoded == 8
