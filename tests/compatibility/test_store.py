@@ -1,4 +1,4 @@
-"""A store written in format version 1, by the encoder in quantized-v1/int8. It is never written again."""
+"""Stores in format versions 1 and 2, written by the encoder in quantized-v1/int8. They are never written again."""
 
 import shutil
 from pathlib import Path
@@ -17,6 +17,7 @@ from tests.stores import build_store
 
 HERE = Path(__file__).parent
 STORE, MODEL = HERE / "store-v1", HERE / "quantized-v1" / "int8"
+STORE_2 = HERE / "store-v2"
 OPTIONS = {"model": MODEL, "backend": "torch", "max_windows": 2}
 # Version 1 holds FIRST in fp16. Version 2 appends SECOND in int8.
 FIRST = ["a red fox", "a red fox", "a " * 80]
@@ -51,3 +52,21 @@ def test_a_version_1_store_keeps_its_id_when_it_is_moved_collected_and_continued
     assert read_manifest(Location(out)).store_id == read_manifest(Location(STORE)).store_id
     assert build_store(["a hen"], out=out, encode=Spelling(), **OPTIONS).committed
     assert read_manifest(Location(out)).store_id == read_manifest(Location(STORE)).store_id
+
+
+def test_a_version_2_store_opens_whole():
+    store, expected = Store(STORE_2), load_file(HERE / "store-v2.safetensors")
+    manifest = read_manifest(Location(STORE_2))
+    assert (manifest.format_version, manifest.store_id) == (2, "a7cc074b52db4ba5b608fc3c4e12531f")
+    assert find_damage(Location(STORE_2), manifest, checksums=True) == []
+    assert [(row["id"], row["prompt"]) for row in store] == [("fox.png", "a red fox"), ("1", "café boats!")]
+    for prompt in ("", "a red fox", "café boats!"):
+        for name in ("text_embeds", "pooled_text_embeds"):
+            assert torch.equal(store.by_prompt(prompt)[name], expected[f"{prompt}/{name}"])
+
+
+def test_a_version_2_store_knows_its_tokenizer_and_is_continued_without_encoding_anything_again(tmp_path):
+    out = shutil.copytree(STORE_2, tmp_path / "store")
+    rows = [{"image": "fox.png", "caption": "a red fox"}, {"image": None, "caption": "café boats!"}]
+    assert not build_store(rows, out=out, encode=pytest.fail, **OPTIONS).committed
+    assert build_store(["a hen"], out=out, append=True, encode=Spelling(), **OPTIONS).encoded == 1
