@@ -1,0 +1,467 @@
+"""Whatever happens to the captions and the store, a command that succeeds gives today's captions' embeddings.
+
+The captions are kept here as well as on disk, and the fake encoder spells out its input, so what is expected
+never comes from the store. When a command refuses, its advice is followed and must lead to success.
+`pytest tests/lifecycle --sequences 2000` runs many more sequences than the default.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+import tempfile
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+
+from hachimi_ray import Store
+from hachimi_ray.batch.token_check import fingerprint
+from hachimi_ray.checkpoint.memo import digest
+from hachimi_ray.checkpoint.open import open_checkpoint
+from hachimi_ray.errors import DamageError, HachimiError
+from hachimi_ray.exports.export import export
+from hachimi_ray.location import Location
+from hachimi_ray.options import ModelOptions
+from hachimi_ray.store.gc import collect
+from hachimi_ray.store.manifest import read_manifest
+from hachimi_ray.store.scratch import Scratch
+from hachimi_ray.text.windows import Windower
+from tests.batch.conftest import other_model  # noqa: F401
+from tests.batch.fakes import Spelling, flip, mark, other_tokenizer, shard_files, to_format_1
+from tests.lifecycle import exported
+from tests.stores import build_store
+
+# The first five have one length, so that replacing one by another keeps a file's size.
+CAPTIONS = ["a fox", "a dog", "a cat", "a hen", "A FOX", "a red boat", "fox " * 79 + "dog"]
+IDS = ["a.png", "b.png", "cats/a.png", "cats/c.png"]
+FOLDERS, TABLES = ["one", "two", "three"], ["first.jsonl", "second.jsonl"]
+STORE_FOLDERS = ["manifests", "index", "keys", "exports", "shards"]
+
+any_of = st.sampled_from
+picks = st.integers(0, 11)
+rarely = any_of([False, False, False, True])
+changes = any_of([None] * 4 + ["prefix", "max_windows", "model", "tokenizer", "precision"])
+opened = functools.cache(open_checkpoint)
+
+
+def pick(items, number):
+    items = sorted(items)
+    return items[number % len(items)]
+
+
+@functools.cache
+def fresh(prompt, model, tokenizer, max_windows):
+    """What the spelling encoder gives for a prompt."""
+    checkpoint = opened(ModelOptions(model=model, tokenizer=tokenizer))
+    ids = Windower(checkpoint.tokenizers, max_windows)([prompt]).ids
+    text = np.zeros((len(ids) * 77, sum(tower.width for tower in checkpoint.towers)), np.float16)
+    text[:, :2] = ids.transpose(0, 2, 1).reshape(-1, 2)
+    text[:, 2] = mark(digest(checkpoint.identity_parts))
+    return text
+
+
+def encoded(prompt, options):
+    return fresh(prompt, options["model"], options["tokenizer"], options["max_windows"])
+
+
+def comparable(rows):
+    return [(id, hashlib.md5(np.ascontiguousarray(text)).hexdigest()) for id, text in rows]
+
+
+@dataclasses.dataclass
+class Held:
+    """A source that the store should list, as it was last read."""
+
+    name: str
+    prefix: str
+    rows: list  # of (id, prompt)
+
+
+class Dataset(RuleBasedStateMachine):
+    """The user's files."""
+
+    def __init__(self, top):
+        super().__init__()
+        self.top = Path(tempfile.mkdtemp(dir=top))
+        self.store = self.top / "store"
+        self.today = {
+            "one": dict(zip(IDS[:3], CAPTIONS, strict=False)),
+            "first.jsonl": {"x": "a hen", "y": CAPTIONS[-1]},
+        }
+        for name, captions in self.today.items():
+            for id in captions:
+                self.save(name, id)
+
+    def teardown(self):
+        shutil.rmtree(self.top)
+
+    def save(self, name, id, keep_time=False):
+        file, captions = self.top / name, self.today[name]
+        if name in TABLES:
+            text = "".join(json.dumps({"id": id, "text": captions[id]}) + "\n" for id in sorted(captions))
+        else:
+            image, file, text = file / id, (file / id).with_suffix(".txt"), captions.get(id)
+            if text is None:
+                image.unlink()
+                file.unlink()
+                return
+            image.parent.mkdir(parents=True, exist_ok=True)
+            image.write_bytes(b"pixels")
+        time = file.stat().st_mtime_ns if keep_time and file.exists() else None
+        file.write_text(text)
+        if time:
+            os.utime(file, ns=(time, time))
+
+    def rows(self, name, prefix):
+        return [(id, prefix + caption) for id, caption in sorted(self.today[name].items())]
+
+    @rule(source=picks, id=any_of(IDS), caption=any_of(CAPTIONS), keep_time=st.booleans())
+    def write_caption(self, source, id, caption, keep_time):
+        name = pick(self.today, source)
+        self.today[name][id] = caption
+        self.save(name, id, keep_time)
+
+    @rule(source=picks, row=picks)
+    def remove_caption(self, source, row):
+        name = pick(self.today, source)
+        if len(self.today[name]) > 1:
+            del self.today[name][id := pick(self.today[name], row)]
+            self.save(name, id)
+
+    @rule(source=picks, row=picks)
+    def swap_captions_and_keep_their_times(self, source, row):
+        name = pick(self.today, source)
+        captions = self.today[name]
+        first, second = pick(captions, row), pick(captions, row + 1)
+        captions[first], captions[second] = captions[second], captions[first]
+        for id in (first, second):
+            self.save(name, id, keep_time=True)
+
+    @rule(source=picks, target_name=picks, copy=st.booleans())
+    def rename_or_copy_source(self, source, target_name, copy):
+        old = pick(self.today, source)
+        if not (free := set(TABLES if old in TABLES else FOLDERS) - self.today.keys()):
+            return
+        new = pick(free, target_name)
+        self.today[new] = dict(self.today[old]) if copy else self.today.pop(old)
+        (os.rename if not copy else shutil.copy2 if old in TABLES else shutil.copytree)(self.top / old, self.top / new)
+        if not copy and self.store.is_relative_to(self.top / old):
+            self.store = self.top / new / "cats"
+
+    @rule(source=picks, among_images=st.booleans(), copy=st.booleans())
+    def rename_or_copy_store(self, source, among_images, copy):
+        new = self.top / pick(self.today.keys() - TABLES, source) / "cats"
+        if not among_images or (new / "shards").exists():
+            new = Path(tempfile.mkdtemp(dir=self.top))
+        new.mkdir(exist_ok=True)
+        for name in STORE_FOLDERS:
+            if (self.store / name).exists() and copy:  # like `cp -r`, which gives each file a new time
+                shutil.copytree(self.store / name, new / name, copy_function=shutil.copy)
+            elif (self.store / name).exists():
+                (self.store / name).rename(new / name)
+        self.store = new
+
+
+class Lifecycle(Dataset):
+    def __init__(self, top, choices, seen):
+        super().__init__(top)
+        self.choices, self.seen = choices, seen
+        self.options = {name: values[0] for name, values in choices.items()}  # of the last successful run
+        self.held = []
+        seen["sequences"] += 1
+        self.harmed = False  # whether anything was ever damaged, or left by an interrupted run
+        self.flipped = set()  # the identities with a changed byte in a shard, which only --verify must find
+        self.strangers = False  # whether another store may have left exports
+
+    @initialize(both=st.booleans(), old=rarely)
+    def first_run(self, both, old):
+        self.extract_as_advised(["one", "first.jsonl"][: 1 + both], self.options)
+        if old:
+            to_format_1(self.store)
+
+    # Extracting
+
+    def run(self, names, options, encode, **flags):
+        return build_store(*(self.top / name for name in names), out=self.store, encode=encode, **options, **flags)
+
+    def extract_as_advised(self, names, options, **flags):
+        flags = dict.fromkeys(("append", "verify", "overwrite"), False) | flags
+        for _ in range(4):
+            try:
+                is_old = self.held and flags["append"] and '"format_version": 1' in self.newest_manifest()
+                self.run(names, options, Spelling(2), **flags)
+                break
+            except HachimiError as error:
+                message, before = str(error), dict(flags)
+                self.assert_refusal_is_due(error, names, options)
+                flags["verify"] = flags["verify"] or "--verify" in message
+                flags["overwrite"] = flags["overwrite"] or "--overwrite" in message
+                flags["append"] = flags["append"] and "without --append" not in message and not flags["overwrite"]
+                assert flags != before, f"No way out of: {message}"
+                self.seen["extract refused"] += 1
+        else:
+            raise AssertionError("The advice goes in a circle.")
+        if flags["append"] and not (is_old and self.harmed):  # format 1 needs its tables to tell its tokenizer
+            for _, prompt in (row for held in self.held for row in held.rows):
+                assert np.array_equal(encoded(prompt, options), encoded(prompt, self.options)), "A kept row changed."
+        self.held, self.options = self.listed_after(names, options["prefix"], flags["append"]), options
+        if flags["verify"]:
+            self.flipped.discard(read_manifest(Location(self.store)).encoder.identity)
+        self.assert_store_holds([row for held in self.held for row in held.rows])
+        self.seen["append" if flags["append"] else "extract"] += 1
+
+    def newest_manifest(self):
+        return max(self.store.glob("manifests/*.json")).read_text(errors="replace")
+
+    def assert_refusal_is_due(self, error, names, options):
+        if isinstance(error, DamageError):
+            assert self.harmed, error
+        elif not self.harmed and options == self.options:
+            prefixes = [options["prefix"] if held.name in names else held.prefix for held in self.held]
+            present = [
+                (held, prefix) for held, prefix in zip(self.held, prefixes, strict=True) if held.name in self.today
+            ]
+            assert any(self.rows(held.name, prefix) != held.rows for held, prefix in present), error
+
+    def listed_after(self, names, prefix, append):
+        """The sources that the store must list now, each with today's rows unless it has gone."""
+        if not append:
+            return [Held(name, prefix, self.rows(name, prefix)) for name in names]
+        kept = [dataclasses.replace(held) for held in self.held]
+        for held in kept:
+            if held.name in self.today:
+                held.rows = self.rows(held.name, prefix if held.name in names else held.prefix)
+        known, added = {held.name for held in kept}, []
+        for new in (Held(name, prefix, self.rows(name, prefix)) for name in names if name not in known):
+            if not (twins := [held for held in kept if held.rows == new.rows]):
+                added.append(new)
+            elif twins[-1].name not in self.today:  # it was moved
+                twins[-1].name, twins[-1].prefix = new.name, prefix
+        return kept + added
+
+    def assert_store_holds(self, rows):
+        if self.flipped and read_manifest(Location(self.store)).encoder.identity in self.flipped:
+            return
+        store = Store(self.store)
+        items = [*store, store.by_prompt("")]
+        rows = [*rows, (None, "")]
+        assert [(item["id"], item["prompt"]) for item in items] == rows
+        found = comparable((item["id"], item["text_embeds"].numpy()) for item in items)
+        assert found == comparable((id, encoded(prompt, self.options)) for id, prompt in rows)
+
+    def changed(self, option):
+        if not option:
+            return self.options
+        first, second = self.choices[option]
+        return self.options | {option: second if self.options[option] == first else first}
+
+    def named(self, sources):
+        return list(dict.fromkeys(pick(self.today, source) for source in sources))
+
+    @rule(sources=st.lists(picks, min_size=1, max_size=2), option=changes, verify=rarely)
+    def extract(self, sources, option, verify):
+        self.extract_as_advised(self.named(sources), self.changed(option), verify=verify)
+
+    @rule(source=picks, option=changes, verify=rarely)
+    def append(self, source, option, verify):
+        self.extract_as_advised(self.named([source]), self.changed(option), verify=verify, append=True)
+
+    @rule(source=picks, option=changes, windows=st.integers(1, 3))
+    def extract_and_interrupt(self, source, option, windows):
+        names, options = self.named([source]), self.changed(option)
+        try:
+            self.run(names, options, Spelling(2, stop_at=windows), overwrite=True)
+        except KeyboardInterrupt:
+            self.harmed = True
+            self.seen["interrupted"] += 1
+        except DamageError:
+            assert self.harmed
+        else:  # it had less to do
+            self.held, self.options = self.listed_after(names, options["prefix"], append=False), options
+            self.assert_store_holds([row for held in self.held for row in held.rows])
+
+    @rule(source=picks, option=changes)
+    def start_another_store(self, source, option):
+        self.store, self.strangers, self.flipped = Path(tempfile.mkdtemp(dir=self.top)), True, set()
+        self.extract_as_advised(self.named([source]), self.changed(option))
+
+    def extract_again(self, **flags):
+        present = [held.name for held in self.held if held.name in self.today]
+        self.extract_as_advised(present or self.named([0]), self.options, **flags)
+
+    # Damage and `gc`
+
+    @rule(folder=any_of(["shards", "shards", "index", "keys"]), number=picks, harm=st.integers(0, 40))
+    def damage_file(self, folder, number, harm):
+        found = sorted(shard_files(self.store) if folder == "shards" else self.store.glob(f"{folder}/*"))
+        if not found or not (file := found[number % len(found)]).stat().st_size:
+            return
+        self.harmed = True
+        if harm < 10:
+            file.unlink()
+        elif harm < 20:
+            os.truncate(file, file.stat().st_size * (harm - 10) // 10)
+        else:
+            flip(file, ((harm - 20) / 20) ** 4 if folder == "shards" else (harm - 20) / 20)  # often in the header
+            self.flipped |= {file.parent.name} if folder == "shards" else set()
+
+    @rule(age=any_of([1, 1, 2]), number=picks, cut=rarely)
+    def damage_manifest(self, age, number, cut):
+        file = sorted(self.store.glob("manifests/*.json"))[-age:][0]
+        text, self.harmed = file.read_text(), True
+        digits = [found.end() for found in re.finditer(r'"(offset|shard|rows)": ', text)]
+        if cut or not digits:
+            self.strangers |= '"store_id"' not in text  # format 1 takes its id from the whole manifest
+            file.write_text(text[: max(len(text) // 2, 100)])
+        else:
+            at = pick(digits, number)
+            file.write_text(text[:at] + str((int(text[at]) + 1) % 10) + text[at + 1 :])
+
+    @rule(keep=st.integers(1, 2))
+    def gc(self, keep):
+        for _ in range(3):
+            try:
+                collect(Location(self.store), keep=keep, delete=True)
+                break
+            except DamageError as error:
+                assert self.harmed, error
+                self.seen["gc refused"] += 1
+                if fewer := re.search(r"gc --keep (\d+)", str(error)):
+                    keep = int(fewer[1])
+                else:
+                    assert "extract --verify" in str(error)
+                    self.extract_again(verify=True)
+        else:
+            raise AssertionError("The advice goes in a circle.")
+        if not self.harmed:
+            self.assert_store_holds([row for held in self.held for row in held.rows])
+            on_disk = sum(file.stat().st_size for file in shard_files(self.store))
+            assert keep > 1 or on_disk == read_manifest(Location(self.store)).counts["bytes"]
+        self.seen["gc"] += 1
+
+    # Exporting
+
+    def todays_rows(self, held):
+        """The store's rows with the captions that they have now. An export only warns of rows that were added."""
+        now = dict(self.rows(held.name, held.prefix) if held.name in self.today else held.rows)
+        assert all(id in now for id, _ in held.rows), "A row that has gone was exported."
+        return [(id, now[id]) for id, _ in held.rows]
+
+    def export_as_advised(self, format, out, again):
+        """`again` is the extraction that a user would run when told to."""
+        overwrite = False
+        for _ in range(6):
+            try:
+                export(self.store, format, out, overwrite=overwrite)
+                self.seen[f"export {format}"] += 1
+                return
+            except HachimiError as error:
+                message = str(error)
+                self.seen["export refused"] += 1
+                if isinstance(error, DamageError):
+                    assert self.harmed and "extract --verify" in message, error
+                    again(verify=True)
+                elif "Pass --overwrite" in message:
+                    assert not overwrite and (self.strangers or format == "simpletuner"), error
+                    overwrite = True
+                elif "share the id" in message:
+                    self.extract_as_advised(self.named([0]), self.options)
+                else:
+                    assert "Run `hachimi extract` again" in message, error
+                    again()
+        raise AssertionError("The advice goes in a circle.")
+
+    def assert_files(self, found, expected):
+        found, expected = Counter(comparable(found)), Counter(comparable(expected))
+        assert not expected - found, "A row's file is missing or wrong."
+        assert self.strangers or not found - expected, "A file of no row was left."
+
+    @rule(format=any_of(["files", "parquet", "webdataset", "simpletuner"]), inside=st.booleans())
+    def export(self, format, inside):
+        out = None if inside else self.top / f"{format}-export"
+        self.export_as_advised(format, out, self.extract_again)
+        found = getattr(exported, format)(out or self.store / "exports" / format)
+        rows = [row for held in self.held for row in self.todays_rows(held)]
+        if format != "simpletuner":
+            self.assert_files(found, [(id, encoded(prompt, self.options)) for id, prompt in rows])
+            return
+        # The files of earlier captions stay in this cache, but never another encoder's.
+        assert {text[0, 2] for _, text in found} == {encoded("", self.options)[0, 2]}
+        for prompt in ["", *(prompt for _, prompt in rows)]:
+            text = dict(found)[hashlib.md5(prompt.encode()).hexdigest()]
+            assert np.array_equal(text, encoded(prompt, self.options)[:77])
+
+    @rule(source=picks, beside=st.booleans())
+    def export_for_kohya(self, source, beside):
+        folder = pick(self.today.keys() - TABLES, source)
+
+        def again(**flags):
+            self.extract_as_advised([folder], self.options, **flags)
+
+        names = [held.name for held in self.held]
+        if set(names) & set(TABLES) or (beside and set(names) - self.today.keys()) or (not beside and names[1:]):
+            again()
+        self.export_as_advised("kohya", None if beside else self.top / folder, again)
+        for held in self.held:
+            name = held.name if beside else folder
+            # The caption beside an image is the one that counts, wherever the store read its own.
+            rows = dict(self.rows(name, held.prefix))
+            found = exported.kohya(self.top / name)
+            assert {id for id, _ in held.rows} <= {id for id, _ in found}
+            for id, text in found:
+                if id in rows:
+                    assert np.array_equal(text, encoded(rows[id], self.options)[:77]), "An image has the wrong cache."
+                else:
+                    assert self.strangers or (not beside and id in dict(held.rows)), "A cache of no row was left."
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """Spares the runs what is not under test here and would take most of their time."""
+    held = {}
+    monkeypatch.setattr(Scratch, "put", lambda _, name, tables: held.update({name: tables}))
+    monkeypatch.setattr(Scratch, "get", lambda _, name, section=0: held[name][section].combine_chunks())
+    monkeypatch.setattr("hachimi_ray.batch.run.open_checkpoint", opened)
+    monkeypatch.setattr("hachimi_ray.batch.run.fingerprint", functools.cache(fingerprint))
+    monkeypatch.setattr(ThreadPoolExecutor, "map", lambda _, *arguments: map(*arguments))
+    monkeypatch.setattr(pq.ParquetFile, "read", functools.partialmethod(pq.ParquetFile.read, use_threads=False))
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    logging.disable(logging.WARNING)
+    yield
+    logging.disable(logging.NOTSET)
+
+
+def test_a_command_that_succeeds_gives_the_embeddings_of_todays_captions(
+    tiny_model,
+    other_model,  # noqa: F811
+    tmp_path,
+    quick,
+    request,
+):
+    choices = {
+        "prefix": ["", "ohwx "],
+        "max_windows": [1, 2],
+        "model": [str(tiny_model), str(other_model)],
+        "tokenizer": [None, str(other_tokenizer(tiny_model, tmp_path / "tokenizer"))],
+        "precision": ["auto", "fp32"],
+    }
+    seen = Counter()
+    limits = settings(
+        max_examples=request.config.getoption("--sequences"),
+        stateful_step_count=12,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate],  # a sequence is short enough to read, and shrinking one takes minutes
+    )
+    run_state_machine_as_test(lambda: Lifecycle(tmp_path, choices, seen), settings=limits)
+    print(dict(sorted(seen.items())))
