@@ -9,7 +9,26 @@ import psutil
 import pytest
 
 from tests.batch.fakes import write_lines
-from tests.processes import frozen_agents, none_outlives, wait_for
+from tests.processes import frozen_agents, is_alive, none_outlives, wait_for
+
+# A program that survives the interrupt, as a notebook does, and that starts a process of its own meanwhile.
+NOTEBOOK = """
+import signal, subprocess, sys, ray
+from hachimi_ray.batch.cluster import connect
+
+def init(*arguments, real=ray.init, **keywords):
+    print(subprocess.Popen([sys.executable, "-c", "import time; time.sleep(400)"]).pid, flush=True)
+    real(*arguments, **keywords)
+
+ray.init = init
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
+try:
+    with connect(None):
+        input()
+except KeyboardInterrupt:
+    print("interrupted", flush=True)
+input()
+"""
 
 
 @contextlib.contextmanager
@@ -35,3 +54,15 @@ def test_a_command_that_is_stopped_while_ray_starts_leaves_no_process(command, s
         process.send_signal(signal.Signals[stop])
         assert process.wait(120) == (-signal.SIGKILL if stop == "SIGKILL" else 130)
         assert "Traceback" not in process.stderr.read()
+
+
+def test_a_caller_that_survives_the_interrupt_loses_rays_processes_and_keeps_its_own():
+    with starting_ray("-c", NOTEBOOK) as (process, children):
+        own = psutil.Process(int(process.stdout.readline()))
+        try:
+            with none_outlives(set(children) - {own}):
+                process.send_signal(signal.SIGINT)
+                assert process.stdout.readline() == "interrupted\n"
+            assert is_alive(own) and process.poll() is None
+        finally:
+            own.kill()
