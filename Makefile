@@ -13,18 +13,18 @@ unexport PYTHONDONTWRITEBYTECODE
 
 setup: $(VENV)/.installed
 
-# PyPI's torch for Linux brings several GB of CUDA libraries, so a machine without an NVIDIA GPU takes
-# the CPU build: from pip's configured sources if they hold it, else from PyTorch's index.
-$(VENV)/.installed: pyproject.toml
+# PyPI's torch for Linux brings several GB of libraries for CUDA 13, and needs NVIDIA driver 580 or later. Other
+# machines take another build: from pip's configured sources if they hold it, else from PyTorch's index.
+TORCH_BUILD ?= $(shell $(PYTHON) -m hachimi_ray.hardware.torch_build)
+install_torch = $(INSTALL) --no-deps $(TORCH)$(if $(filter-out default,$1),+$1 2>/dev/null || \
+	$(INSTALL) --no-deps $(TORCH)+$1 --index-url https://download.pytorch.org/whl/$1)
+
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: name one, as in `make setup PYTHON=python3.12`.")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	@if [ "$$(uname)" != Linux ] || nvidia-smi -L >/dev/null 2>&1; then \
-		$(INSTALL) --no-deps $(TORCH); \
-	else \
-		echo "No NVIDIA GPU found: installing the CPU build of torch."; \
-		$(INSTALL) --no-deps $(TORCH)+cpu 2>/dev/null || \
-		$(INSTALL) --no-deps $(TORCH)+cpu --index-url https://download.pytorch.org/whl/cpu; \
-	fi
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	@$(call install_torch,$(TORCH_BUILD))
 	$(INSTALL) --editable '.[dev]'
 	@touch $@
 

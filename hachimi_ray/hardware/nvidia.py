@@ -32,6 +32,11 @@ def physical_gpu() -> PhysicalGpu | None:
     return PhysicalGpu(names[0], (int(version[1]), int(version[2])) if version else None)
 
 
+def compute_capabilities() -> list[float]:
+    """Of every GPU, such as 8.9. Empty if the driver is too old to say."""
+    return list(map(float, re.findall(r"^\d+\.\d+$", _nvidia_smi("--query-gpu=compute_cap", "--format=csv"), re.M)))
+
+
 def _nvidia_smi(*arguments: str) -> str:
     try:
         done = subprocess.run(
