@@ -1,6 +1,7 @@
 # Ray on AWS: a CPU head, and GPU spot workers that scale from zero. docs/clusters.md has the steps.
 # Checked against Ray's schema; it has not run on a cloud.
-# Before `ray up cluster.yaml`, fill in ImageId and create the two instance profiles.
+# Before `ray up cluster.yaml`, fill in ImageId, create the two instance profiles, and raise the EC2 quota
+# "All G and VT Spot Instance Requests": it is 0 in a new account, and each worker takes 8.
 cluster_name: hachimi
 auth_mode: token
 max_workers: 16

@@ -13,7 +13,7 @@ from hachimi_ray.errors import HachimiError
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.hardware.probe import unusable_gpu_advice
 from hachimi_ray.location import Location
-from hachimi_ray.store.shard import write_shard
+from hachimi_ray.store.shard import Int8Text, write_shard
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +39,7 @@ class EncoderActor:
             ThreadPoolExecutor(1, thread_name_prefix="encoder") if shared and not self.profile.has_cuda else None
         )
         self.engine = self._run(Engine, spec, self.profile)
+        self.profile = self.engine.profile  # without the GPU, if the back end can't use it
 
     def _run(self, function: Callable[..., T], *arguments: Any) -> T:
         return self._compute.submit(function, *arguments).result() if self._compute else function(*arguments)
@@ -47,6 +48,10 @@ class EncoderActor:
         """ids [N, towers, 77] to fp16 text [N, 77, D] and pooled [N, P]. Any thread may call it."""
         text, pooled = self._run(functools.partial(self.engine.encode_windows, on_batch=on_batch), ids)
         return text.numpy(), pooled.numpy()
+
+    def _encode_int8(self, ids: np.ndarray, on_batch: Callable[[int], None] | None) -> tuple[Int8Text, np.ndarray]:
+        out = self._run(self.engine.encode_int8, ids, on_batch)
+        return Int8Text(out.row0.numpy(), out.scales.numpy(), out.values.numpy()), out.pooled.numpy()
 
     @property
     def hardware(self) -> str:
@@ -62,7 +67,7 @@ class EncoderActor:
         on_batch: Callable[[int], None] | None = None,
     ) -> int:
         """Encode windows into one shard and return its size. While one thread writes, the next encodes."""
-        text, pooled = self.encode(ids, on_batch)
+        text, pooled = (self._encode_int8 if storage == "int8" else self.encode)(ids, on_batch)
         try:
             return write_shard(root, self.spec.identity, self.engine.precision, storage, keys, text, pooled)
         except OSError as error:

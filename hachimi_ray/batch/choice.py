@@ -56,7 +56,7 @@ def choose_encoder(
             spec = resolve_spec(model, checkpoint, prompts=prompts, recorded=recorded)
         else:
             gpus = session.pool(checkpoint.towers).gpus
-            spec = resolve_on_cluster(model, gpus, session.environment, prompts, recorded)
+            spec = resolve_on_cluster(model, checkpoint.snapshots, gpus, session.environment, prompts, recorded)
     if previous and not session.options.overwrite:
         asked = dict.fromkeys(previous.encoder.parts) | spec.parts
         refuse_other_encoder(root, previous.encoder, asked)

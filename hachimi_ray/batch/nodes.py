@@ -9,6 +9,11 @@ import yaml
 
 from hachimi_ray.batch.sizing import Nodes
 
+# A new account's quota is 0, and Ray's autoscaler then retries for ever without telling the job.
+GPU_QUOTA_HINT = (
+    'If no node comes on AWS, check the EC2 quota "All G and VT Spot Instance Requests", which is 0 in a new account.'
+)
+
 
 def cluster_nodes() -> tuple[list[Nodes], list[Nodes] | None]:
     """Those that are alive, and what `possible_nodes` says."""

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.batch.ledger import Ledger, Progress
+from hachimi_ray.batch.nodes import GPU_QUOTA_HINT
 from hachimi_ray.batch.planning import Plan
 from hachimi_ray.batch.session import Session
 from hachimi_ray.batch.sizing import Pool, shard_windows
@@ -45,7 +46,7 @@ class Work:
 
 
 def encode_on_ray(work: Work, session: Session, make_actor: Callable[..., EncoderActor] = EncoderActor) -> Progress:
-    pool, total = session.pool(work.towers), int(work.missing.sum())
+    pool, total = session.pool(work.towers, work.spec.backend), int(work.missing.sum())
     import ray
 
     if not session.embedded:
@@ -83,8 +84,7 @@ def _pipeline(work: Work, assignment: Assignment, ledger: Any, beside_driver: di
         min_size=pool.minimum,
         initial_size=min(pool.initial, blocks),
         max_size=min(pool.maximum, blocks),
-        # One call encodes while the others hash and write. A GPU outruns a single writer.
-        max_concurrent_calls_per_actor=4 if pool.gpus else 2,
+        max_concurrent_calls_per_actor=assignment.shards_under_way,
         enable_true_multi_threading=True,
     )
     return (
@@ -140,7 +140,8 @@ class _Watcher:
         resource = "GPU" if self._pool.gpus else "CPU"
         waiting = not ray.cluster_resources().get(resource)
         if waiting and not self._waiting:
-            logger.info(f"Waiting for {resource}s: the cluster has none now. The job goes on when a node joins.")
+            hint = f" {GPU_QUOTA_HINT}" if self._pool.gpus else ""
+            logger.info(f"Waiting for {resource}s: the cluster has none now. The job goes on when a node joins.{hint}")
         elif not waiting and not begun and time.monotonic() > self._patience:
             logger.info(f"Waiting for {resource}s: no actor has started yet. Other jobs may be holding them.")
             self._patience = math.inf

@@ -5,7 +5,9 @@ import logging
 import os
 from collections.abc import Sequence
 
+from hachimi_ray.batch.nodes import GPU_QUOTA_HINT
 from hachimi_ray.batch.tasks import Outcome, captured, ray_errors
+from hachimi_ray.checkpoint.hub import Snapshot
 from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.encoder.spec import EncoderSpec, Recorded, resolve_spec
 from hachimi_ray.location import is_uri
@@ -34,6 +36,7 @@ def with_absolute_paths(options: ModelOptions) -> ModelOptions:
 
 def resolve_on_cluster(
     options: ModelOptions,
+    snapshots: Sequence[Snapshot],
     gpus: float,
     environment: dict[str, str],
     prompts: Sequence[str] = (),
@@ -44,16 +47,19 @@ def resolve_on_cluster(
 
     task = ray.remote(num_cpus=0 if gpus else 1, num_gpus=gpus, max_retries=8, max_calls=1)(_resolve)
     free = ray.available_resources().get("GPU", 0) >= gpus
-    logger.info(
-        "Preparing the quantized encoder." if free else "Waiting for a GPU to prepare the quantized encoder on."
-    )
+    waiting = f"Waiting for a GPU to prepare the quantized encoder on. {GPU_QUOTA_HINT}"
+    logger.info("Preparing the quantized encoder." if free else waiting)
     with ray_errors():
-        outcome = ray.get(task.remote(options, prompts, recorded, environment))
+        outcome = ray.get(task.remote(options, snapshots, prompts, recorded, environment))
     return outcome.unwrap()
 
 
 def _resolve(
-    options: ModelOptions, prompts: Sequence[str], recorded: Recorded | None, environment: dict[str, str]
+    options: ModelOptions,
+    snapshots: Sequence[Snapshot],
+    prompts: Sequence[str],
+    recorded: Recorded | None,
+    environment: dict[str, str],
 ) -> Outcome:
     import torch
 
@@ -62,5 +68,5 @@ def _resolve(
     os.environ.update(environment)
     torch.set_num_threads(detect_hardware_profile().ct2_threads)
     with captured() as outcome:
-        outcome.value = resolve_spec(options, open_checkpoint(options), prompts=prompts, recorded=recorded)
+        outcome.value = resolve_spec(options, open_checkpoint(options, snapshots), prompts=prompts, recorded=recorded)
     return outcome

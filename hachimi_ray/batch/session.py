@@ -1,12 +1,14 @@
 """A run's use of Ray, which starts only when a step needs it."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from hachimi_ray.batch.cluster import connect, forwarded_environment, uses_existing_cluster
+from hachimi_ray.batch.ct2_gpus import would_idle_gpus
 from hachimi_ray.batch.nodes import cluster_nodes
 from hachimi_ray.batch.sharing import Needed, require_everywhere, require_here
 from hachimi_ray.batch.sizing import Pool, cpu_actor_bytes, size_pool
@@ -60,9 +62,9 @@ class Session:
         checked = functools.partial(_checked, [] if self.embedded else needed, step)
         return on_ray(checked, items, workers=workers, environment=self.environment)
 
-    def pool(self, towers: Sequence[TowerConfig]) -> Pool:
+    def pool(self, towers: Sequence[TowerConfig], backend: str = "torch") -> Pool:
         self.start()
-        return size_pool(
+        pool = size_pool(
             *cluster_nodes(),
             actors=self.options.actor_range(),
             gpus_per_actor=self.options.gpus_per_actor,
@@ -70,6 +72,10 @@ class Session:
             actor_bytes=cpu_actor_bytes(towers),
             closed=self.embedded,
         )
+        if would_idle_gpus(backend, pool.gpus, self.environment):
+            self.options = dataclasses.replace(self.options, gpus_per_actor=0)
+            return self.pool(towers)
+        return pool
 
 
 def _checked(needed: list[Needed], step: Callable[[T], R], item: T) -> R:

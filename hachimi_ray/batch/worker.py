@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.batch.buckets import as_numpy
+from hachimi_ray.batch.ct2_gpus import refuse_idle_gpu
 from hachimi_ray.batch.ledger import ATTEMPTS
 from hachimi_ray.batch.sharing import Needed, require_here
 from hachimi_ray.batch.sizing import Pool
@@ -22,6 +23,9 @@ from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.location import Location
+
+# A Hopper GPU fills 1.6 GB/s, and one connection to S3 carries under 0.1. pyarrow uploads one part per I/O thread.
+_UPLOAD_THREADS = 64
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,16 @@ class Assignment:
     shared: list[Needed]
     environment: dict[str, str]
     make_actor: Callable[..., EncoderActor]
+
+    @property
+    def shards_under_way(self) -> int:
+        """In each actor: one is encoded while the others are hashed and written.
+
+        A fast GPU encodes a shard in 0.16 s, which is less than the round trips that open and complete an upload.
+        """
+        if not self.pool.gpus:
+            return 2
+        return 4 if self.root.is_local else 8
 
 
 def unpack(batch: pa.Table) -> tuple[np.ndarray, np.ndarray]:
@@ -54,6 +68,8 @@ class _ToLedger(logging.Handler):
 class ShardWorker:
     def __init__(self, assignment: Assignment, ledger: Any) -> None:
         os.environ.update(assignment.environment)
+        if assignment.pool.gpus and "ARROW_IO_THREADS" not in os.environ:
+            pa.set_io_thread_count(_UPLOAD_THREADS)  # before connecting, since it also sizes S3's connection pool
         logger = logging.getLogger("hachimi_ray")
         logger.setLevel(logging.INFO)
         logger.addHandler(_ToLedger(ledger))
@@ -91,6 +107,7 @@ class ShardWorker:
         with self._loading:
             if self._actor is None:
                 require_here(job.shared)
+                refuse_idle_gpu(job.spec.backend, job.pool.gpus, "actor")
                 try:
                     self._actor = job.make_actor(job.spec, cpus=_cores(job.pool), gpu_share=job.pool.gpus)
                 except HachimiError as error:

@@ -2,10 +2,11 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hachimi_ray.checkpoint.hub import fetch_from_hub
+from hachimi_ray.checkpoint.hub import Snapshot, fetch_from_hub, fetch_snapshot
 from hachimi_ray.errors import CheckpointError
 
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".bin", ".pt", ".pth")
@@ -17,9 +18,13 @@ _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@\S+)?", re.ASCII)
 class Fetched:
     path: Path
     name: str  # for messages: where it came from, without credentials
+    snapshot: Snapshot | None = None  # if it came from the hub
 
 
-def fetch_model(text: str, flag: str, *, tokenizers_only: bool = False) -> Fetched:
+def fetch_model(text: str, flag: str, snapshots: Sequence[Snapshot] = (), *, tokenizers_only: bool = False) -> Fetched:
+    for snapshot in snapshots:
+        if (snapshot.name, snapshot.tokenizers_only) == (text, tokenizers_only):
+            return Fetched(fetch_snapshot(snapshot), text, snapshot)
     _refuse_web_address(text, flag)
     if "://" in text:
         # Imported here, so that local models need no pyarrow.
@@ -33,7 +38,8 @@ def fetch_model(text: str, flag: str, *, tokenizers_only: bool = False) -> Fetch
     if os.path.exists(path := os.path.expanduser(text)):
         return Fetched(Path(path).absolute(), text)
     if _HUB_ID.fullmatch(text) and not text.endswith(WEIGHT_SUFFIXES):
-        return Fetched(fetch_from_hub(text, tokenizers_only=tokenizers_only), text)
+        folder, snapshot = fetch_from_hub(text, tokenizers_only=tokenizers_only)
+        return Fetched(folder, text, snapshot)
     raise CheckpointError(
         f"{flag} {text} does not exist. Give a path, a URI such as s3://bucket/key, or a hub id (owner/name)."
     )

@@ -1,7 +1,14 @@
 """Fetching the encoders and tokenizers, and nothing else, from the Hugging Face hub."""
 
 import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
+
+import tenacity
 
 from hachimi_ray.checkpoint.folder import read_model_index
 from hachimi_ray.checkpoint.layout import MODEL_INDEX, QUANTIZED_INDEX, files_to_fetch
@@ -9,7 +16,11 @@ from hachimi_ray.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _PATIENCE = 10  # seconds
+_RETRY_SECONDS = 60
+_NODE_RETRY_SECONDS = 330  # the hub counts requests in windows of five minutes, and a whole job is at stake
 _LANDMARKS = (MODEL_INDEX, QUANTIZED_INDEX, "tokenizer_2/tokenizer_config.json")
 _LAST_FETCHED = ("text_encoder_2/*.safetensors", "text_encoder_2/*.bin", "*.safetensors")
 
@@ -18,19 +29,33 @@ class HubUnavailableError(CheckpointError):
     """The hub can't be reached or refuses the request, and this machine has no copy."""
 
 
-def fetch_from_hub(name: str, *, tokenizers_only: bool) -> Path:
-    """The local snapshot of `owner/repo` or `owner/repo@revision`."""
+@dataclass(frozen=True)
+class Snapshot:
+    """What the driver fetched. With it, another node gets the same files and need not ask the hub which they are."""
+
+    name: str  # `owner/repo` or `owner/repo@revision`
+    tokenizers_only: bool
+    commit: str
+    paths: tuple[str, ...]
+
+
+def fetch_from_hub(name: str, *, tokenizers_only: bool) -> tuple[Path, Snapshot]:
+    """The local folder of `owner/repo` or `owner/repo@revision`, and what it holds."""
     from huggingface_hub import HfApi
 
     repo, _, revision = name.partition("@")
+    cached = _cached_folder(repo, revision or None, tokenizers_only)
+    # One question with a time limit, where a download would retry for minutes.
+    ask = partial(HfApi().model_info, repo, revision=revision or None, timeout=_PATIENCE)
     try:
-        # One question with a time limit, where a download would retry for minutes.
-        info = HfApi().model_info(repo, revision=revision or None, timeout=_PATIENCE)
+        info = ask() if cached else _retrying(ask, name, _is_busy, _RETRY_SECONDS)
     except Exception as error:  # the hub's HTTP client, and so its errors, differ between versions
-        if snapshot := _cached_snapshot(repo, revision or None, tokenizers_only):
-            logger.info("The hub gave no answer for %s, so the copy on this machine is used.", name)
-            return snapshot
-        raise _unavailable(name, error) from error
+        if not cached:
+            raise _unavailable(name, error) from error
+        logger.info("The hub gave no answer for %s, so the copy on this machine is used.", name)
+        held = [file.relative_to(cached).as_posix() for file in cached.rglob("*") if file.is_file()]
+        paths = files_to_fetch(held, tokenizers_only=tokenizers_only)
+        return cached, Snapshot(name, tokenizers_only, cached.name, tuple(paths))
 
     listed = [file.rfilename for file in info.siblings or ()]
     paths = files_to_fetch(listed, tokenizers_only=tokenizers_only)
@@ -39,33 +64,79 @@ def fetch_from_hub(name: str, *, tokenizers_only: bool) -> Path:
             f"{name} on the hub is not an SDXL model in diffusers' layout: it has no text_encoder_2/ or tokenizer_2/. "
             "If it holds a single-file checkpoint, download that file and give its path."
         )
-    snapshot = Path()
+    folder = Path()
     # The index comes first, so that another kind of model is refused before its weights are fetched.
     for path in sorted(paths, key=lambda path: path != MODEL_INDEX):
-        snapshot = _download(name, path, info.sha).parents[path.count("/")]
+        # Asked for by branch and not by commit, so that the cache can answer when the hub does not.
+        folder = _download(name, path, info.sha, revision or None, _RETRY_SECONDS)
         if path == MODEL_INDEX:
-            read_model_index(snapshot, name)
-    return snapshot
+            read_model_index(folder, name)
+    return folder, Snapshot(name, tokenizers_only, folder.name, tuple(paths))
 
 
-def _download(name: str, path: str, commit: str | None) -> Path:
+def fetch_snapshot(snapshot: Snapshot) -> Path:
+    """The local folder of what the driver fetched. If this node has it already, the hub is not asked at all."""
+    folder = Path()
+    for path in snapshot.paths:
+        folder = _download(snapshot.name, path, snapshot.commit, snapshot.commit, _NODE_RETRY_SECONDS)
+    return folder
+
+
+def _download(name: str, path: str, commit: str | None, revision: str | None, retry_seconds: float) -> Path:
+    """Fetch one file unless the cache has it at `commit`, and return its snapshot's folder."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    repo, _, revision = name.partition("@")
-    if isinstance(cached := try_to_load_from_cache(repo, path, revision=commit), str):
-        return Path(cached)
+    repo = name.partition("@")[0]
+    file = try_to_load_from_cache(repo, path, revision=commit)
     try:
-        # Asked for by branch and not by commit, so that the cache can answer when the hub does not.
-        return Path(hf_hub_download(repo, path, revision=revision or None))
+        if not isinstance(file, str):
+            file = _retrying(partial(hf_hub_download, repo, path, revision=revision), name, _is_passing, retry_seconds)
     except Exception as error:
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
             raise CheckpointError(
                 f"Can't save {name} in the hub's cache: {error}. Set HF_HOME to a writable folder with room."
             ) from error
         raise _unavailable(name, error) from error
+    return Path(file).parents[path.count("/")]
 
 
-def _cached_snapshot(repo: str, revision: str | None, tokenizers_only: bool) -> Path | None:
+def _retrying(request: Callable[[], T], name: str, worth_it: Callable[[BaseException], bool], seconds: float) -> T:
+    def announce(state: tenacity.RetryCallState) -> None:
+        if state.attempt_number == 1:
+            logger.info("The hub is busy or does not answer. Asking again for %s.", name)
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(worth_it),
+        wait=tenacity.wait_random_exponential(multiplier=0.5, max=20),  # nodes that joined together drift apart
+        stop=tenacity.stop_after_delay(float(os.environ.get("HACHIMIMT_RETRY_SECONDS", seconds))),
+        before_sleep=announce,
+        reraise=True,
+    )(request)
+
+
+def _is_busy(error: BaseException) -> bool:
+    """Narrower than `_is_passing`, so that a machine without a network is told at once."""
+    return _status(error) in (408, 429, 500, 502, 503, 504) or "ReadTimeout" in _kinds(error)
+
+
+def _is_passing(error: BaseException) -> bool:
+    from huggingface_hub import constants
+
+    # Xet's downloader reports a failed connection as a RuntimeError.
+    broken = _kinds(error) & {"TransportError", "ConnectionError", "TimeoutError", "RuntimeError"}
+    return _is_busy(error) or bool(broken and not constants.HF_HUB_OFFLINE)
+
+
+def _kinds(error: BaseException) -> set[str]:
+    """The classes of an error and its cause, by name, since the hub's HTTP library differs between its versions."""
+    return {kind.__name__ for each in (error, error.__cause__) for kind in type(each).__mro__}
+
+
+def _status(error: BaseException) -> int:
+    return getattr(getattr(error, "response", None) or getattr(error.__cause__, "response", None), "status_code", 0)
+
+
+def _cached_folder(repo: str, revision: str | None, tokenizers_only: bool) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     for path in _LANDMARKS:
@@ -80,7 +151,7 @@ def _unavailable(name: str, error: BaseException) -> HubUnavailableError:
     from huggingface_hub import constants, errors
 
     sign_in = "sign in with `hf auth login` or set HF_TOKEN"
-    status = getattr(getattr(error, "response", None) or getattr(error.__cause__, "response", None), "status_code", 0)
+    status = _status(error)
     if isinstance(error, errors.OfflineModeIsEnabled):
         text = f"{name} is not on this machine, and HF_HUB_OFFLINE forbids fetching it. Unset that, or give a path."
     elif isinstance(error, errors.GatedRepoError):

@@ -9,7 +9,7 @@ from hachimi_ray.checkpoint.config import RANDOM_MARK, TITLES, TowerConfig
 from hachimi_ray.checkpoint.fetch import Fetched, fetch_model
 from hachimi_ray.checkpoint.files import TensorFile, read_json
 from hachimi_ray.checkpoint.folder import read_folder
-from hachimi_ray.checkpoint.hub import HubUnavailableError
+from hachimi_ray.checkpoint.hub import HubUnavailableError, Snapshot
 from hachimi_ray.checkpoint.inversion import add_tokens, open_inversions
 from hachimi_ray.checkpoint.layout import QUANTIZED_FORMAT, QUANTIZED_INDEX, TOKENIZER_FOLDERS, variant_of
 from hachimi_ray.checkpoint.lora import open_loras
@@ -40,6 +40,7 @@ class Checkpoint:
     lora_files: tuple[tuple[Path, float], ...] = ()
     embedding_files: tuple[Path, ...] = ()  # each one's stem is its token
     quantized: Path | None = None  # the output of `hachimi quantize`, which has weights of its own kind
+    snapshots: tuple[Snapshot, ...] = ()  # what came from the hub
     _weights: tuple[TowerWeights, ...] = field(default=(), repr=False)
 
     def depth(self, tower: int) -> int:
@@ -56,18 +57,21 @@ class Checkpoint:
             write_tokenizer(data, Path(folder) / name)
 
 
-def open_checkpoint(options: ModelOptions) -> Checkpoint:
-    """Fetch and check the model. Once its fingerprint is cached, this imports no torch."""
-    model = fetch_model(options.model, "--model")
+def open_checkpoint(options: ModelOptions, snapshots: Sequence[Snapshot] = ()) -> Checkpoint:
+    """Fetch and check the model. Once its fingerprint is cached, this imports no torch.
+
+    A worker passes the `snapshots` of the driver's checkpoint, and so gets the same files from the hub.
+    """
+    model = fetch_model(options.model, "--model", snapshots)
     try:
         if (model.path / QUANTIZED_INDEX).exists():
             return _open_quantized(model, options)
-        return _open_plain(model, options)
+        return _open_plain(model, options, snapshots)
     except PermissionError as error:
         raise CheckpointError(f"Can't read {error.filename}: permission denied.") from error
 
 
-def _open_plain(model: Fetched, options: ModelOptions) -> Checkpoint:
+def _open_plain(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot]) -> Checkpoint:
     if model.path.is_dir():
         stored = read_folder(model.path, model.name)
     else:
@@ -84,7 +88,7 @@ def _open_plain(model: Fetched, options: ModelOptions) -> Checkpoint:
         tower.check(depth)
     inversions = open_inversions(options.embedding, towers)
     loras = open_loras(options.lora, towers, depths)
-    tokenizer = _tokenizer_source(model, options)
+    tokenizer = _tokenizer_source(model, options, snapshots)
     plain = _read_tokenizers(tokenizer, towers)
     # A folder put together from plain CLIP tokenizers works, and changes every padding row of bigG.
     if options.tokenizer and not plain[-1].foreign and (pad := plain[-1].pad.text) != "!":
@@ -110,6 +114,7 @@ def _open_plain(model: Fetched, options: ModelOptions) -> Checkpoint:
         variant=variant_of(files[-1].path.name) if model.path.is_dir() else None,
         lora_files=tuple((lora.file.path, lora.scale) for lora in loras),
         embedding_files=tuple(inversion.file.path for inversion in inversions),
+        snapshots=_snapshots(model, tokenizer),
         _weights=tuple(TowerWeights(t, depth, loras, inversions) for t, depth in zip(stored, depths, strict=True)),
     )
 
@@ -135,20 +140,25 @@ def _open_quantized(model: Fetched, options: ModelOptions) -> Checkpoint:
                 f"{model.name} is quantized, so {flag} can no longer change it. Give {flag} to `hachimi quantize`."
             )
     tokenizers = _read_tokenizers(model, towers)
-    return Checkpoint(towers, layer, tokenizers, parts, random_weights, model.path, model.path, quantized=model.path)
+    path, snapshots = model.path, _snapshots(model)
+    return Checkpoint(towers, layer, tokenizers, parts, random_weights, path, path, quantized=path, snapshots=snapshots)
+
+
+def _snapshots(*fetched: Fetched) -> tuple[Snapshot, ...]:
+    return tuple(dict.fromkeys(each.snapshot for each in fetched if each.snapshot))
 
 
 def _depth(tower: TowerConfig, layer: int) -> int:
     return tower.layers + 1 + layer
 
 
-def _tokenizer_source(model: Fetched, options: ModelOptions) -> Fetched:
+def _tokenizer_source(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot]) -> Fetched:
     if options.tokenizer:
-        return fetch_model(options.tokenizer, "--tokenizer", tokenizers_only=True)
+        return fetch_model(options.tokenizer, "--tokenizer", snapshots, tokenizers_only=True)
     if model.path.is_dir():
         return model
     try:
-        return fetch_model(DEFAULT_MODEL, "--tokenizer", tokenizers_only=True)
+        return fetch_model(DEFAULT_MODEL, "--tokenizer", snapshots, tokenizers_only=True)
     except HubUnavailableError as error:
         raise HubUnavailableError(
             f"{model.name} holds no tokenizers, like every single file, and SDXL's can't be fetched. Give "

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from hachimi_ray.cache import cache_dir
 from hachimi_ray.encoder.ct2_convert import convert
+from hachimi_ray.encoder.ct2_cuda import ct2_device
 from hachimi_ray.encoder.quantized import restore_tower
 from hachimi_ray.encoder.tower import Tower
 from hachimi_ray.errors import HachimiError, InputError
@@ -32,24 +33,6 @@ log = logging.getLogger(__name__)
 _CONVERSION = 1  # raised whenever `convert` writes something else, so that old conversions are passed over
 _KEPT = 3
 _SECONDS_IN_USE = 600
-
-
-def ct2_device(device: torch.device) -> str:
-    """Where CTranslate2 runs, given where torch does.
-
-    It sees GPUs through the driver alone, and takes the process down if cuBLAS then turns out to be
-    missing. So it gets a GPU that torch can't use only on the user's word. In a Ray worker,
-    CUDA_VISIBLE_DEVICES is Ray's word.
-    """
-    if device.type == "cuda":
-        # Its wheels load CUDA 12's cuBLAS, which torch brings along only if it is built for 12.
-        allowed = (torch.version.cuda or "").startswith("12.") or os.environ.get("HACHIMIMT_FORCE_CT2_CUDA") == "1"
-    else:
-        users_own = os.environ.get("CUDA_VISIBLE_DEVICES") and os.environ.get("HACHIMIMT_GPUS_FROM_RAY") != "1"
-        allowed = bool(users_own) or os.environ.get("HACHIMIMT_FORCE_CT2_CUDA") == "1"
-    import ctranslate2
-
-    return "cuda" if allowed and ctranslate2.get_cuda_device_count() else "cpu"
 
 
 def converted(spec: EncoderSpec, towers: Iterable[Tower]) -> Path:

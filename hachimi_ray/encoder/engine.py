@@ -16,10 +16,12 @@ from torch import Tensor
 
 from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
+from hachimi_ray.encoder import ct2_cuda
 from hachimi_ray.encoder.fused import FusedTowers
 from hachimi_ray.encoder.loading import load_tower
+from hachimi_ray.encoder.outputs import AnyOutputs, Int8Outputs, Outputs
 from hachimi_ray.encoder.packed import tune_for_cpu
-from hachimi_ray.encoder.runners import CpuRunner, CudaRunner, Outputs, Wait
+from hachimi_ray.encoder.runners import CpuRunner, CudaRunner, Wait
 from hachimi_ray.encoder.streams import in_streams
 from hachimi_ray.encoder.tower import Backend, Towers
 from hachimi_ray.errors import CheckpointError, HachimiError
@@ -40,8 +42,11 @@ _MOST_PINNED_BYTES = 1 << 30  # torch keeps page-locked memory for reuse, so it 
 
 class Engine:
     def __init__(self, spec: EncoderSpec, profile: HardwareProfile) -> None:
-        checkpoint = open_checkpoint(spec.options)
+        checkpoint = open_checkpoint(spec.options, spec.snapshots)
         _require_same_encoder(spec, checkpoint)
+        if spec.backend == "ctranslate2":
+            profile = ct2_cuda.usable_profile(profile)
+        self.profile = profile
         torch.set_num_threads(profile.ct2_threads)
         self.spec = spec
         self.windower = Windower(checkpoint.tokenizers, max_windows=spec.options.max_windows)
@@ -73,20 +78,42 @@ class Engine:
         `on_batch` is told the size of each finished batch. Calls from several threads take turns
         whole, so that one can write its result while the next computes.
         """
-        count, width = len(ids), sum(self.spec.widths)
-        pin = self.device.type == "cuda"
-        pin = pin and 0 < count * ROWS * width * dtype.itemsize <= _MOST_PINNED_BYTES
-        source = torch.empty(ids.shape, dtype=torch.int32, pin_memory=pin)
-        source.numpy()[:] = ids
+        new = self._allocator(len(ids), dtype)
         result = Outputs(
-            text=torch.empty(count, ROWS, width, dtype=dtype, pin_memory=pin),
-            pooled=torch.empty(count, self.spec.pooled_width, dtype=dtype, pin_memory=pin),
-            sums=torch.empty(count, dtype=torch.float32, pin_memory=pin),
+            text=new(dtype, ROWS, sum(self.spec.widths)),
+            pooled=new(dtype, self.spec.pooled_width),
+            sums=new(torch.float32),
         )
+        self._fill(result, ids, on_batch)
+        return result.text, result.pooled
+
+    def encode_int8(self, ids: np.ndarray, on_batch: Callable[[int], None] | None = None) -> Int8Outputs:
+        """As `encode_windows`, converted for `--storage int8` on the device: a CPU core can't keep up with a GPU."""
+        new, width, half = self._allocator(len(ids), torch.int8), sum(self.spec.widths), torch.float16
+        result = Int8Outputs(
+            row0=new(half, width),
+            scales=new(half, width),
+            values=new(torch.int8, ROWS - 1, width),
+            pooled=new(half, self.spec.pooled_width),
+            sums=new(torch.float32),
+        )
+        self._fill(result, ids, on_batch)
+        return result
+
+    def _allocator(self, count: int, text_dtype: torch.dtype) -> Callable[..., Tensor]:
+        """Makes host tensors of `count` windows, from a dtype and one window's shape."""
+        size = count * ROWS * sum(self.spec.widths) * text_dtype.itemsize
+        pin = self.device.type == "cuda" and 0 < size <= _MOST_PINNED_BYTES
+        return lambda dtype, *shape: torch.empty(count, *shape, dtype=dtype, pin_memory=pin)
+
+    def _fill(self, result: AnyOutputs, ids: np.ndarray, on_batch: Callable[[int], None] | None) -> None:
+        count, dtype = len(ids), result.pooled.dtype
+        source = self._allocator(count, dtype)(torch.int32, *ids.shape[1:])
+        source.numpy()[:] = ids
         pending: deque[tuple[Wait, Tensor]] = deque()
 
         def submit(rows: slice) -> None:
-            part = Outputs(*(tensor[rows] for tensor in result))
+            part = result._make(tensor[rows] for tensor in result)
             pending.append((self._runner.submit(source[rows], part), part.sums))
 
         def finish_oldest() -> None:
@@ -110,7 +137,6 @@ class Engine:
                     finish_oldest()
         while pending:
             finish_oldest()
-        return result.text, result.pooled
 
     def _load_backend(self, checkpoint: Checkpoint, threads: int) -> Backend:
         device, dtype = self.device, DTYPES[self.precision]

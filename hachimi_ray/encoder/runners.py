@@ -8,20 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hachimi_ray.encoder.outputs import AnyOutputs
 from hachimi_ray.encoder.tower import Backend
 
 Wait = Callable[[], None]  # returns once the batch's outputs are filled
-
-
-class Outputs(NamedTuple):
-    text: Tensor  # [B, 77, D]
-    pooled: Tensor  # [B, P]
-    sums: Tensor  # [B] fp32: finite only if all of the window's values are
-
-
-def _sums(text: Tensor, pooled: Tensor) -> Tensor:
-    # One pass over the values as they are stored, where isfinite().all() takes several.
-    return text.sum((1, 2), dtype=torch.float32) + pooled.sum(1, dtype=torch.float32)
 
 
 class CpuRunner:
@@ -35,12 +25,9 @@ class CpuRunner:
         """Nothing is held between batches."""
 
     @torch.no_grad()
-    def submit(self, ids: Tensor, into: Outputs) -> Wait:
+    def submit(self, ids: Tensor, into: AnyOutputs) -> Wait:
         torch.get_num_threads()  # hands the process's thread count to a new thread's OpenMP
-        text, pooled = self.backend(ids)
-        into.text.copy_(text)
-        into.pooled.copy_(pooled)
-        into.sums.copy_(_sums(into.text, into.pooled))
+        into.fill(*self.backend(ids))
         return lambda: None
 
 
@@ -93,13 +80,10 @@ class CudaRunner:
         self._sizes = graph_sizes(batch_size) if getattr(self.backend, "capturable", True) else []
 
     @torch.no_grad()
-    def submit(self, ids: Tensor, into: Outputs) -> Wait:
+    def submit(self, ids: Tensor, into: AnyOutputs) -> Wait:
         with torch.cuda.stream(self._compute):
-            text, pooled = self._run(ids)
-            # Always copies: the next replay overwrites a graph's outputs while these are in transit.
-            text = text.to(into.text.dtype, copy=True)
-            pooled = pooled.to(into.pooled.dtype, copy=True)
-            staged = Outputs(text, pooled, _sums(text, pooled))
+            # A copy, because the next replay overwrites a graph's outputs while these are in transit.
+            staged = into.staged(*self._run(ids))
         self._copy.wait_stream(self._compute)
         with torch.cuda.stream(self._copy):
             for target, source in zip(into, staged, strict=True):
@@ -123,7 +107,7 @@ class CudaRunner:
             ids = self._filler.repeat(size, 1, 1)
             self._capture.wait_stream(self._compute)
             with torch.cuda.stream(self._capture):
-                self.backend(ids)  # compiling kernels and making cuBLAS's workspace can't be captured
+                self.backend(ids)  # compiling and timing kernels, and making cuBLAS's workspace, can't be captured
             graph = torch.cuda.CUDAGraph()
             pool = next((other.graph.pool() for other in self._graphs.values()), None)
             # "thread_local" lets other threads wait on events and pin memory meanwhile.

@@ -12,6 +12,7 @@ from hachimi_ray.encoder.fidelity import judge
 from hachimi_ray.errors import InputError
 
 if TYPE_CHECKING:
+    from hachimi_ray.checkpoint.hub import Snapshot
     from hachimi_ray.checkpoint.open import Checkpoint
     from hachimi_ray.options import ModelOptions
 
@@ -30,6 +31,7 @@ class EncoderSpec:
     widths: tuple[int, ...]
     pooled_width: int
     random_weights: bool
+    snapshots: tuple[Snapshot, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ def make_spec(
         widths=tuple(tower.width for tower in checkpoint.towers),
         pooled_width=checkpoint.towers[-1].projection or 0,
         random_weights=checkpoint.random_weights,
+        snapshots=checkpoint.snapshots,
     )
 
 

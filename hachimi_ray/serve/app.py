@@ -1,5 +1,6 @@
 """The Ray Serve application. Config files name it as `hachimi_ray.serve.app:build`."""
 
+import dataclasses
 import logging
 import os
 import warnings
@@ -10,6 +11,7 @@ from ray import serve
 from ray.serve.config import AutoscalingConfig, BackpressureConfig
 
 from hachimi_ray.batch.cluster import forwarded_environment
+from hachimi_ray.batch.ct2_gpus import would_idle_gpus
 from hachimi_ray.batch.nodes import cluster_nodes
 from hachimi_ray.batch.resolve import resolve_on_cluster, with_absolute_paths
 from hachimi_ray.batch.sizing import Pool
@@ -48,9 +50,14 @@ def application(model: ModelOptions, options: ServeOptions, closed: bool) -> ser
     pool = size_replicas(*cluster_nodes(), options, closed)
     model = with_absolute_paths(model)
     checkpoint = open_checkpoint(model)
-    on_device = needs_device(model, checkpoint)
     environment = forwarded_environment(cpu_only=options.gpus_per_replica == 0)
-    spec = resolve_on_cluster(model, pool.gpus, environment) if on_device else resolve_spec(model, checkpoint)
+    if needs_device(model, checkpoint):
+        spec = resolve_on_cluster(model, checkpoint.snapshots, pool.gpus, environment)
+    else:
+        spec = resolve_spec(model, checkpoint)
+    if would_idle_gpus(spec.backend, pool.gpus, environment):
+        options = dataclasses.replace(options, gpus_per_replica=0)
+        pool, environment = size_replicas(*cluster_nodes(), options, closed), forwarded_environment(cpu_only=True)
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="encoder",

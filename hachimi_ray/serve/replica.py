@@ -11,6 +11,7 @@ import ray
 from ray import serve
 from ray.experimental import internal_kv
 
+from hachimi_ray.batch.ct2_gpus import refuse_idle_gpu
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.serve.gate import api_key_digest
 from hachimi_ray.serve.options import ServeOptions
@@ -42,6 +43,7 @@ class Replica:
         context = serve.get_replica_context()
         # Asked of Ray, since a config file's `ray_actor_options` can override the builder's.
         share = ray.get_runtime_context().get_assigned_resources().get("GPU", 0.0)
+        refuse_idle_gpu(spec.backend, share, "replica")
         actor = EncoderActor(spec, cpus=cpus, gpu_share=min(share, 1.0))
         self._service = Service(actor, options, context.replica_id.unique_id)
         self._service.batcher.warm_up(actor.engine.windower(["", "warm up!"]).ids)  # "!" builds both tokenizers

@@ -10,7 +10,7 @@ import re
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -66,17 +66,24 @@ def window_bytes(width: int, pooled_width: int, storage: str) -> int:
     return text + 2 * pooled_width + 16
 
 
-def _to_int8(text: np.ndarray) -> dict[str, np.ndarray]:
-    import torch  # only writers get here, and they have it loaded; numpy's fp16 arithmetic is far slower
+class Int8Text(NamedTuple):
+    """`text_embeds` as int8 storage keeps it. A shard names each field `text_embeds_<field>`."""
 
-    rows = torch.from_numpy(text)[:, 1:]  # [N, 76, D]
-    values = torch.empty(rows.shape, dtype=torch.int8)
-    scales = torch.empty(len(rows), rows.shape[2], dtype=torch.float16)  # [N, D]
-    for window, row in enumerate(rows):  # a window at a time stays in the cache
-        exact = row.float()
-        scales[window] = (exact.abs().amax(0) / 127).clamp(min=2.0**-24, max=515.5)  # 127 x 515.5 is finite in fp16
-        values[window] = exact.div_(scales[window].float()).round_().clamp_(-127, 127)
-    return {"text_embeds_row0": text[:, 0], "text_embeds_scales": scales.numpy(), "text_embeds_int8": values.numpy()}
+    row0: np.ndarray  # [N, D], fp16
+    scales: np.ndarray  # [N, D], fp16
+    int8: np.ndarray  # [N, 76, D]
+
+
+def _text_tensors(text: np.ndarray | Int8Text, storage: str) -> dict[str, np.ndarray]:
+    if not isinstance(text, Int8Text):
+        if storage == "fp16":
+            return {"text_embeds": text}
+        import torch  # only writers get here, and they have it loaded; numpy's fp16 arithmetic is far slower
+
+        from hachimi_ray.encoder.outputs import to_int8
+
+        text = Int8Text(text[:, 0], *(part.numpy() for part in to_int8(torch.from_numpy(text)[:, 1:])))
+    return {f"text_embeds_{name}": tensor for name, tensor in text._asdict().items()}
 
 
 def write_shard(
@@ -85,13 +92,13 @@ def write_shard(
     precision: str,
     storage: str,
     keys: np.ndarray,  # [N, 16], uint8
-    text: np.ndarray,  # [N, 77, D], fp16
+    text: np.ndarray | Int8Text,  # [N, 77, D] in fp16, or converted already for int8 storage
     pooled: np.ndarray,  # [N, P], fp16
 ) -> int:
     """Write a shard whole or not at all, and return its size."""
     # Keys come first, so that the read that fetches the header of an unlisted shard is near them.
     tensors = {"keys": keys, "pooled_text_embeds": pooled}
-    tensors |= {"text_embeds": text} if storage == "fp16" else _to_int8(text)
+    tensors |= _text_tensors(text, storage)
     metadata = {"format_version": str(SHARD_FORMAT), "identity": identity, "precision": precision, "storage": storage}
     header: dict[str, object] = {"__metadata__": metadata}
     end = 0

@@ -176,6 +176,7 @@ def test_the_job_waits_and_says_so_when_every_worker_is_lost_until_others_join(j
             cluster.lose(node)
         job.release()
         wait_for(lambda: "Waiting for GPUs" in caplog.text)
+        assert "All G and VT Spot Instance Requests" in caplog.text
         cluster.grow()
         result.result()
     job.assert_whole()

@@ -2,14 +2,12 @@ import math
 import shutil
 
 import pytest
-import torch
 
 from hachimi_ray.batch import ledger
 from hachimi_ray.batch.cluster import forwarded_environment
 from hachimi_ray.batch.nodes import possible_nodes
 from hachimi_ray.batch.sizing import Nodes, Pool, cpu_actor_bytes, shard_windows, size_pool
 from hachimi_ray.checkpoint.config import TowerConfig
-from hachimi_ray.encoder.ct2 import ct2_device
 from hachimi_ray.errors import InputError
 from tests.conftest import ROOT
 
@@ -103,13 +101,3 @@ def test_cpu_actors_are_shown_no_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     assert forwarded_environment(cpu_only=True)["CUDA_VISIBLE_DEVICES"] == ""
     assert "HACHIMIMT_FORCE_CT2_CUDA" not in forwarded_environment(cpu_only=True)
-
-
-@pytest.mark.parametrize(("torch_device", "expected"), [("cuda", "cpu"), ("cpu", "cuda")])
-def test_visible_gpus_never_put_ctranslate2_beside_a_torch_of_another_cuda(monkeypatch, torch_device, expected):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")  # as an embedded Ray sets it, or a user whose torch has no CUDA
-    monkeypatch.setattr("torch.version.cuda", "13.0")
-    monkeypatch.setattr("ctranslate2.get_cuda_device_count", lambda: 1)
-    for name, value in forwarded_environment(cpu_only=False).items():
-        monkeypatch.setenv(name, value)
-    assert ct2_device(torch.device(torch_device)) == expected

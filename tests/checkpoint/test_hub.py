@@ -1,14 +1,22 @@
 import hashlib
 import json
+import pickle
 import shutil
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import constants
 
+from hachimi_ray.checkpoint import hub as hub_module
 from hachimi_ray.checkpoint.hub import HubUnavailableError
+from hachimi_ray.checkpoint.open import open_checkpoint
+from hachimi_ray.encoder.engine import Engine
+from hachimi_ray.encoder.spec import resolve_spec
 from hachimi_ray.errors import CheckpointError
+from hachimi_ray.hardware import detect_hardware_profile
+from hachimi_ray.options import ModelOptions
 from tests.checkpoint.checks import identity
 
 
@@ -20,7 +28,12 @@ class Handler(BaseHTTPRequestHandler):
         files = {str(p.relative_to(hub.folder)): p.read_bytes() for p in sorted(hub.folder.rglob("*")) if p.is_file()}
         commit = hashlib.sha1(b"".join(files.values())).hexdigest()
         status, headers, body = 200, {}, b""
-        if hub.refusal and hub.refused_part in self.path:
+        hub.requests.append(self.path)
+        if hub.faults and hub.refused_part in self.path:
+            if (status := hub.faults.pop(0)) == "silence":
+                self.rfile.read()  # until the client gives up
+                return
+        elif hub.refusal and hub.refused_part in self.path:
             status, headers = hub.refusal
         elif "/resolve/" not in self.path and not self.path.startswith("/api/models/"):
             status = 404
@@ -53,6 +66,8 @@ def hub(folder, tmp_path, monkeypatch):
         shutil.copy(folder / name / "model.safetensors", folder / name / "model.fp16.safetensors")
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.folder, server.fetched, server.refusal, server.refused_part = folder, [], None, ""
+    server.requests, server.faults = [], []
+    monkeypatch.setenv("HACHIMIMT_RETRY_SECONDS", "0")
     endpoint = f"http://127.0.0.1:{server.server_port}"
     for name, value in {
         "ENDPOINT": endpoint,
@@ -130,3 +145,81 @@ def test_without_the_hub_the_message_names_the_way_out(hub, single, monkeypatch)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(HubUnavailableError, match="HF_HUB_OFFLINE"):
         identity("studio/model")
+
+
+@pytest.fixture
+def patient(hub, monkeypatch):
+    """Retries as by default, with no pause in between."""
+    monkeypatch.delenv("HACHIMIMT_RETRY_SECONDS")
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+
+
+@pytest.fixture(params=[429, 503, "silence"])
+def fault(request, patient, monkeypatch):
+    if request.param == "silence":
+        monkeypatch.setattr(hub_module, "_PATIENCE", 0.3)
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.3)
+        monkeypatch.setattr("huggingface_hub.file_download._ETAG_RETRY_TIMEOUT", 0.3, raising=False)
+    return request.param
+
+
+@pytest.fixture
+def start_job(hub, tmp_path, monkeypatch):
+    """Opens a model as the driver does. Returns a function that loads it on a new node, whose cache is empty."""
+
+    def start(model):
+        options = ModelOptions(model=model, precision="fp32")
+        spec = pickle.loads(pickle.dumps(resolve_spec(options, open_checkpoint(options))))
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "node"))
+        hub.requests.clear()
+        return lambda: Engine(spec, detect_hardware_profile(gpu_share=0))
+
+    return start
+
+
+def test_a_new_node_outlasts_a_busy_hub(hub, start_job, fault):
+    load = start_job("studio/model")
+    hub.faults, hub.refused_part = [fault] * 8, "text_encoder_2/model"  # more than the hub's own client retries
+    load()
+    assert not hub.faults
+
+
+@pytest.mark.parametrize("single_file", [False, True])
+def test_a_node_asks_only_for_the_drivers_files_at_the_drivers_commit(hub, start_job, single, tmp_path, single_file):
+    load = start_job(single if single_file else "studio/model")
+    (commit,) = (path.name for path in tmp_path.glob("hub/*/snapshots/*"))
+    load()
+    asked = [path for path in hub.requests if "stabilityai" in path or "studio" in path]
+    assert asked
+    assert all(f"/resolve/{commit}/" in path for path in asked)
+    stop(hub)
+    load()  # the node's next actor
+
+
+def test_a_driver_that_used_its_own_copy_hands_that_on(hub, start_job):
+    identity("studio/model")
+    hub.refusal, hub.refused_part = (429, {}), "/api/"
+    start_job("studio/model")()
+    assert any("text_encoder_2/model" in path for path in hub.requests)
+
+
+def test_the_driver_asks_a_busy_hub_again(hub, tiny_model, fault):
+    hub.faults, hub.refused_part = [fault] * 2, "/api/models/"
+    assert identity("studio/model") == identity(tiny_model)
+    assert not hub.faults
+
+
+def test_a_node_does_not_retry_a_refusal(hub, patient, start_job):
+    load = start_job("studio/model")
+    hub.faults, hub.refused_part = [403, 403], "/resolve/"
+    with pytest.raises(HubUnavailableError, match="refuses access"):
+        load()
+    assert hub.faults == [403]
+
+
+def test_a_node_gives_up_with_the_cause_when_its_time_is_over(hub, patient, start_job, monkeypatch):
+    load = start_job("studio/model")
+    monkeypatch.setenv("HACHIMIMT_RETRY_SECONDS", "0.2")
+    hub.refusal = (429, {})
+    with pytest.raises(HubUnavailableError, match="HTTP 429"):
+        load()

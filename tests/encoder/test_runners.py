@@ -1,109 +1,98 @@
-"""The GPU runner's bookkeeping, on a stand-in for CUDA that puts off all work for as long as CUDA may."""
-
-import contextlib
-from types import SimpleNamespace
+"""The GPU runner's graphs and streams, on a stand-in for CUDA."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from hachimi_ray.encoder.runners import CudaRunner, Outputs, graph_sizes
+from hachimi_ray.encoder.outputs import Int8Outputs, Outputs
+from hachimi_ray.encoder.runners import CudaRunner, graph_sizes
+from tests.encoder.fake_cuda import FakeCuda
 
-
-class Graph:
-    """Like CUDA's, it reads and overwrites the same tensors on every replay."""
-
-    capturing = None
-
-    def pool(self):
-        return (0, 1)
-
-    def replay(self):
-        for target, value in zip(self.outputs, echo(self.ids), strict=True):
-            target.copy_(value)
+TABLE = torch.randn(1000, 4, generator=torch.Generator().manual_seed(0)).half()
 
 
-def echo(ids):
-    outputs = ids.transpose(1, 2).half(), ids[:, 0, :4].half()
-    if Graph.capturing:
-        Graph.capturing.ids, Graph.capturing.outputs = ids, outputs
-    return outputs
+def look_up(ids):
+    """Like the real back end, it fails on an id that is junk."""
+    return F.embedding(ids[:, 0], TABLE), F.embedding(ids[:, 1, 0], TABLE)
 
 
-class Target:
-    """Host memory that a copy reaches only when someone waits for it."""
+def floats(count):
+    return Outputs(torch.zeros(count, 77, 4).half(), torch.zeros(count, 4).half(), torch.zeros(count))
 
-    dtype = torch.float16
 
-    def copy_(self, source, non_blocking):
-        self.source = source
+def int8(count):
+    row0, scales, pooled = torch.zeros(3, count, 4).half()
+    return Int8Outputs(row0, scales, torch.zeros(count, 76, 4, dtype=torch.int8), pooled, torch.zeros(count))
 
 
 @pytest.fixture
-def captures(monkeypatch):
-    pools = []
-
-    @contextlib.contextmanager
-    def capture(graph, pool, stream, capture_error_mode):
-        pools.append(pool)
-        Graph.capturing = graph
-        yield
-        Graph.capturing = None
-
-    def nothing(*arguments):
-        pass
-
-    for name, stand_in in {
-        "CUDAGraph": Graph,
-        "graph": capture,
-        "Stream": lambda device: SimpleNamespace(wait_stream=nothing),
-        "stream": contextlib.nullcontext,
-        "Event": lambda blocking: SimpleNamespace(record=nothing, synchronize=nothing),
-        "synchronize": nothing,
-    }.items():
-        monkeypatch.setattr(torch.cuda, name, stand_in)
-    monkeypatch.setattr(torch.Tensor, "record_stream", nothing)
-    return pools
+def cuda(monkeypatch):
+    return FakeCuda(monkeypatch)
 
 
-def assert_batches_come_back(runner, sizes):
+def runner_of(cuda, backend=look_up):
+    with cuda:  # the filler is uploaded on the default stream, as the weights are
+        return CudaRunner(backend, torch.device("cpu"), torch.zeros(2, 77, dtype=torch.int32))
+
+
+def prepare(cuda, runner, batch_size):
+    with cuda:
+        runner.prepare(batch_size)
+
+
+def assert_batches_come_back(cuda, runner, sizes, form=floats):
     batches = [torch.randint(1000, (size, 2, 77), dtype=torch.int32) for size in sizes]
-    targets = [Outputs(Target(), Target(), Target()) for _ in sizes]
-    for wait in [runner.submit(ids, into) for ids, into in zip(batches, targets, strict=True)]:
+    targets = [form(size) for size in sizes]
+    with cuda:
+        waits = [runner.submit(ids, into) for ids, into in zip(batches, targets, strict=True)]
+    for ids, into, wait in zip(batches, targets, waits, strict=True):
         wait()
-    for ids, into in zip(batches, targets, strict=True):
-        assert all(map(torch.equal, (into.text.source, into.pooled.source), echo(ids)))
-        assert into.sums.source.shape == (len(ids),)
+        expected = form(len(ids))
+        expected.fill(*look_up(ids))
+        assert all(map(torch.equal, into, expected))
 
 
-def runner_of(backend):
-    return CudaRunner(backend, torch.device("cpu"), torch.zeros(2, 77, dtype=torch.int32))
+@pytest.mark.parametrize("form", [floats, int8])
+def test_a_later_replay_does_not_touch_a_batch_still_being_copied(cuda, form):
+    runner = runner_of(cuda)
+    prepare(cuda, runner, 8)
+    assert_batches_come_back(cuda, runner, [8, 8, 7, 5, 1, 1], form)
+    assert cuda.pools == [None] + [(0, 1)] * 5, "each shape is captured once, into the first one's pool"
 
 
-def test_a_later_replay_does_not_touch_a_batch_still_being_copied(captures):
-    runner = runner_of(echo)
-    runner.prepare(8)
-    assert_batches_come_back(runner, [8, 8, 7, 5, 1, 1])
-    assert captures == [None] + [(0, 1)] * 5, "each shape is captured once, into the first one's pool"
+@pytest.mark.parametrize("missing", ["copy waits", "capture waits", "loading is waited for", "record_stream"])
+def test_the_stand_in_notices_what_is_left_out(cuda, monkeypatch, missing):
+    runner = runner_of(cuda)
+    owner, name = {
+        "copy waits": (runner._copy, "wait_stream"),
+        "capture waits": (runner._capture, "wait_stream"),
+        "loading is waited for": (torch.cuda, "synchronize"),
+        "record_stream": (torch.Tensor, "record_stream"),
+    }[missing]
+    monkeypatch.setattr(owner, name, lambda *arguments: None)
+    with pytest.raises((AssertionError, IndexError)):
+        prepare(cuda, runner, 8)
+        assert_batches_come_back(cuda, runner, [8, 8])
 
 
-def test_shrinking_drops_every_graph_and_starts_a_new_pool(captures):
-    runner = runner_of(echo)
-    runner.prepare(8)
-    captures.clear()
+def test_shrinking_drops_every_graph_and_starts_a_new_pool(cuda):
+    runner = runner_of(cuda)
+    prepare(cuda, runner, 8)
+    cuda.pools.clear()
     runner.shrink(4)
-    assert_batches_come_back(runner, [4, 4, 2])
-    assert captures == [None, (0, 1)]
+    assert_batches_come_back(cuda, runner, [4, 4, 2])
+    assert cuda.pools == [None, (0, 1)]
 
 
-def test_a_back_end_that_cannot_be_captured_runs_directly(captures):
+def test_a_back_end_that_cannot_be_captured_runs_directly(cuda):
     def backend(ids):
-        return echo(ids)
+        return look_up(ids)
 
     backend.capturable = False
-    runner = runner_of(backend)
-    runner.prepare(8)
-    assert_batches_come_back(runner, [8, 3])
-    assert not captures
+    runner = runner_of(cuda, backend)
+    prepare(cuda, runner, 8)
+    assert_batches_come_back(cuda, runner, [8, 3])
+    assert not cuda.pools
 
 
 @pytest.mark.parametrize("batch_size", [1, 4, 44, 96, 128])

@@ -108,37 +108,6 @@ def test_a_token_id_beyond_the_table_is_refused(tiny_model):
         load(*opened(tiny_model))(torch.full((1, 2, 77), 10**6))
 
 
-@pytest.mark.parametrize(
-    ("torch_device", "environment", "expected"),
-    [
-        ("cuda", {}, "cuda"),
-        ("cpu", {}, "cpu"),
-        ("cpu", {"CUDA_VISIBLE_DEVICES": "0"}, "cuda"),
-        ("cpu", {"CUDA_VISIBLE_DEVICES": ""}, "cpu"),
-        ("cpu", {"CUDA_VISIBLE_DEVICES": "0", "HACHIMIMT_GPUS_FROM_RAY": "1"}, "cpu"),
-        ("cpu", {"HACHIMIMT_FORCE_CT2_CUDA": "1", "HACHIMIMT_GPUS_FROM_RAY": "1"}, "cuda"),
-        ("cpu", {"HACHIMIMT_FORCE_CT2_CUDA": "0"}, "cpu"),
-    ],
-)
-def test_a_gpu_that_torch_cannot_use_takes_the_users_word(monkeypatch, torch_device, environment, expected):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    for name, value in environment.items():
-        monkeypatch.setenv(name, value)
-    before = dict(os.environ)
-    monkeypatch.setattr(torch.version, "cuda", "12.8")
-    monkeypatch.setattr(ctranslate2, "get_cuda_device_count", lambda: 1)
-    assert ct2.ct2_device(torch.device(torch_device)) == expected
-    monkeypatch.setattr(ctranslate2, "get_cuda_device_count", lambda: 0)
-    assert ct2.ct2_device(torch.device(torch_device)) == "cpu"
-    assert dict(os.environ) == before
-
-
-def test_a_torch_for_another_cuda_than_12_keeps_ctranslate2_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(ctranslate2, "get_cuda_device_count", lambda: 1)
-    assert ct2.ct2_device(torch.device("cuda")) == "cpu"
-
-
 @pytest.fixture
 def not_x86(monkeypatch):
     monkeypatch.setattr("hachimi_ray.encoder.resolve.has_onednn", lambda: False)

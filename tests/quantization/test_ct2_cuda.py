@@ -1,0 +1,89 @@
+"""Where CTranslate2 runs, on pretended GPUs."""
+
+import dataclasses
+import os
+
+import ctranslate2
+import pytest
+import torch
+
+from hachimi_ray.batch.cluster import forwarded_environment
+from hachimi_ray.batch.ct2_gpus import refuse_idle_gpu
+from hachimi_ray.encoder import ct2_cuda
+from hachimi_ray.encoder.ct2_cuda import ct2_device
+from hachimi_ray.encoder.engine import Engine
+from hachimi_ray.errors import HachimiError
+from hachimi_ray.hardware import detect_hardware_profile
+from tests.encoder.test_engine import spec_of
+from tests.encoder.towers import some_ids
+
+FORCED, VISIBLE = {"HACHIMIMT_FORCE_CT2_CUDA": "1"}, {"CUDA_VISIBLE_DEVICES": "0"}
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """A machine with a GPU. `torch_cuda` is None where torch can't use it. Returns torch's device."""
+
+    def build(torch_cuda, environment, cublas=True):
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr(torch.version, "cuda", torch_cuda)
+        monkeypatch.setattr(ct2_cuda.probe, "cuda_device_count", lambda: int(bool(torch_cuda)))
+        monkeypatch.setattr(ctranslate2, "get_cuda_device_count", lambda: 1)
+        monkeypatch.setattr(ct2_cuda, "CUBLAS", "libm.so.6" if cublas else "libcublas.so.0")
+        return torch.device("cuda" if torch_cuda else "cpu")
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("torch_cuda", "environment", "expected"),
+    [
+        ("12.6", {}, "cuda"),
+        ("13.0", {}, "cpu"),
+        ("13.0", VISIBLE, "cpu"),
+        ("13.0", FORCED, "cuda"),
+        (None, {}, "cpu"),
+        (None, VISIBLE, "cuda"),
+        (None, {"CUDA_VISIBLE_DEVICES": ""}, "cpu"),
+        (None, VISIBLE | {"HACHIMIMT_GPUS_FROM_RAY": "1"}, "cpu"),
+        (None, FORCED | {"HACHIMIMT_GPUS_FROM_RAY": "1"}, "cuda"),
+        (None, {"HACHIMIMT_FORCE_CT2_CUDA": "0"}, "cpu"),
+    ],
+)
+def test_a_gpu_needs_cuda_12_in_torch_or_the_users_word(machine, monkeypatch, torch_cuda, environment, expected):
+    device = machine(torch_cuda, environment)
+    before = dict(os.environ)
+    assert ct2_device(device) == expected
+    assert dict(os.environ) == before
+    assert ct2_device(machine(torch_cuda, environment, cublas=False)) == "cpu"
+    machine(torch_cuda, environment)
+    monkeypatch.setattr(ctranslate2, "get_cuda_device_count", lambda: 0)
+    assert ct2_device(device) == "cpu"
+
+
+def test_the_users_word_reaches_workers(machine):
+    machine(None, VISIBLE)
+    assert ct2_device(machine(None, VISIBLE | forwarded_environment(cpu_only=False))) == "cuda"
+
+
+@pytest.mark.parametrize(("environment", "cause"), [({}, "torch is built for CUDA 13.0"), (FORCED, "libcublas.so.0")])
+def test_on_a_mismatch_the_whole_encoder_runs_on_the_cpu_and_says_why(machine, tiny_model, caplog, environment, cause):
+    profile = dataclasses.replace(detect_hardware_profile(gpu_share=0), has_cuda=True, gpu_name="L4", batch_size=96)
+    machine("13.0", environment, cublas=False)
+    engine = Engine(spec_of(tiny_model, backend="ctranslate2"), profile)
+    assert (engine.device.type, engine.profile.gpu_name) == ("cpu", None)
+    assert engine.batch_size == detect_hardware_profile(gpu_share=0).batch_size
+    assert engine.encode_windows(some_ids(tiny_model, 2).numpy())[0].shape == (2, 77, 192)
+    assert cause in caplog.text
+
+
+def test_an_actor_refuses_to_hold_a_gpu_that_it_would_not_use(machine):
+    machine("13.0", {})
+    with pytest.raises(HachimiError, match=r"built for CUDA 13\.0\. Pass --gpus-per-replica 0"):
+        refuse_idle_gpu("ctranslate2", 0.5, "replica")
+    refuse_idle_gpu("ctranslate2", 0, "actor")
+    refuse_idle_gpu("torch", 1, "actor")
+    machine("12.6", {})
+    refuse_idle_gpu("ctranslate2", 1, "actor")
