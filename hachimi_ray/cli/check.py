@@ -11,7 +11,8 @@ def command(options: ModelOptions) -> None:
     """Compare this encoder with diffusers, on your checkpoint and this machine.
 
     Prints the error and both speeds, and exits with 1 if the error is too large: in fp32, above 0.002 on any row;
-    in fp16 or bf16, over 1.1 times diffusers' own. --max-error sets another limit; a quantized encoder has no other.
+    in fp16 or bf16, over 1.1 times diffusers' own, with a margin for sampling noise in the pooled vector.
+    --max-error sets another limit; a quantized encoder has no other.
     """
     from hachimi_ray.encoder.comparison import compare
     from hachimi_ray.errors import HachimiError

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from hachimi_ray.checkpoint.config import TITLES, TowerConfig
-from hachimi_ray.checkpoint.open import open_checkpoint
+from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
 from hachimi_ray.encoder.engine import DTYPES, Engine, explaining_out_of_memory
+from hachimi_ray.encoder.noise import further_prompts, noise_factor
 from hachimi_ray.encoder.reference import Reference
 from hachimi_ray.encoder.samples import BUILT_IN, choose_sample
 from hachimi_ray.encoder.spec import resolve_spec
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 FP32_LIMIT = 2e-3  # on every row
 HALF_ALLOWANCE = 1.1  # times diffusers' own error at that precision
+_FURTHER_PROMPTS = 224  # where the built-in ones leave a doubt
 _TIMING_SECONDS = 2.0
 
 Embeddings = tuple[Tensor, Tensor]
@@ -39,6 +41,7 @@ class Error:
     ours: float
     theirs: float
     limit: float | None
+    in_doubt: bool = False  # above the allowance, but too near the limit to judge on few prompts
 
     @property
     def too_large(self) -> bool:
@@ -60,7 +63,7 @@ class Comparison:
 
 
 def compare(options: ModelOptions) -> Comparison:
-    """Run one encoder after the other, so that the device never holds both."""
+    """On the built-in prompts, and again on many more if the verdict could be down to chance."""
     checkpoint = open_checkpoint(options)
     if checkpoint.quantized:
         raise InputError(
@@ -72,14 +75,22 @@ def compare(options: ModelOptions) -> Comparison:
     if checkpoint.lora_files:
         log.info("Both sides get the LoRA as hachimi merges it, so the merge itself is not compared.")
     options = replace(options, max_windows=1)
+    result = _compare_on(options, checkpoint, [])
+    if any(e.in_doubt for e in result.errors) and all(e.in_doubt or not e.too_large for e in result.errors):
+        log.info("The pooled vector's error is above the allowance, perhaps by chance. Comparing more prompts.")
+        result = _compare_on(options, checkpoint, further_prompts(_FURTHER_PROMPTS))
+    return result
 
+
+def _compare_on(options: ModelOptions, checkpoint: Checkpoint, further: list[str]) -> Comparison:
+    """Run one encoder after the other, so that the device never holds both."""
     log.info("Running hachimi's encoder.")
-    profile, spec = detect_hardware_profile(), resolve_spec(options, checkpoint)
-    engine = Engine(spec, profile)
+    spec = resolve_spec(options, checkpoint)
+    engine = Engine(spec, detect_hardware_profile())
     prompts = choose_sample(engine.windower, (), len(BUILT_IN)).prompts if spec.method else list(BUILT_IN)
-    prompts += [f"a photo of {path.stem.lower()} by a river" for path in checkpoint.embedding_files]
+    prompts += [f"a photo of {path.stem.lower()} by a river" for path in checkpoint.embedding_files] + further
     ours, our_rate = _run(_encoder_of(engine), prompts, engine.batch_size)
-    precision, device, batch_size = engine.precision, engine.device, engine.batch_size
+    profile, precision, device, batch_size = engine.profile, engine.precision, engine.device, engine.batch_size
     del engine
     torch.cuda.empty_cache()
 
@@ -98,10 +109,11 @@ def compare(options: ModelOptions) -> Comparison:
     parts = (split_parts(each, checkpoint.towers) for each in (ours, theirs, exact or theirs))
     our_parts, their_parts, exact_parts = parts
     for name, wanted in exact_parts.items():
-        their_error, limit = measure(their_parts[name], wanted), options.max_error
+        limit = FP32_LIMIT if by_row and options.max_error is None else options.max_error
         if limit is None and not spec.method:
-            limit = FP32_LIMIT if by_row else HALF_ALLOWANCE * their_error
-        errors.append(Error(name, measure(our_parts[name], wanted), their_error, limit))
+            errors.append(half_precision_error(name, our_parts[name], their_parts[name], wanted))
+        else:
+            errors.append(Error(name, measure(our_parts[name], wanted), measure(their_parts[name], wanted), limit))
     return Comparison(
         hardware=profile.summary,
         random_weights=spec.random_weights,
@@ -114,6 +126,14 @@ def compare(options: ModelOptions) -> Comparison:
         our_rate=our_rate,
         their_rate=their_rate,
     )
+
+
+def half_precision_error(part: str, ours: Tensor, theirs: Tensor, exact: Tensor) -> Error:
+    """A hidden state has 76 rows per prompt, which average out. The pooled vector has one, so its limit is wider."""
+    our_error, their_error = relative_error(ours, exact), relative_error(theirs, exact)
+    allowed = HALF_ALLOWANCE * their_error
+    noise = noise_factor(ours, theirs, exact) if part == "pooled" else 1.0
+    return Error(part, our_error, their_error, allowed * noise, in_doubt=allowed < our_error <= allowed * noise**2)
 
 
 def split_parts(embeddings: Embeddings, towers: Sequence[TowerConfig]) -> dict[str, Tensor]:

@@ -1,3 +1,4 @@
+import functools
 import re
 import subprocess
 import sys
@@ -55,6 +56,60 @@ def test_a_wrong_encoder_fails_and_the_part_is_named(check, tiny_model, monkeypa
     done = check(tiny_model, "--precision", precision)
     assert done.exit_code == 1
     assert re.search(r"too large in: (start row, )?CLIP-L\.", done.stderr)
+
+
+def noisy_vectors(count, seed, scale=1.0):
+    """Exact vectors, and two sides' versions of them. As on trained weights, two channels hold most of the error."""
+    draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(seed))
+    spread = torch.tensor([20.0, 10.0] + [1.0] * 62) * (0.4 * draw(count, 1)).exp() * 1e-4
+    exact = draw(count, 64)
+    return exact + scale * spread * draw(count, 64), exact + spread * draw(count, 64), exact
+
+
+def test_an_equally_good_pooled_vector_passes_where_a_plain_factor_would_often_fail():
+    errors = [comparison.half_precision_error("pooled", *noisy_vectors(32, seed)) for seed in range(300)]
+    assert sum(error.ours > 1.1 * error.theirs for error in errors) > 50
+    assert not any(error.too_large and not error.in_doubt for error in errors)
+    for seed in (seed for seed, error in enumerate(errors) if error.in_doubt):
+        assert not comparison.half_precision_error("pooled", *noisy_vectors(256, seed)).too_large
+
+
+def test_more_prompts_show_a_pooled_error_that_is_half_as_large_again():
+    errors = [comparison.half_precision_error("pooled", *noisy_vectors(256, seed, 1.5)) for seed in range(50)]
+    assert sum(error.too_large for error in errors) >= 48
+
+
+def test_one_wrong_pooled_vector_cannot_hide_behind_the_spread_that_it_causes():
+    for seed in range(50):
+        ours, theirs, exact = noisy_vectors(32, seed)
+        ours[seed % 32] *= 1.1
+        error = comparison.half_precision_error("pooled", ours, theirs, exact)
+        assert error.too_large and not error.in_doubt
+
+
+def test_a_doubtful_pooled_error_is_settled_on_more_prompts(check, tiny_model, monkeypatch):
+    plain, counts = comparison.half_precision_error, []
+
+    def judge(part, ours, theirs, exact):
+        if part != "pooled":
+            return plain(part, ours, theirs, exact)
+        counts.append(len(ours))
+        _, theirs, exact = noisy_vectors(len(ours), 0)
+        return plain(part, exact + 1.5 * (theirs - exact).roll(1, 0), theirs, exact)
+
+    monkeypatch.setattr(comparison, "half_precision_error", judge)
+    done = check(tiny_model, "--precision", "bf16", "--batch-size", 32)
+    assert counts == [32, 256]
+    assert done.exit_code == 1
+    assert "256 prompts" in done.stdout and "too large in: pooled." in done.stderr
+
+
+def test_pooling_one_prompt_at_the_wrong_row_fails_in_half_precision(check, tiny_model, monkeypatch):
+    take_rows = tower.take_rows
+    monkeypatch.setattr(tower, "take_rows", lambda x, row: take_rows(x, row.clamp(min=1)))  # wrong for "" alone
+    done = check(tiny_model, "--precision", "bf16")
+    assert done.exit_code == 1
+    assert "too large in: pooled." in done.stderr
 
 
 def test_a_quantized_encoder_is_measured_but_has_no_limit_of_its_own(check, tiny_model):
