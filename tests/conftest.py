@@ -36,6 +36,7 @@ os.environ.update(
 def pytest_addoption(parser):
     parser.addoption("--all-prompts", action="store_true", help="compare all real prompts with diffusers, not a sample")
     parser.addoption("--sequences", type=int, default=25, help="how many sequences the stateful test of a store runs")
+    parser.addoption("--trained-layers", type=int, default=4, help="of GPT-2's 12, in the half-precision tests")
 
 
 @pytest.fixture(scope="session", autouse=True)

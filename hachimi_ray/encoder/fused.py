@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hachimi_ray.checkpoint.config import ROWS
+from hachimi_ray.encoder.gelu import FastestGelu, LinearGelu, agrees, linear_gelu
 from hachimi_ray.encoder.tower import QUICK_GELU_SLOPE, Attend, Block, Tower, attend
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ def shifted_norm(x: Tensor, shift: Tensor, norm: nn.LayerNorm) -> Tensor:
 class Kernels(NamedTuple):
     norm: Callable[[Tensor, Tensor, nn.LayerNorm], Tensor] = shifted_norm
     attend: Attend = attend
+    linear_gelu: LinearGelu = linear_gelu
 
 
 def choose_kernels(block: Block, capability: tuple[int, int]) -> Kernels:
@@ -36,9 +39,12 @@ def choose_kernels(block: Block, capability: tuple[int, int]) -> Kernels:
     try:
         from hachimi_ray.encoder import kernels
 
-        # Before Ampere, Triton's dot product does without the tensor cores that torch's attention uses.
-        own_attention = capability >= (8, 0) and block.qkv.in_features == block.heads * kernels.HEAD_WIDTH
-        chosen = Kernels(kernels.shifted_norm, kernels.attend if own_attention else attend)
+        chosen = Kernels(norm=kernels.shifted_norm)
+        if capability >= (8, 0):  # before Ampere, Triton's dot product does not use the tensor cores
+            tiled = [partial(kernels.linear_gelu, tile=tile) for tile in kernels.TILES]
+            chosen = chosen._replace(linear_gelu=FastestGelu(tiled))
+            if block.qkv.in_features == block.heads * kernels.HEAD_WIDTH:
+                chosen = chosen._replace(attend=kernels.attend)
         _compare_with_torch(chosen, block)
     except torch.OutOfMemoryError:
         raise
@@ -57,7 +63,7 @@ def _compare_with_torch(kernels: Kernels, block: Block) -> None:
         (kernels.norm(x, shift, block.norm1), shifted_norm(x, shift, block.norm1)),
         (kernels.attend(qkv, start_qkv, block.heads), attend(qkv, start_qkv, block.heads)),
     ):
-        if not (ours.float() - torchs.float()).norm() <= 4 * torch.finfo(like.dtype).eps * torchs.float().norm():
+        if not agrees(ours, torchs):
             raise ArithmeticError("a kernel's result differs from torch's")
 
 
@@ -82,7 +88,9 @@ class FusedBlock:
         if block.activation == "quick_gelu":  # silu(1.702 x) / 1.702, scaled by the two products
             inner = torch.addmm(self.steep_bias, normed, block.fc1.weight.t(), alpha=QUICK_GELU_SLOPE)
             x.addmm_(F.silu(inner, inplace=True), block.fc2.weight.t(), alpha=1 / QUICK_GELU_SLOPE)
-        else:  # cuBLAS applies GELU's tanh form, which is as close as half precision can tell
+        elif block.activation == "gelu":
+            x.addmm_(kernels.linear_gelu(normed, block.fc1), block.fc2.weight.t())
+        else:  # gelu_new is defined as the tanh form, which is the one that cuBLAS fuses
             inner = torch._addmm_activation(block.fc1.bias, normed, block.fc1.weight.t(), use_gelu=True)
             x.addmm_(inner, block.fc2.weight.t())
 

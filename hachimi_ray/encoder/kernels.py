@@ -1,12 +1,16 @@
-"""Triton kernels for the two steps of a block that are not matrix products.
+"""Triton kernels for the half-precision block: layer norm, attention, and a matmul with exact GELU.
 
 Triton compiles each once for a width and keeps the result in its cache on disk.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor, nn
+
+from hachimi_ray.checkpoint.config import ROWS
 
 HEAD_WIDTH = 64
 
@@ -69,8 +73,73 @@ def attention_kernel(qkv, start_qkv, target, WIDTH: tl.constexpr):  # type: igno
 
 
 def attend(qkv: Tensor, start_qkv: Tensor, heads: int) -> Tensor:
-    """`tower.attend` for heads 64 wide: qkv [B, 76, 3 * width] to [B, 76, width]."""
-    width = heads * HEAD_WIDTH
+    """`tower.attend` for heads 64 wide: qkv [B, up to 76, 3 * width] to [B, as many, width]."""
+    width, rows = heads * HEAD_WIDTH, qkv.shape[1]
+    if rows < ROWS - 1:  # the kernel reads and writes whole windows
+        return attend(nn.functional.pad(qkv, (0, 0, 0, ROWS - 1 - rows)), start_qkv, heads)[:, :rows]
     result = qkv.new_empty(len(qkv), qkv.shape[1], width)
     attention_kernel[(heads, len(qkv))](qkv.contiguous(), start_qkv, result, width, num_warps=4)
+    return result
+
+
+class Tile(NamedTuple):
+    """The part of a matmul's result that one program computes, `depth` input channels at a time."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+TILES = (
+    Tile(128, 128, 64, 8, 3),  # two fit on a Hopper SM, so one's GELU overlaps the other's matmul
+    Tile(128, 256, 64, 8, 3),  # the fewest loads per multiplication
+    Tile(64, 128, 64, 4, 3),  # for small batches, and for GPUs with little shared memory
+)
+
+
+@triton.jit(do_not_specialize=["rows"])  # one compilation serves every batch size
+def linear_gelu_kernel(  # type: ignore[no-untyped-def]
+    source,
+    weight,
+    bias,
+    target,
+    rows,
+    IN: tl.constexpr,
+    OUT: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
+):
+    # Consecutive programs go along a row of tiles. They share their input rows, and the weight stays in L2.
+    first_row = (tl.program_id(0) // (OUT // TILE_COLUMNS)).to(tl.int64) * TILE_ROWS
+    row = tl.arange(0, TILE_ROWS)[:, None]
+    column = tl.program_id(0) % (OUT // TILE_COLUMNS) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
+    depth = tl.arange(0, TILE_DEPTH)
+    last_row = (rows - 1 - first_row).to(tl.int32)
+    # Rows past the end repeat the last one, so the loop needs no mask.
+    at_source = tl.minimum(row, last_row) * IN + depth[None, :]
+    at_weight = column * IN + depth[:, None]
+    source += first_row * IN
+    total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
+    for _ in range(IN // TILE_DEPTH):
+        total = tl.dot(tl.load(source + at_source), tl.load(weight + at_weight), total)
+        source += TILE_DEPTH
+        weight += TILE_DEPTH
+    x = total + tl.load(bias + column).to(tl.float32)
+    y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    tl.store(target + first_row * OUT + (row * OUT + column), y.to(target.dtype.element_ty), row <= last_row)
+
+
+def linear_gelu(x: Tensor, linear: nn.Linear, tile: Tile) -> Tensor:
+    """`gelu(linear(x))` for x [rows, in], rounded once."""
+    outputs, inputs = linear.weight.shape
+    if outputs % tile.columns or inputs % tile.depth:
+        raise ValueError(f"{tile} does not divide a weight of {outputs} x {inputs}")
+    result = x.new_empty(len(x), outputs)
+    tensors = x.contiguous(), linear.weight.contiguous(), linear.bias, result
+    linear_gelu_kernel[(triton.cdiv(len(x), tile.rows) * (outputs // tile.columns),)](
+        *tensors, len(x), inputs, outputs, *tile[:3], num_warps=tile.warps, num_stages=tile.stages
+    )
     return result

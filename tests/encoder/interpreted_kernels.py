@@ -1,22 +1,83 @@
 """Checks of the Triton kernels without a GPU. test_kernels.py runs each in a process of its own,
 because Triton decides between compiling and interpreting when it is imported."""
 
+import itertools
+import re
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import nn
 
-from hachimi_ray.encoder import fused, kernels, tower
+from hachimi_ray.encoder import fused, gelu, kernels, tower
 
 
 def relative(ours, exact):
     return ((ours.float() - exact).norm(dim=-1) / exact.norm(dim=-1)).max().item()
 
 
+def teach_the_interpreter_bf16():
+    """It holds bf16 as integers, which its dot product multiplies as such, and it rounds towards zero."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    plain_cast, plain_dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+
+    def widened(value):
+        if value.dtype.scalar != tl.bfloat16:
+            return TensorHandle(value.data.astype(np.float32), tl.float32)
+        return TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def cast(self, value, target):
+        if (value.dtype.scalar, target.scalar) == (tl.bfloat16, tl.float32):
+            return widened(value)
+        if target.scalar == tl.bfloat16:
+            return TensorHandle(torch.tensor(widened(value).data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+        return plain_cast(self, value, target)
+
+    InterpreterBuilder.cast_impl = cast
+    InterpreterBuilder.create_dot = lambda self, a, b, *rest: plain_dot(self, widened(a), widened(b), *rest)
+    # numpy has no erf, and the interpreter calls Python's for each value.
+    InterpreterBuilder.create_erf = lambda self, x: TensorHandle(torch.tensor(x.data).erf().numpy(), x.dtype.scalar)
+
+
+def hurry_the_interpreter():
+    """It patches all of Triton's language again for every `tl.sum`, which is most of its time."""
+    from triton.runtime import interpreter
+
+    plain_call, called = interpreter.InterpretedFunction.__call__, set()
+
+    def call(self, *arguments, **keywords):
+        if self.fn in called:
+            return self.rewrite()(*arguments, **keywords)
+        called.add(self.fn)
+        return plain_call(self, *arguments, **keywords)
+
+    interpreter.InterpretedFunction.__call__ = call
+
+
+def let_triton_win():
+    gelu.gpu_milliseconds = lambda step: 2.0 if step.func is gelu.linear_gelu else 1.0
+
+
 def interpret(model):
     from tests.encoder.towers import half_towers, some_ids
 
+    teach_the_interpreter_bf16()
+    hurry_the_interpreter()
+    let_triton_win()
     torch.manual_seed(0)
+    for dtype, tile, rows in itertools.product((torch.float16, torch.bfloat16), kernels.TILES, (1, 128, 152)):
+        linear, x = nn.Linear(192, 512).requires_grad_(False).to(dtype), 3 * torch.randn(rows, 192).to(dtype)
+        exact = F.gelu(F.linear(x.double(), linear.weight.double(), linear.bias.double()))
+        # Every value is within one rounding. The tanh form is off by up to 5e-4 where GELU is near zero.
+        ours = kernels.linear_gelu(x, linear, tile).double()
+        torch.testing.assert_close(ours, exact, rtol=torch.finfo(dtype).eps / 2, atol=1e-5)
+
     for width in (64, 768, 1280):
         norm = nn.LayerNorm(width, eps=0.1).requires_grad_(False)
         norm.weight.normal_(), norm.bias.normal_()
@@ -25,17 +86,44 @@ def interpret(model):
         exact = norm.half().float()(x.float() + shift)
         assert relative(kernels.shifted_norm(x, shift, norm.half()), exact) < 1e-3
 
-    for spread in (1, 8):  # at 8, scores overflow unless the largest is taken off first
-        qkv, start = (spread * torch.randn(2, 76, 3 * 192)).half(), (spread * torch.randn(3 * 192)).half()
+    for spread, rows in ((1, 76), (8, 76), (1, 9)):  # at 8, scores overflow unless the largest is taken off first
+        qkv, start = (spread * torch.randn(2, rows, 3 * 192)).half(), (spread * torch.randn(3 * 192)).half()
         assert relative(kernels.attend(qkv, start, 3), tower.attend(qkv.float(), start.float(), 3)) < 1e-3
 
     ids = some_ids(model, 2)
     exact = tower.Towers(half_towers(model, torch.float32))(ids)
     for capability, attention in (((9, 0), kernels.attend), ((7, 5), tower.attend)):
         backend = fused.FusedTowers(half_towers(model, torch.float16), capability)
-        assert {part.blocks[0].kernels for part in backend.towers} == {(kernels.shifted_norm, attention)}
+        assert {part.blocks[0].kernels[:2] for part in backend.towers} == {(kernels.shifted_norm, attention)}
         if attention is kernels.attend:
             assert max(map(relative, backend(ids), exact)) < 4e-3
+            assert_triton_did_gelu(backend)
+        else:
+            assert backend.towers[-1].blocks[0].kernels.linear_gelu is gelu.linear_gelu
+
+
+def assert_triton_did_gelu(backend):
+    (chosen,) = backend.towers[-1].blocks[0].kernels.linear_gelu.chosen.values()
+    assert chosen.func is kernels.linear_gelu
+
+
+def trained(folder):
+    """Encodes each model's windows with every Triton kernel, for test_trained.py to judge."""
+    from tests.encoder.towers import half_towers
+    from tests.encoder.trained import fused_encode
+
+    teach_the_interpreter_bf16()
+    hurry_the_interpreter()
+    let_triton_win()
+    kernels.TILES = (kernels.Tile(256, 1024, 256, 4, 3),)  # the interpreter's time goes by the number of tiles
+    job, results = torch.load(Path(folder) / "job.pt"), {}
+    for (activation, model), dtype in itertools.product(job["models"].items(), (torch.float16, torch.bfloat16)):
+        backend = fused.FusedTowers(half_towers(model, dtype), (9, 0))
+        assert backend.towers[0].blocks[0].kernels[:2] == (kernels.shifted_norm, kernels.attend)
+        results[activation, dtype] = tuple(fused_encode(backend, job["ids"]))
+        if activation == "gelu":
+            assert_triton_did_gelu(backend)
+    torch.save(results, Path(folder) / "results.pt")
 
 
 def compile_ahead(model):
@@ -43,11 +131,13 @@ def compile_ahead(model):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    def build(kernel, types, constants, architecture, warps):
+    def build(kernel, types, constants, architecture, warps, **options):
         signature = dict(zip(kernel.arg_names, [*types, *["constexpr"] * len(constants)], strict=True))
         aligned = {(n,): [["tt.divisibility", 16]] for n, kind in enumerate(types) if kind[0] == "*"}
         source = ASTSource(kernel, signature, constants, aligned)
-        return triton.compile(source, target=GPUTarget("cuda", architecture, 32), options={"num_warps": warps})
+        return triton.compile(
+            source, target=GPUTarget("cuda", architecture, 32), options=options | {"num_warps": warps}
+        )
 
     for architecture, half in ((75, "*fp16"), (90, "*fp16"), (80, "*bf16")):
         types = [half, "*fp32", half, half, half, "fp32"]
@@ -58,7 +148,31 @@ def compile_ahead(model):
             assert "mma" in built.asm["ptx"], "attention does not use the tensor cores"
             assert "ld.global.v4" in built.asm["ptx"], "attention does not load 16 bytes at a time"
             assert built.metadata.shared <= 48 * 1024
+            for tile in kernels.TILES:
+                sizes = dict(zip(kernels.linear_gelu_kernel.arg_names[5:], (1280, 5120, *tile[:3]), strict=True))
+                types = [*[half] * 4, "i32"]
+                built = build(
+                    kernels.linear_gelu_kernel, types, sizes, architecture, tile.warps, num_stages=tile.stages
+                )
+                assert ("wgmma" if architecture == 90 else "mma.sync") in built.asm["ptx"]
+                assert "cp.async" in built.asm["ptx"], "the matmul's loads are not pipelined"
+                assert "st.global.v4" in built.asm["ptx"], "the matmul does not store 16 bytes at a time"
+                assert built.metadata.shared <= (227 if architecture == 90 else 99) * 1024
+                registers, spilled = resources(built)
+                assert spilled <= (128 if tile.columns == 256 else 0)  # the largest tile has few registers left for erf
+                if (architecture, tile) == (90, kernels.TILES[0]):
+                    assert registers <= 128 and built.metadata.shared <= 113 * 1024, "two no longer fit on an SM"
+
+
+def resources(built):
+    """A thread's registers, and the bytes that it spills."""
+    from triton import knobs
+
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(built.asm["cubin"])
+        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name], text=True)
+    return map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
 
 
 if __name__ == "__main__":
-    {"interpret": interpret, "compile": compile_ahead}[sys.argv[1]](sys.argv[2])
+    {"interpret": interpret, "trained": trained, "compile": compile_ahead}[sys.argv[1]](sys.argv[2])

@@ -1,12 +1,17 @@
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 from hachimi_ray import Encoder
 from hachimi_ray.checkpoint.generate import generate_checkpoint
+from hachimi_ray.encoder import gelu
 from hachimi_ray.encoder.fused import Kernels
+from hachimi_ray.encoder.samples import BUILT_IN
+from tests.encoder.test_trained import ACTIVATIONS, assert_engine_as_accurate, model  # noqa: F401
 from tests.encoder.towers import PROMPTS, error
 from tests.reference import reference_encode, reference_pipeline, worst_row_error
 
@@ -34,6 +39,40 @@ def test_the_gpu_errs_at_most_a_tenth_more_than_diffusers_on_it(tiny_model, prec
     out = Encoder.load(tiny_model, precision=precision).encode(PROMPTS)
     assert error(out.text_embeds, exact[0]) <= 1.1 * error(theirs[0], exact[0])
     assert error(out.pooled_text_embeds, exact[1]) <= 1.1 * error(theirs[1], exact[1])
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("gelu_by", ["cuBLAS", "Triton"])
+def test_so_it_does_on_trained_weights(model, monkeypatch, gelu_by, precision, activation):  # noqa: F811
+    if (gelu_by, activation) == ("Triton", "quick_gelu"):
+        pytest.skip("quick_gelu has one kernel")
+    monkeypatch.setattr(gelu, "_MARGIN", math.inf if gelu_by == "Triton" else 0)
+    folder = model(activation, 12)
+    engine = Encoder.load(folder, precision=precision, batch_size=len(BUILT_IN))._engine
+    assert_engine_as_accurate(engine, folder, len(BUILT_IN))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("rows", [76, 7296])
+def test_the_triton_matmuls_agree_with_torch_at_big_gs_size(dtype, rows):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU is older than Ampere")
+    from hachimi_ray.encoder import kernels
+
+    linear = torch.nn.Linear(1280, 5120, device="cuda", dtype=dtype).requires_grad_(False)
+    x = torch.randn(rows, 1280, device="cuda", dtype=dtype)
+    exact = F.gelu(F.linear(x.double(), linear.weight.double(), linear.bias.double()))
+    for tile in kernels.TILES:
+        ours = kernels.linear_gelu(x, linear, tile).double()
+        torch.testing.assert_close(ours, exact, rtol=torch.finfo(dtype).eps, atol=5e-5)
+
+
+def test_int8_storage_is_the_same_from_the_gpu_as_from_the_host(tiny_model):
+    engine = Encoder.load(tiny_model, batch_size=16)._engine
+    ids = numbered_windows(engine, 40)
+    out = engine.encode_int8(ids)
+    assert all(map(torch.equal, out[:4], out.staged(*engine.encode_windows(ids))))
 
 
 def test_tritons_kernels_are_in_use_from_ampere_on(tiny_model):

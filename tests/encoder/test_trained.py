@@ -1,0 +1,108 @@
+"""Every half-precision path errs at most 1.1 times as much as transformers, on trained weights."""
+
+import functools
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from hachimi_ray.encoder.comparison import half_precision_error, relative_error
+from hachimi_ray.encoder.engine import DTYPES, Engine
+from hachimi_ray.encoder.fused import FusedTowers
+from hachimi_ray.hardware import detect_hardware_profile
+from tests.encoder.test_engine import spec_of
+from tests.encoder.test_kernels import run
+from tests.encoder.towers import half_towers
+from tests.encoder.trained import Encoded, fused_encode, transformers_encode, variant_of, windows
+from tests.standin import standin_or_skip
+
+ACTIVATIONS = ["gelu", "quick_gelu"]
+NO_TRITON = (7, 0)
+ON_CPU, INTERPRETED = 8, 2  # prompts
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory, request):
+    """By activation. The first four layers keep the CPU's tests short, and already show an inexact GELU."""
+    standin, few = standin_or_skip(tmp_path_factory, pad="!"), request.config.getoption("--trained-layers")
+
+    @functools.cache
+    def model(activation, layers=few):
+        return variant_of(standin, tmp_path_factory.mktemp(activation), activation, layers)
+
+    return model
+
+
+@functools.cache
+def transformers(model, precision, count, device="cpu"):
+    return transformers_encode(model, windows(model)[:count], DTYPES[precision], device)
+
+
+def ratios(ours, model, precision, device="cpu"):
+    """Our error over transformers', of the hidden state and of the pooled vector at every row."""
+    count = len(ours.hidden)
+    theirs, exact = references(model, precision, count, device)
+    found = [
+        relative_error(ours[part], exact[part][:count]) / relative_error(theirs[part][:count], exact[part][:count])
+        for part in (0, 2)
+        if ours[part] is not None
+    ]
+    print("error ratios:", *(f"{ratio:.3f}" for ratio in found))
+    return found
+
+
+def references(model, precision, count, device):
+    return transformers(model, precision, max(count, ON_CPU), device), transformers(model, "fp32", max(count, ON_CPU))
+
+
+def assert_as_accurate(ours, model, precision, device="cpu"):
+    assert all(0 < ratio <= 1.1 for ratio in ratios(ours, model, precision, device))
+
+
+def assert_engine_as_accurate(engine, model, count):
+    """An engine gives one pooled vector per prompt, so that is judged as `hachimi check` judges it."""
+    text, pooled = engine.encode_windows(windows(model)[:count].numpy())
+    assert_as_accurate(Encoded(text[:, 1:], pooled), model, engine.precision, engine.device.type)
+    theirs, exact = references(model, engine.precision, count, engine.device.type)
+    assert not half_precision_error("pooled", pooled, theirs.pooled, exact.pooled).too_large
+
+
+def fused(model, towers):
+    return fused_encode(FusedTowers(towers, NO_TRITON), windows(model)[:ON_CPU])
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_the_fused_layers_with_torchs_kernels(model, precision, activation):
+    folder = model(activation)
+    assert_as_accurate(fused(folder, half_towers(folder, DTYPES[precision])), folder, precision)
+
+
+def test_the_tanh_form_of_gelu_would_fail(model):
+    towers = half_towers(model("gelu"), torch.float16)
+    for block in towers[0].layers():
+        block.activation = "gelu_new"  # which cuBLAS fuses
+    assert min(ratios(fused(model("gelu"), towers), model("gelu"), "fp16")) > 1.2
+
+
+@pytest.fixture(scope="module")
+def interpreted(model, tmp_path_factory):
+    if not find_spec("triton"):
+        pytest.skip("Triton is not installed")
+    folder, models = tmp_path_factory.mktemp("interpreted"), {name: str(model(name)) for name in ACTIVATIONS}
+    torch.save({"models": models, "ids": windows(model("gelu"))[:INTERPRETED]}, folder / "job.pt")
+    run("trained", folder, TRITON_INTERPRET="1")
+    return torch.load(folder / "results.pt")
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_the_fused_layers_with_tritons_kernels(model, interpreted, precision, activation):
+    assert_as_accurate(Encoded(*interpreted[activation, DTYPES[precision]]), model(activation), precision)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_cpus_engine_in_bf16(model, activation):
+    folder = model(activation)
+    engine = Engine(spec_of(folder, precision="bf16"), detect_hardware_profile(gpu_share=0))
+    assert_engine_as_accurate(engine, folder, ON_CPU)
