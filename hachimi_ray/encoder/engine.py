@@ -113,7 +113,7 @@ class Engine:
         pending: deque[tuple[Wait, Tensor]] = deque()
 
         def submit(rows: slice) -> None:
-            part = result._make(tensor[rows] for tensor in result)
+            part = type(result)(*(tensor[rows] for tensor in result))
             pending.append((self._runner.submit(source[rows], part), part.sums))
 
         def finish_oldest() -> None:

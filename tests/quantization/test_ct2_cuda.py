@@ -74,7 +74,7 @@ def test_on_a_mismatch_the_whole_encoder_runs_on_the_cpu_and_says_why(machine, t
     machine("13.0", environment, cublas=False)
     engine = Engine(spec_of(tiny_model, backend="ctranslate2"), profile)
     assert (engine.device.type, engine.profile.gpu_name) == ("cpu", None)
-    assert engine.batch_size == detect_hardware_profile(gpu_share=0).batch_size
+    assert engine.profile == detect_hardware_profile(gpu_share=0)
     assert engine.encode_windows(some_ids(tiny_model, 2).numpy())[0].shape == (2, 77, 192)
     assert cause in caplog.text
 
