@@ -1,19 +1,28 @@
 """Where CTranslate2 runs, on pretended GPUs."""
 
+import contextlib
 import dataclasses
+import functools
 import os
+from types import SimpleNamespace
+from unittest import mock
 
 import ctranslate2
 import pytest
 import torch
 
+from hachimi_ray.batch import session
 from hachimi_ray.batch.cluster import forwarded_environment
 from hachimi_ray.batch.ct2_gpus import refuse_idle_gpu
+from hachimi_ray.batch.sizing import Nodes
+from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.encoder import ct2_cuda
 from hachimi_ray.encoder.ct2_cuda import ct2_device
 from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.hardware import detect_hardware_profile
+from hachimi_ray.options import ModelOptions, RunOptions
+from hachimi_ray.serve.options import ServeOptions
 from tests.encoder.test_engine import spec_of
 from tests.encoder.towers import some_ids
 
@@ -87,3 +96,38 @@ def test_an_actor_refuses_to_hold_a_gpu_that_it_would_not_use(machine):
     refuse_idle_gpu("torch", 1, "actor")
     machine("12.6", {})
     refuse_idle_gpu("ctranslate2", 1, "actor")
+
+
+@pytest.mark.parametrize(("torch_cuda", "gpus"), [("12.6", 1), ("13.0", 0)])
+def test_a_driver_without_a_gpu_sizes_jobs_and_servers_by_what_a_gpu_node_says(
+    machine, monkeypatch, tiny_model, torch_cuda, gpus
+):
+    import ray
+
+    from hachimi_ray.serve import app
+
+    def on_a_gpu_node(function, environment):
+        machine(torch_cuda, {})
+        with mock.patch.dict(os.environ):
+            answer = function(environment)
+        machine(None, {})
+        return answer
+
+    def remote(num_gpus, **options):
+        assert num_gpus == 1
+        return lambda function: SimpleNamespace(remote=functools.partial(on_a_gpu_node, function))
+
+    machine(None, {})
+    monkeypatch.setattr(ray, "remote", remote)
+    monkeypatch.setattr(ray, "get", lambda answer: answer)
+    monkeypatch.setattr(ray, "available_resources", lambda: {"GPU": 1})
+    monkeypatch.setattr(session.Session, "start", lambda self: None)
+    for module in (session, app):
+        monkeypatch.setattr(module, "cluster_nodes", lambda: ([Nodes(4, 0), Nodes(8, 1)], []))
+    options = ModelOptions(model=tiny_model, backend="ctranslate2")
+    job, towers = session.Session(RunOptions(), [], contextlib.ExitStack()), open_checkpoint(options).towers
+    assert job.pool(towers, "torch").gpus == 1
+    assert job.pool(towers, "ctranslate2").gpus == gpus
+    assert job.environment.get("CUDA_VISIBLE_DEVICES") == (None if gpus else "")
+    server = app.application(options, ServeOptions(), closed=False)
+    assert server._bound_deployment.ray_actor_options["num_gpus"] == gpus
