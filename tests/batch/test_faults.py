@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from hachimi_ray import Store, extract
+from hachimi_ray.actor import EncoderActor
 from hachimi_ray.batch import buckets
 from hachimi_ray.batch import run as batch_run
 from hachimi_ray.batch.pool import encode_on_ray
@@ -257,6 +258,18 @@ def test_a_quantized_encoder_is_calibrated_on_a_worker_and_rebuilt_by_the_actors
     ours, exact = (each[7]["text_embeds"].float() for each in (store, undisturbed))
     assert 0.001 < (ours - exact).norm() / exact.norm() < 0.05
     assert store.identity != undisturbed.identity and "relative L2" in caplog.text
+
+
+def test_ctranslate2_leaves_gpus_that_it_cannot_use_free(cluster, out, tiny_model, caplog):
+    import ray
+
+    def make_actor(spec, cpus, gpu_share):
+        assert (cpus, gpu_share, ray.get_gpu_ids()) == (1, 0, [])
+        return EncoderActor(spec, cpus=cpus, gpu_share=gpu_share)
+
+    encode = functools.partial(encode_on_ray, make_actor=make_actor)
+    assert build_store(EARLIER, out=out, model=tiny_model, backend="ctranslate2", actors=1, encode=encode).encoded
+    assert "CTranslate2 runs on CPUs and leaves the GPUs free" in caplog.text
 
 
 def test_a_request_for_more_gpus_than_there_can_be_fails_at_once(cluster, out, tiny_model):
