@@ -18,8 +18,8 @@ from benchmarks.ceilings import calls_a_second
 from benchmarks.processes import in_fresh_process, peak_host_bytes
 from hachimi_ray import Encoder
 from hachimi_ray.checkpoint.open import open_checkpoint
+from hachimi_ray.encoder.check.diffusers_reference import Reference
 from hachimi_ray.encoder.engine import DTYPES, Engine
-from hachimi_ray.encoder.reference import Reference
 from hachimi_ray.encoder.spec import EncoderSpec, resolve_spec
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions

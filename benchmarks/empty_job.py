@@ -1,6 +1,6 @@
 """The least that a one-actor Ray Data job costs, on the same embedded Ray that `hachimi extract` starts."""
 
-from hachimi_ray.batch.cluster import connect
+from hachimi_ray.cluster.connect import connect
 
 
 class Nothing:

@@ -13,8 +13,8 @@ import torch
 from benchmarks.contenders import CPU_BATCHES, BothEncoders, Contender, Setting, batches, token_ids
 from benchmarks.processes import in_fresh_process
 from benchmarks.setup import cache_folder, model_digest
-from hachimi_ray.encoder.reference import Reference
-from hachimi_ray.encoder.samples import BUILT_IN, CALIBRATION_WINDOWS
+from hachimi_ray.encoder.check.diffusers_reference import Reference
+from hachimi_ray.encoder.quantize.samples import BUILT_IN, CALIBRATION_WINDOWS
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.hardware.probe import native_bf16
 from hachimi_ray.options import ModelOptions

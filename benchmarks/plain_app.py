@@ -12,8 +12,8 @@ from fastapi import FastAPI, Response
 from pydantic import BaseModel
 from safetensors.torch import save
 
+from hachimi_ray.encoder.check.diffusers_reference import Reference
 from hachimi_ray.encoder.engine import DTYPES, resolve_precision
-from hachimi_ray.encoder.reference import Reference
 from hachimi_ray.options import ModelOptions
 
 

@@ -19,14 +19,14 @@ from benchmarks.setup import captions, make_parser, model_of, print_heading, pri
 from benchmarks.targets import Target, at_most, print_targets
 from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.cli.console import run_guarded
-from hachimi_ray.encoder import ct2
+from hachimi_ray.encoder.backends import ct2
+from hachimi_ray.encoder.backends.cpu_streams import Streams
+from hachimi_ray.encoder.backends.load import build_tower
 from hachimi_ray.encoder.engine import DTYPES, Engine
-from hachimi_ray.encoder.fidelity import Reference, measure
-from hachimi_ray.encoder.lossy import build_tower
-from hachimi_ray.encoder.samples import choose_sample
+from hachimi_ray.encoder.quantize.calibration import run_survey
+from hachimi_ray.encoder.quantize.fidelity import Reference, measure
+from hachimi_ray.encoder.quantize.samples import choose_sample
 from hachimi_ray.encoder.spec import EncoderSpec, make_spec
-from hachimi_ray.encoder.streams import Streams
-from hachimi_ray.encoder.survey import run_survey
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.quantization.fp8 import has_fp8_units

@@ -85,8 +85,9 @@ def run_job(source: Path, model: Path, rate: float, actors: int, count: int) -> 
     from unittest import mock
 
     from benchmarks.scale import Waiting  # under the name by which workers import it
-    from hachimi_ray.batch import cluster, run
-    from hachimi_ray.batch.pool import encode_on_ray
+    from hachimi_ray.batch import run
+    from hachimi_ray.batch.stage.pool import encode_on_ray
+    from hachimi_ray.cluster import connect as cluster
 
     with (
         tempfile.TemporaryDirectory() as name,

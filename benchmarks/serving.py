@@ -30,7 +30,7 @@ from benchmarks.processes import in_fresh_process
 from benchmarks.setup import captions, make_parser, model_of, print_heading, print_table
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.errors import HachimiError
-from hachimi_ray.serve.proxy import reserve_address
+from hachimi_ray.serve.deploy.proxy import reserve_address
 
 CLIENTS = (1, 16, 64)
 SECTIONS = ("load", "cached", "overload", "abandoned")

@@ -8,7 +8,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from hachimi_ray.checkpoint.hub import HubUnavailableError
+from hachimi_ray.checkpoint.fetch.hub import HubUnavailableError
 from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.options import DEFAULT_MODEL, ModelOptions

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from hachimi_ray.errors import HachimiError
     from hachimi_ray.hardware import detect_hardware_profile
     from hachimi_ray.quantization.quantizer import QuantizationConfig, Quantizer
-    from hachimi_ray.store.reader import Store
+    from hachimi_ray.store.read.dataset import Store
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,7 +31,7 @@ _MODULES = {
     "HachimiError": "errors",
     "QuantizationConfig": "quantization.quantizer",
     "Quantizer": "quantization.quantizer",
-    "Store": "store.reader",
+    "Store": "store.read.dataset",
     "detect_hardware_profile": "hardware",
     "extract": "batch.extract",
 }

@@ -60,7 +60,7 @@ def as_text(prompts: str) -> Iterator[str]:
 def run(arguments: argparse.Namespace) -> None:
     from hachimi_ray.batch.run import run_extract
     from hachimi_ray.cli.progress import show_progress
-    from hachimi_ray.exports.files import write_numbered
+    from hachimi_ray.exports.formats.files import write_numbered
     from hachimi_ray.location import Location
     from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
 

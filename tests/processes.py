@@ -6,7 +6,7 @@ import time
 
 import psutil
 
-from hachimi_ray.serve.proxy import reserve_address
+from hachimi_ray.serve.deploy.proxy import reserve_address
 from tests.conftest import ROOT
 
 _RESERVED = contextlib.ExitStack()

@@ -3,8 +3,8 @@
 import torch
 
 from hachimi_ray.actor import EncoderActor
-from hachimi_ray.batch import edits
 from hachimi_ray.batch.run import run_extract
+from hachimi_ray.batch.steps import encode as edits
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions, fill
 
 

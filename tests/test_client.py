@@ -12,9 +12,9 @@ from starlette.responses import JSONResponse, PlainTextResponse
 
 from hachimi_ray import Client, Encoder, HachimiError
 from hachimi_ray.errors import InputError
-from hachimi_ray.serve.api import create_api
+from hachimi_ray.serve.http.routes import create_api
+from hachimi_ray.serve.http.service import Service
 from hachimi_ray.serve.options import ServeOptions
-from hachimi_ray.serve.service import Service
 from tests.conftest import ROOT
 from tests.pipelines import render, tiny_pipeline
 from tests.serve.conftest import load_actor

@@ -10,7 +10,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions, fill
 
 if TYPE_CHECKING:
-    from hachimi_ray.store.reader import Store
+    from hachimi_ray.store.read.dataset import Store
 
 
 def extract(*inputs: Any, out: str | os.PathLike[str], **options: Any) -> Store:
@@ -24,6 +24,6 @@ def extract(*inputs: Any, out: str | os.PathLike[str], **options: Any) -> Store:
     if run.dry_run:
         raise InputError("A dry run makes no store to return. Use `hachimi extract --dry-run`.")
     summary = run_extract(inputs, out, model, reading, run)
-    from hachimi_ray.store.reader import Store
+    from hachimi_ray.store.read.dataset import Store
 
     return Store(out, version=summary.version)

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from hachimi_ray.batch.inputs import Input, is_path
+from hachimi_ray.batch.steps.inputs import Input, is_path
 from hachimi_ray.location import Location, is_uri
 from hachimi_ray.options import DEFAULT_MODEL, InputOptions, ModelOptions, Options, RunOptions, flag_name
 from hachimi_ray.store.manifest import Manifest

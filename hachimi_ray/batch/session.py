@@ -7,13 +7,13 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from hachimi_ray.batch.cluster import connect, forwarded_environment, uses_existing_cluster
-from hachimi_ray.batch.ct2_gpus import would_idle_gpus
-from hachimi_ray.batch.nodes import cluster_nodes
-from hachimi_ray.batch.sharing import Needed, require_everywhere, require_here
-from hachimi_ray.batch.sizing import Pool, cpu_actor_bytes, size_pool
-from hachimi_ray.batch.tasks import Mapper, in_process, on_ray
 from hachimi_ray.checkpoint.config import TowerConfig
+from hachimi_ray.cluster.connect import connect, forwarded_environment, uses_existing_cluster
+from hachimi_ray.cluster.ct2_gpus import would_idle_gpus
+from hachimi_ray.cluster.nodes import cluster_nodes
+from hachimi_ray.cluster.shared_paths import Needed, require_everywhere, require_here
+from hachimi_ray.cluster.sizing import Pool, cpu_actor_bytes, size_pool
+from hachimi_ray.cluster.tasks import Mapper, in_process, on_ray
 from hachimi_ray.hardware.environment import overridden
 from hachimi_ray.hardware.recommend import WORKER_RANGE, recommend_tokenize_workers
 from hachimi_ray.options import RunOptions

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hachimi_ray.batch.planning import Plan, Tally
-from hachimi_ray.batch.reading import Reading
+from hachimi_ray.batch.steps.plan import Plan, Tally
+from hachimi_ray.batch.steps.read import Reading
 from hachimi_ray.location import Location
 
 

@@ -5,17 +5,22 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hachimi_ray.checkpoint.adapters.inversion import add_tokens, open_inversions
+from hachimi_ray.checkpoint.adapters.lora import open_loras
 from hachimi_ray.checkpoint.config import RANDOM_MARK, TITLES, TowerConfig
-from hachimi_ray.checkpoint.fetch import Fetched, fetch_model
-from hachimi_ray.checkpoint.files import TensorFile, read_json
-from hachimi_ray.checkpoint.folder import read_folder
-from hachimi_ray.checkpoint.hub import HubUnavailableError, Snapshot
-from hachimi_ray.checkpoint.inversion import add_tokens, open_inversions
-from hachimi_ray.checkpoint.layout import QUANTIZED_FORMAT, QUANTIZED_INDEX, TOKENIZER_FOLDERS, variant_of
-from hachimi_ray.checkpoint.lora import open_loras
+from hachimi_ray.checkpoint.fetch.hub import HubUnavailableError, Snapshot
+from hachimi_ray.checkpoint.fetch.locate import Fetched, fetch_model
+from hachimi_ray.checkpoint.formats.files import TensorFile, read_json
+from hachimi_ray.checkpoint.formats.folder import read_folder
+from hachimi_ray.checkpoint.formats.folder_layout import (
+    QUANTIZED_FORMAT,
+    QUANTIZED_INDEX,
+    TOKENIZER_FOLDERS,
+    variant_of,
+)
+from hachimi_ray.checkpoint.formats.single_file import read_single_file
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.checkpoint.notices import warn_once
-from hachimi_ray.checkpoint.single import read_single_file
 from hachimi_ray.checkpoint.tokenizer import TokenizerData, read_tokenizer, write_tokenizer
 from hachimi_ray.checkpoint.weights import TowerWeights
 from hachimi_ray.errors import CheckpointError

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from hachimi_ray.checkpoint.config import ROWS
-from hachimi_ray.checkpoint.files import read_bytes, read_json
-from hachimi_ray.checkpoint.header import refuse_placeholder
+from hachimi_ray.checkpoint.formats.files import read_bytes, read_json
+from hachimi_ray.checkpoint.formats.header import refuse_placeholder
 from hachimi_ray.errors import CheckpointError
 
 START, END = "<|startoftext|>", "<|endoftext|>"

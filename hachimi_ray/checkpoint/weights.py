@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from hachimi_ray.checkpoint.adapters.inversion import Inversion
+from hachimi_ray.checkpoint.adapters.lora import Lora
 from hachimi_ray.checkpoint.config import tensor_shapes
-from hachimi_ray.checkpoint.inversion import Inversion
-from hachimi_ray.checkpoint.lora import Lora
-from hachimi_ray.checkpoint.stored import StoredTower
+from hachimi_ray.checkpoint.formats.stored_tower import StoredTower
 
 if TYPE_CHECKING:
     from torch import Tensor

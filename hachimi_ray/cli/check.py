@@ -14,7 +14,7 @@ def command(options: ModelOptions) -> None:
     in fp16 or bf16, over 1.1 times diffusers' own, with a margin for sampling noise in the pooled vector.
     --max-error sets another limit; a quantized encoder has no other.
     """
-    from hachimi_ray.encoder.comparison import compare
+    from hachimi_ray.encoder.check.comparison import compare
     from hachimi_ray.errors import HachimiError
 
     result = compare(options)

@@ -24,8 +24,8 @@ def command(
     run: RunOptions,
 ) -> None:
     """Encode prompts into a store. Only what the store lacks is encoded."""
-    from hachimi_ray.batch.edits import encode_few_here
     from hachimi_ray.batch.run import run_extract
+    from hachimi_ray.batch.steps.encode import encode_few_here
     from hachimi_ray.cli.progress import show_progress
 
     try:

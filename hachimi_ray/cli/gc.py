@@ -14,7 +14,7 @@ def command(
     from rich.filesize import decimal
 
     from hachimi_ray.location import Location
-    from hachimi_ray.store.gc import collect
+    from hachimi_ray.store.write.gc import collect
 
     garbage = collect(Location(store), keep=keep, delete=yes)
     for file in garbage:

@@ -20,8 +20,8 @@ def command(
     from hachimi_ray.location import Location
     from hachimi_ray.report.page import render
     from hachimi_ray.report.summary import as_text, summarize
-    from hachimi_ray.store.encoders import REPAIR_CALIBRATION
     from hachimi_ray.store.manifest import REPAIR, read_manifest
+    from hachimi_ray.store.write.encoder_record import REPAIR_CALIBRATION
 
     if html is not None and not html.lower().endswith((".html", ".htm")):
         raise InputError(f"--html takes a file name that ends in .html, such as report.html, not {html!r}.")

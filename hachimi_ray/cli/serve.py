@@ -22,7 +22,7 @@ def command(
     If HACHIMIMT_API_KEY is set, requests must carry it. Ctrl-C or SIGTERM lets accepted requests finish.
     """
     from hachimi_ray.client import API_KEY_VARIABLE
-    from hachimi_ray.serve.gate import api_key_digest
+    from hachimi_ray.serve.http.gate import api_key_digest
     from hachimi_ray.serve.local import serve_until_stopped
 
     def announce(url: str) -> None:

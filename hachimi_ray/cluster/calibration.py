@@ -5,10 +5,10 @@ import logging
 import os
 from collections.abc import Sequence
 
-from hachimi_ray.batch.nodes import GPU_QUOTA_HINT
-from hachimi_ray.batch.tasks import Outcome, captured, ray_errors
-from hachimi_ray.checkpoint.hub import Snapshot
+from hachimi_ray.checkpoint.fetch.hub import Snapshot
 from hachimi_ray.checkpoint.open import open_checkpoint
+from hachimi_ray.cluster.nodes import GPU_QUOTA_HINT
+from hachimi_ray.cluster.tasks import Outcome, captured, ray_errors
 from hachimi_ray.encoder.spec import EncoderSpec, Recorded, resolve_spec
 from hachimi_ray.location import is_uri
 from hachimi_ray.options import ModelOptions

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from unittest import mock
 from urllib.parse import urlsplit
 
-from hachimi_ray.batch.reaper import reaper
+from hachimi_ray.cluster.watchdog import reaper
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.hardware import auto_all_gpus_by_default, resolve_gpu_indices
 from hachimi_ray.hardware.probe import available_cpus, cuda_device_count, unusable_gpu_advice

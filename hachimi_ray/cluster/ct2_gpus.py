@@ -4,8 +4,8 @@ import logging
 import os
 import socket
 
-from hachimi_ray.batch.nodes import GPU_QUOTA_HINT
-from hachimi_ray.batch.tasks import ray_errors
+from hachimi_ray.cluster.nodes import GPU_QUOTA_HINT
+from hachimi_ray.cluster.tasks import ray_errors
 from hachimi_ray.errors import HachimiError
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def refuse_idle_gpu(backend: str, gpus: float, noun: str) -> None:
 
 
 def _obstacle(environment: dict[str, str]) -> str | None:
-    from hachimi_ray.encoder.ct2_cuda import gpu_obstacle
+    from hachimi_ray.encoder.backends.ct2_cuda import gpu_obstacle
 
     os.environ.update(environment)
     return gpu_obstacle()

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from hachimi_ray.batch.sizing import Nodes
+from hachimi_ray.cluster.sizing import Nodes
 
 # A new account's quota is 0, and Ray's autoscaler then retries for ever without telling the job.
 GPU_QUOTA_HINT = (

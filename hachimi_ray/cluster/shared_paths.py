@@ -6,8 +6,8 @@ import socket
 from collections.abc import Sequence
 from unittest import mock
 
-from hachimi_ray.batch.cluster import in_submitted_job
-from hachimi_ray.batch.tasks import Outcome, captured
+from hachimi_ray.cluster.connect import in_submitted_job
+from hachimi_ray.cluster.tasks import Outcome, captured
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.location import Location, is_uri
 from hachimi_ray.options import ModelOptions

@@ -16,17 +16,17 @@ from torch import Tensor
 
 from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
-from hachimi_ray.encoder import ct2_cuda
-from hachimi_ray.encoder.fused import FusedTowers
+from hachimi_ray.encoder.backends import ct2_cuda
+from hachimi_ray.encoder.backends.cpu import tune_for_cpu
+from hachimi_ray.encoder.backends.cpu_streams import in_streams
+from hachimi_ray.encoder.backends.cuda import FusedTowers
+from hachimi_ray.encoder.backends.outputs import AnyOutputs, Int8Outputs, Outputs
+from hachimi_ray.encoder.backends.runners import CpuRunner, CudaRunner, Wait
 from hachimi_ray.encoder.loading import load_tower
-from hachimi_ray.encoder.outputs import AnyOutputs, Int8Outputs, Outputs
-from hachimi_ray.encoder.packed import tune_for_cpu
-from hachimi_ray.encoder.runners import CpuRunner, CudaRunner, Wait
-from hachimi_ray.encoder.streams import in_streams
-from hachimi_ray.encoder.tower import Backend, Towers
 from hachimi_ray.errors import CheckpointError, HachimiError
 from hachimi_ray.hardware.probe import native_bf16
 from hachimi_ray.hardware.profile import default_batch_size
+from hachimi_ray.models.clip import Backend, Towers
 from hachimi_ray.text.windows import Windower
 
 if TYPE_CHECKING:
@@ -141,7 +141,7 @@ class Engine:
     def _load_backend(self, checkpoint: Checkpoint, threads: int) -> Backend:
         device, dtype = self.device, DTYPES[self.precision]
         if self.spec.method or self.spec.backend == "ctranslate2":
-            from hachimi_ray.encoder.lossy import load_backend
+            from hachimi_ray.encoder.backends.load import load_backend
 
             return load_backend(self.spec, checkpoint, device, dtype, threads)
         towers = [load_tower(checkpoint, i, dtype, device) for i in range(len(checkpoint.towers))]

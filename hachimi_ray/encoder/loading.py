@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from hachimi_ray.encoder.tower import Block, Tower
+from hachimi_ray.models.clip import Block, Tower
 from hachimi_ray.quantization.linear import QuantizedLinear
 from hachimi_ray.text.windows import Windower
 

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from hachimi_ray.encoder import folder
+from hachimi_ray.encoder.backends.load import build_tower, load_backend
 from hachimi_ray.encoder.engine import DTYPES, explaining_out_of_memory, resolve_precision
-from hachimi_ray.encoder.fidelity import Reference, judge, measure
-from hachimi_ray.encoder.lossy import build_tower, load_backend
-from hachimi_ray.encoder.samples import choose_sample
+from hachimi_ray.encoder.quantize import folder
+from hachimi_ray.encoder.quantize.calibration import run_survey
+from hachimi_ray.encoder.quantize.fidelity import Reference, judge, measure
+from hachimi_ray.encoder.quantize.samples import choose_sample
 from hachimi_ray.encoder.spec import EncoderSpec, Recorded, make_spec, recorded_spec
-from hachimi_ray.encoder.survey import run_survey
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.quantization.int8 import has_onednn

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from hachimi_ray.checkpoint.memo import digest
-from hachimi_ray.encoder.fidelity import judge
+from hachimi_ray.encoder.quantize.fidelity import judge
 from hachimi_ray.errors import InputError
 
 if TYPE_CHECKING:
-    from hachimi_ray.checkpoint.hub import Snapshot
+    from hachimi_ray.checkpoint.fetch.hub import Snapshot
     from hachimi_ray.checkpoint.open import Checkpoint
     from hachimi_ray.options import ModelOptions
 
@@ -104,7 +104,7 @@ def recorded_spec(options: ModelOptions, checkpoint: Checkpoint, recorded: Recor
     same = dict(checkpoint.identity_parts)
     methods = [parts.get("method"), recorded.fidelity.get("requested")]  # these differ after a fallback
     if checkpoint.quantized:
-        from hachimi_ray.encoder.folder import read_description
+        from hachimi_ray.encoder.quantize.folder import read_description
 
         found = read_description(checkpoint)
         same |= {"method": found["method"], "calibration": found["calibration"]}

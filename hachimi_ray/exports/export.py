@@ -7,12 +7,12 @@ import pyarrow.compute as pc
 
 from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports import files, kohya, parquet, simpletuner, webdataset
 from hachimi_ray.exports.captions import at_hand, check_captions
+from hachimi_ray.exports.formats import files, kohya, parquet, simpletuner, webdataset
 from hachimi_ray.exports.plan import Plan, Stored
 from hachimi_ray.exports.writer import Outcome, Progress, carry_out
 from hachimi_ray.location import Location
-from hachimi_ray.store.window_reader import damage_error
+from hachimi_ray.store.read.windows import damage_error
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from hachimi_ray.exports.captions import (
 )
 from hachimi_ray.exports.plan import Stored, examples
 from hachimi_ray.location import Location
-from hachimi_ray.prompts.captions import CAPTION_EXTENSIONS
-from hachimi_ray.prompts.images import split_extension
+from hachimi_ray.prompts.formats.captions import CAPTION_EXTENSIONS
+from hachimi_ray.prompts.formats.images import split_extension
 from hachimi_ray.prompts.rows import image_stem, is_image
 from hachimi_ray.store.manifest import SourceRecord
 

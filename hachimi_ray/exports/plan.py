@@ -17,9 +17,9 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.exports.stamps import ReadStamp
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import read_manifest
-from hachimi_ray.store.row_reader import Place, Row, RowReader
+from hachimi_ray.store.read.rows import Place, Row, RowReader
+from hachimi_ray.store.read.windows import WindowReader
 from hachimi_ray.store.shard import window_bytes
-from hachimi_ray.store.window_reader import WindowReader
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts import arrow, delimited, images, json_list, jsonl, objects, parquet, text, webdataset
 from hachimi_ray.prompts.checks import checked
+from hachimi_ray.prompts.formats import arrow, images, json_list, jsonl, objects, parquet, text, webdataset
+from hachimi_ray.prompts.formats import csv as delimited
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import batches, printable, replaced
 from hachimi_ray.prompts.sizes import oversized, slices

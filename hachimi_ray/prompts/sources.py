@@ -14,7 +14,7 @@ import pyarrow.fs as pafs
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location, require_utf8
 from hachimi_ray.options import InputOptions, flag_name
-from hachimi_ray.prompts.images import IMAGE_EXTENSIONS, pair, split_extension
+from hachimi_ray.prompts.formats.images import IMAGE_EXTENSIONS, pair, split_extension
 from hachimi_ray.prompts.listing import expand_ranges, files_under, is_pattern, is_store, matches, without_stores
 from hachimi_ray.prompts.stamps import REQUESTS, file_stamp, folder_stamp
 from hachimi_ray.prompts.streams import cause, check_encoding, compression

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from hachimi_ray.checkpoint.config import WINDOW_TOKENS
-from hachimi_ray.store.row_reader import RowReader, hash_texts
+from hachimi_ray.store.read.rows import RowReader, hash_texts
 
 MAX_TRUNCATED = 200  # a page stays small for any store
 MAX_REPEATED = 20

@@ -11,7 +11,7 @@ from hachimi_ray.location import Location
 from hachimi_ray.report.captions import survey
 from hachimi_ray.report.summary import encoder_facts, run_facts, skipped_records
 from hachimi_ray.store.manifest import Manifest
-from hachimi_ray.store.row_reader import RowReader
+from hachimi_ray.store.read.rows import RowReader
 
 MAX_LISTED = 50  # sources, skipped records and damaged files
 

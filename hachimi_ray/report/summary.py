@@ -7,10 +7,10 @@ from typing import Any
 from rich.filesize import decimal
 
 from hachimi_ray.checkpoint.config import WINDOW_TOKENS
-from hachimi_ray.encoder.fidelity import describe
+from hachimi_ray.encoder.quantize.fidelity import describe
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import Manifest, list_versions
-from hachimi_ray.store.row_reader import RowReader
+from hachimi_ray.store.read.rows import RowReader
 from hachimi_ray.store.tables import read_table
 from hachimi_ray.store.unfinished import describe_progress, read_unfinished
 from hachimi_ray.store.verify import Damage, find_damage

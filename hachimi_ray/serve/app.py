@@ -10,19 +10,19 @@ import ray
 from ray import serve
 from ray.serve.config import AutoscalingConfig, BackpressureConfig
 
-from hachimi_ray.batch.cluster import forwarded_environment
-from hachimi_ray.batch.ct2_gpus import would_idle_gpus
-from hachimi_ray.batch.nodes import cluster_nodes
-from hachimi_ray.batch.resolve import resolve_on_cluster, with_absolute_paths
-from hachimi_ray.batch.sizing import Pool
 from hachimi_ray.checkpoint.open import open_checkpoint
+from hachimi_ray.cluster.calibration import resolve_on_cluster, with_absolute_paths
+from hachimi_ray.cluster.connect import forwarded_environment
+from hachimi_ray.cluster.ct2_gpus import would_idle_gpus
+from hachimi_ray.cluster.nodes import cluster_nodes
+from hachimi_ray.cluster.sizing import Pool
 from hachimi_ray.encoder.spec import needs_device, resolve_spec
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import ModelOptions, fill
-from hachimi_ray.serve.gate import api_key_digest, warn_if_exposed
+from hachimi_ray.serve.deploy.placement import size_replicas
+from hachimi_ray.serve.deploy.replica import Replica
+from hachimi_ray.serve.http.gate import api_key_digest, warn_if_exposed
 from hachimi_ray.serve.options import DRAIN_SECONDS, TOKENIZER_QUEUE_CHARS, ServeOptions
-from hachimi_ray.serve.placement import size_replicas
-from hachimi_ray.serve.replica import Replica
 
 logger = logging.getLogger(__name__)
 

@@ -16,13 +16,13 @@ from unittest import mock
 import httpx2
 
 from hachimi_ray import errors
-from hachimi_ray.batch.cluster import connect
 from hachimi_ray.checkpoint.open import open_checkpoint
+from hachimi_ray.cluster.connect import connect
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.options import ModelOptions
-from hachimi_ray.serve.gate import api_key_digest, warn_if_exposed
+from hachimi_ray.serve.deploy.proxy import LOOPBACK, find_haproxy, haproxy_environment, reserve_address
+from hachimi_ray.serve.http.gate import api_key_digest, warn_if_exposed
 from hachimi_ray.serve.options import DRAIN_SECONDS, ServeOptions
-from hachimi_ray.serve.proxy import LOOPBACK, find_haproxy, haproxy_environment, reserve_address
 
 logger = logging.getLogger(__name__)
 

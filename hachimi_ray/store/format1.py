@@ -49,7 +49,8 @@ def _disagreement(
         return "gives other widths than the shards have"
     if not 0 <= manifest.empty["offset"] < len(keys):
         return _MISPLACED
-    key, candidates = keys[manifest.empty["offset"]], []
+    key = keys[manifest.empty["offset"]]
+    candidates: list[bytes] = []
     for some in _empty_keys(len(manifest.encoder.widths)):
         if (some == key).all(axis=1).any():
             return None

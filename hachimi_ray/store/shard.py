@@ -80,7 +80,7 @@ def _text_tensors(text: np.ndarray | Int8Text, storage: str) -> dict[str, np.nda
             return {"text_embeds": text}
         import torch  # only writers get here, and they have it loaded; numpy's fp16 arithmetic is far slower
 
-        from hachimi_ray.encoder.outputs import to_int8
+        from hachimi_ray.encoder.backends.outputs import to_int8
 
         text = Int8Text(text[:, 0], *(part.numpy() for part in to_int8(torch.from_numpy(text)[:, 1:])))
     return {f"text_embeds_{name}": tensor for name, tensor in text._asdict().items()}

@@ -7,8 +7,8 @@ import shutil
 import numpy as np
 
 from hachimi_ray import Store
-from hachimi_ray.batch.ledger import Progress
-from hachimi_ray.batch.worker import unpack
+from hachimi_ray.batch.stage.tracker import Progress
+from hachimi_ray.batch.stage.worker import unpack
 from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.store.shard import write_shard

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from hachimi_ray.batch import inputs
+from hachimi_ray.batch.steps import inputs
 from hachimi_ray.errors import StoreError
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import list_versions, read_manifest

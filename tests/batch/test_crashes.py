@@ -8,8 +8,8 @@ import shutil
 import pytest
 
 from hachimi_ray.location import Location
-from hachimi_ray.store.gc import collect
 from hachimi_ray.store.manifest import list_versions
+from hachimi_ray.store.write.gc import collect
 from tests.batch.fakes import Spelling, assert_spells, shard_files
 
 

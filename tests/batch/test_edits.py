@@ -3,8 +3,8 @@ from unittest import mock
 
 import pytest
 
-from hachimi_ray.batch.edits import FEW_WINDOWS, encode_few_here
-from hachimi_ray.encoder.runners import CpuRunner
+from hachimi_ray.batch.steps.encode import FEW_WINDOWS, encode_few_here
+from hachimi_ray.encoder.backends.runners import CpuRunner
 from tests.batch.fakes import numbered
 from tests.stores import build_store
 
@@ -15,7 +15,7 @@ class OnRay(Exception):
 
 @pytest.fixture
 def edit(out, tiny_model, monkeypatch):
-    monkeypatch.setattr("hachimi_ray.batch.pool.encode_on_ray", mock.Mock(side_effect=OnRay))
+    monkeypatch.setattr("hachimi_ray.batch.stage.pool.encode_on_ray", mock.Mock(side_effect=OnRay))
     build_store(["a first prompt"], out=out, model=tiny_model)
 
     def edit(count, **options):

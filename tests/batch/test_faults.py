@@ -14,10 +14,10 @@ import pytest
 
 from hachimi_ray import Store, extract
 from hachimi_ray.actor import EncoderActor
-from hachimi_ray.batch import buckets
 from hachimi_ray.batch import run as batch_run
-from hachimi_ray.batch.pool import encode_on_ray
-from hachimi_ray.batch.sharing import require_everywhere
+from hachimi_ray.batch.stage.pool import encode_on_ray
+from hachimi_ray.batch.steps import buckets
+from hachimi_ray.cluster.shared_paths import require_everywhere
 from hachimi_ray.errors import CheckpointError, HachimiError, InputError, StoreError
 from hachimi_ray.location import Location
 from tests.batch.actors import Logged, OutOfDisk, Poisoned, events

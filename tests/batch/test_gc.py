@@ -5,10 +5,10 @@ import pytest
 from hachimi_ray import Store
 from hachimi_ray.errors import StoreError
 from hachimi_ray.location import Location
-from hachimi_ray.store.gc import collect
-from hachimi_ray.store.lock import writer_lock
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.verify import find_damage
+from hachimi_ray.store.write.gc import collect
+from hachimi_ray.store.write.lock import writer_lock
 from tests.batch.fakes import Spelling, assert_spells, numbered, shard_files
 
 

@@ -7,8 +7,8 @@ from hachimi_ray import Store
 from hachimi_ray.errors import DamageError, StoreError
 from hachimi_ray.exports.export import export
 from hachimi_ray.location import Location
-from hachimi_ray.store.gc import collect
 from hachimi_ray.store.manifest import read_manifest, write_manifest
+from hachimi_ray.store.write.gc import collect
 from tests.batch.fakes import assert_spells, edit_json, numbered, other_tokenizer, to_format_1
 from tests.report.test_inspect import inspect
 

@@ -3,8 +3,9 @@ import random
 import pyarrow as pa
 import pytest
 
-from hachimi_ray.batch import buckets, reading
-from hachimi_ray.batch.planning import place
+from hachimi_ray.batch.steps import buckets
+from hachimi_ray.batch.steps import read as reading
+from hachimi_ray.batch.steps.plan import place
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.tables import KEY, KEYS

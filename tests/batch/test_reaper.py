@@ -14,7 +14,7 @@ from tests.processes import frozen_agents, is_alive, none_outlives, wait_for
 # A program that survives the interrupt, as a notebook does, and that starts a process of its own meanwhile.
 NOTEBOOK = """
 import signal, subprocess, sys, ray
-from hachimi_ray.batch.cluster import connect
+from hachimi_ray.cluster.connect import connect
 
 def init(*arguments, real=ray.init, **keywords):
     print(subprocess.Popen([sys.executable, "-c", "import time; time.sleep(400)"]).pid, flush=True)

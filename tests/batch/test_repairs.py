@@ -10,8 +10,8 @@ from hachimi_ray.errors import DamageError, HachimiError
 from hachimi_ray.exports.export import export
 from hachimi_ray.location import Location
 from hachimi_ray.report.summary import skipped_records
-from hachimi_ray.store.gc import collect
 from hachimi_ray.store.manifest import list_versions, read_manifest
+from hachimi_ray.store.write.gc import collect
 from tests.batch.fakes import Spelling, assert_spells, flip, numbered, shard_files, write_lines
 from tests.report.test_inspect import inspect
 

@@ -3,11 +3,11 @@ import shutil
 
 import pytest
 
-from hachimi_ray.batch import ledger
-from hachimi_ray.batch.cluster import forwarded_environment
-from hachimi_ray.batch.nodes import possible_nodes
-from hachimi_ray.batch.sizing import Nodes, Pool, cpu_actor_bytes, shard_windows, size_pool
+from hachimi_ray.batch.stage import tracker as ledger
 from hachimi_ray.checkpoint.config import TowerConfig
+from hachimi_ray.cluster.connect import forwarded_environment
+from hachimi_ray.cluster.nodes import possible_nodes
+from hachimi_ray.cluster.sizing import Nodes, Pool, cpu_actor_bytes, shard_windows, size_pool
 from hachimi_ray.errors import InputError
 from tests.conftest import ROOT
 

@@ -7,8 +7,8 @@ from unittest import mock
 import pyarrow as pa
 import pytest
 
-from hachimi_ray.batch.sizing import Pool
-from hachimi_ray.batch.worker import Assignment, ShardWorker
+from hachimi_ray.batch.stage.worker import Assignment, ShardWorker
+from hachimi_ray.cluster.sizing import Pool
 from hachimi_ray.location import Location
 
 PARTS = 28  # more than pyarrow's 8 threads, and than the 25 connections that it allows by default

@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
-from hachimi_ray.checkpoint import hub as hub_module
-from hachimi_ray.checkpoint.hub import HubUnavailableError
+from hachimi_ray.checkpoint.fetch import hub as hub_module
+from hachimi_ray.checkpoint.fetch.hub import HubUnavailableError
 from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.encoder.spec import resolve_spec

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hachimi_ray.checkpoint import stored
+from hachimi_ray.checkpoint.formats import stored_tower as stored
 from hachimi_ray.checkpoint.generate import generate_checkpoint
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.text.windows import Windower
@@ -122,7 +122,7 @@ def test_bf16_and_fp8_tensors_equal_diffusers_on_the_same_values(tensors, save, 
 
 
 def test_a_pruned_clip_l_still_counts_its_last_layer(tensors, save, tiny_model, monkeypatch):
-    monkeypatch.setattr("hachimi_ray.checkpoint.single._LAYERS", {64: 3})
+    monkeypatch.setattr("hachimi_ray.checkpoint.formats.single_file._LAYERS", {64: 3})
     pruned = {key: tensor for key, tensor in tensors.items() if not key.startswith(CLIP_L + "encoder.layers.2.")}
     assert identity(save(pruned), tokenizer=tiny_model) == identity(tiny_model)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save
 
-from hachimi_ray.checkpoint import remote
+from hachimi_ray.checkpoint.fetch import object_storage as remote
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.location import Location
 from tests.checkpoint.checks import CLIP_G, identity, opened

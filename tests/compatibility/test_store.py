@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 
 from hachimi_ray import Encoder, Store
 from hachimi_ray.location import Location
-from hachimi_ray.store.gc import collect
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.verify import find_damage
+from hachimi_ray.store.write.gc import collect
 from tests.batch.fakes import Spelling
 from tests.stores import build_store
 

@@ -12,7 +12,7 @@ from hachimi_ray import hardware
 from hachimi_ray.cli import build_app
 from hachimi_ray.conditioning import Conditioning
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
-from hachimi_ray.serve.api import create_api
+from hachimi_ray.serve.http.routes import create_api
 from hachimi_ray.serve.options import ServeOptions
 
 

@@ -13,7 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from hachimi_ray.encoder import fused, gelu, kernels, tower
+from hachimi_ray.encoder.backends import cuda as fused
+from hachimi_ray.encoder.backends import cuda_gelu as gelu
+from hachimi_ray.encoder.backends import cuda_kernels as kernels
+from hachimi_ray.models import clip as tower
 
 
 def relative(ours, exact):

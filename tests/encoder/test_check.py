@@ -10,7 +10,8 @@ from typer.testing import CliRunner
 
 from hachimi_ray.checkpoint.generate import generate_checkpoint
 from hachimi_ray.cli import build_app
-from hachimi_ray.encoder import comparison, tower
+from hachimi_ray.encoder.check import comparison
+from hachimi_ray.models import clip as tower
 
 
 @pytest.fixture
@@ -127,7 +128,7 @@ def test_a_missing_model_is_bad_input(check, tmp_path):
 def test_diffusers_does_not_let_bitsandbytes_ask_the_hub_for_a_kernel(tiny_model):
     script = """
 import sys, torch
-from hachimi_ray.encoder.reference import Reference
+from hachimi_ray.encoder.check.diffusers_reference import Reference
 from hachimi_ray.options import ModelOptions
 
 def report(event, arguments):

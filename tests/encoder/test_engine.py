@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.encoder import engine as engine_module
+from hachimi_ray.encoder.backends.cuda import Kernels, choose_kernels
 from hachimi_ray.encoder.engine import Engine, resolve_precision
-from hachimi_ray.encoder.fused import Kernels, choose_kernels
 from hachimi_ray.encoder.spec import resolve_spec
 from hachimi_ray.errors import CheckpointError, HachimiError
 from hachimi_ray.hardware import detect_hardware_profile
@@ -153,7 +153,7 @@ def test_auto_precision_follows_the_hardware(monkeypatch, caplog):
 
 
 def test_without_triton_torchs_kernels_are_used_and_the_user_is_told(tiny_model, monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "hachimi_ray.encoder.kernels", None)
-    monkeypatch.delattr("hachimi_ray.encoder.kernels", raising=False)
+    monkeypatch.setitem(sys.modules, "hachimi_ray.encoder.backends.cuda_kernels", None)
+    monkeypatch.delattr("hachimi_ray.encoder.backends.cuda_kernels", raising=False)
     assert choose_kernels(half_towers(tiny_model, torch.float16)[0].layers()[0], (9, 0)) == Kernels()
     assert "Triton can't run here" in caplog.text

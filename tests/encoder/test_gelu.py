@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from hachimi_ray.encoder import gelu
-from hachimi_ray.encoder.gelu import FastestGelu, linear_gelu
+from hachimi_ray.encoder.backends import cuda_gelu as gelu
+from hachimi_ray.encoder.backends.cuda_gelu import FastestGelu, linear_gelu
 
 LINEAR = nn.Linear(64, 256).requires_grad_(False).bfloat16()
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 from hachimi_ray import Encoder
 from hachimi_ray.checkpoint.generate import generate_checkpoint
-from hachimi_ray.encoder import gelu
-from hachimi_ray.encoder.fused import Kernels
-from hachimi_ray.encoder.samples import BUILT_IN
+from hachimi_ray.encoder.backends import cuda_gelu as gelu
+from hachimi_ray.encoder.backends.cuda import Kernels
+from hachimi_ray.encoder.quantize.samples import BUILT_IN
 from tests.encoder.test_trained import ACTIVATIONS, assert_engine_as_accurate, model  # noqa: F401
 from tests.encoder.towers import PROMPTS, error
 from tests.reference import reference_encode, reference_pipeline, worst_row_error
@@ -58,7 +58,7 @@ def test_so_it_does_on_trained_weights(model, monkeypatch, gelu_by, precision, a
 def test_the_triton_matmuls_agree_with_torch_at_big_gs_size(dtype, rows):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this GPU is older than Ampere")
-    from hachimi_ray.encoder import kernels
+    from hachimi_ray.encoder.backends import cuda_kernels as kernels
 
     linear = torch.nn.Linear(1280, 5120, device="cuda", dtype=dtype).requires_grad_(False)
     x = torch.randn(rows, 1280, device="cuda", dtype=dtype)

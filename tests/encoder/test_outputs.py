@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hachimi_ray.actor import EncoderActor
-from hachimi_ray.encoder.outputs import to_int8
+from hachimi_ray.encoder.backends.outputs import to_int8
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.location import Location
 from hachimi_ray.store.shard import list_shards, write_shard

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hachimi_ray.encoder.outputs import Int8Outputs, Outputs
-from hachimi_ray.encoder.runners import CudaRunner, graph_sizes
+from hachimi_ray.encoder.backends.outputs import Int8Outputs, Outputs
+from hachimi_ray.encoder.backends.runners import CudaRunner, graph_sizes
 from tests.encoder.fake_cuda import FakeCuda
 
 TABLE = torch.randn(1000, 4, generator=torch.Generator().manual_seed(0)).half()

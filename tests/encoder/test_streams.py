@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from hachimi_ray import Encoder
-from hachimi_ray.encoder.streams import Streams
+from hachimi_ray.encoder.backends.cpu_streams import Streams
 from tests.encoder.towers import PROMPTS
 from tests.reference import worst_row_error
 

@@ -6,9 +6,9 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from hachimi_ray.encoder.comparison import half_precision_error, relative_error
+from hachimi_ray.encoder.backends.cuda import FusedTowers
+from hachimi_ray.encoder.check.comparison import half_precision_error, relative_error
 from hachimi_ray.encoder.engine import DTYPES, Engine
-from hachimi_ray.encoder.fused import FusedTowers
 from hachimi_ray.hardware import detect_hardware_profile
 from tests.encoder.test_engine import spec_of
 from tests.encoder.test_kernels import run

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hachimi_ray.checkpoint.open import open_checkpoint
-from hachimi_ray.encoder.samples import BUILT_IN
+from hachimi_ray.encoder.quantize.samples import BUILT_IN
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.windows import Windower
 

@@ -6,10 +6,10 @@ import os
 import pytest
 import xxhash
 
-from hachimi_ray.batch import reading
+from hachimi_ray.batch.steps import read as reading
 from hachimi_ray.exports import writer
 from hachimi_ray.exports.export import export
-from hachimi_ray.store.window_reader import WindowReader
+from hachimi_ray.store.read.windows import WindowReader
 
 FIELDS = "version created encoder max_windows storage sources counts empty index keys shards skipped run"
 

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from hachimi_ray.errors import DamageError, HachimiError, InputError
-from hachimi_ray.exports import files
 from hachimi_ray.exports.export import FORMATS, export
+from hachimi_ray.exports.formats import files
 from hachimi_ray.location import Location
 from tests.stores import build_store
 

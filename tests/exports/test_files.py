@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from hachimi_ray import Store
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.export import export
-from hachimi_ray.exports.files import write_numbered
+from hachimi_ray.exports.formats.files import write_numbered
 from tests.exports.expected import assert_encodes, long_caption
 
 

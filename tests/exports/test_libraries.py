@@ -8,9 +8,9 @@ import pytest
 import webdataset
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports import parquet
-from hachimi_ray.exports import webdataset as tars
 from hachimi_ray.exports.export import export
+from hachimi_ray.exports.formats import parquet
+from hachimi_ray.exports.formats import webdataset as tars
 from tests.exports.expected import assert_encodes, long_caption
 
 

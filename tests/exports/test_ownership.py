@@ -6,8 +6,8 @@ import pytest
 
 from hachimi_ray.checkpoint.generate import generate_checkpoint
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports import parquet
 from hachimi_ray.exports.export import export
+from hachimi_ray.exports.formats import parquet
 from tests.exports.first_release import export_as_then
 from tests.exports.test_export import contents
 from tests.exports.test_pairing import table

@@ -6,18 +6,18 @@ import sys
 import torch
 import torch.nn.functional as F
 
-from hachimi_ray.encoder import fp8_kernels
+from hachimi_ray.encoder.backends import fp8_kernels
 from tests.quantization.conftest import relative
 
 
 def interpret(model):
     from hachimi_ray.checkpoint.open import open_checkpoint
-    from hachimi_ray.encoder.fp8 import Fp8Tower, fuse_fp8
+    from hachimi_ray.encoder.backends.fp8 import Fp8Tower, fuse_fp8
     from hachimi_ray.encoder.loading import set_precision
-    from hachimi_ray.encoder.quantized import quantize_tower
-    from hachimi_ray.encoder.samples import choose_sample
-    from hachimi_ray.encoder.survey import run_survey
-    from hachimi_ray.encoder.tower import ACTIVATIONS
+    from hachimi_ray.encoder.quantize.calibration import run_survey
+    from hachimi_ray.encoder.quantize.samples import choose_sample
+    from hachimi_ray.encoder.quantize.towers import quantize_tower
+    from hachimi_ray.models.clip import ACTIVATIONS
     from hachimi_ray.options import ModelOptions
     from hachimi_ray.text.windows import Windower
 

@@ -11,13 +11,13 @@ import torch
 from hachimi_ray import Encoder, HachimiError
 from hachimi_ray.checkpoint.generate import generate_checkpoint
 from hachimi_ray.checkpoint.open import open_checkpoint
-from hachimi_ray.encoder import ct2
-from hachimi_ray.encoder.ct2_convert import convert
+from hachimi_ray.encoder.backends import ct2
+from hachimi_ray.encoder.backends.ct2_convert import convert
+from hachimi_ray.encoder.backends.load import load_backend
 from hachimi_ray.encoder.loading import load_tower
-from hachimi_ray.encoder.lossy import load_backend
 from hachimi_ray.encoder.resolve import Trial, candidate_backends, choose_backend
 from hachimi_ray.encoder.spec import resolve_spec
-from hachimi_ray.encoder.tower import Towers
+from hachimi_ray.models.clip import Towers
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.windows import Windower
 from tests.quantization.conftest import PROMPTS, relative

@@ -12,12 +12,12 @@ import pytest
 import torch
 
 from hachimi_ray.batch import session
-from hachimi_ray.batch.cluster import forwarded_environment
-from hachimi_ray.batch.ct2_gpus import refuse_idle_gpu
-from hachimi_ray.batch.sizing import Nodes
 from hachimi_ray.checkpoint.open import open_checkpoint
-from hachimi_ray.encoder import ct2_cuda
-from hachimi_ray.encoder.ct2_cuda import ct2_device
+from hachimi_ray.cluster.connect import forwarded_environment
+from hachimi_ray.cluster.ct2_gpus import refuse_idle_gpu
+from hachimi_ray.cluster.sizing import Nodes
+from hachimi_ray.encoder.backends import ct2_cuda
+from hachimi_ray.encoder.backends.ct2_cuda import ct2_device
 from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.hardware import detect_hardware_profile

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from hachimi_ray import Encoder, QuantizationConfig, Quantizer
-from hachimi_ray.encoder.fp8 import Fp8Tower
+from hachimi_ray.encoder.backends.fp8 import Fp8Tower
 from hachimi_ray.quantization.fp8 import has_fp8_units
 from tests.conftest import ROOT
 from tests.quantization.conftest import PROMPTS, relative

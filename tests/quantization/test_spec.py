@@ -9,8 +9,8 @@ from hachimi_ray import Encoder, HachimiError
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.encoder.engine import Engine
-from hachimi_ray.encoder.fidelity import Reference, describe, measure
-from hachimi_ray.encoder.samples import BUILT_IN, choose_sample
+from hachimi_ray.encoder.quantize.fidelity import Reference, describe, measure
+from hachimi_ray.encoder.quantize.samples import BUILT_IN, choose_sample
 from hachimi_ray.encoder.spec import Recorded, needs_device, resolve_spec
 from hachimi_ray.errors import InputError
 from hachimi_ray.hardware import detect_hardware_profile

@@ -5,12 +5,12 @@ import torch
 
 from hachimi_ray import QuantizationConfig, Quantizer
 from hachimi_ray.checkpoint.open import open_checkpoint
-from hachimi_ray.encoder.fidelity import measure
+from hachimi_ray.encoder.backends.load import load_backend
 from hachimi_ray.encoder.loading import load_tower
-from hachimi_ray.encoder.lossy import load_backend
-from hachimi_ray.encoder.samples import choose_sample
+from hachimi_ray.encoder.quantize.calibration import run_survey
+from hachimi_ray.encoder.quantize.fidelity import measure
+from hachimi_ray.encoder.quantize.samples import choose_sample
 from hachimi_ray.encoder.spec import make_spec
-from hachimi_ray.encoder.survey import run_survey
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.windows import Windower
 from tests.quantization.conftest import relative

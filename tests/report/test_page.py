@@ -12,7 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hachimi_ray.encoder import fidelity
+from hachimi_ray.encoder.quantize import fidelity
 from hachimi_ray.location import Location
 from hachimi_ray.report import captions
 from hachimi_ray.report.page import render

@@ -20,8 +20,8 @@ def load_actor(model, **options):
 @contextlib.contextmanager
 def api_over(actor, digest=None, other_pages=dict, **options):
     """An HTTP client of the API, which runs in this process and without Ray."""
-    from hachimi_ray.serve.api import create_api
-    from hachimi_ray.serve.service import Service
+    from hachimi_ray.serve.http.routes import create_api
+    from hachimi_ray.serve.http.service import Service
 
     api = create_api(Service(actor, ServeOptions(**options), "here"), digest, other_pages)
     with running(api) as url, httpx2.Client(base_url=url, timeout=120) as http:

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from hachimi_ray.serve import batcher as batcher_module
-from hachimi_ray.serve.batcher import Batcher
+from hachimi_ray.serve.batching import batcher as batcher_module
+from hachimi_ray.serve.batching.batcher import Batcher
 from hachimi_ray.serve.metrics import Metrics
 from hachimi_ray.serve.options import ServeOptions
 from hachimi_ray.serve.refusal import Refusal

@@ -8,13 +8,13 @@ import sys
 import pytest
 import yaml
 
-from hachimi_ray.batch.sizing import Nodes
+from hachimi_ray.cluster.sizing import Nodes
 from hachimi_ray.errors import CheckpointError, InputError
 from hachimi_ray.options import ModelOptions, fill
-from hachimi_ray.serve import proxy
+from hachimi_ray.serve.deploy import proxy
+from hachimi_ray.serve.deploy.placement import size_replicas
 from hachimi_ray.serve.local import _unwrap, serve_until_stopped
 from hachimi_ray.serve.options import ServeOptions
-from hachimi_ray.serve.placement import size_replicas
 from tests.conftest import ROOT
 
 CONFIG = yaml.safe_load((ROOT / "serve_config.yaml").read_text())

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.serve import api
-from hachimi_ray.serve.gate import api_key_digest, warn_if_exposed
+from hachimi_ray.serve.http import routes as api
+from hachimi_ray.serve.http.gate import api_key_digest, warn_if_exposed
 from tests.serve.conftest import api_over
 
 MALFORMED = [

@@ -8,9 +8,9 @@ import threading
 import httpx2
 import pytest
 
-from hachimi_ray.serve.api import create_api
+from hachimi_ray.serve.http.routes import create_api
+from hachimi_ray.serve.http.service import Service
 from hachimi_ray.serve.options import ServeOptions
-from hachimi_ray.serve.service import Service
 from hachimi_ray.text.lexicon import Lexicon
 
 pytestmark = pytest.mark.anyio

@@ -2,7 +2,7 @@ import pytest
 
 from hachimi_ray.errors import HachimiError, StoreError
 from hachimi_ray.location import Location
-from hachimi_ray.store.lock import writer_lock
+from hachimi_ray.store.write.lock import writer_lock
 
 
 @pytest.fixture

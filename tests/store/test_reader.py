@@ -13,7 +13,10 @@ from torch.utils.data import DataLoader, Dataset
 
 from hachimi_ray import Store
 from hachimi_ray.errors import DamageError, InputError, StoreError
-from hachimi_ray.store import row_reader, streaming, tables, window_reader
+from hachimi_ray.store import tables
+from hachimi_ray.store.read import rows as row_reader
+from hachimi_ray.store.read import streaming
+from hachimi_ray.store.read import windows as window_reader
 from tests.exports.expected import assert_encodes, long_caption
 from tests.stores import build_store
 

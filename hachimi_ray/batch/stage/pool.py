@@ -15,14 +15,14 @@ import numpy as np
 import pyarrow as pa
 
 from hachimi_ray.actor import EncoderActor
-from hachimi_ray.batch.ledger import Ledger, Progress
-from hachimi_ray.batch.nodes import GPU_QUOTA_HINT
-from hachimi_ray.batch.planning import Plan
 from hachimi_ray.batch.session import Session
-from hachimi_ray.batch.sizing import Pool, shard_windows
-from hachimi_ray.batch.tasks import outcomes, quiet_datasets, ray_errors
-from hachimi_ray.batch.worker import Assignment, ShardWorker
+from hachimi_ray.batch.stage.tracker import Ledger, Progress
+from hachimi_ray.batch.stage.worker import Assignment, ShardWorker
+from hachimi_ray.batch.steps.plan import Plan
 from hachimi_ray.checkpoint.config import ROWS, TowerConfig
+from hachimi_ray.cluster.nodes import GPU_QUOTA_HINT
+from hachimi_ray.cluster.sizing import Pool, shard_windows
+from hachimi_ray.cluster.tasks import outcomes, quiet_datasets, ray_errors
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.location import Location
 

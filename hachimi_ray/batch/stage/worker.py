@@ -13,13 +13,13 @@ import numpy as np
 import pyarrow as pa
 
 from hachimi_ray.actor import EncoderActor
-from hachimi_ray.batch.buckets import as_numpy
-from hachimi_ray.batch.ct2_gpus import refuse_idle_gpu
-from hachimi_ray.batch.ledger import ATTEMPTS
-from hachimi_ray.batch.sharing import Needed, require_here
-from hachimi_ray.batch.sizing import Pool
-from hachimi_ray.batch.tasks import Outcome
+from hachimi_ray.batch.stage.tracker import ATTEMPTS
+from hachimi_ray.batch.steps.buckets import as_numpy
 from hachimi_ray.checkpoint.config import ROWS
+from hachimi_ray.cluster.ct2_gpus import refuse_idle_gpu
+from hachimi_ray.cluster.shared_paths import Needed, require_here
+from hachimi_ray.cluster.sizing import Pool
+from hachimi_ray.cluster.tasks import Outcome
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.location import Location

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from hachimi_ray.batch.inputs import Input, file_input
-from hachimi_ray.batch.reading import COLUMNS, Part, Reading, Staged, in_order, put_part
-from hachimi_ray.batch.tasks import Mapper
+from hachimi_ray.batch.steps.inputs import Input, file_input
+from hachimi_ray.batch.steps.read import COLUMNS, Part, Reading, Staged, in_order, put_part
+from hachimi_ray.cluster.tasks import Mapper
 from hachimi_ray.errors import DamageError, InputError, StoreError
 from hachimi_ray.location import Location, is_uri
 from hachimi_ray.options import InputOptions

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hachimi_ray.batch.buckets import bucket_of, fixed_width, split
-from hachimi_ray.batch.tasks import Mapper
+from hachimi_ray.batch.steps.buckets import bucket_of, fixed_width, split
+from hachimi_ray.cluster.tasks import Mapper
 from hachimi_ray.errors import StoreError
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import Manifest, TableFile

@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hachimi_ray.batch.catalog import Catalog, StoredKeys
-from hachimi_ray.batch.planning import Plan
-from hachimi_ray.batch.reading import Part
-from hachimi_ray.batch.tasks import Mapper
+from hachimi_ray.batch.steps.catalog import Catalog, StoredKeys
+from hachimi_ray.batch.steps.plan import Plan
+from hachimi_ray.batch.steps.read import Part
+from hachimi_ray.cluster.tasks import Mapper
 from hachimi_ray.location import Location
-from hachimi_ray.store.head import Head
 from hachimi_ray.store.manifest import Manifest, TableFile, write_manifest
 from hachimi_ray.store.tables import INDEX, PLACE, SKIPPED, write_table
+from hachimi_ray.store.write.base_version import Head
 
 
 def commit(

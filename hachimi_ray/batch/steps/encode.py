@@ -7,10 +7,10 @@ import time
 import numpy as np
 
 from hachimi_ray.actor import EncoderActor
-from hachimi_ray.batch import pool
-from hachimi_ray.batch.ledger import Progress
 from hachimi_ray.batch.session import Session
-from hachimi_ray.batch.worker import unpack
+from hachimi_ray.batch.stage import pool
+from hachimi_ray.batch.stage.tracker import Progress
+from hachimi_ray.batch.stage.worker import unpack
 
 FEW_WINDOWS = 32  # one shard, so under a minute's work on any CPU
 

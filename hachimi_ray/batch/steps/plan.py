@@ -13,10 +13,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hachimi_ray.batch.buckets import fixed_width, split
-from hachimi_ray.batch.catalog import StoredKeys
-from hachimi_ray.batch.reading import Part, put_part
-from hachimi_ray.batch.tasks import Mapper
+from hachimi_ray.batch.steps.buckets import fixed_width, split
+from hachimi_ray.batch.steps.catalog import StoredKeys
+from hachimi_ray.batch.steps.read import Part, put_part
+from hachimi_ray.cluster.tasks import Mapper
 from hachimi_ray.prompts.sizes import runs
 from hachimi_ray.store.scratch import Scratch
 from hachimi_ray.store.tables import INDEX

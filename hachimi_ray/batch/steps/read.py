@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from hachimi_ray.batch.inputs import Input
-from hachimi_ray.batch.tasks import Mapper
+from hachimi_ray.batch.steps.inputs import Input
+from hachimi_ray.cluster.tasks import Mapper
 from hachimi_ray.errors import InputError
 from hachimi_ray.prompts.rows import with_image_ids
 from hachimi_ray.store.manifest import SourceRecord, TableFile

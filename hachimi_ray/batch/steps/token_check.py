@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hachimi_ray.batch.appending import WITHOUT_APPEND
-from hachimi_ray.batch.buckets import as_numpy, fixed_width, split
-from hachimi_ray.batch.catalog import StoredKeys
-from hachimi_ray.batch.planning import Plan
-from hachimi_ray.batch.tasks import Mapper
+from hachimi_ray.batch.steps.append import WITHOUT_APPEND
+from hachimi_ray.batch.steps.buckets import as_numpy, fixed_width, split
+from hachimi_ray.batch.steps.catalog import StoredKeys
+from hachimi_ray.batch.steps.plan import Plan
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.checkpoint.tokenizer import TokenizerData
+from hachimi_ray.cluster.tasks import Mapper
 from hachimi_ray.errors import StoreError
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import Manifest, TableFile

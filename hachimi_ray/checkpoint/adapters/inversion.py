@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 from hachimi_ray.checkpoint.config import TITLES, TowerConfig
-from hachimi_ray.checkpoint.fetch import fetch_adapter
-from hachimi_ray.checkpoint.files import TensorFile
+from hachimi_ray.checkpoint.fetch.locate import fetch_adapter
+from hachimi_ray.checkpoint.formats.files import TensorFile
+from hachimi_ray.checkpoint.formats.stored_tower import tensor_digest
 from hachimi_ray.checkpoint.memo import digest, remembered
-from hachimi_ray.checkpoint.stored import tensor_digest
 from hachimi_ray.checkpoint.tokenizer import Token, TokenizerData
 from hachimi_ray.errors import CheckpointError
 

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from hachimi_ray.checkpoint.adapters.lora_keys import BUNDLED, LoraModule, find_modules
 from hachimi_ray.checkpoint.config import TITLES, Shape, TowerConfig, tensor_shapes
-from hachimi_ray.checkpoint.fetch import WEIGHT_SUFFIXES, fetch_adapter
-from hachimi_ray.checkpoint.files import TensorFile, read_json
-from hachimi_ray.checkpoint.lora_keys import BUNDLED, LoraModule, find_modules
+from hachimi_ray.checkpoint.fetch.locate import WEIGHT_SUFFIXES, fetch_adapter
+from hachimi_ray.checkpoint.formats.files import TensorFile, read_json
+from hachimi_ray.checkpoint.formats.stored_tower import tensor_digest
 from hachimi_ray.checkpoint.memo import digest, remembered
 from hachimi_ray.checkpoint.notices import warn_once
-from hachimi_ray.checkpoint.stored import tensor_digest
 from hachimi_ray.errors import CheckpointError
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from hachimi_ray.checkpoint.files import TensorFile
+from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.errors import CheckpointError
 
 # A PEFT adapter saved from one encoder does not say which: its tower is "".

@@ -10,8 +10,8 @@ from typing import TypeVar
 
 import tenacity
 
-from hachimi_ray.checkpoint.folder import read_model_index
-from hachimi_ray.checkpoint.layout import MODEL_INDEX, QUANTIZED_INDEX, files_to_fetch
+from hachimi_ray.checkpoint.formats.folder import read_model_index
+from hachimi_ray.checkpoint.formats.folder_layout import MODEL_INDEX, QUANTIZED_INDEX, files_to_fetch
 from hachimi_ray.errors import CheckpointError
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hachimi_ray.checkpoint.hub import Snapshot, fetch_from_hub, fetch_snapshot
+from hachimi_ray.checkpoint.fetch.hub import Snapshot, fetch_from_hub, fetch_snapshot
 from hachimi_ray.errors import CheckpointError
 
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".bin", ".pt", ".pth")
@@ -28,7 +28,7 @@ def fetch_model(text: str, flag: str, snapshots: Sequence[Snapshot] = (), *, tok
     _refuse_web_address(text, flag)
     if "://" in text:
         # Imported here, so that local models need no pyarrow.
-        from hachimi_ray.checkpoint.remote import fetch_checkpoint
+        from hachimi_ray.checkpoint.fetch.object_storage import fetch_checkpoint
         from hachimi_ray.location import Location
 
         where = Location(text)
@@ -48,7 +48,7 @@ def fetch_model(text: str, flag: str, snapshots: Sequence[Snapshot] = (), *, tok
 def fetch_adapter(text: str, flag: str) -> Fetched:
     _refuse_web_address(text, flag)
     if "://" in text:
-        from hachimi_ray.checkpoint.remote import fetch_file
+        from hachimi_ray.checkpoint.fetch.object_storage import fetch_file
         from hachimi_ray.location import Location
 
         where = Location(text)

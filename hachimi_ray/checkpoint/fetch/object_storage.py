@@ -13,11 +13,11 @@ from pyarrow import ArrowException
 from pyarrow.fs import FileType
 
 from hachimi_ray.cache import cache_dir
-from hachimi_ray.checkpoint.header import is_pickle, read_header
-from hachimi_ray.checkpoint.layout import files_to_fetch
+from hachimi_ray.checkpoint.formats.folder_layout import files_to_fetch
+from hachimi_ray.checkpoint.formats.header import is_pickle, read_header
+from hachimi_ray.checkpoint.formats.single_file import refuse_other_kinds
+from hachimi_ray.checkpoint.formats.tensor_names import ENCODER_PREFIXES
 from hachimi_ray.checkpoint.memo import digest
-from hachimi_ray.checkpoint.names import ENCODER_PREFIXES
-from hachimi_ray.checkpoint.single import refuse_other_kinds
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.location import Location
 

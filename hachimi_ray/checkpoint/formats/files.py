@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError, safe_open
 
 from hachimi_ray.checkpoint.config import Shape
-from hachimi_ray.checkpoint.header import is_pickle, read_header, refuse_placeholder
+from hachimi_ray.checkpoint.formats.header import is_pickle, read_header, refuse_placeholder
 from hachimi_ray.checkpoint.memo import remembered, stamp
 from hachimi_ray.errors import CheckpointError
 
@@ -74,7 +74,7 @@ class TensorFile:
             raise CheckpointError(f"{self.name} is damaged ({error}). Download it again.") from error
 
     def _pickled(self) -> "dict[str, Tensor]":
-        from hachimi_ray.checkpoint.pickled import load_pickled
+        from hachimi_ray.checkpoint.formats.pickled import load_pickled
 
         if self._mapped is None:
             self._mapped = load_pickled(self.path)

@@ -4,17 +4,17 @@ from pathlib import Path
 from typing import Any
 
 from hachimi_ray.checkpoint.config import TowerConfig, TowerName
-from hachimi_ray.checkpoint.files import TensorFile, read_bytes, read_json
-from hachimi_ray.checkpoint.header import is_lfs_pointer
-from hachimi_ray.checkpoint.layout import (
+from hachimi_ray.checkpoint.formats.files import TensorFile, read_bytes, read_json
+from hachimi_ray.checkpoint.formats.folder_layout import (
     ENCODER_FOLDERS,
     MODEL_INDEX,
     other_pipeline,
     shard_count,
     weight_sets,
 )
-from hachimi_ray.checkpoint.names import Naming
-from hachimi_ray.checkpoint.stored import StoredTower
+from hachimi_ray.checkpoint.formats.header import is_lfs_pointer
+from hachimi_ray.checkpoint.formats.stored_tower import StoredTower
+from hachimi_ray.checkpoint.formats.tensor_names import Naming
 from hachimi_ray.errors import CheckpointError
 
 # transformers leaves these out of a config.json that does not change them.

@@ -4,9 +4,15 @@ import re
 from collections.abc import Collection
 
 from hachimi_ray.checkpoint.config import HEAD_WIDTH, TITLES, TowerConfig, TowerName
-from hachimi_ray.checkpoint.files import TensorFile
-from hachimi_ray.checkpoint.names import CLIP_G_PREFIX, CLIP_L_PREFIX, ENCODER_PREFIXES, REFINER_PREFIX, Naming
-from hachimi_ray.checkpoint.stored import StoredTower, missing_tensor
+from hachimi_ray.checkpoint.formats.files import TensorFile
+from hachimi_ray.checkpoint.formats.stored_tower import StoredTower, missing_tensor
+from hachimi_ray.checkpoint.formats.tensor_names import (
+    CLIP_G_PREFIX,
+    CLIP_L_PREFIX,
+    ENCODER_PREFIXES,
+    REFINER_PREFIX,
+    Naming,
+)
 from hachimi_ray.errors import CheckpointError
 
 # The layers of the real encoders, by width.

@@ -7,9 +7,9 @@ import numpy as np
 import xxhash
 
 from hachimi_ray.checkpoint.config import TITLES, TowerConfig, tensor_shapes
-from hachimi_ray.checkpoint.files import TensorFile
+from hachimi_ray.checkpoint.formats.files import TensorFile
+from hachimi_ray.checkpoint.formats.tensor_names import Naming
 from hachimi_ray.checkpoint.memo import digest, remembered
-from hachimi_ray.checkpoint.names import Naming
 from hachimi_ray.errors import CheckpointError
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hachimi_ray.checkpoint.config import ROWS
-from hachimi_ray.encoder.tower import LAYERS, Tower
+from hachimi_ray.models.clip import LAYERS, Tower
 
 _GELU_FORMS = {"gelu": "none", "gelu_new": "tanh"}
 

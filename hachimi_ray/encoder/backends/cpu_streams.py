@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from hachimi_ray.encoder.tower import Backend
+from hachimi_ray.models.clip import Backend
 
 
 class Streams:

@@ -18,11 +18,11 @@ from filelock import FileLock
 from torch import Tensor, nn
 
 from hachimi_ray.cache import cache_dir
-from hachimi_ray.encoder.ct2_convert import convert
-from hachimi_ray.encoder.ct2_cuda import ct2_device
-from hachimi_ray.encoder.quantized import restore_tower
-from hachimi_ray.encoder.tower import Tower
+from hachimi_ray.encoder.backends.ct2_convert import convert
+from hachimi_ray.encoder.backends.ct2_cuda import ct2_device
+from hachimi_ray.encoder.quantize.towers import restore_tower
 from hachimi_ray.errors import HachimiError, InputError
+from hachimi_ray.models.clip import Tower
 
 if TYPE_CHECKING:
     from hachimi_ray.checkpoint.open import Checkpoint

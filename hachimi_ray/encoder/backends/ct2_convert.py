@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from hachimi_ray.encoder.tower import LAYERS, Block, Tower
+from hachimi_ray.models.clip import LAYERS, Block, Tower
 from hachimi_ray.quantization.int8 import Int8Linear
 from hachimi_ray.quantization.linear import TINY, Smoothing, balance, column_sizes
 

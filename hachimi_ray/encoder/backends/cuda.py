@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hachimi_ray.checkpoint.config import ROWS
-from hachimi_ray.encoder.gelu import FastestGelu, LinearGelu, agrees, linear_gelu
-from hachimi_ray.encoder.tower import QUICK_GELU_SLOPE, Attend, Block, Tower, attend
+from hachimi_ray.encoder.backends.cuda_gelu import FastestGelu, LinearGelu, agrees, linear_gelu
+from hachimi_ray.models.clip import QUICK_GELU_SLOPE, Attend, Block, Tower, attend
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def choose_kernels(block: Block, capability: tuple[int, int]) -> Kernels:
     if capability < (7, 5):
         return Kernels()
     try:
-        from hachimi_ray.encoder import kernels
+        from hachimi_ray.encoder.backends import cuda_kernels as kernels
 
         chosen = Kernels(norm=kernels.shifted_norm)
         if capability >= (8, 0):  # before Ampere, Triton's dot product does not use the tensor cores

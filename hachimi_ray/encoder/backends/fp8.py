@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hachimi_ray.checkpoint.config import ROWS
-from hachimi_ray.encoder.tower import Attend, Tower, attend, take_rows
+from hachimi_ray.models.clip import Attend, Tower, attend, take_rows
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Fp8Block:
 
     def run(self, x: Tensor, update: Tensor | None) -> Tensor:
         """x [B * 76, width] takes the last block's `update` in place. This block's own is returned."""
-        from hachimi_ray.encoder.fp8_kernels import add_norm, cast
+        from hachimi_ray.encoder.backends.fp8_kernels import add_norm, cast
 
         block = self.block
         mixed = self.attend(x, update).reshape(x.shape).contiguous()
@@ -36,7 +36,7 @@ class Fp8Block:
         return self.multiply(cast(inner, block.fc2.gain, block.fc2.offset, block.activation), block.fc2)
 
     def attend(self, x: Tensor, update: Tensor | None) -> Tensor:
-        from hachimi_ray.encoder.fp8_kernels import add_norm
+        from hachimi_ray.encoder.backends.fp8_kernels import add_norm
 
         qkv = self.multiply(add_norm(x, update, *self.norm1), self.block.qkv)
         return self.attention(qkv.unflatten(0, (-1, ROWS - 1)), self.block.start_qkv, self.block.heads)
@@ -84,7 +84,7 @@ class Fp8Tower(nn.Module):
 def fuse_fp8(tower: Tower) -> nn.Module:
     """The fused tower if its kernels compile and its first block agrees with the plain one, else `tower`."""
     try:
-        from hachimi_ray.encoder import kernels
+        from hachimi_ray.encoder.backends import cuda_kernels as kernels
 
         own_attention = tower.config.width == tower.config.heads * kernels.HEAD_WIDTH
         fused = Fp8Tower(tower, kernels.attend if own_attention else attend)

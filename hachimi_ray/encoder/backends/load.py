@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from hachimi_ray.encoder import ct2, folder
-from hachimi_ray.encoder.fp8 import fuse_fp8
+from hachimi_ray.encoder.backends import ct2
+from hachimi_ray.encoder.backends.cpu import pack_int8
+from hachimi_ray.encoder.backends.fp8 import fuse_fp8
 from hachimi_ray.encoder.loading import load_tower, set_precision
-from hachimi_ray.encoder.packed import pack_int8
-from hachimi_ray.encoder.quantized import quantize_tower
-from hachimi_ray.encoder.tower import Backend, Tower, Towers
+from hachimi_ray.encoder.quantize import folder
+from hachimi_ray.encoder.quantize.towers import quantize_tower
 from hachimi_ray.errors import HachimiError
+from hachimi_ray.models.clip import Backend, Tower, Towers
 from hachimi_ray.quantization.fp8 import has_fp8_units
 from hachimi_ray.quantization.int8 import has_onednn
 from hachimi_ray.quantization.methods import obstacle

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hachimi_ray.encoder.outputs import AnyOutputs
-from hachimi_ray.encoder.tower import Backend
+from hachimi_ray.encoder.backends.outputs import AnyOutputs
+from hachimi_ray.models.clip import Backend
 
 Wait = Callable[[], None]  # returns once the batch's outputs are filled
 

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from hachimi_ray.checkpoint.config import TITLES, TowerConfig
 from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
+from hachimi_ray.encoder.check.diffusers_reference import Reference
+from hachimi_ray.encoder.check.sampling_noise import further_prompts, noise_factor
 from hachimi_ray.encoder.engine import DTYPES, Engine, explaining_out_of_memory
-from hachimi_ray.encoder.noise import further_prompts, noise_factor
-from hachimi_ray.encoder.reference import Reference
-from hachimi_ray.encoder.samples import BUILT_IN, choose_sample
+from hachimi_ray.encoder.quantize.samples import BUILT_IN, choose_sample
 from hachimi_ray.encoder.spec import resolve_spec
 from hachimi_ray.errors import InputError
 from hachimi_ray.hardware import detect_hardware_profile

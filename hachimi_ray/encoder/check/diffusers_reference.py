@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from hachimi_ray.checkpoint.config import TowerConfig
-from hachimi_ray.checkpoint.files import TensorFile
-from hachimi_ray.checkpoint.layout import ENCODER_FOLDERS, MODEL_INDEX, TOKENIZER_FOLDERS
-from hachimi_ray.checkpoint.names import Naming
+from hachimi_ray.checkpoint.formats.files import TensorFile
+from hachimi_ray.checkpoint.formats.folder_layout import ENCODER_FOLDERS, MODEL_INDEX, TOKENIZER_FOLDERS
+from hachimi_ray.checkpoint.formats.tensor_names import Naming
 from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.options import ModelOptions

@@ -9,7 +9,7 @@ import random
 
 from torch import Tensor
 
-from hachimi_ray.encoder.samples import BUILT_IN
+from hachimi_ray.encoder.quantize.samples import BUILT_IN
 
 _STANDARD_ERRORS = 3
 

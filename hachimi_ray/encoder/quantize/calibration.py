@@ -11,17 +11,17 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from hachimi_ray.encoder.fidelity import Reference
 from hachimi_ray.encoder.loading import empty_tower, load_blocks
-from hachimi_ray.encoder.tower import LAYERS, Block, Tower, take_rows
+from hachimi_ray.encoder.quantize.fidelity import Reference
 from hachimi_ray.errors import CheckpointError
+from hachimi_ray.models.clip import LAYERS, Block, Tower, take_rows
 from hachimi_ray.quantization.calibration import InputRange, Observer
 from hachimi_ray.quantization.linear import column_sizes
 from hachimi_ray.quantization.methods import LINEARS
 
 if TYPE_CHECKING:
     from hachimi_ray.checkpoint.open import Checkpoint
-    from hachimi_ray.encoder.samples import Sample
+    from hachimi_ray.encoder.quantize.samples import Sample
 
 log = logging.getLogger(__name__)
 

@@ -21,11 +21,11 @@ import safetensors.torch
 import torch
 import xxhash
 
-from hachimi_ray.checkpoint.layout import QUANTIZED_FORMAT, QUANTIZED_INDEX
-from hachimi_ray.encoder.fidelity import Reference
-from hachimi_ray.encoder.quantized import restore_tower
-from hachimi_ray.encoder.tower import Tower
+from hachimi_ray.checkpoint.formats.folder_layout import QUANTIZED_FORMAT, QUANTIZED_INDEX
+from hachimi_ray.encoder.quantize.fidelity import Reference
+from hachimi_ray.encoder.quantize.towers import restore_tower
 from hachimi_ray.errors import CheckpointError
+from hachimi_ray.models.clip import Tower
 from hachimi_ray.quantization.methods import LINEARS
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hachimi_ray.encoder.loading import empty_tower, load_blocks
-from hachimi_ray.encoder.tower import LAYERS, Tower
+from hachimi_ray.models.clip import LAYERS, Tower
 from hachimi_ray.quantization.linear import Smoothing
 from hachimi_ray.quantization.methods import LINEARS
 

@@ -19,10 +19,10 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.exports.plan import Output, Plan, Stored, inside, stays_inside
 from hachimi_ray.exports.writer import carry_out
 from hachimi_ray.location import Location
-from hachimi_ray.store.row_reader import Place
+from hachimi_ray.store.read.rows import Place
 
 if TYPE_CHECKING:
-    from hachimi_ray.store.reader import Store
+    from hachimi_ray.store.read.dataset import Store
 
 SUFFIX = ".safetensors"
 

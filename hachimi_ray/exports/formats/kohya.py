@@ -19,7 +19,7 @@ from hachimi_ray.exports.stamps import read_zip_comment, stamp_of
 from hachimi_ray.location import Location, spelled_out
 from hachimi_ray.prompts.listing import files_under
 from hachimi_ray.prompts.rows import image_stem
-from hachimi_ray.store.row_reader import Place
+from hachimi_ray.store.read.rows import Place
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from hachimi_ray.exports.plan import Output, Plan, Stored
 from hachimi_ray.location import Location
-from hachimi_ray.store.row_reader import Place
+from hachimi_ray.store.read.rows import Place
 
 SUFFIX = ".parquet"
 FILE_ROWS = 1024  # 325 MB of one-window prompts

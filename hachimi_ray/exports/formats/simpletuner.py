@@ -16,7 +16,7 @@ from hachimi_ray.exports.plan import Output, Plan, Stored, examples
 from hachimi_ray.exports.stamps import read_zip_comment
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import SourceRecord
-from hachimi_ray.store.row_reader import Place, Row
+from hachimi_ray.store.read.rows import Place, Row
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.plan import Output, Plan, Stored, inside, stays_inside
 from hachimi_ray.location import Location
-from hachimi_ray.store.row_reader import Place, Row
+from hachimi_ray.store.read.rows import Place, Row
 
 SUFFIX = ".tar"
 TAR_ROWS = 10_000  # for sources that are no tars; as many as img2dataset puts in one

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, Columns, choose, image_name, listed
+from hachimi_ray.prompts.formats.objects import identifier
 from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.objects import identifier
 from hachimi_ray.prompts.rows import BATCH_BYTES, BATCH_ROWS, CAPTIONS, numbered, singletons
 from hachimi_ray.prompts.streams import undecodable
 

@@ -8,8 +8,8 @@ import pyarrow as pa
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, choose, image_name
-from hachimi_ray.prompts.fields import Line, Row, listed_captions
-from hachimi_ray.prompts.header import HEAD_LINES, Header, find_header
+from hachimi_ray.prompts.formats.csv_fields import Line, Row, listed_captions
+from hachimi_ray.prompts.formats.csv_header import HEAD_LINES, Header, find_header
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, BadRecord, Record, bad, batches
 from hachimi_ray.prompts.streams import lines, text_chunks

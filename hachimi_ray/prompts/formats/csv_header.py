@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.columns import ID_NAMES, listed, plain, prompt_names
-from hachimi_ray.prompts.fields import Line, Row, split
+from hachimi_ray.prompts.formats.csv_fields import Line, Row, split
 
 HEAD_LINES = 60
 TITLE_LINES = 30

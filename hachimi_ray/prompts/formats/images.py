@@ -10,7 +10,7 @@ import pyarrow.fs as pafs
 
 from hachimi_ray.location import Location, is_utf8, spelled_out
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts.captions import CAPTION_EXTENSIONS, caption_lines, check_size
+from hachimi_ray.prompts.formats.captions import CAPTION_EXTENSIONS, caption_lines, check_size
 from hachimi_ray.prompts.listing import files_under
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import IMAGE_EXTENSIONS, BadRecord, Record, bad, batches

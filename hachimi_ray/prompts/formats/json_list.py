@@ -10,7 +10,7 @@ import pyarrow as pa
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts import jsonl, objects
+from hachimi_ray.prompts.formats import jsonl, objects
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, RECORD_TOO_LONG, batches
 from hachimi_ray.prompts.streams import BOM, text_chunks

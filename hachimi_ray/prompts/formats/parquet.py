@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts import arrow
 from hachimi_ray.prompts.columns import Columns
+from hachimi_ray.prompts.formats import arrow
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import BATCH_BYTES, BATCH_ROWS
 from hachimi_ray.prompts.streams import CHUNK_BYTES, cause

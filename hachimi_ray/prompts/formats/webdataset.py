@@ -12,9 +12,9 @@ import pyarrow as pa
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts import jsonl, objects
-from hachimi_ray.prompts.captions import CAPTION_EXTENSIONS, caption_lines, check_size, decode
 from hachimi_ray.prompts.columns import PROMPT_NAMES, listed, plain
+from hachimi_ray.prompts.formats import jsonl, objects
+from hachimi_ray.prompts.formats.captions import CAPTION_EXTENSIONS, caption_lines, check_size, decode
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, BadRecord, Record, bad, batches
 from hachimi_ray.prompts.streams import CHUNK_BYTES, cause, compression, opened

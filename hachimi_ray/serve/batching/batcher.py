@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hachimi_ray.serve.cache import Encoded, WindowCache
+from hachimi_ray.serve.batching.cache import Encoded, WindowCache
 from hachimi_ray.serve.metrics import Metrics
 from hachimi_ray.serve.options import MIB, ServeOptions
 from hachimi_ray.serve.refusal import Refusal

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 
-from hachimi_ray.batch.sizing import Nodes, Pool, size_pool
+from hachimi_ray.cluster.sizing import Nodes, Pool, size_pool
 from hachimi_ray.serve.options import ServeOptions
 
 logger = logging.getLogger(__name__)

@@ -11,9 +11,9 @@ import ray
 from ray import serve
 from ray.experimental import internal_kv
 
-from hachimi_ray.batch.ct2_gpus import refuse_idle_gpu
+from hachimi_ray.cluster.ct2_gpus import refuse_idle_gpu
 from hachimi_ray.encoder.spec import EncoderSpec
-from hachimi_ray.serve.gate import api_key_digest
+from hachimi_ray.serve.http.gate import api_key_digest
 from hachimi_ray.serve.options import ServeOptions
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Replica:
         key_digest: bytes | None,
     ) -> None:
         from hachimi_ray.actor import EncoderActor
-        from hachimi_ray.serve.service import Service
+        from hachimi_ray.serve.http.service import Service
 
         os.environ.update(environment)
         _keep_grpc_on_loopback()
@@ -52,7 +52,7 @@ class Replica:
         threading.Thread(target=self._share_metrics, name="metrics", daemon=True).start()
 
     def __serve_build_asgi_app__(self) -> Any:
-        from hachimi_ray.serve.api import create_api
+        from hachimi_ray.serve.http.routes import create_api
 
         return create_api(self._service, self._key_digest, self._shared_metrics)
 

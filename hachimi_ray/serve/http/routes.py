@@ -11,12 +11,12 @@ from starlette.requests import ClientDisconnect
 
 import hachimi_ray
 from hachimi_ray.errors import InputError
-from hachimi_ray.serve.gate import OPEN_PATHS, Gate
+from hachimi_ray.serve.http.gate import OPEN_PATHS, Gate
+from hachimi_ray.serve.http.schemas import AnyBody, Body, EmbeddingsRequest, EncodeRequest, TokenizeRequest, parse
+from hachimi_ray.serve.http.service import Service
 from hachimi_ray.serve.metrics import merge
 from hachimi_ray.serve.options import MIB, ServeOptions
 from hachimi_ray.serve.refusal import Refusal
-from hachimi_ray.serve.schemas import AnyBody, Body, EmbeddingsRequest, EncodeRequest, TokenizeRequest, parse
-from hachimi_ray.serve.service import Service
 
 BODY_SECONDS = 60
 

@@ -15,14 +15,14 @@ import hachimi_ray
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.encoder.request import Request, plan_request
-from hachimi_ray.serve.batcher import Answer, Batcher
-from hachimi_ray.serve.cache import Encoded
+from hachimi_ray.serve.batching.batcher import Answer, Batcher
+from hachimi_ray.serve.batching.cache import Encoded
+from hachimi_ray.serve.batching.tokenizing import TokenizerQueues
+from hachimi_ray.serve.http.replies import Scattered, as_json, as_safetensors
+from hachimi_ray.serve.http.schemas import Body, EmbeddingsRequest, EncodeRequest, TokenizeRequest
 from hachimi_ray.serve.metrics import Metrics
 from hachimi_ray.serve.options import MIB, ServeOptions
 from hachimi_ray.serve.refusal import Refusal
-from hachimi_ray.serve.replies import Scattered, as_json, as_safetensors
-from hachimi_ray.serve.schemas import Body, EmbeddingsRequest, EncodeRequest, TokenizeRequest
-from hachimi_ray.serve.tokenizing import TokenizerQueues
 from hachimi_ray.text.syntax import weighting_notice
 from hachimi_ray.text.windows import Windower
 

@@ -19,9 +19,9 @@ from hachimi_ray.conditioning import Conditioning
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import read_manifest
-from hachimi_ray.store.row_reader import Place, Row, RowReader
-from hachimi_ray.store.streaming import Stream
-from hachimi_ray.store.window_reader import WindowReader
+from hachimi_ray.store.read.rows import Place, Row, RowReader
+from hachimi_ray.store.read.streaming import Stream
+from hachimi_ray.store.read.windows import WindowReader
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from hachimi_ray.errors import InputError
 
 if TYPE_CHECKING:
-    from hachimi_ray.store.reader import Store
+    from hachimi_ray.store.read.dataset import Store
 
 RANGE_ROWS = 128  # neighbours share a shard and a row group of the index
 MIXED_ROWS = 64 * RANGE_ROWS  # shuffled together; so few ranges keep their shards open throughout

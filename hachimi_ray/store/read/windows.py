@@ -14,7 +14,7 @@ from hachimi_ray.errors import DamageError, HachimiError
 from hachimi_ray.location import Location
 from hachimi_ray.store.format1 import manifest_problem
 from hachimi_ray.store.manifest import NO_REPAIR, REPAIR, Manifest, damaged_manifest, list_versions
-from hachimi_ray.store.row_reader import Place
+from hachimi_ray.store.read.rows import Place
 from hachimi_ray.store.shard import ReadAt, ShardHeader, list_shards, read_header, read_windows, shard_file
 from hachimi_ray.store.tables import read_table
 from hachimi_ray.store.verify import Damage, checksum_problem, size_problem

@@ -1,0 +1,1 @@
+"""The Ray Data stage that encodes windows on a pool of actors."""

@@ -1,0 +1,1 @@
+"""The steps of a batch run. `batch/run.py` calls them in order."""

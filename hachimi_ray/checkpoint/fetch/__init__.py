@@ -1,0 +1,1 @@
+"""Brings a checkpoint from the Hugging Face hub or object storage to this node."""

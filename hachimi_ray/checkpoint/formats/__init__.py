@@ -1,0 +1,1 @@
+"""Reads weights from a diffusers folder, a single file or a pickle."""

@@ -1,0 +1,1 @@
+"""Starts, joins and sizes a Ray cluster, for both the batch job and the server."""

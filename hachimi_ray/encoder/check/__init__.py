@@ -1,0 +1,1 @@
+"""`hachimi check`: compares our encoder with diffusers."""

@@ -1,0 +1,1 @@
+"""Calibrates a quantized encoder, measures its error, and saves it as a folder."""

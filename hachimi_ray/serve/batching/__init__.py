@@ -1,0 +1,1 @@
+"""Turns concurrent requests into batches: the tokenizing and encoding queues, and the cache."""

@@ -1,0 +1,1 @@
+"""Runs the API on Ray Serve: replicas, their placement, and the proxy."""
