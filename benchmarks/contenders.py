@@ -26,7 +26,7 @@ from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.windows import Windower
 
 Setting = dict[str, str]
-CPU_BATCHES = ("8", "4", "16", "32")
+CPU_BATCHES = ("8", "4", "6", "12", "16")  # multiples of 3 fill oneDNN's tiles best
 _GPU_BATCHES = ("256", "96", "512")
 
 
