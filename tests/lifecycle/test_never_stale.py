@@ -11,6 +11,7 @@ import hashlib
 import json
 import logging
 import os
+import random
 import re
 import shutil
 import tempfile
@@ -21,7 +22,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, note, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
@@ -47,12 +48,28 @@ CAPTIONS = ["a fox", "a dog", "a cat", "a hen", "A FOX", "a red boat", "fox " * 
 IDS = ["a.png", "b.png", "cats/a.png", "cats/c.png"]
 FOLDERS, TABLES = ["one", "two", "three"], ["first.jsonl", "second.jsonl"]
 STORE_FOLDERS = ["manifests", "index", "keys", "exports", "shards"]
+FOLLOW_UPS = ["append", "append", None, "files", "kohya", "extract", "gc"]
 
-any_of = st.sampled_from
-picks = st.integers(0, 11)
-rarely = any_of([False, False, False, True])
-changes = any_of([None] * 4 + ["prefix", "max_windows", "model", "tokenizer", "precision"])
+STEPS = []
+
+picks, either, rarely = range(12), [False, True], [False, False, False, True]
+changes = [None] * 4 + ["prefix", "max_windows", "model", "tokenizer", "precision"]
 opened = functools.cache(open_checkpoint)
+
+
+def command(**choices):
+    """Declares a step, with the values that each of its arguments may take."""
+
+    def declare(step):
+        STEPS.append((step, choices))
+        return step
+
+    return declare
+
+
+def change(**choices):
+    """A step that changes files. A command mostly follows at once: left to chance, the two too seldom meet."""
+    return command(then=FOLLOW_UPS, **choices)
 
 
 def pick(items, number):
@@ -126,20 +143,20 @@ class Dataset(RuleBasedStateMachine):
     def rows(self, name, prefix):
         return [(id, prefix + caption) for id, caption in sorted(self.today[name].items())]
 
-    @rule(source=picks, id=any_of(IDS), caption=any_of(CAPTIONS), keep_time=st.booleans())
+    @change(source=picks, id=IDS, caption=CAPTIONS, keep_time=either)
     def write_caption(self, source, id, caption, keep_time):
         name = pick(self.today, source)
         self.today[name][id] = caption
         self.save(name, id, keep_time)
 
-    @rule(source=picks, row=picks)
+    @change(source=picks, row=picks)
     def remove_caption(self, source, row):
         name = pick(self.today, source)
         if len(self.today[name]) > 1:
             del self.today[name][id := pick(self.today[name], row)]
             self.save(name, id)
 
-    @rule(source=picks, row=picks)
+    @change(source=picks, row=picks)
     def swap_captions_and_keep_their_times(self, source, row):
         name = pick(self.today, source)
         captions = self.today[name]
@@ -148,7 +165,7 @@ class Dataset(RuleBasedStateMachine):
         for id in (first, second):
             self.save(name, id, keep_time=True)
 
-    @rule(source=picks, target_name=picks, copy=st.booleans())
+    @change(source=picks, target_name=picks, copy=either)
     def rename_or_copy_source(self, source, target_name, copy):
         old = pick(self.today, source)
         if not (free := set(TABLES if old in TABLES else FOLDERS) - self.today.keys()):
@@ -159,7 +176,7 @@ class Dataset(RuleBasedStateMachine):
         if not copy and self.store.is_relative_to(self.top / old):
             self.store = self.top / new / "cats"
 
-    @rule(source=picks, among_images=st.booleans(), copy=st.booleans())
+    @change(source=picks, among_images=either, copy=either)
     def rename_or_copy_store(self, source, among_images, copy):
         new = self.top / pick(self.today.keys() - TABLES, source) / "cats"
         if not among_images or (new / "shards").exists():
@@ -184,11 +201,35 @@ class Lifecycle(Dataset):
         self.flipped = set()  # the identities with a changed byte in a shard, which only --verify must find
         self.strangers = False  # whether another store may have left exports
 
-    @initialize(both=st.booleans(), old=rarely)
-    def first_run(self, both, old):
-        self.extract_as_advised(["one", "first.jsonl"][: 1 + both], self.options)
-        if old:
+    # Hypothesis gives only the seed. Its own draws vary earlier sequences, so that a short run would try few things.
+    @initialize(seed=st.integers(0, 2**64))
+    def first_run(self, seed):
+        self.random = random.Random(seed)
+        self.extract_as_advised(["one", "first.jsonl"][: self.random.choice([1, 2])], self.options)
+        if self.random.choice(rarely):
+            note("The store is in format 1.")
             to_format_1(self.store)
+
+    @rule()
+    def step(self):
+        step, choices = self.random.choice(STEPS)
+        arguments = {name: self.random.choice(values) for name, values in choices.items()}
+        note(f"  {step.__name__} {arguments}")
+        then = arguments.pop("then", None)
+        step(self, **arguments)
+        self.follow_up(then)
+
+    def follow_up(self, command):
+        if command == "append":
+            self.append(0, None, verify=False)
+        elif command == "extract":
+            self.extract_again()
+        elif command == "kohya":
+            self.export_for_kohya(0, beside=True)
+        elif command == "gc":
+            self.gc(keep=1)
+        elif command:
+            self.export(command, inside=False)
 
     # Extracting
 
@@ -269,15 +310,15 @@ class Lifecycle(Dataset):
     def named(self, sources):
         return list(dict.fromkeys(pick(self.today, source) for source in sources))
 
-    @rule(sources=st.lists(picks, min_size=1, max_size=2), option=changes, verify=rarely)
+    @command(sources=[(0,), (1,), (2,), (0, 1), (1, 2), (2, 0)], option=changes, verify=rarely)
     def extract(self, sources, option, verify):
         self.extract_as_advised(self.named(sources), self.changed(option), verify=verify)
 
-    @rule(source=picks, option=changes, verify=rarely)
+    @command(source=picks, option=changes, verify=rarely)
     def append(self, source, option, verify):
         self.extract_as_advised(self.named([source]), self.changed(option), verify=verify, append=True)
 
-    @rule(source=picks, option=changes, windows=st.integers(1, 3))
+    @command(source=picks, option=changes, windows=[1, 2, 3])
     def extract_and_interrupt(self, source, option, windows):
         names, options = self.named([source]), self.changed(option)
         try:
@@ -291,7 +332,7 @@ class Lifecycle(Dataset):
             self.held, self.options = self.listed_after(names, options["prefix"], append=False), options
             self.assert_store_holds([row for held in self.held for row in held.rows])
 
-    @rule(source=picks, option=changes)
+    @command(source=picks, option=changes)
     def start_another_store(self, source, option):
         self.store, self.strangers, self.flipped = Path(tempfile.mkdtemp(dir=self.top)), True, set()
         self.extract_as_advised(self.named([source]), self.changed(option))
@@ -302,7 +343,7 @@ class Lifecycle(Dataset):
 
     # Damage and `gc`
 
-    @rule(folder=any_of(["shards", "shards", "index", "keys"]), number=picks, harm=st.integers(0, 40))
+    @change(folder=["shards", "shards", "index", "keys"], number=picks, harm=range(41))
     def damage_file(self, folder, number, harm):
         found = sorted(shard_files(self.store) if folder == "shards" else self.store.glob(f"{folder}/*"))
         if not found or not (file := found[number % len(found)]).stat().st_size:
@@ -316,7 +357,7 @@ class Lifecycle(Dataset):
             flip(file, ((harm - 20) / 20) ** 4 if folder == "shards" else (harm - 20) / 20)  # often in the header
             self.flipped |= {file.parent.name} if folder == "shards" else set()
 
-    @rule(age=any_of([1, 1, 2]), number=picks, cut=rarely)
+    @change(age=[1, 1, 2], number=picks, cut=rarely)
     def damage_manifest(self, age, number, cut):
         file = sorted(self.store.glob("manifests/*.json"))[-age:][0]
         text, self.harmed = file.read_text(), True
@@ -328,7 +369,7 @@ class Lifecycle(Dataset):
             at = pick(digits, number)
             file.write_text(text[:at] + str((int(text[at]) + 1) % 10) + text[at + 1 :])
 
-    @rule(keep=st.integers(1, 2))
+    @command(keep=[1, 2])
     def gc(self, keep):
         for _ in range(3):
             try:
@@ -387,7 +428,7 @@ class Lifecycle(Dataset):
         assert not expected - found, "A row's file is missing or wrong."
         assert self.strangers or not found - expected, "A file of no row was left."
 
-    @rule(format=any_of(["files", "parquet", "webdataset", "simpletuner"]), inside=st.booleans())
+    @command(format=["files", "parquet", "webdataset", "simpletuner"], inside=either)
     def export(self, format, inside):
         out = None if inside else self.top / f"{format}-export"
         self.export_as_advised(format, out, self.extract_again)
@@ -402,7 +443,7 @@ class Lifecycle(Dataset):
             text = dict(found)[hashlib.md5(prompt.encode()).hexdigest()]
             assert np.array_equal(text, encoded(prompt, self.options)[:77])
 
-    @rule(source=picks, beside=st.booleans())
+    @command(source=picks, beside=either)
     def export_for_kohya(self, source, beside):
         folder = pick(self.today.keys() - TABLES, source)
 
@@ -442,6 +483,7 @@ def quick(monkeypatch):
     logging.disable(logging.NOTSET)
 
 
+@pytest.mark.timeout(3600)  # for --sequences
 def test_a_command_that_succeeds_gives_the_embeddings_of_todays_captions(
     tiny_model,
     other_model,  # noqa: F811
@@ -459,7 +501,7 @@ def test_a_command_that_succeeds_gives_the_embeddings_of_todays_captions(
     seen = Counter()
     limits = settings(
         max_examples=request.config.getoption("--sequences"),
-        stateful_step_count=12,
+        stateful_step_count=7,
         suppress_health_check=list(HealthCheck),
         phases=[Phase.generate],  # a sequence is short enough to read, and shrinking one takes minutes
     )
