@@ -40,7 +40,7 @@ OPTIONAL_STEPS = {"to-memory": (80, 20), "openvino": (20, 150), "trained": (60, 
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "RAY_USAGE_STATS_ENABLED": "0", "PYTHONUNBUFFERED": "1"}
 
 
-def judge(record: Record, on_gpu: bool) -> Iterator[targets.Target]:
+def evaluate_targets(record: Record, on_gpu: bool) -> Iterator[targets.Target]:
     """The targets, from whichever rows there are."""
 
     def ratio(above: float | None, below: float | None) -> float | None:
@@ -81,7 +81,7 @@ def drive(arguments: argparse.Namespace) -> None:
         with stop_signals_interrupt():
             failed = run_steps(steps, 60 * arguments.minutes - (time.monotonic() - began), record, environment)
     print()
-    targets.print_targets(found := list(judge(record, on_gpu)))
+    targets.print_targets(found := list(evaluate_targets(record, on_gpu)))
     for what, wanted, measured, holds in found:
         record.add(Row("targets", what, note=f"{measured}; {wanted}" + ("; missed" if holds is False else "")))
     print("The GPU targets are set for Hopper." if on_gpu else "Not measured: every GPU target.")

@@ -32,9 +32,9 @@ def measure(model: str, precision: str, folder: Path, seconds: float) -> dict[st
     name = f"matrix products in {precision}"
     found = {"matmul": Ceiling(name, flops / window_flops(towers), f"{flops / 1e9:,.0f} GFLOP/s")}
     if profile.has_cuda:
-        copy = copy_bytes_a_second(profile.batch_size * size, seconds)
+        copy = copy_bytes_per_second(profile.batch_size * size, seconds)
         found["copy"] = Ceiling("copying from the GPU", copy / size, f"{copy / 1e9:.1f} GB/s")
-    disk = disk_bytes_a_second(folder, 3 * seconds)
+    disk = disk_bytes_per_second(folder, 3 * seconds)
     return found | {"disk": Ceiling("writing to disk", disk / size, f"{disk / 1e9:.2f} GB/s")}
 
 
@@ -48,7 +48,7 @@ def window_bytes(towers: Sequence[TowerConfig]) -> int:
     return 2 * (ROWS * sum(tower.width for tower in towers) + (towers[-1].projection or 0))
 
 
-def calls_a_second(call: Callable[[], object], seconds: float) -> float:
+def calls_per_second(call: Callable[[], object], seconds: float) -> float:
     """Sustained over at least `seconds`. The caller warms up."""
     on_gpu = torch.cuda.is_initialized()
     if on_gpu:
@@ -78,7 +78,7 @@ def matmul_flops(tower: TowerConfig, profile: HardwareProfile, precision: str, s
         x, best = torch.randn(rows, shape[0], device=device, dtype=dtype), 0.0
         for linear in linears:
             linear(x)
-            best = max(best, calls_a_second(partial(linear, x), duration))
+            best = max(best, calls_per_second(partial(linear, x), duration))
         return best * 2 * rows * shape[0] * shape[1]
 
     # A GPU runs faster until its power limit bites, so only long runs count.
@@ -93,12 +93,12 @@ def _has_onednn(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def copy_bytes_a_second(size: int, seconds: float) -> float:
+def copy_bytes_per_second(size: int, seconds: float) -> float:
     source, target = torch.zeros(size, dtype=torch.uint8, device="cuda"), torch.empty(size, dtype=torch.uint8)
-    return size * calls_a_second(partial(target.pin_memory().copy_, source), seconds)
+    return size * calls_per_second(partial(target.pin_memory().copy_, source), seconds)
 
 
-def disk_bytes_a_second(folder: Path, seconds: float) -> float:
+def disk_bytes_per_second(folder: Path, seconds: float) -> float:
     """Several threads, each writing and syncing one file over and over."""
     data, start = os.urandom(32 << 20), time.perf_counter()
 

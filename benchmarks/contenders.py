@@ -14,11 +14,11 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from benchmarks.ceilings import calls_a_second
+from benchmarks.ceilings import calls_per_second
 from benchmarks.processes import in_fresh_process, peak_host_bytes
 from hachimi_ray import Encoder
 from hachimi_ray.checkpoint.open import open_checkpoint
-from hachimi_ray.encoder.check.diffusers_reference import Reference
+from hachimi_ray.encoder.check.diffusers_reference import DiffusersReference
 from hachimi_ray.encoder.engine import DTYPES, Engine
 from hachimi_ray.encoder.spec import EncoderSpec, resolve_spec
 from hachimi_ray.hardware import detect_hardware_profile
@@ -98,7 +98,7 @@ class Ours(Contender):
         if self.engine.device.type == "cuda":
             size *= len(self.ids) // size
         calls = batches(self.ids, size)
-        return size * calls_a_second(lambda: self.engine.encode_windows(next(calls)), seconds)
+        return size * calls_per_second(lambda: self.engine.encode_windows(next(calls)), seconds)
 
     def latency(self, seconds: float) -> float:
         return _latency(self.encoder.encode, self.prompts, seconds)
@@ -127,7 +127,9 @@ class Diffusers(Contender):
         profile = detect_hardware_profile()
         torch.set_num_threads(profile.ct2_threads)
         self.prompts, self.on_gpu = prompts, profile.has_cuda
-        self.reference = Reference(ModelOptions(model=model), DTYPES[precision], "cuda" if self.on_gpu else "cpu")
+        self.reference = DiffusersReference(
+            ModelOptions(model=model), DTYPES[precision], "cuda" if self.on_gpu else "cpu"
+        )
         self.ids = torch.from_numpy(token_ids(model, prompts)).to(self.reference.device)
         self.forward: Callable[[Tensor], tuple[Tensor, Tensor]] = BothEncoders(self.reference.encoders)
         with torch.inference_mode():
@@ -150,7 +152,7 @@ class Diffusers(Contender):
     def rate(self, seconds: float) -> float:
         calls = batches(self.ids, self.size)
         try:
-            return self.size * calls_a_second(lambda: self.forward(next(calls)), seconds)
+            return self.size * calls_per_second(lambda: self.forward(next(calls)), seconds)
         except torch.OutOfMemoryError:  # the sweep then takes a smaller batch
             return 0.0
 
@@ -191,7 +193,7 @@ class Script(Diffusers):
                     tensors = {"text_embeds": text[None].half(), "pooled_text_embeds": pooled[None].half()}
                     save_file(tensors, f"{out}/{next(numbers):05d}.safetensors")
 
-            return self.size * calls_a_second(step, seconds)
+            return self.size * calls_per_second(step, seconds)
 
 
 def token_ids(model: str, prompts: Sequence[str]) -> np.ndarray:  # int64 [prompts, encoders, 77]

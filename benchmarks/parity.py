@@ -11,7 +11,7 @@ from benchmarks.setup import generated_model, make_parser, print_heading, print_
 from hachimi_ray import Encoder
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.encoder.check.comparison import FP32_LIMIT, worst_row_error
-from hachimi_ray.encoder.check.diffusers_reference import Reference
+from hachimi_ray.encoder.check.diffusers_reference import DiffusersReference
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.options import ModelOptions
 
@@ -25,7 +25,7 @@ def sample(file: Path, count: int) -> list[str]:
 
 def worst_errors(model: str, tokenizer: str | None, prompts: list[str]) -> list[float]:
     ours = Encoder.load(model, tokenizer=tokenizer, precision="fp32").encode(prompts)
-    theirs = Reference(ModelOptions(model=model, tokenizer=tokenizer), torch.float32, "cpu").encode(prompts)
+    theirs = DiffusersReference(ModelOptions(model=model, tokenizer=tokenizer), torch.float32, "cpu").encode(prompts)
     return list(map(worst_row_error, (ours.text_embeds, ours.pooled_text_embeds), theirs))
 
 

@@ -23,8 +23,8 @@ from hachimi_ray.encoder.backends import ct2
 from hachimi_ray.encoder.backends.cpu_streams import Streams
 from hachimi_ray.encoder.backends.load import build_tower
 from hachimi_ray.encoder.engine import DTYPES, Engine
-from hachimi_ray.encoder.quantize.calibration import run_survey
-from hachimi_ray.encoder.quantize.fidelity import Reference, measure
+from hachimi_ray.encoder.quantize.calibration import run_calibration
+from hachimi_ray.encoder.quantize.fidelity import HeldOutOutputs, measure
 from hachimi_ray.encoder.quantize.samples import choose_sample
 from hachimi_ray.encoder.spec import EncoderSpec, make_spec
 from hachimi_ray.hardware import detect_hardware_profile
@@ -47,17 +47,17 @@ STANDIN_LIMITS = dict(zip(QUANTIZED, (0.055, 0.085, 0.28, 0.12), strict=True))
 SIZE_LIMITS = dict(zip(QUANTIZED, (0.52, 0.52, 0.29, 0.52), strict=True))
 
 
-def make_specs(model: str, prompts: list[str], held_out: int) -> tuple[dict[str, EncoderSpec], Reference]:
+def make_specs(model: str, prompts: list[str], held_out: int) -> tuple[dict[str, EncoderSpec], HeldOutOutputs]:
     """Every method and back end, from one calibration."""
     options = ModelOptions(model=model, batch_size=96 if ON_GPU else 8)
     checkpoint = open_checkpoint(options)
     sample = choose_sample(Windower(checkpoint.tokenizers), prompts, held_out)
-    survey = run_survey(checkpoint, sample, DEVICE)
+    observed = run_calibration(checkpoint, sample, DEVICE)
     specs = {}
     for name, (method, backend) in QUANTIZED.items():
         parts = {"method": method, "backend": backend, "calibration": sample.digest}
-        specs[name] = make_spec(options, checkpoint, parts, survey.calibration(method))
-    return specs, survey.reference
+        specs[name] = make_spec(options, checkpoint, parts, observed.calibration(method))
+    return specs, observed.reference
 
 
 def convert(spec: EncoderSpec) -> Path:
@@ -86,7 +86,7 @@ def linear_share(contender: Ours) -> float:
     return size / (2 * (weights + last.width * last.projection))
 
 
-def fidelity(spec: EncoderSpec, reference: Reference) -> dict:
+def fidelity(spec: EncoderSpec, reference: HeldOutOutputs) -> dict:
     engine, towers = Engine(spec, detect_hardware_profile()), open_checkpoint(spec.options).towers
     return measure(lambda ids: engine.encode_windows(ids.numpy(), torch.float32), reference, towers, CPU)["outputs"]
 

@@ -111,7 +111,7 @@ def race(
             say(f"loading {result.name}")
             kind, variant, fixed = entries[result.name]
             result.worker = worker = workers.enter_context(closing(Worker(_KINDS[kind][0], model, prompts, variant)))
-            _settle(worker, kind, variant, fixed, model, seconds, sweep_again, sweep_seconds)
+            _configure_best(worker, kind, variant, fixed, model, seconds, sweep_again, sweep_seconds)
             result.setting, result.errors = worker.describe(), errors(worker.embeddings(compared), exact)
         for number in range(rounds):
             for result in running[:: -1 if number % 2 else 1]:  # so that a steady drift favours nobody
@@ -159,7 +159,7 @@ def obstacle(name: str) -> str:
     return ""
 
 
-def _settle(
+def _configure_best(
     worker: Worker, kind: str, variant: str, fixed: Setting, model: str, seconds: float, again: bool, limit: float
 ) -> None:
     """Configure the worker with its fixed settings, and otherwise with the best that a sweep has found."""

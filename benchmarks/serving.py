@@ -35,7 +35,7 @@ from hachimi_ray.serve.deploy.proxy import reserve_address
 CLIENTS = (1, 16, 64)
 SECTIONS = ("load", "cached", "overload", "abandoned")
 OVERLOAD_WAIT, OVERLOAD_CACHE_MB = 10, 4
-MOST_ARRIVALS = 200  # a second: what one client process can offer beside reading the replies
+MAX_ARRIVAL_RATE = 200  # a second: what one client process can offer beside reading the replies
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ def load_rows(server: Server, prompts: list[str], rate: float, seconds: float) -
 
 async def overload(server: Server, prompts: list[str], rate: float, seconds: float) -> None:
     """Requests arrive on a clock, whatever becomes of the earlier ones."""
-    each = math.ceil(10 * rate / MOST_ARRIVALS)
+    each = math.ceil(10 * rate / MAX_ARRIVAL_RATE)
     arrivals, source = 10 * rate / each, distinct(prompts)
     tasks, memory = [], [(0.0, server.megabytes())]
     async with session_for(server) as session:

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 _GRACE = 3.0  # seconds for a stopped step to clean up
-_MOST_SHARES = 2  # so that a step that hangs does not take all the time that earlier ones saved
+_MAX_SHARE_FACTOR = 2  # so that a step that hangs does not take all the time that earlier ones saved
 
 
 @dataclass(frozen=True)
@@ -70,15 +70,15 @@ def run_steps(steps: Sequence[Step], seconds: float, record: Record, environment
             limit = left * step.share / sum(each.share for each in (step, *later))
         else:
             reserved = per_share * sum(each.share for each in later if not each.optional)
-            limit = min(left - reserved, _MOST_SHARES * per_share * step.share)
+            limit = min(left - reserved, _MAX_SHARE_FACTOR * per_share * step.share)
         began = time.monotonic()
-        status, last_words = _run(step, limit, record, environment)
+        status, last_line = _run(step, limit, record, environment)
         took = time.monotonic() - began
         if status is None and step.optional:
             record.add(Row(step.name, "skipped", took, "s", "out of time: run it alone with --only"))
         elif status != 0:
             failed.append(step.name)
-            record.add(Row(step.name, "FAILED", took, "s", "out of time" if status is None else last_words))
+            record.add(Row(step.name, "FAILED", took, "s", "out of time" if status is None else last_line))
         else:
             record.add(Row(step.name, "done", took, "s"))
         record.show_new()

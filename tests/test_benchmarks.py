@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from benchmarks import race
-from benchmarks.bench import OPTIONAL_STEPS, STEPS, judge
+from benchmarks.bench import OPTIONAL_STEPS, STEPS, evaluate_targets
 from benchmarks.bench_steps import Measurements
 from benchmarks.setup import captions
 from benchmarks.steps import Record, Row, Step, run_steps
@@ -68,7 +68,7 @@ def test_gpu_targets_are_judged_from_the_rows_that_exist(tmp_path):
     record.add(Row("quantized", "ours-int8", 9000, "prompts/s"))  # what fp8 fell back to
     record.add(Row("latency", "ours", 2.0, "ms"))
     record.add(Row("compiled", "compiled-fp16", 4000, "prompts/s"))
-    assert [(target.measured, target.holds) for target in judge(record, on_gpu=True)][:5] == [
+    assert [(target.measured, target.holds) for target in evaluate_targets(record, on_gpu=True)][:5] == [
         ("0.900", True),
         ("1.125 (compiled-fp16, of 2)", False),
         ("not measured", None),

@@ -15,8 +15,8 @@ import torch
 from hachimi_ray.encoder.backends.load import build_tower, load_backend
 from hachimi_ray.encoder.engine import DTYPES, explaining_out_of_memory, resolve_precision
 from hachimi_ray.encoder.quantize import folder
-from hachimi_ray.encoder.quantize.calibration import run_survey
-from hachimi_ray.encoder.quantize.fidelity import Reference, judge, measure
+from hachimi_ray.encoder.quantize.calibration import run_calibration
+from hachimi_ray.encoder.quantize.fidelity import HeldOutOutputs, check_fidelity, measure
 from hachimi_ray.encoder.quantize.samples import choose_sample
 from hachimi_ray.encoder.spec import EncoderSpec, Recorded, make_spec, recorded_spec
 from hachimi_ray.errors import HachimiError, InputError
@@ -61,7 +61,7 @@ def quantize_to_folder(options: ModelOptions, checkpoint: Checkpoint, prompts: S
     device, threads = _this_machine()
     specs, reference = _calibrated(options, checkpoint, runnable_method(options.quantize, device), prompts, device)
     spec = _measured(specs, reference, checkpoint, device, threads)
-    judge(spec.fidelity or {}, options.max_error)
+    check_fidelity(spec.fidelity or {}, options.max_error)
     towers = (build_tower(spec, checkpoint, i, device) for i in range(len(checkpoint.towers)))
     folder.write_folder(out, spec, checkpoint, towers, reference)
     return spec
@@ -97,17 +97,19 @@ def _this_machine() -> tuple[torch.device, int]:
 
 def _calibrated(
     options: ModelOptions, checkpoint: Checkpoint, method: str, prompts: Sequence[str], device: torch.device
-) -> tuple[list[EncoderSpec], Reference]:
+) -> tuple[list[EncoderSpec], HeldOutOutputs]:
     windower = Windower(checkpoint.tokenizers, max_windows=options.max_windows)
     sample = choose_sample(windower, prompts, _HELD_OUT[device.type])
     with explaining_out_of_memory(HachimiError(_NO_ROOM)):
-        survey = run_survey(checkpoint, sample, device)
-    return _candidates(options, checkpoint, method, sample.digest, survey.calibration(method), device), survey.reference
+        observed = run_calibration(checkpoint, sample, device)
+    return _candidates(
+        options, checkpoint, method, sample.digest, observed.calibration(method), device
+    ), observed.reference
 
 
 def _from_folder(
     options: ModelOptions, checkpoint: Checkpoint, device: torch.device
-) -> tuple[list[EncoderSpec], Reference]:
+) -> tuple[list[EncoderSpec], HeldOutOutputs]:
     found = folder.read_description(checkpoint)
     method = found["method"]
     if options.quantize not in (None, method):
@@ -132,7 +134,7 @@ def _candidates(
 
 
 def _measured(
-    specs: list[EncoderSpec], reference: Reference, checkpoint: Checkpoint, device: torch.device, threads: int
+    specs: list[EncoderSpec], reference: HeldOutOutputs, checkpoint: Checkpoint, device: torch.device, threads: int
 ) -> EncoderSpec:
     """The best of `specs` with its report, measured on the very back end that the actors will load."""
 

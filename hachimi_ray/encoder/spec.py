@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from hachimi_ray.checkpoint.memo import digest
-from hachimi_ray.encoder.quantize.fidelity import judge
+from hachimi_ray.encoder.quantize.fidelity import check_fidelity
 from hachimi_ray.errors import InputError
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def resolve_spec(
             f"This store's encoder runs on CTranslate2, in fp32. Leave --precision {options.precision} out."
         )
     if spec.fidelity:
-        judge(spec.fidelity, options.max_error)
+        check_fidelity(spec.fidelity, options.max_error)
     return spec
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hachimi_ray.errors import HachimiError, InputError
-from hachimi_ray.exports.plan import Output, Plan, Stored, examples, in_parallel
+from hachimi_ray.exports.plan import ExportPlan, Output, Stored, examples, in_parallel
 from hachimi_ray.exports.stamps import Stamp, path_hash, stamp_of
 from hachimi_ray.location import TEMPORARY_NAME, Location, is_utf8
 from hachimi_ray.store.manifest import list_versions
@@ -25,7 +25,7 @@ class Changes(NamedTuple):
     sizes: dict[Location, int]  # of the files that are there
 
 
-def find_changes(plan: Plan, stored: Stored, *, overwrite: bool, keep_current: bool) -> Changes:
+def find_changes(plan: ExportPlan, stored: Stored, *, overwrite: bool, keep_current: bool) -> Changes:
     planned = {output.file: output for output in plan.outputs}
     folders = {*plan.folders, *(file.parent for file in [*planned, *plan.reserved] if is_utf8(file.path))}
     sizes = {
@@ -71,7 +71,7 @@ def find_changes(plan: Plan, stored: Stored, *, overwrite: bool, keep_current: b
     return Changes(list(filter(is_due, plan.outputs)), remove, temporary, sizes)
 
 
-def _subfolders(plan: Plan) -> Iterator[Location]:
+def _subfolders(plan: ExportPlan) -> Iterator[Location]:
     """Those that hold files of the format: the last row of a folder may have gone since the last export."""
     for top in dict.fromkeys(plan.folders) if plan.nested else ():
         if top.is_local:
@@ -83,7 +83,7 @@ def _subfolders(plan: Plan) -> Iterator[Location]:
         yield from (top / path for path in below if path and is_utf8(path))
 
 
-def _names_of_store(plan: Plan, stored: Stored, stamps: Stamps) -> set[str]:
+def _names_of_store(plan: ExportPlan, stored: Stored, stamps: Stamps) -> set[str]:
     """The values of `Stamp.store` that mean this store.
 
     A legacy stamp holds a hash of the path that the store had then. After a rename, that hash is learnt from
@@ -102,7 +102,7 @@ def _names_of_store(plan: Plan, stored: Stored, stamps: Stamps) -> set[str]:
     return names | {s.store for file, s in legacy.items() if s.digest in digests or str(file).startswith(inside)}
 
 
-def _of_other_encoders(plan: Plan, stored: Stored, stamps: Stamps, ours: set[Location]) -> set[Location]:
+def _of_other_encoders(plan: ExportPlan, stored: Stored, stamps: Stamps, ours: set[Location]) -> set[Location]:
     """A legacy stamp names no encoder, so another store's are judged by a file that this store would write too."""
     assert plan.has_our_values
     legacy = {file: stamp for file, stamp in stamps.items() if stamp.is_legacy and file not in ours}

@@ -9,8 +9,8 @@ from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.captions import at_hand, check_captions
 from hachimi_ray.exports.formats import files, kohya, parquet, simpletuner, webdataset
-from hachimi_ray.exports.plan import Plan, Stored
-from hachimi_ray.exports.writer import Outcome, Progress, carry_out
+from hachimi_ray.exports.plan import ExportPlan, Stored
+from hachimi_ray.exports.writer import ExportResult, ProgressCallback, carry_out
 from hachimi_ray.location import Location
 from hachimi_ray.store.read.windows import damage_error
 
@@ -30,8 +30,8 @@ def export(
     max_tokens: int | None = None,
     overwrite: bool = False,
     as_stored: bool = False,
-    progress: Progress | None = None,
-) -> tuple[Outcome, Plan]:
+    progress: ProgressCallback | None = None,
+) -> tuple[ExportResult, ExportPlan]:
     if format not in FORMATS:
         raise InputError(f"--format takes one of {', '.join(FORMATS)}, not {format!r}.")
     if max_tokens not in (None, *MAX_TOKENS):
@@ -62,7 +62,7 @@ def _real(location: Location) -> str:
     return os.path.realpath(location.path) if location.is_local else str(location)
 
 
-def _protect_originals(stored: Stored, plan: Plan) -> None:
+def _protect_originals(stored: Stored, plan: ExportPlan) -> None:
     """Not even --overwrite replaces an input, which for WebDataset has the very name of its export."""
     inputs = {_real(Location(source.name)) for source in stored.manifest.sources if source.kind != "images"}
     own = tuple(_real(stored.root / name) + "/" for name in ("index", "keys", "manifests", "shards"))

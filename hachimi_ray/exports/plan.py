@@ -38,7 +38,7 @@ class Output(NamedTuple):
 
 
 @dataclass
-class Plan:
+class ExportPlan:
     folders: list[Location]  # as the user named them
     outputs: list[Output]
     suffix: str  # of the format's files

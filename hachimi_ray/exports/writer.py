@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.exports.changes import Changes, find_changes
-from hachimi_ray.exports.plan import Output, Plan, Stored, in_parallel
+from hachimi_ray.exports.plan import ExportPlan, Output, Stored, in_parallel
 from hachimi_ray.exports.stamps import Stamp
 
-Progress = Callable[[int, int], None]  # bytes done, bytes in all
+ProgressCallback = Callable[[int, int], None]  # bytes done, bytes in all
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ExportResult:
     written: int
     unchanged: int
     removed: int
@@ -22,8 +22,8 @@ class Outcome:
 
 
 def carry_out(
-    plan: Plan, stored: Stored, *, overwrite: bool, keep_current: bool, progress: Progress | None = None
-) -> Outcome:
+    plan: ExportPlan, stored: Stored, *, overwrite: bool, keep_current: bool, progress: ProgressCallback | None = None
+) -> ExportResult:
     """Write what is absent or out of date, and remove what has gone. Every refusal comes before the first change."""
     changes = find_changes(plan, stored, overwrite=overwrite, keep_current=keep_current)
     work, manifest = changes.write, stored.manifest
@@ -43,7 +43,7 @@ def carry_out(
         done, written = done + stored.size(output), written + size
         if progress:
             progress(done, total)
-    return Outcome(len(work), len(plan.outputs) - len(work), len(changes.remove), written)
+    return ExportResult(len(work), len(plan.outputs) - len(work), len(changes.remove), written)
 
 
 def _check_room(stored: Stored, changes: Changes) -> None:

@@ -30,7 +30,7 @@ class Bar(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Captions:
+class CaptionStatistics:
     lengths: np.ndarray  # how many rows have each number of tokens
     truncated: list[Truncated]  # the longest first
     repeated: list[tuple[str, int]]  # the most frequent first
@@ -52,7 +52,7 @@ class Captions:
         return [*bars, Bar(high + 1, None, int(self.lengths[high + 1 :].sum()))] if longest > high else bars
 
 
-def survey(rows: RowReader) -> Captions:
+def caption_statistics(rows: RowReader) -> CaptionStatistics:
     """Lengths and repeats are those of the unchanged captions; truncation counts in any variant."""
     lengths, hashes = np.zeros(1, np.int64), [np.empty(0, np.uint64)]
     truncated: list[Truncated] = []
@@ -68,7 +68,7 @@ def survey(rows: RowReader) -> Captions:
     _, first, repeats = np.unique(np.concatenate(hashes), return_index=True, return_counts=True)
     top = np.lexsort((first, -repeats))[:MAX_REPEATED]
     repeated = [(rows[int(first[at])].prompts[0], int(repeats[at])) for at in top if repeats[at] > 1]
-    return Captions(lengths, truncated, repeated, len(first))
+    return CaptionStatistics(lengths, truncated, repeated, len(first))
 
 
 def _truncated(row: dict[str, Any]) -> Truncated:

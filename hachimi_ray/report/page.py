@@ -8,7 +8,7 @@ from rich.filesize import decimal
 
 from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.location import Location
-from hachimi_ray.report.captions import survey
+from hachimi_ray.report.captions import caption_statistics
 from hachimi_ray.report.summary import encoder_facts, run_facts, skipped_records
 from hachimi_ray.store.manifest import Manifest
 from hachimi_ray.store.read.rows import RowReader
@@ -22,7 +22,7 @@ def render(root: Location, manifest: Manifest, summary: dict[str, Any]) -> str:
     )
     environment.filters |= {"number": "{:,}".format, "size": decimal}
     template = environment.from_string((files(__package__) / "page.html").read_text(encoding="utf-8"))
-    captions, limit = survey(RowReader(root, manifest)), manifest.max_windows * WINDOW_TOKENS
+    captions, limit = caption_statistics(RowReader(root, manifest)), manifest.max_windows * WINDOW_TOKENS
     return template.render(
         name=root.name,
         store=summary,

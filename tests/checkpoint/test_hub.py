@@ -157,7 +157,7 @@ def patient(hub, monkeypatch):
 @pytest.fixture(params=[429, 503, "silence"])
 def fault(request, patient, monkeypatch):
     if request.param == "silence":
-        monkeypatch.setattr(hub_module, "_PATIENCE", 0.3)
+        monkeypatch.setattr(hub_module, "_TIMEOUT_SECONDS", 0.3)
         monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.3)
         monkeypatch.setattr("huggingface_hub.file_download._ETAG_RETRY_TIMEOUT", 0.3, raising=False)
     return request.param

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hachimi_ray.checkpoint.formats import stored_tower as stored
+from hachimi_ray.checkpoint.formats import stored_tower
 from hachimi_ray.checkpoint.generate import generate_checkpoint
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.text.windows import Windower
@@ -135,7 +135,7 @@ def test_the_fingerprint_of_given_weights_never_changes(tensors, save, tiny_mode
 def test_the_fingerprint_is_cached_until_a_weight_changes_even_with_the_old_mtime(folder, monkeypatch):
     before = identity(folder)
     with monkeypatch.context() as patch:
-        patch.setattr(stored, "tensor_digest", None)
+        patch.setattr(stored_tower, "tensor_digest", None)
         assert identity(folder) == before
     checkpoint = opened(folder)
     path = folder / "text_encoder_2" / "model.safetensors"

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save
 
-from hachimi_ray.checkpoint.fetch import object_storage as remote
+from hachimi_ray.checkpoint.fetch import object_storage
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.location import Location
 from tests.checkpoint.checks import CLIP_G, identity, opened
@@ -15,8 +15,10 @@ from tests.checkpoint.test_lora import lora
 @pytest.fixture
 def reads(monkeypatch):
     """The name and length of each ranged read."""
-    seen, read = [], remote._read
-    monkeypatch.setattr(remote, "_read", lambda file, at, size: seen.append((file.path, size)) or read(file, at, size))
+    seen, read = [], object_storage._read
+    monkeypatch.setattr(
+        object_storage, "_read", lambda file, at, size: seen.append((file.path, size)) or read(file, at, size)
+    )
     return seen
 
 

@@ -13,10 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from hachimi_ray.encoder.backends import cuda as fused
-from hachimi_ray.encoder.backends import cuda_gelu as gelu
-from hachimi_ray.encoder.backends import cuda_kernels as kernels
-from hachimi_ray.models import clip as tower
+from hachimi_ray.encoder.backends import cuda, cuda_gelu, cuda_kernels
+from hachimi_ray.models import clip
 
 
 def relative(ours, exact):
@@ -64,7 +62,7 @@ def hurry_the_interpreter():
 
 
 def let_triton_win():
-    gelu.gpu_milliseconds = lambda step: 2.0 if step.func is gelu.linear_gelu else 1.0
+    cuda_gelu.gpu_milliseconds = lambda step: 2.0 if step.func is cuda_gelu.linear_gelu else 1.0
 
 
 def interpret(model):
@@ -74,11 +72,11 @@ def interpret(model):
     hurry_the_interpreter()
     let_triton_win()
     torch.manual_seed(0)
-    for dtype, tile, rows in itertools.product((torch.float16, torch.bfloat16), kernels.TILES, (1, 128, 152)):
+    for dtype, tile, rows in itertools.product((torch.float16, torch.bfloat16), cuda_kernels.TILES, (1, 128, 152)):
         linear, x = nn.Linear(192, 512).requires_grad_(False).to(dtype), 3 * torch.randn(rows, 192).to(dtype)
         exact = F.gelu(F.linear(x.double(), linear.weight.double(), linear.bias.double()))
         # Every value is within one rounding. The tanh form is off by up to 5e-4 where GELU is near zero.
-        ours = kernels.linear_gelu(x, linear, tile).double()
+        ours = cuda_kernels.linear_gelu(x, linear, tile).double()
         torch.testing.assert_close(ours, exact, rtol=torch.finfo(dtype).eps / 2, atol=1e-5)
 
     for width in (64, 768, 1280):
@@ -87,27 +85,27 @@ def interpret(model):
         x, shift = torch.randn(5, width).half(), torch.randn(width) + 3
         x[0, 1] = 900  # its square overflows fp16
         exact = norm.half().float()(x.float() + shift)
-        assert relative(kernels.shifted_norm(x, shift, norm.half()), exact) < 1e-3
+        assert relative(cuda_kernels.shifted_norm(x, shift, norm.half()), exact) < 1e-3
 
     for spread, rows in ((1, 76), (8, 76), (1, 9)):  # at 8, scores overflow unless the largest is taken off first
         qkv, start = (spread * torch.randn(2, rows, 3 * 192)).half(), (spread * torch.randn(3 * 192)).half()
-        assert relative(kernels.attend(qkv, start, 3), tower.attend(qkv.float(), start.float(), 3)) < 1e-3
+        assert relative(cuda_kernels.attend(qkv, start, 3), clip.attend(qkv.float(), start.float(), 3)) < 1e-3
 
     ids = some_ids(model, 2)
-    exact = tower.Towers(half_towers(model, torch.float32))(ids)
-    for capability, attention in (((9, 0), kernels.attend), ((7, 5), tower.attend)):
-        backend = fused.FusedTowers(half_towers(model, torch.float16), capability)
-        assert {part.blocks[0].kernels[:2] for part in backend.towers} == {(kernels.shifted_norm, attention)}
-        if attention is kernels.attend:
+    exact = clip.Towers(half_towers(model, torch.float32))(ids)
+    for capability, attention in (((9, 0), cuda_kernels.attend), ((7, 5), clip.attend)):
+        backend = cuda.FusedTowers(half_towers(model, torch.float16), capability)
+        assert {part.blocks[0].kernels[:2] for part in backend.towers} == {(cuda_kernels.shifted_norm, attention)}
+        if attention is cuda_kernels.attend:
             assert max(map(relative, backend(ids), exact)) < 4e-3
             assert_triton_did_gelu(backend)
         else:
-            assert backend.towers[-1].blocks[0].kernels.linear_gelu is gelu.linear_gelu
+            assert backend.towers[-1].blocks[0].kernels.linear_gelu is cuda_gelu.linear_gelu
 
 
 def assert_triton_did_gelu(backend):
     (chosen,) = backend.towers[-1].blocks[0].kernels.linear_gelu.chosen.values()
-    assert chosen.func is kernels.linear_gelu
+    assert chosen.func is cuda_kernels.linear_gelu
 
 
 def trained(folder):
@@ -118,11 +116,11 @@ def trained(folder):
     teach_the_interpreter_bf16()
     hurry_the_interpreter()
     let_triton_win()
-    kernels.TILES = (kernels.Tile(256, 1024, 256, 4, 3),)  # the interpreter's time goes by the number of tiles
+    cuda_kernels.TILES = (cuda_kernels.Tile(256, 1024, 256, 4, 3),)  # fewer tiles are faster to interpret
     job, results = torch.load(Path(folder) / "job.pt"), {}
     for (activation, model), dtype in itertools.product(job["models"].items(), (torch.float16, torch.bfloat16)):
-        backend = fused.FusedTowers(half_towers(model, dtype), (9, 0))
-        assert backend.towers[0].blocks[0].kernels[:2] == (kernels.shifted_norm, kernels.attend)
+        backend = cuda.FusedTowers(half_towers(model, dtype), (9, 0))
+        assert backend.towers[0].blocks[0].kernels[:2] == (cuda_kernels.shifted_norm, cuda_kernels.attend)
         results[activation, dtype] = tuple(fused_encode(backend, job["ids"]))
         if activation == "gelu":
             assert_triton_did_gelu(backend)
@@ -144,18 +142,18 @@ def compile_ahead(model):
 
     for architecture, half in ((75, "*fp16"), (90, "*fp16"), (80, "*bf16")):
         types = [half, "*fp32", half, half, half, "fp32"]
-        assert build(kernels.norm_kernel, types, {"WIDTH": 1280, "PADDED": 2048}, architecture, 2).asm["cubin"]
+        assert build(cuda_kernels.norm_kernel, types, {"WIDTH": 1280, "PADDED": 2048}, architecture, 2).asm["cubin"]
         if architecture >= 80:
-            built = build(kernels.attention_kernel, [half] * 3, {"WIDTH": 1280}, architecture, 4)
+            built = build(cuda_kernels.attention_kernel, [half] * 3, {"WIDTH": 1280}, architecture, 4)
             assert built.asm["cubin"]
             assert "mma" in built.asm["ptx"], "attention does not use the tensor cores"
             assert "ld.global.v4" in built.asm["ptx"], "attention does not load 16 bytes at a time"
             assert built.metadata.shared <= 48 * 1024
-            for tile in kernels.TILES:
-                sizes = dict(zip(kernels.linear_gelu_kernel.arg_names[5:], (1280, 5120, *tile[:3]), strict=True))
+            for tile in cuda_kernels.TILES:
+                sizes = dict(zip(cuda_kernels.linear_gelu_kernel.arg_names[5:], (1280, 5120, *tile[:3]), strict=True))
                 types = [*[half] * 4, "i32"]
                 built = build(
-                    kernels.linear_gelu_kernel, types, sizes, architecture, tile.warps, num_stages=tile.stages
+                    cuda_kernels.linear_gelu_kernel, types, sizes, architecture, tile.warps, num_stages=tile.stages
                 )
                 assert ("wgmma" if architecture == 90 else "mma.sync") in built.asm["ptx"]
                 assert "cp.async" in built.asm["ptx"], "the matmul's loads are not pipelined"
@@ -163,7 +161,7 @@ def compile_ahead(model):
                 assert built.metadata.shared <= (227 if architecture == 90 else 99) * 1024
                 registers, spilled = resources(built)
                 assert spilled <= (128 if tile.columns == 256 else 0)  # the largest tile has few registers left for erf
-                if (architecture, tile) == (90, kernels.TILES[0]):
+                if (architecture, tile) == (90, cuda_kernels.TILES[0]):
                     assert registers <= 128 and built.metadata.shared <= 113 * 1024, "two no longer fit on an SM"
 
 

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from hachimi_ray.checkpoint.generate import generate_checkpoint
 from hachimi_ray.cli import build_app
 from hachimi_ray.encoder.check import comparison
-from hachimi_ray.models import clip as tower
+from hachimi_ray.models import clip
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_adapters_reach_both_sides(check, tiny_model, tmp_path):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_wrong_encoder_fails_and_the_part_is_named(check, tiny_model, monkeypatch, precision):
-    monkeypatch.setitem(tower.ACTIVATIONS, "quick_gelu", torch.relu)
+    monkeypatch.setitem(clip.ACTIVATIONS, "quick_gelu", torch.relu)
     done = check(tiny_model, "--precision", precision)
     assert done.exit_code == 1
     assert re.search(r"too large in: (start row, )?CLIP-L\.", done.stderr)
@@ -106,8 +106,8 @@ def test_a_doubtful_pooled_error_is_settled_on_more_prompts(check, tiny_model, m
 
 
 def test_pooling_one_prompt_at_the_wrong_row_fails_in_half_precision(check, tiny_model, monkeypatch):
-    take_rows = tower.take_rows
-    monkeypatch.setattr(tower, "take_rows", lambda x, row: take_rows(x, row.clamp(min=1)))  # wrong for "" alone
+    take_rows = clip.take_rows
+    monkeypatch.setattr(clip, "take_rows", lambda x, row: take_rows(x, row.clamp(min=1)))  # wrong for "" alone
     done = check(tiny_model, "--precision", "bf16")
     assert done.exit_code == 1
     assert "too large in: pooled." in done.stderr
@@ -128,7 +128,7 @@ def test_a_missing_model_is_bad_input(check, tmp_path):
 def test_diffusers_does_not_let_bitsandbytes_ask_the_hub_for_a_kernel(tiny_model):
     script = """
 import sys, torch
-from hachimi_ray.encoder.check.diffusers_reference import Reference
+from hachimi_ray.encoder.check.diffusers_reference import DiffusersReference
 from hachimi_ray.options import ModelOptions
 
 def report(event, arguments):
@@ -136,6 +136,6 @@ def report(event, arguments):
         print("kernels hidden:", sys.modules.get("kernels", "absent") is None)
 
 sys.addaudithook(report)
-Reference(ModelOptions(model=sys.argv[1]), torch.float32, "cpu")
+DiffusersReference(ModelOptions(model=sys.argv[1]), torch.float32, "cpu")
 """
     assert subprocess.check_output([sys.executable, "-c", script, tiny_model], text=True) == "kernels hidden: True\n"

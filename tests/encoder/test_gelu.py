@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from hachimi_ray.encoder.backends import cuda_gelu as gelu
+from hachimi_ray.encoder.backends import cuda_gelu
 from hachimi_ray.encoder.backends.cuda_gelu import FastestGelu, linear_gelu
 
 LINEAR = nn.Linear(64, 256).requires_grad_(False).bfloat16()
@@ -34,16 +34,18 @@ def chosen(fastest, rows):
 
 def test_the_fastest_kernel_is_chosen_for_each_batch_size_once(monkeypatch):
     times = {right: {76: 1.2, 152: 0.99, 304: 0.8}, also_right: {76: 1.1, 152: 1.3, 304: 0.7}}
-    monkeypatch.setattr(gelu, "gpu_milliseconds", lambda step: times.get(step.func, {}).get(len(step.args[0]), 1.0))
+    monkeypatch.setattr(
+        cuda_gelu, "gpu_milliseconds", lambda step: times.get(step.func, {}).get(len(step.args[0]), 1.0)
+    )
     fastest = FastestGelu([right, also_right])
     assert [chosen(fastest, rows) for rows in (304, 152, 76)] == [also_right, linear_gelu, linear_gelu]
-    monkeypatch.delattr(gelu, "gpu_milliseconds")  # a graph's capture can't wait for a timer
+    monkeypatch.delattr(cuda_gelu, "gpu_milliseconds")  # a graph's capture can't wait for a timer
     assert chosen(fastest, 304) is also_right
 
 
 @pytest.mark.parametrize("faulty", [one_row_misplaced, too_large])
 def test_a_kernel_that_is_wrong_or_cannot_run_is_not_used_however_fast(monkeypatch, caplog, faulty):
-    monkeypatch.setattr(gelu, "gpu_milliseconds", lambda step: {faulty: 0.1, right: 0.5}.get(step.func, 1.0))
+    monkeypatch.setattr(cuda_gelu, "gpu_milliseconds", lambda step: {faulty: 0.1, right: 0.5}.get(step.func, 1.0))
     assert chosen(FastestGelu([faulty]), 7296) is linear_gelu
     assert chosen(FastestGelu([faulty, right]), 7296) is right
     assert ("disagrees with torch" in caplog.text) == (faulty is one_row_misplaced)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from hachimi_ray import Encoder
 from hachimi_ray.checkpoint.generate import generate_checkpoint
-from hachimi_ray.encoder.backends import cuda_gelu as gelu
+from hachimi_ray.encoder.backends import cuda_gelu
 from hachimi_ray.encoder.backends.cuda import Kernels
 from hachimi_ray.encoder.quantize.samples import BUILT_IN
 from tests.encoder.test_trained import ACTIVATIONS, assert_engine_as_accurate, model  # noqa: F401
@@ -47,7 +47,7 @@ def test_the_gpu_errs_at_most_a_tenth_more_than_diffusers_on_it(tiny_model, prec
 def test_so_it_does_on_trained_weights(model, monkeypatch, gelu_by, precision, activation):  # noqa: F811
     if (gelu_by, activation) == ("Triton", "quick_gelu"):
         pytest.skip("quick_gelu has one kernel")
-    monkeypatch.setattr(gelu, "_MARGIN", math.inf if gelu_by == "Triton" else 0)
+    monkeypatch.setattr(cuda_gelu, "_MARGIN", math.inf if gelu_by == "Triton" else 0)
     folder = model(activation, 12)
     engine = Encoder.load(folder, precision=precision, batch_size=len(BUILT_IN))._engine
     assert_engine_as_accurate(engine, folder, len(BUILT_IN))
@@ -58,13 +58,13 @@ def test_so_it_does_on_trained_weights(model, monkeypatch, gelu_by, precision, a
 def test_the_triton_matmuls_agree_with_torch_at_big_gs_size(dtype, rows):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this GPU is older than Ampere")
-    from hachimi_ray.encoder.backends import cuda_kernels as kernels
+    from hachimi_ray.encoder.backends import cuda_kernels
 
     linear = torch.nn.Linear(1280, 5120, device="cuda", dtype=dtype).requires_grad_(False)
     x = torch.randn(rows, 1280, device="cuda", dtype=dtype)
     exact = F.gelu(F.linear(x.double(), linear.weight.double(), linear.bias.double()))
-    for tile in kernels.TILES:
-        ours = kernels.linear_gelu(x, linear, tile).double()
+    for tile in cuda_kernels.TILES:
+        ours = cuda_kernels.linear_gelu(x, linear, tile).double()
         torch.testing.assert_close(ours, exact, rtol=torch.finfo(dtype).eps, atol=5e-5)
 
 

@@ -14,7 +14,7 @@ def interpret(model):
     from hachimi_ray.checkpoint.open import open_checkpoint
     from hachimi_ray.encoder.backends.fp8 import Fp8Tower, fuse_fp8
     from hachimi_ray.encoder.loading import set_precision
-    from hachimi_ray.encoder.quantize.calibration import run_survey
+    from hachimi_ray.encoder.quantize.calibration import run_calibration
     from hachimi_ray.encoder.quantize.samples import choose_sample
     from hachimi_ray.encoder.quantize.towers import quantize_tower
     from hachimi_ray.models.clip import ACTIVATIONS
@@ -36,9 +36,9 @@ def interpret(model):
         kernel = getattr(fp8_kernels, name)
         setattr(fp8_kernels, name, lambda *a, k=kernel: k(*a, dtype=torch.float32).to(torch.float8_e4m3fn))
     cpu, checkpoint = torch.device("cpu"), open_checkpoint(ModelOptions(model=model, layer=-3))
-    survey = run_survey(checkpoint, choose_sample(Windower(checkpoint.tokenizers), [], 1), cpu)
-    ids, exact = survey.reference.ids[:, 1], (survey.reference.hidden[..., 64:], survey.reference.pooled)
-    tower = set_precision(quantize_tower(checkpoint, 1, "fp8", survey.calibration("fp8"), cpu), torch.float16)
+    observed = run_calibration(checkpoint, choose_sample(Windower(checkpoint.tokenizers), [], 1), cpu)
+    ids, exact = observed.reference.ids[:, 1], (observed.reference.hidden[..., 64:], observed.reference.pooled)
+    tower = set_precision(quantize_tower(checkpoint, 1, "fp8", observed.calibration("fp8"), cpu), torch.float16)
     fused = fuse_fp8(tower)
     assert isinstance(fused, Fp8Tower)
     (hidden, pooled), (plain_hidden, plain_pooled) = fused(ids), tower(ids)

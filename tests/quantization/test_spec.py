@@ -9,7 +9,7 @@ from hachimi_ray import Encoder, HachimiError
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.encoder.engine import Engine
-from hachimi_ray.encoder.quantize.fidelity import Reference, describe, measure
+from hachimi_ray.encoder.quantize.fidelity import HeldOutOutputs, describe, measure
 from hachimi_ray.encoder.quantize.samples import BUILT_IN, choose_sample
 from hachimi_ray.encoder.spec import Recorded, needs_device, resolve_spec
 from hachimi_ray.errors import InputError
@@ -144,7 +144,7 @@ def test_a_large_error_warns_and_max_error_stops_also_on_a_record(resolve, int8,
 def test_the_measures_leave_out_row_0_and_the_channel_means(int8):
     towers = open_checkpoint(int8.options).towers
     signs = torch.tensor([1.0, -1.0])[:, None, None].expand(2, 77, 192)
-    reference = Reference(torch.zeros(2, 2, 77), ["a", "b\x1b[2J"], 100 + signs[:, 1:], torch.randn(2, 128))
+    reference = HeldOutOutputs(torch.zeros(2, 2, 77), ["a", "b\x1b[2J"], 100 + signs[:, 1:], torch.randn(2, 128))
     hidden = 100 + signs
     hidden[1, :, :64] += 2
     hidden[:, 0] = 1e6

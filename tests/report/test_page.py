@@ -144,7 +144,7 @@ def test_the_runs_throughput_is_shown(store):
 
 
 def test_a_quantized_encoders_fidelity_is_shown(store):
-    exact = fidelity.Reference(torch.zeros(2, 1, 77), [MARKUP] * 2, torch.ones(2, 76, 4), torch.eye(2))
+    exact = fidelity.HeldOutOutputs(torch.zeros(2, 1, 77), [MARKUP] * 2, torch.ones(2, 76, 4), torch.eye(2))
     lossy = 1.25 * torch.cat([exact.hidden[:, :1], exact.hidden], 1), exact.pooled
     report = fidelity.measure(lambda ids: lossy, exact, [SimpleNamespace(name="clip_g", width=4)], "cpu")
     root = Location(store)

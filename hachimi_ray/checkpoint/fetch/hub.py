@@ -18,10 +18,10 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_PATIENCE = 10  # seconds
+_TIMEOUT_SECONDS = 10  # seconds
 _RETRY_SECONDS = 60
 _NODE_RETRY_SECONDS = 330  # the hub counts requests in windows of five minutes, and a whole job is at stake
-_LANDMARKS = (MODEL_INDEX, QUANTIZED_INDEX, "tokenizer_2/tokenizer_config.json")
+_MARKER_FILES = (MODEL_INDEX, QUANTIZED_INDEX, "tokenizer_2/tokenizer_config.json")
 _LAST_FETCHED = ("text_encoder_2/*.safetensors", "text_encoder_2/*.bin", "*.safetensors")
 
 
@@ -46,7 +46,7 @@ def fetch_from_hub(name: str, *, tokenizers_only: bool) -> tuple[Path, Snapshot]
     repo, _, revision = name.partition("@")
     cached = _cached_folder(repo, revision or None, tokenizers_only)
     # One question with a time limit, where a download would retry for minutes.
-    ask = partial(HfApi().model_info, repo, revision=revision or None, timeout=_PATIENCE)
+    ask = partial(HfApi().model_info, repo, revision=revision or None, timeout=_TIMEOUT_SECONDS)
     try:
         info = ask() if cached else _retrying(ask, name, _is_busy, _RETRY_SECONDS)
     except Exception as error:  # the hub's HTTP client, and so its errors, differ between versions
@@ -90,7 +90,9 @@ def _download(name: str, path: str, commit: str | None, revision: str | None, re
     file = try_to_load_from_cache(repo, path, revision=commit)
     try:
         if not isinstance(file, str):
-            file = _retrying(partial(hf_hub_download, repo, path, revision=revision), name, _is_passing, retry_seconds)
+            file = _retrying(
+                partial(hf_hub_download, repo, path, revision=revision), name, _is_transient, retry_seconds
+            )
     except Exception as error:
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
             raise CheckpointError(
@@ -100,13 +102,13 @@ def _download(name: str, path: str, commit: str | None, revision: str | None, re
     return Path(file).parents[path.count("/")]
 
 
-def _retrying(request: Callable[[], T], name: str, worth_it: Callable[[BaseException], bool], seconds: float) -> T:
+def _retrying(request: Callable[[], T], name: str, should_retry: Callable[[BaseException], bool], seconds: float) -> T:
     def announce(state: tenacity.RetryCallState) -> None:
         if state.attempt_number == 1:
             logger.info("The hub is busy or does not answer. Asking again for %s.", name)
 
     return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(worth_it),
+        retry=tenacity.retry_if_exception(should_retry),
         wait=tenacity.wait_random_exponential(multiplier=0.5, max=20),  # nodes that joined together drift apart
         stop=tenacity.stop_after_delay(float(os.environ.get("HACHIMIMT_RETRY_SECONDS", seconds))),
         before_sleep=announce,
@@ -115,11 +117,11 @@ def _retrying(request: Callable[[], T], name: str, worth_it: Callable[[BaseExcep
 
 
 def _is_busy(error: BaseException) -> bool:
-    """Narrower than `_is_passing`, so that a machine without a network is told at once."""
+    """Narrower than `_is_transient`, so that a machine without a network is told at once."""
     return _status(error) in (408, 429, 500, 502, 503, 504) or "ReadTimeout" in _kinds(error)
 
 
-def _is_passing(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     from huggingface_hub import constants
 
     # Xet's downloader reports a failed connection as a RuntimeError.
@@ -139,7 +141,7 @@ def _status(error: BaseException) -> int:
 def _cached_folder(repo: str, revision: str | None, tokenizers_only: bool) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    for path in _LANDMARKS:
+    for path in _MARKER_FILES:
         if isinstance(cached := try_to_load_from_cache(repo, path, revision=revision), str):
             snapshot = Path(cached).parents[path.count("/")]
             if tokenizers_only or any(any(snapshot.glob(pattern)) for pattern in _LAST_FETCHED):

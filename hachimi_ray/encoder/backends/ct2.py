@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _CONVERSION = 1  # raised whenever `convert` writes something else, so that old conversions are passed over
-_KEPT = 3
+_CONVERSIONS_KEPT = 3
 _SECONDS_IN_USE = 600
 
 
@@ -61,7 +61,7 @@ def _prune(cache: Path) -> None:
     """Each calibration has a conversion of its own, of a gigabyte. One used lately may still be loading."""
     with FileLock(cache / "prune.lock"):
         folders = sorted((path for path in cache.glob("*-v*") if not path.suffix), key=os.path.getmtime)
-        for folder in folders[:-_KEPT]:
+        for folder in folders[:-_CONVERSIONS_KEPT]:
             with FileLock(folder.with_suffix(".lock")):
                 if time.time() - folder.stat().st_mtime > _SECONDS_IN_USE:
                     shutil.rmtree(folder.with_suffix(".partial"), ignore_errors=True)

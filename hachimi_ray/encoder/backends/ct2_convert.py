@@ -40,7 +40,7 @@ def convert(tower: Tower, calibration: bytes | None, out: Path) -> None:
     figures = safetensors.torch.load(calibration) if calibration else {}
     for n, (layer, block) in enumerate(zip(decoder.layer, tower.layers()[: tower.depth], strict=True)):
         if figures:
-            linears = [_round_again(getattr(block, name), figures, f"{config.name}.{n}.{name}") for name in LAYERS]
+            linears = [_requantize(getattr(block, name), figures, f"{config.name}.{n}.{name}") for name in LAYERS]
             _set_int8_block(layer, block, *linears)
         else:
             _set_float_block(layer, block)
@@ -73,7 +73,7 @@ def _set_float_block(layer: Any, block: Block) -> None:
         target.weight, target.bias = _array(linear.weight), _array(linear.bias)
 
 
-def _round_again(linear: Any, figures: dict[str, Tensor], name: str) -> Int8Linear:
+def _requantize(linear: Any, figures: dict[str, Tensor], name: str) -> Int8Linear:
     """The layer as CTranslate2 needs it. Starting from the int8 one lets a quantized folder give the same.
 
     CTranslate2 computes row 0 like any other. That row lies far outside the others' range, and all of

@@ -84,10 +84,10 @@ class Fp8Tower(nn.Module):
 def fuse_fp8(tower: Tower) -> nn.Module:
     """The fused tower if its kernels compile and its first block agrees with the plain one, else `tower`."""
     try:
-        from hachimi_ray.encoder.backends import cuda_kernels as kernels
+        from hachimi_ray.encoder.backends import cuda_kernels
 
-        own_attention = tower.config.width == tower.config.heads * kernels.HEAD_WIDTH
-        fused = Fp8Tower(tower, kernels.attend if own_attention else attend)
+        own_attention = tower.config.width == tower.config.heads * cuda_kernels.HEAD_WIDTH
+        fused = Fp8Tower(tower, cuda_kernels.attend if own_attention else attend)
         x = tower.embed(torch.arange(ROWS, device=tower.start_hidden.device)[None])
         plain, ours = tower.layers()[0](x).float(), fused.advance(x.clone(), fused.blocks[:1]).float()
         # Values that fall on either side of a rounding boundary differ by a whole step of fp8.

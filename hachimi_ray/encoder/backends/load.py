@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from hachimi_ray.encoder.spec import EncoderSpec
 
 
-class LossyTowers(Towers):
+class BackendTowers(Towers):
     def __init__(self, towers: Sequence[torch.nn.Module], capturable: bool) -> None:
         super().__init__(towers)
         self.capturable = capturable
@@ -47,14 +47,14 @@ def load_backend(
         cpu = torch.device("cpu")
         converted = ct2.converted(spec, (build_tower(spec, checkpoint, i, cpu) for i in indices))
         towers = [ct2.Ct2Tower(converted, checkpoint, i, spec.method, device, threads) for i in indices]
-        return LossyTowers(towers, capturable=False)
+        return BackendTowers(towers, capturable=False)
     plain = [set_precision(build_tower(spec, checkpoint, i, device), dtype) for i in indices]
     if spec.method == "fp8" and has_fp8_units(device) and dtype != torch.float32:
-        return LossyTowers([fuse_fp8(tower) for tower in plain], capturable=True)
+        return BackendTowers([fuse_fp8(tower) for tower in plain], capturable=True)
     if spec.method == "int8" and device.type == "cpu" and has_onednn():
         plain = [pack_int8(tower) for tower in plain]
     # A CUDA graph would keep memory to itself, and int4 is for GPUs that have none to spare.
-    return LossyTowers(plain, capturable=spec.method != "int4")
+    return BackendTowers(plain, capturable=spec.method != "int4")
 
 
 def build_tower(spec: EncoderSpec, checkpoint: Checkpoint, i: int, device: torch.device) -> Tower:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from hachimi_ray.checkpoint.config import TITLES, TowerConfig
 from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
-from hachimi_ray.encoder.check.diffusers_reference import Reference
-from hachimi_ray.encoder.check.sampling_noise import further_prompts, noise_factor
+from hachimi_ray.encoder.check.diffusers_reference import DiffusersReference
+from hachimi_ray.encoder.check.sampling_noise import extra_prompts, noise_factor
 from hachimi_ray.encoder.engine import DTYPES, Engine, explaining_out_of_memory
 from hachimi_ray.encoder.quantize.samples import BUILT_IN, choose_sample
 from hachimi_ray.encoder.spec import resolve_spec
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 FP32_LIMIT = 2e-3  # on every row
 HALF_ALLOWANCE = 1.1  # times diffusers' own error at that precision
-_FURTHER_PROMPTS = 224  # where the built-in ones leave a doubt
+_EXTRA_PROMPTS = 224  # where the built-in ones leave a doubt
 _TIMING_SECONDS = 2.0
 
 Embeddings = tuple[Tensor, Tensor]
@@ -34,7 +34,7 @@ Encode = Callable[[Sequence[str]], Embeddings]
 
 
 @dataclass(frozen=True)
-class Error:
+class PartError:
     """Of one part of the output, against diffusers in fp32."""
 
     part: str
@@ -56,7 +56,7 @@ class Comparison:
     method: str | None
     prompts: int
     measure: str
-    errors: list[Error]
+    errors: list[PartError]
     batch_size: int
     our_rate: float  # prompts a second, with tokenizing, to host memory
     their_rate: float
@@ -78,7 +78,7 @@ def compare(options: ModelOptions) -> Comparison:
     result = _compare_on(options, checkpoint, [])
     if any(e.in_doubt for e in result.errors) and all(e.in_doubt or not e.too_large for e in result.errors):
         log.info("The pooled vector's error is above the allowance, perhaps by chance. Comparing more prompts.")
-        result = _compare_on(options, checkpoint, further_prompts(_FURTHER_PROMPTS))
+        result = _compare_on(options, checkpoint, extra_prompts(_EXTRA_PROMPTS))
     return result
 
 
@@ -95,7 +95,7 @@ def _compare_on(options: ModelOptions, checkpoint: Checkpoint, further: list[str
     torch.cuda.empty_cache()
 
     log.info("Running diffusers.")
-    reference = Reference(options, torch.float32, "cpu")
+    reference = DiffusersReference(options, torch.float32, "cpu")
     exact = None
     if (precision, device.type) != ("fp32", "cpu"):
         exact = _in_batches(reference.encode, prompts, batch_size)
@@ -113,7 +113,7 @@ def _compare_on(options: ModelOptions, checkpoint: Checkpoint, further: list[str
         if limit is None and not spec.method:
             errors.append(half_precision_error(name, our_parts[name], their_parts[name], wanted))
         else:
-            errors.append(Error(name, measure(our_parts[name], wanted), measure(their_parts[name], wanted), limit))
+            errors.append(PartError(name, measure(our_parts[name], wanted), measure(their_parts[name], wanted), limit))
     return Comparison(
         hardware=profile.summary,
         random_weights=spec.random_weights,
@@ -128,12 +128,12 @@ def _compare_on(options: ModelOptions, checkpoint: Checkpoint, further: list[str
     )
 
 
-def half_precision_error(part: str, ours: Tensor, theirs: Tensor, exact: Tensor) -> Error:
+def half_precision_error(part: str, ours: Tensor, theirs: Tensor, exact: Tensor) -> PartError:
     """A hidden state has 76 rows per prompt, which average out. The pooled vector has one, so its limit is wider."""
     our_error, their_error = relative_error(ours, exact), relative_error(theirs, exact)
     allowed = HALF_ALLOWANCE * their_error
     noise = noise_factor(ours, theirs, exact) if part == "pooled" else 1.0
-    return Error(part, our_error, their_error, allowed * noise, in_doubt=allowed < our_error <= allowed * noise**2)
+    return PartError(part, our_error, their_error, allowed * noise, in_doubt=allowed < our_error <= allowed * noise**2)
 
 
 def split_parts(embeddings: Embeddings, towers: Sequence[TowerConfig]) -> dict[str, Tensor]:

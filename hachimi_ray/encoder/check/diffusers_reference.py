@@ -27,7 +27,7 @@ from hachimi_ray.quantization.int4 import import_bitsandbytes
 _CLASSES = {"clip_l": "CLIPTextModel", "clip_g": "CLIPTextModelWithProjection"}
 
 
-class Reference:
+class DiffusersReference:
     """An SDXL pipeline without UNet and VAE.
 
     diffusers reads the model, the tokenizers and textual inversions itself. LoRAs are the exception:

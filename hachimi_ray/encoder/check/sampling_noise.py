@@ -26,7 +26,7 @@ def noise_factor(ours: Tensor, theirs: Tensor, exact: Tensor) -> float:
     return math.exp(_STANDARD_ERRORS * float(ratios.std()) / math.sqrt(len(ratios))) if len(ratios) > 1 else 1.0
 
 
-def further_prompts(count: int) -> list[str]:
+def extra_prompts(count: int) -> list[str]:
     """Seeded draws from the built-in prompts' words. Prompts with a common start would share rounding errors."""
     words, draw = " ".join(BUILT_IN).split(), random.Random(0)
     return [" ".join(draw.sample(words, draw.randint(3, 20))) for _ in range(count)]

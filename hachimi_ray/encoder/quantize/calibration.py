@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from hachimi_ray.encoder.loading import empty_tower, load_blocks
-from hachimi_ray.encoder.quantize.fidelity import Reference
+from hachimi_ray.encoder.quantize.fidelity import HeldOutOutputs
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.models.clip import LAYERS, Block, Tower, take_rows
 from hachimi_ray.quantization.calibration import InputRange, Observer
@@ -30,7 +30,7 @@ _SECONDS_BETWEEN_NOTICES = 10
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerStatistics:
     inputs: InputRange  # of rows 1 to 76
     columns: Tensor  # [in], the sizes of the weights
     start_input: Tensor  # [in], row 0
@@ -38,9 +38,9 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Survey:
-    layers: dict[str, Layer]
-    reference: Reference
+class CalibrationResult:
+    layers: dict[str, LayerStatistics]
+    reference: HeldOutOutputs
 
     def calibration(self, method: str) -> bytes:
         """Safetensors named `<tower>.<block>.<layer>.<figure>`. Stores keep them, so they are a format."""
@@ -55,11 +55,11 @@ class Survey:
 
 
 @torch.no_grad()
-def run_survey(checkpoint: Checkpoint, sample: Sample, device: torch.device) -> Survey:
+def run_calibration(checkpoint: Checkpoint, sample: Sample, device: torch.device) -> CalibrationResult:
     """All windows go through one fp32 block before the next is read, so this fits wherever the result does."""
     log.info("Calibrating on %d windows, and holding out %d.", len(sample.calibration), len(sample.held_out))
     calibration, held_out = torch.tensor(sample.calibration).to(device), torch.tensor(sample.held_out).to(device)
-    layers: dict[str, Layer] = {}
+    layers: dict[str, LayerStatistics] = {}
     hidden, last_notice = [], time.monotonic()
     for i, config in enumerate(checkpoint.towers):
         tower = empty_tower(checkpoint, i)
@@ -76,7 +76,9 @@ def run_survey(checkpoint: Checkpoint, sample: Sample, device: torch.device) -> 
                 )
             for name, found in ranges.items():
                 linear = getattr(block, name)
-                layers[f"{config.name}.{n}.{name}"] = Layer(found, column_sizes(linear.weight), *starts[linear])
+                layers[f"{config.name}.{n}.{name}"] = LayerStatistics(
+                    found, column_sizes(linear.weight), *starts[linear]
+                )
             if n < tower.depth:
                 state = unseen
             block.to("meta")
@@ -86,7 +88,9 @@ def run_survey(checkpoint: Checkpoint, sample: Sample, device: torch.device) -> 
         hidden.append(state)
     end = (held_out[:, -1, 1:] == tower.end_id).int().argmax(dim=1)
     pooled = tower.projection(tower.final_norm(take_rows(unseen, end)))
-    return Survey(layers, Reference(held_out.cpu(), sample.prompts, torch.cat(hidden, dim=-1).cpu(), pooled.cpu()))
+    return CalibrationResult(
+        layers, HeldOutOutputs(held_out.cpu(), sample.prompts, torch.cat(hidden, dim=-1).cpu(), pooled.cpu())
+    )
 
 
 def _watch_start_rows(tower: Tower) -> dict[nn.Module, tuple[Tensor, Tensor]]:

@@ -25,7 +25,7 @@ _BATCH = 8
 
 
 @dataclass(frozen=True)
-class Reference:
+class HeldOutOutputs:
     """The unquantized encoder's output, on the CPU. Row 0 is left out: its size would hide any damage."""
 
     ids: Tensor  # [N, towers, 77]
@@ -35,7 +35,7 @@ class Reference:
 
 
 def measure(
-    backend: Backend, reference: Reference, towers: Sequence[TowerConfig], device: torch.device
+    backend: Backend, reference: HeldOutOutputs, towers: Sequence[TowerConfig], device: torch.device
 ) -> dict[str, Any]:
     """The report's figures, as JSON. `error` is the largest relative L2 of the outputs."""
     import torch
@@ -86,7 +86,7 @@ def describe(report: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def judge(report: dict[str, Any], max_error: float | None) -> None:
+def check_fidelity(report: dict[str, Any], max_error: float | None) -> None:
     """Show the report; warn above `WARN_ABOVE`, and stop above `max_error`."""
     log.info("%s", describe(report))
     cost = f"{report['method']} costs a relative error of {report['error']:.4f}"

@@ -22,7 +22,7 @@ import torch
 import xxhash
 
 from hachimi_ray.checkpoint.formats.folder_layout import QUANTIZED_FORMAT, QUANTIZED_INDEX
-from hachimi_ray.encoder.quantize.fidelity import Reference
+from hachimi_ray.encoder.quantize.fidelity import HeldOutOutputs
 from hachimi_ray.encoder.quantize.towers import restore_tower
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.models.clip import Tower
@@ -36,7 +36,7 @@ _REMEDY = "Copy the folder again, or write it anew with `hachimi quantize`."
 
 
 def write_folder(
-    out: Path, spec: EncoderSpec, checkpoint: Checkpoint, towers: Iterable[Tower], reference: Reference
+    out: Path, spec: EncoderSpec, checkpoint: Checkpoint, towers: Iterable[Tower], reference: HeldOutOutputs
 ) -> None:
     """The folder appears whole or not at all, and never in place of one that holds anything."""
     out = out.resolve()
@@ -98,9 +98,9 @@ def read_file(checkpoint: Checkpoint, name: str) -> bytes:
     return data
 
 
-def read_reference(checkpoint: Checkpoint) -> Reference:
+def read_reference(checkpoint: Checkpoint) -> HeldOutOutputs:
     outputs = safetensors.torch.load(read_file(checkpoint, "reference"))
-    return Reference(prompts=read_description(checkpoint)["held_out_prompts"], **outputs)
+    return HeldOutOutputs(prompts=read_description(checkpoint)["held_out_prompts"], **outputs)
 
 
 def read_tower(checkpoint: Checkpoint, i: int, parts: dict[str, Any], device: torch.device) -> Tower:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @torch.no_grad()
 def quantize_tower(checkpoint: Checkpoint, i: int, method: str, calibration: bytes, device: torch.device) -> Tower:
-    """Tower `i` with quantized blocks, and fp32 around them. `calibration` is a `Survey`'s."""
+    """Tower `i` with quantized blocks, and fp32 around them. `calibration` is a `CalibrationResult`'s."""
     figures, tower = safetensors.torch.load(calibration), empty_tower(checkpoint, i)
     for n, block in load_blocks(tower, checkpoint, i, device):
         for name in LAYERS:

@@ -16,7 +16,7 @@ import pyarrow as pa
 import safetensors.numpy
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.plan import Output, Plan, Stored, inside, stays_inside
+from hachimi_ray.exports.plan import ExportPlan, Output, Stored, inside, stays_inside
 from hachimi_ray.exports.writer import carry_out
 from hachimi_ray.location import Location
 from hachimi_ray.store.read.rows import Place
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 SUFFIX = ".safetensors"
 
 
-def plan(stored: Stored, out: Location, max_tokens: int | None) -> Plan:
+def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
     stored.refuse_repeats(stored.rows)
     join = inside(out)
     outputs = [_output(stored, join(_name(row.id)), stored.places(row, max_tokens)) for row in stored.rows]
@@ -38,7 +38,7 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> Plan:
         f"Load a row with safetensors.torch.load_file(<id> + {SUFFIX!r}). In diffusers, text_embeds is "
         "`prompt_embeds` and pooled_text_embeds is `pooled_prompt_embeds`."
     )
-    return Plan([out], outputs, SUFFIX, _read_stamp, settings, Stored.row_digests, nested=True)
+    return ExportPlan([out], outputs, SUFFIX, _read_stamp, settings, Stored.row_digests, nested=True)
 
 
 def write_numbered(store: Store | str | os.PathLike[str], out_dir: str | os.PathLike[str], pad_width: int) -> int:
@@ -54,7 +54,7 @@ def write_numbered(store: Store | str | os.PathLike[str], out_dir: str | os.Path
 
     outputs = [_output(stored, out / name(row.number), row.places[0]) for row in stored.rows]
     # Other stores' files and our own others are left: only the numbered names are this function's.
-    numbered = Plan([out], outputs, SUFFIX, _read_stamp, "", Stored.row_digests, swept=False)
+    numbered = ExportPlan([out], outputs, SUFFIX, _read_stamp, "", Stored.row_digests, swept=False)
     carry_out(numbered, stored, overwrite=True, keep_current=True)
     for file in (out / info.base_name for info in out.list()):
         number = re.match("[0-9]+", file.name)

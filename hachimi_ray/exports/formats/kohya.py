@@ -14,7 +14,7 @@ from hachimi_ray.checkpoint.config import ROWS, WINDOW_TOKENS
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.captions import at_hand, check_captions
 from hachimi_ray.exports.pairing import check_folder, image_finder
-from hachimi_ray.exports.plan import Output, Plan, Stored, examples, inside
+from hachimi_ray.exports.plan import ExportPlan, Output, Stored, examples, inside
 from hachimi_ray.exports.stamps import read_zip_comment, stamp_of
 from hachimi_ray.location import Location, spelled_out
 from hachimi_ray.prompts.listing import files_under
@@ -27,7 +27,7 @@ SUFFIX = "_te_outputs.npz"
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl")  # those that kohya looks for
 
 
-def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_stored: bool) -> Plan:
+def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_stored: bool) -> ExportPlan:
     stored.require_default_layer("kohya")
     if len(stored.manifest.encoder.widths) != 2:
         raise InputError(
@@ -60,7 +60,7 @@ def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_sto
     _warn_of_another_length((file for file in outputs if file in present), max_tokens)
     settings = _settings(max_tokens, beside=out is None)
     planned = list(outputs.values())
-    return Plan(
+    return ExportPlan(
         folders, planned, SUFFIX, read_zip_comment, settings, Stored.row_digests, nested=True, reserved=reserved
     )
 

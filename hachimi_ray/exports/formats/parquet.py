@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hachimi_ray.exports.plan import Output, Plan, Stored
+from hachimi_ray.exports.plan import ExportPlan, Output, Stored
 from hachimi_ray.location import Location
 from hachimi_ray.store.read.rows import Place
 
@@ -23,7 +23,7 @@ class _Record(NamedTuple):
     places: list[Place]
 
 
-def plan(stored: Stored, out: Location, max_tokens: int | None) -> Plan:
+def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
     outputs: list[Output] = []
     remaining = (_Record(row.id, row.prompts[0], stored.places(row, max_tokens)) for row in stored.rows)
     while records := list(itertools.islice(remaining, FILE_ROWS)):
@@ -40,7 +40,7 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> Plan:
     def digests(version: Stored, max_tokens: int | None) -> list[str]:
         return [output.digest for output in plan(version, out, max_tokens).outputs]
 
-    return Plan([out], outputs, SUFFIX, _read_stamp, settings, digests, exclusive=True)
+    return ExportPlan([out], outputs, SUFFIX, _read_stamp, settings, digests, exclusive=True)
 
 
 def _table(stored: Stored, records: list[_Record]) -> pa.Table:

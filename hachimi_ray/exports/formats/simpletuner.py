@@ -12,7 +12,7 @@ from typing import IO
 
 from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.plan import Output, Plan, Stored, examples
+from hachimi_ray.exports.plan import ExportPlan, Output, Stored, examples
 from hachimi_ray.exports.stamps import read_zip_comment
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import SourceRecord
@@ -24,7 +24,7 @@ SUFFIX = "-sdxl.pt"
 ROUNDING = 0.03  # the relative error within which one encoder agrees with itself in any precision and storage
 
 
-def plan(stored: Stored, out: Location, max_tokens: int | None) -> Plan:
+def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
     stored.require_default_layer("SimpleTuner")
     if max_tokens not in (None, WINDOW_TOKENS):
         raise InputError(f"SimpleTuner reads {WINDOW_TOKENS} tokens of an SDXL caption. Leave out --max-tokens.")
@@ -57,7 +57,7 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> Plan:
         for caption, place in places.items()
     ]
     same = functools.partial(_has_our_values, stored)
-    return Plan(
+    return ExportPlan(
         [out], outputs, SUFFIX, read_zip_comment, _settings(stored, out), Stored.row_digests, has_our_values=same
     )
 

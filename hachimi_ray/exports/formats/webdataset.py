@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.plan import Output, Plan, Stored, inside, stays_inside
+from hachimi_ray.exports.plan import ExportPlan, Output, Stored, inside, stays_inside
 from hachimi_ray.location import Location
 from hachimi_ray.store.read.rows import Place, Row
 
@@ -28,7 +28,7 @@ class _Sample(NamedTuple):
     places: list[Place]
 
 
-def plan(stored: Stored, out: Location, max_tokens: int | None) -> Plan:
+def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
     join, stems, outputs = inside(out), _stems(stored), {}
     for number, rows in itertools.groupby(stored.rows, key=lambda row: row.source):
         source = stored.manifest.sources[number]
@@ -48,7 +48,7 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> Plan:
     def digests(version: Stored, max_tokens: int | None) -> list[str]:
         return [output.digest for output in plan(version, out, max_tokens).outputs]
 
-    return Plan([out], list(outputs.values()), SUFFIX, _read_stamp, settings, digests, nested=True)
+    return ExportPlan([out], list(outputs.values()), SUFFIX, _read_stamp, settings, digests, nested=True)
 
 
 def _stems(stored: Stored) -> list[str]:
