@@ -1,1 +1,1 @@
-"""Measurements. Run each from the repository root: `python -m benchmarks.speed --help`."""
+"""Benchmarks. Run each one from the repository root, as in `python -m benchmarks.speed --help`."""

@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 if missing := [package for package in ("psutil", "torch", "typer") if not find_spec(package)]:
-    sys.exit(f"{sys.executable} lacks {', '.join(missing)}. Run `make setup` first, or name another with PYTHON=.")
+    sys.exit(f"{sys.executable} lacks {', '.join(missing)}. Run `make setup` first, or set PYTHON= to another one.")
 
 from benchmarks import targets
 from benchmarks.setup import make_parser
@@ -23,7 +23,7 @@ from benchmarks.steps import Record, Row, Step, run_steps
 from hachimi_ray.cli.console import run_guarded, stop_signals_interrupt
 from hachimi_ray.hardware import detect_hardware_profile
 
-# Each step's share of the time, on a GPU and on a CPU. What a step does not need goes to later ones.
+# Each step's share of the time, on a GPU and on a CPU. Time that a step does not use goes to later steps.
 STEPS = {
     "tests": (170, 30),
     "checkpoint": (25, 40),
@@ -41,7 +41,7 @@ _OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "RAY_USAGE_STATS_ENAB
 
 
 def evaluate_targets(record: Record, on_gpu: bool) -> Iterator[targets.Target]:
-    """The targets, from whichever rows there are."""
+    """Evaluate the targets from the rows that were measured."""
 
     def ratio(above: float | None, below: float | None) -> float | None:
         return above / below if above and below else None
@@ -69,7 +69,7 @@ def drive(arguments: argparse.Namespace) -> None:
     folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=arguments.out))
     record = Record(folder)
     print(f"Saving the rows to {record.file}, and the steps' output to {record.log.name} beside it.\n", flush=True)
-    # A step that is stopped can't remove its files, so they go where this process will.
+    # A stopped step can't remove its files, so they go in folders that this process removes.
     with tempfile.TemporaryDirectory() as temporary, tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
         command = [sys.executable, "-m", "benchmarks.bench", *sys.argv[1:], "--out", str(folder), "--scratch", scratch]
         steps = [
@@ -96,8 +96,8 @@ def main() -> None:
     parser.set_defaults(prompts=None)
     parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="STEP", help=", ".join(names))
     parser.add_argument("--minutes", type=float, default=9.4, help="The time for all steps together.")
-    parser.add_argument("--seconds", type=float, default=2, help="The least length of one timing.")
-    parser.add_argument("--out", type=Path, default=Path("bench-results"), help="Gets a new folder for each run.")
+    parser.add_argument("--seconds", type=float, default=2, help="The minimum duration of one timing.")
+    parser.add_argument("--out", type=Path, default=Path("bench-results"), help="Each run adds a folder here.")
     parser.add_argument("--scratch", type=Path, help="A folder on the disk to write to. By default, the temporary one.")
     parser.add_argument("--step", choices=names, help=argparse.SUPPRESS)
     arguments = parser.parse_args()

@@ -1,4 +1,4 @@
-"""What each step of `make bench` measures. A step imports only what it needs, so one broken package costs one step."""
+"""The steps of `make bench`. Each imports only what it needs, so a broken package fails only its own steps."""
 
 import argparse
 import asyncio
@@ -67,7 +67,7 @@ class Measurements:
             def pytest_runtest_logreport(self, report: Any) -> None:
                 if report.when == "call" or not report.passed:
                     counts[report.outcome] += 1
-                if report.failed:  # at once, since the step may yet run out of time
+                if report.failed:  # report it now, since the step may run out of time later
                     print(report.longreprtext, flush=True)
                     add("a test failed", note=report.nodeid)
 
@@ -116,7 +116,7 @@ class Measurements:
         self._extract(self._arguments.scratch, self._record.value("ceilings", "disk") or math.inf)
 
     def _extract(self, scratch: Path, most: float) -> None:
-        """`most` is the rate that the storage takes."""
+        """`most` is the highest rate that the storage can sustain, in prompts per second."""
         from benchmarks.jobs import GPU_JOB, beside_encoder
 
         def size(rate: float) -> int:
@@ -150,7 +150,7 @@ class Measurements:
                 self._add(f"clients: {clients}", float(rate), "requests/s", f"{replies}; p50 {p50} ms, p99 {p99} ms")
 
     def to_memory(self) -> None:
-        """The job again, where the disk was too slow to show what Ray costs."""
+        """Repeat the job with its store in memory, if the disk was too slow to show Ray's overhead."""
         disk, ours = self._record.value("ceilings", "disk"), self._record.value("ours", "ours")
         if disk and ours and disk > 1.5 * ours:
             return self._add("extract", note="skipped: the disk keeps up")

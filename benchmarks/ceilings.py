@@ -1,4 +1,4 @@
-"""What this machine can do at most: matrix products, copies from the GPU, and writes to disk."""
+"""Measures this machine's limits: matrix multiplications, copies from the GPU and writes to disk."""
 
 import os
 import time
@@ -29,7 +29,7 @@ def measure(model: str, precision: str, folder: Path, seconds: float) -> dict[st
     """The matmul, copy (on a GPU) and disk ceilings. `seconds` is the length of one timing."""
     profile, towers = detect_hardware_profile(), open_checkpoint(ModelOptions(model=model)).towers
     flops, size = matmul_flops(towers[-1], profile, precision, seconds), window_bytes(towers)
-    name = f"matrix products in {precision}"
+    name = f"matrix multiplications in {precision}"
     found = {"matmul": Ceiling(name, flops / window_flops(towers), f"{flops / 1e9:,.0f} GFLOP/s")}
     if profile.has_cuda:
         copy = copy_bytes_per_second(profile.batch_size * size, seconds)
@@ -39,7 +39,7 @@ def measure(model: str, precision: str, folder: Path, seconds: float) -> dict[st
 
 
 def window_flops(towers: Sequence[TowerConfig]) -> float:
-    """The linears of all layers but the last over 77 rows, and the keys and values of bigG's last."""
+    """The FLOPs per window: all linear layers before the last block, and the keys and values of bigG's last."""
     weights = sum((tower.layers - 1) * (4 * tower.width + 2 * tower.mlp_width) * tower.width for tower in towers)
     return 2.0 * ROWS * (weights + 2 * towers[-1].width ** 2)
 
@@ -49,7 +49,7 @@ def window_bytes(towers: Sequence[TowerConfig]) -> int:
 
 
 def calls_per_second(call: Callable[[], object], seconds: float) -> float:
-    """Sustained over at least `seconds`. The caller warms up."""
+    """The sustained rate over at least `seconds`. The caller does the warm-up."""
     on_gpu = torch.cuda.is_initialized()
     if on_gpu:
         torch.cuda.synchronize()
@@ -64,7 +64,7 @@ def calls_per_second(call: Callable[[], object], seconds: float) -> float:
 
 @torch.no_grad()
 def matmul_flops(tower: TowerConfig, profile: HardwareProfile, precision: str, seconds: float) -> float:
-    """The best sustained rate of the tower's two MLP products, over batch sizes and libraries."""
+    """The best sustained FLOP/s of the tower's two MLP matmuls, across batch sizes and libraries."""
     torch.set_num_threads(profile.ct2_threads)
     device = "cuda" if profile.has_cuda else "cpu"
 
@@ -81,7 +81,7 @@ def matmul_flops(tower: TowerConfig, profile: HardwareProfile, precision: str, s
             best = max(best, calls_per_second(partial(linear, x), duration))
         return best * 2 * rows * shape[0] * shape[1]
 
-    # A GPU runs faster until its power limit bites, so only long runs count.
+    # A GPU runs faster until it reaches its power limit, so it needs longer timings.
     sizes, duration = ((96, 256), 2 * seconds) if profile.has_cuda else ((4, 16), seconds)
     shapes = (tower.width, tower.mlp_width), (tower.mlp_width, tower.width)
     return max(rate(size, shape, duration) for size in sizes for shape in shapes)
@@ -99,7 +99,7 @@ def copy_bytes_per_second(size: int, seconds: float) -> float:
 
 
 def disk_bytes_per_second(folder: Path, seconds: float) -> float:
-    """Several threads, each writing and syncing one file over and over."""
+    """The write rate of several threads that each repeatedly write and sync a file."""
     data, start = os.urandom(32 << 20), time.perf_counter()
 
     def write(number: int) -> int:

@@ -35,12 +35,12 @@ class Contender(ABC):
     setting: Setting
 
     def choices(self) -> dict[str, Sequence[str]]:
-        """The values that a sweep tries for each setting, the likeliest first."""
+        """The values that a sweep tries for each setting, with the most promising first."""
         return {}
 
     @abstractmethod
     def configure(self, setting: Setting) -> None:
-        """Called before anything is encoded. Does the work that a timing must not count."""
+        """Apply a setting, and do any set-up that timings must exclude. Called before anything is encoded."""
 
     def describe(self) -> Setting:
         return self.setting
@@ -54,7 +54,7 @@ class Contender(ABC):
         """Prompts per second, over at least `seconds`."""
 
     def peak_bytes(self) -> tuple[int, int | None]:
-        """In host memory, and reserved by torch on the GPU."""
+        """The peak host memory, and the peak GPU memory that torch reserved."""
         return peak_host_bytes(), torch.cuda.max_memory_reserved() if torch.cuda.is_initialized() else None
 
     def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -63,7 +63,7 @@ class Contender(ABC):
 
 
 class Ours(Contender):
-    """What a user gets with the options that `variant` names, and nothing else: it is never swept."""
+    """Our encoder with the options in `variant` and defaults for the rest. Its settings are never swept."""
 
     def __init__(self, model: str, prompts: list[str], variant: str = "") -> None:
         self.prompts, self.options = prompts, {"model": model}
@@ -89,11 +89,11 @@ class Ours(Contender):
         return method | {"backend": engine.spec.backend, "precision": engine.precision, "batch": str(engine.batch_size)}
 
     def embeddings(self, count: int) -> list[np.ndarray]:
-        """As they are stored, in fp16."""
+        """The embeddings after rounding to fp16, as a store keeps them."""
         return [output.float().numpy() for output in self.engine.encode_windows(self.ids[:count])]
 
     def rate(self, seconds: float) -> float:
-        """From token ids to checked embeddings in host memory. On a GPU a call holds many batches, as in a job."""
+        """Timed from token ids to checked embeddings in host memory. As in a job, a GPU call has many batches."""
         size = self.engine.batch_size
         if self.engine.device.type == "cuda":
             size *= len(self.ids) // size
@@ -121,7 +121,7 @@ class BothEncoders(torch.nn.Module):
 
 
 class Diffusers(Contender):
-    """Its results stay on the device, which is in its favour."""
+    """diffusers' encoders. Their results stay on the device, which favours them in the comparison."""
 
     def __init__(self, model: str, prompts: list[str], precision: str) -> None:
         profile = detect_hardware_profile()
@@ -165,13 +165,13 @@ class Compiled(Diffusers):
         super().__init__(model, prompts, precision)
         if self.on_gpu:
             self.forward = torch.compile(self.forward, dynamic=False)
-        else:  # a CPU has no launch cost to save, and takes minutes to compile the whole model
+        else:  # a CPU has no launch overhead to save, and takes minutes to compile the whole model
             for encoder in self.reference.encoders:
                 for layer in getattr(encoder, "text_model", encoder).encoder.layers:
                     layer.forward = torch.compile(layer.forward, dynamic=False)
 
     def choices(self) -> dict[str, Sequence[str]]:
-        return {"batch": super().choices()["batch"][:1]}  # each further size would be compiled anew
+        return {"batch": super().choices()["batch"][:1]}  # each size needs another compilation
 
     def configure(self, setting: Setting) -> None:
         super().configure(setting)

@@ -1,4 +1,4 @@
-"""The least that a one-actor Ray Data job costs, on the same embedded Ray that `hachimi extract` starts."""
+"""The minimal one-actor Ray Data job, on the same embedded Ray that `hachimi extract` starts."""
 
 from hachimi_ray.cluster.connect import connect
 

@@ -1,4 +1,4 @@
-"""Whole `hachimi` commands, timed from outside: extraction, start-up and memory."""
+"""Times whole `hachimi` commands in subprocesses: extraction, start-up and memory."""
 
 import shutil
 from collections.abc import Callable
@@ -38,7 +38,7 @@ def extract(model: str, prompts: list[str], folder: Path, *, watch_memory: bool 
 
 
 def finish(folder: Path, count: int) -> dict[str, Any]:
-    """The figures that the run recorded. Removes its store."""
+    """Return the statistics that the run recorded, and remove its store."""
     run = read_manifest(Location(str(folder / "store"))).run
     shutil.rmtree(folder)
     if run["encoded"] < 0.99 * count:
@@ -48,7 +48,7 @@ def finish(folder: Path, count: int) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Job:
-    """Rates are in prompts per second, and a path is the precision and batch size."""
+    """One timed job. Rates are in prompts per second, and a path names the precision and batch size used."""
 
     count: int
     run: Run
@@ -64,7 +64,7 @@ class Job:
 
 
 def beside_encoder(model: str, file: Path | None, scratch: Path, seconds: float, size: Callable[[float], int]) -> Job:
-    """One job between two timings of the encoder alone. `size` gives the job's prompts for the encoder's rate."""
+    """Time one job between two timings of the encoder alone. `size` maps the encoder's rate to a prompt count."""
     room = shutil.disk_usage(scratch).free // 2 // window_bytes(open_checkpoint(ModelOptions(model=model)).towers)
     with closing(Worker(Ours, model, captions(file, PROMPTS))) as alone:
         alone.configure({})

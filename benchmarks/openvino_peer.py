@@ -34,7 +34,8 @@ class OpenVino(Contender):
         choices: dict[str, Sequence[str]] = {}
         if self.variant == "w8a8":  # the precision of all that is not int8
             choices["precision"] = ("bf16", "fp32") if native_bf16() else ("fp32",)
-        if self.variant == "w8":  # in bf16 OpenVINO would expand the weights again. A group shares one scale.
+        # In bf16, OpenVINO would dequantize the weights. `group` is the number of activations per scale.
+        if self.variant == "w8":
             choices |= {"precision": ("fp32",), "group": ("128", "32", "256")}
         # One stream is the latency hint. More are the throughput hint, with a request in flight for each.
         streams = dict.fromkeys(str(count) for count in (1, self.threads, max(1, self.threads // 4)))
@@ -43,7 +44,7 @@ class OpenVino(Contender):
     def configure(self, setting: Setting) -> None:
         import openvino
 
-        self.queue = self.compiled = None  # so that memory never holds two
+        self.queue = self.compiled = None  # free the previous model first
         self.setting = {"precision": self.variant} | setting
         self.size, streams = int(setting["batch"]), int(setting["streams"])
         core = openvino.Core()

@@ -1,4 +1,4 @@
-"""The peer of the serving benchmark: diffusers' `encode_prompt` behind FastAPI, as one would first write it.
+"""The baseline of the serving benchmark: diffusers' `encode_prompt` behind a simple FastAPI app.
 
 python -m benchmarks.plain_app MODEL PORT
 """

@@ -1,4 +1,4 @@
-"""Measuring in processes of their own, so that no contender inherits another's memory or threads."""
+"""Runs measurements in separate processes, so that no contender inherits another's memory or threads."""
 
 import contextlib
 import multiprocessing
@@ -62,14 +62,14 @@ class Run:
 
 
 def run_python(*arguments: object, watch_memory: bool = False) -> Run:
-    """Time `python ARGUMENTS`. Watching its memory takes a little of the machine, so it is optional."""
+    """Time `python ARGUMENTS`. Sampling its memory uses a little CPU time, so it is optional."""
     with tempfile.TemporaryFile("w+") as output:
         start, peak = time.perf_counter(), 0
         process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output, stderr=output)
         while watch_memory and process.poll() is None:
             began = time.perf_counter()
             peak = max(peak, _tree_bytes(process.pid))
-            with contextlib.suppress(subprocess.TimeoutExpired):  # looking takes 1% of a core at most
+            with contextlib.suppress(subprocess.TimeoutExpired):  # sampling uses at most 1% of a core
                 process.wait(max(0.25, 100 * (time.perf_counter() - began)))
         if process.wait():
             output.seek(0)

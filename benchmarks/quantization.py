@@ -48,7 +48,7 @@ SIZE_LIMITS = dict(zip(QUANTIZED, (0.52, 0.52, 0.29, 0.52), strict=True))
 
 
 def make_specs(model: str, prompts: list[str], held_out: int) -> tuple[dict[str, EncoderSpec], HeldOutOutputs]:
-    """Every method and back end, from one calibration."""
+    """Build a spec for every method and back end from one calibration."""
     options = ModelOptions(model=model, batch_size=96 if ON_GPU else 8)
     checkpoint = open_checkpoint(options)
     sample = choose_sample(Windower(checkpoint.tokenizers), prompts, held_out)
@@ -66,7 +66,7 @@ def convert(spec: EncoderSpec) -> Path:
 
 
 def linear_share(contender: Ours) -> float:
-    """The bytes of all linear layers, with their scales and biases, over those of their weights in fp16."""
+    """The size of all linear layers, including scales and biases, as a fraction of their weights in fp16."""
     engine, spec = contender.engine, contender.engine.spec
     if spec.method is None:
         return 2.0 if spec.backend == "ctranslate2" else DTYPES[engine.precision].itemsize / 2
@@ -98,7 +98,8 @@ def label(name: str) -> str:
 def speed(model: str, prompts: list[str], seconds: float) -> Iterator[Target]:
     print_heading(model)
     shares, int8 = {}, ["ours-int8-torch", "ours-int8-ctranslate2", "openvino-w8", "openvino-w8a8"]
-    for group in (int8, ["ours", "ours-fp32-ctranslate2", "ours-int4", "ours-fp8"]):  # not all fit in memory at once
+    # They do not all fit in memory at once, so they are timed in two groups.
+    for group in (int8, ["ours", "ours-fp32-ctranslate2", "ours-int4", "ours-fp8"]):
         with race([*group, f"diffusers-{default_precision()}"], model, prompts, seconds=seconds) as results:
             print_results(results)
             ours = [result for result in results.values() if result.rates and result.name.startswith("ours")]
@@ -126,7 +127,7 @@ def stand_in(prompts: list[str]) -> Iterator[Target]:
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--only", choices=("speed", "stand-in"), default="speed", help="The section to run.")
-    parser.add_argument("--seconds", type=float, default=2, help="The least length of one timing.")
+    parser.add_argument("--seconds", type=float, default=2, help="The minimum duration of one timing.")
     arguments = parser.parse_args()
     os.environ["HACHIMIMT_SIMULATE_FP8"] = "1"  # a GPU that has fp8 units still uses them
     began, prompts = time.perf_counter(), captions(arguments.prompts, PROMPTS)

@@ -81,7 +81,7 @@ class Result:
         return [mine / theirs for mine, theirs in zip(self.rates, other.rates, strict=True)]
 
     def lead(self, other: "Result") -> float:
-        """Both timings of a ratio are from one round, so that the machine's drift cancels."""
+        """The median ratio of this rate to the other's. Each ratio pairs timings from one round, to cancel drift."""
         return statistics.median(self.ratios(other))
 
 
@@ -200,7 +200,7 @@ def sweep(
 
 
 def _exact_embeddings(model: str, prompts: list[str]) -> list[np.ndarray]:
-    """diffusers' in fp32, computed once and cached. Without diffusers, no error is measured."""
+    """diffusers' fp32 embeddings, computed once and cached. Without diffusers, no error is measured."""
     file = cache_folder() / f"exact-{digest({'model': model_digest(model), 'prompts': prompts})}.npz"
     if not file.exists():
         if not find_spec("diffusers"):
@@ -217,7 +217,7 @@ def _exact_embeddings(model: str, prompts: list[str]) -> list[np.ndarray]:
 
 
 def errors(actual: list[np.ndarray], exact: list[np.ndarray]) -> tuple[float, ...]:
-    """Relative L2 of the text and of the pooled vector. Row 0 is left out, since its size would hide any damage."""
+    """Relative L2 of the text and of the pooled vector. Row 0 is left out, since its size would hide errors."""
     pairs = [(actual[0][:, 1:], exact[0][:, 1:]), (actual[1], exact[1])] if exact else []
     return tuple(float(np.linalg.norm(got - wanted) / np.linalg.norm(wanted)) for got, wanted in pairs)
 
@@ -252,8 +252,8 @@ def say(step: str) -> None:
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("contenders", nargs="+", metavar="CONTENDER")
-    parser.add_argument("--rounds", type=int, default=5, help="How often each contender is timed.")
-    parser.add_argument("--seconds", type=float, default=3, help="The least length of one timing.")
+    parser.add_argument("--rounds", type=int, default=5, help="How many times each contender is timed.")
+    parser.add_argument("--seconds", type=float, default=3, help="The minimum duration of one timing.")
     parser.add_argument("--sweep-again", action="store_true", help="Ignore the peers' saved settings.")
     arguments = parser.parse_args()
     if arguments.rounds < 1:

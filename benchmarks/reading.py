@@ -1,4 +1,4 @@
-"""How fast a trainer reads a store, beside one file a caption; and how fast a million-row store opens.
+"""Compares reading a store with reading one file per caption, and times opening a million-row store.
 
 python -m benchmarks.reading
 
@@ -145,7 +145,7 @@ def set_cached(folder: Path, cached: bool) -> None:
 
 
 def rate(read: Reader, order: list[int], seconds: float) -> float:
-    """Rows a second, over the whole order or until the time is up."""
+    """Rows per second, over the whole order or until the time is up."""
     start, done = time.perf_counter(), 0
     while done < len(order) and time.perf_counter() - start < seconds:
         read(order[done])
@@ -189,8 +189,8 @@ def main() -> None:
         write_all(folder, rows)
         write_large(folder, large_rows)
         readers = {
-            "one npz a caption": (npz_reader, folder / "npz"),
-            "one safetensors file a caption": (safetensors_reader, folder / "safetensors"),
+            "one npz per caption": (npz_reader, folder / "npz"),
+            "one safetensors file per caption": (safetensors_reader, folder / "safetensors"),
             "`Store`": (store_reader, folder / "fp16"),
             "`Store`, int8 storage": (store_reader, folder / "int8"),
         }
@@ -204,20 +204,20 @@ def main() -> None:
         median = {key: statistics.median(values) for key, values in rates.items()}
 
         def cell(value: float, cached: bool) -> str:
-            return f"{value:,.0f} ({value / median['one npz a caption', cached]:.1f}x)"
+            return f"{value:,.0f} ({value / median['one npz per caption', cached]:.1f}x)"
 
         table = [[name, *(cell(median[name, cached], cached) for cached in (True, False))] for name in readers]
         large, order = Store(folder / "large"), random.permutation(large_rows).tolist()
-        for row in range(0, large_rows, SHARD_WINDOWS):  # an epoch is soon past its first sight of each file
+        for row in range(0, large_rows, SHARD_WINDOWS):  # open each file once, as happens early in an epoch
             large[row]
         shards = -(-large_rows // SHARD_WINDOWS)
         name = f"`Store` of {large_rows:,} rows in {shards:,} hard-linked shards, warmed up"
         table.append([name, cell(rate(large.__getitem__, order, seconds), True), ""])
-        print(f"Shuffled reads of {rows:,} rows in one thread, rows a second, median of {ROUNDS}:\n")
+        print(f"Shuffled reads of {rows:,} rows in one thread, rows per second, median of {ROUNDS}:\n")
         print_table(["Layout", "In the page cache", "From the disk"], table)
 
         opening = in_fresh_process(time_opening, folder / "large")
-        print(f"A store of {large_rows:,} rows in a fresh process, imports aside, in milliseconds:\n")
+        print(f"A store of {large_rows:,} rows in a fresh process, excluding imports, in milliseconds:\n")
         times = [f"{1000 * value:,.1f}" for value in dataclasses.astuple(opening)]
         print_table(["Open", "First row", "First look-up by id", "Next look-up"], [times])
 

@@ -35,7 +35,7 @@ from hachimi_ray.serve.deploy.proxy import reserve_address
 CLIENTS = (1, 16, 64)
 SECTIONS = ("load", "cached", "overload", "abandoned")
 OVERLOAD_WAIT, OVERLOAD_CACHE_MB = 10, 4
-MAX_ARRIVAL_RATE = 200  # a second: what one client process can offer beside reading the replies
+MAX_ARRIVAL_RATE = 200  # requests per second that one client process can send while reading the replies
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def is_healthy(url: str) -> bool:
 
 
 def in_process_rate(model: str, prompts: list[str], seconds: float) -> tuple[float, float]:
-    """Prompts a second from `Encoder.encode`, given whole batches and given one prompt at a time."""
+    """Prompts per second from `Encoder.encode`, with whole batches and with one prompt at a time."""
     from hachimi_ray import Encoder, detect_hardware_profile
 
     encoder, profile = Encoder.load(model), detect_hardware_profile()
@@ -153,7 +153,7 @@ def load_rows(server: Server, prompts: list[str], rate: float, seconds: float) -
 
 
 async def overload(server: Server, prompts: list[str], rate: float, seconds: float) -> None:
-    """Requests arrive on a clock, whatever becomes of the earlier ones."""
+    """Send requests at a fixed rate, without waiting for earlier ones to finish."""
     each = math.ceil(10 * rate / MAX_ARRIVAL_RATE)
     arrivals, source = 10 * rate / each, distinct(prompts)
     tasks, memory = [], [(0.0, server.megabytes())]
@@ -167,9 +167,10 @@ async def overload(server: Server, prompts: list[str], rate: float, seconds: flo
             await asyncio.sleep(1 / arrivals)
         replies = await asyncio.gather(*tasks)
         memory.append((time.perf_counter() - start, server.megabytes()))
+    offered = len(tasks) * each / seconds
     print(
-        f"Overload: {len(tasks) * each / seconds:.1f} prompts a second ({len(tasks) * each / seconds / rate:.1f} times "
-        f"the in-process rate) for {seconds:.0f} s, {each} a request, "
+        f"Overload: {offered:.1f} prompts per second ({offered / rate:.1f} times "
+        f"the in-process rate) for {seconds:.0f} s, {each} per request, "
         f"with `--max-wait {OVERLOAD_WAIT} --cache-mb {OVERLOAD_CACHE_MB}`.\n"
     )
     groups = {
@@ -229,16 +230,18 @@ async def abandoned(server: Server, prompts: list[str]) -> None:
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
-    parser.add_argument("--seconds", type=float, default=12, help="Of each row; 64 slow requests take longer.")
+    parser.add_argument(
+        "--seconds", type=float, default=12, help="The duration of each row. 64 slow requests take longer."
+    )
     args = parser.parse_args()
     model, prompts, seconds = model_of(args), captions(args.prompts, 5000), args.seconds
     print_heading(model)
     ours = ("hachimi_ray", "serve", "--model", model, "--max-replicas", 1)
-    columns = ["replies", "a second", "p50 ms", "p99 ms"]
+    columns = ["replies", "requests/s", "p50 ms", "p99 ms"]
 
     if {"load", "overload"} & set(args.sections):
         rate, alone = in_fresh_process(in_process_rate, model, prompts, seconds)
-        print(f"In-process: {rate:.2f} prompts a second, or {alone:.2f} one at a time.\n", flush=True)
+        print(f"In-process: {rate:.2f} prompts per second, or {alone:.2f} one at a time.\n", flush=True)
 
     if {"load", "cached"} & set(args.sections):
         with started(*ours, "--port") as server:
@@ -260,7 +263,7 @@ def main() -> None:
         for clients, own, peer in zip(CLIENTS, served, plain, strict=True):
             ratios = [f"{float(own[1]) / float(peer[1]):.2f}", f"{float(own[1]) / rate:.0%}"]
             rows += [[clients, "hachimi serve", *own, *ratios], [clients, "FastAPI + diffusers", *peer, "", ""]]
-        print("Distinct prompts, one a request:\n")
+        print("Distinct prompts, one per request:\n")
         print_table(["clients", "server", *columns, "times the plain app", "of in-process"], rows)
 
     if "overload" in args.sections:

@@ -1,4 +1,4 @@
-"""What all benchmarks share: the model, the captions, and the lines that say what was measured where."""
+"""Shared by all benchmarks: the model, the captions, and the descriptions of the hardware and weights."""
 
 import argparse
 import itertools
@@ -29,7 +29,7 @@ _CAPTION_PARTS = (
 def make_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", help="A checkpoint. By default, a generated one with random weights.")
-    parser.add_argument("--size", choices=("tiny", "full"), default="full", help="Of the generated checkpoint.")
+    parser.add_argument("--size", choices=("tiny", "full"), default="full", help="The generated checkpoint's size.")
     parser.add_argument(
         "--prompts",
         type=Path,
@@ -50,7 +50,7 @@ def cache_folder() -> Path:
 
 
 def model_digest(model: str) -> str:
-    """Names the weights and tokenizers in what the benchmarks cache."""
+    """A digest of the weights and tokenizers, which keys the benchmarks' cached files."""
     from hachimi_ray.checkpoint.memo import digest
     from hachimi_ray.checkpoint.open import open_checkpoint
 
@@ -58,7 +58,7 @@ def model_digest(model: str) -> str:
 
 
 def generated_model(size: str, layout: str = "folder", *, small_tokenizer: bool = False) -> Path:
-    """A seeded random checkpoint, made once and cached, with SDXL's tokenizers where they are at hand."""
+    """A seeded random checkpoint, made once and cached, with SDXL's tokenizers if they are available."""
     tokenizer = DATA / "sdxl-config" if (DATA / "sdxl-config").is_dir() and not small_tokenizer else None
     name = f"{size}-{layout}-{'clip' if tokenizer else 'small'}-vocabulary"
     path = cache_folder() / name

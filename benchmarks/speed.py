@@ -1,4 +1,4 @@
-"""Whether the speed targets hold: our encoder beside its peers and the hardware's limits, and whole jobs.
+"""Checks the speed targets: compares our encoder with its peers and the hardware's limits, and times whole jobs.
 
 Sections:
   encoders   the ceilings, the plain script, diffusers, OpenVINO and our encoder alone, in the default precision
@@ -62,12 +62,12 @@ class Sections:
             yield targets.hopper_latency(latencies["ours"])
             yield targets.at_most("GPU, an actor set for a 4 GB card, GB", 4, small / 1e9)
 
-    def _small_gpu_bytes(self, onlooker: Worker) -> int:
-        """All that a further process takes from the GPU, CUDA's own share included, at a 4 GB card's batch size."""
-        free = onlooker.apply(_free_device_bytes)
+    def _small_gpu_bytes(self, observer: Worker) -> int:
+        """The total GPU memory of one more process, including its CUDA context, at a 4 GB card's batch size."""
+        free = observer.apply(_free_device_bytes)
         with closing(Worker(Ours, self.model, self.prompts)) as small:
             small.configure({"batch": str(recommend_batch_size(self.profile.cpu_logical, has_cuda=True, vram_gb=4))})
-            return free - onlooker.apply(_free_device_bytes)
+            return free - observer.apply(_free_device_bytes)
 
     def quantized(self) -> Iterator[Target]:
         if self.profile.has_cuda:
@@ -88,7 +88,7 @@ class Sections:
             *({x.name: ours.lead(x) for x in some} for some in (as_exact, other))
         )
         if not as_exact and any(each.name in peers for each in others):
-            over_peers = over_peers._replace(measured="every int8 peer errs more", holds=True)
+            over_peers = over_peers._replace(measured="every int8 peer has a larger error", holds=True)
         yield from (over_peers, over_backend)
 
     def trained(self) -> Iterator[Target]:
@@ -122,8 +122,8 @@ def _free_device_bytes(_: Ours) -> int:
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS, metavar="SECTION")
-    parser.add_argument("--rounds", type=int, default=5, help="How often each contender is timed.")
-    parser.add_argument("--seconds", type=float, default=3, help="The least length of one timing.")
+    parser.add_argument("--rounds", type=int, default=5, help="How many times each contender is timed.")
+    parser.add_argument("--seconds", type=float, default=3, help="The minimum duration of one timing.")
     parser.add_argument("--count", type=int, help=f"Prompts to extract: {jobs.CPU_JOB}, or {jobs.GPU_JOB} on a GPU.")
     parser.add_argument("--scratch", type=Path, help="A folder on the disk to write to. By default, the temporary one.")
     arguments = parser.parse_args()

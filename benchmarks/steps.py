@@ -30,7 +30,7 @@ class Row:
 
 
 class Record:
-    """A run's folder. Any process may add a row, which is in the file at once."""
+    """The results of one run. Any process may add a row, which is written to the file immediately."""
 
     def __init__(self, folder: Path) -> None:
         self.file, self.log, self._shown = folder / "rows.jsonl", folder / "steps.log", 0
@@ -55,7 +55,7 @@ class Record:
 @dataclass(frozen=True)
 class Step:
     name: str
-    command: Sequence[str]  # it finds the seconds that it has in BENCH_STEP_SECONDS
+    command: Sequence[str]  # it reads its time limit from BENCH_STEP_SECONDS
     share: float  # of the whole time, relative to the other steps' shares
     optional: bool = False  # it gets only time that the others left over, and running out of that is no failure
 
@@ -86,7 +86,7 @@ def run_steps(steps: Sequence[Step], seconds: float, record: Record, environment
 
 
 def _run(step: Step, limit: float, record: Record, environment: Mapping[str, str]) -> tuple[int | None, str]:
-    """The exit status, or None if `limit` seconds were too few, and the last line of the step's output."""
+    """Return the exit status, or None if the step ran out of time, and the last line of its output."""
     if limit <= 0:
         return None, ""
     grace = min(_GRACE, limit / 4)

@@ -33,12 +33,12 @@ def _least(what: str, least: float, leads: dict[str, float]) -> Target:
 
 
 def cpu_float(leads: dict[str, float]) -> Target:
-    """`leads` holds our rate over each peer's."""
+    """`leads` holds the ratio of our rate to each peer's."""
     return _least("CPU, float, over the fastest peer at the same precision", 1.05, leads)
 
 
 def cpu_int8(leads: dict[str, float], over_other_backend: dict[str, float]) -> Iterator[Target]:
-    """`leads` holds our rate over that of each int8 peer that errs no more than we do."""
+    """`leads` holds the ratio of our rate to that of each int8 peer whose error is no larger than ours."""
     yield _least("CPU, int8, over the fastest int8 peer of equal or smaller error", 1, leads)
     yield _least("CPU, int8, over our other back end", 0.97, over_other_backend)
 

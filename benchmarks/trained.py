@@ -1,4 +1,4 @@
-"""The error of half precision on trained weights, whose outliers show what random weights hide."""
+"""Measures half-precision error on trained weights, whose outliers reveal faults that random weights hide."""
 
 import json
 import tempfile
@@ -18,7 +18,7 @@ def half_precisions() -> tuple[str, ...]:
 
 
 def half_precision_errors(precision: str, prompts: list[str]) -> tuple[Result, Result]:
-    """Ours and diffusers' on the GPT-2 stand-in. Both are marked as skipped if either can't run."""
+    """Our errors and diffusers' on the GPT-2 stand-in. Both are marked as skipped if either can't run."""
     from tests.standin import GPT2, build_standin
 
     names = [f"ours-{precision}", f"diffusers-{precision}:batch=8"]
@@ -49,5 +49,5 @@ def _make_like_sdxl(model: Path) -> None:
 
 
 def error_ratio(ours: Result, theirs: Result) -> float:
-    """The worse of the text's and the pooled vector's."""
+    """The ratio of our error to theirs, for the text or the pooled vector, whichever is larger."""
     return max(mine / other for mine, other in zip(ours.errors, theirs.errors, strict=True))

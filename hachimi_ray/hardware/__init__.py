@@ -1,4 +1,4 @@
-"""What a machine offers, and the settings that suit it. Importing this loads no torch."""
+"""Detects a machine's hardware and recommends settings for it. Importing this does not load torch."""
 
 from hachimi_ray.hardware.environment import auto_all_gpus_by_default, resolve_gpu_indices
 from hachimi_ray.hardware.profile import HardwareProfile, detect_hardware_profile

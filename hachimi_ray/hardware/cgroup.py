@@ -14,7 +14,7 @@ def cpu_limit(proc: Path = PROC) -> float | None:
             _read(folder / "cpu.cfs_quota_us"),
             _read(folder / "cpu.cfs_period_us"),
         ]
-        # No quota reads "max" in version 2 and "-1" in version 1.
+        # An unlimited quota is written as "max" in version 2 and as "-1" in version 1.
         if all(word.isdecimal() for word in words):
             quota, period = map(int, words)
             limits.append(quota / period)
@@ -30,14 +30,14 @@ def memory_headroom(proc: Path = PROC) -> int | None:
             continue
         usage = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")
         stat = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
-        # Usage counts the page cache, which the kernel gives back before it kills anything.
+        # Usage includes the page cache, which the kernel reclaims before it kills a process.
         cache = sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in ("active_file", "inactive_file"))
         headrooms.append(max(0, int(limit) - max(0, int(usage or 0) - cache)))
     return min(headrooms, default=None)
 
 
 def _folders(controller: str, proc: Path) -> Iterator[Path]:
-    """This process's cgroup and its visible ancestors: a limit on any of them binds it."""
+    """This process's cgroup and its visible ancestors, since a limit on any of them applies."""
     groups = {}
     for line in _read(proc / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -50,7 +50,7 @@ def _folders(controller: str, proc: Path) -> Iterator[Path]:
         root, mount, kind, options = fields[3], Path(fields[4]), fields[-3], fields[-1]
         if kind not in groups or (kind == "cgroup" and controller not in options.split(",")):
             continue
-        # A container sees its own group mounted as the top, under the host's name for it.
+        # In a container, the process's own group is mounted as the root, but is listed under the host's path.
         group = groups[kind]
         below = group.relative_to(root) if group.is_relative_to(root) else PurePosixPath()
         yield from (mount / folder for folder in (below, *below.parents))

@@ -13,7 +13,7 @@ _NOTEBOOK_MARKERS = ("KAGGLE_KERNEL_RUN_TYPE", "KAGGLE_URL_BASE", "COLAB_GPU")
 
 
 def overridden(name: str, recommended: int, low: int, high: int) -> int:
-    """The variable's value within low..high, or the recommendation if it holds no number."""
+    """The variable's value clamped to low..high, or `recommended` if it is unset or not a number."""
     text = os.environ.get(name, "").strip()
     if not text:
         return recommended
@@ -28,10 +28,10 @@ def overridden(name: str, recommended: int, low: int, high: int) -> int:
 
 
 def resolve_gpu_indices(cuda_device_count: int, env_value: str | None, *, auto_all: bool = True) -> list[int]:
-    """The GPUs that a value of HACHIMIMT_GPU_INDICES names, in its order and without repeats.
+    """The GPU indices in a value of HACHIMIMT_GPU_INDICES, in order and without repeats.
 
-    Unset or blank means all of them, or only the first without `auto_all`. Junk, or an index
-    that this machine lacks, raises ValueError.
+    An unset or blank value means all GPUs, or only the first if `auto_all` is false. A malformed value, or an index
+    that this machine does not have, raises ValueError.
     """
     if cuda_device_count <= 0:
         return []
@@ -48,7 +48,7 @@ def resolve_gpu_indices(cuda_device_count: int, env_value: str | None, *, auto_a
 
 
 def auto_all_gpus_by_default() -> bool:
-    """Whether to take every GPU unasked: HACHIMIMT_AUTO_ALL_GPUS, else only on Kaggle or Colab.
+    """Whether to use all GPUs by default. HACHIMIMT_AUTO_ALL_GPUS decides; if unset, only Kaggle and Colab do.
 
     A notebook's GPUs all belong to its user, while a workstation's may be shared.
     """

@@ -1,4 +1,4 @@
-"""What NVIDIA's driver says about the machine, whatever torch can make of it."""
+"""Queries the NVIDIA driver directly, whether or not torch can use the GPUs."""
 
 import ctypes
 import re
@@ -6,7 +6,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-TIMEOUT_S = 10.0  # nvidia-smi never returns when the driver is wedged
+TIMEOUT_S = 10.0  # nvidia-smi never returns when the driver hangs
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def physical_gpu() -> PhysicalGpu | None:
 
 
 def compute_capabilities() -> list[float]:
-    """Of every GPU, such as 8.9. Empty if the driver is too old to say."""
+    """Each GPU's compute capability, such as 8.9. Empty if the driver is too old to report it."""
     return list(map(float, re.findall(r"^\d+\.\d+$", _nvidia_smi("--query-gpu=compute_cap", "--format=csv"), re.M)))
 
 

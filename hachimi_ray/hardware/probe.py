@@ -1,4 +1,4 @@
-"""Questions put to this machine: its cores, its memory and the GPUs that torch can use."""
+"""Detects this machine's cores, its memory and the GPUs that torch can use."""
 
 import os
 import re
@@ -16,7 +16,7 @@ def available_cpus() -> int:
     """The logical cores that this process may use, given its affinity and its container."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     quota = cgroup.cpu_limit()
-    # Rounded down: a thread more than the quota pays for gets all of them throttled.
+    # Round down, because one thread beyond the quota gets all threads throttled.
     return cores if quota is None else max(1, min(cores, int(quota)))
 
 
@@ -30,13 +30,13 @@ def available_memory() -> int:
 
 
 def native_bf16() -> bool:
-    """Whether the CPU multiplies bf16 itself. Emulated, bf16 is slower than fp32."""
+    """Whether the CPU has bf16 instructions. Emulated bf16 is slower than fp32."""
     flags = CPUINFO.read_text().split() if CPUINFO.exists() else []
     return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(flags)
 
 
 def cuda_device_count() -> int:
-    """The GPUs that torch can use. Without a driver, torch's slow import is spared."""
+    """The number of GPUs that torch can use. Without a driver, this skips the slow import of torch."""
     if "torch" not in sys.modules and not nvidia.driver_installed():
         return 0
     import torch
@@ -69,7 +69,7 @@ def _cause_and_fix(gpu: nvidia.PhysicalGpu) -> str:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if torch.version.cuda is None:
         return f"torch {torch.__version__} is a CPU-only build. To fix it, {install} ({_TORCH_BUILDS})."
-    # A driver runs every minor version of its own major one.
+    # A driver supports every minor version of its major CUDA version.
     if gpu.driver_cuda and gpu.driver_cuda[0] < int(torch.version.cuda.split(".")[0]):
         return (
             f"torch was built for CUDA {torch.version.cuda}, and the driver goes up to {driver}. "
@@ -89,7 +89,7 @@ def _cause_and_fix(gpu: nvidia.PhysicalGpu) -> str:
 
 
 def _too_old_gpu() -> str | None:
-    """A visible GPU older than all of torch's kernels: it counts as available, then fails."""
+    """The name of a visible GPU that is too old for this torch. torch reports it as available, and then fails."""
     import torch
 
     if torch.version.cuda is None:

@@ -1,4 +1,4 @@
-"""The hardware profile: what was probed, with the settings that follow from it."""
+"""The hardware profile: the detected hardware and the settings chosen for it."""
 
 from dataclasses import dataclass
 
@@ -71,7 +71,7 @@ def detect_hardware_profile(*, cpus: int | None = None, gpu_share: float = 1.0) 
 
 
 def default_batch_size(profile: HardwareProfile) -> int:
-    """The batch size without --batch-size. On a CPU, every thread encodes windows of its own."""
+    """The batch size to use without --batch-size. On a CPU, each thread encodes its own part of a batch."""
     if profile.has_cuda:
         return profile.batch_size
     return overridden("HACHIMIMT_BATCH_SIZE", WINDOWS_PER_CPU_THREAD * profile.ct2_threads, *BATCH_SIZE_RANGE)

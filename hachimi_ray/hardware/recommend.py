@@ -1,8 +1,9 @@
-"""Settings that suit given hardware. Pure: nothing here looks at the machine."""
+"""Recommends settings for given hardware. These functions are pure, and do not inspect the machine."""
 
 BATCH_SIZE_RANGE = (4, 128)
 WORKER_RANGE = (1, 16)
-# Enough to make up for each thread reading all the weights. A multiple of 3 also fills oneDNN's tiles of 6 rows.
+# Each thread reads all the weights, and this many windows amortize that. A multiple of 3 also fills oneDNN's tiles of
+# 6 rows.
 WINDOWS_PER_CPU_THREAD = 6
 
 
@@ -11,7 +12,7 @@ def clamp(value: int, low: int, high: int) -> int:
 
 
 def recommend_batch_size(cpu_logical: int, *, has_cuda: bool, vram_gb: float | None) -> int:
-    """Windows a batch: 8 for each GiB of GPU memory up to 96, or one for each CPU core."""
+    """Windows per batch: 8 per GiB of GPU memory, up to 96, or one per CPU core."""
     if not has_cuda:
         size = cpu_logical
     elif vram_gb:

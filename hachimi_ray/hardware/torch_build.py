@@ -1,4 +1,4 @@
-"""Which build of torch this machine can run. `make setup` runs this before anything is installed."""
+"""Chooses a build of torch that this machine can run. `make setup` runs this before installing anything."""
 
 import sys
 
@@ -9,9 +9,10 @@ _BLACKWELL = 10.0
 
 
 def choose_build() -> tuple[str, str]:
-    """The build, as "default" for PyPI's or as a tag of PyTorch's own index, and the reason.
+    """Return the build ("default" for PyPI's, or a tag on PyTorch's own index) and the reason for it.
 
-    A driver runs every minor version of its own major CUDA version: 13 from driver 580, and 12 from 525.
+    A driver supports every minor version of its major CUDA version. CUDA 13 needs driver 580, and CUDA 12 needs
+    525.
     """
     if sys.platform != "linux":
         return "default", "Installing PyPI's build of torch."

@@ -1,1 +1,1 @@
-"""Quantization of any nn.Module: one file a method, and calibration."""
+"""Quantization and calibration for any nn.Module, with one file per method."""

@@ -1,4 +1,4 @@
-"""What a linear layer's inputs look like, channel by channel."""
+"""Collects per-channel statistics of a linear layer's inputs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class InputRange:
-    """Each input channel's mean, and its typical and largest distance from it."""
+    """Each input channel's mean, standard deviation and largest distance from the mean."""
 
     mean: Tensor  # [in]
     deviation: Tensor  # [in]
@@ -17,7 +17,7 @@ class InputRange:
 
 
 class Observer:
-    """Sums up inputs as they pass, in constant memory."""
+    """Accumulates statistics of its inputs in constant memory."""
 
     def __init__(self) -> None:
         self._rows = 0
@@ -41,7 +41,7 @@ class Observer:
         self._rows, self._sums, self._bounds = self._rows + rows, sums, bounds
 
     def range(self) -> InputRange | None:
-        """None if nothing was seen."""
+        """The statistics so far, or None if there were no inputs."""
         if not self._rows:
             return None
         mean, square = (total / self._rows for total in self._sums)
@@ -51,10 +51,10 @@ class Observer:
 
 
 class LayerWatch:
-    """A forward hook that observes a layer, and notices when row 0 is the same in every sequence.
+    """A forward hook that observes a layer, and detects whether row 0 is the same in every sequence.
 
-    It is in a causal model with a start token, and is often a hundred times the size of the other
-    rows. It is then kept out of the ranges, and its output is remembered.
+    That is the case in a causal model with a start token, where row 0 is often a hundred times larger than the
+    other rows. Such a row is excluded from the statistics, and its exact output is stored.
     """
 
     def __init__(self) -> None:
@@ -90,7 +90,7 @@ class LayerWatch:
 
 
 def same_row(rows: Tensor, row: Tensor, half: bool = True) -> Tensor:
-    """Which of `rows` [B, in] equal `row` [in], but for the rounding of 16-bit (or else 32-bit) arithmetic: [B, 1]."""
+    """A mask [B, 1] of the `rows` [B, in] that equal `row` [in], up to 16-bit (`half`) or 32-bit rounding."""
     return (rows - row).norm(dim=-1, keepdim=True) <= (0.02 if half else 1e-4) * row.norm()
 
 

@@ -1,4 +1,4 @@
-"""Scaled e4m3 weights times e4m3 activations."""
+"""A linear layer with scaled fp8 (e4m3) weights and activations."""
 
 import torch
 from torch import Tensor
@@ -8,22 +8,22 @@ from hachimi_ray.quantization.linear import TINY, QuantizedLinear, Smoothing, ba
 
 E4M3 = torch.float8_e4m3fn
 LARGEST = 448.0
-# Inputs may grow to this many times what calibration saw. In a floating format the room is nearly free.
+# Inputs may be this many times larger than in calibration. In floating point, headroom costs almost no precision.
 HEADROOM = 16
 
 
 def has_fp8_units(device: torch.device) -> bool:
-    # AMD's GPUs call themselves cuda too, but their capabilities mean something else.
+    # torch reports AMD GPUs as "cuda" too, but their capability numbers mean something else.
     return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 class Fp8Linear(QuantizedLinear):
-    """Calibrated, its smoothing brings the inputs into range; otherwise each token gets a scale."""
+    """With calibration, smoothing scales the inputs into range. Without it, each token gets its own scale."""
 
     @staticmethod
     def smoothing(seen: InputRange, columns: Tensor) -> Smoothing:
         scale = balance(seen.peak, columns)
-        # Where calibration saw nothing move, the means are the only sign of the inputs' size.
+        # If the inputs did not vary during calibration, their means are the only indication of their size.
         reach = torch.maximum(seen.peak / scale, seen.mean.abs() / scale / HEADROOM).max().clamp_min(1e-6)
         return Smoothing(seen.mean, scale * reach * HEADROOM / LARGEST)
 
@@ -43,5 +43,5 @@ class Fp8Linear(QuantizedLinear):
             one = rows.new_ones(())
             sums = torch._scaled_mm(padded(codes, 1, 16), padded(self.codes, 16, 16).T, one, one, out_dtype=rows.dtype)
         else:
-            sums = codes.float() @ self.codes.float().T  # the same rounding, without the speed
+            sums = codes.float() @ self.codes.float().T  # simulates fp8's rounding, but is no faster than fp32
         return torch.addcmul(self.constant, sums[:, : self.out_features].mul_(step), self.scale)

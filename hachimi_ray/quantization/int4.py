@@ -1,4 +1,4 @@
-"""NF4 weights in bitsandbytes' layout, multiplied by its kernels."""
+"""A linear layer with NF4 weights, which uses bitsandbytes' layout and kernels."""
 
 import logging
 import sys
@@ -14,7 +14,7 @@ BLOCK = 64
 
 
 def import_bitsandbytes() -> ModuleType:
-    """Import it without the download of a CPU kernel that it would try, and that a worker could stall on."""
+    """Import bitsandbytes without letting it download a CPU kernel, which could stall a worker."""
     if sys.modules.get("bitsandbytes") is None:
         logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
         kernels, disabled = sys.modules.get("kernels"), logger.disabled
@@ -30,7 +30,7 @@ def import_bitsandbytes() -> ModuleType:
 
 
 class Int4Linear(QuantizedLinear):
-    """`codes` is [out, in / 2] and `scale` [out, in / 64], with `in` filled up to whole blocks."""
+    """`codes` is [out, in / 2] and `scale` [out, in / 64], with `in` padded to whole blocks."""
 
     @staticmethod
     def smoothing(seen: InputRange, columns: Tensor) -> Smoothing:
@@ -38,7 +38,7 @@ class Int4Linear(QuantizedLinear):
 
     @staticmethod
     def encode(weight: Tensor, per_channel: bool) -> tuple[Tensor, Tensor]:
-        # bitsandbytes' own rounding takes no scales from outside: neither one for the tensor, nor 16-bit ones.
+        # bitsandbytes' own quantizer does not accept given scales, so it can't use per-tensor or 16-bit ones.
         levels = import_bitsandbytes().functional.get_4bit_type("nf4", device=weight.device)
         blocks = _whole_blocks(weight).unflatten(1, (-1, BLOCK))
         reach = blocks.abs().amax(2)

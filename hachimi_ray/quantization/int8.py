@@ -1,4 +1,4 @@
-"""int8 weights times int8 activations, with one activation scale a token."""
+"""A linear layer with int8 weights and int8 activations, using per-token activation scales."""
 
 import functools
 import platform
@@ -25,8 +25,8 @@ class Int8Linear(QuantizedLinear):
 
     @staticmethod
     def encode(weight: Tensor, per_channel: bool) -> tuple[Tensor, Tensor]:
-        # Without VNNI, x86 adds each two neighbouring products in 16 bits, and saturates in silence.
-        # With neighbours' codes summing to 128 at most it can't, so all hardware gets the same integers.
+        # Without VNNI, x86 adds each pair of adjacent products in 16 bits, and silently saturates. That can't happen
+        # if adjacent codes sum to at most 128, so this scale gives the same integer results on all hardware.
         even = nn.functional.pad(weight, (0, 1)) if weight.shape[1] % 2 else weight
         reach = torch.maximum(_largest(weight), _largest(even[:, 0::2] + even[:, 1::2]))[:, 0]
         scale = (reach if per_channel else reach.max().expand_as(reach)).clamp_min(TINY) / 127
@@ -40,17 +40,17 @@ class Int8Linear(QuantizedLinear):
         if rows.device.type == "cpu" and has_onednn():
             output = self._multiply_packed(_unsigned_codes(rows, step))
         else:
-            # cuBLAS wants more than 16 rows, and widths in multiples of 8.
+            # cuBLAS requires more than 16 rows, and widths that are multiples of 8.
             codes = padded(rows.div_(step).round_().to(torch.int8), 32, 8)
             sums = torch._int_mm(codes, padded(self.plain_codes(), 8, 8).T)
             output = sums[: len(rows), : self.out_features] * self.scale
         return torch.addcmul(self.constant, output, step, out=output)
 
     def pack(self) -> Tensor:
-        """The weights in oneDNN's layout, which takes the plain one's place: holding both would cost what fp16 does."""
+        """Convert the weights to oneDNN's layout and drop the plain copy, since both would take as much as fp16."""
         weights = self.codes
         if not weights.is_mkldnn:
-            # What the 128 in every input adds. oneDNN would work that out again on each call.
+            # This cancels the zero point of 128 in the inputs. oneDNN would recompute it on every call.
             self._excess = -128 * weights.sum(1, dtype=torch.int32) * self.scale
             self.codes = weights = torch.ops.onednn.qlinear_prepack(weights, None)
         return weights
@@ -65,7 +65,7 @@ class Int8Linear(QuantizedLinear):
         """The int8 weights [out, in]."""
         return self.codes.to_dense().T.contiguous() if self.codes.is_mkldnn else self.codes
 
-    # Whatever copies, moves, saves or loads the layer needs the plain layout back.
+    # Copying, moving, saving and loading the layer all need the plain layout.
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self.codes = self.plain_codes()
         return super()._apply(fn, recurse)
@@ -84,10 +84,10 @@ class Int8Linear(QuantizedLinear):
 
 
 def _unsigned_codes(rows: Tensor, step: Tensor) -> Tensor:
-    """`round(rows / step) + 128` as the unsigned bytes that x86 multiplies. Overwrites `rows`.
+    """Compute `round(rows / step) + 128` as the unsigned bytes that x86 kernels take. Overwrites `rows`.
 
-    From 2**23 on, fp32 holds whole numbers only, so adding it rounds and leaves the result in the low bits.
-    Narrowing those takes a third of the time of torch's conversion from float to uint8.
+    From 2**23 upwards fp32 holds only integers, so adding 2**23 rounds a value and leaves the result in its low
+    bits. Extracting those bits takes a third of the time of torch's conversion from float to uint8.
     """
     shift = rows.new_full(rows.shape[1:], 2**23 + 128)
     return torch.addcmul(shift, rows, step.reciprocal(), out=rows).view(torch.int32).to(torch.uint8)

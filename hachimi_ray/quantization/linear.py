@@ -1,4 +1,4 @@
-"""What the quantized linear layers share: smoothing, the exact first row, and their buffers."""
+"""The base class of the quantized linear layers, which handles smoothing, the exact first row and buffers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -10,25 +10,25 @@ from torch import Tensor, nn
 
 from hachimi_ray.quantization.calibration import InputRange, same_row
 
-TINY = 1e-20  # keeps a scale of all-zero values from dividing by zero
+TINY = 1e-20  # avoids a division by zero when all values are zero
 
 
 @dataclass(frozen=True)
 class Smoothing:
-    """The layer quantizes `(x - shift) / scale`, and its weights and bias make up for that exactly."""
+    """The layer quantizes `(x - shift) / scale`, and its weights and bias compensate for that exactly."""
 
     shift: Tensor  # [in]
     scale: Tensor  # [in]
 
 
 def column_sizes(weight: Tensor) -> Tensor:
-    """The length [in] of the weights that each input channel meets."""
+    """The L2 norm [in] of each input channel's column of weights."""
     return weight.detach().float().square().sum(0).sqrt()
 
 
 def balance(inputs: Tensor, weights: Tensor) -> Tensor:
-    """Channel scales that leave the inputs and the weights equally uneven."""
-    # A channel that calibration saw at rest may wake up later, so none is scaled up without bound.
+    """Per-channel scales that split the outliers evenly between inputs and weights, as in SmoothQuant."""
+    # A channel that was near zero in calibration may be active later, so the scaling is bounded.
     inputs = inputs.clamp_min(0.1 * inputs.mean()).clamp_min(1e-8)
     weights = weights.clamp_min(0.1 * weights.mean()).clamp_min(1e-8)
     scale = (inputs / weights).sqrt()
@@ -45,7 +45,7 @@ class QuantizedLinear(nn.Module, ABC):
     offset: Tensor | None  # [in]
     row0_input: Tensor | None  # [in]
     row0_output: Tensor | None  # [out]
-    overwrites_input = False  # for a caller that has no further use for it
+    overwrites_input = False  # set this only if the caller does not use the input afterwards
 
     def __init__(self, in_features: int, state: Mapping[str, Tensor], dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
@@ -64,7 +64,7 @@ class QuantizedLinear(nn.Module, ABC):
         state = {"constant": weight.new_zeros(len(weight)) if bias is None else bias.detach().float().clone()}
         if smoothing is not None:
             shift, scale = smoothing.shift.to(weight), smoothing.scale.to(weight)
-            # The mean input meets the unrounded weights here, so rounding errs only on what varies.
+            # The mean input is multiplied by the unrounded weights, so rounding affects only deviations from it.
             state["constant"] += weight @ shift
             state["gain"], state["offset"] = 1 / scale, -shift / scale
             weight = weight * scale
@@ -79,15 +79,15 @@ class QuantizedLinear(nn.Module, ABC):
     @staticmethod
     @abstractmethod
     def encode(weight: Tensor, per_channel: bool) -> tuple[Tensor, Tensor]:
-        """The codes and the scale of fp32 weights."""
+        """Quantize fp32 weights, and return the quantized values (the codes) and their scale."""
 
     @abstractmethod
     def decode(self) -> Tensor:
-        """The fp32 weights [out, in] that the codes stand for, still smoothed."""
+        """Dequantize the codes to fp32 weights [out, in], with the smoothing still applied."""
 
     @abstractmethod
     def multiply(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
-        """The output [rows, out] for smoothed fp32 `rows`, which came in `dtype` and may be overwritten."""
+        """The output [rows, out] for smoothed fp32 `rows`, which may be overwritten. `dtype` is the input's own."""
 
     def forward(self, input: Tensor) -> Tensor:  # named as in nn.Linear, for callers that use the keyword
         rows = input.detach().reshape(-1, self.in_features).contiguous()
@@ -114,7 +114,7 @@ class QuantizedLinear(nn.Module, ABC):
         return (self.constant if self.offset is None else self.constant + self.decode() @ self.offset).to(self.dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Follow the model to another device, but keep `.half()` away from the codes and scales."""
+        """Move with the model to another device, but do not let `.half()` convert the codes and scales."""
         moved = fn(torch.empty(0, dtype=self.dtype, device=self.constant.device))
         self.dtype = moved.dtype
         return super()._apply(lambda tensor: tensor.to(moved.device), recurse)
@@ -124,6 +124,6 @@ class QuantizedLinear(nn.Module, ABC):
 
 
 def padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
-    """A matrix of bytes, filled with zeros up to multiples of `rows` and `columns`, as GPU kernels demand."""
+    """Pad a matrix of one-byte values with zeros to multiples of `rows` and `columns`, as GPU kernels require."""
     fill = (0, -matrix.shape[1] % columns, 0, -len(matrix) % rows)
     return nn.functional.pad(matrix.view(torch.uint8), fill).view(matrix.dtype) if any(fill) else matrix

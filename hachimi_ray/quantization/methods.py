@@ -1,4 +1,4 @@
-"""The methods by name, and which of them a device can run."""
+"""The quantization methods by name, and which of them a device can run."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ LINEARS: dict[str, type[QuantizedLinear]] = {"int8": Int8Linear, "int4": Int4Lin
 
 
 def obstacle(method: str, device: torch.device) -> str | None:
-    """What keeps `method` from running on `device`, if anything does."""
+    """Why `method` can't run on `device`, or None if it can."""
     if method == "fp8" and not has_fp8_units(device) and os.environ.get("HACHIMIMT_SIMULATE_FP8") != "1":
         return "fp8 needs an NVIDIA GPU of compute capability 8.9 or more (Ada, Hopper or later)"
     if method == "int4":
@@ -28,7 +28,7 @@ def obstacle(method: str, device: torch.device) -> str | None:
 
 
 def runnable_method(method: str, device: torch.device) -> str:
-    """`method`, or int8 with a warning where it can't run."""
+    """Return `method`, or fall back to int8 with a warning if it can't run on `device`."""
     if reason := obstacle(method, device):
         log.warning("%s. Using int8 instead.", reason)
         return "int8"

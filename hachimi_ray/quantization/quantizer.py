@@ -22,11 +22,11 @@ _SKIPPED = ("lm_head", "embed_tokens")
 
 @dataclass
 class QuantizationConfig:
-    """How a `Quantizer` works.
+    """The settings of a `Quantizer`.
 
-    `method` is int8, int4 or fp8, and `granularity` gives the weights' scales: per_channel or
-    per_tensor. Calibration runs the first `calibration_samples` samples in `calibration_batches`
-    forward passes. A layer is left alone if whole parts of its dotted name match one of `skip_layers`.
+    `method` is int8, int4 or fp8. `granularity` selects per_channel or per_tensor scales for the weights.
+    Calibration runs the first `calibration_samples` samples in `calibration_batches` forward passes. A layer is not
+    quantized if an entry of `skip_layers` matches whole components of its dotted name.
     """
 
     method: str = "int8"
@@ -59,7 +59,7 @@ class Quantizer:
         `calibration_data` holds sample inputs along its first dimension. With it, outliers are
         smoothed, and a first row that is the same in every sequence stays exact.
         """
-        self.config.__post_init__()  # its fields may have been assigned since
+        self.config.__post_init__()  # validate again, since its fields may have changed
         layers = self._layers(model)
         if not layers:
             log.warning("%s has no nn.Linear layer left to quantize, and is unchanged.", type(model).__name__)
@@ -85,13 +85,13 @@ class Quantizer:
         }
 
     def _layers(self, model: nn.Module) -> dict[str, nn.Linear]:
-        # A shared layer has several names, and any of them may ask to skip it.
+        # A shared layer has several names, and is skipped if any of them matches.
         skipped = {
             module
             for name, module in model.named_modules(remove_duplicate=False)
             if any(f".{part}." in f".{name}." for part in self.config.skip_layers or () if part)
         }
-        # A subclass with its own forward, or a weight that is computed, does more than its replacement would.
+        # Subclasses with their own forward, and layers with computed weights, would lose behaviour if replaced.
         return {
             name: module
             for name, module in model.named_modules()
@@ -122,7 +122,7 @@ class Quantizer:
 
 
 def _become(layer: nn.Linear, quantized: QuantizedLinear) -> None:
-    """Change the layer itself, so that hooks, other references and a model that is one bare layer all follow."""
+    """Convert the layer object in place, which preserves hooks and references, and works if it is the whole model."""
     kept = {name: value for name, value in vars(layer).items() if "hook" in name or name == "training"}
     layer.__class__ = type(quantized)  # type: ignore[assignment]
     layer.__dict__ = vars(quantized) | kept

@@ -1,1 +1,1 @@
-"""What a store holds, for people: as text, as JSON and as a page."""
+"""Describes a store's contents as text, as JSON and as an HTML page."""

@@ -1,4 +1,4 @@
-"""What one pass over the index says about a store's captions."""
+"""Computes statistics of a store's captions in one pass over its index."""
 
 import heapq
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.store.read.rows import RowReader, hash_texts
 
-MAX_TRUNCATED = 200  # a page stays small for any store
+MAX_TRUNCATED = 200  # keeps the page small, however large the store is
 MAX_REPEATED = 20
 MAX_BARS = 60
 
@@ -20,7 +20,7 @@ class Truncated(NamedTuple):
     tokens: int
     kept: str
     lost: str
-    second: str | None  # prompt_2, where it alone lost text
+    second: str | None  # prompt_2, if only it was truncated
 
 
 class Bar(NamedTuple):
@@ -40,7 +40,7 @@ class CaptionStatistics:
         return int(self.lengths.cumsum().searchsorted(share * self.lengths.sum()))
 
     def bars(self, limit: int) -> list[Bar]:
-        """Each window ends where a bar does, so no bar straddles the limit. Rare long captions share the last one."""
+        """The histogram of lengths. No bar straddles a window boundary, and rare long captions share the last bar."""
         longest = len(self.lengths) - 1
         reach = max(WINDOW_TOKENS, min(longest, max(self.quantile(0.995), limit)))
         steps = (step for step in (3, 5, 15, 25) if reach <= step * MAX_BARS)
@@ -53,7 +53,7 @@ class CaptionStatistics:
 
 
 def caption_statistics(rows: RowReader) -> CaptionStatistics:
-    """Lengths and repeats are those of the unchanged captions; truncation counts in any variant."""
+    """Lengths and repeats count the original captions. A row counts as truncated if any of its variants is."""
     lengths, hashes = np.zeros(1, np.int64), [np.empty(0, np.uint64)]
     truncated: list[Truncated] = []
     for table in rows.tables(["id", "prompts", "prompts_2", "tokens", "cut", "truncated"]):

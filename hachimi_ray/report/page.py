@@ -1,4 +1,4 @@
-"""The report as one HTML page that loads nothing and runs nothing."""
+"""Renders the report as one self-contained HTML page without scripts."""
 
 from importlib.resources import files
 from typing import Any

@@ -1,4 +1,4 @@
-"""A store's manifest and health, as JSON and as lines of text."""
+"""Summarizes a store's manifest and integrity, as JSON and as text."""
 
 import dataclasses
 import itertools
@@ -62,7 +62,7 @@ def encoder_facts(summary: dict[str, Any]) -> list[tuple[str, str]]:
         ("Arithmetic", f"{encoder['method']} on {encoder['backend']}" if encoder["method"] else arithmetic),
         (
             "Tensors",
-            f"text_embeds [77, {sum(encoder['widths'])}] a window, pooled_text_embeds [{encoder['pooled_width']}]",
+            f"text_embeds [77, {sum(encoder['widths'])}] per window, pooled_text_embeds [{encoder['pooled_width']}]",
         ),
     ]
     adapters = [f"{len(encoder['parts'][key])} {key}" for key in ("lora", "embedding") if encoder["parts"].get(key)]
@@ -70,14 +70,14 @@ def encoder_facts(summary: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def run_facts(run: dict[str, Any]) -> list[tuple[str, str]]:
-    """Of the run that committed this version."""
+    """Labelled facts about the run that committed this version."""
     if not run:
         return []
     facts = [("Windows", ", ".join(f"{run[key]:,} {key}" for key in ("encoded", "reused", "duplicate")))]
     facts.append(("Time", f"{run['seconds']:,.1f} s"))
     if run["encoded"] and run["seconds"]:
-        steady = f", {_rate(run['steady_rate'])} once under way" if run.get("steady_rate") else ""
-        facts.append(("Throughput", f"{_rate(run['encoded'] / run['seconds'])} windows a second in all{steady}"))
+        steady = f", {_rate(run['steady_rate'])} while encoding" if run.get("steady_rate") else ""
+        facts.append(("Throughput", f"{_rate(run['encoded'] / run['seconds'])} windows per second overall{steady}"))
     if run["hardware"]:
         facts.append(("Hardware", "; ".join(run["hardware"])))
     return facts
@@ -88,7 +88,7 @@ def _rate(rate: float) -> str:
 
 
 def skipped_records(root: Location, manifest: Manifest, limit: int) -> list[str]:
-    """Why the first of the skipped records were skipped. Each message names its file and line."""
+    """The error messages of the first `limit` skipped records. Each names its file and line."""
     tables = (read_table(root, table, ["error"]).slice(0, limit) for table in manifest.skipped)
     return list(itertools.islice((error for table in tables for error in table["error"].to_pylist()), limit))
 
@@ -123,7 +123,10 @@ def as_text(root: Location, manifest: Manifest, summary: dict[str, Any]) -> str:
         facts += _listed("First rows", [f"{row.id}  " + (shortened(row.prompts[0]) or '""') for row in rows])
         facts += _listed("Skipped", skipped_records(root, manifest, SHOWN), summary["skipped"])
         facts.append(
-            ("Checked", "every checksum matches" if summary["verified"] else "sizes only; --verify reads it all")
+            (
+                "Checked",
+                "every checksum matches" if summary["verified"] else "sizes only; --verify checks every checksum",
+            )
         )
     return "\n".join(f"{label:<12}{escaped(text)}" for label, text in facts)
 

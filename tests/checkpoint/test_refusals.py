@@ -122,7 +122,7 @@ def test_a_folders_fault_is_named(folder, path, content, message):
 def test_a_wrong_path_is_named_without_asking_the_hub(single):
     refused("models/absent.safetensors", "--model models/absent.safetensors does not exist")
     refused("./absent", "does not exist")
-    refused("https://127.0.0.1/model.safetensors", "no web address")
+    refused("https://127.0.0.1/model.safetensors", "does not accept a web address")
     refused(single.parent, f"name the file, such as {single}")
 
 

@@ -138,7 +138,7 @@ def test_the_runs_throughput_is_shown(store):
     assert Page(page_of(store, run=run)).texts("run", "dd") == [
         "3,000 encoded, 1 reused, 2 duplicate",
         "2.0 s",
-        "1,500.0 windows a second in all, 2,500.0 once under way",
+        "1,500.0 windows per second overall, 2,500.0 while encoding",
         "a card",
     ]
 
@@ -158,7 +158,7 @@ def test_a_quantized_encoders_fidelity_is_shown(store):
 
 def test_a_slow_run_is_not_rounded_to_nothing(store):
     run = {"encoded": 1, "reused": 0, "duplicate": 0, "seconds": 80.0, "steady_rate": 0.5, "hardware": []}
-    assert Page(page_of(store, run=run)).texts("run", "dd")[2] == "0.013 windows a second in all, 0.5 once under way"
+    assert Page(page_of(store, run=run)).texts("run", "dd")[2] == "0.013 windows per second overall, 0.5 while encoding"
 
 
 def test_the_advised_max_windows_holds_every_rows_longest_variant(tiny_model, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""`--embedding FILE`: textual inversions, each a new token with one or more vectors a tower."""
+"""`--embedding FILE`: textual inversions. Each adds a token with one or more vectors per tower."""
 
 import json
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from hachimi_ray.errors import CheckpointError
 
 @dataclass(frozen=True)
 class Inversion:
-    """The file's keys are the towers' names."""
+    """One textual inversion. Its file has one tensor per tower, under the tower's name."""
 
     file: TensorFile
     token: str
@@ -28,12 +28,12 @@ class Inversion:
 
 
 def open_inversions(specs: Sequence[str], towers: Sequence[TowerConfig]) -> list[Inversion]:
-    """In an order that neither their names nor the command line's affects."""
+    """Open the inversions, sorted by content so that file names and argument order do not matter."""
     return sorted((_open(spec, towers) for spec in specs), key=lambda each: (each.fingerprint, each.token))
 
 
 def add_tokens(data: TokenizerData, tower: TowerConfig, inversions: Sequence[Inversion]) -> TokenizerData:
-    """Give the inversions the ids that follow the tower's own."""
+    """Add the inversions' tokens to the tokenizer, with ids that follow the tower's vocabulary."""
     if not inversions:
         return data
     vocab = json.loads(data.vocab)

@@ -1,4 +1,4 @@
-"""`--lora FILE[:SCALE]`: checking a LoRA against the encoders, and merging it into them."""
+"""`--lora FILE[:SCALE]`: validates a LoRA against the encoders, and merges it into their weights."""
 
 import json
 import math
@@ -56,7 +56,7 @@ class Lora:
 
 
 def open_loras(specs: Sequence[str], towers: Sequence[TowerConfig], depths: Sequence[int]) -> list[Lora]:
-    """Those that change the encoders, in an order that neither their names nor the command line's affects."""
+    """Open the LoRAs that change the encoders, sorted so that file names and argument order do not matter."""
     loras = (_open(spec, towers, depths) for spec in specs)
     return sorted((lora for lora in loras if lora.updates and lora.scale), key=lambda lora: lora.identity)
 
@@ -85,7 +85,7 @@ def _open(spec: str, towers: Sequence[TowerConfig], depths: Sequence[int]) -> Lo
     if bundled := sorted({key.split(".")[1] for key in file.shapes if key.startswith(BUNDLED)}):
         warn_once(
             f"{file.name} also holds textual inversions ({', '.join(bundled)}), which --lora does not load. "
-            "Give each as a file of its own to --embedding."
+            "Pass each one to --embedding as a separate file."
         )
 
     placed: list[tuple[LoraModule, int]] = []
@@ -122,7 +122,7 @@ def _open(spec: str, towers: Sequence[TowerConfig], depths: Sequence[int]) -> Lo
 
 
 def _first_row(file: TensorFile, module: LoraModule, shape: Shape | None) -> int:
-    """Where the module's rows start in our tensor of this shape, having checked that they fit."""
+    """Check that the module fits our tensor of this shape, and return the first row that it changes."""
     down, up = (file.shapes[module.keys[role]] for role in ("down", "up"))
     fused = module.linear in ("q", "k", "v")
     if shape and down and down[0]:
@@ -138,7 +138,7 @@ def _first_row(file: TensorFile, module: LoraModule, shape: Shape | None) -> int
 def _peft_settings(
     file: TensorFile, text: str, modules: list[LoraModule], towers: Sequence[TowerConfig]
 ) -> dict[str, dict[str, Any]]:
-    """PEFT keeps alpha apart from the tensors: in diffusers' metadata, or in a file beside them."""
+    """Read PEFT's settings, such as alpha, from diffusers' metadata or from adapter_config.json."""
     if modules and not modules[0].tower:
         module = modules[0]
         widths = file.shapes[module.keys["up"]][:1] if module.linear == "fc2" else file.shapes[module.keys["down"]][1:]

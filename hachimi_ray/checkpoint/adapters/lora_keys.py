@@ -1,4 +1,4 @@
-"""The key names of a LoRA's text-encoder weights, in kohya's, diffusers' and PEFT's dialects."""
+"""Parses the key names of a LoRA's text-encoder weights, as kohya, diffusers and PEFT write them."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.errors import CheckpointError
 
-# A PEFT adapter saved from one encoder does not say which: its tower is "".
+# A PEFT adapter saved from a single encoder does not name that encoder, so its tower is "".
 _TOWERS = {
     "lora_te1_": "clip_l",
     "lora_te2_": "clip_g",
@@ -70,7 +70,7 @@ class LoraModule:
 
 
 def find_modules(file: TensorFile) -> list[LoraModule]:
-    """Every text-encoder layer that the file changes. A key that would be ignored is refused."""
+    """Every text-encoder layer that the file changes. An unsupported key is an error, and is never ignored."""
     if not any(map(_ANY_ADAPTER.search, file.shapes)):
         hint = "Pass it as --embedding" if "clip_g" in file.shapes else "If it is a checkpoint, pass it as --model"
         raise CheckpointError(f"{file.name} is not a LoRA: it has no LoRA weights. {hint}.")
@@ -103,6 +103,6 @@ def _unsupported(file: TensorFile, key: str) -> CheckpointError:
     siblings = [other for other in file.shapes if other.startswith(key.partition(".")[0])]
     kinds = (kind for mark, kind in _UNSUPPORTED.items() if any(mark in other for other in siblings))
     return CheckpointError(
-        f"{file.name} is {next(kinds, 'a kind of adapter')} that is not supported (it holds {key}). Only a plain "
-        "LoRA on the encoders' linear layers is. Merge it into the checkpoint with its trainer's tools."
+        f"{file.name} is {next(kinds, 'a kind of adapter')} that is not supported (it holds {key}). Only plain "
+        "LoRAs on the encoders' linear layers are supported. Merge it into the checkpoint with its trainer's tools."
     )

@@ -1,1 +1,1 @@
-"""Brings a checkpoint from the Hugging Face hub or object storage to this node."""
+"""Downloads a checkpoint from the Hugging Face hub or from object storage to this node."""

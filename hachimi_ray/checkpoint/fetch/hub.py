@@ -1,4 +1,4 @@
-"""Fetching the encoders and tokenizers, and nothing else, from the Hugging Face hub."""
+"""Downloads only the text encoders and tokenizers of a model from the Hugging Face hub."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 10  # seconds
 _RETRY_SECONDS = 60
-_NODE_RETRY_SECONDS = 330  # the hub counts requests in windows of five minutes, and a whole job is at stake
+_NODE_RETRY_SECONDS = 330  # the hub's rate limit resets every five minutes, and a failure ends the job
 _MARKER_FILES = (MODEL_INDEX, QUANTIZED_INDEX, "tokenizer_2/tokenizer_config.json")
 _LAST_FETCHED = ("text_encoder_2/*.safetensors", "text_encoder_2/*.bin", "*.safetensors")
 
@@ -31,7 +31,7 @@ class HubUnavailableError(CheckpointError):
 
 @dataclass(frozen=True)
 class Snapshot:
-    """What the driver fetched. With it, another node gets the same files and need not ask the hub which they are."""
+    """The files that the driver downloaded. Other nodes use this to get the same ones without listing the repo."""
 
     name: str  # `owner/repo` or `owner/repo@revision`
     tokenizers_only: bool
@@ -40,19 +40,19 @@ class Snapshot:
 
 
 def fetch_from_hub(name: str, *, tokenizers_only: bool) -> tuple[Path, Snapshot]:
-    """The local folder of `owner/repo` or `owner/repo@revision`, and what it holds."""
+    """Download `owner/repo` or `owner/repo@revision`, and return its local folder and its snapshot."""
     from huggingface_hub import HfApi
 
     repo, _, revision = name.partition("@")
     cached = _cached_folder(repo, revision or None, tokenizers_only)
-    # One question with a time limit, where a download would retry for minutes.
+    # Start with one request that has a time limit, because a download would retry for minutes.
     ask = partial(HfApi().model_info, repo, revision=revision or None, timeout=_TIMEOUT_SECONDS)
     try:
         info = ask() if cached else _retrying(ask, name, _is_busy, _RETRY_SECONDS)
     except Exception as error:  # the hub's HTTP client, and so its errors, differ between versions
         if not cached:
             raise _unavailable(name, error) from error
-        logger.info("The hub gave no answer for %s, so the copy on this machine is used.", name)
+        logger.info("The hub did not answer for %s, so the copy on this machine is used.", name)
         held = [file.relative_to(cached).as_posix() for file in cached.rglob("*") if file.is_file()]
         paths = files_to_fetch(held, tokenizers_only=tokenizers_only)
         return cached, Snapshot(name, tokenizers_only, cached.name, tuple(paths))
@@ -67,7 +67,7 @@ def fetch_from_hub(name: str, *, tokenizers_only: bool) -> tuple[Path, Snapshot]
     folder = Path()
     # The index comes first, so that another kind of model is refused before its weights are fetched.
     for path in sorted(paths, key=lambda path: path != MODEL_INDEX):
-        # Asked for by branch and not by commit, so that the cache can answer when the hub does not.
+        # Download by branch and not by commit, so that the cache can resolve the name when the hub is down.
         folder = _download(name, path, info.sha, revision or None, _RETRY_SECONDS)
         if path == MODEL_INDEX:
             read_model_index(folder, name)
@@ -75,7 +75,7 @@ def fetch_from_hub(name: str, *, tokenizers_only: bool) -> tuple[Path, Snapshot]
 
 
 def fetch_snapshot(snapshot: Snapshot) -> Path:
-    """The local folder of what the driver fetched. If this node has it already, the hub is not asked at all."""
+    """Download the files that the driver did, and return their folder. Cached files need no request to the hub."""
     folder = Path()
     for path in snapshot.paths:
         folder = _download(snapshot.name, path, snapshot.commit, snapshot.commit, _NODE_RETRY_SECONDS)
@@ -105,11 +105,12 @@ def _download(name: str, path: str, commit: str | None, revision: str | None, re
 def _retrying(request: Callable[[], T], name: str, should_retry: Callable[[BaseException], bool], seconds: float) -> T:
     def announce(state: tenacity.RetryCallState) -> None:
         if state.attempt_number == 1:
-            logger.info("The hub is busy or does not answer. Asking again for %s.", name)
+            logger.info("The hub is busy or does not answer. Retrying %s.", name)
 
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(should_retry),
-        wait=tenacity.wait_random_exponential(multiplier=0.5, max=20),  # nodes that joined together drift apart
+        # The jitter spreads out nodes that joined together.
+        wait=tenacity.wait_random_exponential(multiplier=0.5, max=20),
         stop=tenacity.stop_after_delay(float(os.environ.get("HACHIMIMT_RETRY_SECONDS", seconds))),
         before_sleep=announce,
         reraise=True,
@@ -117,7 +118,7 @@ def _retrying(request: Callable[[], T], name: str, should_retry: Callable[[BaseE
 
 
 def _is_busy(error: BaseException) -> bool:
-    """Narrower than `_is_transient`, so that a machine without a network is told at once."""
+    """Narrower than `_is_transient`, so that a machine without a network fails immediately."""
     return _status(error) in (408, 429, 500, 502, 503, 504) or "ReadTimeout" in _kinds(error)
 
 
@@ -167,7 +168,7 @@ def _unavailable(name: str, error: BaseException) -> HubUnavailableError:
     elif status in (401, 403):
         text = f"The hub refuses access to {name} (HTTP {status}). Give a local path, or {sign_in}."
     elif status:
-        text = f"The hub failed to give {name} (HTTP {status}). Try again later, or give a local path."
+        text = f"The hub failed to serve {name} (HTTP {status}). Try again later, or give a local path."
     else:
         text = (
             f"{name} is not a local path, and the hub at {constants.ENDPOINT} can't be reached "

@@ -1,4 +1,4 @@
-"""From what the user typed (a path, a URI or a hub id) to local files."""
+"""Resolves a path, a URI or a hub id to local files."""
 
 import os
 import re
@@ -64,4 +64,4 @@ def fetch_adapter(text: str, flag: str) -> Fetched:
 
 def _refuse_web_address(text: str, flag: str) -> None:
     if text.lower().startswith(("http://", "https://")):
-        raise CheckpointError(f"{flag} takes no web address. Download the file and give its path.")
+        raise CheckpointError(f"{flag} does not accept a web address. Download the file and give its path.")

@@ -1,4 +1,4 @@
-"""Copying what is needed of a checkpoint or adapter from object storage, once a node."""
+"""Copies the needed parts of a checkpoint or an adapter from object storage, once per node."""
 
 import json
 import logging
@@ -36,7 +36,7 @@ def fetch_checkpoint(where: Location, *, tokenizers_only: bool) -> Path:
         listed = [info.path.removeprefix(where.path + "/") for info in where.list(recursive=True)]
         if not listed:
             raise CheckpointError(f"{where} does not exist, or is an empty folder.")
-        # A key can spell anything, and each becomes a local path.
+        # Each key becomes a local path, so skip those that could lead outside the cache folder.
         listed = [path for path in listed if not {"", ".."} & set(path.split("/"))]
         files = {path: where / path for path in files_to_fetch(listed, tokenizers_only=tokenizers_only)}
         return _mirror(where, "tokenizers" if tokenizers_only else "folder", files, _copy_all)
@@ -88,7 +88,7 @@ def _mirror(where: Location, purpose: str, files: dict[str, Location], copy: Cop
 
 
 def _version(file: Location) -> tuple[int, str]:
-    # An ETag also tells apart two uploads within the one second that an object's time resolves.
+    # Modification times have a resolution of one second. An ETag also distinguishes uploads within that second.
     size, tag = file.use(lambda opened: (opened.size(), opened.metadata().get("ETag")))
     return size, str(tag or file.info().mtime_ns)
 
@@ -107,7 +107,7 @@ def _copy_all(file: Location, size: int, out: BinaryIO) -> None:
 
 
 def _copy_encoders(file: Location, size: int, out: BinaryIO) -> None:
-    """Write a safetensors file of the encoders' tensors alone. A pickle has to come whole."""
+    """Write a safetensors file that has only the encoders' tensors. A pickle can only be copied whole."""
     if is_pickle(_read(file, 0, min(size, 64))):
         _copy_all(file, size, out)
         return

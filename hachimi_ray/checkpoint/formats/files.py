@@ -1,4 +1,4 @@
-"""The local files of a checkpoint: tensors read one at a time, and JSON."""
+"""Reads a checkpoint's local files: JSON, and tensors one at a time."""
 
 import json
 from pathlib import Path
@@ -39,7 +39,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class TensorFile:
-    """A safetensors or PyTorch file, told apart by content. Listing it needs no torch."""
+    """A safetensors or PyTorch file, detected from its content. Listing a safetensors file needs no torch."""
 
     def __init__(self, path: Path, name: str | None = None) -> None:
         self.path = path

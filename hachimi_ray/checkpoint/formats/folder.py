@@ -17,7 +17,7 @@ from hachimi_ray.checkpoint.formats.stored_tower import StoredTower
 from hachimi_ray.checkpoint.formats.tensor_names import Naming
 from hachimi_ray.errors import CheckpointError
 
-# transformers leaves these out of a config.json that does not change them.
+# transformers omits a setting from config.json when it has its default value.
 _DEFAULTS: dict[str, Any] = {
     "hidden_size": 512,
     "num_attention_heads": 8,

@@ -1,4 +1,4 @@
-"""Which files of a diffusers folder matter, wherever the folder is kept."""
+"""Selects the needed files of a diffusers folder, whether it is local or remote."""
 
 import re
 from collections.abc import Collection
@@ -29,9 +29,9 @@ _OTHER_PIPELINES = (
 
 
 def weight_sets(names: Collection[str]) -> list[list[str]]:
-    """Each copy of an encoder's weights among a folder's file names, the preferred one first.
+    """Group a folder's file names into variants of the encoder's weights, with the preferred variant first.
 
-    fp16 comes first since it is half the download and what single files hold.
+    fp16 is preferred because it is half the download, and because single-file checkpoints hold the same values.
     """
     sets: dict[tuple[bool, int, str, int], list[str]] = {}
     for name in sorted(names):

@@ -1,4 +1,4 @@
-"""The table of contents of a safetensors file, and what a file is when it has none."""
+"""Parses the header of a safetensors file, and diagnoses files that have none."""
 
 import json
 from collections.abc import Callable
@@ -23,7 +23,7 @@ def is_lfs_pointer(start: bytes) -> bool:
 
 
 def refuse_placeholder(name: object, start: bytes) -> None:
-    """Name what a failed download or clone leaves in a file's place."""
+    """Raise a specific error if the file is a placeholder, such as a failed download or clone leaves behind."""
     if not start:
         raise CheckpointError(f"{name} is empty. Download it again.")
     if is_lfs_pointer(start):
@@ -41,7 +41,7 @@ def refuse_placeholder(name: object, start: bytes) -> None:
 
 
 def is_pickle(start: bytes) -> bool:
-    """Whether torch.save wrote this, in its zip format or the one before."""
+    """Whether torch.save wrote this file, in its zip format or its legacy format."""
     return start[8:9] != b"{" and start.startswith((b"PK\x03\x04", b"\x80"))
 
 

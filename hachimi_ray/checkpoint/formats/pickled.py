@@ -1,4 +1,4 @@
-"""Reading the tensors of a .ckpt, .bin or .pt file without running any of its code."""
+"""Reads the tensors of a .ckpt, .bin or .pt file without running any code in it."""
 
 import pickle
 import warnings
@@ -23,7 +23,7 @@ class _Inert:
 
 
 class _InertMapping:
-    """The same for a kind of dict: torch's loader sets items only on the kinds it knows."""
+    """Stands in for a dict subclass. torch's loader sets items only on the dict types that it knows."""
 
     def __new__(cls, *args: object) -> Any:
         return OrderedDict()

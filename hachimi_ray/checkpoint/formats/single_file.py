@@ -15,7 +15,7 @@ from hachimi_ray.checkpoint.formats.tensor_names import (
 )
 from hachimi_ray.errors import CheckpointError
 
-# The layers of the real encoders, by width.
+# The number of layers in SDXL's real encoders, by width.
 _LAYERS = {768: 12, 1280: 32}
 
 _OTHER_KINDS = (
@@ -38,7 +38,7 @@ _OTHER_KINDS = (
 
 
 def refuse_other_kinds(name: str, keys: Collection[str]) -> None:
-    """Say what a file is, unless it holds one of SDXL's encoders."""
+    """Raise an error that says what the file is, unless it holds one of SDXL's encoders."""
     if any(key.startswith(ENCODER_PREFIXES) for key in keys):
         return
     for pattern, kind in _OTHER_KINDS:
@@ -76,19 +76,19 @@ def _tower(file: TensorFile, name: TowerName, naming: Naming) -> StoredTower:
         if key not in file.shapes:
             raise missing_tensor(file.name, key, name)
         if len(shape := file.shapes[key]) != 2:
-            raise CheckpointError(f"{file.name}: {key} has shape {list(shape)}, not a matrix's.")
+            raise CheckpointError(f"{file.name}: {key} has shape {list(shape)}, but should be a matrix.")
         return shape[::-1] if naming.is_transposed(tensor) else shape
 
     vocab, width = matrix("token_embedding.weight")
     mlp_width = matrix("blocks.0.fc1.weight")[0]
     if not width or width % HEAD_WIDTH:
         raise CheckpointError(
-            f"{file.name}: {TITLES[name]} is {width} wide, which is no multiple of SDXL's head "
+            f"{file.name}: {TITLES[name]} is {width} wide, which is not a multiple of SDXL's head "
             f"width, {HEAD_WIDTH}. Use a diffusers folder, which states the number of heads."
         )
     block = re.compile(re.escape(naming.block_prefix) + r"(\d+)\.")
     layers = 1 + max(int(found[1]) for key in file.shapes if (found := block.match(key)))
-    # Pruned files drop the last layer. It still counts, or --layer would take the wrong one.
+    # Pruned files omit the last layer. It must still be counted, or --layer would select the wrong one.
     if layers + 1 == _LAYERS.get(width):
         layers += 1
     config = TowerConfig(

@@ -1,4 +1,4 @@
-"""One tower as its files hold it: checked, read under our names, and fingerprinted."""
+"""Validates, reads and fingerprints one tower's tensors in a checkpoint's files."""
 
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
@@ -15,13 +15,13 @@ from hachimi_ray.errors import CheckpointError
 if TYPE_CHECKING:
     from torch import Tensor
 
-# Quantized files keep a scale beside each weight, without which its values mean nothing.
+# Quantized files store a scale beside each weight, and the weights are wrong without it.
 _SCALES = (".scale_weight", ".weight_scale", ".SCB", ".absmax")
 _HASH_STEP = 1 << 15  # values; few enough to stay in the CPU's cache
 
 
 def tensor_digest(tensor: "Tensor", what: str) -> str:
-    """A hash of the values, whatever dtype holds them. Stores record it: never change it."""
+    """A hash of the values that does not depend on their dtype. Stores record it, so it must never change."""
     if not tensor.is_floating_point():
         raise CheckpointError(f"{what} holds {tensor.dtype} values. Use an unquantized file.")
     hashed = xxhash.xxh3_128()
@@ -43,7 +43,7 @@ class StoredTower:
     origin: str
 
     def check(self, depth: int) -> None:
-        """Refuse the tower unless every tensor in use is there in its right shape."""
+        """Raise an error unless every needed tensor is present and has the right shape."""
         for key in self.files:
             if key.startswith(self.naming.prefix) and key.endswith(_SCALES):
                 raise CheckpointError(f"{self.origin} holds scaled, quantized weights ({key}). Use the fp16 file.")
@@ -65,13 +65,13 @@ class StoredTower:
         import torch
 
         parts = [self.files[key].read(key) for key in self.naming.file_keys(name)]
-        # torch computes next to nothing in fp8, and bf16 holds every fp8 value exactly.
+        # torch supports few operations in fp8, and bf16 represents every fp8 value exactly.
         parts = [p.bfloat16() if p.is_floating_point() and p.itemsize == 1 else p for p in parts]
         tensor = parts[0] if len(parts) == 1 else torch.cat(parts)
         return tensor.T.contiguous() if self.naming.is_transposed(name) else tensor
 
     def fingerprint(self, depth: int) -> str:
-        """A hash of the tensors in use and of the settings that shape the function."""
+        """A hash of the tensors in use and of the settings that affect the output."""
         config = self.config
         names = list(tensor_shapes(config, depth))
 

@@ -1,4 +1,4 @@
-"""What transformers and OpenCLIP call each of our tensors."""
+"""Maps our tensor names to those of transformers and OpenCLIP."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -39,14 +39,14 @@ _OPEN_CLIP_REST = {
 
 @dataclass(frozen=True)
 class Naming:
-    """How one file names one tower."""
+    """The naming scheme of one tower's tensors in a file."""
 
     dialect: Literal["transformers", "open_clip"]
     prefix: str
     projection: str
 
     def file_keys(self, name: str) -> tuple[str, ...]:
-        """The file's keys for our tensor `name`; several are joined by rows."""
+        """The file's keys for our tensor `name`. If there are several, their tensors are concatenated by rows."""
         if name == "projection.weight":
             return (self.projection,)
         *path, module, kind = name.split(".")

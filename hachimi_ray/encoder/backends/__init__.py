@@ -1,1 +1,1 @@
-"""The ways of running a model: on a CPU, on a GPU, in fp8 and on CTranslate2."""
+"""The back ends that run a model: torch on a CPU, fused kernels on a GPU, fp8 and CTranslate2."""

@@ -1,4 +1,4 @@
-"""The CPU back end: the plain towers, with weights laid out once as the fastest kernels read them."""
+"""The CPU back end: the plain towers, with their weights repacked once for the fastest kernels."""
 
 from __future__ import annotations
 
@@ -36,14 +36,14 @@ def tune_for_cpu(tower: Tower, dtype: torch.dtype, windows_per_thread: int) -> T
     if not can_pack(dtype):
         return tower
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    # With AVX2 alone, torch's own GELU is faster than oneDNN's, and so is its product on many rows.
+    # With only AVX2, torch's GELU is faster than oneDNN's, and so is its matmul on large batches.
     if dtype == torch.float32 and not wide and windows_per_thread >= 4:
         return transpose(tower)
     return pack(tower, max(1, windows_per_thread), fuse_gelu=wide or dtype == torch.bfloat16)
 
 
 def pack(tower: Tower, batch_size: int, *, fuse_gelu: bool) -> Tower:
-    """Replace the blocks' linear layers with oneDNN's prepacked ones, one at a time."""
+    """Replace the linear layers with oneDNN's prepacked ones, one at a time to limit peak memory."""
     rows = batch_size * (ROWS - 1)
     for block in tower.layers():
         gelu = _GELU_FORMS.get(block.activation) if fuse_gelu else None
@@ -55,9 +55,9 @@ def pack(tower: Tower, batch_size: int, *, fuse_gelu: bool) -> Tower:
 
 
 def pack_int8(tower: Tower) -> Tower:
-    """Pack an int8 tower's weights, and run its steps between the products in place.
+    """Prepack an int8 tower's weights, and run the elementwise steps between its matmuls in place.
 
-    The MLP's fp32 activations take megabytes, and allocating them anew costs as much as GELU does.
+    The MLP's fp32 activations take megabytes, and allocating them for each step costs as much as GELU does.
     """
     for block in tower.layers():
         for name in LAYERS:
@@ -70,7 +70,7 @@ def pack_int8(tower: Tower) -> Tower:
 
 
 def transpose(tower: Tower) -> Tower:
-    """Keep the blocks' weights in memory as [in, out], which torch's product reads faster."""
+    """Store the blocks' weights in memory as [in, out], which torch's matmul reads faster."""
     for block in tower.layers():
         for name in LAYERS:
             weight = getattr(block, name).weight

@@ -1,4 +1,4 @@
-"""The CTranslate2 back end: it runs the blocks up to the hidden state, and torch the pooled row's rest."""
+"""The CTranslate2 back end. It computes the hidden state, and torch computes the pooled vector from that."""
 
 from __future__ import annotations
 
@@ -30,13 +30,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_CONVERSION = 1  # raised whenever `convert` writes something else, so that old conversions are passed over
+# Increase this whenever the output of `convert` changes, so that older conversions are not reused.
+_CONVERSION = 1
 _CONVERSIONS_KEPT = 3
 _SECONDS_IN_USE = 600
 
 
 def converted(spec: EncoderSpec, towers: Iterable[Tower]) -> Path:
-    """This node's conversion of the encoder. `towers` is read only by the one process that makes it."""
+    """Return this node's cached conversion of the encoder. `towers` is consumed only if there is none yet."""
     figures = xxhash.xxh3_64_hexdigest(spec.calibration or b"")
     folder = cache_dir() / "ctranslate2" / f"{spec.identity}-{figures}-v{_CONVERSION}"
     folder.parent.mkdir(exist_ok=True)
@@ -44,7 +45,7 @@ def converted(spec: EncoderSpec, towers: Iterable[Tower]) -> Path:
         if not folder.is_dir():
             log.info("Converting the encoder for CTranslate2, once, into %s.", folder)
             draft = folder.with_suffix(".partial")
-            shutil.rmtree(draft, ignore_errors=True)  # a killed process's
+            shutil.rmtree(draft, ignore_errors=True)  # left by a process that was killed
             draft.mkdir()
             try:
                 for tower in towers:
@@ -58,7 +59,7 @@ def converted(spec: EncoderSpec, towers: Iterable[Tower]) -> Path:
 
 
 def _prune(cache: Path) -> None:
-    """Each calibration has a conversion of its own, of a gigabyte. One used lately may still be loading."""
+    """Delete old conversions, which take a gigabyte each. A recently used one stays, since it may be loading."""
     with FileLock(cache / "prune.lock"):
         folders = sorted((path for path in cache.glob("*-v*") if not path.suffix), key=os.path.getmtime)
         for folder in folders[:-_CONVERSIONS_KEPT]:
@@ -88,7 +89,7 @@ class Ct2Tower(nn.Module):
         except (OSError, RuntimeError, ValueError, safetensors.SafetensorError) as error:
             raise HachimiError(
                 f"CTranslate2 can't load {folder} on the {where}: {error}. "
-                "Delete that folder to have it converted again, or use --backend torch."
+                "Delete that folder to convert the encoder again, or use --backend torch."
             ) from None
         self.tail = restore_tower(checkpoint, i, method, {name: value.to(device) for name, value in state.items()})
 
@@ -96,7 +97,7 @@ class Ct2Tower(nn.Module):
         import ctranslate2
 
         tail, windows = self.tail, ids.cpu()
-        # CTranslate2 would read beyond its table.
+        # CTranslate2 does not check token ids, and would read past the end of its embedding table.
         if windows.min() < 0 or windows.max() >= tail.config.vocab:
             raise InputError(f"A token id lies outside the {tail.config.vocab} that {tail.config.name} knows.")
         logits = self.generator.forward_batch(windows.tolist())

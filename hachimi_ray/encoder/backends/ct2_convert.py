@@ -1,7 +1,7 @@
-"""Writes a tower as a CTranslate2 model.
+"""Converts a tower to a CTranslate2 model.
 
-CTranslate2 has no CLIP, but a decoder without a final norm, whose output projection is the identity,
-returns the hidden state as its logits.
+CTranslate2 has no CLIP model. However, a decoder that has no final norm and an identity output projection returns
+the hidden state as its logits.
 """
 
 from pathlib import Path
@@ -21,7 +21,7 @@ _ACTIVATIONS = {"quick_gelu": "GELUSigmoid", "gelu": "GELU", "gelu_new": "GELUTa
 
 @torch.no_grad()
 def convert(tower: Tower, calibration: bytes | None, out: Path) -> None:
-    """The first `tower.depth` blocks go to model.bin, and what torch runs after them to tail.safetensors."""
+    """Write the first `tower.depth` blocks to model.bin, and the rest, which torch runs, to tail.safetensors."""
     from ctranslate2 import specs
 
     config = tower.config
@@ -58,7 +58,7 @@ def convert(tower: Tower, calibration: bytes | None, out: Path) -> None:
 
 
 def _keep_in_float(decoder: Any, name: str) -> None:
-    # Loading quantizes every variable whose name ends in "weight", but resolves aliases only afterwards.
+    # CTranslate2 quantizes every variable whose name ends in "weight" on loading, before it resolves aliases.
     layer = getattr(decoder, name)
     vars(decoder)[f"exact_{name}"] = layer.weight
     layer.weight = f"decoder/exact_{name}"
@@ -74,26 +74,28 @@ def _set_float_block(layer: Any, block: Block) -> None:
 
 
 def _requantize(linear: Any, figures: dict[str, Tensor], name: str) -> Int8Linear:
-    """The layer as CTranslate2 needs it. Starting from the int8 one lets a quantized folder give the same.
+    """Quantize an int8 layer again, for CTranslate2.
 
-    CTranslate2 computes row 0 like any other. That row lies far outside the others' range, and all of
-    them attend to it, so here it counts as much as they do together.
+    Starting from the int8 layer means that a quantized folder gives the same result as its original checkpoint.
+    Unlike our torch back end, CTranslate2 computes row 0 with the other rows. That row lies far outside their
+    range, and all of them attend to it, so it gets as much weight here as all of them together.
     """
     mean, peak, start, start_output = (figures[f"{name}.{part}"] for part in ("shift", "peak", "start_in", "start_out"))
     weight, away = linear.weight, start - mean
-    # The first rounding spared no thought for row 0. This is the smallest change that makes it exact again.
+    # The first quantization ignored row 0. This is the smallest change to the weights that makes it exact again.
     direction = away * linear.gain.square()
     miss = start_output - linear.constant - weight @ away
     weight.addr_(miss / (direction @ away + (peak * linear.gain).square().mean() + TINY), direction)
     bias = linear.constant - weight @ mean
-    if name.endswith("fc2"):  # no scale passes through GELU, so this one only keeps its bias right on average
+    # A scale can't be folded through GELU, so for this layer only the mean error is corrected, in the bias.
+    if name.endswith("fc2"):
         return Int8Linear.from_float(weight, bias, Smoothing(mean, torch.ones_like(mean)))
     scale = balance(peak + away.abs(), column_sizes(weight))
     return Int8Linear.from_float(weight, bias, Smoothing(mean + away / 2, scale))
 
 
 def _set_int8_block(layer: Any, block: Block, qkv: Any, out: Any, fc1: Any, fc2: Any) -> None:
-    """CTranslate2 smooths nothing, so each layer's smoothing moves into the step before it."""
+    """CTranslate2 has no smoothing step, so each layer's smoothing is folded into the step before it."""
     attention, mlp = layer.self_attention, layer.ffn
     _set_norm(attention.layer_norm, block.norm1, qkv)
     _set_norm(mlp.layer_norm, block.norm2, fc1)

@@ -1,7 +1,7 @@
-"""Whether CTranslate2 can run on this process's GPU.
+"""Decides whether CTranslate2 can run on this process's GPU.
 
-It finds GPUs through the driver alone, and loads cuBLAS only at its first matrix multiplication. If that
-fails, the process dies. So the library is tried here first.
+CTranslate2 detects GPUs through the driver, and does not load cuBLAS until its first matrix multiplication. If
+loading fails then, the process crashes, so this module tries to load the library first.
 """
 
 import ctypes
@@ -36,13 +36,13 @@ def gpu_obstacle() -> str | None:
 
 
 def ct2_device(device: torch.device) -> str:
-    """Where CTranslate2 runs, given where torch does."""
+    """The device for CTranslate2, "cuda" or "cpu", given the device that torch uses."""
     wanted = device.type == "cuda" or _user_chose_gpu() or os.environ.get("HACHIMIMT_FORCE_CT2_CUDA") == "1"
     return "cuda" if wanted and gpu_obstacle() is None else "cpu"
 
 
 def usable_profile(profile: HardwareProfile) -> HardwareProfile:
-    """Where CTranslate2 can't use the profile's GPU, torch's share of the work stays off it too."""
+    """Return a CPU profile if CTranslate2 can't use the profile's GPU, so that torch stays off it too."""
     asked = profile.has_cuda or os.environ.get("HACHIMIMT_FORCE_CT2_CUDA") == "1"
     if not asked or (obstacle := gpu_obstacle()) is None:
         return profile
@@ -51,13 +51,14 @@ def usable_profile(profile: HardwareProfile) -> HardwareProfile:
 
 
 def _user_chose_gpu() -> bool:
-    # In a Ray worker, it may be Ray that set the variable.
+    # In a Ray worker, the variable may have been set by Ray and not by the user.
     return bool(os.environ.get("CUDA_VISIBLE_DEVICES")) and os.environ.get("HACHIMIMT_GPUS_FROM_RAY") != "1"
 
 
 def _cublas_loads() -> bool:
     try:
-        ctypes.CDLL(CUBLAS)  # by name, as CTranslate2 does, which also finds the copy that torch has loaded
+        # Load it by name, as CTranslate2 does. That also finds a copy that torch has already loaded.
+        ctypes.CDLL(CUBLAS)
     except OSError:
         return False
     return True

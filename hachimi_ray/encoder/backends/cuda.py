@@ -1,7 +1,8 @@
-"""The half-precision GPU back end, in which matrix products do nearly all the work.
+"""The half-precision GPU back end, which fuses most elementwise steps into the matrix multiplications.
 
-The product that ends each half of a block adds itself to the residual. That leaves no place for
-its bias, so the residual is carried without the biases so far, and each norm adds their sum back.
+The last matmul of the attention and of the MLP accumulates directly into the residual, so it can't also add its
+bias. The residual is therefore kept without those biases, and each layer norm adds their running sum (the "shift")
+to its input.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ class Kernels(NamedTuple):
 
 
 def choose_kernels(block: Block, capability: tuple[int, int]) -> Kernels:
-    """Triton's kernels where they compile and agree with torch on this block, else torch's own."""
+    """Choose Triton's kernels if they compile and agree with torch on this block, and otherwise torch's."""
     if capability < (7, 5):
         return Kernels()
     try:
@@ -73,7 +74,7 @@ class FusedBlock:
     def __init__(self, block: Block, shift: Tensor, kernels: Kernels) -> None:
         self.block = block
         self.kernels = kernels
-        self.shift_in = shift  # [width] fp32: the biases that the residual lacks
+        self.shift_in = shift  # [width] fp32: the sum of the biases left out of the residual so far
         self.shift_middle = shift + block.out.bias
         self.shift_out = self.shift_middle + block.fc2.bias
         self.steep_bias = block.fc1.bias * QUICK_GELU_SLOPE
@@ -85,7 +86,8 @@ class FusedBlock:
         mixed = kernels.attend(qkv.unflatten(0, (-1, ROWS - 1)), block.start_qkv, block.heads)
         x.addmm_(mixed.reshape(x.shape), block.out.weight.t())
         normed = kernels.norm(x, self.shift_middle, block.norm2)
-        if block.activation == "quick_gelu":  # silu(1.702 x) / 1.702, scaled by the two products
+        # quick_gelu(x) is silu(1.702 x) / 1.702, and the matmuls apply both factors.
+        if block.activation == "quick_gelu":
             inner = torch.addmm(self.steep_bias, normed, block.fc1.weight.t(), alpha=QUICK_GELU_SLOPE)
             x.addmm_(F.silu(inner, inplace=True), block.fc2.weight.t(), alpha=1 / QUICK_GELU_SLOPE)
         elif block.activation == "gelu":

@@ -1,8 +1,8 @@
-"""The MLP's first matrix multiplication with exact GELU, by whichever kernel is fastest on this GPU.
+"""Runs the MLP's first matmul and its exact GELU with whichever kernel is fastest on this GPU.
 
-cuBLAS can fuse only GELU's tanh approximation, which doubles fp16's error on trained weights. That
-leaves cuBLAS with a separate GELU pass, or a Triton matmul that applies erf before it stores its result.
-Which of them wins depends on the GPU and the batch size, so they are timed where they will run.
+cuBLAS can fuse only the tanh approximation of GELU, which doubles the fp16 error on trained weights. The
+alternatives are cuBLAS followed by a separate GELU pass, or a Triton matmul with an erf epilogue. The faster one
+depends on the GPU and the batch size, so they are timed on the device.
 """
 
 import logging
@@ -26,13 +26,16 @@ def linear_gelu(x: Tensor, linear: nn.Linear) -> Tensor:
 
 
 def agrees(ours: Tensor, torchs: Tensor) -> bool:
-    """Whether every row is the same to within a few roundings."""
+    """Whether every row matches to within a few rounding errors."""
     difference, size = (torch.linalg.vector_norm(each, dim=-1, dtype=torch.float32) for each in (ours - torchs, torchs))
     return bool((difference <= 4 * torch.finfo(torchs.dtype).eps * size).all())
 
 
 class FastestGelu:
-    """A `LinearGelu` that chooses on its first call with each shape. That call can't be captured in a CUDA graph."""
+    """A `LinearGelu` that times its candidates on the first call with each shape.
+
+    That first call can't be captured in a CUDA graph.
+    """
 
     def __init__(self, candidates: Sequence[LinearGelu]) -> None:
         self._candidates = list(candidates)
@@ -71,7 +74,7 @@ def _works(candidate: LinearGelu, x: Tensor, linear: nn.Linear) -> bool:
 
 
 def gpu_milliseconds(step: Callable[[], object]) -> float:
-    """The GPU's time for one call. As in a CUDA graph, the time that Python takes to launch it does not count."""
+    """The GPU time of one call. Python's launch overhead is excluded, as it is in a CUDA graph."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda._sleep(_HEAD_START_CYCLES)  # holds the stream while the calls are queued
     start.record()

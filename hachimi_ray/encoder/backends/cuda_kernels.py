@@ -1,6 +1,6 @@
 """Triton kernels for the half-precision block: layer norm, attention, and a matmul with exact GELU.
 
-Triton compiles each once for a width and keeps the result in its cache on disk.
+Triton compiles each kernel once per model width, and caches the result on disk.
 """
 
 from typing import NamedTuple
@@ -38,8 +38,8 @@ def shifted_norm(x: Tensor, shift: Tensor, norm: nn.LayerNorm) -> Tensor:
 
 @triton.jit
 def attention_kernel(qkv, start_qkv, target, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
-    # One head of one window. Tiles are powers of two, so the 77 positions are cut into an early
-    # tile of 64 and a late one of 16. Position p is stored as row p - 1; position 0 is start_qkv.
+    # Each program computes one head of one window. Tile sizes are powers of two, so the 77 positions are split into
+    # an early tile of 64 and a late tile of 16. Position p is stored in row p - 1, and position 0 in start_qkv.
     channel = tl.program_id(0) * 64 + tl.arange(0, 64)[None, :]
     window = tl.program_id(1).to(tl.int64) * 76
     qkv += window * (3 * WIDTH)
@@ -73,7 +73,7 @@ def attention_kernel(qkv, start_qkv, target, WIDTH: tl.constexpr):  # type: igno
 
 
 def attend(qkv: Tensor, start_qkv: Tensor, heads: int) -> Tensor:
-    """`tower.attend` for heads 64 wide: qkv [B, up to 76, 3 * width] to [B, as many, width]."""
+    """`clip.attend` for heads of width 64: qkv [B, up to 76, 3 * width] to [B, the same rows, width]."""
     width, rows = heads * HEAD_WIDTH, qkv.shape[1]
     if rows < ROWS - 1:  # the kernel reads and writes whole windows
         return attend(nn.functional.pad(qkv, (0, 0, 0, ROWS - 1 - rows)), start_qkv, heads)[:, :rows]

@@ -1,4 +1,4 @@
-"""The fast fp8 tower for GPUs: between two products there is one kernel, and it ends in the cast."""
+"""The fp8 back end for GPUs. All steps between two matmuls, including the cast to fp8, are one kernel."""
 
 import logging
 from typing import Any
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 class Fp8Block:
-    """Runs a calibrated fp8 `Block`'s own weights. The norms take over the smoothing that follows them."""
+    """Runs a calibrated fp8 `Block`'s own weights. Each layer norm also applies the next layer's smoothing."""
 
     def __init__(self, block: Any, attention: Attend) -> None:
         self.block, self.attention = block, attention
@@ -26,7 +26,7 @@ class Fp8Block:
         self.one = torch.ones_like(block.qkv.scale[0])
 
     def run(self, x: Tensor, update: Tensor | None) -> Tensor:
-        """x [B * 76, width] takes the last block's `update` in place. This block's own is returned."""
+        """Add the previous block's `update` to x [B * 76, width] in place, and return this block's update."""
         from hachimi_ray.encoder.backends.fp8_kernels import add_norm, cast
 
         block = self.block
@@ -82,7 +82,7 @@ class Fp8Tower(nn.Module):
 
 @torch.no_grad()
 def fuse_fp8(tower: Tower) -> nn.Module:
-    """The fused tower if its kernels compile and its first block agrees with the plain one, else `tower`."""
+    """Return the fused tower, or `tower` if the kernels don't compile or their first block's output differs."""
     try:
         from hachimi_ray.encoder.backends import cuda_kernels
 

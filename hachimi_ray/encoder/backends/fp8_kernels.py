@@ -1,4 +1,4 @@
-"""Triton kernels that end in a cast to fp8, so that no cast needs a pass over memory of its own."""
+"""Triton kernels with a fused cast to fp8, so that the cast needs no separate pass over memory."""
 
 import torch
 import triton
@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 _TILE_ROWS, _TILE_COLUMNS = 16, 256
-# Each activation as x * sigmoid(a * x + b * x^3). GELU's tanh form is far closer than fp8 can tell.
+# Each activation is written as x * sigmoid(a * x + b * x^3). For GELU that is the tanh approximation, whose error is
+# far below fp8's precision.
 _GELU = (1.5957691216, 0.0713548163)
 _SIGMOID_FORMS = {"quick_gelu": (1.702, 0.0), "gelu": _GELU, "gelu_new": _GELU}
 

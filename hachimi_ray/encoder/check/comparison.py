@@ -1,4 +1,4 @@
-"""Our encoder beside diffusers', on one checkpoint and this machine: error and speed."""
+"""Compares the error and speed of our encoder with diffusers', for one checkpoint on this machine."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ from hachimi_ray.options import ModelOptions
 
 log = logging.getLogger(__name__)
 
-FP32_LIMIT = 2e-3  # on every row
+FP32_LIMIT = 2e-3  # the largest relative error of any row
 HALF_ALLOWANCE = 1.1  # times diffusers' own error at that precision
-_EXTRA_PROMPTS = 224  # where the built-in ones leave a doubt
+_EXTRA_PROMPTS = 224  # added when the built-in prompts are inconclusive
 _TIMING_SECONDS = 2.0
 
 Embeddings = tuple[Tensor, Tensor]
@@ -35,13 +35,13 @@ Encode = Callable[[Sequence[str]], Embeddings]
 
 @dataclass(frozen=True)
 class PartError:
-    """Of one part of the output, against diffusers in fp32."""
+    """The error of one part of the output, measured against diffusers in fp32."""
 
     part: str
     ours: float
     theirs: float
     limit: float | None
-    in_doubt: bool = False  # above the allowance, but too near the limit to judge on few prompts
+    in_doubt: bool = False  # above the allowance, but too close to the limit to decide on few prompts
 
     @property
     def too_large(self) -> bool:
@@ -58,12 +58,12 @@ class Comparison:
     measure: str
     errors: list[PartError]
     batch_size: int
-    our_rate: float  # prompts a second, with tokenizing, to host memory
+    our_rate: float  # prompts per second, including tokenizing and the copy to host memory
     their_rate: float
 
 
 def compare(options: ModelOptions) -> Comparison:
-    """On the built-in prompts, and again on many more if the verdict could be down to chance."""
+    """Compare on the built-in prompts, and again on many more if the result could be due to chance."""
     checkpoint = open_checkpoint(options)
     if checkpoint.quantized:
         raise InputError(
@@ -129,7 +129,11 @@ def _compare_on(options: ModelOptions, checkpoint: Checkpoint, further: list[str
 
 
 def half_precision_error(part: str, ours: Tensor, theirs: Tensor, exact: Tensor) -> PartError:
-    """A hidden state has 76 rows per prompt, which average out. The pooled vector has one, so its limit is wider."""
+    """Compare our error with diffusers' own at the same precision.
+
+    A hidden state has 76 rows per prompt, so its sampling noise averages out. The pooled vector has only one, so
+    its limit includes a margin for noise.
+    """
     our_error, their_error = relative_error(ours, exact), relative_error(theirs, exact)
     allowed = HALF_ALLOWANCE * their_error
     noise = noise_factor(ours, theirs, exact) if part == "pooled" else 1.0
@@ -137,7 +141,7 @@ def half_precision_error(part: str, ours: Tensor, theirs: Tensor, exact: Tensor)
 
 
 def split_parts(embeddings: Embeddings, towers: Sequence[TowerConfig]) -> dict[str, Tensor]:
-    """The start row stands apart, since its size would hide any error in the others."""
+    """Split the output into named parts. The start row is separate, since its size would hide errors elsewhere."""
     text, pooled = embeddings
     rest = text[:, 1:].split([tower.width for tower in towers], dim=-1)
     named = {TITLES[tower.name]: rows for tower, rows in zip(towers, rest, strict=True)}
@@ -167,11 +171,11 @@ def _in_batches(encode: Encode, prompts: list[str], size: int) -> Embeddings:
 
 
 def _run(encode: Encode, prompts: list[str], batch_size: int) -> tuple[Embeddings, float]:
-    """The prompts' embeddings, and then the rate on full batches."""
+    """Return the prompts' embeddings, and the prompts per second on full batches."""
     embeddings = _in_batches(encode, prompts, batch_size)
     batch = [prompts[n % len(prompts)] for n in range(batch_size)]
     if batch_size > len(prompts):
-        encode(batch)  # the first of its shape is slow
+        encode(batch)  # a warm-up, since the first batch of each shape is slow
     start, done = time.perf_counter(), 0
     while time.perf_counter() - start < _TIMING_SECONDS or done < 3 * batch_size:
         encode(batch)

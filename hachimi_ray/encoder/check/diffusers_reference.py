@@ -1,4 +1,4 @@
-"""diffusers' own text encoding, loaded by its own code from the same files, to compare ours with."""
+"""Loads the same files with diffusers' own code, as the reference for our encoder."""
 
 from __future__ import annotations
 
@@ -28,10 +28,10 @@ _CLASSES = {"clip_l": "CLIPTextModel", "clip_g": "CLIPTextModelWithProjection"}
 
 
 class DiffusersReference:
-    """An SDXL pipeline without UNet and VAE.
+    """An SDXL pipeline without the UNet and the VAE.
 
-    diffusers reads the model, the tokenizers and textual inversions itself. LoRAs are the exception:
-    their merged weights are copied in, as its loader needs a UNet and knows fewer kinds of file.
+    diffusers loads the model, the tokenizers and the textual inversions itself. LoRAs are the exception: we copy in
+    the merged weights, because diffusers' LoRA loader needs a UNet and supports fewer file formats.
     """
 
     def __init__(self, options: ModelOptions, dtype: torch.dtype, device: torch.device | str) -> None:
@@ -44,7 +44,7 @@ class DiffusersReference:
                 self.pipeline = _load_pipeline(bare, dtype)
                 self.encoders = [getattr(self.pipeline, name) for name in ENCODER_FOLDERS[-len(checkpoint.towers) :]]
                 self._add_inversions(checkpoint)
-        except Exception as error:  # of many kinds, from three libraries
+        except Exception as error:  # three libraries raise many types of error here
             raise HachimiError(
                 f"diffusers can't load {options.model}, so there is nothing to compare with: {error}"
             ) from error
@@ -68,7 +68,7 @@ class DiffusersReference:
     def _add_inversions(self, checkpoint: Checkpoint) -> None:
         towers = checkpoint.towers
         for path in checkpoint.embedding_files:
-            # diffusers finds a token's further vectors only if it is in lower case, here and in the prompt.
+            # diffusers finds a token's later vectors only if the token is lower case, here and in the prompt.
             file, token = TensorFile(path), path.stem.strip().lower()
             for tower, encoder, name in zip(towers, self.encoders, TOKENIZER_FOLDERS[-len(towers) :], strict=True):
                 tokenizer = getattr(self.pipeline, name)
@@ -84,15 +84,15 @@ class DiffusersReference:
             for name in (name for name in weights if "embedding" not in name):
                 keys = naming.file_keys(name)
                 for key, part in zip(keys, weights[name].chunk(len(keys)), strict=True):
-                    # Assigned, because transformers may have mapped the parameter from the file.
+                    # Replace the tensor instead of copying into it, since it may be memory-mapped from the file.
                     parameter = encoder.get_parameter(key)
                     parameter.data = part.to(parameter.dtype, copy=True)
 
 
 def _silence_libraries() -> None:
-    os.environ.setdefault("USE_HUB_KERNELS", "0")  # or loading may wait for the hub
+    os.environ.setdefault("USE_HUB_KERNELS", "0")  # otherwise loading may wait for the hub
     with contextlib.suppress(ImportError):
-        import_bitsandbytes()  # before diffusers does, which lets it ask the hub for a kernel
+        import_bitsandbytes()  # diffusers' own import would let it request a kernel from the hub
     import diffusers
     import transformers
 
@@ -124,12 +124,12 @@ def _load_pipeline(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
 
 
 def _part(root: Path, name: str) -> Path:
-    # Some refiner folders number their one encoder as the first.
+    # Some refiner folders store their only encoder without the "_2" suffix.
     return root / name if (root / name).exists() else root / name.removesuffix("_2")
 
 
 def _write_config(folder: Path, pipeline: str, towers: Sequence[TowerConfig]) -> None:
-    """A single file states no sizes, and diffusers would ask the hub for them."""
+    """Write the configs that a single file lacks. Without them, diffusers would request them from the hub."""
     from transformers import CLIPTextConfig
 
     index: dict[str, object] = {"_class_name": pipeline}

@@ -1,7 +1,7 @@
-"""Telling a larger rounding error from bad luck, when there is only one vector per prompt.
+"""Estimates the sampling noise in the error of an output that has only one vector per prompt.
 
-Trained encoders put most of their error into a few channels, so the error of one vector varies severalfold
-between equally good implementations, and that of 32 vectors still by about 11%.
+Trained encoders concentrate their error in a few channels. Between equally accurate implementations, the error of
+one vector therefore varies severalfold, and that of 32 vectors still varies by about 11%.
 """
 
 import math
@@ -15,10 +15,10 @@ _STANDARD_ERRORS = 3
 
 
 def noise_factor(ours: Tensor, theirs: Tensor, exact: Tensor) -> float:
-    """By what factor chance alone may raise the ratio of our error to theirs, given each side's vectors [N, P].
+    """The factor by which chance alone may raise the ratio of our error to theirs. Each input is [N, P].
 
-    The standard error comes from the paired log ratios. A wrong vector widens that by the logarithm
-    of its error and raises the error itself in proportion, so it can't hide behind its own spread.
+    The standard error comes from the paired log ratios. A wrong vector widens it only by the logarithm of its
+    error, but raises the total error in proportion, so the wider margin can't hide it.
     """
     our_errors, their_errors = ((side.double() - exact).norm(dim=-1) for side in (ours, theirs))
     ratios = (our_errors / their_errors).log()
@@ -27,6 +27,6 @@ def noise_factor(ours: Tensor, theirs: Tensor, exact: Tensor) -> float:
 
 
 def extra_prompts(count: int) -> list[str]:
-    """Seeded draws from the built-in prompts' words. Prompts with a common start would share rounding errors."""
+    """Seeded random samples of the built-in prompts' words. A common prefix would correlate their errors."""
     words, draw = " ".join(BUILT_IN).split(), random.Random(0)
     return [" ".join(draw.sample(words, draw.randint(3, 20))) for _ in range(count)]

@@ -1,4 +1,4 @@
-"""One pass of the unquantized encoder: what each layer sees, and the reference for the fidelity report."""
+"""Runs the unquantized encoder once, to record each layer's inputs and the outputs for the fidelity report."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _SECONDS_BETWEEN_NOTICES = 10
 @dataclass(frozen=True)
 class LayerStatistics:
     inputs: InputRange  # of rows 1 to 76
-    columns: Tensor  # [in], the sizes of the weights
+    columns: Tensor  # [in], the L2 norm of each weight column
     start_input: Tensor  # [in], row 0
     start_output: Tensor  # [out]
 
@@ -43,7 +43,7 @@ class CalibrationResult:
     reference: HeldOutOutputs
 
     def calibration(self, method: str) -> bytes:
-        """Safetensors named `<tower>.<block>.<layer>.<figure>`. Stores keep them, so they are a format."""
+        """Serialize as safetensors named `<tower>.<block>.<layer>.<statistic>`. Stores keep this format on disk."""
         tensors: dict[str, Tensor] = {}
         for name, layer in self.layers.items():
             smoothing = LINEARS[method].smoothing(layer.inputs, layer.columns)
@@ -56,7 +56,7 @@ class CalibrationResult:
 
 @torch.no_grad()
 def run_calibration(checkpoint: Checkpoint, sample: Sample, device: torch.device) -> CalibrationResult:
-    """All windows go through one fp32 block before the next is read, so this fits wherever the result does."""
+    """Run all windows through one fp32 block at a time, so this needs no more memory than the quantized encoder."""
     log.info("Calibrating on %d windows, and holding out %d.", len(sample.calibration), len(sample.held_out))
     calibration, held_out = torch.tensor(sample.calibration).to(device), torch.tensor(sample.held_out).to(device)
     layers: dict[str, LayerStatistics] = {}
@@ -94,7 +94,7 @@ def run_calibration(checkpoint: Checkpoint, sample: Sample, device: torch.device
 
 
 def _watch_start_rows(tower: Tower) -> dict[nn.Module, tuple[Tensor, Tensor]]:
-    """Fills up with each layer's input and output for row 0, which loading runs as a bare vector."""
+    """Return a dict that hooks fill with each layer's input and output for row 0, which loading runs as a vector."""
     starts: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
     def keep(linear: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:

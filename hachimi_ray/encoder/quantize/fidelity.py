@@ -1,4 +1,4 @@
-"""What quantization costs: an encoder against the unquantized one, on prompts that calibration did not see."""
+"""Measures the error of a quantized encoder against the unquantized one, on prompts held out from calibration."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _BATCH = 8
 
 @dataclass(frozen=True)
 class HeldOutOutputs:
-    """The unquantized encoder's output, on the CPU. Row 0 is left out: its size would hide any damage."""
+    """The unquantized encoder's outputs, on the CPU. Row 0 is left out, since its size would hide errors."""
 
     ids: Tensor  # [N, towers, 77]
     prompts: list[str]
@@ -37,7 +37,7 @@ class HeldOutOutputs:
 def measure(
     backend: Backend, reference: HeldOutOutputs, towers: Sequence[TowerConfig], device: torch.device
 ) -> dict[str, Any]:
-    """The report's figures, as JSON. `error` is the largest relative L2 of the outputs."""
+    """Return the fidelity report's values, ready for JSON. `error` is the largest relative L2 of any output."""
     import torch
 
     with torch.no_grad():
@@ -87,9 +87,9 @@ def describe(report: dict[str, Any]) -> str:
 
 
 def check_fidelity(report: dict[str, Any], max_error: float | None) -> None:
-    """Show the report; warn above `WARN_ABOVE`, and stop above `max_error`."""
+    """Log the report. Warn if the error is above `WARN_ABOVE`, and raise if it is above `max_error`."""
     log.info("%s", describe(report))
-    cost = f"{report['method']} costs a relative error of {report['error']:.4f}"
+    cost = f"{report['method']} gives a relative error of {report['error']:.4f}"
     gentler = "run unquantized" if report["method"] == "int8" else "use int8"
     if max_error is not None and report["error"] > max_error:
         raise HachimiError(f"{cost}, which is above --max-error {max_error:g}. Raise the limit, or {gentler}.")

@@ -1,9 +1,9 @@
 """The self-contained folder that `hachimi quantize` writes and `--model` loads.
 
 hachimi.json              format version, sizes, identity, fidelity report, the files' checksums
-<tower>.safetensors       a quantized tower's state
-calibration.safetensors   handed on to stores, which may later be continued from the original
-reference.safetensors     held-out windows and their unquantized output, for each run's report
+<tower>.safetensors       the state dict of a quantized tower
+calibration.safetensors   copied into stores, so that a run can continue from the original checkpoint
+reference.safetensors     held-out windows and their unquantized output, for each run's fidelity report
 tokenizer*/
 """
 
@@ -32,13 +32,13 @@ if TYPE_CHECKING:
     from hachimi_ray.checkpoint.open import Checkpoint
     from hachimi_ray.encoder.spec import EncoderSpec
 
-_REMEDY = "Copy the folder again, or write it anew with `hachimi quantize`."
+_REMEDY = "Copy the folder again, or recreate it with `hachimi quantize`."
 
 
 def write_folder(
     out: Path, spec: EncoderSpec, checkpoint: Checkpoint, towers: Iterable[Tower], reference: HeldOutOutputs
 ) -> None:
-    """The folder appears whole or not at all, and never in place of one that holds anything."""
+    """Write the folder atomically. An existing folder that is not empty is never replaced."""
     out = out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
@@ -74,7 +74,7 @@ def write_folder(
 
 
 def read_description(checkpoint: Checkpoint) -> dict[str, Any]:
-    """What hachimi.json says of the quantization. Opening the checkpoint has checked its version."""
+    """The "quantization" section of hachimi.json. Its version was checked when the checkpoint was opened."""
     assert checkpoint.quantized is not None
     path = checkpoint.quantized / QUANTIZED_INDEX
     found = json.loads(path.read_bytes()).get("quantization")
@@ -92,7 +92,7 @@ def read_file(checkpoint: Checkpoint, name: str) -> bytes:
     if not path.is_file():
         raise CheckpointError(f"{path} is missing. {_REMEDY}")
     data = path.read_bytes()
-    # Any bytes are valid codes, so without this a damaged file would load and be wrong in silence.
+    # Any bytes are valid quantized weights, so a damaged file would otherwise load and silently give wrong results.
     if xxhash.xxh3_128_hexdigest(data) != read_description(checkpoint)["checksums"].get(name):
         raise CheckpointError(f"{path} is cut short or changed. {_REMEDY}")
     return data
@@ -104,7 +104,7 @@ def read_reference(checkpoint: Checkpoint) -> HeldOutOutputs:
 
 
 def read_tower(checkpoint: Checkpoint, i: int, parts: dict[str, Any], device: torch.device) -> Tower:
-    """Tower `i`, if the folder holds the encoder that `parts` name."""
+    """Load tower `i`, after checking that the folder holds the encoder that `parts` identifies."""
     found = read_description(checkpoint)
     if differing := [part for part in ("method", "calibration") if found[part] != parts[part]]:
         raise CheckpointError(

@@ -1,4 +1,4 @@
-"""Which windows calibrate an encoder, and which are held out to judge it."""
+"""Chooses the windows that calibrate an encoder, and those that are held out to measure its error."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import xxhash
 
 from hachimi_ray.text.windows import Windower
 
-# Each window gives 76 rows, and calibration needs only a few figures a channel.
+# Few windows are enough: each has 76 rows, and calibration needs only a few statistics per channel.
 CALIBRATION_WINDOWS = 16
 
 BUILT_IN = (
@@ -62,12 +62,12 @@ class Sample:
 
     @property
     def digest(self) -> str:
-        """Names the calibration by what went in: its figures differ in the last bit between machines."""
+        """Identifies a calibration by its input, since its results differ in the last bit between machines."""
         return xxhash.xxh3_128_hexdigest(self.calibration.astype("<i4").tobytes())
 
 
 def choose_sample(windower: Windower, prompts: Sequence[str], held_out: int) -> Sample:
-    """Share the user's windows out, two to calibration for each one held out, and fill up with built-in ones."""
+    """Split the user's windows two to one between calibration and held-out, and add built-in ones as needed."""
     own = _distinct_windows(windower, prompts)
     spare = [item for item in _distinct_windows(windower, BUILT_IN).items() if item[0] not in own]
     split = min(CALIBRATION_WINDOWS, len(own) - len(own) // 3)
@@ -82,7 +82,7 @@ def choose_sample(windower: Windower, prompts: Sequence[str], held_out: int) -> 
 
 
 def _distinct_windows(windower: Windower, prompts: Sequence[str]) -> dict[bytes, str]:
-    """Each window's ids with its prompt, in an order that is shuffled but owes nothing to the input's."""
+    """Map each window's ids to its prompt, in a pseudo-random order that does not depend on the input order."""
     if not prompts:
         return {}
     ordered = sorted(set(prompts))

@@ -1,4 +1,4 @@
-"""Builds quantized towers a block at a time, so that memory never holds the unquantized encoder."""
+"""Builds quantized towers one block at a time, so the whole unquantized encoder is never in memory."""
 
 from __future__ import annotations
 
@@ -20,20 +20,20 @@ if TYPE_CHECKING:
 
 @torch.no_grad()
 def quantize_tower(checkpoint: Checkpoint, i: int, method: str, calibration: bytes, device: torch.device) -> Tower:
-    """Tower `i` with quantized blocks, and fp32 around them. `calibration` is a `CalibrationResult`'s."""
+    """Load tower `i` with quantized linear layers and the rest in fp32. `calibration` is from `run_calibration`."""
     figures, tower = safetensors.torch.load(calibration), empty_tower(checkpoint, i)
     for n, block in load_blocks(tower, checkpoint, i, device):
         for name in LAYERS:
             layer, key = getattr(block, name), f"{tower.config.name}.{n}.{name}"
             smoothing = Smoothing(figures[f"{key}.shift"], figures[f"{key}.scale"])
-            # A floating format gains nothing from a scale a channel, and cuBLAS applies a single one for free.
+            # fp8 gains nothing from per-channel scales, and cuBLAS applies a per-tensor scale at no cost.
             quantized = LINEARS[method].from_float(layer.weight, layer.bias, smoothing, per_channel=method != "fp8")
             setattr(block, name, quantized)
     return tower
 
 
 def restore_tower(checkpoint: Checkpoint, i: int, method: str | None, state: Mapping[str, Tensor]) -> Tower:
-    """The tower whose `state_dict()` this is. What the state lacks stays on the meta device."""
+    """Rebuild a tower from its `state_dict()`. Tensors that the state lacks stay on the meta device."""
     tower = empty_tower(checkpoint, i)
     for n, block in enumerate(tower.layers()):
         for name in LAYERS:
