@@ -1,5 +1,7 @@
 """A CPU batch divided among single-threaded streams."""
 
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +9,7 @@ import pytest
 import torch
 
 from hachimi_ray import Encoder
-from hachimi_ray.encoder.backends.cpu_streams import Streams
+from hachimi_ray.encoder.backends.cpu_streams import Streams, in_streams
 from tests.encoder.towers import PROMPTS
 from tests.reference import worst_row_error
 
@@ -86,3 +88,45 @@ def test_the_default_batch_grows_with_the_threads_and_a_given_one_is_obeyed(tiny
     monkeypatch.setenv("HACHIMIMT_BATCH_SIZE", "4")
     assert Encoder.load(tiny_model)._engine.batch_size == 4
     assert Encoder.load(tiny_model, batch_size=5)._engine.batch_size == 5
+
+
+def test_if_only_some_threads_can_start_they_end_and_the_plain_back_end_is_used(monkeypatch):
+    start, started = threading.Thread.start, []
+
+    def start_two(thread):
+        if len(started) == 2:
+            raise RuntimeError("can't start new thread")
+        started.append(thread)
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_two)
+    assert in_streams(abs, 3) is abs
+    assert [thread.is_alive() for thread in started] == [False, False]
+    assert torch.get_num_threads() == 3
+
+
+FORK_AND_OUTLIVE = """
+import os, signal, sys, threading, torch
+from hachimi_ray import Encoder
+
+encoder, prompts = Encoder.load(sys.argv[1], precision="fp32"), [f"{n} foxes" for n in range(8)]
+expected = encoder.encode(prompts).text_embeds
+
+def encode(where):
+    print(where, torch.allclose(encoder.encode(prompts).text_embeds, expected, atol=1e-3), flush=True)
+
+if not os.fork():
+    signal.alarm(60)
+    encode("forked")
+    os._exit(0)
+os.wait()
+threading.Thread(target=lambda: (threading.main_thread().join(), encode("after the main thread"))).start()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_an_encoder_still_works_after_a_fork_and_after_the_main_thread_has_ended(tiny_model, monkeypatch):
+    monkeypatch.setenv("HACHIMIMT_THREADS", "2")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    printed = subprocess.check_output([sys.executable, "-c", FORK_AND_OUTLIVE, tiny_model], text=True)
+    assert printed == "forked True\nafter the main thread True\n"

@@ -4,6 +4,8 @@ When all threads share each operation, they wait for each other hundreds of time
 activations between their caches. A stream keeps its windows on one core from the first layer to the last.
 """
 
+import contextlib
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,7 +19,7 @@ class Streams:
     """A back end that divides each batch among `count` threads, which all read the same weights."""
 
     def __init__(self, backend: Backend, count: int) -> None:
-        self.backend, self._count = backend, count
+        self.backend, self._count, self._pid = backend, count, os.getpid()
         self._pool = ThreadPoolExecutor(count, thread_name_prefix="stream")
         all_started = threading.Barrier(count)
 
@@ -26,17 +28,28 @@ class Streams:
             torch.set_num_threads(1)
             all_started.wait()
 
-        list(self._pool.map(become_single_threaded, range(count)))
-        torch.set_num_threads(count)  # the last value set is also the default for threads that start later
+        try:
+            list(self._pool.map(become_single_threaded, range(count)))
+        except BaseException:
+            all_started.abort()  # otherwise the threads that did start wait forever, and the process can't exit
+            self._pool.shutdown()
+            raise
+        finally:
+            torch.set_num_threads(count)  # the last value set is also the default for threads that start later
 
     def __call__(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        if os.getpid() != self._pid:  # a forked process has neither the streams' threads nor OpenMP's
+            torch.set_num_threads(1)
         each = len(ids) // self._count
-        # A stream needs two windows to gain. A caller that has changed torch's thread count is obeyed:
-        # it may be a forked DataLoader worker, in which the streams' threads do not exist.
+        # Streams are faster only with at least two windows each. If the caller changed the thread count, respect it.
         if each < 2 or torch.get_num_threads() != self._count:
             return self.backend(ids)
         divided = each * self._count
-        results = list(self._pool.map(self._run, ids[:divided].split(each)))
+        try:
+            running = self._pool.map(self._run, ids[:divided].split(each))
+        except RuntimeError:  # Python closes every pool when the main thread ends, while other threads may go on
+            return self.backend(ids)
+        results = list(running)
         if divided < len(ids):  # all threads share the rest, so that no core idles
             results.append(self.backend(ids[divided:]))
         text, pooled = zip(*results, strict=True)
@@ -48,5 +61,7 @@ class Streams:
 
 
 def in_streams(backend: Backend, threads: int) -> Backend:
-    # Only OpenMP keeps a separate thread count for each thread.
-    return Streams(backend, threads) if threads > 1 and torch.backends.openmp.is_available() else backend
+    if threads > 1 and torch.backends.openmp.is_available():  # only OpenMP has a thread count per calling thread
+        with contextlib.suppress(RuntimeError):  # no more threads can be started
+            return Streams(backend, threads)
+    return backend
