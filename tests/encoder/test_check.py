@@ -30,6 +30,7 @@ def test_a_sound_encoder_passes_and_both_speeds_are_shown(check, tiny_model, pre
     done = check(tiny_model, "--precision", precision, "--layer", -3)
     assert_passes(done)
     assert "(random weights)" in done.stdout
+    assert len(set(re.findall(r"(?:batch size|batches of) (\d+)", done.stdout))) == 1
     assert re.search(r"hachimi +[\d,.]+ +\([\d.]+ times\)\n +diffusers +[\d,.]+", done.stdout)
 
 
@@ -86,6 +87,14 @@ def test_one_wrong_pooled_vector_cannot_hide_behind_the_spread_that_it_causes():
         ours[seed % 32] *= 1.1
         error = comparison.half_precision_error("pooled", ours, theirs, exact)
         assert error.too_large and not error.in_doubt
+
+
+@pytest.mark.parametrize("part", ["pooled", "CLIP-L"])
+def test_an_overflow_in_diffusers_does_not_let_every_error_pass(part):
+    ours, theirs, exact = noisy_vectors(32, 0)
+    theirs[3, 5] = torch.nan
+    assert not comparison.half_precision_error(part, ours, theirs, exact).too_large
+    assert comparison.half_precision_error(part, 1.1 * ours, theirs, exact).too_large
 
 
 def test_a_doubtful_pooled_error_is_settled_on_more_prompts(check, tiny_model, monkeypatch):

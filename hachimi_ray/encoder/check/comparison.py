@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 FP32_LIMIT = 2e-3  # the largest relative error of any row
 HALF_ALLOWANCE = 1.1  # times diffusers' own error at that precision
+HALF_LIMIT = 2e-2  # used if diffusers overflows; bf16's error on trained weights is about 1.2e-2
 _EXTRA_PROMPTS = 224  # added when the built-in prompts are inconclusive
 _TIMING_SECONDS = 2.0
 
@@ -115,7 +116,7 @@ def _compare_on(options: ModelOptions, checkpoint: Checkpoint, further: list[str
         else:
             errors.append(PartError(name, measure(our_parts[name], wanted), measure(their_parts[name], wanted), limit))
     return Comparison(
-        hardware=profile.summary,
+        hardware=replace(profile, batch_size=batch_size).summary,
         random_weights=spec.random_weights,
         precision=precision,
         method=spec.method,
@@ -135,6 +136,8 @@ def half_precision_error(part: str, ours: Tensor, theirs: Tensor, exact: Tensor)
     its limit includes a margin for noise.
     """
     our_error, their_error = relative_error(ours, exact), relative_error(theirs, exact)
+    if math.isinf(their_error):  # a multiple of it would let any error pass
+        return PartError(part, our_error, their_error, HALF_LIMIT)
     allowed = HALF_ALLOWANCE * their_error
     noise = noise_factor(ours, theirs, exact) if part == "pooled" else 1.0
     return PartError(part, our_error, their_error, allowed * noise, in_doubt=allowed < our_error <= allowed * noise**2)
