@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import collections
 import math
+import shutil
 import tempfile
 import time
 from contextlib import closing
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _ROUNDS = 3
 _JOB_START_UP = 40  # seconds to allow for starting Ray and its actor, and for the timing after the job
 _MEMORY = Path("/dev/shm")
+_MIN_MEMORY_BYTES = (8e9, 0.5e9)  # on a GPU and on a CPU: the job may fill half, and has to last some seconds
 
 
 class Measurements:
@@ -77,6 +79,8 @@ class Measurements:
         self._add("GPU tests", note=", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
         if status:
             raise HachimiError(f"pytest ended with status {int(status)}.")
+        if self._on_gpu and not counts["passed"]:
+            raise HachimiError("This machine has a GPU, but no GPU test ran.")
 
     def checkpoint(self) -> None:
         self._add("hardware", note=hardware_line())
@@ -156,6 +160,8 @@ class Measurements:
             return self._add("extract", note="skipped: the disk keeps up")
         if not _MEMORY.is_dir():
             return self._add("extract", note=f"skipped: there is no {_MEMORY}")
+        if shutil.disk_usage(_MEMORY).free < (needed := _MIN_MEMORY_BYTES[0 if self._on_gpu else 1]):
+            return self._add("extract", note=f"skipped: {_MEMORY} needs {needed / 1e9:g} GB free (Docker: --shm-size)")
         with tempfile.TemporaryDirectory(dir=_MEMORY) as folder:
             self._extract(Path(folder), math.inf)
 

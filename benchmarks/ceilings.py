@@ -12,6 +12,7 @@ import torch
 
 from hachimi_ray.checkpoint.config import ROWS, TowerConfig
 from hachimi_ray.checkpoint.open import open_checkpoint
+from hachimi_ray.encoder.backends.cpu import can_pack
 from hachimi_ray.encoder.engine import DTYPES
 from hachimi_ray.hardware import HardwareProfile, detect_hardware_profile
 from hachimi_ray.options import ModelOptions
@@ -72,7 +73,7 @@ def matmul_flops(tower: TowerConfig, profile: HardwareProfile, precision: str, s
         dtype, rows = DTYPES[precision], windows * ROWS
         plain = torch.nn.Linear(*shape, bias=False, device=device, dtype=dtype)
         linears: list[Callable[[torch.Tensor], torch.Tensor]] = [plain]
-        if device == "cpu" and _has_onednn(dtype):
+        if device == "cpu" and can_pack(dtype):
             packed = torch.ops.mkldnn._reorder_linear_weight(plain.weight.detach(), rows)
             linears.append(lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], ""))
         x, best = torch.randn(rows, shape[0], device=device, dtype=dtype), 0.0
@@ -85,12 +86,6 @@ def matmul_flops(tower: TowerConfig, profile: HardwareProfile, precision: str, s
     sizes, duration = ((96, 256), 2 * seconds) if profile.has_cuda else ((4, 16), seconds)
     shapes = (tower.width, tower.mlp_width), (tower.mlp_width, tower.width)
     return max(rate(size, shape, duration) for size in sizes for shape in shapes)
-
-
-def _has_onednn(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        return False
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def copy_bytes_per_second(size: int, seconds: float) -> float:

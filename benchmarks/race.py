@@ -111,8 +111,10 @@ def race(
             say(f"loading {result.name}")
             kind, variant, fixed = entries[result.name]
             result.worker = worker = workers.enter_context(closing(Worker(_KINDS[kind][0], model, prompts, variant)))
-            _configure_best(worker, kind, variant, fixed, model, seconds, sweep_again, sweep_seconds)
+            complete = _configure_best(worker, kind, variant, fixed, model, seconds, sweep_again, sweep_seconds)
             result.setting, result.errors = worker.describe(), errors(worker.embeddings(compared), exact)
+            if not complete:  # the peer may not be at its best, and the reader of its row must know
+                result.setting |= {"sweep": "unfinished"}
         for number in range(rounds):
             for result in running[:: -1 if number % 2 else 1]:  # so that a steady drift favours nobody
                 result.rates.append(result.worker.rate(seconds))
@@ -161,10 +163,10 @@ def obstacle(name: str) -> str:
 
 def _configure_best(
     worker: Worker, kind: str, variant: str, fixed: Setting, model: str, seconds: float, again: bool, limit: float
-) -> None:
-    """Configure the worker with its fixed settings, and otherwise with the best that a sweep has found."""
+) -> bool:
+    """Apply the fixed settings, and the best that a sweep finds for the others. False if the sweep ran out of time."""
     choices = worker.choices() | {key: (value,) for key, value in fixed.items()}
-    best = {key: values[0] for key, values in choices.items()}
+    best, complete = {key: values[0] for key, values in choices.items()}, True
     key = [hardware_line(), detect_hardware_profile().ct2_threads, model_digest(model)]
     name = f"{'diffusers' if kind == 'compiled' else kind}-{variant}"  # compiling borrows the plain model's batch size
     file = cache_folder() / f"setting-{name}-{digest({'machine and model': key})}.json"
@@ -181,6 +183,7 @@ def _configure_best(
         if complete and not fixed:
             file.write_text(json.dumps(best))
     worker.configure(best)
+    return complete
 
 
 def sweep(

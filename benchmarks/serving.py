@@ -86,10 +86,11 @@ def is_healthy(url: str) -> bool:
 
 def in_process_rate(model: str, prompts: list[str], seconds: float) -> tuple[float, float]:
     """Prompts per second from `Encoder.encode`, with whole batches and with one prompt at a time."""
-    from hachimi_ray import Encoder, detect_hardware_profile
+    from hachimi_ray import Encoder
 
-    encoder, profile = Encoder.load(model), detect_hardware_profile()
-    count = profile.batch_size * (4 if profile.has_cuda else 1)  # a GPU overlaps one batch's copy with the next
+    encoder = Encoder.load(model)
+    engine = encoder._engine
+    count = engine.batch_size * (4 if engine.profile.has_cuda else 1)  # a GPU overlaps one batch's copy with the next
     source = distinct(prompts)
 
     def rate(size: int) -> float:

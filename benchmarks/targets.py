@@ -34,7 +34,10 @@ def _least(what: str, least: float, leads: dict[str, float]) -> Target:
 
 def cpu_float(leads: dict[str, float]) -> Target:
     """`leads` holds the ratio of our rate to each peer's."""
-    return _least("CPU, float, over the fastest peer at the same precision", 1.05, leads)
+    target = _least("CPU, float, over the fastest peer at the same precision", 1.05, leads)
+    if target.holds and not any(name.startswith("openvino") for name in leads):  # it is the fastest known peer
+        return target._replace(measured=f"{target.measured}; OpenVINO not measured", holds=None)
+    return target
 
 
 def cpu_int8(leads: dict[str, float], over_other_backend: dict[str, float]) -> Iterator[Target]:

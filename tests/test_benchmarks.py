@@ -1,16 +1,19 @@
+import math
 import os
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from benchmarks import race
+from benchmarks import bench_steps, contenders, race, serving, targets
 from benchmarks.bench import OPTIONAL_STEPS, STEPS, evaluate_targets
 from benchmarks.bench_steps import Measurements
 from benchmarks.setup import captions
 from benchmarks.steps import Record, Row, Step, run_steps
+from hachimi_ray import Encoder
 from hachimi_ray.checkpoint.open import open_checkpoint
-from hachimi_ray.errors import InputError
+from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.windows import Windower
 from tests.processes import is_alive, wait_for
@@ -112,3 +115,63 @@ def test_a_lead_pairs_the_timings_of_each_round():
 def test_generated_captions_stay_distinct_under_the_small_tokenizer(tiny_model):
     ids = Windower(open_checkpoint(ModelOptions(model=str(tiny_model))).tokenizers)(captions(None, 2000)).ids
     assert len({window.tobytes() for window in ids}) == 2000
+
+
+def test_the_cpu_target_can_be_missed_but_not_met_without_openvino():
+    assert targets.cpu_float({"diffusers-bf16": 1.3}).holds is None
+    assert targets.cpu_float({"diffusers-bf16": 1.0}).holds is False
+    assert targets.cpu_float({"diffusers-bf16": 1.3, "openvino-bf16": 1.06}).holds is True
+
+
+@pytest.mark.parametrize(("limit", "marked"), [(0, True), (math.inf, False)])
+def test_a_peer_whose_sweep_ran_out_of_time_is_marked(monkeypatch, tiny_model, tmp_path, limit, marked):
+    class Peer(contenders.Contender):
+        def choices(self):
+            return {"batch": ("4", "8")}
+
+        def configure(self, setting):
+            self.setting = setting
+
+        def rate(self, seconds):
+            return 1.0
+
+        embeddings = close = lambda *_: []
+
+    monkeypatch.setenv("HACHIMIMT_CACHE", str(tmp_path))
+    monkeypatch.setattr(race, "Worker", lambda *_: Peer())
+    monkeypatch.setattr(race, "_exact_embeddings", lambda *_: [])
+    with race.race(["diffusers-fp32"], str(tiny_model), ["a fox"], rounds=1, sweep_seconds=limit) as results:
+        assert ("sweep=unfinished" in race.shown_setting(results["diffusers-fp32"].setting)) == marked
+
+
+@pytest.fixture
+def steps_on_a_gpu(monkeypatch, tmp_path):
+    monkeypatch.setattr(bench_steps, "detect_hardware_profile", lambda: SimpleNamespace(has_cuda=True))
+    return lambda step: Measurements(SimpleNamespace(seconds=1, out=tmp_path, step=step), math.inf)
+
+
+def test_the_tests_step_fails_on_a_gpu_if_every_test_was_skipped(steps_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(pytest, "main", lambda *_, **__: 0)
+    with pytest.raises(HachimiError, match="no GPU test ran"):
+        steps_on_a_gpu("tests").tests()
+
+
+def test_a_containers_small_shared_memory_gives_a_skipped_row(steps_on_a_gpu, monkeypatch, tmp_path):
+    monkeypatch.setattr(bench_steps, "_MEMORY", tmp_path)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=64 << 20))
+    steps_on_a_gpu("to-memory").to_memory()
+    (row,) = Record(tmp_path).rows()
+    assert row.value is None and "--shm-size" in row.note
+
+
+def test_the_servers_baseline_encodes_whole_default_batches(monkeypatch, tiny_model):
+    encode, sizes = Encoder.encode, set()
+
+    def recording(encoder, prompts):
+        sizes.add(len(prompts := list(prompts)))
+        return encode(encoder, prompts)
+
+    monkeypatch.setattr("hachimi_ray.hardware.probe.cuda_device_count", lambda: 0)
+    monkeypatch.setattr(Encoder, "encode", recording)
+    serving.in_process_rate(str(tiny_model), ["a fox"], 0)
+    assert sizes == {1, Encoder.load(tiny_model)._engine.batch_size}
