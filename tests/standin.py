@@ -19,7 +19,7 @@ _START, _END, _END_ID = "<|startoftext|>", "<|endoftext|>", 50256
 def build_standin(out: Path, pad: str = _END) -> Path:
     """Write the stand-in as a diffusers folder. Raises HachimiError if GPT-2 can't be downloaded.
 
-    `pad` fills the second encoder's windows. With "!", as in SDXL, quantization errs about twice as much.
+    `pad` fills the second encoder's windows. With "!", as in SDXL, the quantization error is about twice as large.
     """
     import torch
     from huggingface_hub import hf_hub_download
@@ -94,7 +94,7 @@ _built: dict[str, Path] = {}
 
 
 def standin_or_skip(tmp_path_factory, pad: str = _END) -> Path:
-    """The stand-in's folder, built once a test process."""
+    """The stand-in's folder, built once per test process."""
     if pad not in _built:
         try:
             _built[pad] = build_standin(tmp_path_factory.mktemp("standin"), pad)

@@ -12,7 +12,7 @@ FIRST = "lora_te1_text_model_encoder_layers_0_mlp_fc1"
 
 
 def lora(dialect, seed=0, alpha=2.0):
-    """A rank-4 LoRA on every linear layer of the tiny model; the same values in each dialect."""
+    """A rank-4 LoRA on every linear layer of the tiny model; each key format gets the same values."""
     generator = torch.Generator().manual_seed(seed)
     tensors = {}
     for number, component, width, layers in ((1, "text_encoder", 64, 3), (2, "text_encoder_2", 128, 4)):

@@ -22,7 +22,7 @@ def relative(ours, exact):
 
 
 def teach_the_interpreter_bf16():
-    """It holds bf16 as integers, which its dot product multiplies as such, and it rounds towards zero."""
+    """Triton's interpreter stores bf16 as integers, multiplies them as integers, and rounds towards zero."""
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -47,7 +47,7 @@ def teach_the_interpreter_bf16():
 
 
 def hurry_the_interpreter():
-    """It patches all of Triton's language again for every `tl.sum`, which is most of its time."""
+    """The interpreter patches all of Triton's language again for every `tl.sum`, which takes most of its time."""
     from triton.runtime import interpreter
 
     plain_call, called = interpreter.InterpretedFunction.__call__, set()

@@ -1,4 +1,4 @@
-"""Every half-precision path errs at most 1.1 times as much as transformers, on trained weights."""
+"""On trained weights, every half-precision path has at most 1.1 times the error of transformers."""
 
 import functools
 from importlib.util import find_spec
@@ -23,7 +23,7 @@ ON_CPU, INTERPRETED = 8, 2  # prompts
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory, request):
-    """By activation. The first four layers keep the CPU's tests short, and already show an inexact GELU."""
+    """Builds a model for an activation. Four layers keep CPU tests short, and already reveal an inexact GELU."""
     standin, few = standin_or_skip(tmp_path_factory, pad="!"), request.config.getoption("--trained-layers")
 
     @functools.cache
@@ -39,7 +39,7 @@ def transformers(model, precision, count, device="cpu"):
 
 
 def ratios(ours, model, precision, device="cpu"):
-    """Our error over transformers', of the hidden state and of the pooled vector at every row."""
+    """The ratio of our error to transformers', for the hidden state and for the pooled vector at every row."""
     count = len(ours.hidden)
     theirs, exact = references(model, precision, count, device)
     found = [

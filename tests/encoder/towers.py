@@ -1,4 +1,4 @@
-"""Towers and windows for tests that look below `Encoder`."""
+"""Towers and windows for tests of the layers below `Encoder`."""
 
 import torch
 
@@ -24,7 +24,7 @@ def cpu_towers(model, dtype, **options):
 
 
 def half_towers(model, dtype, **options):
-    """As a GPU holds them: the norms and the residual are in `dtype` too."""
+    """The towers as they are on a GPU, where the norms and the residual are in `dtype` too."""
     towers = cpu_towers(model, dtype, **options)
     for tower in towers:
         for part in tower.children():

@@ -57,7 +57,7 @@ class LikeCublas(TorchDispatchMode):
 class Encoded(NamedTuple):
     hidden: torch.Tensor  # [N, 76, width], without the start row
     pooled: torch.Tensor  # [N, width]
-    # What pooling would give at each row. These are many enough to be held to the limit without a margin for noise.
+    # The pooled vector at every row. There are enough of these to apply the limit without a margin for noise.
     every_pooled: torch.Tensor | None = None  # [N, 76, width]
 
 

@@ -19,7 +19,7 @@ def nvidia_smi(cuda, capabilities):
 
 
 def planned(tmp_path, *settings):
-    """The last way in which `make setup` would try to install torch, and what it says. -S hides all packages."""
+    """The last command that `make setup` would try for installing torch, and its message. -S hides all packages."""
     command = ["make", "--dry-run", "setup", f"VENV={tmp_path}/venv", f"PYTHON={sys.executable} -S", *settings]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
     return re.findall(r"torch==[\d.]+(\S*(?: --index-url \S+)?)", done.stdout)[-1], done.stderr

@@ -1,4 +1,4 @@
-"""Where CTranslate2 runs, on pretended GPUs."""
+"""Which device CTranslate2 runs on, with fake GPUs."""
 
 import contextlib
 import dataclasses

@@ -99,7 +99,7 @@ class Ct2Tower(nn.Module):
         tail, windows = self.tail, ids.cpu()
         # CTranslate2 does not check token ids, and would read past the end of its embedding table.
         if windows.min() < 0 or windows.max() >= tail.config.vocab:
-            raise InputError(f"A token id lies outside the {tail.config.vocab} that {tail.config.name} knows.")
+            raise InputError(f"A token id is outside {tail.config.name}'s vocabulary of {tail.config.vocab} tokens.")
         logits = self.generator.forward_batch(windows.tolist())
         if logits.device != "cpu":
             logits = logits.to_device(ctranslate2.Device.cpu)

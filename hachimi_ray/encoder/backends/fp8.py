@@ -96,6 +96,8 @@ def fuse_fp8(tower: Tower) -> nn.Module:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # no Triton, no C compiler, a read-only cache, an unknown GPU
-        log.warning("fp8 runs without its fused kernels, and so saves memory only: %s", str(error).strip()[:200])
+        log.warning(
+            "The fused fp8 kernels can't run here, so fp8 saves memory but no time: %s", str(error).strip()[:200]
+        )
         return tower
     return fused

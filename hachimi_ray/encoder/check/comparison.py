@@ -69,12 +69,12 @@ def compare(options: ModelOptions) -> Comparison:
     if checkpoint.quantized:
         raise InputError(
             f"{options.model} is already quantized, and diffusers can't read it. "
-            "Give --model the checkpoint that it was made from, and --quantize the method."
+            "Pass the original checkpoint as --model, and the method as --quantize."
         )
     if options.max_windows > 1:
         log.info("diffusers reads only a prompt's first window, so that is what is compared.")
     if checkpoint.lora_files:
-        log.info("Both sides get the LoRA as hachimi merges it, so the merge itself is not compared.")
+        log.info("Both encoders use hachimi's merged LoRA weights, so the merge itself is not compared.")
     options = replace(options, max_windows=1)
     result = _compare_on(options, checkpoint, [])
     if any(e.in_doubt for e in result.errors) and all(e.in_doubt or not e.too_large for e in result.errors):
