@@ -6,7 +6,6 @@ import json
 import logging
 import os
 import re
-import struct
 from collections.abc import Iterable, Mapping, Set
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,6 +14,7 @@ import tenacity
 
 from hachimi_ray.conditioning import Conditioning
 from hachimi_ray.errors import HachimiError, InputError
+from hachimi_ray.safetensors_header import decode_header
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -137,11 +137,11 @@ class Client:
 
         content = self._request("/v1/encode", body).content
         try:
-            tensors = load(content)
-            (length,) = struct.unpack_from("<Q", content)  # safetensors gives metadata only for files
-            facts = json.loads(content[8 : 8 + length])["__metadata__"]
-        except (SafetensorError, KeyError):
+            tensors, facts = load(content), decode_header(content).metadata
+        except (SafetensorError, ValueError):
             raise self._stranger() from None
+        if "identity" not in facts:
+            raise self._stranger()
         if self._identity not in (None, facts["identity"]):
             logger.warning("%s now holds another encoder: its embeddings differ from the earlier ones.", self._url)
         self._identity = facts["identity"]

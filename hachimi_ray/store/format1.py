@@ -44,7 +44,7 @@ def _disagreement(
     root: Location, manifest: Manifest, header: ShardHeader, keys: np.ndarray, used: list[int]
 ) -> str | None:
     text = "text_embeds" if header.storage == "fp16" else "text_embeds_int8"
-    widths = [header.tensors[name][1][-1] for name in (text, "pooled_text_embeds")]
+    widths = [header.tensors[name].shape[-1] for name in (text, "pooled_text_embeds")]
     if widths != [sum(manifest.encoder.widths), manifest.encoder.pooled_width]:
         return "gives other widths than the shards have"
     if not 0 <= manifest.empty["offset"] < len(keys):

@@ -1,13 +1,7 @@
-"""One shard: a safetensors file of windows, named by its checksum.
+"""One shard: a safetensors file of windows, named by its checksum."""
 
-The header is written here, not by the safetensors library, which would copy every tensor into one
-buffer first; and it is read here, since the library has no ranged reads.
-"""
-
-import json
 import math
 import re
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,6 +12,14 @@ import xxhash
 from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.errors import StoreError
 from hachimi_ray.location import Location
+from hachimi_ray.safetensors_header import (
+    LENGTH_BYTES,
+    TensorEntry,
+    array_entry,
+    decode_header,
+    encode_header,
+    header_size,
+)
 
 SHARD_FORMAT = 1  # part of the bytes that name a shard, so it rises only for shards that need it to
 PRECISIONS = ("bf16", "fp16", "fp32")  # from worst to best
@@ -29,7 +31,7 @@ _TENSORS = {
     "fp16": {"keys", "pooled_text_embeds", "text_embeds"},
     "int8": {"keys", "pooled_text_embeds", "text_embeds_row0", "text_embeds_scales", "text_embeds_int8"},
 }
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_MAX_HEADER_BYTES = 1 << 16
 
 ReadAt = Callable[[int, int], Any]  # (size, offset) -> a buffer, like pyarrow's NativeFile.read_at
 
@@ -40,11 +42,11 @@ class ShardHeader:
     precision: str
     storage: str
     size: int  # of the whole file
-    tensors: dict[str, tuple[np.dtype, tuple[int, ...], int]]  # type, shape, and offset in the file
+    tensors: dict[str, TensorEntry]
 
     @property
     def windows(self) -> int:
-        return self.tensors["keys"][1][0]
+        return self.tensors["keys"].shape[0]
 
 
 def shard_folder(root: Location, identity: str) -> Location:
@@ -100,26 +102,15 @@ def write_shard(
     tensors = {"keys": keys, "pooled_text_embeds": pooled}
     tensors |= _text_tensors(text, storage)
     metadata = {"format_version": str(SHARD_FORMAT), "identity": identity, "precision": precision, "storage": storage}
-    header: dict[str, object] = {"__metadata__": metadata}
-    end = 0
-    for name, tensor in tensors.items():
-        header[name] = {
-            "dtype": _CODES[tensor.dtype],
-            "shape": tensor.shape,
-            "data_offsets": [end, end + tensor.nbytes],
-        }
-        end += tensor.nbytes
-    encoded = json.dumps(header, separators=(",", ":")).encode()
-    encoded += b" " * (-(len(encoded) + 8) % 64)
-    buffers: list[Any] = [
-        struct.pack("<Q", len(encoded)) + encoded,
-        *(_bytes_of(tensor) for tensor in tensors.values()),
-    ]
+    entries = {name: array_entry(tensor.dtype, tensor.shape, tensor.nbytes) for name, tensor in tensors.items()}
+    if unknown := {entry.dtype for entry in entries.values()} - _DTYPES.keys():
+        raise TypeError(f"A shard can't hold tensors of type {', '.join(sorted(unknown))}.")
+    buffers: list[Any] = [encode_header(entries, metadata, align=64), *map(_bytes_of, tensors.values())]
     checksum = xxhash.xxh3_128()
     for buffer in buffers:
         checksum.update(buffer)
     shard_file(root, identity, checksum.hexdigest()).write(*buffers)
-    return 8 + len(encoded) + end
+    return sum(map(len, buffers))
 
 
 def _bytes_of(tensor: np.ndarray) -> memoryview:
@@ -128,29 +119,27 @@ def _bytes_of(tensor: np.ndarray) -> memoryview:
 
 def read_header(read_at: ReadAt) -> ShardHeader:
     """Raises ValueError if the file does not start like a shard."""
+    size = min(header_size(bytes(read_at(LENGTH_BYTES, 0))), _MAX_HEADER_BYTES)
+    header = decode_header(bytes(read_at(size, 0)))
+    metadata, tensors = header.metadata, header.tensors
     try:
-        (length,) = struct.unpack("<Q", bytes(read_at(8, 0)))
-        header = json.loads(bytes(read_at(min(length, 1 << 16), 8)))
-        metadata = header.pop("__metadata__")
-        later = int(metadata["format_version"]) > SHARD_FORMAT
-        if not later:
-            start = 8 + length
-            tensors = {
-                name: (_DTYPES[entry["dtype"]], tuple(entry["shape"]), start + entry["data_offsets"][0])
-                for name, entry in header.items()
-            }
-            if tensors.keys() != _TENSORS[metadata["storage"]] or metadata["precision"] not in PRECISIONS:
-                raise ValueError("not a shard header: it names unknown tensors or an unknown precision")
-            size = start + max(entry["data_offsets"][1] for entry in header.values())
-            return ShardHeader(metadata["identity"], metadata["precision"], metadata["storage"], size, tensors)
-    except (struct.error, KeyError, TypeError, AttributeError) as error:
+        if int(metadata["format_version"]) > SHARD_FORMAT:
+            raise StoreError("The store holds shards of a later format than this release reads. Upgrade hachimi-ray.")
+        if (
+            tensors.keys() != _TENSORS[metadata["storage"]]
+            or metadata["precision"] not in PRECISIONS
+            or any(entry.dtype not in _DTYPES for entry in tensors.values())
+        ):
+            raise ValueError("not a shard header: it names an unknown tensor, type or precision")
+        return ShardHeader(metadata["identity"], metadata["precision"], metadata["storage"], header.file_size, tensors)
+    except (KeyError, TypeError) as error:
         raise ValueError(f"not a shard header: {error!r}") from None
-    raise StoreError("The store holds shards of a later format than this release reads. Upgrade hachimi-ray.")
 
 
 def read_rows(read_at: ReadAt, header: ShardHeader, name: str, start: int, count: int) -> np.ndarray:
     """Windows `start` to `start + count` of one tensor, as a view of what `read_at` gave."""
-    dtype, shape, offset = header.tensors[name]
+    code, shape, _, offset = header.tensors[name]
+    dtype = _DTYPES[code]
     stride = math.prod(shape[1:]) * dtype.itemsize
     data = read_at(count * stride, offset + start * stride)
     return np.frombuffer(data, dtype).reshape(count, *shape[1:])

@@ -1,6 +1,5 @@
 """Copies the needed parts of a checkpoint or an adapter from object storage, once per node."""
 
-import json
 import logging
 import shutil
 from collections.abc import Callable, Iterator
@@ -20,6 +19,7 @@ from hachimi_ray.checkpoint.formats.tensor_names import ENCODER_PREFIXES
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.location import Location
+from hachimi_ray.safetensors_header import encode_header
 
 logger = logging.getLogger(__name__)
 
@@ -113,20 +113,15 @@ def _copy_encoders(file: Location, size: int, out: BinaryIO) -> None:
         return
     header = read_header(file, size, lambda offset, length: _read(file, offset, length))
     refuse_other_kinds(str(file), header.tensors)
-    kept = [key for key in header.tensors if key.startswith(ENCODER_PREFIXES)]
-    entries: dict[str, object] = {"__metadata__": header.metadata}
+    in_file_order = sorted(header.tensors.items(), key=lambda item: (item[1].offset, item[1].nbytes))
+    kept = {key: entry for key, entry in in_file_order if key.startswith(ENCODER_PREFIXES)}
     ranges: list[list[int]] = []
-    written = 0
-    for key in sorted(kept, key=lambda key: header.tensors[key]["data_offsets"]):
-        start, stop = header.tensors[key]["data_offsets"]
-        entries[key] = {**header.tensors[key], "data_offsets": [written, written + stop - start]}
-        written += stop - start
+    for entry in kept.values():
+        start, stop = entry.offset, entry.offset + entry.nbytes
         if ranges and ranges[-1][1] == start:
             ranges[-1][1] = stop
         else:
             ranges.append([start, stop])
-    text = json.dumps(entries).encode()
-    text += b" " * (-len(text) % 8)
-    out.write(len(text).to_bytes(8, "little") + text)
+    out.write(encode_header(kept, header.metadata))
     for start, stop in ranges:
-        _copy_range(file, header.data_start + start, header.data_start + stop, out)
+        _copy_range(file, start, stop, out)

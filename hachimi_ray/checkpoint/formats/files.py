@@ -52,7 +52,7 @@ class TensorFile:
             shapes = remembered("shapes", [path], self._pickled_shapes)
         else:
             header = read_header(self.name, self._stamp[1], lambda *span: read_bytes(path, *span))
-            shapes = {key: entry.get("shape", ()) for key, entry in header.tensors.items()}
+            shapes = {key: entry.shape for key, entry in header.tensors.items()}
             self.metadata = header.metadata
         self.shapes: dict[str, Shape] = {key: tuple(shape) for key, shape in shapes.items()}
 

@@ -1,21 +1,12 @@
 """Parses the header of a safetensors file, and diagnoses files that have none."""
 
-import json
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 from hachimi_ray.errors import CheckpointError
+from hachimi_ray.safetensors_header import Header, decode_header, header_size
 
 _LFS_POINTER = b"version https://git-lfs"
 _LONGEST_HEADER = 100_000_000
-
-
-@dataclass(frozen=True)
-class Header:
-    tensors: dict[str, dict[str, Any]]  # key: dtype, shape, data_offsets
-    metadata: dict[str, str]
-    data_start: int
 
 
 def is_lfs_pointer(start: bytes) -> bool:
@@ -49,20 +40,18 @@ def read_header(name: object, size: int, read: Callable[[int, int], bytes]) -> H
     """Parse the header of a file of `size` bytes, given `read(offset, length)`."""
     start = read(0, min(size, 64))
     refuse_placeholder(name, start)
-    length = int.from_bytes(start[:8], "little")
-    if start[8:9] != b"{" or length > _LONGEST_HEADER:
+    needed = header_size(start)
+    if start[8:9] != b"{" or needed > _LONGEST_HEADER:
         raise CheckpointError(f"{name} holds no model weights: it is neither a .safetensors nor a PyTorch file.")
-    needed = 8 + length
     if size >= needed:
         try:
-            tensors = json.loads(read(8, length))
-            metadata = dict(tensors.pop("__metadata__", None) or {})
-            needed += max((entry["data_offsets"][1] for entry in tensors.values()), default=0)
-        except (ValueError, LookupError, TypeError) as error:
+            header = decode_header(read(0, needed))
+            needed = header.file_size
+        except ValueError as error:
             raise CheckpointError(f"{name} has a damaged header. Download it again.") from error
     if size < needed:
         raise CheckpointError(
             f"{name} is cut off: it has {size:,} bytes and should have at least {needed:,}. "
             "The download is incomplete; download it again."
         )
-    return Header(tensors, metadata, 8 + length)
+    return header

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import os
 import re
-import struct
 from collections import Counter
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING
 from urllib.parse import quote
 
 import pyarrow as pa
@@ -19,6 +17,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.exports.plan import ExportPlan, Output, Stored, inside, stays_inside
 from hachimi_ray.exports.writer import carry_out
 from hachimi_ray.location import Location
+from hachimi_ray.safetensors_header import Header, decode_header
 from hachimi_ray.store.read.rows import Place
 
 if TYPE_CHECKING:
@@ -78,21 +77,18 @@ def _write(stored: Stored, places: list[Place], stream: IO[bytes], stamp: str) -
     stream.write(safetensors.numpy.save(tensors, {"hachimi": stamp}))
 
 
-def _header(file: pa.NativeFile) -> dict[str, Any]:
+def _header(file: pa.NativeFile) -> Header:
     """Empty unless this is a whole safetensors file with a header as short as an embedding's."""
     start = file.read(4096)
-    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, IndexError, struct.error):
-        (length,) = struct.unpack("<Q", start[:8])
-        header = json.loads(start[8 : 8 + length])
-        end = max(entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__")
-        if file.size() == 8 + length + end:
+    with contextlib.suppress(ValueError):
+        if (header := decode_header(start)).file_size == file.size():
             return header
-    return {}
+    return Header({}, {}, 0)
 
 
 def _read_stamp(file: pa.NativeFile) -> str | None:
-    return (_header(file).get("__metadata__") or {}).get("hachimi")
+    return _header(file).metadata.get("hachimi")
 
 
 def _is_embedding(file: Location) -> bool:
-    return file.use(_header).keys() - {"__metadata__"} == {"text_embeds", "pooled_text_embeds"}
+    return file.use(_header).tensors.keys() == {"text_embeds", "pooled_text_embeds"}

@@ -8,7 +8,6 @@ import asyncio
 import base64
 import json
 import math
-import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,8 @@ from typing import Any
 import numpy as np
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
+
+from hachimi_ray.safetensors_header import array_entry, encode_header
 
 CHUNK_BYTES = 1 << 19
 
@@ -59,17 +60,11 @@ class Streamed(Response):
 def as_safetensors(tensors: Mapping[str, Scattered], facts: Mapping[str, Any], headers: Mapping[str, str]) -> Response:
     """`facts` become the file's metadata, in JSON unless they are text."""
     metadata = {name: fact if isinstance(fact, str) else json.dumps(fact) for name, fact in facts.items()}
-    table: dict[str, Any] = {"__metadata__": metadata}
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)  # keeps every tensor aligned
-    end = 0
-    for name, tensor in ordered:
-        dtype = f"{tensor.dtype.kind.upper()}{8 * tensor.dtype.itemsize}"  # F16, I32
-        table[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": (end, end + tensor.size)}
-        end += tensor.size
-    header = json.dumps(table).encode()
-    header += b" " * (-len(header) % 8)
-    pieces = [struct.pack("<Q", len(header)), header, *(piece for _, tensor in ordered for piece in tensor.pieces())]
-    return Streamed(pieces, 8 + len(header) + end, "application/octet-stream", headers)
+    entries = {name: array_entry(tensor.dtype, tensor.shape, tensor.size) for name, tensor in ordered}
+    header = encode_header(entries, metadata)
+    pieces = [header, *(piece for _, tensor in ordered for piece in tensor.pieces())]
+    return Streamed(pieces, sum(map(len, pieces)), "application/octet-stream", headers)
 
 
 def as_json(tensors: Mapping[str, Scattered], facts: Mapping[str, Any], headers: Mapping[str, str]) -> Response:
