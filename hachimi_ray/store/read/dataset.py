@@ -159,7 +159,7 @@ class Store(Dataset[Item]):
         `rank` and `world_size` default to torch.distributed's. Ranks differ by a row at most; `even`
         drops that remainder, so that all ranks take the same number of steps.
         """
-        return Stream(self, shuffle, rank, world_size, even)
+        return Stream(len(self), self.__getitems__, self._shuffle_seed if shuffle else None, rank, world_size, even)
 
     def pipeline_kwargs(
         self,
@@ -198,6 +198,9 @@ class Store(Dataset[Item]):
     def _draw(self, *cause: object) -> int:
         """64 random bits that depend on the seed and the cause alone, so on no worker and no order of reading."""
         return xxhash.xxh3_64_intdigest(" ".join(map(str, (self._seed, *cause))).encode())
+
+    def _shuffle_seed(self) -> int:
+        return self._draw("order", self.epoch or 0)
 
     def _pick(self, row: Row) -> tuple[str, str, list[Place] | None]:
         """This epoch's id, prompt and places (None for zeros)."""

@@ -1,11 +1,9 @@
-"""A store as an iterable dataset whose rows are shared out among ranks and DataLoader workers."""
-
-from __future__ import annotations
+"""A store as an iterable dataset whose rows are divided among ranks and DataLoader workers."""
 
 import itertools
 import os
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch.distributed
@@ -13,12 +11,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from hachimi_ray.errors import InputError
 
-if TYPE_CHECKING:
-    from hachimi_ray.store.read.dataset import Store
-
-RANGE_ROWS = 128  # neighbours share a shard and a row group of the index
-MIXED_ROWS = 64 * RANGE_ROWS  # shuffled together; so few ranges keep their shards open throughout
-READ_ROWS = 32  # fetched at once
+RANGE_ROWS = 128  # adjacent rows share a shard and a row group of the index
+MIXED_ROWS = 64 * RANGE_ROWS  # rows shuffled together; few enough ranges that their shards stay open
+READ_ROWS = 32  # rows fetched in one call
 
 
 def _share(span: range, part: int, parts: int) -> range:
@@ -33,17 +28,28 @@ def _process_group() -> tuple[int, int]:
 
 
 class Stream(IterableDataset[dict[str, Any]]):
-    """Made by `Store.stream`. Its length is this rank's number of rows."""
+    """What `Store.stream` returns. Its length is the number of rows for this rank.
 
-    def __init__(self, store: Store, shuffle: bool, rank: int | None, world_size: int | None, even: bool) -> None:
+    `fetch` reads rows by number. `shuffle_seed` returns the seed of the current epoch; without it, rows come in order.
+    """
+
+    def __init__(
+        self,
+        total: int,
+        fetch: Callable[[Sequence[int]], list[dict[str, Any]]],
+        shuffle_seed: Callable[[], int] | None,
+        rank: int | None,
+        world_size: int | None,
+        even: bool,
+    ) -> None:
         if rank is None and world_size is None:
             rank, world_size = _process_group()
         if rank is None or world_size is None or not 0 <= rank < world_size:
             raise InputError(
                 f"Give both rank and world_size, with 0 <= rank < world_size, not {rank} and {world_size}."
             )
-        self._store, self._shuffle = store, shuffle
-        self._positions = _share(range(len(store) - (len(store) % world_size if even else 0)), rank, world_size)
+        self._total, self._fetch, self._shuffle_seed = total, fetch, shuffle_seed
+        self._positions = _share(range(total - (total % world_size if even else 0)), rank, world_size)
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -52,14 +58,14 @@ class Stream(IterableDataset[dict[str, Any]]):
         worker = get_worker_info()
         rows = self._rows(_share(self._positions, worker.id, worker.num_workers) if worker else self._positions)
         while numbers := list(itertools.islice(rows, READ_ROWS)):
-            yield from self._store.__getitems__(numbers)
+            yield from self._fetch(numbers)
 
     def _rows(self, positions: range) -> Iterator[int]:
-        """The rows at these positions of the epoch's order, which every rank and worker derives alike."""
-        if not self._shuffle:
+        """The rows at these positions of the epoch's order, which is the same in every rank and worker."""
+        if self._shuffle_seed is None:
             yield from positions
             return
-        total, entropy = len(self._store), self._store._draw("order", self._store.epoch or 0)
+        total, entropy = self._total, self._shuffle_seed()
         starts = np.random.default_rng(entropy).permutation(np.arange(0, total, RANGE_ROWS))
         bounds = np.concatenate([[0], np.minimum(RANGE_ROWS, total - starts).cumsum()])
         for first in positions[::MIXED_ROWS]:
