@@ -4,10 +4,10 @@ import bisect
 import itertools
 import os
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import cachetools
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -73,8 +73,10 @@ class RowReader:
         self._starts = [0, *itertools.accumulate(part.rows for part in manifest.index)]
         self._layouts: dict[int, tuple[pq.FileMetaData, list[int]]] = {}
         self._hashes: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-        self._groups: OrderedDict[tuple[int, int], _Group] = OrderedDict()
-        self._cached_bytes = 0
+        # A group that is larger than the cache counts as filling it, so that it is still kept.
+        self._groups: cachetools.LRUCache[tuple[int, int], _Group] = cachetools.LRUCache(
+            CACHE_BYTES, getsizeof=lambda group: min(group.nbytes, CACHE_BYTES)
+        )
         self._pid, self._lock = os.getpid(), threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -91,10 +93,6 @@ class RowReader:
         with self._lock:
             if key not in self._groups:
                 self._groups[key] = self._group(*key)
-                self._cached_bytes += self._groups[key].nbytes
-                while self._cached_bytes > CACHE_BYTES and len(self._groups) > 1:
-                    self._cached_bytes -= self._groups.popitem(last=False)[1].nbytes
-            self._groups.move_to_end(key)
             return self._groups[key].row(number)
 
     def __iter__(self) -> Iterator[Row]:
