@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +22,13 @@ from hachimi_ray.options import DEFAULT_MODEL, ModelOptions, fill
 log = logging.getLogger(__name__)
 
 
+@contextlib.contextmanager
+def _without_autocast() -> Iterator[None]:
+    """A training loop's autocast would otherwise lower the precision of the embeddings without notice."""
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
+
+
 class Encoder:
     """Turns prompts into SDXL conditioning on this machine. Threads may share one."""
 
@@ -29,6 +37,7 @@ class Encoder:
         self._engine = engine
 
     @classmethod
+    @_without_autocast()
     def load(cls, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> Encoder:
         """Load the encoders of a hub id, a diffusers folder, a single file or a quantized folder.
 
@@ -49,6 +58,7 @@ class Encoder:
         """The arithmetic in use: "fp32", "fp16" or "bf16"."""
         return self._engine.precision
 
+    @_without_autocast()
     def encode(
         self,
         prompts: str | Iterable[str],

@@ -124,3 +124,13 @@ def test_bad_arguments_are_named(encoder, arguments, message):
 def test_a_misspelt_option_is_named(tiny_model):
     with pytest.raises(InputError, match="Did you mean 'precision'"):
         Encoder.load(tiny_model, precison="fp32")
+
+
+@pytest.mark.parametrize("options", [{"precision": "fp32"}, {"quantize": "int8", "backend": "torch"}])
+def test_a_callers_autocast_changes_neither_loading_nor_encoding(tiny_model, options):
+    expected = Encoder.load(tiny_model, **options).encode("a fox")
+    with torch.autocast("cpu"):
+        actual = Encoder.load(tiny_model, **options).encode("a fox")
+        assert torch.is_autocast_enabled("cpu")
+    assert torch.equal(actual.text_embeds, expected.text_embeds)
+    assert torch.equal(actual.pooled_text_embeds, expected.pooled_text_embeds)
