@@ -11,7 +11,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.checks import checked
-from hachimi_ray.prompts.formats import arrow, images, json_list, jsonl, objects, parquet, text, webdataset
+from hachimi_ray.prompts.formats import arrow, images, json, jsonl, objects, parquet, text, webdataset
 from hachimi_ray.prompts.formats import csv as delimited
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import batches, printable, replaced
@@ -28,7 +28,7 @@ _READERS: dict[str, tuple[Reader, str]] = {
     "csv": (functools.partial(delimited.read, delimiter=","), "line {row}"),
     "tsv": (functools.partial(delimited.read, delimiter="\t"), "line {row}"),
     "jsonl": (jsonl.read, "line {row}"),
-    "json": (json_list.read, "record {row}"),
+    "json": (json.read, "record {row}"),
     "parquet": (parquet.read, "row {row}"),
     "images": (images.read, "image {id}"),
     "webdataset": (webdataset.read, "sample {id}"),
