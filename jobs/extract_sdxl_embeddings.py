@@ -43,7 +43,7 @@ def parse_arguments() -> argparse.Namespace:
 def as_text(prompts: str) -> Iterator[str]:
     """A name under which the file is read as lines of text, since the pipeline goes by the extension."""
     from hachimi_ray.errors import InputError
-    from hachimi_ray.prompts.sources import kind_of
+    from hachimi_ray.prompts.formats.registry import kind_of
 
     path = Path(prompts).expanduser()
     if path.is_dir():

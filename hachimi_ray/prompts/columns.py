@@ -9,6 +9,7 @@ from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.rows import is_image
 from hachimi_ray.prompts.streams import BOM
 
+COLUMN_OPTIONS = ("column", "column_2", "id_column")
 PROMPT_NAMES = ("prompt", "caption", "text", "prompts", "captions", "texts")
 ID_NAMES = ("id", "key", "file_name", "filename")  # the first that is there wins
 _IMAGE = "(image|img|photo|picture)"

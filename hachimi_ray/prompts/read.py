@@ -1,47 +1,32 @@
 """Any input as batches of checked rows, in the schema `ROWS`."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.checks import checked
-from hachimi_ray.prompts.formats import arrow, images, json, jsonl, objects, parquet, text, webdataset
-from hachimi_ray.prompts.formats import csv as delimited
+from hachimi_ray.prompts.columns import COLUMN_OPTIONS
+from hachimi_ray.prompts.formats import arrow, objects
+from hachimi_ray.prompts.formats.registry import FORMATS
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import batches, printable, replaced
 from hachimi_ray.prompts.sizes import oversized, slices
-from hachimi_ray.prompts.sources import Source, check_options
+from hachimi_ray.prompts.sources import Source, refuse_unused_options
 from hachimi_ray.prompts.streams import cause, check_encoding
 from hachimi_ray.prompts.variants import with_affixes, with_variants
 
-Reader = Callable[[Location, InputOptions, Notices], Iterator[pa.RecordBatch]]
-
-# For each kind of source, its reader and how a message names one of its records.
-_READERS: dict[str, tuple[Reader, str]] = {
-    "text": (text.read, "line {row}"),
-    "csv": (functools.partial(delimited.read, delimiter=","), "line {row}"),
-    "tsv": (functools.partial(delimited.read, delimiter="\t"), "line {row}"),
-    "jsonl": (jsonl.read, "line {row}"),
-    "json": (json.read, "record {row}"),
-    "parquet": (parquet.read, "row {row}"),
-    "images": (images.read, "image {id}"),
-    "webdataset": (webdataset.read, "sample {id}"),
-}
-
 
 def read_source(source: Source, options: InputOptions, *, quiet: bool = False) -> Iterator[pa.RecordBatch]:
-    reader, unit = _READERS[source.kind]
+    format = FORMATS[source.kind]
     notices = Notices(source.name, quiet=quiet)
-    found = reader(source.location, options, notices) if source.size else iter(())
+    found = format.read(source.location, options, notices) if source.size else iter(())
     rows = 0
     try:
-        for batch in _finished(found, options, notices, unit, note_empty=True):
+        for batch in _finished(found, options, notices, format.record, note_empty=True):
             rows += len(batch)
             yield batch
     except OSError as error:
@@ -54,7 +39,7 @@ def read_source(source: Source, options: InputOptions, *, quiet: bool = False) -
 
 def read_table(table: pa.Table, options: InputOptions, name: str, first_row: int = 0) -> Iterator[pa.RecordBatch]:
     """One block of a larger table, which has `first_row` rows before it."""
-    check_options({"table"}, options, name)
+    refuse_unused_options(options, COLUMN_OPTIONS, name)
     if len(table):
         notices = Notices(name)
         yield from _finished(arrow.read(table, first_row + 1, options, notices), options, notices, "row {row}")
@@ -63,7 +48,7 @@ def read_table(table: pa.Table, options: InputOptions, name: str, first_row: int
 def read_list(prompts: Iterable[Any], options: InputOptions) -> Iterator[pa.RecordBatch]:
     """Each item is a prompt, a list of one row's captions, or a dict of columns."""
     notices = Notices("The list of prompts")
-    check_options({"list"}, options, "a list of prompts")
+    refuse_unused_options(options, COLUMN_OPTIONS, "a list of prompts")
     items = ((number, value, 0) for number, value in enumerate(prompts, 1))
     yield from _finished(batches(objects.records(items, options, notices, "item")), options, notices, "item {row}")
 

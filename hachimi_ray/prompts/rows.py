@@ -74,6 +74,11 @@ def with_image_ids(batch: pa.RecordBatch) -> pa.RecordBatch:
     return replaced(batch, id=pc.coalesce(batch["id"], pc.if_else(is_file, batch["image"], None)))
 
 
+def rows_per_batch(rows: int, nbytes: int) -> int:
+    """How many rows of a table of this size fit in one batch."""
+    return max(1, min(BATCH_ROWS, rows * BATCH_BYTES // max(nbytes, 1)))
+
+
 def batches(records: Iterable[Record]) -> Iterator[pa.RecordBatch]:
     held: list[Record] = []
     size = 0

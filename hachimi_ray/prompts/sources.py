@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -14,40 +14,20 @@ import pyarrow.fs as pafs
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location, require_utf8
 from hachimi_ray.options import InputOptions, flag_name
-from hachimi_ray.prompts.formats.images import IMAGE_EXTENSIONS, pair, split_extension
+from hachimi_ray.prompts.formats.images import pair, split_extension
+from hachimi_ray.prompts.formats.registry import FORMAT_OPTIONS, FORMATS, kind_of
 from hachimi_ray.prompts.listing import expand_ranges, files_under, is_pattern, is_store, matches, without_stores
+from hachimi_ray.prompts.rows import is_image
 from hachimi_ray.prompts.stamps import REQUESTS, file_stamp, folder_stamp
 from hachimi_ray.prompts.streams import cause, check_encoding, compression
 
 logger = logging.getLogger(__name__)
 
-KINDS = {
-    **dict.fromkeys(("", "txt", "text", "caption", "prompts", "list", "lst"), "text"),
-    "csv": "csv",
-    **dict.fromkeys(("tsv", "tab"), "tsv"),
-    **dict.fromkeys(("jsonl", "ndjson"), "jsonl"),
-    "json": "json",
-    **dict.fromkeys(("parquet", "parq", "pq"), "parquet"),
-    "tar": "webdataset",
-}
-_TABLES = ("csv", "tsv", "jsonl", "json", "parquet", "table", "list")
-_APPLIES_TO = {
-    "column": (*_TABLES, "webdataset"),
-    "column_2": (*_TABLES, "webdataset"),
-    "id_column": _TABLES,
-    "caption_lines": ("images", "webdataset"),
-}
-_DESCRIPTIONS = {
-    "text": "a text file has one prompt a line and no columns",
-    "images": "an image folder has no columns, and its ids are the images' paths",
-    "webdataset": "a tar's ids are its samples' keys",
-}
-
 
 @dataclass(frozen=True)
 class Source:
     name: str  # an absolute path, or a URI without credentials
-    kind: str  # a value of KINDS, or "images"
+    kind: str  # a key of FORMATS
     size: int  # roughly the bytes of text to read
     stamp: str  # changes when the content does
     location: Location = dataclasses.field(repr=False)
@@ -72,7 +52,10 @@ def find_sources(
             if sources.setdefault(source.name, source) is not source:
                 logger.warning("%s is named twice among the inputs, and is read once.", source.name)
     if whole_run:
-        check_options({source.kind for source in sources.values()}, options, next(iter(sources)))
+        formats = [FORMATS[kind] for kind in sorted({source.kind for source in sources.values()})]
+        where = next(iter(sources)) if len(formats) == 1 else "any of these inputs"
+        used = {option for format in formats for option in format.options}
+        refuse_unused_options(options, used, where, formats[0].no_columns)
     return list(sources.values())
 
 
@@ -90,20 +73,13 @@ def sources_at(location: Location) -> list[Source]:
         return list((map if location.is_local else pool.map)(stamped, found))
 
 
-def check_options(kinds: set[str], options: InputOptions, name: str) -> None:
-    """Refuse an option that no input would heed."""
+def refuse_unused_options(options: InputOptions, used: Collection[str], where: str, no_columns: str = "") -> None:
+    """Raise if one of FORMAT_OPTIONS was given that is not among those that the inputs use."""
     defaults = InputOptions()
-    for option, heeded_by in _APPLIES_TO.items():
-        if getattr(options, option) != getattr(defaults, option) and kinds.isdisjoint(heeded_by):
-            reason = "it is for caption files" if option == "caption_lines" else _DESCRIPTIONS[min(kinds)]
-            where = name if len(kinds) == 1 else "any of these inputs"
+    for option in FORMAT_OPTIONS:
+        if getattr(options, option) != getattr(defaults, option) and option not in used:
+            reason = "it is for caption files" if option == "caption_lines" else no_columns
             raise InputError(f"{flag_name(option)} doesn't apply to {where}: {reason}. Leave it out.")
-
-
-def kind_of(name: str) -> str | None:
-    if name.lower().endswith(".tgz"):
-        return "webdataset"
-    return KINDS.get(split_extension(posixpath.splitext(name)[0] if compression(name) else name)[1])
 
 
 def _find(location: Location) -> list[Source]:
@@ -135,12 +111,13 @@ def _file(location: Location, info: pafs.FileInfo, part: bool = False) -> Source
     if not info.is_file:
         raise InputError(f"{location} is a pipe or a device, and inputs are read more than once. Save it to a file.")
     kind = kind_of(location.name)
-    if split_extension(location.name)[1] in IMAGE_EXTENSIONS:
+    if is_image(location.name):
         raise InputError(f"{location} is an image. To read its caption, name its folder: {location.parent}")
     if kind is None:
+        *others, last = (f".{format.extensions[0]}" for format in FORMATS.values() if format.extensions)
         raise InputError(
-            f"Can't tell the format of {location} from its name. Save it as .txt, .csv, .tsv, .jsonl, .json, .parquet "
-            "or .tar, which may be followed by .gz, .zst or .bz2."
+            f"Can't tell the format of {location} from its name. Save it as {', '.join(others)} or {last}, "
+            "which may be followed by .gz, .zst or .bz2."
         )
     if not info.size and not part:
         raise InputError(f"{location} is empty.")

@@ -26,6 +26,15 @@ def test_objects_read_the_same_in_every_layout(file, name, content):
     assert pairs(file(name, content)) == [("007", ["a fox 🦊"]), ("8", ["a", "b"]), (None, ["null"])]
 
 
+def test_a_list_may_hold_what_python_writes_though_strict_json_forbids_it(file):
+    path = file("p.json", '[{"id": 18446744073709551616, "text": "a\tb", "score": NaN}, {"id": NaN, "text": "c"}]')
+    assert pairs(path) == [("18446744073709551616", ["a\tb"]), (None, ["c"])]
+
+
+def test_half_a_character_in_a_list_is_a_bad_record_and_is_not_replaced(file):
+    assert prompts(file("p.json", json.dumps(["a \ud83e", "b"])), on_error="skip") == [None, "b"]
+
+
 def test_bare_strings_are_prompts(file):
     assert prompts(file("p.json", '["a", ""]'), file("p.jsonl", '"c"\n')) == ["a", "", "c"]
     with pytest.raises(InputError, match="--column doesn't apply"):

@@ -12,7 +12,7 @@ from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, Columns, choose, image_name, listed
 from hachimi_ray.prompts.formats.objects import identifier
 from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.rows import BATCH_BYTES, BATCH_ROWS, CAPTIONS, numbered, singletons
+from hachimi_ray.prompts.rows import CAPTIONS, numbered, rows_per_batch, singletons
 from hachimi_ray.prompts.streams import undecodable
 
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
@@ -74,7 +74,7 @@ def rows(
 def read(table: pa.Table, first: int, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
     columns = choose_columns(table.schema, options, notices.source)
     size = sum(table.column(i).nbytes for i in columns if i is not None)
-    for batch in table.to_batches(max(1, min(BATCH_ROWS, len(table) * BATCH_BYTES // max(size, 1)))):
+    for batch in table.to_batches(rows_per_batch(len(table), size)):
         yield rows(batch, columns, first, options, notices)
         first += len(batch)
 

@@ -1,8 +1,12 @@
-"""A JSON list of prompts or of objects, parsed an item at a time."""
+"""JSON: either one record per line (JSON Lines), or a list of records that is parsed one item at a time.
+
+Lists are streamed with the standard library's decoder because it accepts what Python programs write. ijson rejects
+NaN, which pandas uses for a missing value, and its C parser silently turns a lone surrogate into "?".
+"""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import pyarrow as pa
@@ -10,20 +14,63 @@ import pyarrow as pa
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts.formats import jsonl, objects
+from hachimi_ray.prompts.formats import objects
 from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, RECORD_TOO_LONG, batches
-from hachimi_ray.prompts.streams import BOM, text_chunks
+from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, RECORD_TOO_LONG, BadRecord, batches
+from hachimi_ray.prompts.streams import BOM, lines, text_chunks
 
+_DECODER = json.JSONDecoder(strict=False)  # allows a literal tab inside a string
 _CONTENT = re.compile(rf"[^ \t\n{BOM}]")
 
 
-def read(location: Location, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
-    items = _items(_Cursor(text_chunks(location, options.encoding), notices.source))
+def read_lines(location: Location, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
+    items = _line_items(text_chunks(location, options.encoding), notices.source)
+    return batches(objects.records(items, options, notices, "line"))
+
+
+def read_list(location: Location, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
+    items = _list_items(_Cursor(text_chunks(location, options.encoding), notices.source))
     return batches(objects.records(items, options, notices, "record"))
 
 
-def _items(cursor: "_Cursor") -> Iterator[objects.Item]:
+def parse(text: str) -> Any:
+    """The value that `text` holds, or a BadRecord that says why it is not JSON."""
+    try:
+        return _DECODER.decode(text)
+    except (ValueError, RecursionError) as error:
+        return BadRecord(_explain(error, text))
+
+
+def _explain(error: Exception, text: str) -> str:
+    if isinstance(error, RecursionError):
+        return "the JSON is nested too deeply"
+    if not isinstance(error, json.JSONDecodeError):
+        return "the JSON holds a number with thousands of digits"
+    rest = text[error.pos : error.pos + 30].partition("\n")[0]
+    hint = "; if the file is UTF-16, add --encoding utf-16-le" if "\0" in rest else ""
+    return f"not valid JSON ({error.msg.removesuffix(' at')} at {repr(rest) if rest else 'its end'}){hint}"
+
+
+def _line_items(chunks: Iterable[str], source: str) -> Iterator[objects.Item]:
+    first = True
+    for number, line in lines(chunks, MAX_RECORD_BYTES):
+        if line is None:
+            yield number, BadRecord(RECORD_TOO_LONG), MAX_RECORD_BYTES
+            continue
+        if not line or line.isspace():
+            continue
+        if first and line.lstrip().startswith("["):
+            raise InputError(
+                f"{source} starts with a JSON list, not with one record per line. Rename it to end in .json."
+            )
+        first = False
+        value = parse(line)
+        if type(value) is list:
+            value = BadRecord("the line is a list, not an object or a string")
+        yield number, value, len(line)
+
+
+def _list_items(cursor: "_Cursor") -> Iterator[objects.Item]:
     number = 0
     if cursor.peek() == "[":
         cursor.position += 1
@@ -38,7 +85,7 @@ def _items(cursor: "_Cursor") -> Iterator[objects.Item]:
         if cursor.peek():
             cursor.fail("not valid JSON (there is more after the list's end)")
         return
-    # Hugging Face datasets and Spark write one object a line, and name it .json.
+    # Hugging Face datasets and Spark write one object per line, but name the file .json.
     while cursor.peek():
         number += 1
         value, size = cursor.value()
@@ -56,14 +103,14 @@ def _is_flat(record: dict[str, Any]) -> bool:
 
 
 class _Cursor:
-    """A position in text of which only the current value and a little more is in memory."""
+    """A position in a long text. Only the current value and the rest of its chunk are held in memory."""
 
     def __init__(self, chunks: Iterator[str], source: str) -> None:
         self.source = source
         self.position = 0
         self._chunks = chunks
         self._text = ""
-        self._line = 1  # that of the text's start
+        self._line = 1  # the line on which `_text` starts
 
     def _extend(self) -> bool:
         chunk = next(self._chunks, None)
@@ -85,7 +132,7 @@ class _Cursor:
         """The value that starts here, and the length of its text."""
         while True:
             try:
-                value, end = jsonl.DECODER.raw_decode(self._text, self.position)
+                value, end = _DECODER.raw_decode(self._text, self.position)
             except (ValueError, RecursionError) as error:
                 where = error.pos if isinstance(error, json.JSONDecodeError) else self.position
                 # An error at the buffer's end, or in a string that reaches it, may go away with more text.
@@ -95,8 +142,8 @@ class _Cursor:
                 if cut and self._extend():
                     continue
                 self.position = where
-                self.fail(jsonl.invalid(error, self._text))
-            if end > len(self._text) - 3 and self._extend():  # a number may go on
+                self.fail(_explain(error, self._text))
+            if end > len(self._text) - 3 and self._extend():  # a number may continue in the next chunk
                 continue
             size, self.position = end - self.position, end
             return value, size

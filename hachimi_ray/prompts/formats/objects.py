@@ -7,11 +7,10 @@ from typing import Any
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions, flag_name
-from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, choose, image_name
+from hachimi_ray.prompts.columns import COLUMN_OPTIONS, FAILED_DOWNLOAD, choose, image_name
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import BATCH_BYTES, BadRecord, Record, bad
 
-COLUMN_OPTIONS = ("column", "column_2", "id_column")
 LOOK_AHEAD = 10_000
 
 # A value's number, the value or the BadRecord that it gave, and the length of its text.

@@ -12,7 +12,7 @@ from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.columns import Columns
 from hachimi_ray.prompts.formats import arrow
 from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.rows import BATCH_BYTES, BATCH_ROWS
+from hachimi_ray.prompts.rows import rows_per_batch
 from hachimi_ray.prompts.streams import CHUNK_BYTES, cause
 
 
@@ -25,7 +25,9 @@ def read(location: Location, options: InputOptions, notices: Notices) -> Iterato
             used = list(dict.fromkeys(name for name in names if name is not None))
             first = 1
             for group in range(file.num_row_groups):
-                size = _batch_size(file.metadata.row_group(group))
+                # This uses the size of all columns: asking for one column's aborts the process on damaged metadata.
+                metadata = file.metadata.row_group(group)
+                size = rows_per_batch(metadata.num_rows, metadata.total_byte_size)
                 for batch in file.iter_batches(size, row_groups=[group], columns=used, use_threads=False):
                     positions: list[Any] = [None if name is None else batch.schema.names.index(name) for name in names]
                     yield arrow.rows(batch, Columns(*positions), first, options, notices)
@@ -34,8 +36,3 @@ def read(location: Location, options: InputOptions, notices: Notices) -> Iterato
         raise
     except (OSError, UnicodeError, pa.ArrowException) as error:
         raise InputError(f"Can't read {location} as Parquet: {cause(error)}. Is it a whole Parquet file?") from None
-
-
-def _batch_size(group: pq.RowGroupMetaData) -> int:
-    # By all columns' size: asking for one column's aborts the process if its metadata is damaged.
-    return max(1, min(BATCH_ROWS, group.num_rows * BATCH_BYTES // max(group.total_byte_size, 1)))

@@ -13,7 +13,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.columns import PROMPT_NAMES, listed, plain
-from hachimi_ray.prompts.formats import jsonl, objects
+from hachimi_ray.prompts.formats import json, objects
 from hachimi_ray.prompts.formats.captions import CAPTION_EXTENSIONS, caption_lines, check_size, decode
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, BadRecord, Record, bad, batches
@@ -107,11 +107,9 @@ def _captions(key: str, files: Files, column: str | None, options: InputOptions,
             return caption_lines(_bytes(files[extension]), f"{key}.{extension}", options, notices)
     if "json" not in files:
         return None
-    text = decode(_bytes(files["json"]), f"{key}.json", options.encoding)
-    try:
-        fields: Any = jsonl.DECODER.decode(text)
-    except (ValueError, RecursionError) as error:
-        raise BadRecord(f"{key}.json: {jsonl.invalid(error, text)}") from None
+    fields = json.parse(decode(_bytes(files["json"]), f"{key}.json", options.encoding))
+    if isinstance(fields, BadRecord):
+        raise BadRecord(f"{key}.json: {fields}")
     if not isinstance(fields, dict):
         return None
     if column is None:

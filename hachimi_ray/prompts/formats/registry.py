@@ -1,0 +1,66 @@
+"""The table of input formats. To add a format, write its reader and give it an entry here."""
+
+import functools
+import posixpath
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from hachimi_ray.location import Location
+from hachimi_ray.options import InputOptions
+from hachimi_ray.prompts.columns import COLUMN_OPTIONS
+from hachimi_ray.prompts.formats import csv, images, json, parquet, text, webdataset
+from hachimi_ray.prompts.notices import Notices
+from hachimi_ray.prompts.streams import compression
+
+
+@dataclass(frozen=True)
+class Format:
+    read: Callable[[Location, InputOptions, Notices], Iterator[pa.RecordBatch]]
+    extensions: tuple[str, ...]  # the usual one first; empty for a folder
+    record: str  # how a message names one record
+    options: tuple[str, ...] = COLUMN_OPTIONS  # those of FORMAT_OPTIONS that the reader uses
+    no_columns: str = ""  # why it does not use all of the column options
+
+
+FORMAT_OPTIONS = (*COLUMN_OPTIONS, "caption_lines")  # the options that apply to some formats only
+
+# Manifests record these keys as a source's `kind`, so they must not change.
+FORMATS = {
+    "text": Format(
+        text.read,
+        ("txt", "text", "caption", "prompts", "list", "lst", ""),
+        "line {row}",
+        options=(),
+        no_columns="a text file has one prompt per line and no columns",
+    ),
+    "csv": Format(functools.partial(csv.read, delimiter=","), ("csv",), "line {row}"),
+    "tsv": Format(functools.partial(csv.read, delimiter="\t"), ("tsv", "tab"), "line {row}"),
+    "jsonl": Format(json.read_lines, ("jsonl", "ndjson"), "line {row}"),
+    "json": Format(json.read_list, ("json",), "record {row}"),
+    "parquet": Format(parquet.read, ("parquet", "parq", "pq"), "row {row}"),
+    "webdataset": Format(
+        webdataset.read,
+        ("tar",),
+        "sample {id}",
+        options=("column", "column_2", "caption_lines"),
+        no_columns="a tar's ids are its samples' keys",
+    ),
+    "images": Format(
+        images.read,
+        (),
+        "image {id}",
+        options=("caption_lines",),
+        no_columns="an image folder has no columns, and its ids are the images' paths",
+    ),
+}
+
+_KINDS = {extension: kind for kind, format in FORMATS.items() for extension in format.extensions}
+
+
+def kind_of(name: str) -> str | None:
+    """The key in FORMATS for a file name, which may end in a compression suffix."""
+    if name.lower().endswith(".tgz"):
+        return "webdataset"
+    return _KINDS.get(images.split_extension(posixpath.splitext(name)[0] if compression(name) else name)[1])
