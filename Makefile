@@ -1,4 +1,4 @@
-# make setup | demo [MODEL=...] | test | lint. Each does the set-up that it needs.
+# make setup | demo [MODEL=...] | test | test-fast | lint. Each does the set-up that it needs.
 # make bench [ARGS=...] installs nothing, so that it also runs offline: without the set-up, it uses $(PYTHON).
 PYTHON ?= python3
 VENV ?= .venv
@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test test-fast lint bench
 
 setup: $(VENV)/.installed
 
@@ -33,6 +33,10 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest -n 3
+
+# Leaves out the tests that start Ray, download a model or are slow (see tests/fast/plugin.py).
+test-fast: setup
+	$(BIN)/pytest -n 2 --fast
 
 lint: setup
 	$(BIN)/ruff check .

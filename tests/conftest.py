@@ -10,7 +10,7 @@ from hypothesis.internal.conjecture import providers
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "data"
 
-pytest_plugins = ["tests.s3_server"]
+pytest_plugins = ["tests.fast.plugin", "tests.s3_server"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
