@@ -22,10 +22,12 @@ import tenacity
 from hachimi_ray.errors import InputError
 
 T = TypeVar("T")
-TEMPORARY_NAME = r"\.hachimi-[0-9a-f]{32}\.tmp"  # of what a killed writer leaves
+TEMPORARY_NAME = r"\.hachimi-[0-9a-f]{32}\.tmp"  # matches the temporary files that a killed writer leaves
 
-_CREDENTIALS = "Check the AWS credentials and what they allow; a Ray job has its node's, not your shell's"
-_FINAL = {
+_CREDENTIALS = (
+    "Check the AWS credentials and what they allow; a Ray job uses those of its node, not those of your shell"
+)
+_PERMANENT_ERRORS = {
     **dict.fromkeys(("ACCESS_DENIED", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH"), _CREDENTIALS),
     "NO_SUCH_BUCKET": "Check the bucket's name, or create it",
 }
@@ -36,12 +38,12 @@ def is_uri(text: str) -> bool:
 
 
 def is_utf8(path: str) -> bool:
-    """pyarrow can open no other path. Python spells the bytes that don't decode as lone surrogates."""
+    """Whether pyarrow can open this path. Python represents bytes that are not UTF-8 as lone surrogates."""
     return not re.search("[\ud800-\udfff]", path)
 
 
 def spelled_out(path: str) -> str:
-    """The path with such bytes written as \\xe9."""
+    """The path, with bytes that are not UTF-8 escaped as in \\xe9."""
     return path.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
@@ -60,7 +62,7 @@ def _has_utf8_path(info: pafs.FileInfo) -> bool:
 
 @functools.cache
 def _file_system(root: str, pid: int, environment: tuple[tuple[str, str], ...]) -> pafs.FileSystem:
-    # A connection pool serves one process and one set of credentials, hence the unused arguments.
+    # The arguments are the cache key: a connection pool is valid for one process and one set of credentials.
     endpoint = dict(environment).get("AWS_ENDPOINT_URL")
     if root.startswith("s3://") and endpoint and "?" not in root:
         # Given only a URI, pyarrow would ask AWS itself for the region of a bucket that lives elsewhere.
@@ -69,7 +71,7 @@ def _file_system(root: str, pid: int, environment: tuple[tuple[str, str], ...]) 
 
 
 class Location:
-    """A path or URI. It is picklable, and connects anew in each process."""
+    """A path or URI. It can be pickled, and opens its own connections in each process."""
 
     def __init__(self, where: str | os.PathLike[str]) -> None:
         text = require_utf8(os.fspath(where))
@@ -115,7 +117,7 @@ class Location:
         return child
 
     def reach(self, uri: str) -> Location | None:
-        """A URI in the same bucket, with this one's credentials and settings. None if it lies elsewhere."""
+        """The location of `uri` with this location's credentials and settings, or None if it is in another bucket."""
         if self.is_local or uri.split("/")[:3] != str(self).split("/")[:3]:
             return None
         other = copy.copy(self)
@@ -144,11 +146,11 @@ class Location:
         return _file_system(self._root, os.getpid(), environment)
 
     def retrying(self, action: Callable[[], T]) -> T:
-        """Run an action on this file; on object storage, try again for a while after a passing fault."""
+        """Run an action on this file. On object storage, transient errors are retried for a limited time."""
         if self.is_local:
             return action()
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_is_passing),
+            retry=tenacity.retry_if_exception(_is_transient),
             wait=tenacity.wait_random_exponential(multiplier=0.2, max=8),
             stop=tenacity.stop_after_delay(float(os.environ.get("HACHIMIMT_RETRY_SECONDS", 60))),
             reraise=True,
@@ -156,16 +158,16 @@ class Location:
         try:
             return retrying(action)
         except OSError as error:
-            if code := _final_code(error):
+            if code := _permanent_code(error):
                 during = re.search(r" during \w+", str(error))
-                raise OSError(f"{code}{during[0] if during else ''} at {self}. {_FINAL[code]}") from error
+                raise OSError(f"{code}{during[0] if during else ''} at {self}. {_PERMANENT_ERRORS[code]}") from error
             raise
 
     def info(self) -> pafs.FileInfo:
         return self.retrying(lambda: self.fs.get_file_info(self.path))
 
     def etag(self) -> str | None:
-        """Changes with an object's content. Not every file system has one."""
+        """The object's ETag, which changes with its content. Not every file system provides one."""
         metadata = self.use(lambda file: file.metadata())
         return next((value.decode() for name, value in metadata.items() if name.lower() == "etag"), None)
 
@@ -175,18 +177,18 @@ class Location:
     def list(self, *, recursive: bool = False) -> builtins.list[pafs.FileInfo]:
         """The files in this folder, by path. A folder that does not exist is empty.
 
-        Those whose path is not UTF-8 are left out: none of them is ours, and none can be opened.
+        Files whose path is not UTF-8 are left out, because hachimi never writes one and pyarrow can't open them.
         """
         selector = pafs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
         found = self.retrying(lambda: self.fs.get_file_info(selector))
         return sorted((info for info in found if info.is_file and _has_utf8_path(info)), key=lambda info: info.path)
 
     def open(self) -> pa.NativeFile:
-        """Open for random access: ranged reads on object storage."""
+        """Open the file for random access. On object storage, each read is a range request."""
         return self.retrying(lambda: self.fs.open_input_file(self.path))
 
     def use(self, reader: Callable[[pa.NativeFile], T]) -> T:
-        """Open the file, give it to `reader` and close it, retrying all of that as one."""
+        """Open the file, pass it to `reader` and close it. A retry repeats all three steps."""
 
         def attempt() -> T:
             with self.fs.open_input_file(self.path) as file:
@@ -198,7 +200,7 @@ class Location:
         return self.use(lambda file: file.read())
 
     def write(self, *buffers: Any, durable: bool = True) -> None:
-        """Write the file whole or not at all. Without `durable`, a power cut may lose it."""
+        """Write the file atomically. Without `durable`, a power cut may lose it."""
         if not self.is_local:
             self.retrying(lambda: self._upload(buffers))
             return
@@ -212,12 +214,15 @@ class Location:
                 os.close(folder)
 
     def _temporary(self) -> Location:
-        # Not built on the file's own name, which may already be as long as a name can be.
+        # The file's own name is not part of this one, because it may already have the maximum length.
         return self.parent / f".hachimi-{uuid.uuid4().hex}.tmp"
 
     @contextlib.contextmanager
     def writing(self, *, sync: bool = True) -> Iterator[IO[bytes]]:
-        """`write` for what may outgrow memory. A power cut may lose the file, but with `sync` leaves no part of it."""
+        """Like `write`, for content that may not fit in memory.
+
+        A power cut may lose the file, but with `sync` it never leaves a partial one.
+        """
         if not self.is_local:
             with tempfile.TemporaryFile() as file:
                 yield file
@@ -239,7 +244,7 @@ class Location:
 
     def _upload(self, buffers: tuple[Any, ...]) -> None:
         # An object appears when its stream closes. pyarrow also closes a stream that is dropped, so an
-        # interrupt can leave a short object: `publish` is for files that must never be seen so.
+        # interrupt can leave a truncated object. Use `publish` for files that must never be seen truncated.
         if self.fs.type_name not in ("s3", "gcs"):
             self.fs.create_dir(self.parent.path)
         with self.fs.open_output_stream(self.path, compression=None) as stream:
@@ -265,9 +270,9 @@ class Location:
             self.retrying(lambda: self.fs.delete_dir(self.path))
 
 
-def _final_code(error: BaseException) -> str | None:
-    return next((code for code in _FINAL if code in str(error)), None) if type(error) is OSError else None
+def _permanent_code(error: BaseException) -> str | None:
+    return next((code for code in _PERMANENT_ERRORS if code in str(error)), None) if type(error) is OSError else None
 
 
-def _is_passing(error: BaseException) -> bool:
-    return type(error) is OSError and not _final_code(error)
+def _is_transient(error: BaseException) -> bool:
+    return type(error) is OSError and not _permanent_code(error)

@@ -1,1 +1,1 @@
-"""People's files as rows of prompts, one module an input format."""
+"""Turning input files into rows of prompts. `sources` finds the files, and `read` reads and checks them."""

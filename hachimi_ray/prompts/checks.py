@@ -1,4 +1,4 @@
-"""The rules that every row meets, whichever reader found it."""
+"""The checks that apply to every row, whichever format it came from."""
 
 from collections.abc import Callable, Iterator
 
@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.prompts.rows import CAPTIONS, MAX_PROMPT_BYTES, PROMPT_TOO_LONG, replaced
+from hachimi_ray.prompts.rows import CAPTIONS, MAX_PROMPT_BYTES, PROMPT_TOO_LONG, with_columns
 
 NUL = "the prompt holds a NUL character (if the file is UTF-16, add --encoding utf-16-le)"
 
@@ -15,7 +15,7 @@ NUL = "the prompt holds a NUL character (if the file is UTF-16, add --encoding u
 def checked(
     batch: pa.RecordBatch, place: Callable[[int, str | None], str], oversized: dict[int, str], *, skip: bool
 ) -> pa.RecordBatch:
-    """Stop at the first bad record or blank them all, and give each row as many second prompts as prompts."""
+    """Raise at the first bad record or, with `skip`, mark all of them. Give each row one second prompt per prompt."""
     faults: dict[int, str] = {}
     for rows, reason in _faults(batch):
         for row in rows.tolist():
@@ -28,18 +28,18 @@ def checked(
                 raise InputError(f"{errors[row]} Correct it, or add --on-error skip to leave bad records out.")
         good = pa.array(np.arange(len(batch)), mask=np.array([error is not None for error in errors]))
         prompts, prompts_2 = batch["prompts"].take(good), batch["prompts_2"].take(good)
-        batch = replaced(batch, prompts=prompts, prompts_2=prompts_2, error=pa.array(errors, pa.string()))
-    return replaced(batch, prompts_2=_aligned(batch["prompts_2"], _lengths(batch["prompts"])))
+        batch = with_columns(batch, prompts=prompts, prompts_2=prompts_2, error=pa.array(errors, pa.string()))
+    return with_columns(batch, prompts_2=_aligned(batch["prompts_2"], _lengths(batch["prompts"])))
 
 
 def _faults(batch: pa.RecordBatch) -> Iterator[tuple[np.ndarray, str | None]]:
-    """Rows, and what is wrong with them; None where the reader has said so."""
+    """Row numbers with what is wrong with them. The reason is None if the reader put it in the `error` column."""
     prompts, prompts_2 = batch["prompts"], batch["prompts_2"]
     counts, counts_2 = _lengths(prompts), _lengths(prompts_2)
     yield _where(batch["error"].is_valid()), None
     yield _where(prompts.is_null()), "the prompt is null"
     yield np.flatnonzero(counts == 0), "the list of captions is empty"
-    yield np.flatnonzero((counts_2 > 1) & (counts_2 != counts)), "its two columns hold unequal numbers of captions"
+    yield np.flatnonzero((counts_2 > 1) & (counts_2 != counts)), "its two columns hold different numbers of captions"
     for column, lengths in ((prompts, counts), (prompts_2, counts_2)):
         texts, owners = column.flatten(), np.repeat(np.arange(len(batch)), lengths)
         yield owners[_where(texts.is_null())], "the list of captions holds null, not text"
@@ -56,7 +56,7 @@ def _lengths(column: pa.Array) -> np.ndarray:
 
 
 def _aligned(prompts_2: pa.Array, counts: np.ndarray) -> pa.Array:
-    """One second prompt serves all of a row's captions, and an empty one is none."""
+    """Repeat a single second prompt for each of the row's captions. An empty second prompt counts as missing."""
     if prompts_2.null_count == len(prompts_2):
         return prompts_2
     texts, lengths = prompts_2.flatten(), _lengths(prompts_2)

@@ -1,4 +1,4 @@
-"""Which of a table's columns hold the prompt, the second prompt, the id and the image."""
+"""Choosing which of a table's columns hold the prompt, the second prompt, the id and the image."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -11,10 +11,10 @@ from hachimi_ray.prompts.streams import BOM
 
 COLUMN_OPTIONS = ("column", "column_2", "id_column")
 PROMPT_NAMES = ("prompt", "caption", "text", "prompts", "captions", "texts")
-ID_NAMES = ("id", "key", "file_name", "filename")  # the first that is there wins
+ID_NAMES = ("id", "key", "file_name", "filename")  # in order of preference
 _IMAGE = "(image|img|photo|picture)"
 _FILE = "(file_?path|file_?name|path|file)"
-# Columns that name a row's image, from the surest to the least sure.
+# Patterns for the column that names a row's image, with the most reliable first.
 _IMAGE_NAMES = (f"{_IMAGE}[_-]?({_FILE}|name)", _FILE, _IMAGE, f"{_IMAGE}[_-]?id", f"(local|rel(ative)?|full)_?{_FILE}")
 MAX_PATH = 4096
 FAILED_DOWNLOAD = "left out rows whose status says that img2dataset failed to fetch the image"
@@ -30,25 +30,27 @@ class Columns(NamedTuple):
     image: int | None
 
 
-def plain(name: str) -> str:
-    """A column's name without the differences that people don't see as differences."""
+def normalized(name: str) -> str:
+    """A column name without differences in case, white space or byte order mark."""
     return "_".join(name.replace(BOM, "").casefold().split())
 
 
 def prompt_names(options: InputOptions) -> tuple[str, ...]:
-    return PROMPT_NAMES if options.column is None else (plain(options.column),)
+    return PROMPT_NAMES if options.column is None else (normalized(options.column),)
 
 
 def choose(names: Sequence[str], options: InputOptions, source: str, not_ids: Collection[int] = ()) -> Columns:
-    """Apply the options, then the usual names. Columns in `not_ids` become the id only when asked for."""
-    plains = [plain(name) for name in names]
+    """Choose by the options, or else by the usual names. Only --id-column can make a column in `not_ids` the id."""
+    normal_names = [normalized(name) for name in names]
 
     def named(name: str | None, flag: str) -> int | None:
         if name is None:
             return None
-        found = [i for i, n in enumerate(names) if n == name] or [i for i, n in enumerate(plains) if n == plain(name)]
+        found = [i for i, n in enumerate(names) if n == name] or [
+            i for i, n in enumerate(normal_names) if n == normalized(name)
+        ]
         if not found:
-            raise InputError(f"{source} has no column {name!r} for {flag}. Its columns are: {listed(names)}.")
+            raise InputError(f"{source} has no column {name!r} for {flag}. Its columns are: {quoted_names(names)}.")
         if len(found) > 1:
             raise InputError(f"{source} has {len(found)} columns named {name!r}: rename all but one.")
         return found[0]
@@ -57,33 +59,35 @@ def choose(names: Sequence[str], options: InputOptions, source: str, not_ids: Co
     prompt_2 = named(options.column_2, "--column-2")
     id = named(options.id_column, "--id-column")
     if prompt is None:
-        found = [i for i, name in enumerate(plains) if name in PROMPT_NAMES]
+        found = [i for i, name in enumerate(normal_names) if name in PROMPT_NAMES]
         found = [i for i in found if i not in (prompt_2, id)] or found
         if len(found) != 1:
             problem = "several columns that may hold the prompt" if found else "no column named prompt, caption or text"
-            raise InputError(f"{source} has {problem}. Choose one with --column. Its columns are: {listed(names)}.")
+            raise InputError(
+                f"{source} has {problem}. Choose one with --column. Its columns are: {quoted_names(names)}."
+            )
         prompt = found[0]
-    status = plains.index("status") if "status" in plains and "key" in plains else None
+    status = normal_names.index("status") if "status" in normal_names and "key" in normal_names else None
     if id is None:
         # img2dataset's key names the sample in the tar beside it; an id there was carried over from its input.
         usual = ID_NAMES if status is None else ("key",)
-        id = next((i for name in usual for i, n in enumerate(plains) if n == name and i not in not_ids), None)
+        id = next((i for name in usual for i, n in enumerate(normal_names) if n == name and i not in not_ids), None)
     # img2dataset names its images by key, whatever they were called before.
     free = [i for i in range(len(names)) if i not in (prompt, prompt_2, id, *not_ids) and status is None]
-    image = next((i for pattern in _IMAGE_NAMES for i in free if re.fullmatch(pattern, plains[i])), None)
+    image = next((i for pattern in _IMAGE_NAMES for i in free if re.fullmatch(pattern, normal_names[i])), None)
     return Columns(prompt, prompt_2, id, status, image)
 
 
 def image_name(value: object, column: str) -> str | None:
-    """A cell of the image column, unless it holds a URL, the image itself or, under a name like `path`, no image."""
+    """The image that a cell names. None for a URL, inline image data, or another kind of file in a `path` column."""
     if not isinstance(value, str | int) or isinstance(value, bool):
         return None
     name = str(value).strip()
     if not name or len(name) > MAX_PATH or name.startswith(("http://", "https://", "data:")):
         return None
-    return name if is_image(name) or re.match(_IMAGE, plain(column)) else None
+    return name if is_image(name) or re.match(_IMAGE, normalized(column)) else None
 
 
-def listed(names: Sequence[str]) -> str:
+def quoted_names(names: Sequence[str]) -> str:
     shown = ", ".join(repr(name if len(name) <= 60 else name[:60] + "...") for name in names[:50]) or "none"
     return shown + (f" and {len(names) - 50:,} more" if len(names) > 50 else "")

@@ -1,4 +1,4 @@
-"""The files in a folder and those that a pattern matches, on any file system."""
+"""Listing the files in a folder or those that match a pattern, on any file system."""
 
 import errno
 import fnmatch
@@ -19,7 +19,7 @@ T = TypeVar("T")
 _MAGIC = re.compile(r"[*?\[]|\{[0-9]+\.\.[0-9]+\}")
 _RANGE = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}")
 _HIDDEN = re.compile(r"(?:^|/)(?:\.|(?:__MACOSX|lost\+found)(?:/|$))")
-# What hachimi writes in a store's folder. The user's images and captions may lie among it.
+# The files that hachimi writes in a store's folder. The user's images and captions may be in the same folder.
 STORE_FILE = (
     r"(?:index|keys|skipped)/[0-9a-f]+\.parquet|manifests/[0-9]{6,}\.json|leases/[0-9a-f]+\.lease"
     r"|encoders/[0-9a-f]+\.(?:json|safetensors)|shards/(?:unfinished\.json|[0-9a-f]+/[0-9a-f]+\.safetensors)"
@@ -29,7 +29,7 @@ _SIGN_OF_STORE = re.compile(r"(.*/)?(?:manifests/[0-9]{6,}\.json|shards/unfinish
 
 
 def files_under(folder: Location) -> dict[str, pafs.FileInfo]:
-    """Files at any depth by relative path, in order, without hidden ones and a store's own."""
+    """The files at any depth, sorted by relative path. Hidden files and those of a store are left out."""
     files = {path: info for path, info in sorted(_children(folder, recursive=True), key=itemgetter(0)) if info.is_file}
     for store in {sign[1] or "" for path in files if (sign := _SIGN_OF_STORE.fullmatch(path))}:
         own = re.compile(f"{re.escape(store)}(?:{STORE_FILE})")
@@ -43,7 +43,7 @@ def is_store(folder: Location) -> bool:
 
 
 def without_stores(pattern: Location, found: list[tuple[Location, T]]) -> list[tuple[Location, T]]:
-    """A pattern's matches without the files of any store that it came upon. One that it spells out is meant."""
+    """Remove a store's files from a pattern's matches, unless the pattern's literal prefix leads into the store."""
     top = pattern
     while is_pattern(top):
         top = top.parent
@@ -89,7 +89,7 @@ def matches(pattern: Location) -> list[tuple[Location, pafs.FileInfo]]:
 
 
 def _children(folder: Location, recursive: bool, above: tuple[str, ...] = ()) -> list[tuple[str, pafs.FileInfo]]:
-    # A local tree is walked a level at a time, since pyarrow would follow a link to a folder above round and round.
+    # Walk a local tree one level at a time, because pyarrow would loop on a symbolic link to a parent folder.
     by_level = recursive and folder.is_local
     if by_level and os.path.realpath(folder.path) in above:
         return []
@@ -109,7 +109,7 @@ def _select(folder: Location, recursive: bool) -> list[tuple[str, pafs.FileInfo]
 
 
 def _scan(folder: str) -> Iterator[tuple[str, pafs.FileInfo]]:
-    """Not through pyarrow, which can't tell us a name that is not UTF-8."""
+    """List a local folder without pyarrow, which raises on a name that is not UTF-8."""
     kinds = {stat.S_IFREG: pafs.FileType.File, stat.S_IFDIR: pafs.FileType.Directory}
     top = folder.encode(errors="surrogateescape")  # as bytes, so that names are UTF-8 in any locale, as pyarrow's are
     for name in os.listdir(top) if os.path.isdir(top) else ():
@@ -117,7 +117,7 @@ def _scan(folder: str) -> Iterator[tuple[str, pafs.FileInfo]]:
         try:
             found = os.stat(path)
         except OSError as error:
-            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):  # a link that leads nowhere
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):  # a broken symbolic link
                 continue
             raise
         kind = kinds.get(stat.S_IFMT(found.st_mode), pafs.FileType.Unknown)

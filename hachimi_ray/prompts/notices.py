@@ -1,4 +1,4 @@
-"""What a reader has to tell the user, said once a source."""
+"""Messages from a reader to the user. Each is logged once per source."""
 
 import logging
 

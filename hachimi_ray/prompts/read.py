@@ -1,4 +1,4 @@
-"""Any input as batches of checked rows, in the schema `ROWS`."""
+"""Reading any input as batches of checked rows, in the schema `ROW_SCHEMA`."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,10 +13,10 @@ from hachimi_ray.prompts.columns import COLUMN_OPTIONS
 from hachimi_ray.prompts.formats import arrow, objects
 from hachimi_ray.prompts.formats.registry import FORMATS
 from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.rows import batches, printable, replaced
+from hachimi_ray.prompts.rows import batches, printable, with_columns
 from hachimi_ray.prompts.sizes import oversized, slices
 from hachimi_ray.prompts.sources import Source, refuse_unused_options
-from hachimi_ray.prompts.streams import cause, check_encoding
+from hachimi_ray.prompts.streams import check_encoding, error_text
 from hachimi_ray.prompts.variants import with_affixes, with_variants
 
 
@@ -30,7 +30,7 @@ def read_source(source: Source, options: InputOptions, *, quiet: bool = False) -
             rows += len(batch)
             yield batch
     except OSError as error:
-        raise InputError(f"Can't read {source.name}: {cause(error)}.") from None
+        raise InputError(f"Can't read {source.name}: {error_text(error)}.") from None
     if not rows and not source.part:
         raise InputError(f"{source.name} holds no prompts.")
     if not rows:
@@ -38,7 +38,7 @@ def read_source(source: Source, options: InputOptions, *, quiet: bool = False) -
 
 
 def read_table(table: pa.Table, options: InputOptions, name: str, first_row: int = 0) -> Iterator[pa.RecordBatch]:
-    """One block of a larger table, which has `first_row` rows before it."""
+    """Read one block of a larger table. `first_row` is the number of rows before the block."""
     refuse_unused_options(options, COLUMN_OPTIONS, name)
     if len(table):
         notices = Notices(name)
@@ -68,7 +68,7 @@ def _finished(
             batch = checked(batch, place, oversized(batch, options), skip=options.on_error == "skip")
             if note_empty:
                 _note_empty(batch, notices, unit)
-            yield replaced(
+            yield with_columns(
                 batch,
                 prompts=with_affixes(with_variants(batch["prompts"], options), options),
                 prompts_2=with_affixes(with_variants(batch["prompts_2"], options), options, keep_empty=True),

@@ -1,4 +1,4 @@
-"""The rows that every reader yields."""
+"""The schema of the rows that every reader yields, and functions that build batches of them."""
 
 import posixpath
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 CAPTIONS = pa.list_(pa.string())
-ROWS = pa.schema(
+ROW_SCHEMA = pa.schema(
     [
         ("id", pa.string()),  # null where the input has none
         ("source_row", pa.int64()),  # the line or record, from 1
@@ -34,11 +34,11 @@ RECORD_TOO_LONG = "the record is over the limit of 16 MB, and a prompt's limit i
 
 
 class BadRecord(Exception):
-    """Why one record can't be used. The rest of its file still can."""
+    """One record can't be used, but the rest of its file can still be read."""
 
 
 class Record(NamedTuple):
-    """A row as a reader found it: unchecked, and with an error that does not yet say where it is."""
+    """A row as a reader found it. It is unchecked, and its error does not include the file and line yet."""
 
     id: str | None
     source_row: int
@@ -48,12 +48,12 @@ class Record(NamedTuple):
     image: str | None = None
 
 
-def bad(source_row: int, reason: object, id: str | None = None) -> Record:
+def bad_record(source_row: int, reason: object, id: str | None = None) -> Record:
     return Record(id, source_row, None, None, printable(str(reason)))
 
 
 def printable(text: str) -> str:
-    """The text with lone surrogates, which Arrow can't hold, spelled out."""
+    """Escape lone surrogates, which Arrow can't store."""
     return text.encode("utf-8", "backslashreplace").decode()
 
 
@@ -62,16 +62,16 @@ def is_image(path: str) -> bool:
 
 
 def image_stem(path: str) -> str:
-    """An id from a table may have no extension, and a dot in it is then part of the name."""
+    """Remove an image extension. An id from a table may have none, and a dot in it is then part of the name."""
     return posixpath.splitext(path)[0] if is_image(path) else path
 
 
 def with_image_ids(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """A row that has no id takes the path of the image file that it names."""
+    """Give each row without an id the path of its image file as its id."""
     if batch["image"].null_count == len(batch):
         return batch
     is_file = pc.match_substring_regex(batch["image"], rf"\.({'|'.join(IMAGE_EXTENSIONS)})$", ignore_case=True)
-    return replaced(batch, id=pc.coalesce(batch["id"], pc.if_else(is_file, batch["image"], None)))
+    return with_columns(batch, id=pc.coalesce(batch["id"], pc.if_else(is_file, batch["image"], None)))
 
 
 def rows_per_batch(rows: int, nbytes: int) -> int:
@@ -94,27 +94,29 @@ def batches(records: Iterable[Record]) -> Iterator[pa.RecordBatch]:
 
 def _batch(records: list[Record]) -> pa.RecordBatch:
     try:
-        columns = [pa.array(values, type) for values, type in zip(zip(*records, strict=True), ROWS.types, strict=True)]
+        columns = [
+            pa.array(values, type) for values, type in zip(zip(*records, strict=True), ROW_SCHEMA.types, strict=True)
+        ]
     except UnicodeEncodeError:
         return _batch([_without_surrogates(record) for record in records])
-    return pa.record_batch(columns, schema=ROWS)
+    return pa.record_batch(columns, schema=ROW_SCHEMA)
 
 
 def _without_surrogates(record: Record) -> Record:
     id = record.id and printable(record.id)
     if id != record.id:
-        return bad(record.source_row, "its name or id is not valid Unicode", id)
+        return bad_record(record.source_row, "its name or id is not valid Unicode", id)
     record = record._replace(image=record.image and printable(record.image))
     try:
         "".join([*(record.prompts or ()), *(record.prompts_2 or ())]).encode()
     except UnicodeEncodeError as error:
         half = error.object[error.start]
-        return bad(record.source_row, f"the prompt holds {half}, a lone surrogate (half of a character)", id)
+        return bad_record(record.source_row, f"the prompt holds {half}, a lone surrogate (half of a character)", id)
     return record
 
 
 def singletons(texts: pa.Array) -> pa.Array:
-    """Each text as a list of one, and null as null."""
+    """Wrap each text in a one-item list. Nulls stay null."""
     offsets = pa.array(np.arange(len(texts) + 1, dtype=np.int32))
     return pa.ListArray.from_arrays(offsets, texts, CAPTIONS, mask=texts.is_null() if texts.null_count else None)
 
@@ -132,10 +134,13 @@ def numbered(
     count = len(prompts)
     columns = [ids, pa.array(np.arange(first, first + count)), prompts, prompts_2, errors, images]
     return pa.record_batch(
-        [pa.nulls(count, type) if column is None else column for column, type in zip(columns, ROWS.types, strict=True)],
-        schema=ROWS,
+        [
+            pa.nulls(count, type) if column is None else column
+            for column, type in zip(columns, ROW_SCHEMA.types, strict=True)
+        ],
+        schema=ROW_SCHEMA,
     )
 
 
-def replaced(batch: pa.RecordBatch, **columns: pa.Array) -> pa.RecordBatch:
-    return pa.record_batch([columns.get(name, batch[name]) for name in ROWS.names], schema=ROWS)
+def with_columns(batch: pa.RecordBatch, **columns: pa.Array) -> pa.RecordBatch:
+    return pa.record_batch([columns.get(name, batch[name]) for name in ROW_SCHEMA.names], schema=ROW_SCHEMA)

@@ -1,6 +1,6 @@
-"""How large rows will be once they have their variants, affixes and second prompts.
+"""Estimating the size of rows after variants, prefix, suffix and second prompts have been added.
 
-That can be thousands of times the size at which they were read, so batches are cut, and rows refused, beforehand.
+A row can grow to thousands of times its size in the input, so batches are split and oversized rows refused first.
 """
 
 from collections.abc import Iterator
@@ -12,19 +12,19 @@ import pyarrow.compute as pc
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.rows import BATCH_BYTES, BATCH_ROWS
 
-# Every step holds a row whole, in several copies, and so does a reader of the store.
+# Every step of a run keeps several copies of a whole row in memory, and so does a reader of the store.
 MAX_ROW_BYTES = 64 << 20
-# Even an empty prompt costs later steps its ids, its key and its place.
+# Even an empty prompt needs memory in later steps, for its token ids, key and position.
 _PROMPT_OVERHEAD = 256
 
 
 def slices(batch: pa.RecordBatch, options: InputOptions) -> Iterator[pa.RecordBatch]:
-    """Cut a batch into parts that will be small, or else single rows."""
+    """Split a batch into parts that will stay small. A row that is large by itself becomes its own part."""
     return (batch[run] for run in runs(_variant_bytes(batch, options) * options.variants, BATCH_ROWS))
 
 
 def runs(sizes: np.ndarray, most: int) -> Iterator[slice]:
-    """Runs of at most `most` items, and of at most `BATCH_BYTES` unless one item is larger."""
+    """Consecutive slices of at most `most` items and `BATCH_BYTES` bytes. A larger item gets its own slice."""
     ends, start = np.cumsum(sizes, dtype=np.int64), 0
     while start < len(ends):
         fitting = int(ends.searchsorted(ends[start] - sizes[start] + BATCH_BYTES, "right")) - start
@@ -47,7 +47,7 @@ def oversized(batch: pa.RecordBatch, options: InputOptions) -> dict[int, str]:
 
 
 def _variant_bytes(batch: pa.RecordBatch, options: InputOptions) -> np.ndarray:
-    """For each row, about the size of one variant of each of its captions."""
+    """The approximate size of each row with one variant per caption."""
     affixes = len((options.prefix + options.suffix).encode())
     (counts, first), (counts_2, second) = _measure(batch["prompts"]), _measure(batch["prompts_2"])
     second *= np.where(counts_2 == 1, counts, 1)  # one second prompt is repeated for each caption

@@ -1,4 +1,4 @@
-"""From what the user typed to the files and folders to read."""
+"""Resolving the paths and patterns that the user gave into the files and folders to read."""
 
 import dataclasses
 import logging
@@ -19,7 +19,7 @@ from hachimi_ray.prompts.formats.registry import FORMAT_OPTIONS, FORMATS, kind_o
 from hachimi_ray.prompts.listing import expand_ranges, files_under, is_pattern, is_store, matches, without_stores
 from hachimi_ray.prompts.rows import is_image
 from hachimi_ray.prompts.stamps import REQUESTS, file_stamp, folder_stamp
-from hachimi_ray.prompts.streams import cause, check_encoding, compression
+from hachimi_ray.prompts.streams import check_encoding, compression, error_text
 
 logger = logging.getLogger(__name__)
 
@@ -31,15 +31,15 @@ class Source:
     size: int  # roughly the bytes of text to read
     stamp: str  # changes when the content does
     location: Location = dataclasses.field(repr=False)
-    part: bool = False  # one of a folder's or a pattern's files, so it may have no rows
+    part: bool = False  # found through a folder or pattern, so it is allowed to be empty
 
 
 def find_sources(
     inputs: Sequence[str | os.PathLike[str]], options: InputOptions, *, whole_run: bool = True
 ) -> list[Source]:
-    """The inputs in the order given, each folder's or pattern's files by path. No file is read.
+    """The sources in the order given, with the files of a folder or pattern sorted by path. No file is read.
 
-    An option that none of them heeds is refused if they are the `whole_run`, so that no other input can.
+    If these are the inputs of the `whole_run`, an option that applies to none of them is an error.
     """
     check_encoding(options.encoding)
     if not inputs:
@@ -68,7 +68,7 @@ def sources_at(location: Location) -> list[Source]:
     except UnicodeError:
         raise InputError(f"A name in {location} is not valid UTF-8. Rename that file.") from None
     except (OSError, pa.ArrowException) as error:
-        raise InputError(f"Can't read {location}: {cause(error)}.") from None
+        raise InputError(f"Can't read {location}: {error_text(error)}.") from None
     with ThreadPoolExecutor(REQUESTS) as pool:
         return list((map if location.is_local else pool.map)(stamped, found))
 

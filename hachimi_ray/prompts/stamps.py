@@ -1,4 +1,7 @@
-"""Stamps: equal ones mean that a source is unchanged. Different ones only mean that it must be read to tell."""
+"""Stamps: hashes of file metadata that show, without reading a source, that it is unchanged.
+
+If two stamps differ, the content may still be the same, and the source must be read to find out.
+"""
 
 import os
 import uuid
@@ -10,7 +13,7 @@ import xxhash
 
 from hachimi_ray.location import Location
 
-REQUESTS = 32  # to object storage at once
+REQUESTS = 32  # concurrent requests to object storage
 _CLOCK_STEP_NS = 10**9  # S3 gives times in whole seconds
 
 
@@ -19,11 +22,11 @@ def file_stamp(file: Location) -> str:
 
 
 def folder_stamp(folder: Location, images: Iterable[str], captions: Mapping[str, pafs.FileInfo]) -> str:
-    """Of the images only the names count."""
+    """The stamp covers the caption files and the names of the images, but not their content."""
     if folder.is_local:
         return _digest([*images, *((path, _version(folder / path)) for path in captions)])
-    # An ETag costs a request, as reading the caption would. But the server sets an object's time, so one that
-    # is written from now on has at least the newest time here: only the newest can change and keep theirs.
+    # Fetching an ETag costs one request, as much as reading the caption. But the server sets modification times,
+    # so only the newest objects can be rewritten without their time changing. Only those need their ETag.
     times = {path: info.mtime_ns or 0 for path, info in captions.items()}
     settled = max(times.values(), default=0) - _CLOCK_STEP_NS
     with ThreadPoolExecutor(REQUESTS) as pool:
@@ -35,10 +38,10 @@ def _version(file: Location) -> object:
     try:
         if not file.is_local:
             return file.etag() or uuid.uuid4()
-        # Tools preserve the time of modification. None can set ctime, and a link that is moved leads to another inode.
+        # Some tools preserve mtime, but none can set ctime. Repointing a symbolic link changes the inode.
         status = os.stat(file.path)
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
-    except OSError:  # its reader will say what is wrong
+    except OSError:  # the reader will report the error
         return uuid.uuid4()
 
 

@@ -1,4 +1,4 @@
-"""A file's bytes, text and lines, a bounded piece at a time."""
+"""Reading a file as bytes, text or lines, in chunks of bounded size."""
 
 import codecs
 import contextlib
@@ -23,18 +23,18 @@ def compression(name: str) -> str | None:
 
 @contextlib.contextmanager
 def opened(location: Location) -> Iterator[pa.NativeFile]:
-    """The file's bytes, decompressed as its name says."""
+    """Open the file, and decompress it if its name has a compression suffix."""
     codec = compression(location.name)
     try:
         with location.open() as file:
             yield pa.CompressedInputStream(file, codec) if codec else file
     except (OSError, pa.ArrowException) as error:
         hint = f" Is it a whole {codec} file, as its name says?" if codec else ""
-        raise InputError(f"Can't read {location}: {cause(error)}.{hint}") from None
+        raise InputError(f"Can't read {location}: {error_text(error)}.{hint}") from None
 
 
-def cause(error: Exception) -> str:
-    """A library's message as part of one sentence."""
+def error_text(error: Exception) -> str:
+    """A library's error message on one line and without a final period, for use inside a sentence."""
     return " ".join(str(error).split()).rstrip(".")
 
 
@@ -81,9 +81,10 @@ def _line_ends_before(error: UnicodeError) -> int:
 
 
 def line_blocks(chunks: Iterable[str], limit: int) -> Iterator[str | None]:
-    """Runs of whole lines, without the last line end. None stands for one line that outgrew `limit` characters.
+    """Blocks of whole lines, without the final newline. None stands for a line of more than `limit` characters.
 
-    It is yielded at once, and the rest of that line is dropped unseen. Shorter lines are the caller's to measure.
+    None is yielded as soon as the limit is passed, and the rest of that line is discarded. The limit is checked only
+    between chunks, so a caller that needs it to be exact must also measure the lines.
     """
     start, dropping = "", False
     for chunk in chunks:

@@ -1,4 +1,4 @@
-"""Caption variants, and the prefix and suffix around them."""
+"""Making caption variants by shuffling and dropping tags, and adding --prefix and --suffix."""
 
 import random
 
@@ -11,7 +11,7 @@ from hachimi_ray.prompts.rows import CAPTIONS
 
 
 def variants(caption: str, options: InputOptions) -> list[str]:
-    """The caption, then its shuffled and thinned forms. They depend on nothing but its text and the options."""
+    """The caption, followed by versions with shuffled or dropped tags. They depend only on the text and options."""
     tags = [tag for part in caption.split(",") if (tag := part.strip())]
     kept, loose = tags[: options.keep_tags], tags[options.keep_tags :]
     if len(tags) < 2 or not loose:
@@ -22,13 +22,13 @@ def variants(caption: str, options: InputOptions) -> list[str]:
     for _ in range(options.variants - 1):
         order = sorted(loose, key=lambda _: draw()) if options.shuffle_tags else loose
         left = [tag for tag in order if draw() >= options.tag_dropout] if options.tag_dropout else order
-        # Dropping every tag would be caption dropout, which is the trainer's to choose.
+        # Dropping every tag would be caption dropout, which is left to the trainer.
         made.append(", ".join(kept + left or [order[int(draw() * len(order))]]))
     return made
 
 
 def with_variants(column: pa.Array, options: InputOptions) -> pa.Array:
-    """Each row's own captions first, then a variant of each, and so on."""
+    """Add the variants to each row: first the original captions, then one variant of each, and so on."""
     if options.variants == 1 or column.null_count == len(column):
         return column
     rows = [
@@ -46,7 +46,7 @@ def with_affixes(column: pa.Array, options: InputOptions, *, keep_empty: bool = 
     before = prefix + " " * (bool(prefix) and not prefix[-1].isspace())
     after = " " * (bool(suffix) and not suffix[0].isspace() and suffix[0] not in ",.;") + suffix
     alone = "" if keep_empty else (before + suffix.lstrip(" ,") if prefix else suffix).strip(" ,")
-    column = pa.concat_arrays([column])  # from_arrays takes no slice
+    column = pa.concat_arrays([column])  # from_arrays does not accept a sliced array
     joined = pc.binary_join_element_wise(before, column.values, after, "")
     texts = pc.if_else(pc.equal(column.values, ""), alone, joined)
     return pa.ListArray.from_arrays(column.offsets, texts, CAPTIONS, mask=column.is_null())

@@ -1,4 +1,4 @@
-"""A replica's Prometheus metrics, and how those of several become one page."""
+"""A replica's Prometheus metrics, and merging the metrics of several replicas into one page."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -16,18 +16,18 @@ class Metrics:
         self.requests = Counter("hachimi_requests", "Requests answered.", ["route", "status"], registry=own)
         self.request_seconds = Histogram(
             "hachimi_request_seconds",
-            "From a request's arrival to its reply.",
+            "Time from a request's arrival to its reply.",
             ["route"],
             buckets=SECONDS,
             registry=own,
         )
         self.queue_seconds = Histogram(
-            "hachimi_queue_seconds", "A window's wait for its batch to start.", buckets=SECONDS, registry=own
+            "hachimi_queue_seconds", "Time that a window waits for its batch.", buckets=SECONDS, registry=own
         )
         self.compute_seconds = Histogram(
-            "hachimi_compute_seconds", "A batch's time in the encoder.", buckets=SECONDS, registry=own
+            "hachimi_compute_seconds", "Time to encode a batch.", buckets=SECONDS, registry=own
         )
-        self.batch_windows = Histogram("hachimi_batch_windows", "Windows a batch.", buckets=WINDOWS, registry=own)
+        self.batch_windows = Histogram("hachimi_batch_windows", "Windows per batch.", buckets=WINDOWS, registry=own)
         self.cache_hits = Counter("hachimi_cache_hits", "Windows found in the cache.", registry=own)
         self.cache_shared = Counter("hachimi_cache_shared", "Windows that another request had queued.", registry=own)
         self.cache_misses = Counter("hachimi_cache_misses", "Windows queued for the encoder.", registry=own)
@@ -36,7 +36,7 @@ class Metrics:
         self.tokenizing_requests = Gauge(
             "hachimi_tokenizing_requests", "Requests being tokenized, or waiting for that.", registry=own
         )
-        self.truncated = Counter("hachimi_truncated_prompts", "Prompts that lost tokens.", registry=own)
+        self.truncated = Counter("hachimi_truncated_prompts", "Prompts that were truncated.", registry=own)
 
     def text(self) -> str:
         return generate_latest(self.registry).decode()
@@ -51,7 +51,7 @@ class _Families:
 
 
 def merge(pages: Mapping[str, str]) -> bytes:
-    """One page from each replica's, with its name as a label."""
+    """Merge the replicas' pages, and label each sample with its replica's name."""
     merged: dict[str, Metric] = {}
     for replica, page in sorted(pages.items()):
         for family in text_string_to_metric_families(page):

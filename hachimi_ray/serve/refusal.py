@@ -1,10 +1,10 @@
-"""The one way in which a request fails."""
+"""The exception that every failed request is answered with."""
 
 from starlette.responses import JSONResponse
 
 
 class Refusal(Exception):
-    """Becomes a JSON error in OpenAI's shape, so that one parser serves every route."""
+    """Becomes a JSON error in OpenAI's format, so that clients can parse the errors of all routes alike."""
 
     def __init__(
         self, status: int, code: str, message: str, *, param: str | None = None, headers: dict[str, str] | None = None

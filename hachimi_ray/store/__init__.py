@@ -1,1 +1,5 @@
-"""The store: shards of windows, the tables that place rows in them, and manifests."""
+"""The store: a folder of embeddings on a local disk or in object storage.
+
+The modules here define its format. Shards hold the encoded windows, tables map rows and keys to positions in the
+shards, and a manifest lists the tables of one version. `read` has the readers, and `write` has what changes a store.
+"""

@@ -20,7 +20,7 @@ _MISPLACED = "does not point to the empty prompt's window"
 
 
 def manifest_problem(root: Location, manifest: Manifest) -> str | None:
-    """Completes a sentence that starts with the manifest's path. Damage to other files is left to their own checks."""
+    """What is wrong with the manifest, as a phrase to follow its path. Damage to other files is not reported."""
     if manifest.format_version > 1:
         return None
     try:
@@ -46,7 +46,7 @@ def _disagreement(
     text = "text_embeds" if header.storage == "fp16" else "text_embeds_int8"
     widths = [header.tensors[name].shape[-1] for name in (text, "pooled_text_embeds")]
     if widths != [sum(manifest.encoder.widths), manifest.encoder.pooled_width]:
-        return "gives other widths than the shards have"
+        return "gives widths that differ from those of the shards"
     if not 0 <= manifest.empty["offset"] < len(keys):
         return _MISPLACED
     key = keys[manifest.empty["offset"]]
@@ -55,7 +55,7 @@ def _disagreement(
         if (some == key).all(axis=1).any():
             return None
         candidates += map(bytes, some)
-    # Either the place is wrong or the tokenizer is unusual. The tables can tell, at the cost of reading them.
+    # Either the position is wrong or the tokenizer is unusual. Only reading the tables can show which.
     for table in manifest.keys:
         stored = read_table(root, table)
         found = stored.filter(pc.is_in(stored["key"], pa.array(candidates, KEY)))
@@ -79,7 +79,7 @@ def _empty_keys(towers: int) -> Iterator[np.ndarray]:
 
 
 def _holds_text(root: Location, manifest: Manifest) -> bool:
-    """Whether a prompt that has tokens points to the empty prompt's place."""
+    """Whether a non-empty prompt points to the window that the manifest gives for the empty prompt."""
     for table in manifest.index:
         index = read_table(root, table, ["tokens", "places"])
         with_text = pc.list_flatten(index["places"]).filter(pc.greater(pc.list_flatten(index["tokens"]), 0))

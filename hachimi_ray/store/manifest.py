@@ -1,4 +1,4 @@
-"""Manifests: each is one complete state of a store, and the highest number is current."""
+"""Manifests. Each describes one complete version of a store, and the highest number is the current version."""
 
 import contextlib
 import dataclasses
@@ -27,7 +27,7 @@ class EncoderRecord:
     """The encoder that wrote a store."""
 
     identity: str
-    parts: dict[str, Any]  # what the identity is a hash of
+    parts: dict[str, Any]  # the values that are hashed to give the identity
     model: str
     widths: list[int]  # of each tower's hidden state
     pooled_width: int
@@ -40,13 +40,13 @@ class EncoderRecord:
 
 @dataclass(frozen=True)
 class SourceRecord:
-    """One input. The index's `source` column counts these from 0."""
+    """One input of the store. The index's `source` column is a position in the manifest's list of these."""
 
     name: str
     kind: str
     rows: int
     digest: str  # of the rows read
-    stamp: str  # equal stamps spare `--append` from reading it again
+    stamp: str  # if this is unchanged, `--append` need not read the input again
     options: dict[str, Any]  # the InputOptions that it was read with
 
 
@@ -62,12 +62,12 @@ class Manifest:
     created: str
     encoder: EncoderRecord
     max_windows: int
-    storage: str  # of new shards, and the most lossy that the index points to
+    storage: str  # the storage type of new shards; the index points to none that is less precise
     sources: list[SourceRecord]
     counts: dict[str, int]  # rows, windows, distinct, truncated, skipped, bytes
     empty: dict[str, int]  # the shard and offset of the empty prompt's window
     index: list[TableFile]  # in row order
-    keys: list[TableFile]  # a power of two of them, split by the keys' leading bits
+    keys: list[TableFile]  # split by the keys' leading bits, so their number is a power of two
     shards: TableFile
     skipped: list[TableFile] = field(default_factory=list)
     run: dict[str, Any] = field(default_factory=dict)  # encoded, reused, duplicate, seconds, steady_rate, hardware
@@ -75,7 +75,7 @@ class Manifest:
     image_ids: bool = False  # a row without an id takes its image's path; never in a store begun in format 1
     tokenizers: str | None = None  # their fingerprint, which format 1 lacks
     reader_features: list[str] = field(default_factory=list)  # additions that a reader must understand
-    writer_features: list[str] = field(default_factory=list)  # and those that only a run or `gc` must
+    writer_features: list[str] = field(default_factory=list)  # additions that only a run or `gc` must understand
     format_version: int = MANIFEST_FORMAT
 
     @property
@@ -94,7 +94,7 @@ def list_versions(root: Location) -> list[int]:
 
 
 def read_manifest(root: Location, version: int | None = None, *, writing: bool = False) -> Manifest:
-    """The current manifest, or the one numbered `version`. With `writing`, the caller means to change the store."""
+    """The current manifest, or the one numbered `version`. Pass `writing` if the store is to be changed."""
     try:
         versions = list_versions(root)
     except OSError as error:
@@ -102,7 +102,7 @@ def read_manifest(root: Location, version: int | None = None, *, writing: bool =
     if not versions:
         if unfinished := describe_unfinished(root):
             raise StoreError(f"The first run into {root} has not finished. {unfinished}")
-        raise StoreError(f"There is no store at {root}. Name the --out of `hachimi extract`.")
+        raise StoreError(f"There is no store at {root}. Give the folder that was the --out of `hachimi extract`.")
     if version is not None and version not in versions:
         raise StoreError(f"{root} has no version {version}. It has: {', '.join(map(str, versions))}.")
     version = version or versions[-1]
@@ -119,7 +119,7 @@ def read_manifest(root: Location, version: int | None = None, *, writing: bool =
         needed = {*data.get("reader_features", ()), *(data.get("writer_features", ()) if writing else ())}
         if unknown := sorted(needed - FEATURES):
             raise StoreError(f"{root} uses {', '.join(unknown)}, which this release lacks. Upgrade hachimi-ray.")
-        manifest = _parse(data | {"version": version})  # the name is what orders versions
+        manifest = _parse(data | {"version": version})  # the file name decides the version
         if manifest.format_version == 1 and (problem := _contradiction(manifest)):
             raise damaged_manifest(root, version, problem)
         return manifest
@@ -145,17 +145,17 @@ def _parse(data: dict[str, Any]) -> Manifest:
 
 
 def _record(kind: type[T], data: dict[str, Any]) -> T:
-    """Fields that a later release added are left out: it lists as features those that must not be."""
+    """Unknown fields are ignored. A later release lists a field as a feature if ignoring it is unsafe."""
     return kind(**{name: value for name, value in data.items() if name in kind.__dataclass_fields__})  # type: ignore[attr-defined]
 
 
 def _derived_id(data: dict[str, Any]) -> str:
-    """Format 1 has no id. No two runs share these facts, and the next commit carries the result on."""
+    """Format 1 has no store id, so derive one from values that no two runs share. The next commit stores it."""
     return digest([data["created"], data["encoder"]["identity"], data.get("run")])
 
 
 def salvage(root: Location, version: int) -> tuple[str | None, bool]:
-    """A damaged manifest's `store_id` and `image_ids`, so that the repaired store keeps its exports and its ids."""
+    """Recover `store_id` and `image_ids` from a damaged manifest, so that exports and row ids survive a repair."""
     content, store_id = manifest_file(root, version).read(), None
     if found := re.search(rb'"store_id": "([0-9a-f]{32})"', content):
         store_id = found[1].decode()
@@ -166,16 +166,16 @@ def salvage(root: Location, version: int) -> tuple[str | None, bool]:
 
 
 def _contradiction(manifest: Manifest) -> str | None:
-    """Format 1 has no checksum, but it states twice most of what locates a tensor. `verify` checks the rest."""
+    """Format 1 has no checksum, so compare the values that it records twice. `format1.py` checks the others."""
     rows = (sum(table.rows for table in manifest.index), sum(source.rows for source in manifest.sources))
     if set(rows) != {manifest.counts["rows"]}:
-        return "has counts of rows that disagree"
+        return "has row counts that disagree"
     if digest(manifest.encoder.parts) != manifest.encoder.identity:
         return "describes an encoder that does not match its identity"
     if manifest.storage not in STORAGES:
         return "names an unknown storage type"
     if any(type(manifest.empty[name]) is not int for name in ("shard", "offset")):
-        return "gives no place for the empty prompt"
+        return "gives no position for the empty prompt"
     return None
 
 
@@ -183,7 +183,7 @@ def write_manifest(root: Location, manifest: Manifest) -> None:
     file = manifest_file(root, manifest.version)
     if file.exists():
         raise StoreError(f"Another run committed {file} first. Run again: this run's shards will be reused.")
-    # What `salvage` wants comes first, where a file that was cut short still has it.
+    # The fields that `salvage` needs come first, so that a truncated file still has them.
     data = dict.fromkeys(("format_version", "store_id", "image_ids")) | dataclasses.asdict(manifest)
-    data = json.loads(json.dumps(data | {"format_version": MANIFEST_FORMAT}))  # the checksum is of what will be read
+    data = json.loads(json.dumps(data | {"format_version": MANIFEST_FORMAT}))  # hash it as a reader will see it
     file.publish(json.dumps(data | {"checksum": digest(data)}, indent=1).encode())

@@ -1,4 +1,4 @@
-"""The store's Parquet tables. Each file is named by its content."""
+"""The store's Parquet tables. Each file is named by the checksum of its content."""
 
 import contextlib
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ INDEX = pa.schema(
 KEYS = pa.schema([("key", KEY), ("shard", pa.int32()), ("offset", pa.int32())])
 SHARDS = pa.schema(
     [
-        ("shard", pa.int32()),  # rising, with gaps where shards were lost or collected
+        ("shard", pa.int32()),  # ascending, with gaps where shards were lost or removed by `gc`
         ("checksum", pa.string()),  # also the file's stem
         ("size", pa.int64()),
         ("windows", pa.int32()),
@@ -41,11 +41,11 @@ SHARDS = pa.schema(
 )
 SKIPPED = pa.schema([("source", pa.int32()), ("source_row", pa.int64()), ("id", pa.string()), ("error", pa.string())])
 
-INDEX_ROW_GROUP = 2048  # a shuffled read decodes one group
+INDEX_ROW_GROUP = 2048  # small, because reading a random row decodes its whole row group
 
 
 def write_named(root: Location, folder: str, suffix: str, data: bytes | pa.Buffer) -> str:
-    """Write a file that is named by its content, unless it is there already. Returns its path in the store."""
+    """Write a file that is named by its checksum, unless it already exists. Returns its path in the store."""
     digest = xxhash.xxh3_128_hexdigest(data)
     file = root / folder / (digest + suffix)
     if not file.exists() or xxhash.xxh3_128_hexdigest(file.read()) != digest:
@@ -67,7 +67,7 @@ def write_table(root: Location, folder: str, table: pa.Table) -> TableFile:
 
 def read_table(root: Location, table: TableFile, columns: Sequence[str] | None = None) -> pa.Table:
     try:
-        # Not as bytes: Arrow's threads would need Python to release them, and abort a process that is exiting.
+        # Use an Arrow buffer: Arrow's threads need the interpreter to release `bytes`, and abort if it is exiting.
         data = (root / table.path).use(lambda file: file.read_buffer())
     except FileNotFoundError:
         raise damaged_table(root, table, "is missing") from None

@@ -1,6 +1,6 @@
-"""The record that a run keeps from before its first shard until its commit.
+"""The record of a run that has not committed. It is written before the first shard and removed at the commit.
 
-It tells `inspect` how far the run got, and `gc` which shards are the run's, without any file's time.
+It tells `inspect` how far the run got, and `gc` which shards belong to the run, without relying on file times.
 """
 
 import dataclasses
@@ -17,13 +17,13 @@ from hachimi_ray.text.display import escaped
 
 
 @dataclass(frozen=True)
-class Unfinished:
-    after: int  # the store's version when the run began, or 0. A later one makes the record void.
+class UnfinishedRun:
+    after: int  # the store's version when the run began, or 0. The record is stale once a later version exists.
     identity: str
-    earlier: list[str]  # the checksums of the shards that were there before it
-    windows: int  # that it has to write in all
+    earlier: list[str]  # the checksums of the shards that existed before the run
+    windows: int  # the total that the run has to write
     window_bytes: int
-    arguments: list[str] | None  # of `hachimi extract`, but for --out; None if no command can repeat the run
+    arguments: list[str] | None  # of `hachimi extract`, without --out; None if no command can repeat the run
 
     def written(self, root: Location) -> dict[str, int]:
         """The size of each of the run's shards, by checksum."""
@@ -31,7 +31,7 @@ class Unfinished:
         return {name: size for name, size in list_shards(root, self.identity).items() if name not in earlier}
 
     def encoded(self, root: Location) -> int:
-        # A shard's header is smaller than a window, so sizes tell the count without a file being opened.
+        # A shard's header is smaller than a window, so the file sizes give the count without opening any file.
         return sum(size // self.window_bytes for size in self.written(root).values())
 
     def command(self, root: Location) -> str | None:
@@ -42,10 +42,10 @@ def _file(root: Location) -> Location:
     return root / "shards" / "unfinished.json"
 
 
-def read_unfinished(root: Location, version: int) -> Unfinished | None:
-    """The run that began after `version`, the current one. A damaged record counts as none: no row depends on it."""
+def read_unfinished(root: Location, version: int) -> UnfinishedRun | None:
+    """The run that began at the store's current `version`. A damaged record is ignored: no row depends on it."""
     try:
-        run = Unfinished(**json.loads(_file(root).read()))
+        run = UnfinishedRun(**json.loads(_file(root).read()))
         return run if run.after == version and run.window_bytes > 0 else None
     except (FileNotFoundError, ValueError, TypeError):
         return None
@@ -54,11 +54,11 @@ def read_unfinished(root: Location, version: int) -> Unfinished | None:
 def begin_run(
     root: Location, version: int, identity: str, missing: int, window_bytes: int, arguments: list[str] | None
 ) -> None:
-    """A run that resumes another takes over its shards and its progress."""
+    """Write the record. A run that resumes another one takes over its shards and its progress."""
     earlier, last = set(list_shards(root, identity)), read_unfinished(root, version)
     if last and last.identity == identity:
         earlier &= set(last.earlier)
-    run = Unfinished(version, identity, sorted(earlier), missing, window_bytes, arguments)
+    run = UnfinishedRun(version, identity, sorted(earlier), missing, window_bytes, arguments)
     run = dataclasses.replace(run, windows=missing + run.encoded(root))
     _file(root).write(json.dumps(dataclasses.asdict(run)).encode())
 

@@ -1,4 +1,4 @@
-"""Finding damage: cheaply by names and sizes, or thoroughly by checksums."""
+"""Finding damaged files, either quickly from their names and sizes or thoroughly from their checksums."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ def size_problem(expected: int, found: int | None) -> str | None:
 
 
 def checksum_problem(file: Location) -> str | None:
-    """For any file of the store that is named by its content."""
+    """What is wrong with a file that is named by its checksum, or None if it is intact."""
     try:
         return None if file.name.startswith(file_checksum(file)) else "does not match its checksum"
     except FileNotFoundError:
@@ -41,7 +41,7 @@ def find_damage(root: Location, manifest: Manifest, *, checksums: bool) -> list[
     for shard in read_table(root, manifest.shards, ["checksum", "size", "used"]).to_pylist():
         file, size = shard_file(root, identity, shard["checksum"]), sizes.get(shard["checksum"])
         if size is None and not shard["used"]:
-            continue  # collected by `gc`
+            continue  # removed by `gc`
         if problem := size_problem(shard["size"], size):
             damage.append(Damage(str(file), problem))
         else:

@@ -5,7 +5,7 @@ import tarfile
 
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.read import read_source
-from hachimi_ray.prompts.rows import ROWS
+from hachimi_ray.prompts.rows import ROW_SCHEMA
 from hachimi_ray.prompts.sources import find_sources
 
 
@@ -30,7 +30,7 @@ def as_rows(batches):
     found = []
     for batch in batches:
         batch.validate(full=True)
-        assert batch.schema == ROWS
+        assert batch.schema == ROW_SCHEMA
         found += batch.to_pylist()
     for row in found:
         assert bool(row["prompts"]) != bool(row["error"])

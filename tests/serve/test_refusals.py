@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.serve.http import routes as api
+from hachimi_ray.serve.http import routes
 from hachimi_ray.serve.http.gate import api_key_digest, warn_if_exposed
 from tests.serve.conftest import api_over
 
@@ -77,7 +77,7 @@ def test_a_body_without_a_length_is_refused_as_it_passes_the_limit(http):
 
 
 def test_a_body_that_never_ends_does_not_hold_its_place(http, monkeypatch):
-    monkeypatch.setattr(api, "BODY_SECONDS", 0.05)
+    monkeypatch.setattr(routes, "BODY_SECONDS", 0.05)
     assert b" 408 " in first_line(http, b"Content-Length: 100", b"{")
 
 

@@ -1,1 +1,1 @@
-"""One reader per input format."""
+"""One reader per input format. `registry` has the table of formats."""

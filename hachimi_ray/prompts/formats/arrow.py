@@ -1,4 +1,4 @@
-"""Arrow tables: Parquet's row groups and a Ray Dataset's blocks."""
+"""Arrow tables, which come from the row groups of a Parquet file or the blocks of a Ray Dataset."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, Columns, choose, image_name, listed
+from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, Columns, choose, image_name, quoted_names
 from hachimi_ray.prompts.formats.objects import identifier
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import CAPTIONS, numbered, rows_per_batch, singletons
@@ -30,7 +30,7 @@ def choose_columns(schema: pa.Schema, options: InputOptions, source: str) -> Col
         if position is not None and not _is_text(_item(types[position])):
             raise InputError(
                 f"{source}: the column {names[position]!r} holds {types[position]}, not text. "
-                f"Choose another with {flag}. Its columns are: {listed(names)}."
+                f"Choose another with {flag}. Its columns are: {quoted_names(names)}."
             )
     if columns.id in nested:
         raise InputError(f"{source}: the column {options.id_column!r} is not text or numbers, so it can't be the id.")
@@ -112,7 +112,7 @@ def _captions(array: pa.Array, encoding: str, errors: dict[int, str]) -> pa.Arra
 def _text(array: pa.Array, encoding: str, errors: dict[int, str]) -> pa.Array:
     if array.type in _STRINGS:
         try:
-            array.validate(full=True)  # Parquet's reader takes a string column's bytes on trust
+            array.validate(full=True)  # the Parquet reader does not check that strings are UTF-8
             return array.cast(pa.string())
         except pa.ArrowInvalid:
             pass

@@ -7,7 +7,7 @@ from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import MAX_PROMPT_BYTES, BadRecord
 from hachimi_ray.prompts.streams import BOM, undecodable
 
-CAPTION_EXTENSIONS = ("txt", "caption")  # the first that is there wins
+CAPTION_EXTENSIONS = ("txt", "caption")  # in order of preference
 
 
 def check_size(name: str, size: int, limit: int = MAX_PROMPT_BYTES) -> None:
@@ -23,7 +23,7 @@ def decode(data: bytes, name: str, encoding: str) -> str:
 
 
 def caption_lines(data: bytes, name: str, options: InputOptions, notices: Notices) -> list[str]:
-    """The file's captions, trimmed as trainers trim them; none if it is blank."""
+    """The file's captions, stripped of white space as trainers do. A blank file gives an empty list."""
     lines = [text for line in re.split("[\r\n]", decode(data, name, options.encoding)) if (text := line.strip())]
     if len(lines) > 1 and options.caption_lines == "first":
         notices.count("used only the first line of longer captions; --caption-lines variants keeps every line", name)

@@ -1,4 +1,7 @@
-"""CSV and TSV. They differ in the separator that is tried first."""
+"""CSV and TSV: finding the header and the separator, then reading the records below the header.
+
+The file's extension only decides which separator is tried first.
+"""
 
 import itertools
 import re
@@ -10,16 +13,24 @@ import pyarrow as pa
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, ID_NAMES, choose, image_name, listed, plain, prompt_names
+from hachimi_ray.prompts.columns import (
+    FAILED_DOWNLOAD,
+    ID_NAMES,
+    choose,
+    image_name,
+    normalized,
+    prompt_names,
+    quoted_names,
+)
 from hachimi_ray.prompts.formats.csv_fields import Line, Row, listed_captions, split
 from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, BadRecord, Record, bad, batches
+from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, BadRecord, Record, bad_record, batches
 from hachimi_ray.prompts.streams import lines, text_chunks
 
 HEAD_LINES = 60
 TITLE_LINES = 30
 _DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\ud800"  # no decoded file holds it, so a line is one cell
+_NO_DELIMITER = "\ud800"  # never occurs in decoded text, so each line is one cell
 _FENCE = "```"
 _DOUBT = "read quotes as text that could also enclose a cell of several lines (for that, save the file as CSV)"
 _TOTALS = ("total", "totals", "grand total", "sum")
@@ -33,7 +44,7 @@ class Header(NamedTuple):
 
     def rows(self, lines: Iterator[Line], on_doubt: Callable[[int], None]) -> Iterator[Row]:
         """The rows below the header, given the file's lines from the header's on."""
-        # Nothing separates cells in a table of one column, so writers leave its commas unquoted.
+        # A one-column table needs no separator, so programs leave the commas in it unquoted.
         rows = _split(lines, self.delimiter if self.width > 1 else _NO_DELIMITER, on_doubt)
         next(rows)
         return rows
@@ -71,14 +82,14 @@ def _records(rows: Iterator[Row], header: Header, options: InputOptions, notices
 
     def captions(cell: str, line: int) -> list[str]:
         if cell.startswith("[") and (found := listed_captions(cell)):
-            notices.count("read cells that spell a list of strings as several captions", f"line {line}")
+            notices.count("read cells that hold a list of strings as several captions", f"line {line}")
             return found
         return [cell]
 
     last_line, last_label = 0, ""
     for line, cells in rows:
         if isinstance(cells, BadRecord):
-            yield bad(line, cells)
+            yield bad_record(line, cells)
             continue
         if not "".join(cells).strip():
             continue
@@ -87,11 +98,13 @@ def _records(rows: Iterator[Row], header: Header, options: InputOptions, notices
             continue
         # Editors trim the tabs at a line's end, and with them its empty cells.
         if header.delimiter == "\t" and prompt < len(cells) < width:
-            notices.count("took the cells that are missing at the end of a row as empty", f"line {line}")
+            notices.count("treated missing cells at the end of a row as empty", f"line {line}")
             cells += [""] * (width - len(cells))
         if len(cells) != width:
             count = f"the row has {len(cells)} cell{'s' * (len(cells) > 1)} and the header {len(header.names)}"
-            yield bad(line, f"{count}; a cell that holds {header.delimiter!r} or a line break needs quotes around it")
+            yield bad_record(
+                line, f"{count}; a cell that holds {header.delimiter!r} or a line break needs quotes around it"
+            )
         elif status is not None and cells[status].startswith("fail"):
             notices.count(FAILED_DOWNLOAD, f"line {line}")
         else:
@@ -103,9 +116,11 @@ def _records(rows: Iterator[Row], header: Header, options: InputOptions, notices
                 None if prompt_2 is None else captions(cells[prompt_2], line),
                 image=None if image is None else image_name(cells[image], header.names[image]),
             )
-    # It may be a real prompt, so it stays.
+    # The row is kept, because it may be a real prompt.
     if width > 1 and last_label.strip(" :").casefold() in _TOTALS:
-        notices.say(f"line {last_line} looks like a row of totals, and was read as a prompt. Delete it if it is none.")
+        notices.say(
+            f"line {last_line} looks like a row of totals, but was read as a prompt. If it is not one, delete it."
+        )
 
 
 def _find_header(head: Sequence[Line], usual_delimiter: str, options: InputOptions, source: str) -> Header:
@@ -119,7 +134,7 @@ def _find_header(head: Sequence[Line], usual_delimiter: str, options: InputOptio
         Header(line, cells, delimiter, _width(cells, table[index + 1 :]))
         for delimiter, table in tables.items()
         for index, (line, cells) in enumerate(table[:TITLE_LINES])
-        if any(plain(cell) in wanted for cell in cells) and _starts_table(table, index)
+        if any(normalized(cell) in wanted for cell in cells) and _starts_table(table, index)
     ]
     found.sort(key=lambda header: (header.line, -_filled(header.names)))
     for header in found:
@@ -131,7 +146,7 @@ def _find_header(head: Sequence[Line], usual_delimiter: str, options: InputOptio
     problem = "named prompt, caption or text" if options.column is None else f"{options.column!r}"
     raise InputError(
         f"{source} has no column {problem}. Choose one with --column, or add a header row if there is none. "
-        f"Its columns are: {listed(names)}."
+        f"Its columns are: {quoted_names(names)}."
     )
 
 
@@ -158,7 +173,7 @@ def _width(names: list[str], below: _Table) -> int:
 
 
 def _starts_table(table: _Table, index: int) -> bool:
-    """Whether a row is a table's first. A cell further down may well be the word "text"."""
+    """Whether a row is the first of a table. This matters because a data cell may also be the word "text"."""
     names = table[index][1]
     if not any(_filled(cells) for _, cells in table[:index]):
         return True
@@ -179,17 +194,17 @@ def _is_title_of(header: Header, later: Header, table: _Table) -> bool:
         return True
     if _filled(header.names) > 1 or not header.names[0].strip() or _filled(later.names) == 1:
         return False
-    # Or `header` heads the only column, and `later` is a list of tags of which one is "text".
+    # The other possibility is that `header` names the only column, and `later` is a list of tags that includes "text".
     above = next((row for line, row in table if line == later.line - 1), ["?"])
-    return not _filled(above) or (later.line == header.line + 1 and plain(header.names[0]).endswith("s"))
+    return not _filled(above) or (later.line == header.line + 1 and normalized(header.names[0]).endswith("s"))
 
 
 def _has_id(header: Header) -> bool:
-    return any(plain(name) in ID_NAMES for name in header.names)
+    return any(normalized(name) in ID_NAMES for name in header.names)
 
 
 def _likely_names(table: _Table) -> list[str]:
-    """The first row of the commonest width, for an error to list."""
+    """The first row with the most common number of cells. An error message lists it as the column names."""
     rows = [cells for _, cells in table if _filled(cells)]
     widths = [len(cells) for cells in rows]
     return max(rows, key=lambda cells: widths.count(len(cells)), default=[])

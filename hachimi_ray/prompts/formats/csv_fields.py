@@ -1,4 +1,4 @@
-"""Lines of CSV and TSV as rows of cells."""
+"""Splitting the lines of a CSV or TSV file into cells."""
 
 import ast
 import collections
@@ -13,7 +13,7 @@ from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, RECORD_TOO_LONG, BadRecor
 Line = tuple[int, str | None]
 Row = tuple[int, list[str] | BadRecord]
 
-MAX_LINES = 1_000  # of one row; it bounds what a stray quote costs
+MAX_LINES = 1_000  # per row; this limits how far a stray quote makes the parser read ahead
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _STRING = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""")
 _LIST = re.compile(rf"\[\s*(?:(?:{_STRING.pattern})\s*+,?\s*+)++\]")
@@ -24,9 +24,9 @@ def split(
 ) -> Iterator[Row]:
     """Each row, with the number of its first line.
 
-    With `literal_quotes`, a field counts as quoted only if all of it is one well-formed quoted field. Without, any
-    other field that starts with a quote makes a bad record. Either way a stray quote affects its own line alone.
-    `on_doubt` is told of each line whose quote is taken as text though it could open a cell of several lines.
+    With `literal_quotes`, a field counts as quoted only if all of it is one well-formed quoted field. Otherwise, any
+    other field that starts with a quote makes a bad record. In both cases a stray quote affects only its own line.
+    `on_doubt` is called for each line whose quote is read as text although it could start a multi-line cell.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
     lines = iter(lines)
@@ -79,7 +79,7 @@ def split(
 
 
 def _are_whole_rows(first: str, more: list[Line], width: int, delimiter: str) -> bool:
-    """Whether lines that a pair of quotes would join are each a full row, so that the quotes only happen to pair."""
+    """Whether the lines between two quotes are each a full row, which means that the quotes pair up by chance."""
     texts = [first, *(text for _, text in more if text)]
     counts = {text.count(delimiter) for text in texts}
     return len(texts) > 1 and len(counts) == 1 and counts.pop() >= max(width - 1, 1)
@@ -90,7 +90,7 @@ def _unquoted(cell: str) -> str:
 
 
 def listed_captions(cell: str) -> list[str] | None:
-    """The captions in a cell that spells a list of strings as JSON, Python or NumPy does."""
+    """The captions in a cell that holds a list of strings, as JSON, Python or NumPy writes one."""
     if not _LIST.fullmatch(cell):
         return None
     try:

@@ -13,10 +13,10 @@ from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.formats.captions import CAPTION_EXTENSIONS, caption_lines, check_size
 from hachimi_ray.prompts.listing import files_under
 from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.rows import IMAGE_EXTENSIONS, BadRecord, Record, bad, batches
-from hachimi_ray.prompts.streams import cause
+from hachimi_ray.prompts.rows import IMAGE_EXTENSIONS, BadRecord, Record, bad_record, batches
+from hachimi_ray.prompts.streams import error_text
 
-_KOHYA_FOLDER = re.compile(r"[0-9]+_(.*\S.*)")  # repeats, then the caption
+_KOHYA_FOLDER = re.compile(r"[0-9]+_(.*\S.*)")  # the number of repeats, then the caption
 _FETCHES = 32
 
 
@@ -62,7 +62,7 @@ def _records(folder: Location, options: InputOptions, notices: Notices) -> Itera
         except BadRecord as error:
             return error
         except (PermissionError, FileNotFoundError) as error:
-            return BadRecord(f"can't read {caption}: {cause(error)}")
+            return BadRecord(f"can't read {caption}: {error_text(error)}")
 
     images = list(pairs)
     with ThreadPoolExecutor(_FETCHES) as pool:
@@ -73,7 +73,7 @@ def _records(folder: Location, options: InputOptions, notices: Notices) -> Itera
                 try:
                     yield Record(image, number, _captions(folder, image, pairs[image], data, options, notices))
                 except BadRecord as error:
-                    yield bad(number, error, spelled_out(image))
+                    yield bad_record(number, error, spelled_out(image))
 
 
 def _captions(
@@ -86,7 +86,7 @@ def _captions(
     if files and (captions := caption_lines(data, files[0], options, notices)):
         return captions
     if named := _KOHYA_FOLDER.fullmatch((folder / image).parent.name):
-        notices.count("took the folder's name for images without a caption", image)
+        notices.count("used the folder's name for images without a caption", image)
         return [named[1].strip()]
     if files:
         raise BadRecord(f"its caption file {files[0]} is empty")

@@ -1,4 +1,4 @@
-"""Python values as records: what JSON parses to, and what a caller's list holds."""
+"""Turning Python values into records. The values come from parsed JSON or from a caller's list."""
 
 import itertools
 import math
@@ -9,7 +9,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions, flag_name
 from hachimi_ray.prompts.columns import COLUMN_OPTIONS, FAILED_DOWNLOAD, choose, image_name
 from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.rows import BATCH_BYTES, BadRecord, Record, bad
+from hachimi_ray.prompts.rows import BATCH_BYTES, BadRecord, Record, bad_record
 
 LOOK_AHEAD = 10_000
 
@@ -23,7 +23,7 @@ def records(items: Iterable[Item], options: InputOptions, notices: Notices, unit
     ahead, names = _look_ahead(items)
     asked = [flag_name(name) for name in COLUMN_OPTIONS if getattr(options, name) is not None]
     if asked and not names and any(isinstance(value, str | list | tuple) for _, value, _ in ahead):
-        raise InputError(f"{asked[0]} doesn't apply to {notices.source}, which holds bare prompts and no columns.")
+        raise InputError(f"{asked[0]} doesn't apply to {notices.source}, which holds only prompts and has no columns.")
     keys = _keys(names, options, notices.source) if names else None
     for number, value, _ in itertools.chain(ahead, items):
         id = None
@@ -47,7 +47,7 @@ def records(items: Iterable[Item], options: InputOptions, notices: Notices, unit
             image = image_name(value.get(image_key), image_key) if image_key else None
             yield Record(id, number, captions(value[prompt]), second, image=image)
         except BadRecord as error:
-            yield bad(number, error, id)
+            yield bad_record(number, error, id)
 
 
 def _look_ahead(items: Iterator[Item]) -> tuple[list[Item], list[str]]:

@@ -13,7 +13,7 @@ from hachimi_ray.prompts.columns import Columns
 from hachimi_ray.prompts.formats import arrow
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import rows_per_batch
-from hachimi_ray.prompts.streams import CHUNK_BYTES, cause
+from hachimi_ray.prompts.streams import CHUNK_BYTES, error_text
 
 
 def read(location: Location, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
@@ -32,7 +32,9 @@ def read(location: Location, options: InputOptions, notices: Notices) -> Iterato
                     positions: list[Any] = [None if name is None else batch.schema.names.index(name) for name in names]
                     yield arrow.rows(batch, Columns(*positions), first, options, notices)
                     first += len(batch)
-    except MemoryError:  # Arrow's is an ArrowException too, but no fault of the file
+    except MemoryError:  # Arrow's MemoryError is also an ArrowException, but the file is not at fault
         raise
     except (OSError, UnicodeError, pa.ArrowException) as error:
-        raise InputError(f"Can't read {location} as Parquet: {cause(error)}. Is it a whole Parquet file?") from None
+        raise InputError(
+            f"Can't read {location} as Parquet: {error_text(error)}. Is it a whole Parquet file?"
+        ) from None

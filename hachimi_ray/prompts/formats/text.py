@@ -1,4 +1,4 @@
-"""Plain text: one prompt a line."""
+"""Plain text: one prompt per line."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,15 @@ import pyarrow.compute as pc
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.rows import MAX_PROMPT_BYTES, PROMPT_TOO_LONG, Record, bad, batches, numbered, singletons
+from hachimi_ray.prompts.rows import (
+    MAX_PROMPT_BYTES,
+    PROMPT_TOO_LONG,
+    Record,
+    bad_record,
+    batches,
+    numbered,
+    singletons,
+)
 from hachimi_ray.prompts.streams import line_blocks, text_chunks
 
 
@@ -16,12 +24,12 @@ def read(location: Location, options: InputOptions, notices: Notices) -> Iterato
     line = 1
     for block in line_blocks(text_chunks(location, options.encoding), MAX_PROMPT_BYTES):
         if block is None:
-            yield from batches([bad(line, PROMPT_TOO_LONG)])
+            yield from batches([bad_record(line, PROMPT_TOO_LONG)])
             line += 1
             continue
         try:
             prompts = pc.split_pattern(pa.array([block], pa.string()), "\n").flatten()
-        except UnicodeEncodeError:  # utf-7 and unicode_escape can spell lone surrogates
+        except UnicodeEncodeError:  # utf-7 and unicode_escape can produce lone surrogates
             yield from batches(Record(None, n, [text]) for n, text in enumerate(block.split("\n"), line))
         else:
             yield numbered(line, singletons(prompts))

@@ -12,12 +12,12 @@ import pyarrow as pa
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts.columns import PROMPT_NAMES, listed, plain
+from hachimi_ray.prompts.columns import PROMPT_NAMES, normalized, quoted_names
 from hachimi_ray.prompts.formats import json, objects
 from hachimi_ray.prompts.formats.captions import CAPTION_EXTENSIONS, caption_lines, check_size, decode
 from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, BadRecord, Record, bad, batches
-from hachimi_ray.prompts.streams import CHUNK_BYTES, cause, compression, opened
+from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, BadRecord, Record, bad_record, batches
+from hachimi_ray.prompts.streams import CHUNK_BYTES, compression, error_text, opened
 
 _NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
 _METADATA = re.compile(r"__[^/]*__($|/)|__MACOSX/")
@@ -27,7 +27,7 @@ Files = dict[str, bytes | BadRecord | None]
 
 
 class _CheckedHeader(tarfile.TarInfo):
-    """tarfile takes a damaged or missing header for the archive's end, and would lose samples in silence."""
+    """tarfile treats a damaged or missing header as the end of the archive, which would silently drop samples."""
 
     @classmethod
     def fromtarfile(cls, tar: Any) -> Self:
@@ -45,7 +45,7 @@ class _CheckedHeader(tarfile.TarInfo):
 class _CheckedTar(tarfile.TarFile):
     tarinfo = _CheckedHeader
     after_end = False  # whether the last block was an end marker
-    ignore_zeros = True  # read on past it: to a tar that `cat` joined on, and to gzip's checksum
+    ignore_zeros = True  # read past end markers, to reach concatenated tars and gzip's checksum
 
 
 def read(location: Location, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
@@ -53,7 +53,12 @@ def read(location: Location, options: InputOptions, notices: Notices) -> Iterato
 
 
 def _records(location: Location, options: InputOptions, notices: Notices) -> Iterator[Record]:
-    wanted = {*CAPTION_EXTENSIONS, *PROMPT_NAMES, "json", *(plain(c) for c in (options.column, options.column_2) if c)}
+    wanted = {
+        *CAPTION_EXTENSIONS,
+        *PROMPT_NAMES,
+        "json",
+        *(normalized(c) for c in (options.column, options.column_2) if c),
+    }
     samples = itertools.groupby(_members(location, wanted), key=lambda member: member[0])
     seconds = number = 0
     for number, (key, members) in enumerate(samples, 1):
@@ -62,12 +67,14 @@ def _records(location: Location, options: InputOptions, notices: Notices) -> Ite
             prompts = _captions(key, files, options.column, options, notices)
             if not prompts:
                 what = "no caption" if options.column is None else f"no {options.column!r} for --column"
-                raise BadRecord(f"it has {what} in its neighbouring files ({listed(list(files))}), or an empty one")
+                raise BadRecord(
+                    f"it has {what} in its neighbouring files ({quoted_names(list(files))}), or an empty one"
+                )
             second = None if options.column_2 is None else _captions(key, files, options.column_2, options, notices)
             seconds += second is not None
             yield Record(key, number, prompts, second)
         except BadRecord as error:
-            yield bad(number, error, key)
+            yield bad_record(number, error, key)
     if options.column_2 is not None and number and not seconds:
         raise InputError(
             f"No sample of {location} has a file extension or JSON key {options.column_2!r} for --column-2."
@@ -82,12 +89,12 @@ def _members(location: Location, wanted: set[str]) -> Iterator[tuple[str, str, b
         try:
             with _CheckedTar.open(fileobj=source, mode="r:" if seekable else "r|") as tar:
                 while member := tar.next():
-                    tar.members.clear()  # type: ignore[attr-defined]  # or it keeps every header
+                    tar.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
                     name = _NAME.fullmatch(member.name)
                     if name and member.isfile() and not _METADATA.match(member.name):
                         yield name[1], name[2].lower(), _content(tar, member) if name[2].lower() in wanted else None
         except tarfile.TarError as error:
-            raise InputError(f"Can't read {location} as a tar: {cause(error)}. Is it a whole tar file?") from None
+            raise InputError(f"Can't read {location} as a tar: {error_text(error)}. Is it a whole tar file?") from None
 
 
 def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes | BadRecord:
@@ -100,8 +107,8 @@ def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes | BadRecord
 
 
 def _captions(key: str, files: Files, column: str | None, options: InputOptions, notices: Notices) -> list[str] | None:
-    """From the file whose extension is the column, or else from that key of the sample's JSON."""
-    extensions = (*CAPTION_EXTENSIONS, *PROMPT_NAMES) if column is None else (plain(column),)
+    """Read the sample's file whose extension is `column`, or else that key of its JSON file."""
+    extensions = (*CAPTION_EXTENSIONS, *PROMPT_NAMES) if column is None else (normalized(column),)
     for extension in extensions:
         if extension in files and extension != "json":
             return caption_lines(_bytes(files[extension]), f"{key}.{extension}", options, notices)
@@ -113,11 +120,11 @@ def _captions(key: str, files: Files, column: str | None, options: InputOptions,
     if not isinstance(fields, dict):
         return None
     if column is None:
-        found = [name for name in fields if plain(name) in PROMPT_NAMES and name != options.column_2]
+        found = [name for name in fields if normalized(name) in PROMPT_NAMES and name != options.column_2]
     else:
-        found = [column] if column in fields else [name for name in fields if plain(name) == plain(column)]
+        found = [column] if column in fields else [name for name in fields if normalized(name) == normalized(column)]
     if len(found) > 1:
-        raise BadRecord(f"{key}.json has several keys that may hold the prompt ({listed(found)}); add --column")
+        raise BadRecord(f"{key}.json has several keys that may hold the prompt ({quoted_names(found)}); add --column")
     return objects.captions(fields[found[0]]) if found else None
 
 

@@ -1,7 +1,7 @@
-"""Tokenizing off the event loop, behind bounded queues.
+"""Tokenizing in threads with bounded queues, so that it does not block the event loop.
 
 Text can take seconds per megabyte to tokenize, and a request must be tokenized even to find out that the cache holds
-it. Requests therefore queue by size, each size for a thread of its own, so that none waits for a much larger one.
+it. Each size class of request therefore has its own queue and thread, so that none waits for a much larger one.
 """
 
 import asyncio
@@ -20,12 +20,12 @@ from hachimi_ray.text.windows import Windower
 
 Result = TypeVar("Result")
 
-# Work is dropped between steps of about this many characters, or of one prompt if that is longer.
+# Cancellation is checked after about this many characters, or after one prompt if that is longer.
 STEP_CHARS = 16_000
 
 
 class TokenizerQueues:
-    """For use from one event loop."""
+    """One queue per size class. Use it from a single event loop."""
 
     def __init__(self, windower: Windower, options: ServeOptions, metrics: Metrics) -> None:
         self._queues = [_Queue(windower, options) for _ in TOKENIZER_QUEUE_CHARS]

@@ -1,4 +1,4 @@
-"""What every request passes first: the API key, and the count of requests."""
+"""Middleware that checks the API key of every request and records the request metrics."""
 
 import hashlib
 import hmac
@@ -16,12 +16,12 @@ from hachimi_ray.serve.refusal import Refusal
 
 logger = logging.getLogger(__name__)
 
-# Load balancers and browsers send no key, and these reveal nothing of the model.
+# Load balancers and browsers send no key, and these routes reveal nothing about the model.
 OPEN_PATHS = frozenset({"/health", "/docs", "/openapi.json"})
 
 
 def api_key_digest() -> bytes | None:
-    """The hash of the environment's key. Only the hash reaches replicas and Ray's records."""
+    """The hash of the API key in the environment. Replicas and Ray's records receive only this hash."""
     key = os.environ.get(API_KEY_VARIABLE)
     return None if key is None else hashlib.sha256(check_api_key(key).encode()).digest()
 
@@ -38,7 +38,7 @@ def warn_if_exposed(host: str) -> None:
 
 
 class Gate:
-    """ASGI middleware, plain because Starlette's own base class costs more than a cached reply."""
+    """Plain ASGI middleware, because Starlette's base class takes longer than serving a cached reply."""
 
     def __init__(self, app: ASGIApp, digest: bytes | None, metrics: Metrics, routes: Collection[str]) -> None:
         self._app, self._digest, self._metrics, self._routes = app, digest, metrics, routes
@@ -69,7 +69,7 @@ class Gate:
         if self._digest is None:
             return True
         scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        # Hashes have one length, so the time reveals nothing of the key's either.
+        # All hashes have the same length, so the timing does not reveal the key's length either.
         return hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest) and scheme.lower() == b"bearer"
 
 

@@ -22,7 +22,7 @@ BODY_SECONDS = 60
 
 _ERRORS: dict[int | str, dict[str, Any]] = {
     400: {"description": "The body is not JSON in UTF-8."},
-    413: {"description": "A limit of `GET /info` is passed."},
+    413: {"description": "The request exceeds one of the limits that `GET /info` lists."},
     422: {"description": "A field is unknown, missing or of the wrong type."},
     503: {"description": "The queue is full or the replica is being replaced. See Retry-After."},
 }
@@ -31,7 +31,7 @@ _ERRORS: dict[int | str, dict[str, Any]] = {
 def create_api(
     service: Service, key_digest: bytes | None = None, other_pages: Callable[[], Mapping[str, str]] = dict
 ) -> FastAPI:
-    """`other_pages` gives the other replicas' metrics, by name."""
+    """Build the application. `other_pages` returns the metrics of the other replicas, by replica name."""
     api = FastAPI(
         title="hachimi-ray",
         version=hachimi_ray.__version__,
@@ -45,7 +45,7 @@ def create_api(
 
     @api.post("/v1/encode", openapi_extra=_takes(EncodeRequest), responses={**binary, **_ERRORS})
     async def encode(request: Request) -> Response:
-        """`text_embeds`, `pooled_text_embeds` and `windows`; with negative prompts, also
+        """Returns `text_embeds`, `pooled_text_embeds` and `windows`. With negative prompts, it also returns
         `negative_text_embeds` and `negative_pooled_text_embeds`.
 
         The reply is a safetensors file whose metadata gives `identity`, `truncated` and `notices`.
@@ -57,35 +57,35 @@ def create_api(
 
     @api.post("/v1/embeddings", openapi_extra=_takes(EmbeddingsRequest), responses=_ERRORS)
     async def embeddings(request: Request) -> Response:
-        """Pooled vectors, not normalised, in the shape of OpenAI's embeddings API."""
+        """Returns the pooled vectors, not normalised, in the format of OpenAI's embeddings API."""
         return await service.embeddings(await _read(request, EmbeddingsRequest, limits))
 
     @api.post("/v1/tokenize", openapi_extra=_takes(TokenizeRequest), responses=_ERRORS)
     async def tokenize(request: Request) -> Response:
-        """Each prompt's token count, its windows' ids for each encoder, and any text that is lost."""
+        """Returns each prompt's token count, its token ids per encoder and window, and any text that is cut off."""
         return await service.tokenize(await _read(request, TokenizeRequest, limits))
 
     @api.get("/v1/models")
     async def models() -> dict[str, Any]:
-        """The one encoder, named by its identity, in the shape of OpenAI's list."""
+        """Lists the server's encoder by its identity, in the format of OpenAI's model list."""
         return {"object": "list", "data": [{"id": service.identity, "object": "model", "created": 0, "owned_by": ""}]}
 
     @api.get("/info")
     async def info() -> dict[str, Any]:
-        """The encoder's identity, the answering replica's hardware, and the limits."""
+        """Returns the encoder's identity, the hardware of the replica that answers, and the limits."""
         return service.info()
 
     @api.head("/health", include_in_schema=False)
     @api.get("/health")
     async def health() -> dict[str, str]:
-        """200 from a replica that has warmed up and whose device works."""
+        """Returns 200 if the replica has warmed up and its device works."""
         if service.batcher.failure:
             raise Refusal(503, "device_failed", "This replica is being replaced.", headers={"Retry-After": "1"})
         return {"status": "ready"}
 
     @api.get("/metrics", response_class=Response)
     async def metrics() -> Response:
-        """Every replica's metrics, in Prometheus' text format."""
+        """Returns the metrics of all replicas, in Prometheus' text format."""
         own = {service.replica: service.metrics.text()}
         page = await asyncio.to_thread(lambda: merge({**other_pages(), **own}))
         return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -1,4 +1,4 @@
-"""What requests may hold, and the messages for those that hold something else."""
+"""The request bodies, and the error messages for invalid ones."""
 
 import difflib
 from collections.abc import Iterator
@@ -49,8 +49,8 @@ class EncodeRequest(TokenizeRequest):
 
 
 class EmbeddingsRequest(Body):
-    input: Texts = Field(description="Text, never token ids.", examples=[["a red fox in the snow"]])
-    model: str | None = Field(None, max_length=1024, description="Any name: a server holds one encoder.")
+    input: Texts = Field(description="Text. Token ids are not accepted.", examples=[["a red fox in the snow"]])
+    model: str | None = Field(None, max_length=1024, description="Ignored: a server has one encoder.")
     encoding_format: Literal["float", "base64"] | None = "float"
     dimensions: int | None = Field(None, description="If given, the pooled vector's width.", examples=[None])
     user: str | None = Field(None, description="Accepted for compatibility, and not kept.")
@@ -77,7 +77,7 @@ def parse(schema: type[AnyBody], body: bytes, limits: ServeOptions) -> AnyBody:
 
 def _explain(schema: type[Body], error: ValidationError) -> Refusal:
     problems = error.errors(include_url=False, include_input=False, include_context=False)
-    # A misspelt field is also a missing one, and the spelling is the cause.
+    # A misspelt field is reported as both unknown and missing. The first is the real cause.
     problem = next((each for each in problems if each["type"] == "extra_forbidden"), problems[0])
     if problem["type"] == "json_invalid":
         cause = problem["msg"].removeprefix("Invalid JSON: ")

@@ -1,1 +1,1 @@
-"""Reads a store: its rows, its windows, and both together as a torch dataset."""
+"""Reading a store: its rows, its windows, and the torch dataset that combines them."""

@@ -1,4 +1,4 @@
-"""Rows of a store's index, read one Parquet row group at a time. Needs no torch."""
+"""Rows of a store's index, read one Parquet row group at a time. This module does not import torch."""
 
 import bisect
 import itertools
@@ -30,7 +30,7 @@ class Row(NamedTuple):
     number: int
     id: str
     source: int
-    prompts: list[str]  # by variant, like the rest
+    prompts: list[str]  # one per variant, as in the fields below
     truncated: list[bool]
     places: list[list[Place]]
 
@@ -41,14 +41,14 @@ def hash_texts(texts: pa.Array) -> np.ndarray:
 
 
 class _Group:
-    """A row group as flat arrays, from which one row is cut several times faster than from nested columns."""
+    """A row group as flat arrays. Taking one row from these is several times faster than from nested columns."""
 
     def __init__(self, table: pa.Table, first: int) -> None:
         ids, sources, prompts, cut, places = (table[name].combine_chunks() for name in _COLUMNS)
         windows = places.flatten()
         self.first, self.rows, self.nbytes = first, table.num_rows, table.nbytes
         self._ids, self._prompts = ids, prompts.flatten()
-        # Not `to_numpy`, which imports pandas: half a second in every worker.
+        # `to_numpy` would import pandas, which costs half a second in every worker.
         self._sources, self._variants, self._windows = map(np.from_dlpack, (sources, prompts.offsets, windows.offsets))
         self._shards, self._offsets = map(np.from_dlpack, windows.flatten().flatten())
         self._truncated = np.from_dlpack(cut.flatten()) >= 0
@@ -66,7 +66,7 @@ class _Group:
 
 
 class RowReader:
-    """Opens nothing until a row is asked for, and keeps no file open."""
+    """Reads rows by number, id or prompt. It opens files only on demand and keeps none open."""
 
     def __init__(self, root: Location, manifest: Manifest) -> None:
         self._root, self._manifest = root, manifest
@@ -101,7 +101,7 @@ class RowReader:
             yield from map(group.row, range(group.first, group.first + group.rows))
 
     def verify(self) -> None:
-        """Raise unless the index matches its checksums. Reading checks only the content of its pages."""
+        """Raise unless the index matches its checksums. Ordinary reads check only the Parquet pages."""
         for table in self._manifest.index:
             if problem := checksum_problem(self._root / table.path):
                 raise damaged_table(self._root, table, problem)
@@ -127,7 +127,7 @@ class RowReader:
         return (self[int(number)] for number in found)
 
     def _hash_column(self, column: str) -> tuple[np.ndarray, np.ndarray]:
-        """Sorted hashes and their rows: 16 bytes an entry, where a dict of strings would take hundreds."""
+        """Sorted hashes and their row numbers. They take 16 bytes per entry; a dict of strings would take hundreds."""
         hashes, rows, first = [np.empty(0, np.uint64)], [np.empty(0, np.int64)], 0
         for table in self.tables([column]):
             texts, owners = table[column].combine_chunks(), np.arange(table.num_rows)
@@ -146,7 +146,7 @@ class RowReader:
                 yield from ((part, group) for group in range(len(self._layout(part)[1]) - 1))
 
     def _layout(self, part: int) -> tuple[pq.FileMetaData, list[int]]:
-        """A part's footer, and the store's row number at each of its row groups' bounds."""
+        """The Parquet footer of one index file, and the store's row numbers at the boundaries of its row groups."""
         if part not in self._layouts:
             footer = self._use(part, pq.read_metadata)
             sizes = (footer.row_group(group).num_rows for group in range(footer.num_row_groups))

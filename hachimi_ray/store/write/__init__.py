@@ -1,1 +1,1 @@
-"""What a process needs in order to change a store."""
+"""Changing a store: the writer's lock, the version and encoder that a run builds on, and garbage collection."""

@@ -1,4 +1,4 @@
-"""The state of a store that a run builds on."""
+"""The version of a store that a run builds on."""
 
 import contextlib
 import logging
@@ -19,11 +19,11 @@ class Head:
     store_id: str
     image_ids: bool
     manifest: Manifest | None  # the newest that can be read
-    damaged: bool = False  # so the run must commit, even if nothing has changed
+    damaged: bool = False  # if so, the run must commit, even if nothing has changed
 
 
 def read_head(root: Location, *, repair: bool) -> Head:
-    """With `repair`, a manifest that can't be read is passed over for the one before it."""
+    """Read the newest manifest. With `repair`, fall back to an earlier one if the newest is damaged."""
     versions = list_versions(root)
     if not versions:
         return Head(0, uuid.uuid4().hex, True, None)
@@ -35,7 +35,7 @@ def read_head(root: Location, *, repair: bool) -> Head:
     except DamageError:
         if not repair:
             raise
-    logger.warning(f"{manifest_file(root, versions[-1])} is damaged. This run will commit a version in its place.")
+    logger.warning(f"{manifest_file(root, versions[-1])} is damaged. This run will commit a new version to replace it.")
     earlier = None
     for version in reversed(versions[:-1]):
         with contextlib.suppress(DamageError):

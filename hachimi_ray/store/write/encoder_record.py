@@ -1,4 +1,4 @@
-"""What a store remembers of its encoder, and the refusal of any other."""
+"""Recording which encoder wrote a store, and refusing to write to it with a different one."""
 
 import dataclasses
 import json
@@ -50,7 +50,7 @@ def record_encoder(root: Location, spec: EncoderSpec) -> EncoderRecord:
 
 
 def quantized_encoders(root: Location) -> Iterator[EncoderRecord]:
-    """Those that runs have begun with, finished or not. An unfinished run's comes first."""
+    """The quantized encoders that earlier runs used, finished or not. That of an unfinished run comes first."""
     run = read_unfinished(root, max(list_versions(root), default=0))
     names = [info.base_name for info in (root / "encoders").list() if info.base_name.endswith(".json")]
     for name in sorted(names, key=lambda name: not (run and name.startswith(run.identity))):

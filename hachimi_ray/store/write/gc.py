@@ -1,4 +1,4 @@
-"""Removing what no kept version of a store uses."""
+"""Garbage collection: removing the files that the kept versions of a store do not use."""
 
 import re
 from collections.abc import Iterable
@@ -30,7 +30,7 @@ class Garbage:
 
 def collect(root: Location, *, keep: int, delete: bool) -> list[Garbage]:
     """List, and with `delete` remove, the files that the last `keep` versions do not use."""
-    read_manifest(root, writing=True)  # a folder that is no store is refused before a lock is put in it
+    read_manifest(root, writing=True)  # check that this is a store before creating a lock in it
     with writer_lock(root) as check_lock:
         versions = list_versions(root)
         files = {_relative(root, info): info for info in root.list(recursive=True)}
@@ -45,17 +45,18 @@ def collect(root: Location, *, keep: int, delete: bool) -> list[Garbage]:
                 if not newer:
                     raise
                 raise DamageError(
-                    f"Version {version} of {root} is damaged, so what it uses is unknown, and an earlier version "
-                    f"can't be rebuilt. Run `hachimi gc --keep {newer}` on the store to remove it and those before it."
+                    f"Version {version} of {root} is damaged, so the files that it uses are unknown, and only the "
+                    f"current version can be rebuilt. Run `hachimi gc --keep {newer}` on the store to remove that "
+                    "version and all earlier ones."
                 ) from None
         for version in versions[:-keep]:
             listed |= _once_listed(root, version, files, identities)
-        # A shard that no version lists belongs to an unfinished run, which will want it back. So does one
-        # that such a run wrote again after it had been lost or collected.
+        # A shard that no version lists belongs to an unfinished run, which will reuse it when it resumes.
+        # So does a listed shard that such a run wrote again after it had been lost or removed.
         listed &= files.keys()
         if run := read_unfinished(root, versions[-1]):
             listed -= {_shard_path(run.identity, checksum) for checksum in run.written(root)}
-        # Shards go before the manifests that list them, so that an interrupted collection can be finished.
+        # Shards are removed before the manifests that list them, so that an interrupted collection can be finished.
         garbage = sorted(listed - used)
         garbage += [f"manifests/{manifest_file(root, version).name}" for version in versions[:-keep]]
         garbage += [path for path in files if _TABLE.fullmatch(path) and path not in used]
@@ -82,7 +83,7 @@ def _shard_path(identity: str, checksum: str) -> str:
 
 
 def _once_listed(root: Location, version: int, files: Iterable[str], kept_identities: set[str]) -> set[str]:
-    """The shards of a version that is to go, as far as they can be told if it is damaged or half collected."""
+    """The shards of a version that is being removed. If it is damaged or partly removed, some may be missed."""
     try:
         manifest = read_manifest(root, version)
     except DamageError:

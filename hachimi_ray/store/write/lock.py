@@ -1,4 +1,4 @@
-"""One writer at a time: `flock` on a local disk, a renewed lease on object storage."""
+"""Allowing one writer at a time, with `flock` on a local disk and with a lease on object storage."""
 
 import contextlib
 import fcntl
@@ -19,7 +19,7 @@ LEASE_SECONDS = 60.0
 
 @contextlib.contextmanager
 def writer_lock(root: Location) -> Iterator[Callable[[], None]]:
-    """Hold the store. Yields a check to make just before a commit or a deletion: it raises if the hold was lost."""
+    """Lock the store. Yields a function to call just before a commit or deletion; it raises if the lock was lost."""
     with contextlib.ExitStack() as stack:
         try:
             check = stack.enter_context(_flock(root) if root.is_local else _Lease(root).held())
@@ -55,10 +55,10 @@ def _flock(root: Location) -> Iterator[Callable[[], None]]:
 
 
 class _Lease:
-    """An object that its holder keeps rewriting.
+    """A lock for object storage: an object that its holder keeps rewriting.
 
-    A writer puts its own lease down and then lists the others, so of two that start together at least
-    one sees the other. Life is judged by watching a lease change, so clocks need not agree.
+    A writer creates its own lease and then lists the others, so if two start together, at least one sees the other.
+    A holder counts as alive while its lease keeps changing, so the machines' clocks need not agree.
     """
 
     def __init__(self, root: Location) -> None:
@@ -78,11 +78,11 @@ class _Lease:
                     leases[info.base_name] = (self.folder / info.base_name).read()
         return leases
 
-    def _wait_out_the_dead(self) -> None:
+    def _remove_expired(self) -> None:
         first = now = self._others()
         if first:
             logger.info(
-                f"{self.root} has another writer's lease. Waiting up to {self.seconds:.0f} s to see if it lives."
+                f"{self.root} has another writer's lease. Waiting up to {self.seconds:.0f} s to see if it expires."
             )
         deadline = time.monotonic() + self.seconds
         while now and time.monotonic() < deadline:
@@ -95,11 +95,11 @@ class _Lease:
 
     def _keep_renewing(self, stop: threading.Event) -> None:
         while not stop.wait(self.seconds / 6):
-            with contextlib.suppress(OSError):  # `_check` finds out whether that cost us the lease
+            with contextlib.suppress(OSError):  # `_check` detects a lease that was lost this way
                 self._renew()
 
     def _check(self) -> None:
-        # A fresh lease keeps others waiting for its whole term, which is the time that the commit has.
+        # Renewing keeps other writers waiting for a full lease period, which gives the commit that long to finish.
         self._renew()
         if self._others():
             raise HachimiError(
@@ -109,7 +109,7 @@ class _Lease:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[Callable[[], None]]:
-        self._wait_out_the_dead()
+        self._remove_expired()
         stop = threading.Event()
         renewer = threading.Thread(target=self._keep_renewing, args=(stop,), daemon=True)
         self._renew()
@@ -121,5 +121,5 @@ class _Lease:
         finally:
             stop.set()
             renewer.join()
-            with contextlib.suppress(OSError):  # then it just runs out
+            with contextlib.suppress(OSError):  # if this fails, the lease expires by itself
                 self.file.delete()
