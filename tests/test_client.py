@@ -78,6 +78,7 @@ def test_the_result_is_the_encoders(server, caplog):
         assert [row["truncated"] for row in client.tokenize(arguments[0])] == [False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("negative", [None, "blurry"])
 def test_a_pipeline_without_text_encoders_draws_the_same_image_as_from_the_prompt(server, tiny_model, negative):
     pipeline = tiny_pipeline(tiny_model)
@@ -89,6 +90,7 @@ def test_a_pipeline_without_text_encoders_draws_the_same_image_as_from_the_promp
     assert np.abs(image - expected).max() < 1 / 255 < np.abs(other - expected).max() / 10
 
 
+@pytest.mark.slow
 def test_the_example_saves_the_image_of_its_prompt(server, tiny_model, tmp_path, monkeypatch):
     from PIL import Image
 
@@ -169,6 +171,7 @@ def test_bad_arguments_are_refused_before_any_request(server, call, cause):
     assert not server.seen
 
 
+@pytest.mark.slow
 def test_a_forked_or_unpickled_client_has_connections_of_its_own(server):
     code = "import os, sys; from hachimi_ray import Client; c = Client(sys.argv[1]); c.info(); "
     code += "child = os.fork(); child and os.wait(); c.info(); child or c.close()"

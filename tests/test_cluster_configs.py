@@ -16,6 +16,8 @@ from hachimi_ray.cli import build_app
 from hachimi_ray.options import ModelOptions, fill
 from hachimi_ray.serve.options import ServeOptions
 
+pytestmark = pytest.mark.ray
+
 ROOT = Path(__file__).parent.parent
 KUBERAY = ROOT / "examples" / "kuberay"
 

@@ -17,6 +17,8 @@ from tests.batch.fakes import Spelling, numbered, shard_files, write_lines
 from tests.processes import frozen_agents, none_outlives, wait_for
 from tests.stores import assert_same_rows, build_store
 
+pytestmark = pytest.mark.ray
+
 PROMPTS = numbered(800)
 
 

@@ -25,6 +25,8 @@ from tests.batch.fakes import numbered, shard_files
 from tests.processes import quiet_ray_environment, wait_for
 from tests.stores import assert_same_rows, build_store
 
+pytestmark = pytest.mark.ray
+
 PROMPTS = numbered(96)
 EARLIER = PROMPTS[:4]
 

@@ -18,6 +18,7 @@ def tags(size):
     return ", ".join(f"tag {number}".ljust(98, "x") for number in range(size // 100))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce the cap")
 def test_huge_captions_with_many_variants_get_one_message_under_a_memory_cap(hachimi, out, tmp_path, tiny_model):
     file = write_lines(tmp_path / "p.txt", [f"{number}, {tags(10**6)}" for number in range(3)])

@@ -11,6 +11,8 @@ import pytest
 from tests.batch.fakes import write_lines
 from tests.processes import frozen_agents, is_alive, none_outlives, wait_for
 
+pytestmark = pytest.mark.ray
+
 # A program that survives the interrupt, as a notebook does, and that starts a process of its own meanwhile.
 NOTEBOOK = """
 import signal, subprocess, sys, ray

@@ -7,6 +7,8 @@ from tests.checkpoint.checks import errors_against, identity
 from tests.pipelines import tiny_pipeline
 from tests.reference import reference_pipeline
 
+pytestmark = pytest.mark.slow
+
 LINEARS = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.out_proj", "mlp.fc1", "mlp.fc2"]
 FIRST = "lora_te1_text_model_encoder_layers_0_mlp_fc1"
 

@@ -13,6 +13,8 @@ from hachimi_ray.cli import build_app
 from hachimi_ray.encoder.check import comparison
 from hachimi_ray.models import clip
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def check(monkeypatch):

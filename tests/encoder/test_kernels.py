@@ -7,7 +7,7 @@ import pytest
 
 from tests.conftest import ROOT
 
-pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")]
 
 
 def run(check, model, **environment):

@@ -12,6 +12,8 @@ from hachimi_ray.models.clip import Towers, attend
 from tests.encoder.towers import PROMPTS, cpu_towers, error, half_towers, some_ids
 from tests.reference import reference_encode, reference_pipeline, worst_row_error
 
+pytestmark = pytest.mark.slow
+
 LIMIT = 2e-3
 NO_TRITON = (7, 0)
 

@@ -16,6 +16,8 @@ from tests.encoder.towers import half_towers
 from tests.encoder.trained import Encoded, fused_encode, transformers_encode, variant_of, windows
 from tests.standin import standin_or_skip
 
+pytestmark = pytest.mark.download
+
 ACTIVATIONS = ["gelu", "quick_gelu"]
 NO_TRITON = (7, 0)
 ON_CPU, INTERPRETED = 8, 2  # prompts

@@ -13,6 +13,8 @@ from hachimi_ray.exports.formats import parquet
 from hachimi_ray.exports.formats import webdataset as tars
 from tests.exports.expected import assert_encodes, long_caption
 
+pytestmark = pytest.mark.slow
+
 
 def write_tar(file, captions):
     file.parent.mkdir(parents=True, exist_ok=True)

@@ -5,6 +5,8 @@ from safetensors.torch import load_file
 from hachimi_ray.hardware.probe import native_bf16
 from tests.reference import reference_encode, reference_pipeline, worst_row_error
 
+pytestmark = pytest.mark.ray
+
 SCRIPT = "extract_sdxl_embeddings.py"
 PROMPTS = ["a red fox", "", 'one, "two", three', "a red fox", "a very long caption " * 40]
 

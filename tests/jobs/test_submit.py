@@ -14,6 +14,8 @@ from tests.batch.fakes import numbered, write_lines
 from tests.conftest import ROOT
 from tests.processes import free_port, quiet_ray_environment, wait_for
 
+pytestmark = pytest.mark.ray
+
 RAY = str(Path(sys.executable).with_name("ray"))
 
 

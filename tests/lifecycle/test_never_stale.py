@@ -43,6 +43,8 @@ from tests.batch.fakes import Spelling, flip, mark, other_tokenizer, shard_files
 from tests.lifecycle import exported
 from tests.stores import build_store
 
+pytestmark = pytest.mark.slow
+
 # The first five have one length, so that replacing one by another keeps a file's size.
 CAPTIONS = ["a fox", "a dog", "a cat", "a hen", "A FOX", "a red boat", "fox " * 79 + "dog"]
 IDS = ["a.png", "b.png", "cats/a.png", "cats/c.png"]

@@ -98,6 +98,7 @@ def test_an_actor_refuses_to_hold_a_gpu_that_it_would_not_use(machine):
     refuse_idle_gpu("ctranslate2", 1, "actor")
 
 
+@pytest.mark.ray
 @pytest.mark.parametrize(("torch_cuda", "gpus"), [("12.6", 1), ("13.0", 0)])
 def test_a_driver_without_a_gpu_sizes_jobs_and_servers_by_what_a_gpu_node_says(
     machine, monkeypatch, tiny_model, torch_cuda, gpus

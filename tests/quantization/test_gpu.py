@@ -17,6 +17,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 LIMITS = [("int8", 0.03), ("int4", 0.2), ("fp8", 0.08)]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
 @pytest.mark.parametrize("check", ["interpret", "compile"])
 def test_the_fp8_kernels_agree_with_torch_and_compile_for_ada_and_hopper(tiny_model, tmp_path, check):

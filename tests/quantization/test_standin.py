@@ -16,6 +16,8 @@ from hachimi_ray.text.windows import Windower
 from tests.quantization.conftest import relative
 from tests.standin import standin_or_skip
 
+pytestmark = pytest.mark.download
+
 CPU = torch.device("cpu")
 
 

@@ -30,7 +30,7 @@ from tests.stores import build_store
 KEY = "a-test-key"
 PROMPTS = ["a red fox", "a zorp boat!", "キツネ", "a red fox, " * 25, "a blue boat, " * 300]
 
-pytestmark = pytest.mark.xdist_group("serve")
+pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("serve")]
 
 
 def total(http, metric):

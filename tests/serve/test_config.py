@@ -26,6 +26,7 @@ def placed(present, possible=(), closed=True, **options):
     return pool.minimum, pool.initial, pool.maximum, pool.cpus, pool.gpus
 
 
+@pytest.mark.ray
 def test_the_config_file_has_no_key_that_serve_would_ignore():
     from ray.serve.schema import ServeDeploySchema
 
@@ -33,6 +34,7 @@ def test_the_config_file_has_no_key_that_serve_would_ignore():
     assert CONFIG["http_options"]["host"] == "127.0.0.1"
 
 
+@pytest.mark.ray
 def test_the_config_file_autoscales_gpu_replicas_and_its_override_runs_on_cpus():
     args = CONFIG["applications"][0]["args"]
     for nodes, override, expected in ((BOX, {}, (1, 4, 1.0)), (LAPTOP, {"gpus_per_replica": 0}, (1, 4, 0.0))):
@@ -40,6 +42,7 @@ def test_the_config_file_autoscales_gpu_replicas_and_its_override_runs_on_cpus()
         assert (pool.minimum, pool.maximum, pool.gpus) == expected
 
 
+@pytest.mark.ray
 def test_the_builder_refuses_a_misspelt_argument():
     from hachimi_ray.serve.app import build
 

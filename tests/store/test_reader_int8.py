@@ -28,6 +28,7 @@ def shard_bytes(folder):
     return sum(file.stat().st_size for file in folder.glob("shards/*/*"))
 
 
+@pytest.mark.download
 def test_int8_errs_at_most_one_percent_on_trained_weights_and_takes_half_the_disk(tmp_path, tmp_path_factory):
     worst = 0.0
     for exact, small in zip(*both_storages(standin_or_skip(tmp_path_factory), tmp_path), strict=True):

@@ -16,6 +16,8 @@ from tests.exports.expected import long_caption
 from tests.pipelines import render, tiny_pipeline
 from tests.stores import build_store
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PROMPTS = ["a red fox in the snow", "an old lighthouse!", "blurry"]
 SAME = 1 / 255

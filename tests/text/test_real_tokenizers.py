@@ -10,6 +10,8 @@ from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.windows import Windower
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def windower(tiny_clip_model, shared_data):
