@@ -1,7 +1,7 @@
-# Ray on AWS: a CPU head, and GPU spot workers that scale from zero. docs/clusters.md has the steps.
-# Checked against Ray's schema; it has not run on a cloud.
+# A Ray cluster on AWS, with a CPU head node and GPU spot workers that scale from zero. See docs/clusters.md.
+# This file is checked against Ray's schema, but has not run on a cloud.
 # Before `ray up cluster.yaml`, fill in ImageId, create the two instance profiles, and raise the EC2 quota
-# "All G and VT Spot Instance Requests": it is 0 in a new account, and each worker takes 8.
+# "All G and VT Spot Instance Requests". It is 0 in a new account, and each worker needs 8 vCPUs.
 cluster_name: hachimi
 auth_mode: token
 max_workers: 16
@@ -27,13 +27,13 @@ docker:
     - --volume /opt/dlami/nvme/cache:/cache
     - --env HACHIMIMT_CACHE=/cache/hachimi
     - --env HF_HUB_CACHE=/cache/hub
-    # Serve's fast proxy, for serve_config.yaml.
+    # These turn on Serve's fast proxy, which serve_config.yaml needs.
     - --env RAY_SERVE_ENABLE_HA_PROXY=1
     - --env RAY_SERVE_THROUGHPUT_OPTIMIZED=1
 
 head_node_type: head
 
-# Each type states its resources, so that a job can tell that GPUs will come before any exists.
+# Each node type states its resources, so that a job knows to wait for GPUs before any worker has started.
 available_node_types:
   head:
     resources: {CPU: 8}
@@ -45,7 +45,7 @@ available_node_types:
       BlockDeviceMappings: &root_disk
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 150, VolumeType: gp3}
-  # Two kinds of GPU draw on two pools of spot capacity. Each actor sizes itself for the one it gets.
+  # Two instance types give access to two pools of spot capacity. Each actor picks a batch size for its own GPU.
   l4_spot:
     min_workers: 0
     max_workers: 8
@@ -70,7 +70,7 @@ file_mounts:
 initialization_commands:
   - sudo install -d -o 1000 /opt/dlami/nvme/cache
 
-# Nodes get the dependencies; the code comes with each job. Triton needs a C compiler.
+# Install only the dependencies, because each job uploads the code. Triton needs a C compiler.
 setup_commands:
   - pip install --requirement ~/requirements.txt
 head_setup_commands:
@@ -78,8 +78,8 @@ head_setup_commands:
 worker_setup_commands:
   - command -v gcc || (sudo apt-get update && sudo apt-get install --yes gcc libc6-dev)
 
-# The security group admits only SSH from outside, and the dashboard listens on loopback:
-# `ray dashboard cluster.yaml` tunnels to it.
+# The security group allows only SSH from outside, and the dashboard listens on loopback.
+# Use `ray dashboard cluster.yaml` to open a tunnel to it.
 head_start_ray_commands:
   - ray stop
   - >-

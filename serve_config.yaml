@@ -1,13 +1,13 @@
-# The server on a Ray cluster with GPUs: serve run serve_config.yaml
+# Runs the server on a Ray cluster with GPUs. Start it with `serve run serve_config.yaml`.
 #
-# Start Ray on every node with RAY_SERVE_ENABLE_HA_PROXY=1 and RAY_SERVE_THROUGHPUT_OPTIMIZED=1:
-# Serve's default proxy is too slow for replies of this size. See docs/serving.md.
+# Start Ray on every node with RAY_SERVE_ENABLE_HA_PROXY=1 and RAY_SERVE_THROUGHPUT_OPTIMIZED=1,
+# because Serve's default proxy is too slow for replies of this size. See docs/serving.md.
 
 proxy_location: EveryNode
 
 http_options:
-  # For other machines, or replicas on several nodes, use 0.0.0.0 and set HACHIMIMT_API_KEY
-  # where Ray starts.
+  # To accept requests from other machines, or to run replicas on several nodes, use 0.0.0.0.
+  # Then also set HACHIMIMT_API_KEY in the environment of `ray start`.
   host: 127.0.0.1
   port: 8000
 
@@ -15,11 +15,11 @@ applications:
   - name: hachimi
     route_prefix: /
     import_path: hachimi_ray.serve.app:build
-    # The flags of `hachimi serve`, with underscores. An unknown key is refused.
+    # These are the flags of `hachimi serve`, written with underscores. An unknown key is an error.
     args:
       model: stabilityai/stable-diffusion-xl-base-1.0
-      gpus_per_replica: 1 # 0 runs on CPUs
-      # Autoscaling. min_replicas: 0 frees the GPUs of an idle server.
+      gpus_per_replica: 1 # Use 0 to run on CPUs.
+      # Autoscaling. With `min_replicas: 0`, an idle server releases its GPUs.
       min_replicas: 1
       max_replicas: 4
       upscale_delay: 5

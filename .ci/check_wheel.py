@@ -1,4 +1,4 @@
-"""Run by an interpreter that has the wheel installed: extract and serve must work away from the checkout."""
+"""Checks that extract and serve work outside the repository. Run it with a Python that has the wheel installed."""
 
 import contextlib
 import re
@@ -54,7 +54,7 @@ def main() -> None:
     with server(model) as url, hachimi_ray.Client(url) as client:
         served = client.encode(PROMPTS).text_embeds.float()
     error = ((served - stored).norm(dim=-1) / stored.norm(dim=-1)).max().item()
-    # bf16, where a CPU has it, rounds differently in batches of different sizes.
+    # On a CPU that uses bf16, batches of different sizes round differently.
     assert error < 2e-2, f"served and stored embeddings differ by {error}"
     print(f"The wheel extracts and serves; their embeddings differ by {error:.1e}.")
 

@@ -15,8 +15,9 @@ from hachimi_ray.options import DEFAULT_MODEL, ModelOptions
 
 PROMPTS = Path(__file__).with_name("prompts.txt")
 RANDOM_NOTE = (
-    "The demo runs on generated RANDOM weights of SDXL's size instead. Shapes, speed and files are real, but the\n"
-    "embeddings mean nothing, and the store's manifest says so. For real ones: make demo MODEL=<folder or file>"
+    "The demo will use generated RANDOM weights of SDXL's size instead. The shapes, speed and files are real,\n"
+    "but the embeddings are meaningless, and the store is marked as random. To use real weights, run\n"
+    "make demo MODEL=<folder or file>"
 )
 
 
@@ -25,7 +26,7 @@ def hub_or_random_model(folder: Path) -> str:
     try:
         open_checkpoint(ModelOptions())
     except HubUnavailableError as error:
-        print(f"\nSDXL can't be had from the hub. {error}\n\n{RANDOM_NOTE}", flush=True)
+        print(f"\nSDXL could not be downloaded. {error}\n\n{RANDOM_NOTE}", flush=True)
         return str(random_checkpoint(folder))
     return DEFAULT_MODEL
 
@@ -34,8 +35,8 @@ def random_checkpoint(folder: Path) -> Path:
     from hachimi_ray.checkpoint.generate import generate_checkpoint
 
     if not folder.exists():
-        print(f"Writing them to {folder} (1.6 GB).", flush=True)
-        # Renamed once whole, so that the next run never takes an interrupted one for finished.
+        print(f"Writing the random weights to {folder} (1.6 GB).", flush=True)
+        # Rename the folder only when it is complete, so that the next run never uses a half-written one.
         partial = folder.with_suffix(".partial")
         shutil.rmtree(partial, ignore_errors=True)
         generate_checkpoint(partial, size="full").rename(folder)
@@ -64,17 +65,17 @@ def show_rows(path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", help=f"a hub id, a diffusers folder or a single file (default: {DEFAULT_MODEL})")
+    parser.add_argument("--model", help=f"a Hub id, a diffusers folder or a single file (default: {DEFAULT_MODEL})")
     parser.add_argument("--out", type=Path, default=Path("demo-output"), help="where to write (default: %(default)s)")
     arguments = parser.parse_args()
     store, report = arguments.out / "store", arguments.out / "report.html"
 
     model = arguments.model or hub_or_random_model(arguments.out / "random-checkpoint")
-    # --overwrite, since the last demo may have used another model.
+    # --overwrite is needed if the previous demo used another model.
     hachimi("extract", PROMPTS, "--out", store, "--model", model, "--overwrite")
     hachimi("inspect", store, "--html", report)
     show_rows(store)
-    print(f"\nThe store is in {store}; open {report} in a browser to look through it.")
+    print(f"\nThe store is in {store}. Open {report} in a browser to see its report.")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("prompt")
     parser.add_argument("--negative", help="a negative prompt")
-    parser.add_argument("--url", default="http://127.0.0.1:8000", help="the server")
+    parser.add_argument("--url", default="http://127.0.0.1:8000", help="the server's URL")
     parser.add_argument("--model", default="stabilityai/stable-diffusion-xl-base-1.0", help="a diffusers pipeline")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
@@ -26,7 +26,7 @@ def main() -> None:
 
     try:
         with Client(args.url) as client:
-            # A negative of None gives zeros, as the base model expects.
+            # A negative prompt of None gives zeros, as the base model expects.
             conditioning = client.encode(args.prompt, negative_prompts=[args.negative])
     except HachimiError as error:
         sys.exit(f"Error: {error}")

@@ -3,7 +3,7 @@
 hachimi extract examples/prompts.txt --out out/
 python examples/train_step.py out/
 
-The latents here are noise that stands in for a VAE's output: put your own images in `Pairs`.
+The latents here are random noise instead of a VAE's output. Load your own images in `Pairs`.
 """
 
 import argparse
@@ -15,11 +15,11 @@ from torch.utils.data import DataLoader, Dataset
 
 from hachimi_ray import HachimiError, Store
 
-LATENT = 16  # pixels a side, an eighth of the image's
+LATENT = 16  # the width and height of the latents, which are an eighth of the image's
 
 
 class Pairs(Dataset):
-    """Each row of the store with the latents of its image, which `item["id"]` names."""
+    """Pairs each row of the store with the latents of its image. Use `item["id"]` to find the image."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -58,7 +58,7 @@ def loss_of(unet: UNet2DConditionModel, scheduler: DDPMScheduler, batch: dict) -
         scheduler.add_noise(latents, noise, steps),
         steps,
         encoder_hidden_states=text,
-        added_cond_kwargs={"text_embeds": pooled, "time_ids": time_ids},  # here, diffusers means the pooled vector
+        added_cond_kwargs={"text_embeds": pooled, "time_ids": time_ids},  # diffusers' name for the pooled vector
     ).sample
     return torch.nn.functional.mse_loss(predicted, noise)
 
@@ -89,7 +89,7 @@ def main() -> None:
     scheduler = DDPMScheduler(beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear")
     optimizer = torch.optim.AdamW(unet.parameters(), lr=2e-3)
     for epoch in range(args.epochs):
-        store.set_epoch(epoch)  # the next variant of each caption, and other rows dropped
+        store.set_epoch(epoch)  # selects each caption's next variant, and different captions to drop
         for step, batch in enumerate(loader):
             loss = loss_of(unet, scheduler, batch)
             loss.backward()

@@ -18,8 +18,8 @@ class CheckpointError(InputError):
 
 
 class StoreError(InputError):
-    """A store that is absent, busy, or not the one that this run may write to."""
+    """A store that does not exist, is locked by another run, or is not compatible with this run."""
 
 
 class DamageError(HachimiError):
-    """A store's file is missing, cut short or changed."""
+    """A file of a store is missing, incomplete or corrupted."""

@@ -1,4 +1,4 @@
-"""Every option, declared once. The command line, the jobs and Serve's `args` all fill these."""
+"""The options, each declared once for the command line, the Python API, the jobs and Serve's `args`."""
 
 import dataclasses
 import difflib
@@ -34,7 +34,7 @@ def flag_name(field: str) -> str:
 
 @dataclass(frozen=True)
 class Options:
-    """Checks each field against its annotation and its declared range on construction."""
+    """A group of options. Creating one checks each field against its type annotation and its allowed values."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -70,7 +70,7 @@ def _checked(field: dataclasses.Field[Any], value: Any, types: tuple[Any, ...]) 
 
 
 def fill(values: Mapping[str, Any], *classes: type[Options]) -> list[Any]:
-    """Share keyword arguments out among option classes, refusing names that none of them has."""
+    """Build one instance of each option class from keyword arguments. An unknown name is an error."""
     names = [[field.name for field in dataclasses.fields(cls)] for cls in classes]
     known = [name for group in names for name in group]
     for name in values:
@@ -83,64 +83,102 @@ def fill(values: Mapping[str, Any], *classes: type[Options]) -> list[Any]:
 
 @dataclass(frozen=True)
 class ModelOptions(Options):
-    """Which encoder runs, and how."""
+    """The options that choose the encoder and how it runs."""
 
     model: str = option(
         DEFAULT_MODEL,
-        "A hub id, a diffusers folder, a .safetensors or .ckpt file, or the output of `hachimi quantize`.",
+        "The checkpoint: a Hugging Face Hub id, a diffusers folder, a .safetensors or .ckpt file, or the "
+        "output of `hachimi quantize`.",
         metavar="MODEL",
     )
     tokenizer: str | None = option(
         None,
-        "A folder or hub id with tokenizer/ and tokenizer_2/ in it. A single file uses the default model's.",
+        "A folder or Hub id that contains tokenizer/ and tokenizer_2/. Without this option, a single-file "
+        "checkpoint uses the default model's tokenizers.",
         metavar="DIR",
     )
     precision: str = option(
         "auto",
-        "The arithmetic. auto is fp16 on a GPU, bf16 on a CPU that has it natively, and fp32 elsewhere.",
+        "The precision to compute in. auto means fp16 on a GPU, bf16 on a CPU with native support for it, and "
+        "otherwise fp32. With CTranslate2, or int8 on a CPU, it means fp32.",
         choices=("auto", "fp32", "fp16", "bf16"),
     )
-    batch_size: int | None = option(None, "Windows a batch. By default, from the hardware profile.", least=1)
+    batch_size: int | None = option(
+        None,
+        "The number of windows (77-token encoder inputs) per batch. The default depends on the hardware: see "
+        "`hachimi hardware`.",
+        least=1,
+    )
     layer: int = option(
         -2,
-        "The hidden layer taken. diffusers' clip_skip=k is -(k+2); A1111's \"Clip skip\" n is -n.",
+        "The hidden layer to take the embeddings from. For diffusers' clip_skip=k, use -(k+2). For A1111's "
+        '"Clip skip" n, use -n.',
         most=-2,
     )
     max_windows: int = option(
-        1, "Keep up to this many 75-token windows of a long prompt: 3 for 225 tokens.", least=1, most=1024
+        1,
+        "Split a long prompt into up to this many windows of 75 tokens, and truncate the rest. Use 3 for 225 tokens.",
+        least=1,
+        most=1024,
     )
-    quantize: str | None = option(None, "Run a quantized encoder.", choices=("int8", "int4", "fp8"))
-    max_error: float | None = option(None, "Stop if quantizing costs more than this relative error.", least=0)
+    quantize: str | None = option(
+        None,
+        "Quantize the encoders, which saves memory and can be faster, but adds some error.",
+        choices=("int8", "int4", "fp8"),
+    )
+    max_error: float | None = option(
+        None, "Stop if quantization adds more than this relative error, such as 0.08 for 8%.", least=0
+    )
     backend: str = option(
-        "auto", "What runs the encoder. auto is never lossy unasked.", choices=("auto", "torch", "ctranslate2")
+        "auto",
+        "The library that runs the encoders. auto never quantizes unless you ask for it.",
+        choices=("auto", "torch", "ctranslate2"),
     )
-    lora: tuple[str, ...] = option((), "Merge a LoRA into the encoders. Repeatable.", metavar="FILE[:SCALE]")
+    lora: tuple[str, ...] = option(
+        (), "Merge a LoRA into the text encoders. You can repeat this option.", metavar="FILE[:SCALE]"
+    )
     embedding: tuple[str, ...] = option(
-        (), "Add a textual inversion, named by the file's stem. Repeatable.", metavar="FILE"
+        (),
+        "Add a textual inversion. Its trigger word is the file name without the extension. You can repeat this option.",
+        metavar="FILE",
     )
 
 
 @dataclass(frozen=True)
 class InputOptions(Options):
-    """How files become rows of prompts."""
+    """The options that control how prompts are read from the inputs."""
 
-    column: str | None = option(None, "The prompt column. By default: prompt, caption or text.", metavar="NAME")
-    column_2: str | None = option(None, "A column for prompt_2, which feeds the second encoder.", metavar="NAME")
-    id_column: str | None = option(None, "The column that names each row.", metavar="NAME")
-    encoding: str = option("utf-8-sig", "The encoding of text files. It is never guessed.", metavar="NAME")
+    column: str | None = option(
+        None, "The column that holds the prompts. The default is the one named prompt, caption or text.", metavar="NAME"
+    )
+    column_2: str | None = option(
+        None, "The column that holds prompt_2, the text for the second encoder.", metavar="NAME"
+    )
+    id_column: str | None = option(None, "The column that holds each row's id.", metavar="NAME")
+    encoding: str = option("utf-8-sig", "The character encoding of text files. It is never guessed.", metavar="NAME")
     on_error: str = option(
-        "stop", "Stop at a bad record, or skip it and list it in the store.", choices=("stop", "skip")
+        "stop", "Whether to stop at a bad record, or to skip it and list it in the store.", choices=("stop", "skip")
     )
-    prefix: str = option("", "Text put before every caption, such as a trigger word.")
-    suffix: str = option("", "Text put after every caption.")
+    prefix: str = option("", "Text to add before every caption, such as a trigger word.")
+    suffix: str = option("", "Text to add after every caption.")
     caption_lines: str = option(
-        "first", "Use a caption file's first line, or each line as a variant.", choices=("first", "variants")
+        "first",
+        "Whether to use only the first line of a caption file, or every line as a variant.",
+        choices=("first", "variants"),
     )
-    variants: int = option(1, "Store this many variants of each caption; the first is unchanged.", least=1, most=1024)
+    variants: int = option(
+        1,
+        "Store this many variants of each caption, made by --shuffle-tags and --tag-dropout. The first "
+        "variant is the unchanged caption.",
+        least=1,
+        most=1024,
+    )
     shuffle_tags: bool = option(False, "Shuffle the comma-separated tags in each variant.")
-    keep_tags: int = option(0, "Leave this many leading tags in place in each variant.", least=0)
+    keep_tags: int = option(
+        0, "Keep this many tags at the start of each variant, without shuffling or dropping them.", least=0
+    )
     tag_dropout: float = option(0.0, "Drop each tag from a variant with this probability.", least=0, most=1)
-    seed: int = option(0, "The seed of the variants.")
+    seed: int = option(0, "The random seed for making variants.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -148,25 +186,44 @@ class InputOptions(Options):
         if self.variants > 1 and not varies:
             raise InputError("--variants needs --shuffle-tags or --tag-dropout, or all variants would be the same.")
         if self.variants == 1 and (varies or self.keep_tags):
-            raise InputError("--shuffle-tags, --keep-tags and --tag-dropout shape variants: add --variants N, N > 1.")
+            raise InputError(
+                "--shuffle-tags, --keep-tags and --tag-dropout apply only to variants. Add --variants N, with N of 2 "
+                "or more."
+            )
 
 
 @dataclass(frozen=True)
 class RunOptions(Options):
-    """What a run does to the store, and where it runs."""
+    """The options that control what a run does to the store, and where it runs."""
 
-    append: bool = option(False, "Keep the store's rows and add those of new sources.")
-    overwrite: bool = option(False, "Rebuild a store that another encoder wrote.")
-    dry_run: bool = option(False, "Count the work and the disk that it needs; write nothing.")
-    verify: bool = option(False, "Check every shard against its checksum and encode damaged ones again.")
+    append: bool = option(False, "Keep the rows that are already in the store, and add the rows of new inputs.")
+    overwrite: bool = option(False, "Rebuild the store even if it was made with a different encoder.")
+    dry_run: bool = option(False, "Show how much would be encoded and the disk space needed, without writing anything.")
+    verify: bool = option(False, "Check the store's files against their checksums, and repair those that are damaged.")
     storage: str | None = option(
-        None, "int8 takes half the disk. By default fp16, or what the store last used.", choices=("fp16", "int8")
+        None,
+        "How to store the embeddings. int8 takes about half the disk space. The default is what the store "
+        "last used, or fp16 for a new store.",
+        choices=("fp16", "int8"),
     )
-    actors: str | None = option(None, "The size of the actor pool. By default, one a GPU.", metavar="N|MIN:MAX")
+    actors: str | None = option(
+        None,
+        "The number of Ray actors (worker processes) that encode, or a range to autoscale within. The default "
+        "is one per GPU.",
+        metavar="N|MIN:MAX",
+    )
     gpus_per_actor: float | None = option(
-        None, "An actor's share of a GPU, or 0 for CPU actors. By default 1 where there are GPUs.", least=0, most=1
+        None,
+        "The fraction of a GPU that each actor uses, or 0 to run on CPUs. The default is 1 if there are GPUs.",
+        least=0,
+        most=1,
     )
-    address: str | None = option(None, "An existing Ray cluster, or `auto`. By default, an embedded Ray.", metavar="A")
+    address: str | None = option(
+        None,
+        "The address of an existing Ray cluster, or `auto` to find the one on this machine. By default, "
+        "hachimi starts Ray itself.",
+        metavar="ADDRESS",
+    )
 
     def __post_init__(self) -> None:
         if type(self.actors) is int:

@@ -1,5 +1,6 @@
-# One extraction on a Ray cluster of its own, for KubeRay 1.6 or later. docs/clusters.md has the steps.
-# Checked offline; it has not run on Kubernetes. Fill in the image, the bucket and the service account.
+# Runs one extraction on its own Ray cluster. It needs KubeRay 1.6 or later. See docs/clusters.md.
+# This file is checked offline, but has not run on Kubernetes.
+# Fill in the image, the bucket and the service account.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

@@ -1,5 +1,6 @@
-# The HTTP server, for KubeRay 1.6 or later. docs/clusters.md has the steps.
-# Checked offline; it has not run on Kubernetes. Fill in the image, and create the Secret hachimi-api-key.
+# Runs the HTTP server. It needs KubeRay 1.6 or later. See docs/clusters.md.
+# This file is checked offline, but has not run on Kubernetes.
+# Fill in the image, and create the Secret hachimi-api-key.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:

@@ -1,4 +1,4 @@
-"""The `hachimi` command: one file a subcommand."""
+"""The `hachimi` command. Each subcommand has its own module."""
 
 import functools
 import importlib
@@ -24,7 +24,10 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Turn prompts into Stable Diffusion XL's text conditioning, in bulk or online."""
+    """Compute Stable Diffusion XL's text embeddings, in bulk for training or as an HTTP service.
+
+    Start with `hachimi extract prompts.txt --out store`, which saves the embeddings in a folder called a store.
+    """
 
 
 def _guarded(command: Callable[..., None]) -> Callable[..., None]:

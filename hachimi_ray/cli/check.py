@@ -8,11 +8,11 @@ from hachimi_ray.options import ModelOptions
 
 @with_options
 def command(options: ModelOptions) -> None:
-    """Compare this encoder with diffusers, on your checkpoint and this machine.
+    """Compare accuracy and speed with diffusers on your checkpoint.
 
-    Prints the error and both speeds, and exits with 1 if the error is too large: in fp32, above 0.002 on any row;
-    in fp16 or bf16, over 1.1 times diffusers' own, with a margin for sampling noise in the pooled vector.
-    --max-error sets another limit; a quantized encoder has no other.
+    The exit status is 1 if the error is too large. In fp32, the limit is a relative error of 0.002 on any row.
+    In fp16 or bf16, it is 1.1 times diffusers' own error, plus a margin for sampling noise in the pooled vector.
+    --max-error sets a different limit. A quantized encoder has no limit unless you pass --max-error.
     """
     from hachimi_ray.encoder.check.comparison import compare
     from hachimi_ray.errors import HachimiError
@@ -27,16 +27,20 @@ def command(options: ModelOptions) -> None:
         limit = "none" if error.limit is None else f"{error.limit:.2e}"
         verdict = "  too large" if error.too_large else ""
         typer.echo(f"  {error.part:10}{error.ours:10.2e}{error.theirs:11.2e}{limit:>10}{verdict}")
-    typer.echo(f"\nPrompts a second, in batches of {result.batch_size}:")
+    typer.echo(f"\nPrompts per second, in batches of {result.batch_size}:")
     typer.echo(f"  {'hachimi':10}{result.our_rate:10,.2f}  ({result.our_rate / result.their_rate:.2f} times)")
     typer.echo(f"  {'diffusers':10}{result.their_rate:10,.2f}")
     if failed := [error.part for error in result.errors if error.too_large]:
         if result.method:
-            fix = "Raise --max-error, or run unquantized."
+            fix = "Raise --max-error, or run without quantization."
         elif result.precision != "fp32":
             fix = "Use --precision fp32 with this checkpoint."
         else:
             fix = "Do not rely on hachimi with this checkpoint, and please report this output."
         raise HachimiError(f"The error is too large in: {', '.join(failed)}. {fix}")
     unjudged = any(error.limit is None for error in result.errors)
-    typer.echo("\nQuantizing is lossy: --max-error sets a limit." if unjudged else "\nThe error is within the limit.")
+    typer.echo(
+        "\nQuantization adds error. Pass --max-error to set a limit."
+        if unjudged
+        else "\nThe error is within the limit."
+    )

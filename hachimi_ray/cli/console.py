@@ -1,4 +1,4 @@
-"""Notices and errors on standard error, and the exit status."""
+"""Prints notices and errors to standard error, and sets the exit status."""
 
 import contextlib
 import logging
@@ -14,7 +14,7 @@ from hachimi_ray.errors import HachimiError
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = "Warning: " if record.levelno >= logging.WARNING else ""
-        # sys.stderr is looked up each time, since a live progress bar replaces it to keep its place.
+        # Look up sys.stderr each time, because a live progress bar replaces it to print messages above itself.
         print(label + record.getMessage(), file=sys.stderr, flush=True)
 
 
@@ -26,14 +26,14 @@ def run_guarded(action: Callable[[], object]) -> None:
     try:
         action()
     except BrokenPipeError:
-        # The reader, such as `head`, has gone; without this Python complains while flushing at exit.
+        # The reader of the pipe, such as `head`, has exited. Without this, Python's final flush prints an error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except (HachimiError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.exit_status if isinstance(error, HachimiError) else 1)
     except MemoryError:
-        print("Error: Out of memory. Free some, or raise this process's limit, and run again.", file=sys.stderr)
+        print("Error: Out of memory. Free some memory or raise this process's limit, and try again.", file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt as interrupt:
         print(str(interrupt) or "Interrupted.", file=sys.stderr)
@@ -44,7 +44,7 @@ def run_guarded(action: Callable[[], object]) -> None:
 
 @contextlib.contextmanager
 def stop_signals_interrupt() -> Iterator[None]:
-    """Makes SIGTERM and a closed terminal act as Ctrl-C does, unless `nohup` has the last ignored."""
+    """Treat SIGTERM and SIGHUP like Ctrl-C. If SIGHUP is ignored, as it is under `nohup`, it stays ignored."""
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)

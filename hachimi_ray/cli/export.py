@@ -13,30 +13,42 @@ def command(
         str,
         typer.Option(
             "--format",
-            help="What will read the files.",
+            help="The trainer or file format to export for.",
             **one_of(("files", "kohya", "simpletuner", "webdataset", "parquet")),
         ),
     ],
     out: Annotated[
         str | None,
-        typer.Option(metavar="DIR", help="By default STORE/exports/FORMAT, or for kohya beside the images."),
+        typer.Option(
+            metavar="DIR",
+            help="The folder or URI to write to. The default is STORE/exports/FORMAT, except that kohya's files go "
+            "next to the images.",
+        ),
     ] = None,
     max_tokens: Annotated[
         int | None,
         typer.Option(
-            help="Cut or pad every caption to this length. By default 75 for kohya and SimpleTuner, else as stored.",
+            help="Truncate or pad every caption to this many tokens. The default is 75 for kohya and SimpleTuner. "
+            "Other formats keep the stored length.",
             **one_of((75, 150, 225)),
         ),
     ] = None,
     overwrite: Annotated[
         bool,
-        typer.Option("--overwrite", help="Write every file again, and replace those of other stores and programs."),
+        typer.Option("--overwrite", help="Rewrite every file, and replace files that other stores or programs wrote."),
     ] = False,
     as_stored: Annotated[
-        bool, typer.Option("--as-stored", help="Export the stored captions without comparing them with the inputs.")
+        bool,
+        typer.Option(
+            "--as-stored",
+            help="Export what the store holds, without checking whether the captions have been edited since.",
+        ),
     ] = False,
 ) -> None:
-    """Write a store in a trainer's format. Run again, it writes only what changed."""
+    """Export a store in the format that your trainer reads.
+
+    If you run it again, it writes only the files that have changed.
+    """
     from rich.console import Console
     from rich.filesize import decimal
     from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn

@@ -16,14 +16,21 @@ if TYPE_CHECKING:
 @with_options
 def command(
     inputs: Annotated[
-        list[str], typer.Argument(metavar="INPUT...", help="Prompt files, folders of captioned images, globs or URIs.")
+        list[str],
+        typer.Argument(metavar="INPUT...", help="Prompt files, folders of captioned images, glob patterns or URIs."),
     ],
-    out: Annotated[str, typer.Option(metavar="STORE", help="The store: a folder, or a URI such as s3://bucket/name.")],
+    out: Annotated[
+        str, typer.Option(metavar="STORE", help="The store to write: a folder, or a URI such as s3://bucket/name.")
+    ],
     model: ModelOptions,
     reading: InputOptions,
     run: RunOptions,
 ) -> None:
-    """Encode prompts into a store. Only what the store lacks is encoded."""
+    """Encode prompts and save their embeddings in a store.
+
+    A store is a folder on disk or on object storage. Only prompts that it does not have yet are encoded, so you
+    can run the same command again to resume an interrupted run, or to update the store after editing the prompts.
+    """
     from hachimi_ray.batch.run import run_extract
     from hachimi_ray.batch.steps.encode import encode_few_here
     from hachimi_ray.cli.progress import show_progress
@@ -32,7 +39,7 @@ def command(
         with stop_signals_interrupt(), show_progress() as on_progress:
             summary = run_extract(inputs, out, model, reading, run, on_progress, encode_few_here)
     except KeyboardInterrupt:
-        raise KeyboardInterrupt("Stopped. Run the same command to resume: finished shards are kept.") from None
+        raise KeyboardInterrupt("Stopped. The finished shards are kept. Run the same command to resume.") from None
     print(_describe(summary, model.max_windows))
 
 
@@ -43,7 +50,7 @@ def _describe(summary: "Summary", max_windows: int) -> str:
     state = (
         "dry run, nothing written" if dry else f"version {summary.version}{'' if summary.committed else ', unchanged'}"
     )
-    rate = f", {summary.steady_rate:,.2f} windows a second while encoding" if summary.steady_rate else ""
+    rate = f", {summary.steady_rate:,.2f} windows per second while encoding" if summary.steady_rate else ""
     limit = WINDOW_TOKENS * max_windows
     cut = f"  (over {limit} tokens; a higher --max-windows keeps more)" if summary.truncated else ""
     lines = {

@@ -12,7 +12,7 @@ from hachimi_ray.options import Options, flag_name
 
 
 def one_of(choices: Sequence[object]) -> dict[str, Any]:
-    """Arguments of `typer.Option` that show and complete the choices. Refusing others is the library's job."""
+    """Return `typer.Option` arguments that list and autocomplete the choices. The library validates the value."""
     words = [str(choice) for choice in choices]
     return {"metavar": "|".join(words), "autocompletion": lambda: words}
 

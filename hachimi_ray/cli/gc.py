@@ -6,11 +6,15 @@ import typer
 
 
 def command(
-    store: Annotated[str, typer.Argument(metavar="STORE", help="A folder or URI.")],
-    keep: Annotated[int, typer.Option(min=1, metavar="N", help="Keep what the last N versions use.")] = 2,
-    yes: Annotated[bool, typer.Option("--yes", help="Remove the files. Without it they are only listed.")] = False,
+    store: Annotated[str, typer.Argument(metavar="STORE", help="The store's folder or URI.")],
+    keep: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Keep the files that the last N versions of the store use.")
+    ] = 2,
+    yes: Annotated[
+        bool, typer.Option("--yes", help="Remove the files. Without this option, they are only listed.")
+    ] = False,
 ) -> None:
-    """Remove shards, tables and versions that are no longer used."""
+    """Free disk space by removing a store's old versions and unused files."""
     from rich.filesize import decimal
 
     from hachimi_ray.location import Location

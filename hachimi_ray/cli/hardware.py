@@ -6,7 +6,7 @@ import typer
 
 
 def command(
-    as_json: Annotated[bool, typer.Option("--json", help="Print the profile as JSON.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the hardware and settings as JSON.")] = False,
 ) -> None:
     """Show this machine's hardware and the settings chosen for it."""
     import json
@@ -39,12 +39,12 @@ def command(
         return
     typer.echo(profile.summary)
     if (batch_size := default_batch_size(profile)) != profile.batch_size:
-        typer.echo(f"Without --batch-size, the encoder takes {batch_size} windows at a time, split among its threads.")
+        typer.echo(f"Default --batch-size of the encoder: {batch_size} windows, divided among its threads")
     typer.echo(f"Memory available: {memory_gb} GiB")
     typer.echo(f"Native bf16 on the CPU: {'yes' if native_bf16 else 'no'}")
     if gpu_count:
         typer.echo(f"GPUs chosen: {','.join(map(str, chosen))} ({len(chosen)} of {gpu_count})")
     if len(chosen) < gpu_count:
-        typer.echo("HACHIMIMT_GPU_INDICES or HACHIMIMT_AUTO_ALL_GPUS=1 chooses others.", err=True)
+        typer.echo("To use other GPUs, set HACHIMIMT_GPU_INDICES or HACHIMIMT_AUTO_ALL_GPUS=1.", err=True)
     if advice:
         typer.echo(advice, err=True)

@@ -10,10 +10,13 @@ def command(
     verify: Annotated[bool, typer.Option("--verify", help="Read every file and check its checksum.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
     html: Annotated[
-        str | None, typer.Option("--html", metavar="FILE", help="Also write a report as one self-contained page.")
+        str | None, typer.Option("--html", metavar="FILE", help="Also write a report as a self-contained HTML page.")
     ] = None,
 ) -> None:
-    """Show what a store holds. The exit status is 1 if it is damaged."""
+    """Show what a store contains, and check it for damage.
+
+    The exit status is 1 if the store is damaged.
+    """
     import json
 
     from hachimi_ray.errors import DamageError, InputError

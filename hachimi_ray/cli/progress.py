@@ -1,4 +1,4 @@
-"""One progress bar on a terminal, and a line now and then in a log."""
+"""Shows progress as a bar on a terminal, and as periodic lines in a log."""
 
 import contextlib
 import datetime
@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 _LOG_SECONDS = 15
 
 
-class _Pace:
-    """Rate and time left, counted from the first finished batch so that start-up does not spoil them."""
+class _RateEstimate:
+    """Estimates the rate and the time left. It starts at the first finished batch, to exclude startup time."""
 
     def __init__(self) -> None:
         self.first: tuple[float, int] | None = None
@@ -26,22 +26,23 @@ class _Pace:
             return ""
         rate = (self.last[1] - self.first[1]) / max(self.last[0] - self.first[0], 1e-6)
         left = datetime.timedelta(seconds=round((total - done) / rate))
-        return f"{rate:,.{2 if rate < 100 else 0}f} a second, {left} left"
+        return f"{rate:,.{2 if rate < 100 else 0}f} per second, {left} left"
 
 
 @contextlib.contextmanager
 def show_progress() -> Iterator[Callable[[int, int], None]]:
-    """Yields a function to call with the windows done and in all. Nothing shows before its first call."""
-    with _bar(_Pace()) if sys.stderr.isatty() else contextlib.nullcontext(_lines(_Pace())) as update:
+    """Yield a callback that takes the finished and total numbers of windows. Nothing shows until it is called."""
+    estimate = _RateEstimate()
+    with _bar(estimate) if sys.stderr.isatty() else contextlib.nullcontext(_lines(estimate)) as update:
         yield update
 
 
-def _lines(pace: _Pace) -> Callable[[int, int], None]:
+def _lines(estimate: _RateEstimate) -> Callable[[int, int], None]:
     due = 0.0
 
     def update(done: int, total: int) -> None:
         nonlocal due
-        note = pace.describe(done, total)
+        note = estimate.describe(done, total)
         if time.monotonic() >= due and done < total:
             due = time.monotonic() + _LOG_SECONDS
             print(f"Encoding: {done:,} of {total:,} windows{', ' if note else ''}{note}", file=sys.stderr, flush=True)
@@ -50,7 +51,7 @@ def _lines(pace: _Pace) -> Callable[[int, int], None]:
 
 
 @contextlib.contextmanager
-def _bar(pace: _Pace) -> Iterator[Callable[[int, int], None]]:
+def _bar(estimate: _RateEstimate) -> Iterator[Callable[[int, int], None]]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress
 
@@ -59,7 +60,7 @@ def _bar(pace: _Pace) -> Iterator[Callable[[int, int], None]]:
     task = bar.add_task("", total=0)
 
     def update(done: int, total: int) -> None:
-        bar.update(task, completed=done, total=total, description=pace.describe(done, total))
+        bar.update(task, completed=done, total=total, description=estimate.describe(done, total))
         bar.start()
 
     try:

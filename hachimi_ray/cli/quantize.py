@@ -17,24 +17,39 @@ def _model_flag(name: str) -> Any:
 
 
 def command(
-    out: Annotated[str, typer.Option(help="The folder to write, which --model then loads.", metavar="DIR")],
-    method: Annotated[str, typer.Option(help="How to quantize.", **one_of(_METHODS))] = "int8",
+    out: Annotated[str, typer.Option(help="The folder to write. Pass it as --model to other commands.", metavar="DIR")],
+    method: Annotated[str, typer.Option(help="The quantization method.", **one_of(_METHODS))] = "int8",
     model: Annotated[
-        str, typer.Option(help="A hub id, a diffusers folder, or a .safetensors or .ckpt file.", metavar="MODEL")
+        str,
+        typer.Option(
+            help="The checkpoint: a Hugging Face Hub id, a diffusers folder, or a .safetensors or .ckpt file.",
+            metavar="MODEL",
+        ),
     ] = _DEFAULTS.model,
     calibration: Annotated[
         list[str] | None,
-        typer.Option(help="Prompts like yours, in any format that extract reads. Repeatable.", metavar="PROMPTS"),
+        typer.Option(
+            help="Typical prompts to calibrate on, in any format that extract reads. You can repeat this option. The "
+            "default is a built-in set.",
+            metavar="PROMPTS",
+        ),
     ] = None,
-    column: Annotated[str | None, typer.Option(help="The prompt column of --calibration.", metavar="NAME")] = None,
-    encoding: Annotated[str, typer.Option(help="The encoding of --calibration.", metavar="NAME")] = "utf-8-sig",
+    column: Annotated[
+        str | None, typer.Option(help="The column of --calibration that holds the prompts.", metavar="NAME")
+    ] = None,
+    encoding: Annotated[
+        str, typer.Option(help="The character encoding of --calibration.", metavar="NAME")
+    ] = "utf-8-sig",
     max_error: Annotated[float | None, _model_flag("max_error")] = None,
     tokenizer: Annotated[str | None, _model_flag("tokenizer")] = None,
     layer: Annotated[int, _model_flag("layer")] = _DEFAULTS.layer,
     lora: Annotated[list[str] | None, _model_flag("lora")] = None,
     embedding: Annotated[list[str] | None, _model_flag("embedding")] = None,
 ) -> None:
-    """Write quantized encoders to a folder that needs no original, and report what they cost."""
+    """Save quantized encoders to a folder, and report their error.
+
+    The folder can be loaded without the original checkpoint.
+    """
     import os
     from pathlib import Path
 
@@ -50,7 +65,10 @@ def command(
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists and is not an empty folder. Choose another --out, or remove it.")
     if folder.is_mount() or folder.resolve() == Path.cwd():
-        raise InputError(f"The finished folder can't take the place of {folder}. Name one in it: {folder / method}.")
+        raise InputError(
+            f"--out can't replace {folder}, because it is a mount point or the current folder. "
+            f"Name a folder inside it, such as {folder / method}."
+        )
     parent = next(path for path in folder.resolve().parents if path.exists())
     if not (parent.is_dir() and os.access(parent, os.W_OK)):
         raise InputError(f"Can't write in {parent}. Choose another --out.")

@@ -1,4 +1,4 @@
-"""`hachimi serve`"""
+"""`hachimi serve`."""
 
 from typing import Annotated
 
@@ -14,12 +14,15 @@ from hachimi_ray.serve.options import ServeOptions
 def command(
     model: ModelOptions,
     serving: ServeOptions,
-    host: Annotated[str, typer.Option(help="The address to listen on. Beyond loopback, set an API key.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="The port, or 0 for any free one.")] = 8000,
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. If other machines can reach it, set HACHIMIMT_API_KEY.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on, or 0 for any free port.")] = 8000,
 ) -> None:
-    """Answer HTTP requests for embeddings on this machine until stopped.
+    """Serve embeddings over HTTP from this machine.
 
-    If HACHIMIMT_API_KEY is set, requests must carry it. Ctrl-C or SIGTERM lets accepted requests finish.
+    If HACHIMIMT_API_KEY is set, requests must send it as a bearer token. After Ctrl-C or SIGTERM, the server
+    finishes the requests that it has accepted, and then exits.
     """
     from hachimi_ray.client import API_KEY_VARIABLE
     from hachimi_ray.serve.http.gate import api_key_digest

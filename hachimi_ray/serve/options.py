@@ -19,25 +19,39 @@ TOKENIZER_QUEUE_CHARS = (16_000, 128_000, math.inf)
 class ServeOptions(Options):
     """How many replicas run, and what each accepts."""
 
-    min_replicas: int = option(1, "The fewest replicas. With 0, an idle server frees its hardware.", least=0)
-    max_replicas: int | None = option(None, "The most replicas. By default, as many as the GPUs hold.", least=1)
+    min_replicas: int = option(
+        1,
+        "The minimum number of replicas (copies of the encoders). With 0, an idle server releases its hardware.",
+        least=0,
+    )
+    max_replicas: int | None = option(
+        None, "The maximum number of replicas. The default is as many as fit on the GPUs, or 1 on a CPU.", least=1
+    )
     gpus_per_replica: float | None = option(
-        None, "A replica's share of a GPU, or 0 for the CPU. By default 1 where there are GPUs.", least=0, most=1
+        None,
+        "The fraction of a GPU that each replica uses, or 0 to run on CPUs. The default is 1 if there are GPUs.",
+        least=0,
+        most=1,
     )
     target_requests: int | None = option(
-        None, "Add replicas above this many open requests for each. By default 32 on a GPU, 4 on a CPU.", least=1
+        None,
+        "Add a replica when there are more open requests per replica than this. The default is 32 on a GPU "
+        "and 4 on a CPU.",
+        least=1,
     )
-    upscale_delay: float = option(5.0, "Seconds of high load before a replica is added.", least=0)
-    downscale_delay: float = option(300.0, "Seconds of low load before a replica is removed.", least=0)
-    cache_mb: int = option(512, "MiB of embeddings that each replica remembers.", least=0)
+    upscale_delay: float = option(5.0, "How many seconds the load must stay high before a replica is added.", least=0)
+    downscale_delay: float = option(
+        300.0, "How many seconds the load must stay low before a replica is removed.", least=0
+    )
+    cache_mb: int = option(512, "The size of each replica's cache of embeddings, in MiB.", least=0)
     max_queue: int = option(
-        512, "Requests that may wait in a replica's queue, for its encoder or a tokenizer.", least=1
+        512, "The maximum number of requests in each of a replica's encoder and tokenizer queues.", least=1
     )
-    max_wait: float = option(240.0, "Refuse a request that would wait more seconds than this.", least=0)
+    max_wait: float = option(240.0, "Refuse a request whose expected wait is longer than this many seconds.", least=0)
     # The indices of truncated prompts must fit in a header.
-    max_prompts: int = option(256, "Prompts a request.", least=1, most=2048)
-    max_prompt_chars: int = option(20_000, "Characters a prompt.", least=1, most=1_000_000)
-    max_body_mb: int = option(2, "MiB a request's body.", least=1)
+    max_prompts: int = option(256, "The maximum number of prompts per request.", least=1, most=2048)
+    max_prompt_chars: int = option(20_000, "The maximum number of characters per prompt.", least=1, most=1_000_000)
+    max_body_mb: int = option(2, "The maximum size of a request body, in MiB.", least=1)
     log_prompts: bool = option(False, "Write each request's prompts to the replica's log.")
 
     def __post_init__(self) -> None:
