@@ -70,8 +70,9 @@ def test_the_commands_and_programs_of_a_page_run(page, files, tmp_path, monkeypa
         if language == "python" and not NEEDS_MORE.search(re.sub(r"#.*", "", code)):
             exec(code.replace('size="full"', 'size="tiny"'), {})
         for line in code.splitlines() if language != "python" else ():
-            if line.startswith("hachimi ") and "STORE" not in line:  # that would be a synopsis
-                run(line.replace("s3://", ""), capsys)
+            command = line.removeprefix("$ ")
+            if command.startswith("hachimi ") and "STORE" not in command:  # that would be a synopsis
+                run(command.replace("s3://", ""), capsys)
 
 
 def run(line, capsys):
