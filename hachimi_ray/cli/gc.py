@@ -14,7 +14,7 @@ def command(
         bool, typer.Option("--yes", help="Remove the files. Without this option, they are only listed.")
     ] = False,
 ) -> None:
-    """Free disk space by removing a store's old versions and unused files."""
+    """Remove a store's old versions and unused files."""
     from rich.filesize import decimal
 
     from hachimi_ray.location import Location
