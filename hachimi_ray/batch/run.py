@@ -12,8 +12,9 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from hachimi_ray.batch.context import Session
 from hachimi_ray.batch.last_run import as_arguments, note_input_options, note_model_options
-from hachimi_ray.batch.session import Session
+from hachimi_ray.batch.scratch import Scratch, open_scratch
 from hachimi_ray.batch.stage.pool import OnProgress, Work, encode_on_ray
 from hachimi_ray.batch.stage.tracker import Progress
 from hachimi_ray.batch.steps import choose_encoder as choice
@@ -27,15 +28,14 @@ from hachimi_ray.batch.steps.read import Reading, Staged, in_order, stage_inputs
 from hachimi_ray.batch.steps.token_check import fingerprint, other_tokenizer, refuse_other_ids
 from hachimi_ray.batch.summary import Summary, forecast
 from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
-from hachimi_ray.cluster.calibration import with_absolute_paths
 from hachimi_ray.cluster.connect import uses_existing_cluster
+from hachimi_ray.cluster.encoder_setup import with_absolute_paths
 from hachimi_ray.cluster.shared_paths import needed_paths, refuse_output_in_job_folder
 from hachimi_ray.cluster.tasks import Mapper
 from hachimi_ray.errors import HachimiError, InputError, StoreError
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
 from hachimi_ray.store.manifest import Manifest
-from hachimi_ray.store.scratch import Scratch, open_scratch
 from hachimi_ray.store.shard import window_bytes
 from hachimi_ray.store.unfinished import begin_run, end_run
 from hachimi_ray.store.write.base_version import Head, read_head

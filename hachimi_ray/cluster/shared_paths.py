@@ -6,12 +6,12 @@ import socket
 from collections.abc import Sequence
 from unittest import mock
 
+from hachimi_ray.batch.scratch import Scratch
 from hachimi_ray.cluster.connect import in_submitted_job
 from hachimi_ray.cluster.tasks import Outcome, captured
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.location import Location, is_uri
 from hachimi_ray.options import ModelOptions
-from hachimi_ray.store.scratch import Scratch
 
 Needed = tuple[Location, str]  # a file, and what the user calls it
 

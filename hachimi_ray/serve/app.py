@@ -11,9 +11,9 @@ from ray import serve
 from ray.serve.config import AutoscalingConfig, BackpressureConfig
 
 from hachimi_ray.checkpoint.open import open_checkpoint
-from hachimi_ray.cluster.calibration import resolve_on_cluster, with_absolute_paths
 from hachimi_ray.cluster.connect import forwarded_environment
 from hachimi_ray.cluster.ct2_gpus import would_idle_gpus
+from hachimi_ray.cluster.encoder_setup import resolve_on_cluster, with_absolute_paths
 from hachimi_ray.cluster.nodes import cluster_nodes
 from hachimi_ray.cluster.sizing import Pool
 from hachimi_ray.encoder.spec import needs_device, resolve_spec

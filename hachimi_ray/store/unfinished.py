@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from rich.filesize import decimal
 
 from hachimi_ray.location import Location
-from hachimi_ray.store.scratch import FOLDER as SCRATCH
 from hachimi_ray.store.shard import SHARD_NAME, list_shards
 from hachimi_ray.text.display import escaped
+
+SCRATCH = ".hachimi-scratch"  # the folder of a run's temporary files
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from hachimi_ray import Store
+from hachimi_ray.batch.scratch import Scratch
 from hachimi_ray.batch.steps.token_check import fingerprint
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.checkpoint.open import open_checkpoint
@@ -35,7 +36,6 @@ from hachimi_ray.exports.export import export
 from hachimi_ray.location import Location
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.store.manifest import read_manifest
-from hachimi_ray.store.scratch import Scratch
 from hachimi_ray.store.write.gc import collect
 from hachimi_ray.text.windows import Windower
 from tests.batch.conftest import other_model  # noqa: F401

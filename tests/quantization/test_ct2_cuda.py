@@ -11,7 +11,7 @@ import ctranslate2
 import pytest
 import torch
 
-from hachimi_ray.batch import session
+from hachimi_ray.batch import context
 from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.cluster.connect import forwarded_environment
 from hachimi_ray.cluster.ct2_gpus import refuse_idle_gpu
@@ -122,11 +122,11 @@ def test_a_driver_without_a_gpu_sizes_jobs_and_servers_by_what_a_gpu_node_says(
     monkeypatch.setattr(ray, "remote", remote)
     monkeypatch.setattr(ray, "get", lambda answer: answer)
     monkeypatch.setattr(ray, "available_resources", lambda: {"GPU": 1})
-    monkeypatch.setattr(session.Session, "start", lambda self: None)
-    for module in (session, app):
+    monkeypatch.setattr(context.Session, "start", lambda self: None)
+    for module in (context, app):
         monkeypatch.setattr(module, "cluster_nodes", lambda: ([Nodes(4, 0), Nodes(8, 1)], []))
     options = ModelOptions(model=tiny_model, backend="ctranslate2")
-    job, towers = session.Session(RunOptions(), [], contextlib.ExitStack()), open_checkpoint(options).towers
+    job, towers = context.Session(RunOptions(), [], contextlib.ExitStack()), open_checkpoint(options).towers
     assert job.pool(towers, "torch").gpus == 1
     assert job.pool(towers, "ctranslate2").gpus == gpus
     assert job.environment.get("CUDA_VISIBLE_DEVICES") == (None if gpus else "")

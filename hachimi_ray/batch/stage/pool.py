@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from hachimi_ray.actor import EncoderActor
-from hachimi_ray.batch.session import Session
+from hachimi_ray.batch.context import Session
 from hachimi_ray.batch.stage.tracker import Ledger, Progress
 from hachimi_ray.batch.stage.worker import Assignment, ShardWorker
 from hachimi_ray.batch.steps.plan import Plan

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from hachimi_ray.batch.scratch import Scratch
 from hachimi_ray.batch.steps.inputs import Input, file_input
 from hachimi_ray.batch.steps.read import COLUMNS, Part, Reading, Staged, in_order, put_part
 from hachimi_ray.cluster.tasks import Mapper
@@ -18,7 +19,6 @@ from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.sources import sources_at
 from hachimi_ray.prompts.stamps import REQUESTS
 from hachimi_ray.store.manifest import Manifest, SourceRecord, TableFile
-from hachimi_ray.store.scratch import Scratch
 from hachimi_ray.store.tables import read_table
 from hachimi_ray.store.verify import checksum_problem
 

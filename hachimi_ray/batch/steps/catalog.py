@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hachimi_ray.batch.scratch import Scratch
 from hachimi_ray.batch.steps.buckets import bucket_of, fixed_width, split
 from hachimi_ray.cluster.tasks import Mapper
 from hachimi_ray.errors import StoreError
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import Manifest, TableFile
-from hachimi_ray.store.scratch import Scratch
 from hachimi_ray.store.shard import PRECISIONS, STORAGES, list_shards, read_header, read_rows, shard_file
 from hachimi_ray.store.tables import KEYS, SHARDS, read_table
 from hachimi_ray.store.verify import checksum_problem, size_problem

@@ -3,17 +3,17 @@
 import dataclasses
 import itertools
 
-from hachimi_ray.batch.session import Session
+from hachimi_ray.batch.context import Session
+from hachimi_ray.batch.scratch import Scratch
 from hachimi_ray.batch.steps.read import Reading, sample_prompts
 from hachimi_ray.checkpoint.open import Checkpoint
-from hachimi_ray.cluster.calibration import resolve_on_cluster
+from hachimi_ray.cluster.encoder_setup import resolve_on_cluster
 from hachimi_ray.encoder.spec import EncoderSpec, Recorded, needs_device, resolve_spec
 from hachimi_ray.errors import DamageError
 from hachimi_ray.hardware.probe import cuda_device_count
 from hachimi_ray.location import Location
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.store.manifest import EncoderRecord, Manifest
-from hachimi_ray.store.scratch import Scratch
 from hachimi_ray.store.write.encoder_record import quantized_encoders, recall, refuse_other_encoder
 
 _SAMPLE = 512

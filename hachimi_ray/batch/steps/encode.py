@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 from hachimi_ray.actor import EncoderActor
-from hachimi_ray.batch.session import Session
+from hachimi_ray.batch.context import Session
 from hachimi_ray.batch.stage import pool
 from hachimi_ray.batch.stage.tracker import Progress
 from hachimi_ray.batch.stage.worker import unpack

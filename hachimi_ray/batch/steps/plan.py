@@ -13,12 +13,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hachimi_ray.batch.scratch import Scratch
 from hachimi_ray.batch.steps.buckets import fixed_width, split
 from hachimi_ray.batch.steps.catalog import StoredKeys
 from hachimi_ray.batch.steps.read import Part, put_part
 from hachimi_ray.cluster.tasks import Mapper
 from hachimi_ray.prompts.sizes import runs
-from hachimi_ray.store.scratch import Scratch
 from hachimi_ray.store.tables import INDEX
 from hachimi_ray.text.syntax import weighting_notice
 from hachimi_ray.text.windows import Windower, window_keys

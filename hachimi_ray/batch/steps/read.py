@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from hachimi_ray.batch.scratch import Scratch
 from hachimi_ray.batch.steps.inputs import Input
 from hachimi_ray.cluster.tasks import Mapper
 from hachimi_ray.errors import InputError
 from hachimi_ray.prompts.rows import with_image_ids
 from hachimi_ray.store.manifest import SourceRecord, TableFile
-from hachimi_ray.store.scratch import Scratch
 
 PART_PROMPTS = 100_000
 PART_BYTES = 32 << 20

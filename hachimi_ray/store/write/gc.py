@@ -9,9 +9,8 @@ import pyarrow.fs as pafs
 from hachimi_ray.errors import DamageError
 from hachimi_ray.location import TEMPORARY_NAME, Location
 from hachimi_ray.store.manifest import Manifest, list_versions, manifest_file, read_manifest
-from hachimi_ray.store.scratch import FOLDER as SCRATCH
 from hachimi_ray.store.tables import read_table
-from hachimi_ray.store.unfinished import read_unfinished
+from hachimi_ray.store.unfinished import SCRATCH, read_unfinished
 from hachimi_ray.store.write.lock import writer_lock
 
 _NAME = "[0-9a-f]{32}"

@@ -13,8 +13,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from hachimi_ray.location import Location
-
-FOLDER = ".hachimi-scratch"
+from hachimi_ray.store.unfinished import SCRATCH
 
 
 @dataclass(frozen=True)
@@ -45,13 +44,13 @@ class Scratch:
 @contextlib.contextmanager
 def open_scratch(root: Location) -> Iterator[Scratch]:
     """For the holder of the store's lock: it clears what dead runs left."""
-    (root / FOLDER).delete_folder()
-    scratch = Scratch(root / FOLDER / uuid.uuid4().hex)
+    (root / SCRATCH).delete_folder()
+    scratch = Scratch(root / SCRATCH / uuid.uuid4().hex)
     try:
         scratch.marker.write(b"", durable=False)
         yield scratch
     finally:
         with contextlib.suppress(OSError):  # the next run clears it
             scratch.folder.delete_folder()
-            if not (root / FOLDER).list(recursive=True):  # a run that took over the lease has files here
-                (root / FOLDER).delete_folder()
+            if not (root / SCRATCH).list(recursive=True):  # a run that took over the lease has files here
+                (root / SCRATCH).delete_folder()
