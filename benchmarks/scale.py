@@ -1,7 +1,7 @@
 """How planning grows with the input, and how encoding grows with the pool.
 
 planning  `hachimi extract --dry-run` on 1 and 10 million distinct captions: reading, tokenizing and placing.
-pool      The whole job on 1 and 8 pretended GPUs, with encoding replaced by a wait and one-value tensors.
+pool      The whole job on 1 and 8 simulated GPUs, with encoding replaced by a wait and one-value tensors.
 flat-out  The same on 8 actors and 10 million captions, without the wait: the most that this machine can feed.
 """
 
@@ -29,7 +29,7 @@ SECTIONS = ("planning", "pool", "flat-out")
 
 
 def write_captions(source: Path, count: int, file: Path) -> Path:
-    """Real captions, each round of them with another suffix."""
+    """Real captions, repeated with a different suffix each time."""
     lines = captions(source, 4000)
     with file.open("w") as out:
         for start in range(0, count, len(lines)):
@@ -48,7 +48,7 @@ def plan(file: Path, model: Path) -> tuple[float, int, int]:
 
 
 class Waiting:
-    """Stands in for an EncoderActor on a device that does `rate` windows a second."""
+    """Stands in for an EncoderActor on a device that does `rate` windows per second."""
 
     hardware = "a wait"
 
@@ -68,13 +68,13 @@ class Waiting:
 
 @dataclass(frozen=True)
 class Job:
-    rate: float  # windows a second, while encoding
+    rate: float  # windows per second, while encoding
     seconds: float
     shards: int
     table_bytes: int
     scratch_bytes: int
     driver_bytes: int
-    growth: float  # the driver's, in bytes a window
+    growth: float  # the driver's, in bytes per window
 
 
 def folder_bytes(folder: Path) -> int:
@@ -85,17 +85,17 @@ def run_job(source: Path, model: Path, rate: float, actors: int, count: int) -> 
     from unittest import mock
 
     from benchmarks.scale import Waiting  # under the name by which workers import it
-    from hachimi_ray.batch import run
+    from hachimi_ray.batch.run import run_extract
     from hachimi_ray.batch.stage.pool import encode_on_ray
-    from hachimi_ray.cluster import connect as cluster
+    from hachimi_ray.cluster import connect
 
     with (
         tempfile.TemporaryDirectory() as name,
         mock.patch.dict(
             "os.environ", CUDA_VISIBLE_DEVICES=",".join(map(str, range(actors))), HACHIMIMT_AUTO_ALL_GPUS="1"
         ),
-        mock.patch.object(cluster, "cuda_device_count", lambda: actors),
-        mock.patch.object(run, "window_bytes", lambda *sizes: 172),
+        mock.patch.object(connect, "cuda_device_count", lambda: actors),
+        mock.patch("hachimi_ray.batch.steps.plan.window_bytes", lambda *sizes: 172),
     ):
         folder = Path(name)
         (folder / "up").mkdir()
@@ -114,7 +114,8 @@ def run_job(source: Path, model: Path, rate: float, actors: int, count: int) -> 
             return encode_on_ray(work, session, make_actor=actor)
 
         start = time.perf_counter()
-        summary = run.run_extract([file], store, *options, on_progress, encode)
+        with mock.patch("hachimi_ray.batch.steps.encode.encode_on_ray", encode):
+            summary = run_extract([file], store, *options, on_progress=on_progress)
         seconds, peak = time.perf_counter() - start, peak_host_bytes()
         tables = folder_bytes(store / "index") + folder_bytes(store / "keys")
         shards, growth = len(list(store.glob("shards/*/*"))), np.polyfit(list(memory), list(memory.values()), 1)[0]
@@ -137,19 +138,19 @@ def pool(source: Path, model: Path, seconds: int) -> None:
     for rate in (1000, 4900):
         one, eight = (in_fresh_process(run_job, source, model, rate, n, rate * n * seconds).rate for n in (1, 8))
         rows.append([f"{rate:,}", f"{one:,.0f}", f"{eight:,.0f}", f"{eight / one / 8:.0%}"])
-    print_table(["each device's windows a second", "1 actor", "8 actors", "scaling"], rows)
+    print_table(["each device's windows per second", "1 actor", "8 actors", "scaling"], rows)
 
 
 def flat_out(source: Path, model: Path, count: int) -> None:
     job = in_fresh_process(run_job, source, model, math.inf, 8, count)
     figures = {
-        "windows a second": f"{job.rate:,.0f}",
+        "windows per second": f"{job.rate:,.0f}",
         "shards": f"{job.shards:,}",
         "time before and after encoding": f"{job.seconds - count / job.rate:.0f} s",
         "driver's peak memory": megabytes(job.driver_bytes),
-        "its growth while encoding": f"{job.growth:.1f} bytes a prompt",
-        "tables": f"{job.table_bytes / count:.0f} bytes a prompt",
-        "scratch files": f"{job.scratch_bytes / count:.0f} bytes a prompt",
+        "its growth while encoding": f"{job.growth:.1f} bytes per prompt",
+        "tables": f"{job.table_bytes / count:.0f} bytes per prompt",
+        "scratch files": f"{job.scratch_bytes / count:.0f} bytes per prompt",
     }
     print_table([f"{count:,} prompts", ""], figures.items())
 
@@ -162,8 +163,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--prompts", type=Path, default=DATA / "prompts" / "coco.tsv", metavar="FILE")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
-    parser.add_argument("--rows", type=int, default=1_000_000, help="Of the smaller plan; the larger has ten times it.")
-    parser.add_argument("--seconds", type=int, default=25, help="Of waiting, for each actor.")
+    parser.add_argument("--rows", type=int, default=1_000_000, help="Rows in the smaller plan; the larger has 10x.")
+    parser.add_argument("--seconds", type=int, default=25, help="Seconds of simulated encoding per actor.")
     arguments = parser.parse_args()
     model = generated_model("tiny")
     print(f"Hardware: {hardware_line()}.\n")

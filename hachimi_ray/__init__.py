@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hachimi_ray.batch.extract import extract
+    from hachimi_ray.batch.run import extract
     from hachimi_ray.client import Client
     from hachimi_ray.encoder.encoder import Encoder
     from hachimi_ray.errors import HachimiError
@@ -33,7 +33,7 @@ _MODULES = {
     "Quantizer": "quantization.quantizer",
     "Store": "store.read.dataset",
     "detect_hardware_profile": "hardware",
-    "extract": "batch.extract",
+    "extract": "batch.run",
 }
 
 

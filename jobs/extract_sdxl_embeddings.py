@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-# A fixed name, so that the next run resumes an interrupted one and then clears it away.
+# A fixed name, so that the next run resumes an interrupted one and then deletes it.
 STORE_NAME = ".hachimi-store"
 
 
@@ -26,13 +26,13 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--sdxl_checkpoint", required=True, help="a .safetensors or .ckpt file, a diffusers folder or a hub id")
-    add("--prompts_txt", required=True, help="a text file with one prompt a line; a blank line is an empty prompt")
+    add("--prompts_txt", required=True, help="a text file with one prompt per line; a blank line is an empty prompt")
     add("--out_dir", default="output_embeddings", help="numbered files there are replaced (default: %(default)s)")
-    add("--batch_size", type=whole_number, help="prompts a batch (default: from the hardware profile)")
+    add("--batch_size", type=whole_number, help="prompts per batch (default: from the hardware profile)")
     add(
         "--precision",
         choices=("fp16", "bf16"),
-        help="the arithmetic; files are always fp16 (default: fp16 on a GPU; on a CPU, bf16 if native, else fp32)",
+        help="compute precision; files are always fp16 (default: fp16 on a GPU; on a CPU, bf16 if native, else fp32)",
     )
     add("--pad_width", type=whole_number, default=5, help="digits in a file's name (default: %(default)s)")
     add("--tokenizer", help="a folder or hub id with tokenizer/ and tokenizer_2/, for a single-file checkpoint")
@@ -41,7 +41,7 @@ def parse_arguments() -> argparse.Namespace:
 
 @contextlib.contextmanager
 def as_text(prompts: str) -> Iterator[str]:
-    """A name under which the file is read as lines of text, since the pipeline goes by the extension."""
+    """Yields a path under which the file is read as plain text, because the extension decides the format."""
     from hachimi_ray.errors import InputError
     from hachimi_ray.prompts.formats.registry import kind_of
 
@@ -72,7 +72,8 @@ def run(arguments: argparse.Namespace) -> None:
     )
     store = os.path.join(arguments.out_dir, STORE_NAME)
     with as_text(arguments.prompts_txt) as prompts, show_progress() as on_progress:
-        summary = run_extract([prompts], store, model, InputOptions(), RunOptions(overwrite=True), on_progress)
+        options = model, InputOptions(), RunOptions(overwrite=True)
+        summary = run_extract([prompts], store, *options, on_progress=on_progress)
     count = write_numbered(store, arguments.out_dir, arguments.pad_width)
     Location(store).delete_folder()
     print(f"Wrote {count:,} file(s) to {arguments.out_dir}; {summary.truncated:,} prompt(s) were cut at 75 tokens.")
@@ -81,7 +82,7 @@ def run(arguments: argparse.Namespace) -> None:
 if __name__ == "__main__":
     checkout = str(Path(__file__).resolve().parent.parent)
     sys.path.insert(0, checkout)
-    # The workers of an embedded Ray find the package here; a job's workers, in its working_dir.
+    # An embedded Ray's workers find the package through this variable. A job's workers use its working_dir.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [checkout, os.environ.get("PYTHONPATH")]))
 
     from hachimi_ray.cli.console import run_guarded

@@ -1,21 +1,24 @@
 """Stores made by the real planner and actor, in this process: seconds faster than through Ray."""
 
+from unittest import mock
+
 import torch
 
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.batch.run import run_extract
-from hachimi_ray.batch.steps import encode as edits
+from hachimi_ray.batch.steps.encode import encode_in_process
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions, fill
 
 
 def encode_here(shard_windows=16):
-    return lambda work, session: edits.encode_here(work, EncoderActor(work.spec, gpu_share=0), shard_windows)
+    return lambda work, session: encode_in_process(work, EncoderActor(work.spec, gpu_share=0), shard_windows)
 
 
 def build_store(*inputs, out, shard_windows=16, encode=None, **options):
-    """`extract`'s arguments; returns the run's Summary."""
+    """Takes `extract`'s arguments and returns the run's Summary. `encode` stands in for the Ray Data stage."""
     filled = fill(options, ModelOptions, InputOptions, RunOptions)
-    return run_extract(inputs, out, *filled, encode=encode or encode_here(shard_windows))
+    with mock.patch("hachimi_ray.batch.steps.encode.encode_on_ray", encode or encode_here(shard_windows)):
+        return run_extract(inputs, out, *filled)
 
 
 def assert_same_rows(store, expected):

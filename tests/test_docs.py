@@ -61,8 +61,7 @@ def files(tmp_path_factory, tiny_model):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_commands_and_programs_of_a_page_run(page, files, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "here"))
-    for module in ("run", "stage.pool"):
-        monkeypatch.setattr(f"hachimi_ray.batch.{module}.encode_on_ray", encode_here())
+    monkeypatch.setattr("hachimi_ray.batch.steps.encode.encode_on_ray", encode_here())
     monkeypatch.setattr("hachimi_ray.serve.local.serve_until_stopped", lambda *arguments: None)
     if page.name == "store-format.md":
         run("hachimi extract prompts.txt --out store", capsys)

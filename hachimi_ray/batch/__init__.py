@@ -1,1 +1,1 @@
-"""The batch job: planning, the Ray Data pipeline and the cluster that runs it."""
+"""The batch job. Start with `run.py`, which lists its steps."""

@@ -1,31 +1,56 @@
-"""A run's use of Ray, which starts only when a step needs it."""
+"""What the steps of a run share: the locked store, the checkpoint, the scratch files and the Ray session."""
 
 import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Sequence
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
+from hachimi_ray.batch.last_run import check_same_encoder, check_same_windows, tokenizer_fingerprint, warn_about_model
+from hachimi_ray.batch.scratch import Scratch, open_scratch
 from hachimi_ray.checkpoint.config import TowerConfig
+from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
 from hachimi_ray.cluster.connect import connect, forwarded_environment, uses_existing_cluster
-from hachimi_ray.cluster.ct2_gpus import would_idle_gpus
-from hachimi_ray.cluster.nodes import cluster_nodes
-from hachimi_ray.cluster.shared_paths import Needed, require_everywhere, require_here
-from hachimi_ray.cluster.sizing import Pool, cpu_actor_bytes, size_pool
+from hachimi_ray.cluster.encoder_setup import would_idle_gpus
+from hachimi_ray.cluster.shared_paths import (
+    SharedPath,
+    model_paths,
+    refuse_output_in_job_folder,
+    require_everywhere,
+    require_here,
+    with_absolute_paths,
+)
+from hachimi_ray.cluster.sizing import Pool, cluster_nodes, cpu_actor_bytes, size_pool
 from hachimi_ray.cluster.tasks import Mapper, in_process, on_ray
+from hachimi_ray.errors import HachimiError, InputError, StoreError
 from hachimi_ray.hardware.environment import overridden
 from hachimi_ray.hardware.recommend import WORKER_RANGE, recommend_tokenize_workers
-from hachimi_ray.options import RunOptions
+from hachimi_ray.location import Location
+from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
+from hachimi_ray.store.manifest import Manifest
+from hachimi_ray.store.write.base_version import Head, read_head
+from hachimi_ray.store.write.lock import writer_lock
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 R = TypeVar("R")
 
+# Up to these sizes, a step finishes in the driver in less time than Ray takes to start.
+SMALL_BYTES = 64 << 20
+SMALL_PROMPTS = 300_000
+SMALL_SHARDS = 4096
+
 
 class Session:
-    def __init__(self, options: RunOptions, shared: Sequence[Needed], stack: contextlib.ExitStack) -> None:
+    """A run's connection to Ray, which is opened only when a step needs it."""
+
+    def __init__(self, options: RunOptions, shared: Sequence[SharedPath], stack: contextlib.ExitStack) -> None:
         self.options = options
         self.embedded = not uses_existing_cluster(options.address)
         self.shared = list(shared)
@@ -42,11 +67,12 @@ class Session:
             self._started = True
             require_everywhere(self.shared, self.environment)
 
-    def mapper(self, large: bool, reads: Sequence[Needed] = ()) -> Mapper:
-        """Ray tasks for large steps. Small ones are done here in less time than Ray takes to start."""
+    def mapper(self, *, prompts: int = 0, size: int = 0, shards: int = 0, reads: Sequence[SharedPath] = ()) -> Mapper:
+        """Choose where a step of this size runs: in Ray tasks if it is large, and otherwise in this process."""
+        large = prompts > SMALL_PROMPTS or size > SMALL_BYTES or shards > SMALL_SHARDS
         return functools.partial(self._map, [*self.shared, *reads]) if large else in_process
 
-    def _map(self, needed: list[Needed], step: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    def _map(self, paths: list[SharedPath], step: Callable[[T], R], items: Sequence[T]) -> list[R]:
         if len(items) < 2:
             return in_process(step, items)
         self.start()
@@ -59,10 +85,11 @@ class Session:
             overridden("HACHIMIMT_TOKENIZE_WORKERS", recommend_tokenize_workers(int(nodes.cpus)), *WORKER_RANGE)
             for nodes in present
         )
-        checked = functools.partial(_checked, [] if self.embedded else needed, step)
+        checked = functools.partial(_with_paths_checked, [] if self.embedded else paths, step)
         return on_ray(checked, items, workers=workers, environment=self.environment)
 
     def pool(self, towers: Sequence[TowerConfig], backend: str = "torch") -> Pool:
+        """Size the pool of encoder actors. If the back end can't use the GPUs, the session switches to CPUs."""
         self.start()
         pool = size_pool(
             *cluster_nodes(),
@@ -70,7 +97,7 @@ class Session:
             gpus_per_actor=self.options.gpus_per_actor,
             threads=overridden("HACHIMIMT_THREADS", WORKER_RANGE[1], *WORKER_RANGE),
             actor_bytes=cpu_actor_bytes(towers),
-            closed=self.embedded,
+            embedded=self.embedded,
         )
         if would_idle_gpus(backend, pool.gpus, self.environment):
             self.options = dataclasses.replace(self.options, gpus_per_actor=0)
@@ -78,6 +105,83 @@ class Session:
         return pool
 
 
-def _checked(needed: list[Needed], step: Callable[[T], R], item: T) -> R:
-    require_here(needed)
+def _with_paths_checked(paths: list[SharedPath], step: Callable[[T], R], item: T) -> R:
+    require_here(paths)
     return step(item)
+
+
+@dataclass(frozen=True)
+class Run:
+    """It stays in the driver. A task is sent only the fields that it needs."""
+
+    root: Location
+    head: Head
+    check_lock: Callable[[], None]  # raises if this run no longer holds the store's lock
+    model: ModelOptions
+    reading: InputOptions
+    options: RunOptions
+    checkpoint: Checkpoint
+    tokenizer_fingerprint: str
+    scratch: Scratch
+    session: Session
+    started: float
+
+    @property
+    def previous(self) -> Manifest | None:
+        """The version that this run builds on, or None in a new store."""
+        return self.head.manifest
+
+    @property
+    def appending_to(self) -> Manifest | None:
+        """The version whose rows `--append` keeps."""
+        return self.previous if self.options.append else None
+
+    def previous_with(self, identity: str) -> Manifest | None:
+        """The previous version, if this encoder wrote it."""
+        return self.previous if self.previous and self.previous.encoder.identity == identity else None
+
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+
+def store_location(out: str | os.PathLike[str]) -> Location:
+    if not (out := os.fspath(out)):
+        raise InputError("--out is empty. Name a folder or a URI for the store.")
+    refuse_output_in_job_folder(out)
+    root = Location(out)
+    if root.is_local and os.path.isfile(root.path):
+        raise StoreError(f"Can't write to {root}: it is a file, and a store is a folder. Choose another --out.")
+    return root
+
+
+@contextlib.contextmanager
+def open_run(
+    root: Location, model: ModelOptions, reading: InputOptions, options: RunOptions, started: float
+) -> Iterator[Run]:
+    """Lock the store, open the checkpoint, and refuse options that conflict with the store."""
+    with contextlib.ExitStack() as stack:
+        if options.dry_run and not uses_existing_cluster(options.address):
+            scratch = stack.enter_context(open_scratch(Location(stack.enter_context(tempfile.TemporaryDirectory()))))
+            check_lock: Callable[[], None] = lambda: None  # noqa: E731
+        else:
+            check_lock = stack.enter_context(writer_lock(root))
+            scratch = stack.enter_context(open_scratch(root))
+        # The rows of a damaged manifest are unknown, so --append can't repair it.
+        head = read_head(root, repair=(options.verify or options.overwrite) and not options.append)
+        continued = None if options.overwrite else head.manifest
+        if continued:
+            warn_about_model(root, continued, model, options)
+        checkpoint = open_checkpoint(model)
+        model = with_absolute_paths(model)
+        fingerprint = tokenizer_fingerprint(checkpoint.tokenizers)
+        if continued:
+            check_same_encoder(root, continued.encoder, model, checkpoint)
+            check_same_windows(root, continued, model.max_windows, fingerprint, append=options.append)
+        # The session is last on the stack, so Ray stops before the scratch files and the lock are released.
+        session = Session(options, [(scratch.marker, f"the output folder {root}"), *model_paths(model)], stack)
+        try:
+            yield Run(
+                root, head, check_lock, model, reading, options, checkpoint, fingerprint, scratch, session, started
+            )
+        except OSError as error:
+            raise HachimiError(f"{error}. Once that is fixed, run again: finished shards are kept.") from error

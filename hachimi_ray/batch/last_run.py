@@ -1,55 +1,120 @@
-"""Comparing a run with the one before it, and spelling it as a command for the one after."""
+"""Compares a run's options with those of the store's last run, and records them so that a run can be resumed."""
 
 import dataclasses
+import json
 import logging
+import os
 import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from hachimi_ray.batch.steps.inputs import Input, is_path
+from hachimi_ray.checkpoint.memo import digest
+from hachimi_ray.checkpoint.open import Checkpoint
+from hachimi_ray.checkpoint.tokenizer import TokenizerData
+from hachimi_ray.errors import StoreError
 from hachimi_ray.location import Location, is_uri
 from hachimi_ray.options import DEFAULT_MODEL, InputOptions, ModelOptions, Options, RunOptions, flag_name
-from hachimi_ray.store.manifest import Manifest
+from hachimi_ray.store.manifest import EncoderRecord, Manifest
+from hachimi_ray.store.write.encoder_record import refuse_other_encoder
 from hachimi_ray.text.display import escaped
 
 logger = logging.getLogger(__name__)
 
+WITHOUT_APPEND = "without --append, naming all inputs: only what the store lacks is encoded"
 
-def note_model_options(root: Location, previous: Manifest, model: ModelOptions, options: RunOptions) -> None:
+
+def warn_about_model(root: Location, previous: Manifest, model: ModelOptions, options: RunOptions) -> None:
+    """Point out a model option that the last run had and that the user may have forgotten."""
     if model.model == DEFAULT_MODEL and not previous.encoder.model.endswith(DEFAULT_MODEL):
         logger.info(f"{root} was made from {previous.encoder.model}. Without --model, this run uses {DEFAULT_MODEL}.")
     if model.max_windows < previous.max_windows and not options.append:
         logger.warning(
             f"{root} was made with --max-windows {previous.max_windows}, and this run has {model.max_windows}. "
-            "Pass the same value to keep as much of long prompts."
+            "Pass the same value, or long prompts will be truncated sooner."
         )
 
 
-def note_input_options(previous: Manifest, inputs: list[Input], options: InputOptions) -> None:
-    """An input is compared with how it was last read, and a new one with the input that was added last."""
+def warn_about_input_options(previous: Manifest, names: Sequence[str | None], options: InputOptions) -> None:
+    """Each input is compared with how it was last read. A new input is compared with the store's last source."""
     known = {source.name: source for source in previous.sources}
-    earlier = [known.get(found.name or "", previous.sources[-1]) for found in inputs]
+    earlier = [known.get(name or "", previous.sources[-1]) for name in names]
     for field in dataclasses.fields(options):
         now = getattr(options, field.name)
         for source in earlier:
             if (then := source.options.get(field.name, field.default)) != now:
                 logger.warning(
-                    f"The last run to read {source.name} had {_spelled(field, then)}, and this run has "
-                    f"{_spelled(field, now)}. Pass the same input options to get the same prompts."
+                    f"The last run to read {source.name} had {_as_flag(field, then)}, and this run has "
+                    f"{_as_flag(field, now)}. Pass the same input options to get the same prompts."
                 )
                 break
 
 
-def _spelled(field: dataclasses.Field[Any], value: Any) -> str:
+def _as_flag(field: dataclasses.Field[Any], value: Any) -> str:
     flag = flag_name(field.name)
     if value == field.default:
         return f"no {flag}"
     return flag if value is True else f"{flag} {escaped(shlex.quote(str(value)))}"
 
 
-def as_arguments(inputs: Sequence[Any], *options: Options) -> list[str] | None:
-    """Those of `hachimi extract`, but for --out. None if an input lives in memory or a URI may hold a secret."""
-    if not all(map(is_path, inputs)):
+def check_same_encoder(root: Location, stored: EncoderRecord, model: ModelOptions, checkpoint: Checkpoint) -> None:
+    """Refuse an encoder that clearly differs from the store's, before any time is spent on reading or calibrating.
+
+    A quantized encoder's full identity is known only after calibration, so `choose_encoder` checks again.
+    """
+    asked = dict(checkpoint.identity_parts)
+    if checkpoint.quantized:
+        pass  # it is already calibrated, so the second check comes quickly
+    elif not model.quantize:
+        asked["method"] = None
+    elif model.quantize != stored.method and stored.method != "int8":  # any method may still fall back to int8
+        asked["method"] = model.quantize
+    elif model.backend != "auto":
+        asked["backend"] = model.backend
+    refuse_other_encoder(root, stored, asked)
+
+
+def check_same_windows(root: Location, previous: Manifest, max_windows: int, fingerprint: str, *, append: bool) -> None:
+    """`--append` tokenizes the existing rows again, so it must split them into the same windows as before."""
+    if append and previous.max_windows != max_windows:
+        raise StoreError(
+            f"{root} was made with --max-windows {previous.max_windows}, and --append keeps its rows as they "
+            "are. Pass the same value, or run without --append, naming all inputs."
+        )
+    if previous.tokenizers not in (None, fingerprint):
+        if append:
+            raise other_tokenizer_error(root)
+        logger.warning(
+            f"{root} was made with another tokenizer, so prompts may now get different token ids. To keep them, "
+            "pass the same --tokenizer and the same names of --embedding files."
+        )
+
+
+def other_tokenizer_error(root: Location) -> StoreError:
+    return StoreError(
+        f"The rows of {root} were made with another tokenizer, and --append keeps them as they are. Use the same "
+        f"--tokenizer and the same names of --embedding files, or run {WITHOUT_APPEND}."
+    )
+
+
+def tokenizer_fingerprint(tokenizers: Sequence[TokenizerData]) -> str:
+    """A hash of everything that decides token ids, whatever the files' format. Stores record it: never change it."""
+    vocabularies = {text: digest(json.loads(text)) for text in {data.vocab for data in tokenizers}}
+
+    def describe(data: TokenizerData) -> list[object]:
+        roles = (data.start, data.end, data.unknown, data.pad)
+        added = [(t.text, t.ids, t.normalized, t.single_word) for t in data.added if t not in roles]
+        foreign = data.foreign and json.loads(data.foreign)
+        return [vocabularies[data.vocab], data.merges, [(t.text, t.ids) for t in roles], sorted(added), foreign]
+
+    return digest([describe(data) for data in tokenizers])
+
+
+def command_arguments(inputs: Sequence[Any], *options: Options) -> list[str] | None:
+    """The arguments of `hachimi extract` that repeat this run, except for --out.
+
+    Returns None if an input exists only in memory, or if a URI may contain a secret.
+    """
+    if not all(isinstance(given, str | os.PathLike) for given in inputs):
         return None
     arguments = [str(given) if is_uri(str(given)) else str(Location(given)) for given in inputs]
     for group in options:

@@ -1,19 +1,62 @@
-"""A run's working files: what one step of planning hands to the next.
+"""The temporary files that one step of a run passes to the next, and their schemas.
 
-They are Arrow files in the store, which every node can reach and which outlives any of them. A file
-has numbered sections, so that a step reads only its own range of each.
+They are Arrow files inside the store, so every node can read them and they survive the loss of a node. Work is
+divided in two ways: rows into *parts* (consecutive rows of one input), and window keys into *buckets* (by their
+leading bits). A file has numbered sections, so that a task reads only its own part or bucket of each file.
 """
 
 import contextlib
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 
 from hachimi_ray.location import Location
+from hachimi_ray.store.tables import INDEX, KEY, KEYS, PLACE, SKIPPED
 from hachimi_ray.store.unfinished import SCRATCH
+
+BUCKET_KEYS = 2_000_000
+
+
+@dataclass(frozen=True)
+class FileKind:
+    prefix: str  # of the files' names
+    columns: Mapping[str, pa.DataType | None]  # None is a binary column whose fixed width depends on the model
+
+    def conform(self, table: pa.Table) -> pa.RecordBatch:
+        """Select and cast the declared columns. Raises if one is missing or can't be cast."""
+        arrays = {name: table[name].combine_chunks() for name in self.columns}
+        types = {name: kind or pa.binary(arrays[name].type.byte_width) for name, kind in self.columns.items()}
+        return pa.record_batch({name: array.cast(types[name]) for name, array in arrays.items()})
+
+
+def _columns(schema: pa.Schema | pa.StructType, *names: str) -> dict[str, pa.DataType]:
+    return {name: schema.field(name).type for name in names or schema.names}
+
+
+# The read step writes these for each part.
+PART_ROWS = FileKind("rows", _columns(INDEX, "id", "source_row", "prompts", "prompts_2"))
+BAD_RECORDS = FileKind("skipped", _columns(SKIPPED, "source_row", "id", "error"))
+
+# The tokenize step writes these for each part.
+# One row per prompt variant: its number of windows and of tokens, and the character at which it is truncated, or -1.
+LENGTHS = FileKind("lengths", {"windows": pa.int32(), "tokens": pa.int32(), "cut": pa.int32()})
+# One row per window, in order, with the int32 token ids of all encoders.
+WINDOWS = FileKind("windows", {"key": KEY, "ids": None})
+# The same keys with their row numbers in WINDOWS, in one section per bucket.
+WANTED_KEYS = FileKind("keys", {"key": KEY, "position": pa.int32()})
+
+# The plan step writes these.
+# For each group of shards that no manifest lists yet: their keys, in one section per bucket.
+UNLISTED_KEYS = FileKind("unlisted", _columns(KEYS))
+# For each part that --append keeps from a format 1 store: its new keys with their old places, one section per bucket.
+EXPECTED_KEYS = FileKind("expected", _columns(KEYS))
+# For each bucket, in one section per part: where each wanted key is stored (null if it is not), and whether this is
+# its first occurrence in the input.
+PLACES = FileKind("places", {**_columns(PLACE), "first": pa.bool_(), "position": pa.int32()})
 
 
 @dataclass(frozen=True)
@@ -22,28 +65,32 @@ class Scratch:
 
     @property
     def marker(self) -> Location:
-        """Exists from the start, so a node that can't see it does not share the store."""
+        """A file that exists from the start of the run. A node that can't see it does not share the store."""
         return self.folder / "marker"
 
-    def put(self, name: str, sections: Sequence[pa.Table]) -> None:
-        sink, schema = pa.BufferOutputStream(), sections[0].schema
-        with pa.ipc.new_file(sink, schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as writer:
-            for section in sections:
-                writer.write_batch(pa.record_batch([column.combine_chunks() for column in section.columns], schema))
-        (self.folder / name).write(sink.getvalue(), durable=False)
+    def put(self, kind: FileKind, name: str | int, sections: Sequence[pa.Table]) -> None:
+        sink, batches = pa.BufferOutputStream(), [kind.conform(section) for section in sections]
+        with pa.ipc.new_file(sink, batches[0].schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as writer:
+            for batch in batches:
+                writer.write_batch(batch)
+        self._file(kind, name).write(sink.getvalue(), durable=False)
 
-    def get(self, name: str, section: int = 0) -> pa.Table:
-        return pa.table((self.folder / name).use(lambda file: pa.ipc.open_file(file).get_batch(section)))
+    def get(self, kind: FileKind, name: str | int, section: int = 0) -> pa.Table:
+        return pa.table(self._file(kind, name).use(lambda file: pa.ipc.open_file(file).get_batch(section)))
 
-    def gather(self, names: Sequence[str], section: int) -> list[pa.Table]:
-        """The same section of many files, with object storage's delays overlapped."""
+    def gather(self, kind: FileKind, names: Sequence[str | int], section: int) -> list[pa.Table]:
+        """Read the same section of many files. On object storage the requests run concurrently."""
         with ThreadPoolExecutor(32) as threads:
-            return list((map if self.folder.is_local else threads.map)(lambda name: self.get(name, section), names))
+            each = map if self.folder.is_local else threads.map
+            return list(each(lambda name: self.get(kind, name, section), names))
+
+    def _file(self, kind: FileKind, name: str | int) -> Location:
+        return self.folder / f"{kind.prefix}-{name}"
 
 
 @contextlib.contextmanager
 def open_scratch(root: Location) -> Iterator[Scratch]:
-    """For the holder of the store's lock: it clears what dead runs left."""
+    """The caller must hold the store's lock, because this deletes the files of earlier runs."""
     (root / SCRATCH).delete_folder()
     scratch = Scratch(root / SCRATCH / uuid.uuid4().hex)
     try:
@@ -54,3 +101,34 @@ def open_scratch(root: Location) -> Iterator[Scratch]:
             scratch.folder.delete_folder()
             if not (root / SCRATCH).list(recursive=True):  # a run that took over the lease has files here
                 (root / SCRATCH).delete_folder()
+
+
+def bucket_count(keys: int) -> int:
+    """A power of two, so that the buckets of one run nest inside those of another."""
+    return 1 << (max(keys - 1, 0) // BUCKET_KEYS).bit_length()
+
+
+def bucket_of(keys: pa.ChunkedArray, buckets: int) -> np.ndarray:
+    prefixes = as_numpy(keys).view(">u4")[:, 0].astype(np.int64)
+    return prefixes * buckets >> 32
+
+
+def split_by_bucket(table: pa.Table, buckets: int) -> list[pa.Table]:
+    """One table per bucket. Rows keep their order."""
+    numbers = bucket_of(table["key"], buckets)
+    ordered = table.take(np.argsort(numbers, kind="stable"))
+    sizes = np.bincount(numbers, minlength=buckets)
+    return [ordered.slice(end - size, size) for size, end in zip(sizes, sizes.cumsum(), strict=True)]
+
+
+def fixed_width(values: np.ndarray) -> pa.Array:
+    """Convert each row of an array to one binary value."""
+    width = values.itemsize * int(np.prod(values.shape[1:]))
+    return pa.Array.from_buffers(pa.binary(width), len(values), [None, pa.py_buffer(np.ascontiguousarray(values))])
+
+
+def as_numpy(column: pa.ChunkedArray, dtype: type = np.uint8) -> np.ndarray:
+    """The reverse of `fixed_width`. The result is [rows, values per row]."""
+    array, width = column.combine_chunks(), column.type.byte_width
+    data = np.frombuffer(array.buffers()[1] or b"", np.uint8, len(array) * width, array.offset * width)
+    return data.reshape(len(array), width).view(dtype)

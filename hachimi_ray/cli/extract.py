@@ -10,7 +10,7 @@ from hachimi_ray.cli.flags import with_options
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
 
 if TYPE_CHECKING:
-    from hachimi_ray.batch.summary import Summary
+    from hachimi_ray.batch.run import Summary
 
 
 @with_options
@@ -32,12 +32,11 @@ def command(
     can run the same command again to resume an interrupted run, or to update the store after editing the prompts.
     """
     from hachimi_ray.batch.run import run_extract
-    from hachimi_ray.batch.steps.encode import encode_few_here
     from hachimi_ray.cli.progress import show_progress
 
     try:
         with stop_signals_interrupt(), show_progress() as on_progress:
-            summary = run_extract(inputs, out, model, reading, run, on_progress, encode_few_here)
+            summary = run_extract(inputs, out, model, reading, run, on_progress=on_progress, edits_in_process=True)
     except KeyboardInterrupt:
         raise KeyboardInterrupt("Stopped. The finished shards are kept. Run the same command to resume.") from None
     print(_describe(summary, model.max_windows))

@@ -1,4 +1,4 @@
-"""Joining a Ray cluster, or starting one on this machine for the length of a job."""
+"""Joins a Ray cluster, or starts an embedded one: a private Ray on this machine that lasts as long as the job."""
 
 import contextlib
 import logging
@@ -9,10 +9,10 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from unittest import mock
 from urllib.parse import urlsplit
 
-from hachimi_ray.cluster.watchdog import reaper
+from hachimi_ray.cluster import ray_private
+from hachimi_ray.cluster.watchdog import watchdog
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.hardware import auto_all_gpus_by_default, resolve_gpu_indices
 from hachimi_ray.hardware.probe import available_cpus, cuda_device_count, unusable_gpu_advice
@@ -23,32 +23,32 @@ logger = logging.getLogger(__name__)
 _EMBEDDED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on every system
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_worker_niceness": "0",  # at Ray's default of 15, actors crawl beside any other busy program
-    # Ray's bookkeeping is for dashboards and other nodes, and each wake-up stalls all of a CPU encoder's threads.
+    "RAY_worker_niceness": "0",  # at Ray's default of 15, any other busy program starves the actors
+    # These reports only serve dashboards and other nodes, and each one stalls all threads of a CPU encoder.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_memory_monitor_refresh_ms": "1000",
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # workers share this interpreter already
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # workers already use this interpreter
 }
 # Credentials are left out: a runtime environment is shown to everyone who can see the cluster.
 _FORWARDED = ("AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "AWS_REGION", "HF_ENDPOINT", "HF_HUB_OFFLINE")
-_NODES_OWN = ("HACHIMIMT_CACHE", "HACHIMIMT_API_KEY")
+_PER_NODE = ("HACHIMIMT_CACHE", "HACHIMIMT_API_KEY")
 
 
 def forwarded_environment(*, cpu_only: bool) -> dict[str, str]:
-    """What workers take from the driver's environment, which those of an existing cluster can't see."""
+    """The variables to copy from the driver to its workers. An existing cluster's workers don't inherit them."""
     values = {
         name: value
         for name, value in os.environ.items()
-        if (name.startswith("HACHIMIMT_") and name not in _NODES_OWN) or name in _FORWARDED
+        if (name.startswith("HACHIMIMT_") and name not in _PER_NODE) or name in _FORWARDED
     }
     if cpu_only:
-        values["CUDA_VISIBLE_DEVICES"] = ""  # Ray hides nothing from a worker that asks for no GPU
-    # Where torch has no GPU, CTranslate2 takes one if the user made it visible, but not if Ray did.
-    users_own = os.environ.get("CUDA_VISIBLE_DEVICES") and not in_submitted_job()
-    return values | {"HACHIMIMT_GPUS_FROM_RAY": "0" if users_own else "1"}
+        values["CUDA_VISIBLE_DEVICES"] = ""  # Ray does not hide GPUs from a worker that requests none
+    # When torch can't use a GPU, CTranslate2 uses it only if the user made it visible, not if Ray did.
+    set_by_user = os.environ.get("CUDA_VISIBLE_DEVICES") and not in_submitted_job()
+    return values | {"HACHIMIMT_GPUS_FROM_RAY": "0" if set_by_user else "1"}
 
 
 def in_submitted_job() -> bool:
@@ -70,18 +70,18 @@ def connect(address: str | None) -> Iterator[bool]:
         yield False
         return
     embedded = not uses_existing_cluster(address)
-    # Ray's core writes warnings about Ray Data's own workings straight to the driver's terminal.
+    # Ray's core writes warnings about Ray Data's internals directly to the driver's terminal.
     quiet = {"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")}
-    with _environment(quiet | (_EMBEDDED | _chosen_gpus() if embedded else {})), contextlib.ExitStack() as stack:
-        # The patched thread would print Ray's account of every lost worker among the results on standard output.
-        with _own_sigterm_handler(), _without_stderr(), mock.patch("ray._private.worker.listen_error_messages"):
+    settings = quiet | (_EMBEDDED | _chosen_gpus() if embedded else {})
+    with temporary_environment(settings), contextlib.ExitStack() as stack:
+        with _own_sigterm_handler(), _without_stderr(), ray_private.without_error_printer():
             import ray
 
             if embedded:
                 stack.enter_context(_own_token())
-                marked = stack.enter_context(reaper())
+                marked = stack.enter_context(watchdog())
                 stack.callback(ray.shutdown)
-                with _environment(marked):
+                with temporary_environment(marked):
                     _start()
             else:
                 stack.callback(ray.shutdown)
@@ -91,7 +91,7 @@ def connect(address: str | None) -> Iterator[bool]:
 
 @contextlib.contextmanager
 def _own_sigterm_handler() -> Iterator[None]:
-    """Ray installs a handler that exits in silence. The caller's is put back, and gets any signal that Ray's took."""
+    """Ray installs a SIGTERM handler that exits silently. Restore the caller's, and pass it any signal missed."""
     handler = signal.getsignal(signal.SIGTERM)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
@@ -108,7 +108,7 @@ def _own_sigterm_handler() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_stderr() -> Iterator[None]:
-    """Ray's core announces its settings on the file descriptor, beneath Python's streams."""
+    """Ray's core prints its settings directly to file descriptor 2, bypassing `sys.stderr`."""
     saved = os.dup(2)
     try:
         with open(os.devnull, "w") as nowhere:
@@ -121,29 +121,20 @@ def _without_stderr() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _own_token() -> Iterator[None]:
-    """A token for this run alone, where Ray would otherwise save one in the user's home."""
-    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
-
-    with _environment({"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
-        AuthenticationTokenLoader.instance().reset_cache()
+    """Use a one-off authentication token. Otherwise Ray would save one in the user's home folder."""
+    with temporary_environment({"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
+        ray_private.forget_auth_token()
         try:
             yield
         finally:
-            AuthenticationTokenLoader.instance().reset_cache()
+            ray_private.forget_auth_token()
 
 
 def _start() -> None:
     import ray
 
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    with (
-        # Ray's API server is of no use to a private Ray. It costs seconds, and it asks cloud
-        # metadata addresses where it runs even with the dashboard and usage reports off.
-        mock.patch("ray._private.node.Node.start_api_server"),
-        mock.patch("ray._private.node.Node.start_monitor"),  # the autoscaler
-        mock.patch("ray._private.node.Node.start_log_monitor"),  # it would only copy logs to a driver that drops them
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # in case Ray was imported earlier
-    ):
+    with ray_private.without_api_server(), ray_private.on_loopback():
         try:
             ray.init(
                 address="local",
@@ -195,7 +186,8 @@ def _chosen_gpus() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
+def temporary_environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Set these environment variables for the length of the block."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

@@ -1,19 +1,18 @@
-"""Refusing paths that the workers don't share with the driver."""
+"""Checks that the workers can see the same files as the driver."""
 
 import contextlib
+import dataclasses
 import os
 import socket
 from collections.abc import Sequence
-from unittest import mock
 
-from hachimi_ray.batch.scratch import Scratch
-from hachimi_ray.cluster.connect import in_submitted_job
-from hachimi_ray.cluster.tasks import Outcome, captured
+from hachimi_ray.cluster.connect import in_submitted_job, temporary_environment
+from hachimi_ray.cluster.tasks import TaskResult, captured
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.location import Location, is_uri
 from hachimi_ray.options import ModelOptions
 
-Needed = tuple[Location, str]  # a file, and what the user calls it
+SharedPath = tuple[Location, str]  # a file, and its name in error messages
 
 _PROBE_SECONDS = 60
 
@@ -28,23 +27,38 @@ def refuse_output_in_job_folder(out: str) -> None:
         )
 
 
-def needed_paths(root: Location, scratch: Scratch, model: ModelOptions) -> list[Needed]:
-    """The store and the local paths that every actor opens. In `model`, what is not absolute is a hub id or a URI."""
-    needed = [(scratch.marker, f"the output folder {root}")]
+def with_absolute_paths(options: ModelOptions) -> ModelOptions:
+    """Make the model's local paths absolute, because a worker's working directory differs from the driver's."""
+
+    def absolute(text: str) -> str:
+        return text if is_uri(text) else os.path.abspath(os.path.expanduser(text))
+
+    def unless_hub_id(text: str) -> str:
+        return absolute(text) if os.path.exists(os.path.expanduser(text)) else text
+
+    return dataclasses.replace(
+        options,
+        model=unless_hub_id(options.model),
+        tokenizer=options.tokenizer and unless_hub_id(options.tokenizer),
+        lora=tuple(map(absolute, options.lora)),
+        embedding=tuple(map(absolute, options.embedding)),
+    )
+
+
+def model_paths(model: ModelOptions) -> list[SharedPath]:
+    """The local paths that every actor opens. After `with_absolute_paths`, all else is a hub id or a URI."""
     adapters = [path if os.path.exists(path) else path.rpartition(":")[0] for path in model.lora]
     paths = (model.model, model.tokenizer or "", *adapters, *model.embedding)
-    return needed + [(Location(path), path) for path in paths if os.path.isabs(path)]
+    return [(Location(path), path) for path in paths if os.path.isabs(path)]
 
 
-def require_here(paths: Sequence[Needed]) -> None:
+def require_here(paths: Sequence[SharedPath]) -> None:
     for file, name in paths:
         unseen = f"The node {socket.gethostname()} can't see {name}"
         try:
             found = os.path.exists(file.path) if file.is_local else file.exists()
         except OSError as error:
-            raise HachimiError(
-                f"{unseen}: {error}. Once that is put right, run again: finished shards are kept."
-            ) from None
+            raise HachimiError(f"{unseen}: {error}. Once that is fixed, run again: finished shards are kept.") from None
         if not found:
             raise InputError(
                 f"{unseen}. Put it on a file system that every node mounts at the same path, "
@@ -52,18 +66,16 @@ def require_here(paths: Sequence[Needed]) -> None:
             )
 
 
-def require_everywhere(paths: Sequence[Needed], environment: dict[str, str]) -> None:
-    """Ask the nodes that are there now. Those that join later check before they work."""
+def require_everywhere(paths: Sequence[SharedPath], environment: dict[str, str]) -> None:
+    """Check on every node that is alive now. A node that joins later checks before it does any work."""
     import ray
 
-    def probe() -> Outcome:
-        # Retries must end in time for the answer to be heard.
-        with (
-            mock.patch.dict(os.environ, environment, HACHIMIMT_RETRY_SECONDS=str(_PROBE_SECONDS / 3)),
-            captured() as outcome,
-        ):
+    def probe() -> TaskResult:
+        # Retries must end before the driver stops waiting for the answer.
+        short_retries = {"HACHIMIMT_RETRY_SECONDS": str(_PROBE_SECONDS / 3)}
+        with temporary_environment(environment | short_retries), captured() as result:
             require_here(paths)
-        return outcome
+        return result
 
     here = ray.get_runtime_context().get_node_id()
     probes = [
@@ -75,5 +87,5 @@ def require_everywhere(paths: Sequence[Needed], environment: dict[str, str]) -> 
     for reference in silent:
         ray.cancel(reference)
     for reference in answered:
-        with contextlib.suppress(ray.exceptions.RayError):  # the node has gone
+        with contextlib.suppress(ray.exceptions.RayError):  # the node was lost
             ray.get(reference).unwrap()

@@ -1,22 +1,32 @@
-"""How many actors a cluster can hold, and what each asks for."""
+"""Finds a cluster's nodes, how many actors they can hold, and the resources that each actor should request."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
 
 from hachimi_ray.checkpoint.config import ROWS, TowerConfig
 from hachimi_ray.errors import InputError
 from hachimi_ray.hardware.recommend import WINDOWS_PER_CPU_THREAD
 
+# Without this quota, Ray's autoscaler retries forever and the job is not told why.
+GPU_QUOTA_HINT = (
+    'If no node starts on AWS, check the EC2 quota "All G and VT Spot Instance Requests", which is 0 in a new account.'
+)
+
 _SHARD_WINDOWS = 768  # 244 MB at SDXL's size
 _GPU_BATCH = 96
-_SHARD_SECONDS = 25  # an actor has two shards under way, so a crash costs under a minute
-_FLOPS_A_THREAD = 50e9  # of a CPU without bf16
+_SHARD_SECONDS = 25  # an actor works on two shards at a time, so a crash loses under a minute of work
+_FLOPS_PER_THREAD = 50e9  # of a CPU without bf16
 
 
 @dataclass(frozen=True)
 class Nodes:
-    """Some nodes of one shape."""
+    """A number of nodes that have the same resources."""
 
     cpus: float
     gpus: float
@@ -26,12 +36,44 @@ class Nodes:
 
 @dataclass(frozen=True)
 class Pool:
+    """The size limits of a pool of actors, and the resources of each actor."""
+
     minimum: int
     initial: int
-    maximum: float  # infinite where nodes may yet join
+    maximum: float  # infinite if more nodes may join
     cpus: int
     gpus: float
     memory: int = 0
+
+
+def cluster_nodes() -> tuple[list[Nodes], list[Nodes] | None]:
+    """The nodes that are alive now, and the result of `possible_nodes`."""
+    import ray
+
+    return [_nodes(node["Resources"], 1) for node in ray.nodes() if node["Alive"]], possible_nodes()
+
+
+def possible_nodes() -> list[Nodes] | None:
+    """The most nodes that the autoscaler may start: an empty list without one, and None if its limits can't be read.
+
+    Ray has no API for this. `ray up` leaves its configuration on the head node, and both it and KubeRay
+    put each node's type in the environment.
+    """
+    file = Path.home() / "ray_bootstrap_config.yaml"
+    config = yaml.safe_load(file.read_text()) if file.is_file() else None
+    if config and "available_node_types" in config:
+        most = config.get("max_workers", math.inf)
+        return [
+            _nodes(
+                kind.get("resources", {}), min(kind.get("max_workers", most), most) + (name == config["head_node_type"])
+            )
+            for name, kind in config["available_node_types"].items()
+        ]
+    return None if {"RAY_NODE_TYPE_NAME", "RAY_CLOUD_INSTANCE_ID"} & os.environ.keys() else []
+
+
+def _nodes(resources: dict[str, Any], count: float) -> Nodes:
+    return Nodes(resources.get("CPU", 0), resources.get("GPU", 0), resources.get("memory") or math.inf, count)
 
 
 def size_pool(
@@ -42,17 +84,16 @@ def size_pool(
     gpus_per_actor: float | None = None,
     threads: int = 16,
     actor_bytes: int = 0,
-    closed: bool = False,
+    embedded: bool = False,
     noun: str = "actor",
     count_flag: str = "--actors",
 ) -> Pool:
-    """One actor a GPU, or as many CPU actors of up to `threads` as cores and memory allow.
+    """One actor per GPU, or as many CPU actors, of up to `threads` threads each, as the cores and memory allow.
 
-    `possible` is the most that an autoscaler may bring, or None if there may be one whose limits are
-    unknown. No node will join a `closed` cluster. A request that can never be met is refused, in the
-    words of the command that made it.
+    `possible` is the result of `possible_nodes`. An `embedded` cluster never gains nodes. A request that can never
+    be met raises an error, which uses `noun` and `count_flag` to name the flags of the calling command.
     """
-    if closed:
+    if embedded:
         possible = []
     elif possible is None:
         if gpus_per_actor is None and not any(nodes.gpus for nodes in present):
@@ -81,7 +122,7 @@ def size_pool(
         cpus = int(min([threads, *(nodes.cpus for nodes in every if nodes.cpus >= 1)]))
         while actors and cpus > 1 and ceiling(lambda nodes: nodes.cpus // cpus) < actors[1]:  # noqa: B023
             cpus -= 1
-        # The estimate of an actor's memory guides the default, and never forbids what the user asked for.
+        # The estimate of an actor's memory limits the default size, but never an explicit request.
         memory = 0 if actors else int(min([actor_bytes, *(nodes.memory for nodes in every if nodes.cpus >= 1)]))
 
         def fits(nodes: Nodes) -> float:
@@ -96,7 +137,7 @@ def size_pool(
         )
     now = int(room(present, fits))
     maximum = actors[1] if actors else math.inf
-    if closed:
+    if embedded:
         maximum = min(maximum, now)
     return Pool(minimum, int(max(minimum, min(now, maximum))), maximum, cpus, gpus, memory)
 
@@ -106,14 +147,14 @@ def _linear_parameters(towers: Sequence[TowerConfig]) -> int:
 
 
 def cpu_actor_bytes(towers: Sequence[TowerConfig]) -> int:
-    """fp32 weights, and room for torch, a batch and the shards being written."""
+    """An actor's memory: the fp32 weights, plus room for torch, a batch and the shards being written."""
     return 4 * (_linear_parameters(towers) + sum(tower.vocab * tower.width for tower in towers)) + (1 << 30)
 
 
 def shard_windows(pool: Pool, towers: Sequence[TowerConfig], total: int, batch_size: int | None) -> int:
-    """Windows a shard: whole batches, seconds of work at most, and few enough to keep every actor busy to the end."""
+    """Windows per shard: whole batches, only seconds of work, and few enough to keep every actor busy to the end."""
     batch = batch_size or (_GPU_BATCH if pool.gpus else WINDOWS_PER_CPU_THREAD * pool.cpus)
     most = min(_SHARD_WINDOWS, total / (8 * pool.initial))
     if not pool.gpus:
-        most = min(most, _SHARD_SECONDS * pool.cpus * _FLOPS_A_THREAD / (2 * ROWS * _linear_parameters(towers)))
+        most = min(most, _SHARD_SECONDS * pool.cpus * _FLOPS_PER_THREAD / (2 * ROWS * _linear_parameters(towers)))
     return batch * max(1, int(most // batch))

@@ -1,4 +1,4 @@
-"""Running the steps of a plan, in this process or on Ray."""
+"""Maps a function over items, in this process or as Ray tasks, and brings their errors and logs back to the driver."""
 
 import contextlib
 import logging
@@ -26,15 +26,15 @@ def in_process(step: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
 
 @dataclass
-class Outcome:
-    """What a worker has to tell the driver. Errors travel as values, since Ray would wrap and log them."""
+class TaskResult:
+    """A task's value, error and log messages. The error is returned, because Ray would wrap and log a raised one."""
 
     value: Any = None
     error: Exception | None = None
     notices: list[tuple[int, str]] = field(default_factory=list)
 
     def pack(self) -> pa.Table:
-        return pa.table({"outcome": pa.array([pickle.dumps(self)], pa.large_binary())})
+        return pa.table({"result": pa.array([pickle.dumps(self)], pa.large_binary())})
 
     def unwrap(self) -> Any:
         for level, message in self.notices:
@@ -54,47 +54,44 @@ class _Collector(logging.Handler):
 
 
 @contextlib.contextmanager
-def captured() -> Iterator[Outcome]:
-    """On a worker: gather the notices of a block of code, and its error if that is one for the user."""
-    outcome = Outcome()
-    logger, handler = logging.getLogger("hachimi_ray"), _Collector(outcome.notices)
+def captured() -> Iterator[TaskResult]:
+    """On a worker, collect the block's log messages, and its error if that is meant for the user."""
+    result = TaskResult()
+    logger, handler = logging.getLogger("hachimi_ray"), _Collector(result.notices)
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
-        yield outcome
+        yield result
     except (HachimiError, OSError) as error:
-        outcome.error = error
+        result.error = error
     finally:
         logger.removeHandler(handler)
 
 
 @contextlib.contextmanager
 def quiet_datasets() -> Iterator[Any]:
-    """A Ray Data context for our own datasets, which leaves a caller's settings and logs as they were."""
+    """A quiet Ray Data context for this package's datasets. The caller's settings and logging are restored after."""
     import ray.data
 
-    before = ray.data.DataContext.get_current()
-    context = before.copy()
+    context = ray.data.DataContext.get_current().copy()
     context.enable_progress_bars = context.print_on_execution_start = context.enable_auto_log_stats = False
-    context.execution_no_progress_timeout_s = -1  # waiting for spot GPUs is no failure
+    context.execution_no_progress_timeout_s = -1  # waiting for spot GPUs is not a failure
     consoles = [handler for handler in logging.getLogger("ray.data").handlers if handler.name == "console"]
     levels = [handler.level for handler in consoles]
-    ray.data.DataContext._set_current(context)
-    for handler in consoles:
-        handler.setLevel(logging.CRITICAL)
     try:
-        with warnings.catch_warnings():
+        with ray.data.DataContext.current(context), warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"ray\.")
+            for handler in consoles:
+                handler.setLevel(logging.CRITICAL)
             yield context
     finally:
-        ray.data.DataContext._set_current(before)
         for handler, level in zip(consoles, levels, strict=True):
             handler.setLevel(level)
 
 
 @contextlib.contextmanager
 def ray_errors() -> Iterator[None]:
-    """Turn a failure inside Ray into one line."""
+    """Turn a failure inside Ray into a one-line error."""
     import ray
 
     try:
@@ -105,31 +102,24 @@ def ray_errors() -> Iterator[None]:
         raise HachimiError(f"A Ray worker failed: {line}. Its log is in Ray's session folder on its node.") from error
 
 
-def outcomes(dataset: Any) -> Generator[Outcome, None, None]:
-    """Run a dataset of packed outcomes. Closing the iterator stops its tasks and actors."""
-    import ray
-
-    with ray_errors():
-        # The public iterators leave stopping to the garbage collector, and a failed job would keep its GPUs.
-        bundles, _, executor = dataset._execute_to_iterator()
-        try:
-            for bundle in bundles:
-                for block in ray.get(list(bundle.block_refs)):
-                    yield from map(pickle.loads, block["outcome"].to_pylist())
-        finally:
-            executor.shutdown(force=True)
+def task_results(dataset: Any) -> Generator[TaskResult, None, None]:
+    """Run a dataset whose rows are packed results. Closing the iterator stops its tasks and frees its GPUs."""
+    batches = iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))
+    with ray_errors(), contextlib.closing(batches):
+        for batch in batches:
+            yield from map(pickle.loads, batch["result"].to_pylist())
 
 
 def on_ray(step: Callable[[T], R], items: Sequence[T], *, workers: int, environment: dict[str, str]) -> list[R]:
-    """A Ray Data task an item. Steps write whole files under fixed names, so one may safely run twice."""
+    """Run one Ray Data task per item. Steps write whole files under fixed names, so a task can safely run twice."""
     import ray.data
 
     def run(batch: pa.Table) -> Iterator[pa.Table]:
         os.environ.update(environment, TOKENIZERS_PARALLELISM="false")  # a task has one core
         for number in batch["item"].to_pylist():
-            with captured() as outcome:
-                outcome.value = number, step(items[number])
-            yield outcome.pack()
+            with captured() as result:
+                result.value = number, step(items[number])
+            yield result.pack()
 
     if not items:
         return []
@@ -137,6 +127,6 @@ def on_ray(step: Callable[[T], R], items: Sequence[T], *, workers: int, environm
         dataset = ray.data.from_items(list(range(len(items))), override_num_blocks=len(items)).map_batches(
             run, batch_format="pyarrow", compute=ray.data.TaskPoolStrategy(size=workers)
         )
-        with contextlib.closing(outcomes(dataset)) as finished:
-            results = dict(outcome.unwrap() for outcome in finished)
-    return [results[number] for number in range(len(items))]
+        with contextlib.closing(task_results(dataset)) as results:
+            values = dict(result.unwrap() for result in results)
+    return [values[number] for number in range(len(items))]

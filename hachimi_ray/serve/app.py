@@ -12,10 +12,9 @@ from ray.serve.config import AutoscalingConfig, BackpressureConfig
 
 from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.cluster.connect import forwarded_environment
-from hachimi_ray.cluster.ct2_gpus import would_idle_gpus
-from hachimi_ray.cluster.encoder_setup import resolve_on_cluster, with_absolute_paths
-from hachimi_ray.cluster.nodes import cluster_nodes
-from hachimi_ray.cluster.sizing import Pool
+from hachimi_ray.cluster.encoder_setup import resolve_on_cluster, would_idle_gpus
+from hachimi_ray.cluster.shared_paths import with_absolute_paths
+from hachimi_ray.cluster.sizing import Pool, cluster_nodes
 from hachimi_ray.encoder.spec import needs_device, resolve_spec
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import ModelOptions, fill
@@ -42,12 +41,12 @@ def build(args: dict[str, Any]) -> serve.Application:
             "Serve's default proxy is slow for replies of this size. "
             "Start Ray with RAY_SERVE_ENABLE_HA_PROXY=1 and RAY_SERVE_THROUGHPUT_OPTIMIZED=1."
         )
-    return application(model, options, closed=False)
+    return application(model, options, embedded=False)
 
 
-def application(model: ModelOptions, options: ServeOptions, closed: bool) -> serve.Application:
+def application(model: ModelOptions, options: ServeOptions, embedded: bool) -> serve.Application:
     """The encoder is settled here, once, so that replicas that start later hold the same one."""
-    pool = size_replicas(*cluster_nodes(), options, closed)
+    pool = size_replicas(*cluster_nodes(), options, embedded)
     model = with_absolute_paths(model)
     checkpoint = open_checkpoint(model)
     environment = forwarded_environment(cpu_only=options.gpus_per_replica == 0)
@@ -57,7 +56,7 @@ def application(model: ModelOptions, options: ServeOptions, closed: bool) -> ser
         spec = resolve_spec(model, checkpoint)
     if would_idle_gpus(spec.backend, pool.gpus, environment):
         options = dataclasses.replace(options, gpus_per_replica=0)
-        pool, environment = size_replicas(*cluster_nodes(), options, closed), forwarded_environment(cpu_only=True)
+        pool, environment = size_replicas(*cluster_nodes(), options, embedded), forwarded_environment(cpu_only=True)
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="encoder",

@@ -98,7 +98,7 @@ def _deploy(model: ModelOptions, options: ServeOptions, host: str, port: int) ->
 
     from hachimi_ray.serve.app import application
 
-    app = application(model, options, closed=True)
+    app = application(model, options, embedded=True)
     try:
         serve.start(http_options={"host": host, "port": port}, logging_config={"enable_access_log": False})
         logger.info("Loading the encoders. Logs are in %s", _log_folder())

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 
 from hachimi_ray import Store
-from hachimi_ray.batch.stage.tracker import Progress
+from hachimi_ray.batch.stage.tracker import EncodeStats
 from hachimi_ray.batch.stage.worker import unpack
 from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.options import ModelOptions
@@ -23,20 +23,20 @@ class Spelling:
         self.windows = 0
 
     def __call__(self, work, session):
-        spec, progress = work.spec, Progress()
+        spec, stats = work.spec, EncodeStats()
         precision = spec.options.precision.replace("auto", "fp16")
         for part in np.flatnonzero(work.missing):
-            for batch in work.plan.work(int(part), self.shard_windows):
+            for batch in work.batches(int(part), self.shard_windows):
                 keys, ids = unpack(batch)
                 text = np.zeros((len(ids), 77, sum(spec.widths)), np.float16)
                 text[:, :, :2] = ids.transpose(0, 2, 1)
                 text[:, :, 2] = mark(spec.identity)
                 pooled = np.zeros((len(ids), spec.pooled_width), np.float16)
-                progress.written += write_shard(work.root, spec.identity, precision, work.storage, keys, text, pooled)
+                stats.bytes += write_shard(work.root, spec.identity, precision, work.storage, keys, text, pooled)
                 self.windows += len(ids)
                 if self.stop_at is not None and self.windows >= self.stop_at:
                     raise KeyboardInterrupt
-        return progress
+        return stats
 
 
 def mark(identity):

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from hachimi_ray.batch.steps import inputs
+from hachimi_ray.batch.steps import read
 from hachimi_ray.errors import StoreError
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import list_versions, read_manifest
@@ -65,11 +65,11 @@ def test_a_touched_source_is_read_again_once_and_an_untouched_one_never(run, tmp
     files = [write_lines(tmp_path / f"{word}.txt", [word]) for word in ("fox", "dog")]
     run(*files)
     os.utime(files[0], ns=(1, 1))
-    read, read_source = [], inputs.read_source
-    monkeypatch.setattr(inputs, "read_source", lambda *given: read.append(given[0].name) or read_source(*given))
+    opened, read_source = [], read.read_source
+    monkeypatch.setattr(read, "read_source", lambda *given: opened.append(given[0].name) or read_source(*given))
     run(["a hen"], append=True)
     run(["a cat"], append=True)
-    assert read == [str(files[0])]
+    assert opened == [str(files[0])]
 
 
 def test_an_empty_part_that_was_only_touched_is_no_change(run, tmp_path):

@@ -14,9 +14,8 @@ import pytest
 
 from hachimi_ray import Store, extract
 from hachimi_ray.actor import EncoderActor
-from hachimi_ray.batch import run as batch_run
+from hachimi_ray.batch import context, scratch
 from hachimi_ray.batch.stage.pool import encode_on_ray
-from hachimi_ray.batch.steps import buckets
 from hachimi_ray.cluster.shared_paths import require_everywhere
 from hachimi_ray.errors import CheckpointError, HachimiError, InputError, StoreError
 from hachimi_ray.location import Location
@@ -298,8 +297,8 @@ def test_a_bucket_that_refuses_the_workers_is_named_with_the_node_and_the_fix(cl
 def test_a_dataset_is_planned_on_ray_and_encoded_on_shared_gpus_with_the_drivers_settings(job, cluster, monkeypatch):
     import ray.data
 
-    monkeypatch.setattr(batch_run, "SMALL_PROMPTS", 0)
-    monkeypatch.setattr(buckets, "BUCKET_KEYS", 50)
+    monkeypatch.setattr(context, "SMALL_PROMPTS", 0)
+    monkeypatch.setattr(scratch, "BUCKET_KEYS", 50)
     monkeypatch.setenv("HACHIMIMT_BATCH_SIZE", "12")
     cluster.lose(cluster.workers[0])
     dataset = ray.data.from_items([{"caption": prompt} for prompt in PROMPTS], override_num_blocks=5)

@@ -3,8 +3,8 @@ import random
 import pyarrow as pa
 import pytest
 
-from hachimi_ray.batch.steps import buckets
-from hachimi_ray.batch.steps import read as reading
+from hachimi_ray.batch import scratch
+from hachimi_ray.batch.steps import read
 from hachimi_ray.batch.steps.plan import place
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import read_manifest
@@ -26,7 +26,7 @@ def test_each_key_gets_its_first_stored_copy_and_first_occurrences_are_marked():
 def test_the_result_does_not_depend_on_how_parts_and_buckets_are_cut(run, out, tiny_model, monkeypatch, seed):
     chance, seen, bucket_counts = random.Random(seed), {""}, set()
     for bucket_keys in chance.sample([4, 16, 1000], 3):
-        monkeypatch.setattr(buckets, "BUCKET_KEYS", bucket_keys)
+        monkeypatch.setattr(scratch, "BUCKET_KEYS", bucket_keys)
         lists = [[f"fox {chance.randrange(60)}" for _ in range(chance.randrange(8, 16))] for _ in range(3)]
         prompts, encode = [prompt for group in lists for prompt in group], Spelling()
         summary = run(*lists, encode=encode)
@@ -39,8 +39,16 @@ def test_the_result_does_not_depend_on_how_parts_and_buckets_are_cut(run, out, t
 
 
 def test_a_large_source_is_cut_into_bounded_parts(run, tmp_path, monkeypatch, out):
-    monkeypatch.setattr(reading, "PART_PROMPTS", 1)
+    monkeypatch.setattr(read, "PART_PROMPTS", 1)
     (tmp_path / "p.txt").write_text("a fox\n" * 50_000)
     assert run(tmp_path / "p.txt").duplicate == 49_999
     rows = [table.rows for table in read_manifest(Location(out)).index]
     assert sum(rows) == 50_000 and max(rows) < 25_000
+
+
+def test_a_scratch_file_holds_exactly_its_declared_columns(tmp_path):
+    files = scratch.Scratch(Location(tmp_path))
+    files.put(scratch.WANTED_KEYS, "part", [pa.table({"position": [7], "key": [b"k" * 16], "other": [1]})])
+    assert files.get(scratch.WANTED_KEYS, "part").schema == pa.schema({"key": KEY, "position": pa.int32()})
+    with pytest.raises(KeyError, match="position"):
+        files.put(scratch.WANTED_KEYS, "part", [pa.table({"key": [b"k" * 16]})])

@@ -3,11 +3,10 @@ import shutil
 
 import pytest
 
-from hachimi_ray.batch.stage import tracker as ledger
+from hachimi_ray.batch.stage import tracker
 from hachimi_ray.checkpoint.config import TowerConfig
 from hachimi_ray.cluster.connect import forwarded_environment
-from hachimi_ray.cluster.nodes import possible_nodes
-from hachimi_ray.cluster.sizing import Nodes, Pool, cpu_actor_bytes, shard_windows, size_pool
+from hachimi_ray.cluster.sizing import Nodes, Pool, cpu_actor_bytes, possible_nodes, shard_windows, size_pool
 from hachimi_ray.errors import InputError
 from tests.conftest import ROOT
 
@@ -19,18 +18,18 @@ SDXL = [
 
 
 def test_the_default_is_one_actor_a_gpu():
-    assert size_pool([Nodes(8, 0), Nodes(32, 4), Nodes(4, 1)], [], closed=True) == Pool(1, 5, 5, 0, 1)
+    assert size_pool([Nodes(8, 0), Nodes(32, 4), Nodes(4, 1)], [], embedded=True) == Pool(1, 5, 5, 0, 1)
 
 
 def test_a_gpu_can_be_shared():
-    assert size_pool([Nodes(8, 2)], [], gpus_per_actor=0.3, closed=True).maximum == 6
+    assert size_pool([Nodes(8, 2)], [], gpus_per_actor=0.3, embedded=True).maximum == 6
 
 
 @pytest.mark.parametrize(
     ("cores", "memory", "actors", "threads"), [(2, 16, 1, 2), (64, 256, 4, 16), (64, 9, 2, 16), (4, 2, 1, 4)]
 )
 def test_cpu_actors_are_as_many_as_cores_and_memory_allow(cores, memory, actors, threads):
-    pool = size_pool([Nodes(cores, 0, memory * GB)], [], actor_bytes=cpu_actor_bytes(SDXL), closed=True)
+    pool = size_pool([Nodes(cores, 0, memory * GB)], [], actor_bytes=cpu_actor_bytes(SDXL), embedded=True)
     assert (pool.initial, pool.maximum, pool.cpus) == (actors, actors, threads)
 
 
@@ -63,19 +62,19 @@ def test_shards_are_large_on_a_gpu_and_small_where_the_encoder_is_slow():
 
 
 def test_a_lost_node_never_counts_against_a_batch(monkeypatch):
-    monkeypatch.setattr(ledger, "_alive_nodes", lambda: {"alive"})
-    book = ledger.Ledger()
-    assert {book.begin(b"batch", f"lost {number}") for number in range(20)} == {"go"}
-    assert [book.begin(b"batch", "alive") for _ in range(4)] == ["go", "go", "go", "fatal"]
+    monkeypatch.setattr(tracker, "_alive_nodes", lambda: {"alive"})
+    batches = tracker.BatchTracker()
+    assert {batches.begin(b"batch", f"lost {number}") for number in range(20)} == {"go"}
+    assert [batches.begin(b"batch", "alive") for _ in range(4)] == ["go", "go", "go", "fatal"]
 
 
 def test_a_retried_batch_is_counted_and_written_once():
-    book = ledger.Ledger()
+    batches = tracker.BatchTracker()
     for _ in range(2):
-        assert book.begin(b"batch", "node") == "go"
-        book.advance(b"batch", 3)
-    book.finish(b"batch", 8, 100)
-    assert (book.begin(b"batch", "node"), book.progress().encoded, book.progress().written) == ("done", 8, 100)
+        assert batches.begin(b"batch", "node") == "go"
+        batches.advance(b"batch", 3)
+    batches.finish(b"batch", 8, 100)
+    assert (batches.begin(b"batch", "node"), batches.stats().windows, batches.stats().bytes) == ("done", 8, 100)
 
 
 def test_the_shipped_aws_cluster_is_known_to_bring_gpus(tmp_path, monkeypatch):
@@ -92,7 +91,7 @@ def test_a_cluster_of_unknown_limits_is_waited_for_and_never_silently_run_on_its
     monkeypatch.setenv("RAY_NODE_TYPE_NAME", "headgroup")
     assert size_pool([Nodes(0, 0)], possible_nodes(), actors=(1, 16), gpus_per_actor=1) == Pool(1, 1, 16, 0, 1)
     assert size_pool([Nodes(4, 0)], possible_nodes(), gpus_per_actor=0).cpus == 4
-    assert size_pool([Nodes(4, 0)], possible_nodes(), closed=True).gpus == 0
+    assert size_pool([Nodes(4, 0)], possible_nodes(), embedded=True).gpus == 0
     with pytest.raises(InputError, match="--gpus-per-actor 1 to wait"):
         size_pool([Nodes(4, 0)], possible_nodes())
 

@@ -6,7 +6,7 @@ import os
 import pytest
 import xxhash
 
-from hachimi_ray.batch.steps import read as reading
+from hachimi_ray.batch.steps import read
 from hachimi_ray.exports import writer
 from hachimi_ray.exports.export import export
 from hachimi_ray.store.read.windows import WindowReader
@@ -17,7 +17,7 @@ FIELDS = "version created encoder max_windows storage sources counts empty index
 def extract_as_then(extract, *inputs, **options):
     """It never took an image's path for an id."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reading, "with_image_ids", lambda batch: batch, raising=False)
+        patch.setattr(read, "with_image_ids", lambda batch: batch, raising=False)
         store = extract(*inputs, **options)
     for file in store.glob("manifests/*.json"):
         data = json.loads(file.read_text())

@@ -20,6 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, Phase, note, settings
@@ -27,8 +28,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from hachimi_ray import Store
+from hachimi_ray.batch.last_run import tokenizer_fingerprint
 from hachimi_ray.batch.scratch import Scratch
-from hachimi_ray.batch.steps.token_check import fingerprint
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.errors import DamageError, HachimiError
@@ -473,10 +474,10 @@ class Lifecycle(Dataset):
 def quick(monkeypatch):
     """Spares the runs what is not under test here and would take most of their time."""
     held = {}
-    monkeypatch.setattr(Scratch, "put", lambda _, name, tables: held.update({name: tables}))
-    monkeypatch.setattr(Scratch, "get", lambda _, name, section=0: held[name][section].combine_chunks())
-    monkeypatch.setattr("hachimi_ray.batch.run.open_checkpoint", opened)
-    monkeypatch.setattr("hachimi_ray.batch.run.fingerprint", functools.cache(fingerprint))
+    monkeypatch.setattr(Scratch, "put", lambda _, kind, name, tables: held.update({(kind.prefix, name): tables}))
+    monkeypatch.setattr(Scratch, "get", lambda _, kind, name, at=0: pa.table(kind.conform(held[kind.prefix, name][at])))
+    monkeypatch.setattr("hachimi_ray.batch.context.open_checkpoint", opened)
+    monkeypatch.setattr("hachimi_ray.batch.context.tokenizer_fingerprint", functools.cache(tokenizer_fingerprint))
     monkeypatch.setattr(ThreadPoolExecutor, "map", lambda _, *arguments: map(*arguments))
     monkeypatch.setattr(pq.ParquetFile, "read", functools.partialmethod(pq.ParquetFile.read, use_threads=False))
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)

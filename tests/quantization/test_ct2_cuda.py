@@ -14,7 +14,7 @@ import torch
 from hachimi_ray.batch import context
 from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.cluster.connect import forwarded_environment
-from hachimi_ray.cluster.ct2_gpus import refuse_idle_gpu
+from hachimi_ray.cluster.encoder_setup import refuse_idle_gpu
 from hachimi_ray.cluster.sizing import Nodes
 from hachimi_ray.encoder.backends import ct2_cuda
 from hachimi_ray.encoder.backends.ct2_cuda import ct2_device
@@ -130,5 +130,5 @@ def test_a_driver_without_a_gpu_sizes_jobs_and_servers_by_what_a_gpu_node_says(
     assert job.pool(towers, "torch").gpus == 1
     assert job.pool(towers, "ctranslate2").gpus == gpus
     assert job.environment.get("CUDA_VISIBLE_DEVICES") == (None if gpus else "")
-    server = app.application(options, ServeOptions(), closed=False)
+    server = app.application(options, ServeOptions(), embedded=False)
     assert server._bound_deployment.ray_actor_options["num_gpus"] == gpus

@@ -21,8 +21,8 @@ CONFIG = yaml.safe_load((ROOT / "serve_config.yaml").read_text())
 LAPTOP, BOX = [Nodes(cpus=8, gpus=0)], [Nodes(cpus=32, gpus=2)]
 
 
-def placed(present, possible=(), closed=True, **options):
-    pool = size_replicas(present, possible, ServeOptions(**options), closed)
+def placed(present, possible=(), embedded=True, **options):
+    pool = size_replicas(present, possible, ServeOptions(**options), embedded)
     return pool.minimum, pool.initial, pool.maximum, pool.cpus, pool.gpus
 
 
@@ -38,7 +38,7 @@ def test_the_config_file_has_no_key_that_serve_would_ignore():
 def test_the_config_file_autoscales_gpu_replicas_and_its_override_runs_on_cpus():
     args = CONFIG["applications"][0]["args"]
     for nodes, override, expected in ((BOX, {}, (1, 4, 1.0)), (LAPTOP, {"gpus_per_replica": 0}, (1, 4, 0.0))):
-        pool = size_replicas(nodes, [], fill(args | override, ModelOptions, ServeOptions)[1], closed=False)
+        pool = size_replicas(nodes, [], fill(args | override, ModelOptions, ServeOptions)[1], embedded=False)
         assert (pool.minimum, pool.maximum, pool.gpus) == expected
 
 
@@ -66,7 +66,7 @@ def test_gpus_that_can_never_come_are_refused_and_those_that_may_are_awaited():
         placed(LAPTOP, gpus_per_replica=1)
     with pytest.raises(InputError, match=r"never hold 3 replicas.*Lower --min-replicas"):
         placed(BOX, min_replicas=3)
-    assert placed(LAPTOP, [Nodes(4, 1, count=8)], closed=False, max_replicas=4) == (1, 1, 4, 0, 1)
+    assert placed(LAPTOP, [Nodes(4, 1, count=8)], embedded=False, max_replicas=4) == (1, 1, 4, 0, 1)
 
 
 def test_what_is_wrong_is_refused_before_ray_starts(tiny_model, tmp_path, monkeypatch):

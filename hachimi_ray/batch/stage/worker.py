@@ -1,4 +1,4 @@
-"""What Ray Data runs in each actor of the pool: an EncoderActor that answers to the ledger."""
+"""The code that Ray Data runs in each actor of the pool: an EncoderActor that reports to the batch tracker."""
 
 import functools
 import logging
@@ -13,36 +13,37 @@ import numpy as np
 import pyarrow as pa
 
 from hachimi_ray.actor import EncoderActor
+from hachimi_ray.batch.scratch import as_numpy
 from hachimi_ray.batch.stage.tracker import ATTEMPTS
-from hachimi_ray.batch.steps.buckets import as_numpy
 from hachimi_ray.checkpoint.config import ROWS
-from hachimi_ray.cluster.ct2_gpus import refuse_idle_gpu
-from hachimi_ray.cluster.shared_paths import Needed, require_here
+from hachimi_ray.cluster.encoder_setup import refuse_idle_gpu
+from hachimi_ray.cluster.shared_paths import SharedPath, require_here
 from hachimi_ray.cluster.sizing import Pool
-from hachimi_ray.cluster.tasks import Outcome
+from hachimi_ray.cluster.tasks import TaskResult
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.location import Location
 
-# A Hopper GPU fills 1.6 GB/s, and one connection to S3 carries under 0.1. pyarrow uploads one part per I/O thread.
+# A Hopper GPU produces 1.6 GB/s of embeddings, and one S3 connection carries under 0.1 GB/s.
+# pyarrow uploads one part per I/O thread.
 _UPLOAD_THREADS = 64
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """What every actor of one run is told."""
+    """The settings that every actor of a run receives."""
 
     spec: EncoderSpec
     root: Location
     storage: str
     pool: Pool
-    shared: list[Needed]
+    shared: list[SharedPath]
     environment: dict[str, str]
     make_actor: Callable[..., EncoderActor]
 
     @property
-    def shards_under_way(self) -> int:
-        """In each actor: one is encoded while the others are hashed and written.
+    def concurrent_shards(self) -> int:
+        """The shards in progress in one actor: one is being encoded while the others are hashed and written.
 
         A fast GPU encodes a shard in 0.16 s, which is less than the round trips that open and complete an upload.
         """
@@ -52,28 +53,28 @@ class Assignment:
 
 
 def unpack(batch: pa.Table) -> tuple[np.ndarray, np.ndarray]:
-    """keys [N, 16] and ids [N, towers, 77]."""
+    """Convert a batch of windows to keys [N, 16] and ids [N, towers, tokens]."""
     return as_numpy(batch["key"]), as_numpy(batch["ids"], np.int32).reshape(len(batch), -1, ROWS)
 
 
-class _ToLedger(logging.Handler):
-    def __init__(self, ledger: Any) -> None:
+class _TrackerHandler(logging.Handler):
+    def __init__(self, tracker: Any) -> None:
         super().__init__()
-        self.ledger = ledger
+        self.tracker = tracker
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.ledger.notice.remote(record.levelno, record.getMessage())
+        self.tracker.notice.remote(record.levelno, record.getMessage())
 
 
 class ShardWorker:
-    def __init__(self, assignment: Assignment, ledger: Any) -> None:
+    def __init__(self, assignment: Assignment, tracker: Any) -> None:
         os.environ.update(assignment.environment)
         if assignment.pool.gpus and "ARROW_IO_THREADS" not in os.environ:
             pa.set_io_thread_count(_UPLOAD_THREADS)  # before connecting, since it also sizes S3's connection pool
         logger = logging.getLogger("hachimi_ray")
         logger.setLevel(logging.INFO)
-        logger.addHandler(_ToLedger(ledger))
-        self._assignment, self._ledger = assignment, ledger
+        logger.addHandler(_TrackerHandler(tracker))
+        self._assignment, self._tracker = assignment, tracker
         self._actor: EncoderActor | None = None
         self._loading = threading.Lock()
 
@@ -81,14 +82,14 @@ class ShardWorker:
         try:
             self._write(*unpack(batch))
         except (HachimiError, OSError) as error:
-            return Outcome(error=error).pack()
-        return Outcome().pack()
+            return TaskResult(error=error).pack()
+        return TaskResult().pack()
 
     def _write(self, keys: np.ndarray, ids: np.ndarray) -> None:
         import ray
 
-        job, ledger, name = self._assignment, self._ledger, keys[0].tobytes()
-        verdict = ray.get(ledger.begin.remote(name, ray.get_runtime_context().get_node_id()))
+        job, tracker, name = self._assignment, self._tracker, keys[0].tobytes()
+        verdict = ray.get(tracker.begin.remote(name, ray.get_runtime_context().get_node_id()))
         if verdict == "fatal":
             raise HachimiError(
                 f"A batch of {len(keys)} windows killed its actor {ATTEMPTS} times, on nodes that are still alive. "
@@ -96,13 +97,13 @@ class ShardWorker:
                 "Finished shards are kept."
             )
         if verdict == "go":
-            # A GPU's shard takes seconds at most, and reports of its batches would swamp a large pool's ledger.
-            on_batch = None if job.pool.gpus else functools.partial(ledger.advance.remote, name)
+            # A GPU finishes a shard in seconds, and per-batch reports from a large pool would overload the tracker.
+            on_batch = None if job.pool.gpus else functools.partial(tracker.advance.remote, name)
             size = self._loaded().write_shard(job.root, job.storage, keys, ids, on_batch)
-            ray.get(ledger.finish.remote(name, len(keys), size))
+            ray.get(tracker.finish.remote(name, len(keys), size))
 
     def _loaded(self) -> EncoderActor:
-        """Loading belongs to the first batch, so that the ledger also counts deaths while loading."""
+        """The first batch loads the encoder, so that the tracker also counts actors that die while loading."""
         job = self._assignment
         with self._loading:
             if self._actor is None:
@@ -112,7 +113,7 @@ class ShardWorker:
                     self._actor = job.make_actor(job.spec, cpus=_cores(job.pool), gpu_share=job.pool.gpus)
                 except HachimiError as error:
                     raise type(error)(f"On the node {socket.gethostname()}: {error}") from None
-                self._ledger.ready.remote(self._actor.hardware)
+                self._tracker.ready.remote(self._actor.hardware)
         return self._actor
 
 

@@ -1,54 +1,48 @@
-"""`--append`: the last version's rows, once their sources are known to be unchanged, and then the new ones."""
+"""The read step under `--append`: keep the previous version's rows if their sources are unchanged, and add new ones."""
 
 import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from hachimi_ray.batch.scratch import Scratch
-from hachimi_ray.batch.steps.inputs import Input, file_input
-from hachimi_ray.batch.steps.read import COLUMNS, Part, Reading, Staged, in_order, put_part
-from hachimi_ray.cluster.tasks import Mapper
+from hachimi_ray.batch.context import Run
+from hachimi_ray.batch.last_run import WITHOUT_APPEND, other_tokenizer_error, warn_about_input_options
+from hachimi_ray.batch.scratch import EXPECTED_KEYS, PART_ROWS, WINDOWS, Scratch, as_numpy, fixed_width, split_by_bucket
+from hachimi_ray.batch.steps.catalog import StoredKeys
+from hachimi_ray.batch.steps.read import Input, Part, Rows, file_input, number_rows, read_parts, write_part
+from hachimi_ray.batch.steps.tokenize import Tokens
 from hachimi_ray.errors import DamageError, InputError, StoreError
 from hachimi_ray.location import Location, is_uri
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.sources import sources_at
 from hachimi_ray.prompts.stamps import REQUESTS
 from hachimi_ray.store.manifest import Manifest, SourceRecord, TableFile
-from hachimi_ray.store.tables import read_table
+from hachimi_ray.store.tables import KEYS, read_table
 from hachimi_ray.store.verify import checksum_problem
 
 logger = logging.getLogger(__name__)
 
-WITHOUT_APPEND = "without --append, naming all inputs: only what the store lacks is encoded"
 
-
-def append_inputs(
-    root: Location,
-    scratch: Scratch,
-    kept: Manifest,
-    inputs: list[Input],
-    stage: Callable[[list[Input]], list[Staged]],
-    run: Mapper,
-    *,
-    verify: bool,
-) -> Reading:
-    """With `verify`, the rows of a damaged table are read from their source again."""
-    owners = _owners(kept)
-    lost, skipped = _lost_sources(root, kept, owners) if verify else (set(), kept.skipped)
+def append_rows(run: Run, kept: Manifest, inputs: list[Input]) -> Rows:
+    """With `--verify`, the rows of a damaged table are read from their source again."""
+    warn_about_input_options(kept, [found.name for found in inputs], run.reading)
+    root, owners = run.root, _source_of_each_index(kept)
+    lost, skipped = _lost_sources(root, kept, owners) if run.options.verify else (set(), kept.skipped)
     sources, parts = list(kept.sources), [list[Part]() for _ in kept.sources]
     sound = [(number, table) for number, table in enumerate(kept.index) if owners[number] not in lost]
-    for (number, _), part in zip(sound, run(functools.partial(_stage_index, root, scratch), sound), strict=True):
+    copies = run.session.mapper(prompts=kept.counts["rows"])(functools.partial(_copy_index, root, run.scratch), sound)
+    for (number, _), part in zip(sound, copies, strict=True):
         parts[owners[number]].append(part)
 
     by_name = {source.name: number for number, source in enumerate(sources)}
     by_digest = {source.digest: number for number, source in enumerate(sources) if source.rows}
     added = []
-    for now, read in stage(_to_read(root, kept, inputs, {sources[number].name for number in lost})):
+    for now, read in read_parts(run, _to_read(root, kept, inputs, {sources[number].name for number in lost})):
         if now.name not in by_name and now.digest not in by_digest:
             added.append((now, read))
             continue
@@ -59,14 +53,13 @@ def append_inputs(
             lost.remove(restored)
     if lost:
         raise DamageError(
-            f"The tables of {root} are damaged where they hold the rows of {sources[min(lost)].name}, which is not at "
-            f"hand to rebuild them from. Name it among the inputs, wherever it is now, or run {WITHOUT_APPEND}."
+            f"The tables of {root} are damaged where they hold the rows of {sources[min(lost)].name}, which is not "
+            f"available to rebuild them from. Name it among the inputs, wherever it is now, or run {WITHOUT_APPEND}."
         )
-    return in_order([*zip(sources, parts, strict=True), *added], skipped)
+    return number_rows([*zip(sources, parts, strict=True), *added], skipped)
 
 
-def _owners(kept: Manifest) -> list[int]:
-    """The source of each index file."""
+def _source_of_each_index(kept: Manifest) -> list[int]:
     starts = np.cumsum([0, *(table.rows for table in kept.index)])[:-1]
     return np.cumsum([source.rows for source in kept.sources]).searchsorted(starts, "right").tolist()
 
@@ -75,18 +68,19 @@ def _lost_sources(root: Location, kept: Manifest, owners: list[int]) -> tuple[se
     """The sources that have a damaged table, and the other sources' tables of skipped records."""
     lost = {owner for owner, table in zip(owners, kept.index, strict=True) if checksum_problem(root / table.path)}
     sound = [table for table in kept.skipped if not checksum_problem(root / table.path)]
-    if len(sound) < len(kept.skipped):  # only the table itself said whose records it held
+    if len(sound) < len(kept.skipped):  # only the damaged table recorded which source it belonged to
         lost |= {number for number, source in enumerate(kept.sources) if source.options["on_error"] == "skip"}
     return lost, [table for table in sound if read_table(root, table, ["source"])["source"][0].as_py() not in lost]
 
 
-def _stage_index(root: Location, scratch: Scratch, item: tuple[int, TableFile]) -> Part:
+def _copy_index(root: Location, scratch: Scratch, item: tuple[int, TableFile]) -> Part:
     number, table = item
-    return dataclasses.replace(put_part(scratch, f"kept-{number}", read_table(root, table, COLUMNS)), kept=table)
+    rows = read_table(root, table, list(PART_ROWS.columns))
+    return dataclasses.replace(write_part(scratch, f"kept-{number}", rows), kept=table)
 
 
 def _to_read(root: Location, kept: Manifest, inputs: list[Input], lost: set[str]) -> list[Input]:
-    """The new inputs, and the earlier ones, named by this run or not, that may have changed or whose rows are lost."""
+    """The new inputs, and any earlier source that may have changed or has lost its rows, even if it is not named."""
     known = {source.name: source for source in kept.sources}
 
     def is_current(found: Input) -> bool:
@@ -96,30 +90,30 @@ def _to_read(root: Location, kept: Manifest, inputs: list[Input], lost: set[str]
 
     named = {found.name for found in inputs}
     unnamed = [source for source in kept.sources if source.stamp and source.name not in named]
-    # A URI is recorded without the credentials and settings that reached it, so it needs this run's.
+    # A URI is recorded without its credentials and settings, so those of this run's locations are used to reach it.
     remote = (found.location for found in inputs if found.location and not found.location.is_local)
-    ways = list({str(way).split("/")[2]: way for way in (*remote, root) if not way.is_local}.values())
-    places = [_place(source.name, ways) for source in unnamed]
+    buckets = list({str(each).split("/")[2]: each for each in (*remote, root) if not each.is_local}.values())
+    places = [_locate(source.name, buckets) for source in unnamed]
     if unchecked := [source.name for source, place in zip(unnamed, places, strict=True) if not place]:
         more = f", nor were {len(unchecked) - 1:,} more" if unchecked[1:] else ""
         logger.warning(f"{unchecked[0]} was not checked for changes{more}. To check it, name it as an input.")
     with ThreadPoolExecutor(REQUESTS) as pool:
-        each = pool.map if ways else map
+        each = pool.map if buckets else map
         earlier = [found for found in each(functools.partial(_find_again, root), unnamed, places) if found]
     return [found for found in (*earlier, *inputs) if not is_current(found)]
 
 
-def _place(name: str, ways: list[Location]) -> Location | None:
-    return next(filter(None, (way.reach(name) for way in ways)), None) if is_uri(name) else Location(name)
+def _locate(name: str, buckets: list[Location]) -> Location | None:
+    return next(filter(None, (each.reach(name) for each in buckets)), None) if is_uri(name) else Location(name)
 
 
 def _find_again(root: Location, source: SourceRecord, place: Location | None) -> Input | None:
-    """None for a source that has gone, whose rows stay."""
+    """Returns None if the source no longer exists. Its rows then stay in the store."""
     if place is None or not (os.path.exists(place.path) if place.is_local else place.exists()):
         return None
     try:
         found = sources_at(place)
-    except InputError:  # it was emptied, say
+    except InputError:  # for example, the file is now empty
         if source.rows:
             raise _changed(root, source.name) from None
         return None
@@ -129,7 +123,7 @@ def _find_again(root: Location, source: SourceRecord, place: Location | None) ->
 
 
 def _confirmed(root: Location, old: SourceRecord, now: SourceRecord) -> SourceRecord:
-    """The record to keep of a source that was read again."""
+    """Check that a source that was read again is unchanged, and return the record to keep for it."""
     if now.digest != old.digest:
         raise _changed(root, now.name)
     if now.name == old.name:
@@ -144,3 +138,38 @@ def _changed(root: Location, name: str) -> StoreError:
         f"{name} has changed since it was added to {root}, or is now read with other options, and --append "
         f"keeps earlier rows as they are. Run {WITHOUT_APPEND}."
     )
+
+
+def check_kept_keys(root: Location, kept: Manifest, tokens: Tokens) -> None:
+    """Refuse another tokenizer when the store, being of format 1, has no fingerprint to compare.
+
+    Each kept window has been tokenized again. Its new key must be the one that is stored at its old place.
+    """
+    scratch, buckets = tokens.files.scratch, tokens.files.buckets
+    parts = [(part.name, part.kept) for part in tokens.rows.parts if part.kept]
+    shards = read_table(root, kept.shards, ["shard"])["shard"].to_numpy()
+    stored = StoredKeys(root, scratch, buckets, kept.keys, [], shards)
+    if not all(tokens.mapper(functools.partial(_write_expected_keys, root, scratch, buckets), parts)):
+        raise other_tokenizer_error(root)
+    if not all(tokens.mapper(functools.partial(_all_stored, stored, [name for name, _ in parts]), range(buckets))):
+        raise other_tokenizer_error(root)
+
+
+def _write_expected_keys(root: Location, scratch: Scratch, buckets: int, part: tuple[str, TableFile]) -> bool:
+    """Pair one part's new keys with its old places. Returns False if their numbers differ."""
+    name, index = part
+    keys = scratch.get(WINDOWS, name)["key"]
+    places = pc.list_flatten(pc.list_flatten(read_table(root, index, ["places"])["places"]))
+    if len(places) == len(keys):
+        scratch.put(EXPECTED_KEYS, name, split_by_bucket(pa.table([keys, *places.flatten()], KEYS), buckets))
+    return len(places) == len(keys)
+
+
+def _all_stored(stored: StoredKeys, names: list[str], bucket: int) -> bool:
+    expected = pa.concat_tables([KEYS.empty_table(), *stored.scratch.gather(EXPECTED_KEYS, names, bucket)])
+    return bool(pc.all(pc.is_in(_whole_rows(expected), _whole_rows(stored.read(bucket))), min_count=0).as_py())
+
+
+def _whole_rows(table: pa.Table) -> pa.Array:
+    places = np.stack([table[name].to_numpy() for name in ("shard", "offset")], axis=1)
+    return fixed_width(np.hstack([as_numpy(table["key"], np.int32), places]))

@@ -1,16 +1,17 @@
-"""What a store holds now: the shards that its tables list, and any that a run has written since."""
+"""Finds what a store holds now: the shards that its manifest lists, and any that a run has written since."""
 
 import functools
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hachimi_ray.batch.scratch import Scratch
-from hachimi_ray.batch.steps.buckets import bucket_of, fixed_width, split
-from hachimi_ray.cluster.tasks import Mapper
+from hachimi_ray.batch.context import Run
+from hachimi_ray.batch.scratch import UNLISTED_KEYS, Scratch, bucket_of, fixed_width, split_by_bucket
+from hachimi_ray.batch.steps.tokenize import Tokens
 from hachimi_ray.errors import StoreError
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import Manifest, TableFile
@@ -20,41 +21,42 @@ from hachimi_ray.store.verify import checksum_problem, size_problem
 
 logger = logging.getLogger(__name__)
 
-_SHARDS_A_TASK = 256
-# Typical relative errors, which only rank the copies of a window.
+_SHARDS_PER_TASK = 256
+# Typical relative errors, in thousandths. They are used only to choose among the copies of a window.
 _ERRORS = {"precision": {"fp32": 0, "fp16": 2, "bf16": 12}, "storage": {"fp16": 0, "int8": 5}}
 
 
 @dataclass(frozen=True)
 class StoredKeys:
-    """Where a bucket's task finds the stored keys. Small enough to send to each."""
+    """Where a bucket's task finds the stored keys. It is small enough to send to every task."""
 
     root: Location
     scratch: Scratch
     buckets: int
     tables: list[TableFile]
-    recovered: list[str]  # scratch files, with a section a bucket
-    alive: np.ndarray  # shard numbers
+    unlisted: list[int]  # the names of the UNLISTED_KEYS scratch files
+    intact: np.ndarray  # the numbers of the shards that can be used
 
     def read(self, bucket: int) -> pa.Table:
         first = bucket * len(self.tables) // self.buckets
         end = -(-(bucket + 1) * len(self.tables) // self.buckets)
         listed = [read_table(self.root, table) for table in self.tables[first:end]]
         pieces = [table.filter(bucket_of(table["key"], self.buckets) == bucket) for table in listed]
-        pieces += self.scratch.gather(self.recovered, bucket)
+        pieces += self.scratch.gather(UNLISTED_KEYS, self.unlisted, bucket)
         keys = pa.concat_tables([KEYS.empty_table(), *pieces])
-        return keys.filter(pc.is_in(keys["shard"], pa.array(self.alive)))
+        return keys.filter(pc.is_in(keys["shard"], pa.array(self.intact)))
 
 
 @dataclass(frozen=True)
 class Catalog:
-    shards: pa.Table  # those that are whole
-    new: int  # how many of them the last version does not list
-    lost: list[str]  # the files of those that it uses and that are missing or of the wrong size
+    listed: Manifest | None  # the version whose tables were used, if any
+    shards: pa.Table  # the intact shards
+    new: int  # how many of them that version does not list
+    lost: list[str]  # the shard files that it uses and that are missing or have the wrong size
     keys: StoredKeys
 
-    def losses(self, precision: str, storage: str) -> np.ndarray:
-        """By shard number: how lossy it is, or -1 where it is worse than the run asks for."""
+    def error_ranks(self, precision: str, storage: str) -> np.ndarray:
+        """Each shard's typical error, indexed by shard number. It is -1 if the shard is less precise than requested."""
         allowed = {
             "precision": PRECISIONS[0 if precision == "auto" else PRECISIONS.index(precision) :],
             "storage": STORAGES[STORAGES.index(storage) :],
@@ -64,72 +66,74 @@ class Catalog:
         for column, names in allowed.items():
             errors = pa.array([_ERRORS[column][name] for name in names])
             total += errors.take(pc.index_in(self.shards[column], pa.array(names))).to_numpy()  # NaN if not allowed
-        losses = np.full(numbers.max(initial=0) + 1, -1, np.int8)
-        losses[numbers] = np.nan_to_num(total, nan=-1)
-        return losses
+        ranks = np.full(numbers.max(initial=0) + 1, -1, np.int8)
+        ranks[numbers] = np.nan_to_num(total, nan=-1)
+        return ranks
 
 
-def survey(
-    root: Location,
-    identity: str,
-    listed: Manifest | None,
-    scratch: Scratch,
-    buckets: int,
-    run: Mapper,
-    ignore: set[str],
+def scan_shards(
+    root: Location, identity: str, listed: Manifest | None, tokens: Tokens, ignore: Collection[str] = ()
 ) -> Catalog:
-    """One listing of the shard folder, and a look into each shard that `listed` lacks."""
+    """List the encoder's shard folder once, and read the keys of each shard that `listed` does not include."""
+    scratch, buckets = tokens.files.scratch, tokens.files.buckets
     sizes = {checksum: size for checksum, size in list_shards(root, identity).items() if checksum not in ignore}
     known = read_table(root, listed.shards) if listed else SHARDS.empty_table()
     expected = zip(known["checksum"].to_pylist(), known["size"].to_pylist(), strict=True)
     whole = pa.array([sizes.pop(checksum, None) == size for checksum, size in expected], pa.bool_())
     lost = known.filter(pc.and_not(known["used"], whole))["checksum"].to_pylist()
     unlisted = list(enumerate(sizes.items(), start=int(known["shard"].to_numpy().max(initial=-1)) + 1))
-    groups = [unlisted[start : start + _SHARDS_A_TASK] for start in range(0, len(unlisted), _SHARDS_A_TASK)]
-    found = run(functools.partial(_recover, root, identity, scratch, buckets), groups)
+    groups = [unlisted[start : start + _SHARDS_PER_TASK] for start in range(0, len(unlisted), _SHARDS_PER_TASK)]
+    found = tokens.mapper(functools.partial(_read_unlisted, root, identity, scratch, buckets), groups)
     shards = pa.concat_tables([known.filter(whole), *found])
-    names = [f"stored-{group[0][0]}" for group in groups]
+    names = [group[0][0] for group in groups]
     keys = StoredKeys(root, scratch, buckets, listed.keys if listed else [], names, shards["shard"].to_numpy())
-    return Catalog(shards, sum(map(len, found)), [str(shard_file(root, identity, name)) for name in lost], keys)
+    lost_files = [str(shard_file(root, identity, name)) for name in lost]
+    return Catalog(listed, shards, sum(map(len, found)), lost_files, keys)
 
 
-def _recover(
+def _read_unlisted(
     root: Location, identity: str, scratch: Scratch, buckets: int, group: list[tuple[int, tuple[str, int]]]
 ) -> pa.Table:
     def read(checksum: str, size: int, file: pa.NativeFile) -> tuple[dict[str, object], np.ndarray] | None:
         try:
             header = read_header(file.read_at)
-        except StoreError:  # a later format, unless its number is what was damaged
+        except StoreError:  # the shard has a later format, unless its version number is what was damaged
             if checksum_problem(shard_file(root, identity, checksum)):
                 return None
             raise
-        except ValueError:  # cut short or overwritten
+        except ValueError:  # truncated or overwritten
             return None
         if header.identity != identity or size_problem(header.size, size):
             return None
-        facts = {"size": size, "windows": header.windows, "precision": header.precision, "storage": header.storage}
-        return facts, read_rows(file.read_at, header, "keys", 0, header.windows)
+        description = {
+            "size": size,
+            "windows": header.windows,
+            "precision": header.precision,
+            "storage": header.storage,
+        }
+        return description, read_rows(file.read_at, header, "keys", 0, header.windows)
 
     rows, pieces = [], [KEYS.empty_table()]
     for number, (checksum, size) in group:
         if shard := shard_file(root, identity, checksum).use(functools.partial(read, checksum, size)):
-            facts, keys = shard
-            rows.append({"shard": number, "checksum": checksum, **facts, "used": False})
+            description, keys = shard
+            rows.append({"shard": number, "checksum": checksum, **description, "used": False})
             pieces.append(pa.table([fixed_width(keys), np.full(len(keys), number), np.arange(len(keys))], KEYS))
-    scratch.put(f"stored-{group[0][0]}", split(pa.concat_tables(pieces), buckets))
+    scratch.put(UNLISTED_KEYS, group[0][0], split_by_bucket(pa.concat_tables(pieces), buckets))
     return pa.Table.from_pylist(rows, SHARDS)
 
 
-def discard_corrupt(
-    root: Location, identity: str, listed: Manifest | None, run: Mapper, *, delete: bool
-) -> tuple[Manifest | None, set[str]]:
-    """Read all that this encoder stored. Returns `listed` if its tables are sound, and the shards to ignore.
+def discard_corrupt(run: Run, identity: str, listed: Manifest | None) -> tuple[Manifest | None, set[str]]:
+    """Verify the checksums of this encoder's files. Returns `listed` if its tables are intact, and shards to ignore.
 
-    A corrupt shard is deleted, so that nothing reads it or later takes it for a crashed run's work.
+    A corrupt shard is deleted, so that nothing reads it or later mistakes it for the work of a crashed run.
+    A dry run only ignores it.
     """
+    root, delete = run.root, not run.options.dry_run
+    mapper = run.session.mapper(shards=listed.shards.rows if listed else 0)
     checksums = list(list_shards(root, identity))
     groups = [checksums[start : start + 16] for start in range(0, len(checksums), 16)]
-    corrupt = {checksum for group in run(functools.partial(_corrupt, root, identity), groups) for checksum in group}
+    corrupt = {checksum for group in mapper(functools.partial(_corrupt, root, identity), groups) for checksum in group}
     for checksum in sorted(corrupt):
         file = shard_file(root, identity, checksum)
         logger.warning(f"{file} does not match its checksum. Its windows will be encoded again.")

@@ -1,80 +1,57 @@
-"""Which encoder a run uses, given what the store remembers."""
+"""Chooses the run's encoder. A quantized encoder reuses the store's calibration, or is calibrated on the input."""
 
 import dataclasses
 import itertools
 
-from hachimi_ray.batch.context import Session
-from hachimi_ray.batch.scratch import Scratch
-from hachimi_ray.batch.steps.read import Reading, sample_prompts
-from hachimi_ray.checkpoint.open import Checkpoint
+import numpy as np
+import pyarrow.compute as pc
+
+from hachimi_ray.batch.context import Run
+from hachimi_ray.batch.scratch import PART_ROWS, Scratch
+from hachimi_ray.batch.steps.read import Rows
 from hachimi_ray.cluster.encoder_setup import resolve_on_cluster
 from hachimi_ray.encoder.spec import EncoderSpec, Recorded, needs_device, resolve_spec
 from hachimi_ray.errors import DamageError
 from hachimi_ray.hardware.probe import cuda_device_count
-from hachimi_ray.location import Location
-from hachimi_ray.options import ModelOptions
-from hachimi_ray.store.manifest import EncoderRecord, Manifest
 from hachimi_ray.store.write.encoder_record import quantized_encoders, recall, refuse_other_encoder
 
-_SAMPLE = 512
+_CALIBRATION_PROMPTS = 512
 
 
-def refuse_early(root: Location, stored: EncoderRecord, model: ModelOptions, checkpoint: Checkpoint) -> None:
-    """Refuse what is plainly another encoder before any time is spent on reading or calibrating."""
-    asked = dict(checkpoint.identity_parts)
-    if checkpoint.quantized:
-        pass  # it is calibrated already, so its whole identity is soon known
-    elif not model.quantize:
-        asked["method"] = None
-    elif model.quantize != stored.method and stored.method != "int8":  # any method may yet fall back to int8
-        asked["method"] = model.quantize
-    elif model.backend != "auto":
-        asked["backend"] = model.backend
-    refuse_other_encoder(root, stored, asked)
-
-
-def choose_encoder(
-    root: Location,
-    previous: Manifest | None,
-    model: ModelOptions,
-    checkpoint: Checkpoint,
-    session: Session,
-    scratch: Scratch,
-    reading: Reading,
-) -> EncoderSpec:
-    recorded = _remembered(root, previous, model, checkpoint, session.options.overwrite)
+def choose_encoder(run: Run, rows: Rows) -> EncoderSpec:
+    model, checkpoint, session = run.model, run.checkpoint, run.session
+    recorded = _recorded_calibration(run)
     if not needs_device(model, checkpoint, recorded):
         spec = resolve_spec(model, checkpoint, recorded=recorded)
-    elif session.options.dry_run and model.quantize:
-        # A new calibration has no shards yet, and counting the work does not need it.
+    elif run.options.dry_run and model.quantize:
+        # A new calibration has no shards yet, so the work can be counted without calibrating.
         return dataclasses.replace(
             resolve_spec(dataclasses.replace(model, quantize=None, backend="torch"), checkpoint), identity="new"
         )
     else:
-        prompts = sample_prompts(scratch, reading.parts, _SAMPLE)
+        prompts = _sample_prompts(run.scratch, rows, _CALIBRATION_PROMPTS)
         if session.embedded and not cuda_device_count():  # this process has the actors' hardware, and can show progress
             spec = resolve_spec(model, checkpoint, prompts=prompts, recorded=recorded)
         else:
             gpus = session.pool(checkpoint.towers).gpus
             spec = resolve_on_cluster(model, checkpoint.snapshots, gpus, session.environment, prompts, recorded)
-    if previous and not session.options.overwrite:
-        asked = dict.fromkeys(previous.encoder.parts) | spec.parts
-        refuse_other_encoder(root, previous.encoder, asked)
+    if run.previous and not run.options.overwrite:
+        asked = dict.fromkeys(run.previous.encoder.parts) | spec.parts
+        refuse_other_encoder(run.root, run.previous.encoder, asked)
     return spec
 
 
-def _remembered(
-    root: Location, previous: Manifest | None, model: ModelOptions, checkpoint: Checkpoint, overwrite: bool
-) -> Recorded | None:
-    """The store's calibration or an unfinished run's, if one fits the options; else the first of these weights."""
+def _recorded_calibration(run: Run) -> Recorded | None:
+    """A calibration in the store that fits the options, or else the first one that was made for these weights."""
+    model, checkpoint, previous, overwrite = run.model, run.checkpoint, run.previous, run.options.overwrite
     if not needs_device(model, checkpoint):
         return None
     nearest = None
-    for record in itertools.chain([previous.encoder] if previous else [], quantized_encoders(root)):
+    for record in itertools.chain([previous.encoder] if previous else [], quantized_encoders(run.root)):
         if overwrite and model.quantize not in (None, record.method):
-            continue  # an earlier fallback is not binding on a rebuild
+            continue  # a rebuild tries the requested method again, even if an earlier run fell back to another
         try:
-            recorded = recall(root, record)
+            recorded = recall(run.root, record)
         except DamageError:
             if overwrite or not previous:
                 continue
@@ -82,5 +59,20 @@ def _remembered(
         if not needs_device(model, checkpoint, recorded):
             return recorded
         if not nearest and record.parts == record.parts | checkpoint.identity_parts:
-            nearest = recorded  # it may fit after a fallback
+            nearest = recorded  # it may fit if the requested method falls back to another
     return nearest
+
+
+def _sample_prompts(scratch: Scratch, rows: Rows, count: int) -> list[str]:
+    """Distinct prompts spread evenly over the input. The same input always gives the same sample."""
+    prompts: dict[str, None] = {}
+    filled = [part for part in rows.parts if part.rows]
+    chosen = [filled[number] for number in _spread(len(filled), 32)]
+    for part in chosen:
+        texts = pc.unique(pc.list_element(scratch.get(PART_ROWS, part.name)["prompts"], 0))
+        prompts |= dict.fromkeys(texts.take(_spread(len(texts), count // len(chosen))).to_pylist())
+    return list(prompts)
+
+
+def _spread(size: int, count: int) -> np.ndarray:
+    return np.linspace(0, size - 1, min(size, count)).astype(np.int64)

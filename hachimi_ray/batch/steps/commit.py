@@ -1,88 +1,138 @@
-"""Turning a finished plan into tables and the store's next manifest."""
+"""The commit step: write the index and the key tables, and then the manifest that makes them the current version."""
 
 import dataclasses
 import datetime
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hachimi_ray.batch.steps.catalog import Catalog, StoredKeys
-from hachimi_ray.batch.steps.plan import Plan
+from hachimi_ray.batch.context import Run
+from hachimi_ray.batch.scratch import BAD_RECORDS, LENGTHS, PART_ROWS, Scratch
+from hachimi_ray.batch.steps.catalog import StoredKeys
+from hachimi_ray.batch.steps.encode import Encoded
+from hachimi_ray.batch.steps.plan import RunPlan, places_of
 from hachimi_ray.batch.steps.read import Part
-from hachimi_ray.cluster.tasks import Mapper
+from hachimi_ray.batch.steps.tokenize import PartFiles
 from hachimi_ray.location import Location
-from hachimi_ray.store.manifest import Manifest, TableFile, write_manifest
+from hachimi_ray.store.manifest import Manifest, SourceRecord, TableFile, write_manifest
 from hachimi_ray.store.tables import INDEX, PLACE, SKIPPED, write_table
-from hachimi_ray.store.write.base_version import Head
+from hachimi_ray.store.unfinished import end_run
 
 
-def commit(
-    root: Location,
-    plan: Plan,
-    catalog: Catalog,
-    head: Head,
-    facts: dict[str, Any],  # the manifest's fields that don't come from the plan
-    run: Mapper,
-    check_lock: Callable[[], None],
-) -> Manifest:
-    """Returns the new manifest, or the head's own if nothing changed."""
-    written = run(functools.partial(_write_index, root, plan), range(len(plan.parts) - 1))
-    empty = plan.places(len(plan.parts) - 1).select(["shard", "offset"]).to_pylist()[0]
-    used = np.concatenate([[empty["shard"]], *(shards for _, _, shards in written)])
-    shards = catalog.shards.drop_columns("used")
-    shards = shards.append_column("used", pa.array(np.isin(shards["shard"].to_numpy(), used)))
-    facts = facts | {
-        "empty": empty,
-        "index": [index for index, _, _ in written if index],
-        "skipped": facts["skipped"] + [skipped for _, skipped, _ in written if skipped],
-        "counts": facts["counts"] | {"bytes": pc.sum(shards.filter(shards["used"])["size"]).as_py()},
-    }
-    previous = None if head.damaged or catalog.new else head.manifest
-    # A format 1 store, which names no tokenizers, is left as it is until something else changes.
-    same_tokenizers = previous and previous.tokenizers in (None, facts["tokenizers"])
-    if previous and same_tokenizers and _content(previous) == _content(dataclasses.replace(previous, **facts)):
-        return previous
-    manifest = Manifest(
-        version=head.version + 1,
-        store_id=head.store_id,
-        created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        keys=run(functools.partial(_write_keys, root, catalog.keys), range(plan.buckets)),
-        shards=write_table(root, "keys", shards),
-        **facts,
+class _Content(NamedTuple):
+    """The fields of a manifest that readers depend on. If they are unchanged, no version is added."""
+
+    identity: str
+    max_windows: int
+    storage: str
+    sources: list[SourceRecord]
+    index: list[TableFile]
+    skipped: list[TableFile]
+    empty: dict[str, int]
+
+    def without_stamps(self) -> "_Content":
+        """A file that was only touched does not count as a change."""
+        return self._replace(sources=[dataclasses.replace(source, stamp="") for source in self.sources])
+
+
+class _PartTables(NamedTuple):
+    index: TableFile | None
+    skipped: TableFile | None
+    shards: np.ndarray  # the numbers of the shards that the index points to
+
+
+def commit(run: Run, plan: RunPlan, encoded: Encoded) -> Manifest:
+    """Returns the new manifest, or the previous one if nothing has changed."""
+    rows, files = plan.tokens.rows, plan.tokens.files
+    tables = plan.tokens.mapper(functools.partial(_write_part_tables, run.root, files), range(len(rows.parts)))
+    content = _Content(
+        identity=plan.spec.identity,
+        max_windows=run.model.max_windows,
+        storage=plan.storage,
+        sources=rows.sources,
+        index=[part.index for part in tables if part.index],
+        skipped=rows.kept_skipped + [part.skipped for part in tables if part.skipped],
+        empty=places_of(files, len(rows.parts)).select(["shard", "offset"]).to_pylist()[0],
     )
-    check_lock()
-    write_manifest(root, manifest)
+    if run.previous and _is_unchanged(run, run.previous, plan, content):
+        manifest = run.previous
+    else:
+        used = np.concatenate([[content.empty["shard"]], *(part.shards for part in tables)])
+        manifest = _next_manifest(run, plan, encoded, content, used)
+        run.check_lock()
+        write_manifest(run.root, manifest)
+    end_run(run.root)
     return manifest
 
 
-def _content(manifest: Manifest) -> tuple[object, ...]:
-    """What readers see. A file that was only touched, or a model that was only moved, is no change."""
-    sources = [dataclasses.replace(source, stamp="") for source in manifest.sources]
-    settings = (manifest.encoder.identity, manifest.max_windows, manifest.storage)
-    return settings, sources, manifest.index, manifest.skipped, manifest.empty
+def _is_unchanged(run: Run, old: Manifest, plan: RunPlan, content: _Content) -> bool:
+    # A format 1 store records no tokenizers. It is left as it is until something else changes.
+    if run.head.damaged or plan.catalog.new or old.tokenizers not in (None, run.tokenizer_fingerprint):
+        return False
+    before = _Content(
+        old.encoder.identity, old.max_windows, old.storage, old.sources, old.index, old.skipped, old.empty
+    )
+    return before.without_stamps() == content.without_stamps()
+
+
+def _next_manifest(run: Run, plan: RunPlan, encoded: Encoded, content: _Content, used: np.ndarray) -> Manifest:
+    """Also writes the tables of keys and shards. `used` holds the numbers of the shards that this version needs."""
+    tokens, counts, seconds = plan.tokens, plan.counts, run.seconds()
+    shards = plan.catalog.shards.drop_columns("used")
+    shards = shards.append_column("used", pa.array(np.isin(shards["shard"].to_numpy(), used)))
+    return Manifest(
+        version=run.head.version + 1,
+        store_id=run.head.store_id,
+        created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        encoder=encoded.encoder,
+        max_windows=content.max_windows,
+        storage=content.storage,
+        image_ids=run.head.image_ids,
+        tokenizers=run.tokenizer_fingerprint,
+        sources=content.sources,
+        index=content.index,
+        skipped=content.skipped,
+        empty=content.empty,
+        keys=tokens.mapper(functools.partial(_write_keys, run.root, plan.catalog.keys), range(tokens.files.buckets)),
+        shards=write_table(run.root, "keys", shards),
+        counts={
+            "rows": tokens.rows.count,
+            "truncated": tokens.truncated,
+            "skipped": tokens.rows.skipped,
+            "windows": counts.missing + counts.stored + counts.duplicate,
+            "distinct": counts.missing + counts.stored,
+            "bytes": pc.sum(shards.filter(shards["used"])["size"]).as_py(),
+        },
+        run={
+            "encoded": counts.missing,
+            "reused": counts.stored,
+            "duplicate": counts.duplicate,
+            "seconds": seconds,
+            "steady_rate": encoded.rate,
+            "hardware": sorted(encoded.stats.hardware),
+        },
+    )
 
 
 def _write_keys(root: Location, stored: StoredKeys, bucket: int) -> TableFile:
     return write_table(root, "keys", stored.read(bucket))
 
 
-def _write_index(root: Location, plan: Plan, number: int) -> tuple[TableFile | None, TableFile | None, np.ndarray]:
-    """One part's index file, its skipped records, and the shards that it points to."""
-    part, places, skipped = plan.parts[number], plan.places(number), None
+def _write_part_tables(root: Location, files: PartFiles, number: int) -> _PartTables:
+    part, places, skipped = files.parts[number], places_of(files, number), None
     if part.skipped:
-        table = plan.scratch.get(f"skipped-{part.name}")
+        table = files.scratch.get(BAD_RECORDS, part.name)
         table = table.append_column("source", pa.array(np.full(len(table), part.source)))
         skipped = write_table(root, "skipped", table.select(SKIPPED.names).cast(SKIPPED))
-    index = write_table(root, "index", _index(plan, part, places)) if part.rows else None
-    return index, skipped, pc.unique(places["shard"]).to_numpy()
+    index = write_table(root, "index", _index(files.scratch, part, places)) if part.rows else None
+    return _PartTables(index, skipped, pc.unique(places["shard"]).to_numpy())
 
 
-def _index(plan: Plan, part: Part, places: pa.Table) -> pa.Table:
-    rows, shape = plan.scratch.get(f"rows-{part.name}"), plan.scratch.get(f"shape-{part.name}")
+def _index(scratch: Scratch, part: Part, places: pa.Table) -> pa.Table:
+    rows, lengths = scratch.get(PART_ROWS, part.name), scratch.get(LENGTHS, part.name)
     variants = _offsets(pc.list_value_length(rows["prompts"]))
     flat = pa.StructArray.from_arrays([places[field.name].combine_chunks() for field in PLACE], fields=list(PLACE))
     numbers = pa.array(np.arange(part.first_row, part.first_row + part.rows)).cast(pa.string())
@@ -92,10 +142,10 @@ def _index(plan: Plan, part: Part, places: pa.Table) -> pa.Table:
         "source_row": rows["source_row"],
         "prompts": rows["prompts"],
         "prompts_2": rows["prompts_2"],
-        "tokens": pa.ListArray.from_arrays(variants, shape["tokens"].combine_chunks()),
-        "cut": pa.ListArray.from_arrays(variants, shape["cut"].combine_chunks()),
-        "truncated": np.maximum.reduceat(shape["cut"].to_numpy(), variants[:-1]) >= 0,
-        "places": pa.ListArray.from_arrays(variants, pa.ListArray.from_arrays(_offsets(shape["windows"]), flat)),
+        "tokens": pa.ListArray.from_arrays(variants, lengths["tokens"].combine_chunks()),
+        "cut": pa.ListArray.from_arrays(variants, lengths["cut"].combine_chunks()),
+        "truncated": np.maximum.reduceat(lengths["cut"].to_numpy(), variants[:-1]) >= 0,
+        "places": pa.ListArray.from_arrays(variants, pa.ListArray.from_arrays(_offsets(lengths["windows"]), flat)),
     }
     return pa.table(columns).cast(INDEX)
 

@@ -1,39 +1,67 @@
-"""Bringing a store up to date after a few edits, which takes less time than starting Ray."""
+"""The encode step: write the missing windows to shards, on Ray or, for a few edits, in this process."""
 
+import functools
 import itertools
 import os
 import time
+from dataclasses import dataclass
 
 import numpy as np
 
 from hachimi_ray.actor import EncoderActor
-from hachimi_ray.batch.context import Session
-from hachimi_ray.batch.stage import pool
-from hachimi_ray.batch.stage.tracker import Progress
+from hachimi_ray.batch.context import Run
+from hachimi_ray.batch.stage.pool import OnProgress, Work, encode_on_ray
+from hachimi_ray.batch.stage.tracker import EncodeStats
 from hachimi_ray.batch.stage.worker import unpack
+from hachimi_ray.batch.steps.plan import RunPlan, missing_windows
+from hachimi_ray.store.manifest import EncoderRecord
+from hachimi_ray.store.unfinished import begin_run
+from hachimi_ray.store.write.encoder_record import record_encoder
 
-FEW_WINDOWS = 32  # one shard, so under a minute's work on any CPU
+FEW_WINDOWS = 32  # one shard, which takes under a minute on any CPU
 
 
-def encode_few_here(work: pool.Work, session: Session) -> Progress:
-    """For the command alone: a library call must not leave an encoder's threads and memory in its caller."""
-    options = session.options
+@dataclass(frozen=True)
+class Encoded:
+    encoder: EncoderRecord
+    stats: EncodeStats
+    rate: float | None  # windows per second, from the first encoder being ready to the last shard
+
+
+def encode_missing(
+    run: Run, plan: RunPlan, command: list[str] | None, on_progress: OnProgress, edits_in_process: bool
+) -> Encoded:
+    """`command` is saved in the store first, so that `hachimi inspect` can show how to resume an interrupted run."""
+    encoder, total = record_encoder(run.root, plan.spec), int(plan.missing.sum())
+    if not total:
+        return Encoded(encoder, EncodeStats(), None)
+    begin_run(run.root, run.head.version, plan.spec.identity, total, plan.window_bytes, command)
+    batches = functools.partial(missing_windows, plan.tokens.files)
+    work = Work(run.root, plan.spec, tuple(run.checkpoint.towers), plan.storage, plan.missing, batches, on_progress)
+    if edits_in_process and _is_small_edit(run, total):
+        on_progress(0, total)
+        stats = encode_in_process(work, EncoderActor(plan.spec, shared=False), FEW_WINDOWS)
+    else:
+        stats = encode_on_ray(work, run.session)
+    return Encoded(encoder, stats, total / (stats.ended - stats.started) if stats.ended > stats.started else None)
+
+
+def _is_small_edit(run: Run, windows: int) -> bool:
+    """Whether this is a small change to an existing store, and the user has not said where it should run."""
+    options = run.session.options
     placed = options.actors or options.gpus_per_actor is not None or os.environ.get("HACHIMIMT_GPU_INDICES")
-    if work.first or work.missing.sum() > FEW_WINDOWS or placed or not session.embedded:
-        return pool.encode_on_ray(work, session)
-    work.on_progress(0, int(work.missing.sum()))
-    return encode_here(work, EncoderActor(work.spec, shared=False), FEW_WINDOWS)
+    return run.previous is not None and windows <= FEW_WINDOWS and run.session.embedded and not placed
 
 
-def encode_here(work: pool.Work, actor: EncoderActor, shard_windows: int) -> Progress:
-    progress, total = Progress(started=time.monotonic(), hardware={actor.hardware}), int(work.missing.sum())
+def encode_in_process(work: Work, actor: EncoderActor, shard_windows: int) -> EncodeStats:
+    stats, total = EncodeStats(started=time.monotonic(), hardware={actor.hardware}), int(work.missing.sum())
 
     def advance(windows: int) -> None:
-        progress.encoded += windows
-        work.on_progress(progress.encoded, total)
+        stats.windows += windows
+        work.on_progress(stats.windows, total)
 
-    parts = (work.plan.work(int(part), shard_windows) for part in np.flatnonzero(work.missing))
+    parts = (work.batches(int(part), shard_windows) for part in np.flatnonzero(work.missing))
     for batch in itertools.chain.from_iterable(parts):
-        progress.written += actor.write_shard(work.root, work.storage, *unpack(batch), advance)
-    progress.ended = time.monotonic()
-    return progress
+        stats.bytes += actor.write_shard(work.root, work.storage, *unpack(batch), advance)
+    stats.ended = time.monotonic()
+    return stats

@@ -1,116 +1,151 @@
-"""Planning: give every window its place in the store, or none.
+"""The plan step: look up each window's key in the store, to find its place (shard and offset) or that it is missing.
 
-Before encoding that yields the work, and after it the index. Parts are tokenized, their keys are
-placed a bucket at a time, and the places are regrouped by part.
+Keys are looked up one bucket at a time, and the results are regrouped by part. Before encoding, this gives the list
+of windows to encode. It is repeated afterwards to give the places for the index.
 """
 
+import dataclasses
 import functools
 import logging
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from rich.filesize import decimal
 
-from hachimi_ray.batch.scratch import Scratch
-from hachimi_ray.batch.steps.buckets import fixed_width, split
-from hachimi_ray.batch.steps.catalog import StoredKeys
-from hachimi_ray.batch.steps.read import Part, put_part
-from hachimi_ray.cluster.tasks import Mapper
-from hachimi_ray.prompts.sizes import runs
-from hachimi_ray.store.tables import INDEX
-from hachimi_ray.text.syntax import weighting_notice
-from hachimi_ray.text.windows import Windower, window_keys
+from hachimi_ray.batch.context import Run
+from hachimi_ray.batch.scratch import PLACES, WANTED_KEYS, WINDOWS
+from hachimi_ray.batch.steps.append import check_kept_keys
+from hachimi_ray.batch.steps.catalog import Catalog, StoredKeys, discard_corrupt, scan_shards
+from hachimi_ray.batch.steps.tokenize import PartFiles, Tokens
+from hachimi_ray.encoder.spec import EncoderSpec
+from hachimi_ray.errors import HachimiError, StoreError
+from hachimi_ray.location import Location
+from hachimi_ray.store.shard import window_bytes
 
 logger = logging.getLogger(__name__)
 
-_PROMPTS_A_CALL = 8192
+
+@dataclass(frozen=True)
+class WindowCounts:
+    """The windows of the input's rows, as the run found them. The empty prompt is not counted."""
+
+    missing: int
+    stored: int
+    duplicate: int
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    spec: EncoderSpec
+    storage: str
+    tokens: Tokens
+    catalog: Catalog
+    counts: WindowCounts
+    missing: np.ndarray  # the number of windows to encode in each part
+
+    @property
+    def window_bytes(self) -> int:
+        return window_bytes(sum(self.spec.widths), self.spec.pooled_width, self.storage)
+
+    @property
+    def bytes_needed(self) -> int:
+        return int(self.missing.sum()) * self.window_bytes
+
+
+def make_plan(run: Run, spec: EncoderSpec, tokens: Tokens) -> RunPlan:
+    """Find the windows that the store lacks, and check that the disk has room for them."""
+    listed, corrupt = run.previous_with(spec.identity), set[str]()
+    if run.options.verify:
+        listed, corrupt = discard_corrupt(run, spec.identity, listed)
+    if run.appending_to and listed and not listed.tokenizers:
+        check_kept_keys(run.root, listed, tokens)
+    catalog = scan_shards(run.root, spec.identity, listed, tokens, ignore=corrupt)
+    if catalog.lost and not run.options.verify:
+        logger.warning(
+            f"{len(catalog.lost)} of the store's shards are missing or cut short, such as {catalog.lost[0]}. "
+            "Their windows will be encoded again."
+        )
+    storage = run.options.storage or (run.previous.storage if run.previous else "fp16")
+    windows, distinct, missing = _look_up(tokens, catalog, run.model.precision, storage)
+    counts = WindowCounts(*(int(each[:-1].sum()) for each in (missing, distinct - missing, windows - distinct)))
+    plan = RunPlan(spec, storage, tokens, catalog, counts, missing)
+    _check_room(run.root, plan.bytes_needed, storage, refuse=not run.options.dry_run)
+    return plan
+
+
+def update_plan(run: Run, plan: RunPlan) -> RunPlan:
+    """After encoding, find the new shards in the same way as those of a crashed run. No window may be missing now."""
+    if not plan.missing.any():
+        return plan
+    catalog = scan_shards(run.root, plan.spec.identity, plan.catalog.listed, plan.tokens)
+    _, _, missing = _look_up(plan.tokens, catalog, run.model.precision, plan.storage)
+    if missing.any():
+        raise HachimiError(
+            f"Shards that this run wrote are not in {run.root}. Check that nothing else removes files there, "
+            "and run again."
+        )
+    return dataclasses.replace(plan, catalog=catalog, missing=missing)
 
 
 def place(keys: pa.ChunkedArray, stored: pa.Table) -> pa.Table:
-    """For each key: the shard and offset of its first copy in `stored`, or nulls; and whether it is new to `keys`."""
+    """For each key, the shard and offset of its first copy in `stored` (or nulls), and whether it is new in `keys`."""
     places = stored.select(["shard", "offset"]).take(pc.index_in(keys, value_set=stored["key"]))
     first = pc.equal(pc.index_in(keys, value_set=keys), pa.array(np.arange(len(keys), dtype=np.int32)))
     return places.append_column("first", first)
 
 
-@dataclass(frozen=True)
-class Tally:
-    """Windows by part. The last part is the empty prompt."""
-
-    windows: np.ndarray
-    distinct: np.ndarray
-    missing: np.ndarray
+def places_of(files: PartFiles, part: int) -> pa.Table:
+    """The places of one part's windows, in order."""
+    return pa.concat_tables(files.scratch.gather(PLACES, range(files.buckets), part)).sort_by("position")
 
 
-@dataclass(frozen=True)
-class Plan:
-    scratch: Scratch
-    parts: list[Part]  # the rows', and last the empty prompt's
-    buckets: int
-    truncated: int  # rows
-
-    def place(self, stored: StoredKeys, losses: np.ndarray, run: Mapper) -> Tally:
-        counts = run(functools.partial(self._place_bucket, stored, losses), range(self.buckets))
-        return Tally(*np.sum(counts, axis=0))
-
-    def _place_bucket(self, stored: StoredKeys, losses: np.ndarray, bucket: int) -> np.ndarray:
-        held = stored.read(bucket)
-        shards = held["shard"].to_numpy()
-        best_first = np.lexsort((shards, losses[shards]))
-        held = held.take(best_first[losses[shards[best_first]] >= 0])
-        pieces = self.scratch.gather([f"keys-{part.name}" for part in self.parts], bucket)
-        wanted = pa.concat_tables(pieces)
-        places = place(wanted["key"], held).append_column("position", wanted["position"])
-        ends = np.cumsum([len(piece) for piece in pieces])
-        by_part = [places.slice(end - len(piece), len(piece)) for piece, end in zip(pieces, ends, strict=True)]
-        self.scratch.put(f"places-{bucket}", by_part)
-        return np.array([(len(p), p["first"].to_numpy().sum(), _is_work(p).sum()) for p in by_part]).T  # [3, parts]
-
-    def places(self, number: int) -> pa.Table:
-        """Those of one part's windows, in order."""
-        pieces = self.scratch.gather([f"places-{bucket}" for bucket in range(self.buckets)], number)
-        return pa.concat_tables(pieces).sort_by("position")
-
-    def work(self, number: int, block: int) -> Iterator[pa.Table]:
-        """The keys and ids of one part's windows that are yet to be encoded, `block` at a time."""
-        windows = self.scratch.get(f"windows-{self.parts[number].name}")
-        positions = np.flatnonzero(_is_work(self.places(number)))
-        for start in range(0, len(positions), block):
-            yield windows.take(positions[start : start + block])
+def missing_windows(files: PartFiles, part: int, block: int) -> Iterator[pa.Table]:
+    """The keys and ids of one part's windows that must be encoded, `block` windows at a time."""
+    windows = files.scratch.get(WINDOWS, files.parts[part].name)
+    positions = np.flatnonzero(_is_missing(places_of(files, part)))
+    for start in range(0, len(positions), block):
+        yield windows.take(positions[start : start + block])
 
 
-def _is_work(places: pa.Table) -> np.ndarray:
+def _look_up(tokens: Tokens, catalog: Catalog, precision: str, storage: str) -> np.ndarray:
+    """Write the places of all keys. Returns the counts of all, distinct and missing windows, as [3, parts]."""
+    task = functools.partial(_look_up_bucket, tokens.files, catalog.keys, catalog.error_ranks(precision, storage))
+    return np.sum(tokens.mapper(task, range(tokens.files.buckets)), axis=0)
+
+
+def _look_up_bucket(files: PartFiles, stored: StoredKeys, error_ranks: np.ndarray, bucket: int) -> np.ndarray:
+    held = stored.read(bucket)
+    shards = held["shard"].to_numpy()
+    best_first = np.lexsort((shards, error_ranks[shards]))
+    held = held.take(best_first[error_ranks[shards[best_first]] >= 0])
+    pieces = files.scratch.gather(WANTED_KEYS, [part.name for part in files.parts], bucket)
+    wanted = pa.concat_tables(pieces)
+    places = place(wanted["key"], held).append_column("position", wanted["position"])
+    ends = np.cumsum([len(piece) for piece in pieces])
+    by_part = [places.slice(end - len(piece), len(piece)) for piece, end in zip(pieces, ends, strict=True)]
+    files.scratch.put(PLACES, bucket, by_part)
+    return np.array([(len(p), p["first"].to_numpy().sum(), _is_missing(p).sum()) for p in by_part]).T  # [3, parts]
+
+
+def _is_missing(places: pa.Table) -> np.ndarray:
     return pc.and_(places["first"], places["shard"].is_null()).to_numpy()
 
 
-def make_plan(scratch: Scratch, parts: list[Part], windower: Windower, buckets: int, run: Mapper) -> Plan:
-    empty = put_part(scratch, "empty", pa.Table.from_pylist([{"prompts": [""]}], INDEX))
-    parts = [*parts, empty]
-    results = run(functools.partial(_tokenize, scratch, windower, buckets), parts)
-    if notice := next((notice for _, notice in results if notice), None):
-        logger.warning(notice)
-    return Plan(scratch, parts, buckets, sum(truncated for truncated, _ in results))
-
-
-def _tokenize(scratch: Scratch, windower: Windower, buckets: int, part: Part) -> tuple[int, str | None]:
-    rows = scratch.get(f"rows-{part.name}")
-    prompts = pc.list_flatten(rows["prompts"])
-    owners = pc.list_parent_indices(rows["prompts"]).to_numpy()
-    has_second = rows["prompts_2"].null_count < len(rows)
-    seconds = pc.list_flatten(pc.coalesce(rows["prompts_2"], rows["prompts"])) if has_second else None
-    pieces, shapes, notice = [], [], None
-    sizes = np.sum([pc.binary_length(column) for column in (prompts, seconds) if column is not None], axis=0)
-    for run in list(runs(sizes, _PROMPTS_A_CALL)) or [slice(0, 0)]:
-        texts = prompts[run].to_pylist()
-        windows = windower(texts, None if seconds is None else seconds[run].to_pylist())
-        pieces.append(pa.table({"key": fixed_width(window_keys(windows.ids)), "ids": fixed_width(windows.ids)}))
-        shapes.append(pa.table({"windows": windows.counts, "tokens": windows.tokens, "cut": windows.cut}))
-        notice = notice or weighting_notice(texts)
-    table, shape = pa.concat_tables(pieces), pa.concat_tables(shapes)
-    keys = pa.table({"key": table["key"], "position": np.arange(len(table), dtype=np.int32)})
-    scratch.put(f"windows-{part.name}", [table])
-    scratch.put(f"shape-{part.name}", [shape])
-    scratch.put(f"keys-{part.name}", split(keys, buckets))
-    return len(np.unique(owners[shape["cut"].to_numpy() >= 0])), notice
+def _check_room(root: Location, needed: int, storage: str, *, refuse: bool) -> None:
+    if not root.is_local:
+        return
+    while not root.exists():
+        root = root.parent
+    if needed > (free := shutil.disk_usage(root.path).free):
+        half = ", pass --storage int8 for half the size" if storage == "fp16" else ""
+        message = (
+            f"This run needs {decimal(needed)}, and the disk of {root} has {decimal(free)} free. "
+            f"Make room{half}, or choose another --out."
+        )
+        if refuse:
+            raise StoreError(message)
+        logger.warning(message)

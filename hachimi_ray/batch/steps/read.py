@@ -1,96 +1,204 @@
-"""Reading inputs into parts: runs of rows that are small enough for one task and one index file."""
+"""The read step: files, Python lists and Ray Datasets become parts, each small enough for one task and index file."""
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from hachimi_ray.batch.scratch import Scratch
-from hachimi_ray.batch.steps.inputs import Input
-from hachimi_ray.cluster.tasks import Mapper
+from hachimi_ray.batch.context import Run
+from hachimi_ray.batch.last_run import warn_about_input_options
+from hachimi_ray.batch.scratch import BAD_RECORDS, PART_ROWS, Scratch
 from hachimi_ray.errors import InputError
+from hachimi_ray.location import Location
+from hachimi_ray.options import InputOptions
+from hachimi_ray.prompts.listing import STORE_FILE
+from hachimi_ray.prompts.read import read_list, read_source, read_table
 from hachimi_ray.prompts.rows import with_image_ids
+from hachimi_ray.prompts.sources import Source, find_sources
 from hachimi_ray.store.manifest import SourceRecord, TableFile
+
+logger = logging.getLogger(__name__)
 
 PART_PROMPTS = 100_000
 PART_BYTES = 32 << 20
-COLUMNS = ["id", "source_row", "prompts", "prompts_2"]
+
+
+@dataclass(frozen=True)
+class Input:
+    kind: str
+    read: Callable[[], Iterator[pa.RecordBatch]]
+    options: InputOptions
+    name: str | None = None  # None for a list or Dataset, which is named by its content after it is read
+    size: int = 0
+    stamp: str = ""
+    location: Location | None = None
 
 
 @dataclass(frozen=True)
 class Part:
-    name: str
+    name: str  # of its scratch files
     rows: int
-    prompts: int  # variants included
+    prompts: int  # including variants
     skipped: int = 0
     source: int = 0
     first_row: int = 0
-    kept: TableFile | None = None  # the last version's index file that it was read from
+    kept: TableFile | None = None  # with --append, the previous version's index file that it was read from
+
+
+SourceParts = tuple[SourceRecord, list[Part]]
 
 
 @dataclass(frozen=True)
-class Reading:
+class Rows:
     """The rows of the version that this run will commit."""
 
     sources: list[SourceRecord]
     parts: list[Part]
-    skipped: list[TableFile]  # kept from the last version
+    kept_skipped: list[TableFile]  # with --append, the previous version's tables of skipped records
+
+    @property
+    def count(self) -> int:
+        return sum(part.rows for part in self.parts)
 
     @property
     def prompts(self) -> int:
         return sum(part.prompts for part in self.parts)
 
+    @property
+    def skipped(self) -> int:
+        return sum(part.skipped for part in self.parts) + sum(table.rows for table in self.kept_skipped)
 
-Staged = tuple[SourceRecord, list[Part]]
+
+def collect_inputs(given: Sequence[Any], options: InputOptions, store: Location) -> list[Input]:
+    """Expand folders and globs, and describe every input in the same way. No rows are read yet."""
+    items = [each for item in given for each in (item if _is_list_of(item, os.PathLike) else [item])]
+    groups = [list(group) for _, group in itertools.groupby(items, _is_path)]
+    inputs: list[Input] = []
+    for group in groups:
+        if _is_path(group[0]):
+            sources = find_sources(group, options, whole_run=len(groups) == 1)
+            inputs += [file_input(source, options) for source in sources]
+        else:
+            inputs += [_memory_input(item, options) for item in group]
+    # The store's own files are never inputs, even if a shell pattern matched them.
+    own = re.compile(f"{re.escape(str(store))}/(?:{STORE_FILE})")
+    inputs = [found for found in inputs if not own.fullmatch(found.name or "")]
+    if not inputs:
+        raise InputError("There is nothing to read. Name a prompt file, a folder of captioned images or a glob.")
+    return inputs
 
 
-def stage_inputs(scratch: Scratch, inputs: list[Input], run: Mapper, image_ids: bool) -> list[Staged]:
-    staged = []
-    results = run(functools.partial(_stage, scratch, image_ids), list(enumerate(inputs)))
+def file_input(source: Source, options: InputOptions) -> Input:
+    read = functools.partial(read_source, source, options)
+    return Input(source.kind, read, options, source.name, source.size, source.stamp, source.location)
+
+
+def _is_path(item: Any) -> bool:
+    return isinstance(item, str | os.PathLike)
+
+
+def _is_list_of(item: Any, kind: type) -> bool:
+    return isinstance(item, list | tuple) and bool(item) and all(isinstance(each, kind) for each in item)
+
+
+def _memory_input(item: Any, options: InputOptions) -> Input:
+    if "ray.data" in sys.modules and isinstance(item, sys.modules["ray.data"].Dataset):
+        return Input("dataset", functools.partial(_read_dataset, item, options), options)
+    if not isinstance(item, list | tuple):
+        raise InputError(f"An input is a path, a list of prompts or a Ray Dataset, not {type(item).__name__!r}.")
+    if _is_list_of(item, str) and all("." in text and os.path.isfile(text) for text in item):
+        raise InputError(
+            f"A list of strings is taken as prompts, but these name files ({item[0]}). "
+            "Pass files as separate arguments, extract(*paths, out=...), or as pathlib.Path objects."
+        )
+    return Input("list", functools.partial(read_list, item, options), options)
+
+
+def _read_dataset(dataset: Any, options: InputOptions) -> Iterator[pa.RecordBatch]:
+    execution = dataset.context.execution_options
+    ordered, execution.preserve_order = execution.preserve_order, True
+    try:
+        row = 0
+        for table in dataset.iter_batches(batch_size=20_000, batch_format="pyarrow"):
+            yield from read_table(table, options, "the Ray Dataset", first_row=row)
+            row += table.num_rows
+    finally:
+        execution.preserve_order = ordered
+
+
+def read_rows(run: Run, inputs: list[Input]) -> Rows:
+    """Read the inputs, which replace the store's rows."""
+    if run.previous:
+        warn_about_input_options(run.previous, [found.name for found in inputs], run.reading)
+    rows = number_rows(read_parts(run, inputs))
+    names = {source.name for source in rows.sources}
+    earlier = run.previous.sources if run.previous else []
+    if dropped := [source.name for source in earlier if source.name not in names]:
+        more = f" and {len(dropped) - 1} more" if dropped[1:] else ""
+        logger.warning(
+            f"The store will no longer list the rows of {dropped[0]}{more}, since its index describes this "
+            "run's inputs. Pass --append to keep them."
+        )
+    return rows
+
+
+def read_parts(run: Run, inputs: list[Input]) -> list[SourceParts]:
+    """Write each input's rows to scratch files, with one task per input."""
+    # Lists and Datasets can only be read in the driver.
+    size = sum(found.size for found in inputs) if all(found.name for found in inputs) else 0
+    files = [(found.location, found.name or "") for found in inputs if found.location and found.location.is_local]
+    mapper = run.session.mapper(size=size, reads=files)
+    results = mapper(functools.partial(_read_input, run.scratch, run.head.image_ids), list(enumerate(inputs)))
+    sources = []
     for found, (digest, parts) in zip(inputs, results, strict=True):
         name, rows = found.name or f"{found.kind}:{digest[:12]}", sum(part.rows for part in parts)
         options = dataclasses.asdict(found.options)
-        staged.append((SourceRecord(name, found.kind, rows, digest, found.stamp, options), parts))
-    return staged
+        sources.append((SourceRecord(name, found.kind, rows, digest, found.stamp, options), parts))
+    return sources
 
 
-def in_order(staged: list[Staged], skipped: Sequence[TableFile] = ()) -> Reading:
-    """Number the sources and their rows."""
+def number_rows(sources: list[SourceParts], kept_skipped: Sequence[TableFile] = ()) -> Rows:
+    """Give each part the number of its source and of its first row."""
     parts, rows = [], 0
-    for number, (_, of_source) in enumerate(staged):
+    for number, (_, of_source) in enumerate(sources):
         for part in of_source:
             parts.append(dataclasses.replace(part, source=number, first_row=rows))
             rows += part.rows
     if not rows:
         raise InputError("The inputs hold no usable prompt. Run with --on-error stop to see the first bad record.")
-    return Reading([source for source, _ in staged], parts, list(skipped))
+    return Rows([source for source, _ in sources], parts, list(kept_skipped))
 
 
-def _stage(scratch: Scratch, image_ids: bool, item: tuple[int, Input]) -> tuple[str, list[Part]]:
+def _read_input(scratch: Scratch, image_ids: bool, item: tuple[int, Input]) -> tuple[str, list[Part]]:
     number, found = item
     digest = xxhash.xxh3_128()
     parts: list[Part] = []
-    for table in _regroup(map(with_image_ids, found.read()) if image_ids else found.read()):
+    for table in _part_sized(map(with_image_ids, found.read()) if image_ids else found.read()):
         name = f"{number}-{len(parts)}"
         good, bad = table.filter(table["error"].is_null()), table.filter(table["error"].is_valid())
         digest.update(_content(good))
         if bad.num_rows:
-            scratch.put(f"skipped-{name}", [bad.select(["source_row", "id", "error"])])
-        parts.append(dataclasses.replace(put_part(scratch, name, good), skipped=bad.num_rows))
+            scratch.put(BAD_RECORDS, name, [bad])
+        parts.append(dataclasses.replace(write_part(scratch, name, good), skipped=bad.num_rows))
     return digest.hexdigest(), parts
 
 
-def put_part(scratch: Scratch, name: str, table: pa.Table) -> Part:
-    scratch.put(f"rows-{name}", [table.select(COLUMNS)])
+def write_part(scratch: Scratch, name: str, table: pa.Table) -> Part:
+    scratch.put(PART_ROWS, name, [table])
     return Part(name, table.num_rows, len(pc.list_flatten(table["prompts"])))
 
 
-def _regroup(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
+def _part_sized(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
     held, prompts, size = [], 0, 0
     for batch in batches:
         held.append(batch)
@@ -104,22 +212,7 @@ def _regroup(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
 
 
 def _content(table: pa.Table) -> pa.Buffer:
-    """The rows' ids and texts as bytes that don't depend on where batches were cut."""
+    """The rows' ids and texts, as bytes that don't depend on the boundaries between batches."""
     texts = [table["id"], *(pc.binary_join(table[name], "\x1f") for name in ("prompts", "prompts_2"))]
     lines = pc.binary_join_element_wise(*texts, "", "\x1e", null_handling="replace").combine_chunks()
     return pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "")[0].as_buffer()
-
-
-def sample_prompts(scratch: Scratch, parts: list[Part], count: int) -> list[str]:
-    """Distinct prompts from all over the input, the same ones each time."""
-    prompts: dict[str, None] = {}
-    filled = [part for part in parts if part.rows]
-    chosen = [filled[number] for number in _spread(len(filled), 32)]
-    for part in chosen:
-        texts = pc.unique(pc.list_element(scratch.get(f"rows-{part.name}")["prompts"], 0))
-        prompts |= dict.fromkeys(texts.take(_spread(len(texts), count // len(chosen))).to_pylist())
-    return list(prompts)
-
-
-def _spread(size: int, count: int) -> np.ndarray:
-    return np.linspace(0, size - 1, min(size, count)).astype(np.int64)

@@ -11,12 +11,12 @@ logger = logging.getLogger(__name__)
 
 
 def size_replicas(
-    present: Sequence[Nodes], possible: Sequence[Nodes] | None, options: ServeOptions, closed: bool
+    present: Sequence[Nodes], possible: Sequence[Nodes] | None, options: ServeOptions, embedded: bool
 ) -> Pool:
-    """Refuses what can never be met, for which Serve would wait for ever. No node will join a `closed` cluster."""
+    """Refuses a request that can never be met, since Serve would wait forever. An `embedded` Ray gains no nodes."""
     least = max(1, options.min_replicas)
     share = options.gpus_per_replica
-    expected = [] if closed else possible or []
+    expected = [] if embedded else possible or []
     on_gpus = any(nodes.gpus and nodes.count for nodes in (*present, *expected)) if share is None else share > 0
     # CPU replicas divide the cores, which slows a lone request, so more than one must be asked for.
     most = options.max_replicas or (2**31 if on_gpus else least)
@@ -25,7 +25,7 @@ def size_replicas(
         possible,
         actors=(least, most),
         gpus_per_actor=share,
-        closed=closed,
+        embedded=embedded,
         noun="replica",
         count_flag="--min-replicas",
     )

@@ -11,7 +11,7 @@ import ray
 from ray import serve
 from ray.experimental import internal_kv
 
-from hachimi_ray.cluster.ct2_gpus import refuse_idle_gpu
+from hachimi_ray.cluster.encoder_setup import refuse_idle_gpu
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.serve.http.gate import api_key_digest
 from hachimi_ray.serve.options import ServeOptions
