@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from hachimi_ray.batch.context import Run
 from hachimi_ray.batch.scratch import BAD_RECORDS, LENGTHS, PART_ROWS, Scratch
 from hachimi_ray.batch.steps.catalog import StoredKeys
-from hachimi_ray.batch.steps.encode import Encoded
+from hachimi_ray.batch.steps.encode import EncodeResult
 from hachimi_ray.batch.steps.plan import RunPlan, places_of
 from hachimi_ray.batch.steps.read import Part
 from hachimi_ray.batch.steps.tokenize import PartFiles
@@ -44,7 +44,7 @@ class _PartTables(NamedTuple):
     shards: np.ndarray  # the numbers of the shards that the index points to
 
 
-def commit(run: Run, plan: RunPlan, encoded: Encoded) -> Manifest:
+def commit(run: Run, plan: RunPlan, encoded: EncodeResult) -> Manifest:
     """Returns the new manifest, or the previous one if nothing has changed."""
     rows, files = plan.tokens.rows, plan.tokens.files
     tables = plan.tokens.mapper(functools.partial(_write_part_tables, run.root, files), range(len(rows.parts)))
@@ -78,7 +78,7 @@ def _is_unchanged(run: Run, old: Manifest, plan: RunPlan, content: _Content) -> 
     return before.without_stamps() == content.without_stamps()
 
 
-def _next_manifest(run: Run, plan: RunPlan, encoded: Encoded, content: _Content, used: np.ndarray) -> Manifest:
+def _next_manifest(run: Run, plan: RunPlan, encoded: EncodeResult, content: _Content, used: np.ndarray) -> Manifest:
     """Also writes the tables of keys and shards. `used` holds the numbers of the shards that this version needs."""
     tokens, counts, seconds = plan.tokens, plan.counts, run.seconds()
     shards = plan.catalog.shards.drop_columns("used")

@@ -22,7 +22,7 @@ FEW_WINDOWS = 32  # one shard, which takes under a minute on any CPU
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodeResult:
     encoder: EncoderRecord
     stats: EncodeStats
     rate: float | None  # windows per second, from the first encoder being ready to the last shard
@@ -30,11 +30,11 @@ class Encoded:
 
 def encode_missing(
     run: Run, plan: RunPlan, command: list[str] | None, on_progress: OnProgress, edits_in_process: bool
-) -> Encoded:
+) -> EncodeResult:
     """`command` is saved in the store first, so that `hachimi inspect` can show how to resume an interrupted run."""
     encoder, total = record_encoder(run.root, plan.spec), int(plan.missing.sum())
     if not total:
-        return Encoded(encoder, EncodeStats(), None)
+        return EncodeResult(encoder, EncodeStats(), None)
     begin_run(run.root, run.head.version, plan.spec.identity, total, plan.window_bytes, command)
     batches = functools.partial(missing_windows, plan.tokens.files)
     work = Work(run.root, plan.spec, tuple(run.checkpoint.towers), plan.storage, plan.missing, batches, on_progress)
@@ -43,7 +43,7 @@ def encode_missing(
         stats = encode_in_process(work, EncoderActor(plan.spec, shared=False), FEW_WINDOWS)
     else:
         stats = encode_on_ray(work, run.session)
-    return Encoded(encoder, stats, total / (stats.ended - stats.started) if stats.ended > stats.started else None)
+    return EncodeResult(encoder, stats, total / (stats.ended - stats.started) if stats.ended > stats.started else None)
 
 
 def _is_small_edit(run: Run, windows: int) -> bool:
