@@ -11,7 +11,7 @@ import os
 import re
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, TypeVar
 from urllib.parse import urlencode, urlsplit
 
@@ -127,6 +127,11 @@ class Location:
     @property
     def is_local(self) -> bool:
         return not self._root
+
+    @property
+    def has_settings(self) -> bool:
+        """Whether the URI carries credentials or connection settings, which `str` leaves out."""
+        return "?" in self._root or "@" in self._root
 
     @property
     def name(self) -> str:
@@ -268,6 +273,11 @@ class Location:
     def delete_folder(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             self.retrying(lambda: self.fs.delete_dir(self.path))
+
+
+def locate(name: str, given: Iterable[Location]) -> Location | None:
+    """The location of a recorded path or URI. A URI takes the settings of a `given` location in its bucket, if any."""
+    return next(filter(None, (each.reach(name) for each in given)), None) if is_uri(name) else Location(name)
 
 
 def _permanent_code(error: BaseException) -> str | None:

@@ -89,6 +89,23 @@ def test_a_folder_whose_captions_moved_into_a_table_has_changed(run, tmp_path):
         run(folder, append=True)
 
 
+def test_a_second_folder_with_the_same_names_and_captions_is_added_unless_one_was_moved(run, out, tmp_path):
+    first, second = (captioned(tmp_path / name, {"a": "sks dog"}) for name in ("first", "second"))
+    run(first)
+    (tmp_path / "link").symlink_to(first)
+    assert run(tmp_path / "link", append=True).rows == 1
+    assert run(second, append=True).rows == 2
+    assert run(moved := first.rename(tmp_path / "moved"), append=True).rows == 2
+    assert [source.name for source in read_manifest(Location(out)).sources] == [str(moved), str(second)]
+
+
+def test_a_second_folder_on_object_storage_is_added_too(run, s3):
+    for name in ("first/a.png", "first/a.txt", "second/a.png", "second/a.txt"):
+        (Location(s3) / name).write(b"sks dog")
+    run(f"{s3}/first")
+    assert run(f"{s3}/second", append=True).rows == 2
+
+
 def test_a_moved_source_is_watched_under_its_new_name(run, tmp_path):
     run(write_lines(tmp_path / "a.txt", ["a fox"]))
     moved = (tmp_path / "a.txt").rename(tmp_path / "b.txt")

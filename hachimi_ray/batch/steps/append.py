@@ -17,7 +17,7 @@ from hachimi_ray.batch.steps.catalog import StoredKeys
 from hachimi_ray.batch.steps.read import Input, Part, Rows, file_input, number_rows, read_parts, write_part
 from hachimi_ray.batch.steps.tokenize import Tokens
 from hachimi_ray.errors import DamageError, InputError, StoreError
-from hachimi_ray.location import Location, is_uri
+from hachimi_ray.location import Location, is_uri, locate
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.sources import sources_at
 from hachimi_ray.prompts.stamps import REQUESTS
@@ -40,13 +40,18 @@ def append_rows(run: Run, kept: Manifest, inputs: list[Input]) -> Rows:
         parts[owners[number]].append(part)
 
     by_name = {source.name: number for number, source in enumerate(sources)}
-    by_digest = {source.digest: number for number, source in enumerate(sources) if source.rows}
+    # A URI is recorded without its credentials and settings, so those of this run's locations are used to reach it.
+    remote = (found.location for found in inputs if found.location and not found.location.is_local)
+    buckets = list({str(each).split("/")[2]: each for each in (*remote, root) if not each.is_local}.values())
+    by_digest: dict[str, list[int]] = {}
+    for position, source in enumerate(sources):
+        by_digest.setdefault(source.digest, []).extend([position] if source.rows else [])
     added = []
-    for now, read in read_parts(run, _to_read(root, kept, inputs, {sources[number].name for number in lost})):
-        if now.name not in by_name and now.digest not in by_digest:
+    for now, read in read_parts(run, _to_read(root, kept, inputs, {sources[each].name for each in lost}, buckets)):
+        same = (each for each in by_digest.get(now.digest, ()) if not _is_separate(sources[each], now, buckets))
+        if (number := by_name[now.name] if now.name in by_name else next(same, None)) is None:
             added.append((now, read))
             continue
-        number = by_name[now.name] if now.name in by_name else by_digest[now.digest]
         sources[number] = _confirmed(root, sources[number], now)
         for restored in [each for each in lost if sources[each].digest == now.digest]:
             parts[restored] = read
@@ -79,7 +84,9 @@ def _copy_index(root: Location, scratch: Scratch, item: tuple[int, TableFile]) -
     return dataclasses.replace(write_part(scratch, f"kept-{number}", rows), kept=table)
 
 
-def _to_read(root: Location, kept: Manifest, inputs: list[Input], lost: set[str]) -> list[Input]:
+def _to_read(
+    root: Location, kept: Manifest, inputs: list[Input], lost: set[str], buckets: list[Location]
+) -> list[Input]:
     """The new inputs, and any earlier source that may have changed or has lost its rows, even if it is not named."""
     known = {source.name: source for source in kept.sources}
 
@@ -90,10 +97,7 @@ def _to_read(root: Location, kept: Manifest, inputs: list[Input], lost: set[str]
 
     named = {found.name for found in inputs}
     unnamed = [source for source in kept.sources if source.stamp and source.name not in named]
-    # A URI is recorded without its credentials and settings, so those of this run's locations are used to reach it.
-    remote = (found.location for found in inputs if found.location and not found.location.is_local)
-    buckets = list({str(each).split("/")[2]: each for each in (*remote, root) if not each.is_local}.values())
-    places = [_locate(source.name, buckets) for source in unnamed]
+    places = [locate(source.name, buckets) for source in unnamed]
     if unchecked := [source.name for source, place in zip(unnamed, places, strict=True) if not place]:
         more = f", nor were {len(unchecked) - 1:,} more" if unchecked[1:] else ""
         logger.warning(f"{unchecked[0]} was not checked for changes{more}. To check it, name it as an input.")
@@ -103,8 +107,13 @@ def _to_read(root: Location, kept: Manifest, inputs: list[Input], lost: set[str]
     return [found for found in (*earlier, *inputs) if not is_current(found)]
 
 
-def _locate(name: str, buckets: list[Location]) -> Location | None:
-    return next(filter(None, (each.reach(name) for each in buckets)), None) if is_uri(name) else Location(name)
+def _is_separate(old: SourceRecord, now: SourceRecord, buckets: list[Location]) -> bool:
+    """Whether two sources with the same rows both exist. Equal names and captions may belong to other images."""
+    if not (old.stamp and now.stamp and (place := locate(old.name, buckets))):
+        return False
+    if not place.is_local:
+        return place.exists()
+    return os.path.exists(old.name) and os.path.realpath(old.name) != os.path.realpath(now.name)
 
 
 def _find_again(root: Location, source: SourceRecord, place: Location | None) -> Input | None:
