@@ -1,58 +1,58 @@
-"""Compares a store's rows with its inputs as they are now, so that no export is of an old caption."""
+"""Compares a store's rows with the current contents of its inputs, so that an outdated caption is never exported."""
 
 import dataclasses
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.plan import Stored, examples
+from hachimi_ray.exports.plan import IN_MEMORY, Stored, examples
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.read import read_source
 from hachimi_ray.prompts.rows import with_image_ids
-from hachimi_ray.prompts.sources import Source, find_sources
+from hachimi_ray.prompts.sources import Source, sources_at
 from hachimi_ray.store.manifest import SourceRecord
 
 log = logging.getLogger(__name__)
 
-IN_MEMORY = ("list", "dataset")  # kinds of source that can't be read again
-FIX = "Run `hachimi extract` again first, or pass --as-stored to export the store's captions as they are."
+_SLICE_ROWS = 1024
+_ADVICE = "Run `hachimi extract` again first, or pass --as-stored to export the store's captions as they are."
 
 Caption = tuple[list[str], list[str] | None]  # the prompts and the second prompts, without shuffled variants
+CaptionRow = tuple[str, Caption]  # an id and its caption
 
 
 class Entry(NamedTuple):
-    """A record of an input as it is now."""
+    """A record of an input, as it reads today."""
 
-    id: str | None  # as a store would have it; None for a bad record without one
+    id: str | None  # the id that a store would give it; None for a bad record that has none
     caption: Caption | None  # None for a bad record
-    is_numbered: bool  # the id is a row number
+    is_numbered: bool  # whether the id is a row number
     image: str | None
 
 
-def stored_captions(stored: Stored) -> Iterator[tuple[int, list[tuple[str, Caption]]]]:
-    """Each source's number, and its rows' ids and captions."""
-    tables = stored.rows.tables(["source", "id", "prompts", "prompts_2"])
-    rows = (row for table in tables for row in zip(*table.to_pydict().values(), strict=True))
-    for number, group in itertools.groupby(rows, key=lambda row: row[0]):
-        variants = stored.manifest.sources[number].options.get("variants", 1)
-        yield number, [(id, (a[: len(a) // variants], b and b[: len(b) // variants])) for _, id, a, b in group]
+def stored_captions(stored: Stored, number: int) -> Iterator[CaptionRow]:
+    """Streams the stored rows of source `number`."""
+    variants = stored.manifest.sources[number].options.get("variants", 1)
+    for batch in stored.source_batches(number, ["id", "prompts", "prompts_2"]):
+        for id, prompts, second in _python_rows(batch):
+            yield id, (prompts[: len(prompts) // variants], second and second[: len(second) // variants])
 
 
-def read_entries(stored: Stored, number: int, location: Location, kind: str | None = None) -> Iterator[Entry]:
-    """Reads `location` as the source of that number was read."""
-    sources = stored.manifest.sources
-    source, row = sources[number], sum(earlier.rows for earlier in sources[:number])
+def read_entries(
+    stored: Stored, number: int, location: Location, kind: str | None = None, **changes: None
+) -> Iterator[Entry]:
+    """Reads `location` with the options of source `number`. `changes` names the options to unset."""
+    source, row = stored.manifest.sources[number], stored.first_rows[number]
     found = Source(str(location), kind or source.kind, 1, "", location, part=True)
-    for batch in read_source(found, _options(source), quiet=True):
+    for batch in read_source(found, _options(source, changes), quiet=True):
         batch = with_image_ids(batch) if stored.manifest.image_ids else batch
-        columns = batch.select(["id", "prompts", "prompts_2", "image"]).to_pydict()
-        for id, prompts, prompts_2, image in zip(*columns.values(), strict=True):
+        for id, prompts, prompts_2, image in _python_rows(batch.select(["id", "prompts", "prompts_2", "image"])):
             if prompts is None:
                 yield Entry(id, None, False, image)
             else:
@@ -60,25 +60,16 @@ def read_entries(stored: Stored, number: int, location: Location, kind: str | No
                 row += 1
 
 
-def _options(source: SourceRecord) -> InputOptions:
-    # Variants follow from the caption alone, and would take longer to make than all else.
-    options = InputOptions(**source.options)
+def _python_rows(batch: pa.RecordBatch) -> Iterator[tuple[Any, ...]]:
+    """Converts a slice at a time, because Python objects take many times the memory of Arrow's arrays."""
+    for start in range(0, len(batch), _SLICE_ROWS):
+        yield from zip(*batch.slice(start, _SLICE_ROWS).to_pydict().values(), strict=True)
+
+
+def _options(source: SourceRecord, changes: Mapping[str, None]) -> InputOptions:
+    # Variants depend only on the caption, and generating them would take most of the time.
+    options = InputOptions(**{**source.options, **changes})
     return dataclasses.replace(options, on_error="skip", variants=1, shuffle_tags=False, keep_tags=0, tag_dropout=0.0)
-
-
-def at_hand(sources: list[SourceRecord]) -> dict[int, Location]:
-    """By number, the sources that are still where they were read."""
-    found, unreachable = {}, set()
-    for number, source in enumerate(sources):
-        bucket = tuple(source.name.split("/")[:3])
-        if source.kind in IN_MEMORY or bucket in unreachable:
-            continue
-        try:
-            if (location := Location(source.name)).exists():
-                found[number] = location
-        except (OSError, InputError, pa.ArrowException):
-            unreachable.add(bucket)  # each further try would wait as long
-    return found
 
 
 def check_captions(
@@ -86,59 +77,63 @@ def check_captions(
     locations: Mapping[int, Location],
     *,
     ordered: bool = False,
-    checked: Mapping[int, set[str]] | None = None,
-) -> None:
-    """Refuse a store whose inputs have changed. `checked` has, by source, the ids that the caller has compared."""
-    unchecked = []
-    for number, rows in stored_captions(stored):
-        source, done = stored.manifest.sources[number], (checked or {}).get(number, set())
-        if source.kind in IN_MEMORY or all(id in done for id, _ in rows):
+    checked: Mapping[int, Collection[str]] | None = None,
+) -> list[int]:
+    """Raises if an input has changed. Returns the numbers of the sources that were compared.
+
+    `locations` says where to read each source. `checked` lists, per source, the ids that the caller has compared.
+    """
+    compared, unchecked = [], []
+    for number, source in enumerate(stored.manifest.sources):
+        done = (checked or {}).get(number, ())
+        if source.kind in IN_MEMORY or not source.rows:
+            continue
+        if done and all(id in done for id, _ in stored_captions(stored, number)):
             continue
         if number not in locations:
             unchecked.append(source.name)
-        elif not _is_untouched_tar(source):
-            try:
-                now = [(e.id, e.caption) for e in read_entries(stored, number, locations[number]) if e.caption]
-            except InputError as error:
-                raise InputError(f"An input has changed since the store was made. {error} {FIX}") from None
-            _compare(locations[number], rows, now, done, ordered)
+            continue
+        if not _is_unchanged_tar(source, where := locations[number]):
+            _compare(where, stored_captions(stored, number), _current_captions(stored, number, where), done, ordered)
+        compared.append(number)
     if unchecked:
-        log.warning("These inputs are not at hand, so their captions were not checked: %s.", examples(unchecked))
+        log.warning("These inputs can't be reached, so their captions were not checked: %s.", examples(unchecked))
+    return compared
 
 
-def _is_untouched_tar(source: SourceRecord) -> bool:
-    """Reading a tar's captions means reading past its images, so here alone the stamp is trusted."""
+def _current_captions(stored: Stored, number: int, location: Location) -> Iterator[CaptionRow]:
+    try:
+        yield from ((e.id or "", e.caption) for e in read_entries(stored, number, location) if e.caption)
+    except InputError as error:
+        raise InputError(f"An input has changed since the store was made. {error} {_ADVICE}") from None
+
+
+def _is_unchanged_tar(source: SourceRecord, location: Location) -> bool:
+    """Only for a tar is the stamp trusted, because reading its captions means reading its images too."""
     if source.kind != "webdataset":
         return False
     try:
-        return [now.stamp for now in find_sources([source.name], _options(source), whole_run=False)] == [source.stamp]
+        return [now.stamp for now in sources_at(location)] == [source.stamp]
     except InputError:
         return False
 
 
-def _keyed(rows: Iterable[tuple[str | None, Caption]]) -> dict[tuple[str | None, int], Caption]:
-    """An id may repeat."""
-    seen: Counter[str | None] = Counter()
-    keyed = {}
-    for id, caption in rows:
-        seen[id] += 1
-        keyed[id, seen[id]] = caption
-    return keyed
-
-
 def _compare(
-    where: Location,
-    rows: list[tuple[str, Caption]],
-    entries: list[tuple[str | None, Caption]],
-    done: set[str],
-    ordered: bool,
+    where: Location, rows: Iterator[CaptionRow], entries: Iterator[CaptionRow], done: Collection[str], ordered: bool
 ) -> None:
-    if rows == entries:
-        return
-    before, now = _keyed(rows), _keyed(entries)
-    refuse_changed([key[0] for key in before if key[0] not in done and now.get(key) != before[key]], where)
+    """Compares the two streams row by row. Only if their ids diverge is the rest of both held in memory."""
+    changed, before, now = [], {}, {}
+    for row, entry in itertools.zip_longest(rows, entries):
+        if not row or not entry or row[0] != entry[0]:
+            before = _by_id(itertools.chain([row] if row else [], rows))
+            now = _by_id(itertools.chain([entry] if entry else [], entries))
+            break
+        if row != entry:
+            changed.append(row[0])
+    changed += [key[0] for key in before if now.get(key) != before[key]]
+    refuse_changed([id for id in changed if id not in done], where)
     if ordered and [key for key in now if key in before] != list(before):
-        raise InputError(f"The rows of {where} are in another order than when the store was made. {FIX}")
+        raise InputError(f"The rows of {where} are in another order than when the store was made. {_ADVICE}")
     if added := [key[0] for key in now if key not in before]:
         log.warning(
             "%s has %s row(s) that are not in the store: %s. Run `hachimi extract` again to add them.",
@@ -148,9 +143,19 @@ def _compare(
         )
 
 
-def refuse_changed(ids: list[str | None], where: Location) -> None:
+def _by_id(rows: Iterable[CaptionRow]) -> dict[tuple[str, int], Caption]:
+    """An id may repeat, so the key also holds the number of its occurrence."""
+    seen: Counter[str] = Counter()
+    captions = {}
+    for id, caption in rows:
+        seen[id] += 1
+        captions[id, seen[id]] = caption
+    return captions
+
+
+def refuse_changed(ids: list[str], where: Location) -> None:
     if ids:
         more = f" So have {len(ids) - 1:,} more." if ids[1:] else ""
         raise InputError(
-            f"The caption of {ids[0]!r} has changed or gone in {where} since the store was made.{more} {FIX}"
+            f"The caption of {ids[0]!r} has changed or gone in {where} since the store was made.{more} {_ADVICE}"
         )

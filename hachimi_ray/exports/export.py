@@ -7,11 +7,11 @@ import pyarrow.compute as pc
 
 from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.captions import at_hand, check_captions
+from hachimi_ray.exports.captions import check_captions
 from hachimi_ray.exports.formats import files, kohya, parquet, simpletuner, webdataset
 from hachimi_ray.exports.plan import ExportPlan, Stored
 from hachimi_ray.exports.writer import ExportResult, ProgressCallback, carry_out
-from hachimi_ray.location import Location
+from hachimi_ray.location import Location, is_uri
 from hachimi_ray.store.read.windows import damage_error
 
 log = logging.getLogger(__name__)
@@ -38,11 +38,11 @@ def export(
         raise InputError(f"--max-tokens takes 75, 150 or 225, not {max_tokens}.")
     if out == "":  # an unset shell variable, which would mean the working folder
         raise InputError("--out is empty. Name a folder, or leave the option out.")
-    stored = Stored(Location(store))
+    folder = None if out is None else Location(out)
+    stored = Stored(Location(store), out=folder)
     if absent := stored.windows.absent():
         raise damage_error(absent[0])
     stored.rows.verify()
-    folder = None if out is None else Location(out)
     if folder is None and format != "kohya":
         folder = stored.root / "exports" / format
     if folder is not None and folder.info().is_file:
@@ -51,7 +51,7 @@ def export(
         plan = kohya.plan(stored, folder, max_tokens, as_stored=as_stored)
     else:
         if not as_stored:
-            check_captions(stored, at_hand(stored.manifest.sources), ordered=format in _ORDERED)
+            check_captions(stored, stored.reachable_sources, ordered=format in _ORDERED)
         plan = FORMATS[format].plan(stored, folder, max_tokens)
     _protect_originals(stored, plan)
     _give_notices(stored, format, max_tokens or (WINDOW_TOKENS if format in _CACHES else None))
@@ -64,7 +64,8 @@ def _real(location: Location) -> str:
 
 def _protect_originals(stored: Stored, plan: ExportPlan) -> None:
     """Not even --overwrite replaces an input, which for WebDataset has the very name of its export."""
-    inputs = {_real(Location(source.name)) for source in stored.manifest.sources if source.kind != "images"}
+    names = (source.name for source in stored.manifest.sources if source.kind != "images")
+    inputs = {name if is_uri(name) else os.path.realpath(name) for name in names}
     own = tuple(_real(stored.root / name) + "/" for name in ("index", "keys", "manifests", "shards"))
     for output in plan.outputs:
         path = _real(output.file)

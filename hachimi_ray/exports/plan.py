@@ -1,5 +1,6 @@
 """What a format works from, and what it hands to the writer."""
 
+import bisect
 import functools
 import itertools
 import os
@@ -10,21 +11,26 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import IO, NamedTuple, TypeVar
 
+import pyarrow as pa
 import xxhash
 
 from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.stamps import ReadStamp
-from hachimi_ray.location import Location
+from hachimi_ray.location import Location, is_uri, locate
+from hachimi_ray.prompts.formats.registry import FORMATS
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.read.rows import Place, Row, RowReader
 from hachimi_ray.store.read.windows import WindowReader
 from hachimi_ray.store.shard import window_bytes
+from hachimi_ray.store.tables import read_table
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 THREADS = 8
+IN_MEMORY = ("list", "dataset")  # the kinds of source that can't be read again
+TABLES = [kind for kind, format in FORMATS.items() if "id_column" in format.options]  # files with columns
 
 
 class Output(NamedTuple):
@@ -68,9 +74,42 @@ class ExportPlan:
 class Stored:
     """One version of a store, opened without torch."""
 
-    def __init__(self, root: Location, version: int | None = None) -> None:
+    def __init__(self, root: Location, version: int | None = None, *, out: Location | None = None) -> None:
         self.root, self.manifest = root, read_manifest(root, version)
         self.rows, self.windows = RowReader(root, self.manifest), WindowReader(root, self.manifest)
+        self.first_rows = [0, *itertools.accumulate(source.rows for source in self.manifest.sources)]
+        self._index_starts = [0, *itertools.accumulate(table.rows for table in self.manifest.index)]
+        self._given = [root, out] if out else [root]
+
+    def source_batches(self, number: int, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """Streams the index rows of source `number`."""
+        row, end = self.first_rows[number : number + 2]
+        while row < end:
+            part = bisect.bisect_right(self._index_starts, row) - 1
+            table = read_table(self.root, self.manifest.index[part], columns)
+            yield from table.slice(row - self._index_starts[part], end - row).to_batches()
+            row = self._index_starts[part + 1]
+
+    @functools.cached_property
+    def reachable_sources(self) -> dict[int, Location]:
+        """By number, the sources that are still where they were read.
+
+        A URI is recorded without its credentials and settings. Those of the store or of `out` are used if it is in the
+        same bucket, and otherwise the environment's, unless the URI is known to need its own.
+        """
+        found, unreachable = {}, set()
+        for number, source in enumerate(self.manifest.sources):
+            bucket = tuple(source.name.split("/")[:3])
+            if source.kind in IN_MEMORY or bucket in unreachable:
+                continue
+            try:
+                location = locate(source.name, self._given) or (None if source.has_settings else Location(source.name))
+                if location and location.exists():
+                    found[number] = location
+            except (OSError, InputError, pa.ArrowException):
+                if is_uri(source.name):
+                    unreachable.add(bucket)  # every further attempt would take as long to fail
+        return found
 
     def places(self, row: Row, max_tokens: int | None, variant: int = 0) -> list[Place]:
         """A caption's own windows, or with `max_tokens` just as many as hold those, padded with the empty one."""
@@ -106,20 +145,29 @@ class Stored:
                 "notice the difference. Extract another store without --layer."
             )
 
-    def refuse_repeats(self, rows: Iterable[Row]) -> None:
-        first: dict[str, int] = {}
-        for row in rows:
-            if first.setdefault(row.id, row.number) != row.number:
-                raise InputError(
-                    f"Rows {first[row.id]} and {row.number} share the id {row.id!r}, and this format names its entries "
-                    "by id. Extract with an --id-column that is unique, or each source into a store of its own."
-                )
+
+def refuse_repeats(rows: Iterable[Row], advice: str = "Extract with an --id-column that is unique.") -> None:
+    """Raises if two rows have the same id. `advice` is for two rows of the same source."""
+    first: dict[str, tuple[int, int]] = {}
+    for row in rows:
+        number, source = first.setdefault(row.id, (row.number, row.source))
+        if number != row.number:
+            if source != row.source:
+                advice = "Extract each source into a store of its own."
+            raise InputError(
+                f"Rows {number} and {row.number} share the id {row.id!r}, and this format names its entries by id. "
+                + advice
+            )
 
 
 def stays_inside(name: str) -> bool:
     """Whether a relative path is plain on every system: no root, drive, `..` or control character."""
     plain = not re.search(r"[\x00-\x1f\x7f\\]|^[A-Za-z]:", name)
     return plain and all(part not in ("", ".", "..") for part in name.split("/"))
+
+
+def is_too_long(name: str) -> bool:
+    return any(len(part.encode()) > 255 for part in name.split("/"))
 
 
 def inside(out: Location) -> Callable[[str], Location]:
@@ -133,7 +181,7 @@ def inside(out: Location) -> Callable[[str], Location]:
     def join(name: str) -> Location:
         if not stays_inside(name) or is_linked_away(posixpath.dirname(name)):
             raise InputError(f"{name!r} would lead out of {out}. Extract with ids that are plain relative paths.")
-        if any(len(part.encode()) > 255 for part in name.split("/")):
+        if is_too_long(name):
             raise InputError(f"{name[:60]!r}... is too long for a file name. Extract with a shorter --id-column.")
         return out / name
 

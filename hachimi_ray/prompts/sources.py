@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 import posixpath
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -82,6 +82,12 @@ def refuse_unused_options(options: InputOptions, used: Collection[str], where: s
             raise InputError(f"{flag_name(option)} doesn't apply to {where}: {reason}. Leave it out.")
 
 
+def metadata_files(paths: Iterable[str]) -> list[str]:
+    """The tables that describe a folder of images in the layout of Hugging Face `datasets`."""
+    named = (path for path in paths if posixpath.basename(path).lower().startswith("metadata."))
+    return [path for path in named if kind_of(path) in ("jsonl", "csv", "parquet")]
+
+
 def _find(location: Location) -> list[Source]:
     info = location.info()
     if info.type == pafs.FileType.Directory:
@@ -130,8 +136,7 @@ def _folder(folder: Location) -> list[Source]:
     files = files_under(folder)
     pairs = pair(files)
     captions = {caption for captions in pairs.values() for caption in captions}
-    metadata = [path for path in files if posixpath.basename(path).lower().startswith("metadata.")]
-    metadata = [path for path in metadata if kind_of(path) in ("jsonl", "csv", "parquet")]
+    metadata = metadata_files(files)
     tars = [path for path in files if kind_of(path) == "webdataset"]
     by_kind = ([path for path in files if kind_of(path) == kind] for kind in ("parquet", "jsonl", "csv", "tsv"))
     if captions or (pairs and not metadata and not tars):

@@ -48,6 +48,7 @@ class SourceRecord:
     digest: str  # of the rows read
     stamp: str  # if this is unchanged, `--append` need not read the input again
     options: dict[str, Any]  # the InputOptions that it was read with
+    has_settings: bool = False  # its URI had credentials or connection settings, which `name` leaves out
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class Manifest:
     shards: TableFile
     skipped: list[TableFile] = field(default_factory=list)
     run: dict[str, Any] = field(default_factory=dict)  # encoded, reused, duplicate, seconds, steady_rate, hardware
-    store_id: str = field(default_factory=lambda: uuid.uuid4().hex)  # the same in later versions, and in copies
+    store_id: str = field(default_factory=lambda: uuid.uuid4().hex)  # kept by copies; see write/lineage.py
+    former_ids: list[str] = field(default_factory=list)  # the ids that it had before its data was replaced
     image_ids: bool = False  # a row without an id takes its image's path; never in a store begun in format 1
     tokenizers: str | None = None  # their fingerprint, which format 1 lacks
     reader_features: list[str] = field(default_factory=list)  # additions that a reader must understand
@@ -109,6 +111,10 @@ def read_manifest(root: Location, version: int | None = None, *, writing: bool =
     try:
         data = json.loads(manifest_file(root, version).read())
         if data["format_version"] > MANIFEST_FORMAT:
+            # Every format after the first has a checksum, and it covers the format version.
+            is_format_1 = "checksum" not in data and "index" in data
+            if is_format_1 or data.pop("checksum", None) == digest(data | {"format_version": MANIFEST_FORMAT}):
+                raise damaged_manifest(root, version, "has a damaged format version")
             raise StoreError(
                 f"{root} was written in a later store format than this release reads. Upgrade hachimi-ray."
             )
@@ -162,7 +168,7 @@ def salvage(root: Location, version: int) -> tuple[str | None, bool]:
     else:
         with contextlib.suppress(ValueError, KeyError, TypeError):
             store_id = _derived_id(json.loads(content))
-    return store_id, not re.search(rb'"format_version": 1,|"image_ids": false', content)
+    return store_id, not re.search(rb'"format_version": [0-9]+,\s*"version"|"image_ids": false', content)
 
 
 def _contradiction(manifest: Manifest) -> str | None:

@@ -24,6 +24,7 @@ CHANGES = {
     "pooled width": lambda data: data["encoder"].update(pooled_width=1),
     "layer": lambda data: data["encoder"]["parts"].update(layer=-3),
     "storage": lambda data: data.update(storage="fp17"),
+    "format version": lambda data: data.update(format_version=7),
 }
 
 
@@ -54,6 +55,24 @@ def test_a_changed_manifest_is_refused_by_every_reader_until_verify_repairs_it(r
     assert_spells(out, PROMPTS, tiny_model)
     assert Store(out).by_prompt("")["text_embeds"].equal(empty)
     assert read_manifest(Location(out)).store_id == store_id
+
+
+@pytest.mark.parametrize(("old", "digit"), [(True, 2), (True, 3), (False, 1), (False, 3)])
+def test_the_repair_of_a_changed_format_version_keeps_the_row_ids(run, out, old, digit):
+    run(rows := [{"image": "a.png", "text": "a fox"}])
+    if old:
+        to_format_1(out)
+    edit_json(out / "manifests" / "000001.json", lambda data: data.update(format_version=digit))
+    run(rows, verify=True)
+    assert Store(out)[0]["id"] == ("0" if old else "a.png")
+
+
+def test_a_later_format_that_matches_its_checksum_is_not_taken_for_damage(run, out, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("hachimi_ray.store.manifest.MANIFEST_FORMAT", 3)
+        run(PROMPTS)
+    with pytest.raises(StoreError, match="Upgrade hachimi-ray"):
+        run(PROMPTS, verify=True)
 
 
 def test_an_old_empty_place_that_leads_to_a_window_of_no_row_is_noticed(run, out):

@@ -50,7 +50,7 @@ def test_a_version_1_store_keeps_its_id_when_it_is_moved_collected_and_continued
     out = shutil.copytree(STORE, tmp_path / "store")
     collect(Location(out), keep=1, delete=True)
     assert read_manifest(Location(out)).store_id == read_manifest(Location(STORE)).store_id
-    assert build_store(["a hen"], out=out, encode=Spelling(), **OPTIONS).committed
+    assert build_store([*FIRST, "a hen"], out=out, encode=Spelling(), **OPTIONS).committed
     assert read_manifest(Location(out)).store_id == read_manifest(Location(STORE)).store_id
 
 

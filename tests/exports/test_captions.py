@@ -1,14 +1,21 @@
 """An export compares the store with its inputs as they are now."""
 
+import contextlib
 import json
 import os
+import tracemalloc
 
 import pytest
 
 from hachimi_ray.errors import InputError
+from hachimi_ray.exports.captions import check_captions
 from hachimi_ray.exports.export import FORMATS, export
+from hachimi_ray.exports.plan import Stored
+from hachimi_ray.location import Location
+from tests.batch.fakes import Spelling
 from tests.exports.test_pairing import table
 from tests.prompts.reading import save, tar_bytes
+from tests.stores import build_store
 
 
 def write(file, captions):
@@ -68,3 +75,65 @@ def test_another_order_matters_only_where_rows_are_paired_by_position(with_ids, 
     assert export(store, "files")[0].written == 2
     with pytest.raises(InputError, match="another order"):
         export(store, "parquet")
+
+
+@pytest.mark.parametrize("edit", ["none", "first caption", "added row"])
+def test_the_comparison_does_not_hold_all_rows_in_memory(extracted, tmp_path, monkeypatch, edit):
+    monkeypatch.setattr("hachimi_ray.prompts.rows.BATCH_ROWS", 500)
+    monkeypatch.setattr("hachimi_ray.prompts.streams.CHUNK_BYTES", 1 << 14)
+    captions = ["a fox"] * 20_000
+    stored = Stored(Location(extracted(file := write(tmp_path / "a.txt", captions), encode=Spelling())))
+    write(file, {"first caption": ["a cat", *captions[1:]], "added row": [*captions, "a cat"]}.get(edit, captions))
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError) if edit == "first caption" else contextlib.nullcontext():
+            check_captions(stored, {0: Location(file)})
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 200 * len(captions)
+
+
+@pytest.fixture
+def spelled_uri(s3, s3_server, flaky_s3):
+    """Makes URIs that carry the server's endpoint. The environment names the proxy, which must not be asked."""
+    return lambda path: f"{s3}/{path}?endpoint_override=127.0.0.1:{s3_server.port}&scheme=http&region=us-east-1"
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_input_is_reached_with_the_settings_of_the_store(spelled_uri, flaky_s3, tiny_model, format):
+    bucket, store = Location(spelled_uri("")), spelled_uri("store")
+    tar = tar_bytes({"a.txt": "a hen"})
+    for name, content in {"set/a.png": b"pixels", "set/a.txt": b"a fox", "b.tar": tar}.items():
+        (bucket / name).write(content)
+    inputs = [spelled_uri("set")] + [spelled_uri("b.tar")] * (format != "kohya")
+    build_store(*inputs, out=store, model=tiny_model, encode=Spelling())
+    assert export(store, format)[0].written
+    (bucket / "set/a.txt").write(b"a dog")
+    with pytest.raises(InputError, match=r"'a\.png' has changed"):
+        export(store, format)
+    assert not flaky_s3.requests
+
+
+def test_an_input_whose_settings_are_unknown_is_not_asked_for_elsewhere(spelled_uri, flaky_s3, extracted, caplog):
+    folder = Location(spelled_uri("set"))
+    (folder / "a.png").write(b"pixels")
+    (folder / "a.txt").write(b"a fox")
+    store = extracted(spelled_uri("set"))
+    export(store, "simpletuner")
+    assert "were not checked" in caplog.text
+    with pytest.raises(InputError, match="Pass --out"):
+        export(store, "kohya")
+    assert export(store, "kohya", spelled_uri("set"))[0].written == 1
+    (folder / "a.txt").write(b"a dog")
+    with pytest.raises(InputError, match="has changed"):
+        export(store, "files", spelled_uri("files"))
+    assert not flaky_s3.requests
+
+
+def test_an_input_that_the_environment_reaches_is_checked_from_a_local_store(s3, extracted):
+    (Location(s3) / "a.txt").write(b"a fox")
+    store = extracted(f"{s3}/a.txt")
+    (Location(s3) / "a.txt").write(b"a dog")
+    with pytest.raises(InputError, match="has changed"):
+        export(store, "files")

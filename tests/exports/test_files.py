@@ -9,6 +9,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.exports.export import export
 from hachimi_ray.exports.formats.files import write_numbered
 from tests.exports.expected import assert_encodes, long_caption
+from tests.exports.test_pairing import table
 
 
 def assert_file(file, model, caption, windows=1):
@@ -65,3 +66,21 @@ def test_numbered_files_replace_those_there_and_only_leftover_embeddings_go(extr
     assert sorted(os.listdir(out)) == [f"{name}.safetensors" for name in ("000", "0005", "001", "003", "004", "mine")]
     assert_file(out / "000.safetensors", tiny_model, "a fox")
     assert_file(out / "001.safetensors", tiny_model, "")
+
+
+@pytest.mark.parametrize(
+    "images", [["0.jpg", "0.jpg", "1.jpg"], ["/猫" * 30 + ".jpg", "1.jpg"]], ids=["repeat", "long"]
+)
+def test_images_that_cannot_name_files_leave_the_rows_their_numbers(extracted, tiny_model, tmp_path, caplog, images):
+    rows = [{"image": image, "caption": f"fox {number}"} for number, image in enumerate(images)]
+    export(extracted(table(tmp_path / "a.jsonl", rows)), "files", out := tmp_path / "out")
+    assert sorted(os.listdir(out)) == [f"{number}.safetensors" for number in range(len(rows))]
+    for number, row in enumerate(rows):
+        assert_file(out / f"{number}.safetensors", tiny_model, row["caption"])
+    assert "row number" in caplog.text
+
+
+def test_a_table_may_name_the_images_of_a_folder_in_the_same_store(images, extracted, tmp_path):
+    file = table(tmp_path / "a.jsonl", [{"image": "a.png", "caption": "a wolf"}])
+    export(extracted(images({"a.png": "a fox"}), file), "files", tmp_path / "out")
+    assert sorted(os.listdir(tmp_path / "out")) == ["1.safetensors", "a.png.safetensors"]

@@ -8,6 +8,7 @@ from hachimi_ray.checkpoint.generate import generate_checkpoint
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.export import export
 from hachimi_ray.exports.formats import parquet
+from tests.batch.fakes import other_tokenizer
 from tests.exports.first_release import export_as_then
 from tests.exports.test_export import contents
 from tests.exports.test_pairing import table
@@ -117,3 +118,59 @@ def test_the_last_row_of_a_subfolder_is_removed_but_an_export_made_into_one_stay
     assert export(with_ids([("a", "a fox")]), format, out)[0].removed == 1
     assert not contents(out / "x" / "y")
     assert len([file for file in (out / "long").rglob("*") if file.is_file()]) == 2
+
+
+@pytest.mark.parametrize("exporter", [export, export_as_then])
+@pytest.mark.parametrize("change", ["tokenizer", "column_2"])
+def test_another_stores_embedding_of_a_caption_is_replaced_only_with_overwrite(
+    make, tiny_model, tmp_path, change, exporter
+):
+    caption = "a lake " * 35 + "fox"  # another tokenizer changes only the last few positions
+    exporter(make("first", {"a": caption, "b": "a cat"}), "simpletuner", out := tmp_path / "out")
+    options = {change: other_tokenizer(tiny_model, tmp_path / "tokenizer") if change == "tokenizer" else "style"}
+    file = table(tmp_path / "second.jsonl", [{"text": caption, "style": "ink"}])
+    build_store(file, out=(second := tmp_path / "second"), model=tiny_model, precision="fp32", **options)
+    before, name = contents(out), cache_file(out, caption).name
+    with pytest.raises(InputError, match=rf"^1 file.*another store.*{name}.*--overwrite"):
+        export(second, "simpletuner", out)
+    assert contents(out) == before
+    export(second, "simpletuner", out, overwrite=True)
+    assert contents(out).keys() == before.keys() and contents(out)[name] != before[name]
+
+
+@pytest.mark.parametrize("exporter", [export, export_as_then])
+@pytest.mark.parametrize("format", OWNED)
+def test_a_file_of_another_encoder_is_replaced_only_with_overwrite(make, other_model, tmp_path, format, exporter):
+    exporter(make("first", {"a": "a fox", "b": "a cat"}), format, out := tmp_path / "out")
+    shutil.copytree(tmp_path / "first", tmp_path / "copy")
+    before, copy = contents(out), make("copy", {"a": "a fox"}, model=other_model, overwrite=True)
+    with pytest.raises(InputError, match=r"^2 file.*another encoder.*--overwrite"):
+        export(copy, format, out)
+    assert contents(out) == before
+    export(copy, format, out, overwrite=True)
+    export(copy, format, tmp_path / "fresh")
+    assert contents(out) == contents(tmp_path / "fresh")
+
+
+@pytest.mark.parametrize("exporter", [export, export_as_then])
+@pytest.mark.parametrize("name", ["first", "copy"])
+def test_a_store_that_is_filled_with_other_data_becomes_another_store(make, tiny_model, tmp_path, name, exporter):
+    exporter(first := make("first", {"a": "a fox", "b": "a cat"}), "files", out := tmp_path / "out")
+    exporter(first, "files")
+    shutil.copytree(first, tmp_path / "copy")
+    before, file = contents(out), table(tmp_path / "other.jsonl", [{"id": "a", "text": "a lake"}])
+    build_store(file, out=(store := tmp_path / name), model=tiny_model, precision="fp32")
+    with pytest.raises(InputError, match=r"another store.*--overwrite"):
+        export(store, "files", out)
+    assert contents(out) == before
+    assert export(store, "files", out, overwrite=True)[0].removed == 0
+    assert export(store, "files")[0].removed == 1  # the exports inside a store are its own
+
+
+@pytest.mark.parametrize("given", ["renamed/train", "renamed"])
+def test_a_store_whose_dataset_was_renamed_and_edited_recognises_its_exports(images, extracted, tmp_path, given):
+    folder = images({"train/a.png": "a fox", "train/b.png": "a lake"})
+    export(extracted(folder / "train"), "kohya")
+    images({"train/b.png": "old trees"}).rename(tmp_path / "renamed")
+    result, _ = export(extracted(tmp_path / given), "kohya")
+    assert (result.written, result.unchanged) == (1, 1)

@@ -160,3 +160,94 @@ def test_a_caption_file_that_differs_from_the_table_is_a_warning(images, with_id
     folder = images({"a.png": "a fox", "b.png": "a lake"})
     export(with_ids([("a.png", "a fox"), ("b.png", "old trees")]), "kohya", folder)
     assert "1 image(s)" in caplog.text and "differs" in caplog.text
+
+
+def dataset(top, table_path, spelling):
+    """A folder with two images in img/, and a table of their captions."""
+    for folder in (top / "img", (top / table_path).parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    for name in ("a.png", "b.png"):
+        (top / "img" / name).write_bytes(b"pixels")
+    rows = [{"image_path": spelling + name, "caption": f"a fox in {name}"} for name in ("a.png", "b.png")]
+    return table(top / table_path, rows)
+
+
+@pytest.mark.parametrize("relocate", [shutil.copytree, shutil.move])
+@pytest.mark.parametrize(
+    ("table_path", "spelling", "out"),
+    [("c.jsonl", "", "img"), ("c.jsonl", "img/", "img"), ("meta/c.jsonl", "", "img"), ("meta/c.jsonl", "img/", "")],
+)
+def test_the_table_in_a_copy_of_the_dataset_is_the_one_that_is_checked(
+    extracted, tmp_path, caplog, table_path, spelling, out, relocate
+):
+    store = extracted(dataset(tmp_path / "ds", table_path, spelling))
+    relocate(tmp_path / "ds", copy := tmp_path / "ds2")
+    export(store, "kohya", copy / out)
+    assert set(caches(copy)) == {"img/a_te_outputs.npz", "img/b_te_outputs.npz"}
+    assert "checked" not in caplog.text
+    (copy / table_path).write_text((copy / table_path).read_text().replace("fox in a", "wolf in a"))
+    with pytest.raises(InputError, match=f"has changed.*ds2/{table_path}"):
+        export(store, "kohya", copy / out)
+
+
+def test_an_unrelated_table_of_the_same_name_is_not_taken_for_a_copy(extracted, tmp_path, caplog):
+    store = extracted(file := dataset(tmp_path / "ds", "c.jsonl", ""))
+    table(tmp_path / "c.jsonl", [{"caption": "something else"}])
+    assert export(store, "kohya", shutil.copytree(tmp_path / "ds" / "img", tmp_path / "pictures"))[0].written == 2
+    assert f"checked against {file} instead" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["metadata.jsonl", "metadata.csv", "sub/metadata.parquet"])
+def test_a_copy_whose_captions_moved_into_a_metadata_file_is_checked_by_it(images, extracted, tmp_path, caplog, name):
+    store = extracted(folder := images({"sub/a.png": "a fox"}), prefix="ohwx")
+    copy = shutil.copytree(folder, tmp_path / "copy", ignore=shutil.ignore_patterns("*.txt"))
+    image = "a.png" if "/" in name else "sub/a.png"
+    table(copy / name, [{"file_name": image, "text": "a wolf"}])
+    with pytest.raises(InputError, match=rf"'sub/a\.png' has changed.*copy/{name}"):
+        export(store, "kohya", copy)
+    table(copy / name, [{"file_name": image, "text": "a fox"}])
+    images({"sub/a.png": "the original no longer counts"})
+    assert export(store, "kohya", copy)[0].written == 1
+    assert "instead" not in caplog.text
+
+
+def test_a_metadata_file_that_differs_from_the_table_is_a_warning(img, extracted, caplog):
+    table(img / "metadata.jsonl", [{"file_name": "0.png", "text": "a wolf"}])
+    export(extracted(table(img.parent / "a.jsonl", ROWS)), "kohya", img)
+    assert "1 image(s)" in caplog.text and "differs" in caplog.text
+
+
+@pytest.mark.parametrize("metadata", [None, [{"file_name": "a.png", "label": 3}]])
+def test_a_folder_without_captions_is_told_which_input_was_checked(images, extracted, tmp_path, caplog, metadata):
+    store = extracted(folder := images({"a.png": "a fox"}))
+    copy = shutil.copytree(folder, tmp_path / "copy", ignore=shutil.ignore_patterns("*.txt"))
+    if metadata:
+        table(copy / "metadata.jsonl", metadata)
+    export(store, "kohya", copy)
+    assert f"checked against {folder} instead" in caplog.text
+
+
+@pytest.mark.parametrize("as_stored", [False, True])
+@pytest.mark.parametrize(("given", "out"), [("train", ""), ("", "train"), ("", "val")])
+def test_a_folder_at_the_wrong_level_is_refused_and_the_right_one_named(images, extracted, given, out, as_stored):
+    top = images({"train/a.png": "a fox", "train/b.png": "a lake", "val/a.png": "a hen"})
+    export(store := extracted(top / given), "kohya")
+    before = caches(top)
+    with pytest.raises(InputError, match=f"match none of.*--out {top / given}$"):
+        export(store, "kohya", top / out, overwrite=True, as_stored=as_stored)
+    assert export(store, "kohya", top / given)[0].written == 0
+    assert caches(top) == before
+
+
+def test_a_folder_of_other_images_is_refused(img, with_ids):
+    with pytest.raises(InputError, match=r"match none of.*--id-column"):
+        export(with_ids([("fox.png", "a fox")]), "kohya", img)
+    assert not caches(img)
+
+
+def test_several_captions_per_image_are_refused_with_advice_that_works(img, extracted, tiny_model):
+    file = table(img.parent / "a.jsonl", [{"image": "0.png", "caption": caption} for caption in ("a fox", "a wolf")])
+    with pytest.raises(InputError, match=r"Rows 0 and 1.*one row per image"):
+        export(extracted(file), "kohya", img)
+    export(extracted(table(file, [{"image": "0.png", "caption": "a wolf"}])), "kohya", img)
+    assert_cache(img / "0_te_outputs.npz", tiny_model, "a wolf")

@@ -11,6 +11,7 @@ import hashlib
 import json
 import logging
 import os
+import posixpath
 import random
 import re
 import shutil
@@ -108,6 +109,12 @@ class Held:
     rows: list  # of (id, prompt)
 
 
+def traits(sources, with_rows=True):
+    """What two versions of a store must have in common to count as the same store."""
+    rows = {(posixpath.basename(id), prompt) for held in sources for id, prompt in held.rows if with_rows}
+    return {held.name for held in sources} | rows
+
+
 class Dataset(RuleBasedStateMachine):
     """The user's files."""
 
@@ -203,6 +210,7 @@ class Lifecycle(Dataset):
         self.harmed = False  # whether anything was ever damaged, or left by an interrupted run
         self.flipped = set()  # the identities with a changed byte in a shard, which only --verify must find
         self.strangers = False  # whether another store may have left exports
+        self.models = set()  # those that the store has been extracted with
 
     # Hypothesis gives only the seed. Its own draws vary earlier sequences, so that a short run would try few things.
     @initialize(seed=st.integers(0, 2**64))
@@ -259,11 +267,18 @@ class Lifecycle(Dataset):
         if flags["append"] and not (is_old and self.harmed):  # format 1 needs its tables to tell its tokenizer
             for _, prompt in (row for held in self.held for row in held.rows):
                 assert np.array_equal(encoded(prompt, options), encoded(prompt, self.options)), "A kept row changed."
-        self.held, self.options = self.listed_after(names, options["prefix"], flags["append"]), options
+        self.committed(names, options, flags["append"])
         if flags["verify"]:
             self.flipped.discard(read_manifest(Location(self.store)).encoder.identity)
         self.assert_store_holds([row for held in self.held for row in held.rows])
         self.seen["append" if flags["append"] else "extract"] += 1
+
+    def committed(self, names, options, append):
+        before, self.held, self.options = self.held, self.listed_after(names, options["prefix"], append), options
+        self.models.add(options["model"])
+        # A store that keeps no source and no row becomes another store. After damage, its rows may be unknown.
+        if before and not traits(before, not self.harmed) & traits(self.held, not self.harmed):
+            self.strangers = True
 
     def newest_manifest(self):
         return max(self.store.glob("manifests/*.json")).read_text(errors="replace")
@@ -288,10 +303,10 @@ class Lifecycle(Dataset):
                 held.rows = self.rows(held.name, prefix if held.name in names else held.prefix)
         known, added = {held.name for held in kept}, []
         for new in (Held(name, prefix, self.rows(name, prefix)) for name in names if name not in known):
-            if not (twins := [held for held in kept if held.rows == new.rows]):
+            if moved := [held for held in kept if held.rows == new.rows and held.name not in self.today]:
+                moved[0].name, moved[0].prefix = new.name, prefix
+            else:
                 added.append(new)
-            elif twins[-1].name not in self.today:  # it was moved
-                twins[-1].name, twins[-1].prefix = new.name, prefix
         return kept + added
 
     def assert_store_holds(self, rows):
@@ -332,7 +347,7 @@ class Lifecycle(Dataset):
         except DamageError:
             assert self.harmed
         else:  # it had less to do
-            self.held, self.options = self.listed_after(names, options["prefix"], append=False), options
+            self.committed(names, options, append=False)
             self.assert_store_holds([row for held in self.held for row in held.rows])
 
     @command(source=picks, option=changes)
@@ -417,7 +432,9 @@ class Lifecycle(Dataset):
                     assert self.harmed and "extract --verify" in message, error
                     again(verify=True)
                 elif "Pass --overwrite" in message:
-                    assert not overwrite and (self.strangers or format == "simpletuner"), error
+                    assert not overwrite and (
+                        self.strangers or ("another encoder" in message and len(self.models) > 1)
+                    ), error
                     overwrite = True
                 elif "share the id" in message:
                     self.extract_as_advised(self.named([0]), self.options)
@@ -437,6 +454,9 @@ class Lifecycle(Dataset):
         self.export_as_advised(format, out, self.extract_again)
         found = getattr(exported, format)(out or self.store / "exports" / format)
         rows = [row for held in self.held for row in self.todays_rows(held)]
+        if format == "files" and len(dict(rows)) < len(rows):  # a table's image ids then give way to row numbers
+            in_table = [held.name in TABLES for held in self.held for _ in held.rows]
+            rows = [(str(n) if in_table[n] and id in IDS else id, prompt) for n, (id, prompt) in enumerate(rows)]
         if format != "simpletuner":
             self.assert_files(found, [(id, encoded(prompt, self.options)) for id, prompt in rows])
             return

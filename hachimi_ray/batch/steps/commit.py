@@ -20,6 +20,7 @@ from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import Manifest, SourceRecord, TableFile, write_manifest
 from hachimi_ray.store.tables import INDEX, PLACE, SKIPPED, write_table
 from hachimi_ray.store.unfinished import end_run
+from hachimi_ray.store.write.lineage import next_ids
 
 
 class _Content(NamedTuple):
@@ -83,9 +84,11 @@ def _next_manifest(run: Run, plan: RunPlan, encoded: EncodeResult, content: _Con
     tokens, counts, seconds = plan.tokens, plan.counts, run.seconds()
     shards = plan.catalog.shards.drop_columns("used")
     shards = shards.append_column("used", pa.array(np.isin(shards["shard"].to_numpy(), used)))
+    store_id, former_ids = next_ids(run.root, run.head, content.sources, content.index)
     return Manifest(
         version=run.head.version + 1,
-        store_id=run.head.store_id,
+        store_id=store_id,
+        former_ids=former_ids,
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         encoder=encoded.encoder,
         max_windows=content.max_windows,

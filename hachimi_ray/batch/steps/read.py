@@ -163,7 +163,8 @@ def read_parts(run: Run, inputs: list[Input]) -> list[SourceParts]:
     for found, (digest, parts) in zip(inputs, results, strict=True):
         name, rows = found.name or f"{found.kind}:{digest[:12]}", sum(part.rows for part in parts)
         options = dataclasses.asdict(found.options)
-        sources.append((SourceRecord(name, found.kind, rows, digest, found.stamp, options), parts))
+        has_settings = bool(found.location and found.location.has_settings)
+        sources.append((SourceRecord(name, found.kind, rows, digest, found.stamp, options, has_settings), parts))
     return sources
 
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING
 from urllib.parse import quote
 
@@ -14,30 +16,64 @@ import pyarrow as pa
 import safetensors.numpy
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.plan import ExportPlan, Output, Stored, inside, stays_inside
+from hachimi_ray.exports.plan import (
+    IN_MEMORY,
+    TABLES,
+    ExportPlan,
+    Output,
+    Stored,
+    inside,
+    is_too_long,
+    refuse_repeats,
+    stays_inside,
+)
 from hachimi_ray.exports.writer import carry_out
 from hachimi_ray.location import Location
+from hachimi_ray.prompts.rows import is_image
 from hachimi_ray.safetensors_header import Header, decode_header
-from hachimi_ray.store.read.rows import Place
+from hachimi_ray.store.read.rows import Place, Row
 
 if TYPE_CHECKING:
     from hachimi_ray.store.read.dataset import Store
+
+log = logging.getLogger(__name__)
 
 SUFFIX = ".safetensors"
 
 
 def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
-    stored.refuse_repeats(stored.rows)
-    join = inside(out)
-    outputs = [_output(stored, join(_name(row.id)), stored.places(row, max_tokens)) for row in stored.rows]
+    join, numbered = inside(out), not _ids_can_name_files(stored)
+    refuse_repeats(_rows(stored, numbered))
+    outputs = [_output(stored, join(_name(row.id)), stored.places(row, max_tokens)) for row in _rows(stored, numbered)]
     for file, count in Counter(output.file for output in outputs).most_common(1):
         if count > 1:
             raise InputError(f"An id and its percent-encoded form would both become {file}. Change one of them.")
+    if numbered:
+        log.warning(
+            "An image has several rows, or its path is too long for a file name, so the files of rows whose id is "
+            "an image are named by row number. To name them by id, extract with an --id-column that is unique."
+        )
+    stem = "<row number>" if numbered else "<id>"
     settings = (
-        f"Load a row with safetensors.torch.load_file(<id> + {SUFFIX!r}). In diffusers, text_embeds is "
+        f"Load a row with safetensors.torch.load_file({stem} + {SUFFIX!r}). In diffusers, text_embeds is "
         "`prompt_embeds` and pooled_text_embeds is `pooled_prompt_embeds`."
     )
     return ExportPlan([out], outputs, SUFFIX, _read_stamp, settings, Stored.row_digests, nested=True)
+
+
+def _ids_can_name_files(stored: Stored) -> bool:
+    ids = [id for table in stored.rows.tables(["id"]) for id in table["id"].to_pylist()]
+    return len(set(ids)) == len(ids) and not any(is_too_long(_name(id)) for id in ids)
+
+
+def _rows(stored: Stored, numbered: bool) -> Iterator[Row]:
+    """With `numbered`, a row whose id was taken from a table's image column has its row number instead."""
+    for row in stored.rows:
+        source = stored.manifest.sources[row.source]
+        by_default = (
+            stored.manifest.image_ids and source.kind in (*TABLES, *IN_MEMORY) and not source.options["id_column"]
+        )
+        yield row._replace(id=str(row.number)) if numbered and by_default and is_image(row.id) else row
 
 
 def write_numbered(store: Store | str | os.PathLike[str], out_dir: str | os.PathLike[str], pad_width: int) -> int:

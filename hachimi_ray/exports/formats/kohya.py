@@ -12,11 +12,12 @@ import numpy as np
 
 from hachimi_ray.checkpoint.config import ROWS, WINDOW_TOKENS
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.captions import at_hand, check_captions
-from hachimi_ray.exports.pairing import check_folder, image_finder
-from hachimi_ray.exports.plan import ExportPlan, Output, Stored, examples, inside
+from hachimi_ray.exports.captions import check_captions
+from hachimi_ray.exports.folder_captions import check_folder, find_tables
+from hachimi_ray.exports.pairing import check_ids, image_finder, require_a_match
+from hachimi_ray.exports.plan import ExportPlan, Output, Stored, examples, inside, refuse_repeats
 from hachimi_ray.exports.stamps import read_zip_comment, stamp_of
-from hachimi_ray.location import Location, spelled_out
+from hachimi_ray.location import Location, is_uri, spelled_out
 from hachimi_ray.prompts.listing import files_under
 from hachimi_ray.prompts.rows import image_stem
 from hachimi_ray.store.read.rows import Place
@@ -34,20 +35,16 @@ def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_sto
             "kohya needs both of SDXL's encoders, and this store is a refiner's. Extract with a base model."
         )
     max_tokens = max_tokens or WINDOW_TOKENS
-    sources = stored.manifest.sources
     folders = _image_folders(stored) if out is None else [out]
     listed = {folder: files_under(folder).keys() for folder in folders}
     if out is None:
         _require_images(stored, [listed[folder] for folder in folders])
         if not as_stored:
-            check_captions(stored, at_hand(sources))
+            check_captions(stored, stored.reachable_sources)
         # These ids are the paths that the images were found at.
         files = [folders[row.source] / _cache_name(row.id) for row in stored.rows]
     else:
-        stored.refuse_repeats(stored.rows)
-        join, finders = inside(out), [image_finder(source, out, listed[out]) for source in sources]
-        files = [join(_cache_name(finders[row.source](row.id))) for row in stored.rows]
-        check_folder(stored, out, listed[out], as_stored=as_stored)
+        files = _caches_in(stored, out, listed[out], as_stored=as_stored)
 
     outputs: dict[Location, Output] = {}
     for row, file in zip(stored.rows, files, strict=True):
@@ -65,20 +62,47 @@ def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_sto
     )
 
 
+def _caches_in(stored: Stored, out: Location, names: Collection[str], *, as_stored: bool) -> list[Location]:
+    """Returns each row's cache file in `out`, after checking that it pairs the right caption with the right image."""
+    refuse_repeats(stored.rows, "kohya reads one cache per image, so extract a table that has one row per image.")
+    tables = find_tables(stored, out)
+    finders = [
+        image_finder([source.name, str(tables.get(number, source.name))], out, names)
+        for number, source in enumerate(stored.manifest.sources)
+    ]
+    join, paths = inside(out), [finders[row.source](row.id) for row in stored.rows]
+    files = [join(_cache_name(path)) for path in paths]
+    substitutes = [] if as_stored else check_folder(stored, out, names, tables, finders)
+    check_ids(stored, names, {} if as_stored else stored.reachable_sources | tables, as_stored=as_stored)
+    require_a_match(stored, out, names, paths)
+    if substitutes:
+        log.warning(
+            "No captions in %s could be checked, so the store was checked against %s instead.",
+            out,
+            examples(substitutes),
+        )
+    return files
+
+
 def _cache_name(image: str) -> str:
     return image_stem(image) + SUFFIX
 
 
 def _image_folders(stored: Stored) -> list[Location]:
-    for source in stored.manifest.sources:
+    for number, source in enumerate(stored.manifest.sources):
         if source.kind != "images":
             raise InputError(
                 f"{source.name} is not a folder of images, so there is no image to write beside. Pass --out with the "
                 "images' folder; the rows' ids (--id-column) must be the images' paths in it."
             )
-        if not Location(source.name).exists():
+        if number not in stored.reachable_sources and is_uri(source.name):
+            raise InputError(
+                f"The images can't be reached at {source.name}. Pass --out with the URI of their folder, "
+                "including any credentials and settings."
+            )
+        if number not in stored.reachable_sources:
             raise InputError(f"The images are no longer at {source.name}. Pass --out with the folder that holds them.")
-    return [Location(source.name) for source in stored.manifest.sources]
+    return list(stored.reachable_sources.values())
 
 
 def _require_images(stored: Stored, by_source: list[Collection[str]]) -> None:

@@ -21,7 +21,9 @@ from hachimi_ray.store.read.rows import Place, Row
 log = logging.getLogger(__name__)
 
 SUFFIX = "-sdxl.pt"
-ROUNDING = 0.03  # the relative error within which one encoder agrees with itself in any precision and storage
+# The relative errors within which an encoder agrees with itself in any precision and storage type.
+ROUNDING = 0.03  # over a whole embedding
+ROUNDING_PER_TOKEN = 0.1  # one changed token near the end of a long caption barely moves the whole
 
 
 def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
@@ -68,7 +70,9 @@ def _has_our_values(stored: Stored, output: Output) -> bool:
     ours = torch.from_numpy(stored.windows.read(output.places)[0])[1:].float()  # row 0 would outweigh the rest
     try:
         theirs = torch.load(io.BytesIO(output.file.read()), weights_only=True)["prompt_embeds"][0, 1:].float()
-        return bool((theirs - ours).norm() <= ROUNDING * ours.norm())
+        error = theirs - ours
+        per_token = error.norm(dim=1) <= ROUNDING_PER_TOKEN * ours.norm(dim=1)
+        return bool(error.norm() <= ROUNDING * ours.norm() and per_token.all())
     except (RuntimeError, KeyError, pickle.UnpicklingError):  # another width, or a damaged file
         return False
 
@@ -81,10 +85,10 @@ def _captions(stored: Stored, row: Row) -> dict[str, int | None]:
     """
     variants: dict[str, int | None] = {prompt: row.prompts.index(prompt) for prompt in row.prompts}
     source = stored.manifest.sources[row.source]
-    if source.kind != "images":
+    if source.kind != "images" or row.source not in stored.reachable_sources:
         return variants
     try:
-        text = (Location(source.name) / (posixpath.splitext(row.id)[0] + ".txt")).read().decode()
+        text = (stored.reachable_sources[row.source] / (posixpath.splitext(row.id)[0] + ".txt")).read().decode()
     except (FileNotFoundError, UnicodeDecodeError):  # SimpleTuner can't take it from there either
         return variants
     prefix = f"{instance} " if (instance := _instance_prompt(source)) else ""

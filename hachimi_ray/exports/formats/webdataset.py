@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.plan import ExportPlan, Output, Stored, inside, stays_inside
+from hachimi_ray.exports.plan import ExportPlan, Output, Stored, inside, refuse_repeats, stays_inside
 from hachimi_ray.location import Location
 from hachimi_ray.store.read.rows import Place, Row
 
@@ -67,7 +67,7 @@ def _tars(
     # A reader takes a member's name up to its first dot for the key.
     unfit = [row.id for row in rows if not stays_inside(row.id.removeprefix("./")) or "." in posixpath.basename(row.id)]
     if is_tar:
-        stored.refuse_repeats(rows)
+        refuse_repeats(rows, "Rename one of the samples in its tar.")
         if unfit:
             raise InputError(f"The key {unfit[0]!r} is no plain relative path. Rename that sample in its tar.")
     by_id = not unfit and len({row.id for row in rows}) == len(rows)

@@ -1,0 +1,47 @@
+"""Decides whether a new version continues its store, or replaces its contents and so needs a new store id.
+
+A copy of a store has the original's id. If it kept that id when filled with other data, its exports would replace
+the original's without asking.
+"""
+
+import numpy as np
+import pyarrow.compute as pc
+
+from hachimi_ray.checkpoint.memo import digest
+from hachimi_ray.errors import DamageError
+from hachimi_ray.location import Location
+from hachimi_ray.store.manifest import SourceRecord, TableFile
+from hachimi_ray.store.read.rows import hash_texts
+from hachimi_ray.store.tables import read_table
+from hachimi_ray.store.write.base_version import Head
+
+
+def next_ids(root: Location, head: Head, sources: list[SourceRecord], index: list[TableFile]) -> tuple[str, list[str]]:
+    """Returns the `store_id` and `former_ids` of the version with these sources and this index."""
+    if not (previous := head.manifest):
+        return head.store_id, []
+    if _names_and_digests(previous.sources) & _names_and_digests(sources) or _share_a_row(root, previous.index, index):
+        return head.store_id, previous.former_ids
+    # The id is not random, so that a run that repairs this version's manifest arrives at the same one.
+    return digest([head.store_id, [source.name for source in sources]]), [*previous.former_ids, head.store_id]
+
+
+def _names_and_digests(sources: list[SourceRecord]) -> set[str]:
+    return {value for source in sources if source.rows for value in (source.name, source.digest)}
+
+
+def _share_a_row(root: Location, old: list[TableFile], new: list[TableFile]) -> bool:
+    try:
+        known = np.concatenate([_row_hashes(root, table) for table in old])
+    except DamageError:  # when in doubt, let the next export ask for --overwrite
+        return False
+    known.sort()
+    hashes = (_row_hashes(root, table) for table in new)
+    return any((known.take(known.searchsorted(some), mode="clip") == some).any() for some in hashes)
+
+
+def _row_hashes(root: Location, table: TableFile) -> np.ndarray:
+    """Hashes each row's first prompt and its id. Folders in the id are ignored, since they may have been renamed."""
+    rows = read_table(root, table, ["id", "prompts"])
+    names = pc.replace_substring_regex(rows["id"], "^.*/", "")
+    return hash_texts(pc.binary_join_element_wise(names, pc.list_element(rows["prompts"], 0), "\0").combine_chunks())
