@@ -1,1 +1,1 @@
-"""A store's embeddings in the files that trainers read: one module a format."""
+"""Writes a store's embeddings in the file formats that trainers read."""

@@ -1,4 +1,4 @@
-"""An export from start to end, and the checks that all formats share."""
+"""The entry point of an export, and the checks that all formats share."""
 
 import logging
 import os
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 FORMATS = {"files": files, "kohya": kohya, "simpletuner": simpletuner, "webdataset": webdataset, "parquet": parquet}
 MAX_TOKENS = (75, 150, 225)
-_CACHES = ("kohya", "simpletuner")  # a trainer reads these in place of the captions, at a fixed length
+_CACHES = ("kohya", "simpletuner")  # a trainer reads these instead of encoding captions, and expects a fixed length
 _ORDERED = ("webdataset", "parquet")  # their rows are paired with images by position
 
 
@@ -36,7 +36,7 @@ def export(
         raise InputError(f"--format takes one of {', '.join(FORMATS)}, not {format!r}.")
     if max_tokens not in (None, *MAX_TOKENS):
         raise InputError(f"--max-tokens takes 75, 150 or 225, not {max_tokens}.")
-    if out == "":  # an unset shell variable, which would mean the working folder
+    if out == "":  # probably an unset shell variable; it would otherwise mean the working folder
         raise InputError("--out is empty. Name a folder, or leave the option out.")
     folder = None if out is None else Location(out)
     stored = Stored(Location(store), out=folder)
@@ -47,14 +47,14 @@ def export(
         folder = stored.root / "exports" / format
     if folder is not None and folder.info().is_file:
         raise InputError(f"{folder} is a file. --out takes a folder.")
-    if format == "kohya":  # it checks the captions itself, since those in `folder` outrank the inputs'
+    if format == "kohya":  # it checks the captions itself, because those in `folder` take precedence
         plan = kohya.plan(stored, folder, max_tokens, as_stored=as_stored)
     else:
         if not as_stored:
             check_captions(stored, stored.reachable_sources, ordered=format in _ORDERED)
         plan = FORMATS[format].plan(stored, folder, max_tokens)
     _protect_originals(stored, plan)
-    _give_notices(stored, format, max_tokens or (WINDOW_TOKENS if format in _CACHES else None))
+    _log_notices(stored, format, max_tokens or (WINDOW_TOKENS if format in _CACHES else None))
     return carry_out(plan, stored, overwrite=overwrite, keep_current=not overwrite, progress=progress), plan
 
 
@@ -63,7 +63,7 @@ def _real(location: Location) -> str:
 
 
 def _protect_originals(stored: Stored, plan: ExportPlan) -> None:
-    """Not even --overwrite replaces an input, which for WebDataset has the very name of its export."""
+    """Never replace an input or the store's own files. A WebDataset export has the same name as its input."""
     names = (source.name for source in stored.manifest.sources if source.kind != "images")
     inputs = {name if is_uri(name) else os.path.realpath(name) for name in names}
     own = tuple(_real(stored.root / name) + "/" for name in ("index", "keys", "manifests", "shards"))
@@ -75,9 +75,9 @@ def _protect_originals(stored: Stored, plan: ExportPlan) -> None:
             raise InputError(f"{output.file.parent} holds the store's own files. Choose another folder with --out.")
 
 
-def _give_notices(stored: Stored, format: str, max_tokens: int | None) -> None:
+def _log_notices(stored: Stored, format: str, max_tokens: int | None) -> None:
     if stored.manifest.encoder.random_weights:
-        log.warning("This store was made with random weights: its embeddings mean nothing to SDXL.")
+        log.warning("This store was made with random weights, so its embeddings are meaningless to SDXL.")
     varied = longer = 0
     for table in stored.rows.tables(["places"]):
         varied += pc.sum(pc.greater(pc.list_value_length(table["places"]), 1)).as_py()
@@ -85,7 +85,9 @@ def _give_notices(stored: Stored, format: str, max_tokens: int | None) -> None:
             windows = pc.list_value_length(pc.list_element(table["places"], 0))
             longer += pc.sum(pc.greater(windows, max_tokens // WINDOW_TOKENS)).as_py()
     if varied and format != "simpletuner":
-        log.info("This format holds one embedding a row: the unchanged caption's. Only `Store` serves the variants.")
+        log.info(
+            "This format holds one embedding per row, that of the unchanged caption. Use `Store` for the variants."
+        )
     if longer:
         fix = "" if format == "simpletuner" or max_tokens == MAX_TOKENS[-1] else " A higher --max-tokens keeps more."
         log.warning(

@@ -1,4 +1,4 @@
-"""What a format works from, and what it hands to the writer."""
+"""The store as an export format sees it, and the plan that the format hands to the writer."""
 
 import bisect
 import functools
@@ -34,13 +34,13 @@ TABLES = [kind for kind, format in FORMATS.items() if "id_column" in format.opti
 
 
 class Output(NamedTuple):
-    """One file to be."""
+    """One file that the export should contain."""
 
     file: Location
-    digest: str  # of all that its content depends on
+    digest: str  # a hash of everything that its content depends on
     places: list[Place]  # of the windows that it holds
-    write: Callable[[IO[bytes], str], None]  # given the stream, and the stamp that the file is to carry
-    contested: bool = False  # the trainer writes this file too, so its copy is left alone
+    write: Callable[[IO[bytes], str], None]  # takes the stream, and the stamp to put in the file
+    trainer_rewrites: bool = False  # the trainer writes this file too, and its version is left in place
 
 
 @dataclass
@@ -50,13 +50,13 @@ class ExportPlan:
     suffix: str  # of the format's files
     read_stamp: ReadStamp
     settings: str  # how the trainer must be set up to use them
-    # Those that an export of another version or length would have had. They identify legacy files after a rename.
+    # The digests of an export of another version or length. They identify files with legacy stamps after a rename.
     digests: Callable[["Stored", int | None], Iterable[str]]
-    swept: bool = True  # the files of rows that have gone are removed
-    nested: bool = False  # ids or sources' names may lead into subfolders
+    removes_old: bool = True  # whether the files of deleted rows are removed
+    nested: bool = False  # whether files may be in subfolders
     exclusive: bool = False  # the folder is read as one dataset, so no other store's files may stay in it
-    reserved: list[Location] = field(default_factory=list)  # other files that the trainer will read: ours or refused
-    # For a cache that the stores of one encoder may share: whether the file in an output's place holds its values.
+    reserved: list[Location] = field(default_factory=list)  # unplanned files that the trainer would also read
+    # Set if stores of the same encoder may share the folder. Tells whether an existing file holds an output's values.
     has_our_values: Callable[[Output], bool] | None = None
 
     def depth(self, file: Location) -> int:
@@ -112,7 +112,7 @@ class Stored:
         return found
 
     def places(self, row: Row, max_tokens: int | None, variant: int = 0) -> list[Place]:
-        """A caption's own windows, or with `max_tokens` just as many as hold those, padded with the empty one."""
+        """The positions of a caption's windows. With `max_tokens`, they are cut or padded with the empty window."""
         places = row.places[variant]
         if max_tokens is None:
             return places
@@ -126,16 +126,16 @@ class Stored:
         return places[:count] + [self.windows.empty] * (count - len(places))
 
     def digest(self, places: Iterable[Place], *texts: str) -> str:
-        """Shards are named by their checksums and never change, so a place stands for the values in it."""
+        """A shard never changes, so its checksum and an offset identify a window's values without reading them."""
         named = [(self.windows.checksum(shard), offset) for shard, offset in places]
         return xxhash.xxh3_128_hexdigest(ascii((named, texts)).encode())
 
     def row_digests(self, max_tokens: int | None) -> Iterator[str]:
-        """For the formats that have one file per row."""
+        """The digests of the files, in a format that has one file per row."""
         return (self.digest(self.places(row, max_tokens)) for row in self.rows)
 
     def size(self, output: Output) -> int:
-        """Roughly."""
+        """The approximate size of the file in bytes."""
         return len(output.places) * window_bytes(self.windows.width, self.windows.pooled_width, "fp16")
 
     def require_default_layer(self, trainer: str) -> None:
@@ -161,7 +161,7 @@ def refuse_repeats(rows: Iterable[Row], advice: str = "Extract with an --id-colu
 
 
 def stays_inside(name: str) -> bool:
-    """Whether a relative path is plain on every system: no root, drive, `..` or control character."""
+    """Whether this is a safe relative path on every system: it has no root, drive, `..` or control character."""
     plain = not re.search(r"[\x00-\x1f\x7f\\]|^[A-Za-z]:", name)
     return plain and all(part not in ("", ".", "..") for part in name.split("/"))
 
@@ -171,7 +171,7 @@ def is_too_long(name: str) -> bool:
 
 
 def inside(out: Location) -> Callable[[str], Location]:
-    """Joins names that come from ids to `out`, refusing those that would end up elsewhere."""
+    """Returns a function that joins a name to `out`, and refuses a name that would lead out of that folder."""
 
     @functools.cache
     def is_linked_away(folder: str) -> bool:
@@ -189,7 +189,7 @@ def inside(out: Location) -> Callable[[str], Location]:
 
 
 def in_parallel(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
-    """Like `map`, with a bounded queue: a million rows never become a million futures."""
+    """Like `map`, in threads. Items are submitted in chunks, so that a million rows do not create a million futures."""
     pool, items = ThreadPoolExecutor(THREADS), iter(items)
     try:
         while chunk := list(itertools.islice(items, 128 * THREADS)):

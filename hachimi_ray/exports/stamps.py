@@ -1,7 +1,7 @@
-"""The stamp that each exported file carries, in a field that its format keeps for notes.
+"""The stamp in each exported file, which names its store, its encoder and its content.
 
-The files alone then tell which are ours and which are current. An interrupted export resumes, and a
-file that the trainer has since replaced is known to be the trainer's.
+It is kept in the file format's comment or metadata field, so the files themselves show which are ours and which are up
+to date. An interrupted export can therefore resume, and a file that the trainer has replaced is recognised as such.
 """
 
 import contextlib
@@ -25,14 +25,14 @@ _ANOTHER_KIND = (ValueError, EOFError, struct.error, tarfile.TarError, zipfile.B
 
 
 class Stamp(NamedTuple):
-    store: str  # its id; in a legacy stamp, the `path_hash` of the store
-    digest: str  # of all that the content depends on
-    encoder: str | None = None  # its identity
+    store: str  # the store's id, or in a legacy stamp its `path_hash`
+    digest: str  # a hash of everything that the content depends on
+    encoder: str | None = None  # the encoder's identity
     depth: int | None = None  # the number of folders between the export's folder and the file
 
     @property
     def is_legacy(self) -> bool:
-        """The first release wrote only two fields, and did not check the shards that it copied from."""
+        """Whether the first release wrote it. That release wrote two fields, and did not verify the shards."""
         return self.encoder is None
 
     def __str__(self) -> str:
@@ -44,7 +44,7 @@ def path_hash(root: Location) -> str:
 
 
 def stamp_of(file: Location, read_stamp: ReadStamp) -> Stamp | None:
-    """None for a file that we did not write."""
+    """Returns None for a file that hachimi did not write."""
     with contextlib.suppress(*_ANOTHER_KIND):
         if match := _STAMP.fullmatch(file.use(read_stamp) or ""):
             return Stamp(match[1], match[2], match[3], int(match[4]) if match[4] else None)

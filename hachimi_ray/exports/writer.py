@@ -1,4 +1,4 @@
-"""Brings a folder in line with a plan."""
+"""Writes and removes files until a folder matches a plan."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ from hachimi_ray.exports.changes import Changes, find_changes
 from hachimi_ray.exports.plan import ExportPlan, Output, Stored, in_parallel
 from hachimi_ray.exports.stamps import Stamp
 
-ProgressCallback = Callable[[int, int], None]  # bytes done, bytes in all
+ProgressCallback = Callable[[int, int], None]  # takes the bytes written so far, and the total
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,10 @@ class ExportResult:
 def carry_out(
     plan: ExportPlan, stored: Stored, *, overwrite: bool, keep_current: bool, progress: ProgressCallback | None = None
 ) -> ExportResult:
-    """Write what is absent or out of date, and remove what has gone. Every refusal comes before the first change."""
+    """Writes missing and outdated files, and removes those of deleted rows. All checks precede the first change."""
     changes = find_changes(plan, stored, overwrite=overwrite, keep_current=keep_current)
     work, manifest = changes.write, stored.manifest
-    _check_room(stored, changes)
+    _check_disk_space(stored, changes)
     stored.windows.verify(place for output in work for place in output.places)
 
     def write(output: Output) -> int:
@@ -35,7 +35,7 @@ def carry_out(
             output, Stamp(manifest.store_id, output.digest, manifest.encoder.identity, plan.depth(output.file))
         )
 
-    # Removals come first: the files that show a legacy file to be ours are about to be replaced.
+    # Remove first: once the other legacy files are rewritten, a leftover one could no longer be recognised as ours.
     for file in [*changes.temporary, *changes.remove]:
         file.delete()
     done, total, written = 0, sum(map(stored.size, work)), 0
@@ -46,7 +46,7 @@ def carry_out(
     return ExportResult(len(work), len(plan.outputs) - len(work), len(changes.remove), written)
 
 
-def _check_room(stored: Stored, changes: Changes) -> None:
+def _check_disk_space(stored: Stored, changes: Changes) -> None:
     needs: dict[str, int] = {}
     for output in changes.write:
         if output.file.is_local:
@@ -74,4 +74,4 @@ def _write(output: Output, stamp: Stamp) -> int:
             output.write(stream, str(stamp))
             return stream.seek(0, os.SEEK_END)
     except OSError as error:
-        raise HachimiError(f"Can't write {output.file}: {error}. Run the export again to go on from here.") from None
+        raise HachimiError(f"Can't write {output.file}: {error}. Run the export again to resume it.") from None

@@ -70,7 +70,7 @@ def test_not_even_overwrite_replaces_an_input_tar(extracted, tmp_path):
 
 
 def test_a_key_that_would_unpack_elsewhere_is_refused(extracted, tmp_path):
-    with pytest.raises(InputError, match="no plain relative path"):
+    with pytest.raises(InputError, match="not a plain relative path"):
         export(extracted(write_tar(tmp_path / "0.tar", {"../k": "a fox"})), "webdataset")
 
 

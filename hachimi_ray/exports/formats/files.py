@@ -1,4 +1,4 @@
-"""One safetensors file a row: fp16 `text_embeds` [1, 77n, D] and `pooled_text_embeds` [1, P]."""
+"""One safetensors file per row, with fp16 `text_embeds` [1, 77n, D] and `pooled_text_embeds` [1, P]."""
 
 from __future__ import annotations
 
@@ -77,9 +77,9 @@ def _rows(stored: Stored, numbered: bool) -> Iterator[Row]:
 
 
 def write_numbered(store: Store | str | os.PathLike[str], out_dir: str | os.PathLike[str], pad_width: int) -> int:
-    """Write 00000.safetensors and so on, one a row, over any of those names. Returns their number.
+    """Writes 00000.safetensors and so on, one per row, replacing files of those names. Returns the row count.
 
-    Higher numbers, which an earlier and longer list left, are removed if they hold embeddings and nothing else.
+    Files with higher numbers, left by an earlier and longer list, are removed if they hold only embeddings.
     """
     stored = Stored(Location(store)) if isinstance(store, str | os.PathLike) else Stored(store._root, store.version)
     out = Location(out_dir)
@@ -88,8 +88,8 @@ def write_numbered(store: Store | str | os.PathLike[str], out_dir: str | os.Path
         return f"{number:0{pad_width}d}{SUFFIX}"
 
     outputs = [_output(stored, out / name(row.number), row.places[0]) for row in stored.rows]
-    # Other stores' files and our own others are left: only the numbered names are this function's.
-    numbered = ExportPlan([out], outputs, SUFFIX, _read_stamp, "", Stored.row_digests, swept=False)
+    # This function owns only the numbered names. Other exported files stay, even those of this store.
+    numbered = ExportPlan([out], outputs, SUFFIX, _read_stamp, "", Stored.row_digests, removes_old=False)
     carry_out(numbered, stored, overwrite=True, keep_current=True)
     for file in (out / info.base_name for info in out.list()):
         number = re.match("[0-9]+", file.name)
@@ -114,7 +114,7 @@ def _write(stored: Stored, places: list[Place], stream: IO[bytes], stamp: str) -
 
 
 def _header(file: pa.NativeFile) -> Header:
-    """Empty unless this is a whole safetensors file with a header as short as an embedding's."""
+    """The header, or an empty one unless this is a complete safetensors file whose header fits in 4 KB."""
     start = file.read(4096)
     with contextlib.suppress(ValueError):
         if (header := decode_header(start)).file_size == file.size():

@@ -92,7 +92,7 @@ def _image_folders(stored: Stored) -> list[Location]:
     for number, source in enumerate(stored.manifest.sources):
         if source.kind != "images":
             raise InputError(
-                f"{source.name} is not a folder of images, so there is no image to write beside. Pass --out with the "
+                f"{source.name} is not a folder of images, so the images can't be located. Pass --out with the "
                 "images' folder; the rows' ids (--id-column) must be the images' paths in it."
             )
         if number not in stored.reachable_sources and is_uri(source.name):
@@ -114,7 +114,7 @@ def _require_images(stored: Stored, by_source: list[Collection[str]]) -> None:
 
 
 def _warn_of_another_length(caches: Iterable[Location], max_tokens: int) -> None:
-    """The trainer is probably still set up for the last export's."""
+    """The trainer is probably still configured for the token length of the last export."""
     before = max_tokens
     if ours := next((cache for cache in caches if stamp_of(cache, read_zip_comment)), None):
         with contextlib.suppress(zipfile.BadZipFile, ValueError), np.load(io.BytesIO(ours.read())) as arrays:
@@ -130,7 +130,7 @@ def _warn_of_another_length(caches: Iterable[Location], max_tokens: int) -> None
 
 
 def _other_caches(folder: Location, names: Collection[str], outputs: dict[Location, Output]) -> list[Location]:
-    """Those of images that are not in the store. kohya takes any cache that it finds, and makes the missing ones."""
+    """The caches of images that are not in the store. kohya uses any cache that it finds, and creates the others."""
     images = [name for name in names if name.lower().endswith(IMAGE_SUFFIXES)]
     others = sorted(name for name in images if folder / _cache_name(name) not in outputs)
     if others:
@@ -168,4 +168,4 @@ def _settings(max_tokens: int, *, beside: bool) -> str:
         "kohya's caption_prefix, caption_suffix and wildcards have no effect on a cache.",
         "After editing captions, run `hachimi extract` and this export again, each with the same options.",
     ]
-    return "\n".join(lines if beside else [*lines, "Each file must lie beside its image."])
+    return "\n".join(lines if beside else [*lines, "Each file must be in the same folder as its image."])

@@ -14,7 +14,7 @@ from hachimi_ray.store.read.rows import Place
 
 SUFFIX = ".parquet"
 FILE_ROWS = 1024  # 325 MB of one-window prompts
-GROUP_ROWS = 32  # readers decode a row group at once
+GROUP_ROWS = 32  # readers decode a whole row group at a time
 
 
 class _Record(NamedTuple):
@@ -59,7 +59,7 @@ def _table(stored: Stored, records: list[_Record]) -> pa.Table:
 
 def _write(stored: Stored, records: list[_Record], stream: IO[bytes], stamp: str) -> None:
     schema = _table(stored, records[:1]).schema
-    # Embeddings are noise to a dictionary or a compressor.
+    # Embeddings gain nothing from compression or dictionary encoding.
     with pq.ParquetWriter(stream, schema, compression="none", use_dictionary=False, write_statistics=["id"]) as writer:
         for start in range(0, len(records), GROUP_ROWS):
             writer.write_table(_table(stored, records[start : start + GROUP_ROWS]))

@@ -54,7 +54,7 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
             stored.digest([place]),
             [place],
             functools.partial(_write, stored, place),
-            contested=caption == "",  # SimpleTuner writes it anew at each start
+            trainer_rewrites=caption == "",  # SimpleTuner writes this file again every time it starts
         )
         for caption, place in places.items()
     ]
@@ -67,7 +67,7 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
 def _has_our_values(stored: Stored, output: Output) -> bool:
     import torch
 
-    ours = torch.from_numpy(stored.windows.read(output.places)[0])[1:].float()  # row 0 would outweigh the rest
+    ours = torch.from_numpy(stored.windows.read(output.places)[0])[1:].float()  # row 0 would dominate the norm
     try:
         theirs = torch.load(io.BytesIO(output.file.read()), weights_only=True)["prompt_embeds"][0, 1:].float()
         error = theirs - ours
@@ -80,8 +80,8 @@ def _has_our_values(stored: Stored, output: Output) -> bool:
 def _captions(stored: Stored, row: Row) -> dict[str, int | None]:
     """The exact strings that SimpleTuner will hash for a row, each with its variant, or None if the store lacks it.
 
-    It keeps the byte order mark, carriage returns and outer spaces of a caption file, which the store's
-    prompts have lost; so the file is read again where it is at hand.
+    SimpleTuner keeps a caption file's byte order mark, carriage returns and outer spaces. The stored prompts do not,
+    so the file is read again if it is available.
     """
     variants: dict[str, int | None] = {prompt: row.prompts.index(prompt) for prompt in row.prompts}
     source = stored.manifest.sources[row.source]
@@ -89,7 +89,7 @@ def _captions(stored: Stored, row: Row) -> dict[str, int | None]:
         return variants
     try:
         text = (stored.reachable_sources[row.source] / (posixpath.splitext(row.id)[0] + ".txt")).read().decode()
-    except (FileNotFoundError, UnicodeDecodeError):  # SimpleTuner can't take it from there either
+    except (FileNotFoundError, UnicodeDecodeError):  # SimpleTuner can't read it either
         return variants
     prefix = f"{instance} " if (instance := _instance_prompt(source)) else ""
     captions: dict[str, int | None] = {row.prompts[0]: 0}
@@ -112,7 +112,7 @@ def _write(stored: Stored, place: Place, stream: IO[bytes], stamp: str) -> None:
     text, pooled = map(torch.from_numpy, stored.windows.read([place]))
     buffer = io.BytesIO()
     torch.save({"prompt_embeds": text[None], "pooled_prompt_embeds": pooled}, buffer)
-    with zipfile.ZipFile(buffer, "a") as archive:  # a .pt file is a zip archive; its dict must hold tensors alone
+    with zipfile.ZipFile(buffer, "a") as archive:  # a .pt file is a zip archive; its dict may hold only tensors
         archive.comment = stamp.encode()
     stream.write(buffer.getbuffer())
 
@@ -131,5 +131,5 @@ def _settings(stored: Stored, out: Location) -> str:
             lines.append(f"For the captions that were extracted with --prefix, set {dataset[1:-1]}.")
         else:
             lines.append("Leave prepend_instance_prompt off for captions that were extracted without --prefix.")
-    lines.append("Leave compress_disk_cache off. SimpleTuner encodes any caption that it does not find, in silence.")
+    lines.append("Leave compress_disk_cache off. SimpleTuner silently encodes any caption that it does not find.")
     return "\n".join(lines)

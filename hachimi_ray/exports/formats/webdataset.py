@@ -1,4 +1,4 @@
-"""WebDataset tars that pair with the input's: one for each, with the same keys in the same order."""
+"""WebDataset tars: one per input tar, with the same keys in the same order."""
 
 import functools
 import io
@@ -18,7 +18,7 @@ from hachimi_ray.location import Location
 from hachimi_ray.store.read.rows import Place, Row
 
 SUFFIX = ".tar"
-TAR_ROWS = 10_000  # for sources that are no tars; as many as img2dataset puts in one
+TAR_ROWS = 10_000  # rows per tar for other kinds of source, as in img2dataset
 
 
 class _Sample(NamedTuple):
@@ -52,7 +52,7 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
 
 
 def _stems(stored: Stored) -> list[str]:
-    """Each source's name without its extension, under as many of its folders as it takes to tell them apart."""
+    """Each source's name without its extension, with as many parent folders as are needed to make it unique."""
     paths = ["/" + source.name.rpartition("://")[2].strip("/") for source in stored.manifest.sources]
     names = [posixpath.basename(path) for path in paths]
     if len(set(names)) < len(names):
@@ -69,7 +69,7 @@ def _tars(
     if is_tar:
         refuse_repeats(rows, "Rename one of the samples in its tar.")
         if unfit:
-            raise InputError(f"The key {unfit[0]!r} is no plain relative path. Rename that sample in its tar.")
+            raise InputError(f"The key {unfit[0]!r} is not a plain relative path. Rename that sample in its tar.")
     by_id = not unfit and len({row.id for row in rows}) == len(rows)
     samples = [
         _Sample(row.id if by_id else f"{row.number:09d}", row.id, row.prompts[0], stored.places(row, max_tokens))
@@ -106,7 +106,7 @@ def _write(stored: Stored, samples: list[_Sample], stream: IO[bytes], stamp: str
 
 def _read_stamp(file: pa.NativeFile) -> str | None:
     end = 2 * tarfile.BLOCKSIZE
-    if file.size() < end or any(file.read_at(end, file.size() - end)):  # cut short
+    if file.size() < end or any(file.read_at(end, file.size() - end)):  # the file is truncated
         return None
     file.seek(0)
     with tarfile.open(fileobj=file, mode="r:") as tar:
