@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import torch
 
-from hachimi_ray.checkpoint.config import ROWS, TowerConfig
-from hachimi_ray.checkpoint.open import open_checkpoint
+from hachimi_ray.checkpoint.config import TowerConfig
 from hachimi_ray.encoder.backends.cpu import can_pack
 from hachimi_ray.encoder.engine import DTYPES
+from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import HardwareProfile, detect_hardware_profile
 from hachimi_ray.options import ModelOptions
+from hachimi_ray.text.clip import ROWS
 
 _WRITERS = 4
 

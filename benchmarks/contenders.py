@@ -17,13 +17,14 @@ from torch import Tensor
 from benchmarks.ceilings import calls_per_second
 from benchmarks.processes import in_fresh_process, peak_host_bytes
 from hachimi_ray import Encoder
-from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.encoder.check.diffusers_reference import DiffusersReference
 from hachimi_ray.encoder.engine import DTYPES, Engine
-from hachimi_ray.encoder.spec import EncoderSpec, resolve_spec
+from hachimi_ray.encoder.selection import resolve_spec
+from hachimi_ray.encoder.spec import EncoderSpec
+from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
-from hachimi_ray.text.windows import Windower
+from hachimi_ray.text.clip_windows import ClipWindower
 
 Setting = dict[str, str]
 CPU_BATCHES = ("8", "4", "6", "12", "16")  # multiples of 3 fill oneDNN's tiles best
@@ -197,7 +198,7 @@ class Script(Diffusers):
 
 
 def token_ids(model: str, prompts: Sequence[str]) -> np.ndarray:  # int64 [prompts, encoders, 77]
-    return Windower(open_checkpoint(ModelOptions(model=model)).tokenizers)(list(prompts)).ids.astype(np.int64)
+    return ClipWindower(open_checkpoint(ModelOptions(model=model)).tokenizers)(list(prompts)).ids.astype(np.int64)
 
 
 def batches(items: Any, size: int) -> Iterator[Any]:

@@ -13,8 +13,8 @@ from benchmarks.processes import Run, Worker, run_python
 from benchmarks.race import PROMPTS
 from benchmarks.setup import captions, generated_model, print_table
 from benchmarks.targets import Target
-from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.errors import HachimiError
+from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.location import Location
 from hachimi_ray.options import ModelOptions

@@ -17,21 +17,22 @@ from benchmarks.contenders import Ours
 from benchmarks.race import PROMPTS, default_precision, print_results, race
 from benchmarks.setup import captions, make_parser, model_of, print_heading, print_table
 from benchmarks.targets import Target, at_most, print_targets
-from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.encoder.backends import ct2
 from hachimi_ray.encoder.backends.cpu_streams import Streams
 from hachimi_ray.encoder.backends.load import build_tower
 from hachimi_ray.encoder.engine import DTYPES, Engine
+from hachimi_ray.encoder.identity import make_spec
 from hachimi_ray.encoder.quantize.calibration import run_calibration
 from hachimi_ray.encoder.quantize.fidelity import HeldOutOutputs, measure
 from hachimi_ray.encoder.quantize.samples import choose_sample
-from hachimi_ray.encoder.spec import EncoderSpec, make_spec
+from hachimi_ray.encoder.spec import EncoderSpec
+from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.quantization.fp8 import has_fp8_units
 from hachimi_ray.quantization.linear import QuantizedLinear
-from hachimi_ray.text.windows import Windower
+from hachimi_ray.text.clip_windows import ClipWindower
 
 CPU = torch.device("cpu")
 DEVICE = torch.device("cuda") if detect_hardware_profile().has_cuda else CPU
@@ -51,7 +52,7 @@ def make_specs(model: str, prompts: list[str], held_out: int) -> tuple[dict[str,
     """Build a spec for every method and back end from one calibration."""
     options = ModelOptions(model=model, batch_size=96 if ON_GPU else 8)
     checkpoint = open_checkpoint(options)
-    sample = choose_sample(Windower(checkpoint.tokenizers), prompts, held_out)
+    sample = choose_sample(ClipWindower(checkpoint.tokenizers), prompts, held_out)
     observed = run_calibration(checkpoint, sample, DEVICE)
     specs = {}
     for name, (method, backend) in QUANTIZED.items():

@@ -23,12 +23,12 @@ import torch
 from benchmarks.processes import in_fresh_process
 from benchmarks.setup import hardware_line, print_table
 from hachimi_ray import Store
-from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.location import Location
 from hachimi_ray.store import tables
 from hachimi_ray.store.manifest import EncoderRecord, Manifest, SourceRecord, write_manifest
 from hachimi_ray.store.shard import list_shards, shard_file, write_shard
+from hachimi_ray.text.clip import ROWS
 
 WIDTHS, POOLED_WIDTH = [768, 1280], 1280
 IDENTITY = "0" * 32
@@ -95,7 +95,7 @@ def write_all(folder: Path, rows: int) -> None:
         pooled = random.standard_normal((SHARD_WINDOWS, POOLED_WIDTH)).astype(np.float16)
         keys = random.integers(256, size=(SHARD_WINDOWS, 16), dtype=np.uint8)
         for storage, root in roots.items():
-            write_shard(root, IDENTITY, "fp16", storage, keys, block, pooled)
+            write_shard(root, IDENTITY, "fp16", storage, keys, {"text_embeds": block, "pooled_text_embeds": pooled})
         for row, (text, vector) in enumerate(zip(block, pooled, strict=True), start):
             first, second = np.split(text, WIDTHS[:1], axis=1)
             np.savez(folder / "npz" / f"{row}.npz", hidden_state1=first, hidden_state2=second, pool2=vector)

@@ -63,7 +63,9 @@ class Waiting:
         with self.device:
             time.sleep(len(keys) / self.rate)
         text, pooled = np.zeros((len(keys), 77, 1), np.float16), np.zeros((len(keys), 1), np.float16)
-        return write_shard(root, self.identity, "fp16", storage, keys, text, pooled)
+        return write_shard(
+            root, self.identity, "fp16", storage, keys, {"text_embeds": text, "pooled_text_embeds": pooled}
+        )
 
 
 @dataclass(frozen=True)

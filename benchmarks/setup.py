@@ -52,7 +52,7 @@ def cache_folder() -> Path:
 def model_digest(model: str) -> str:
     """A digest of the weights and tokenizers, which keys the benchmarks' cached files."""
     from hachimi_ray.checkpoint.memo import digest
-    from hachimi_ray.checkpoint.open import open_checkpoint
+    from hachimi_ray.families.registry import open_checkpoint
 
     return digest(open_checkpoint(ModelOptions(model=model)).identity_parts)
 
@@ -116,7 +116,7 @@ def hardware_line() -> str:
 
 
 def weights_line(model: str, tokenizer: str | None = None) -> str:
-    from hachimi_ray.checkpoint.open import open_checkpoint
+    from hachimi_ray.families.registry import open_checkpoint
 
     checkpoint = open_checkpoint(ModelOptions(model=model, tokenizer=tokenizer))
     shapes = " and ".join(f"{tower.layers} x {tower.width}" for tower in checkpoint.towers)

@@ -1,4 +1,4 @@
-"""The actor that the batch job and the server share. It knows nothing of Ray."""
+"""The encoder actor that the batch job and the server share. It does not depend on Ray."""
 
 import functools
 import logging
@@ -21,20 +21,20 @@ T = TypeVar("T")
 
 
 class EncoderActor:
-    """One encoder, sized for its share of the node. Loading proves that the node holds the spec's encoder."""
+    """One encoder, sized for its share of the node. Loading checks that the node's files match the spec."""
 
     def __init__(
         self, spec: EncoderSpec, *, cpus: int | None = None, gpu_share: float = 1.0, shared: bool = True
     ) -> None:
-        """Unless it is `shared` between threads, it computes in the caller's, where Ctrl-C can stop it."""
-        from hachimi_ray.encoder.engine import Engine  # the driver names this class without loading torch
+        """With `shared=False` it computes in the calling thread, where Ctrl-C can stop it."""
+        from hachimi_ray.encoder.engine import Engine  # here, so that the driver need not import torch
 
         self.spec = spec
         self.profile = detect_hardware_profile(cpus=cpus, gpu_share=gpu_share)
         if gpu_share and not self.profile.has_cuda and (advice := unusable_gpu_advice()):
             logger.warning(advice)
-        # On a CPU one thread does all the arithmetic. Each further one would bring an OpenMP team of its own,
-        # and teams that outnumber the cores sleep at every barrier.
+        # On a CPU one thread does all the arithmetic. Each additional thread would start its own OpenMP team,
+        # and OpenMP threads that outnumber the cores sleep at every barrier.
         self._compute = (
             ThreadPoolExecutor(1, thread_name_prefix="encoder") if shared and not self.profile.has_cuda else None
         )
@@ -44,14 +44,14 @@ class EncoderActor:
     def _run(self, function: Callable[..., T], *arguments: Any) -> T:
         return self._compute.submit(function, *arguments).result() if self._compute else function(*arguments)
 
-    def encode(self, ids: np.ndarray, on_batch: Callable[[int], None] | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """ids [N, towers, 77] to fp16 text [N, 77, D] and pooled [N, P]. Any thread may call it."""
-        text, pooled = self._run(functools.partial(self.engine.encode_windows, on_batch=on_batch), ids)
-        return text.numpy(), pooled.numpy()
+    def encode(self, ids: np.ndarray, on_batch: Callable[[int], None] | None = None) -> dict[str, np.ndarray]:
+        """Encode ids [N, encoders, length] into the family's outputs [N, ...] in fp16. Any thread may call this."""
+        outputs = self._run(functools.partial(self.engine.encode_windows, on_batch=on_batch), ids)
+        return {name: output.numpy() for name, output in zip(self.spec.layout.outputs, outputs, strict=True)}
 
-    def _encode_int8(self, ids: np.ndarray, on_batch: Callable[[int], None] | None) -> tuple[Int8Text, np.ndarray]:
-        out = self._run(self.engine.encode_int8, ids, on_batch)
-        return Int8Text(out.row0.numpy(), out.scales.numpy(), out.values.numpy()), out.pooled.numpy()
+    def _encode_int8(self, ids: np.ndarray, on_batch: Callable[[int], None] | None) -> dict[str, np.ndarray | Int8Text]:
+        row0, scales, values, *others, _ = (out.numpy() for out in self._run(self.engine.encode_int8, ids, on_batch))
+        return dict(zip(self.spec.layout.outputs, (Int8Text(row0, scales, values), *others), strict=True))
 
     @property
     def hardware(self) -> str:
@@ -63,13 +63,13 @@ class EncoderActor:
         root: Location,
         storage: str,
         keys: np.ndarray,  # [N, 16]
-        ids: np.ndarray,  # [N, towers, 77]
+        ids: np.ndarray,  # [N, encoders, length]
         on_batch: Callable[[int], None] | None = None,
     ) -> int:
         """Encode windows into one shard and return its size. While one thread writes, the next encodes."""
-        text, pooled = (self._encode_int8 if storage == "int8" else self.encode)(ids, on_batch)
+        outputs = self._encode_int8(ids, on_batch) if storage == "int8" else self.encode(ids, on_batch)
         try:
-            return write_shard(root, self.spec.identity, self.engine.precision, storage, keys, text, pooled)
+            return write_shard(root, self.spec.identity, self.engine.precision, storage, keys, outputs)
         except OSError as error:
             raise HachimiError(
                 f"Can't write a shard to {root}: {error}. Make room or restore access, then run again: "

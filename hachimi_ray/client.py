@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, Self
 import httpx2
 import tenacity
 
-from hachimi_ray.conditioning import Conditioning
+from hachimi_ray.conditioning import Conditioning, as_conditioning
 from hachimi_ray.errors import HachimiError, InputError
+from hachimi_ray.families.family import POOLED
 from hachimi_ray.safetensors_header import decode_header
 
 if TYPE_CHECKING:
@@ -29,14 +30,14 @@ _LONGEST_RETRY_AFTER = 60
 
 
 def check_api_key(key: str, origin: str = API_KEY_VARIABLE) -> str:
-    """An empty key is most often an unset variable, and must not turn the check off in silence."""
+    """An empty key is most often an unset variable, and must not silently turn the check off."""
     if not re.fullmatch(r"[!-~]+", key):
         raise InputError(f"An API key is one or more ASCII characters, without spaces. Correct or unset {origin}.")
     return key
 
 
-class _Passing(Exception):
-    """A failure that another attempt may not meet."""
+class _Transient(Exception):
+    """A failure that is worth retrying."""
 
     def __init__(self, cause: str, retry_after: str = "") -> None:
         super().__init__(cause)
@@ -47,9 +48,9 @@ class Client:
     """Gets SDXL conditioning from a server. Threads may share one, and processes may inherit or unpickle it.
 
     `api_key` defaults to HACHIMIMT_API_KEY. `timeout` is how many seconds an attempt waits for the
-    server's next byte. A lost connection, a time-out, a full queue or a replica's death is tried
-    again up to `retries` times, with growing pauses: by default, for about a minute in all.
-    A request that the server refuses raises a `HachimiError` at once.
+    server's next byte. A lost connection, a time-out, a full queue or a replica's death is
+    retried up to `retries` times, with growing pauses: by default, for about a minute in all.
+    A request that the server refuses raises a `HachimiError` immediately.
     """
 
     def __init__(
@@ -74,7 +75,7 @@ class Client:
 
     @property
     def _http(self) -> httpx2.Client:
-        """One a process: on a connection that was inherited, children would read each other's replies."""
+        """One per process: child processes that shared a connection would read each other's replies."""
         return self._connections.get(os.getpid()) or self._connections.setdefault(
             os.getpid(),
             httpx2.Client(
@@ -91,25 +92,17 @@ class Client:
         prompts_2: str | Iterable[str | None] | None = None,
         negative_prompts: str | Iterable[str | None] | None = None,
     ) -> Conditioning:
-        """As `Encoder.encode`, in fp16: `pipe(**client.encode("a red fox").pipeline_kwargs())`."""
+        """Like `Encoder.encode`, in fp16: `pipe(**client.encode("a red fox").pipeline_kwargs())`."""
         import torch
 
         tensors, facts = self._encode(_fields(prompts=prompts, prompts_2=prompts_2, negative_prompts=negative_prompts))
         truncated = torch.zeros(len(tensors["windows"]), dtype=torch.bool)
         truncated[json.loads(facts["truncated"])] = True
-        return Conditioning(
-            tensors["text_embeds"],
-            tensors["pooled_text_embeds"],
-            tensors["windows"],
-            truncated,
-            facts["identity"],
-            tensors.get("negative_text_embeds"),
-            tensors.get("negative_pooled_text_embeds"),
-        )
+        return as_conditioning(tensors, truncated, facts["identity"], facts.get("family"))
 
     def pooled(self, prompts: str | Iterable[str]) -> Tensor:
-        """The pooled vectors alone, [B, 1280]: a hundredth of the bytes."""
-        return self._encode(_fields(prompts=prompts) | {"outputs": "pooled"})[0]["pooled_text_embeds"]
+        """Only the pooled vectors. For SDXL they are [B, 1280], a hundredth of the bytes of a full reply."""
+        return self._encode(_fields(prompts=prompts) | {"outputs": "pooled"})[0][POOLED]
 
     def tokenize(
         self, prompts: str | Iterable[str], prompts_2: str | Iterable[str | None] | None = None
@@ -139,9 +132,9 @@ class Client:
         try:
             tensors, facts = load(content), decode_header(content).metadata
         except (SafetensorError, ValueError):
-            raise self._stranger() from None
+            raise self._wrong_server() from None
         if "identity" not in facts:
-            raise self._stranger()
+            raise self._wrong_server()
         if self._identity not in (None, facts["identity"]):
             logger.warning("%s now holds another encoder: its embeddings differ from the earlier ones.", self._url)
         self._identity = facts["identity"]
@@ -159,9 +152,9 @@ class Client:
         try:
             return reply.json()
         except ValueError:
-            raise self._stranger() from None
+            raise self._wrong_server() from None
 
-    def _stranger(self) -> HachimiError:
+    def _wrong_server(self) -> HachimiError:
         return HachimiError(f"{self._url} answered, but not as a hachimi server does. Check the address.")
 
     def _request(self, path: str, body: dict[str, Any] | None) -> httpx2.Response:
@@ -172,14 +165,14 @@ class Client:
         except UnicodeEncodeError:
             raise InputError("A prompt holds half of a surrogate pair: remove it.") from None
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(_Passing),
+            retry=tenacity.retry_if_exception_type(_Transient),
             stop=tenacity.stop_after_attempt(self._retries + 1),
             wait=_pause,
             reraise=True,
         )
         try:
             return retrying(self._attempt, path, content)
-        except _Passing as error:
+        except _Transient as error:
             raise HachimiError(f"{self._url} gave no answer in {self._retries + 1} attempt(s). {error}") from None
 
     def _attempt(self, path: str, content: bytes | None) -> httpx2.Response:
@@ -187,11 +180,11 @@ class Client:
         try:
             reply = self._http.request(method, path, content=content, headers=headers)
         except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
-            raise _Passing(f"Can't connect ({error}). Is `hachimi serve` running there?") from None
+            raise _Transient(f"Can't connect ({error}). Is `hachimi serve` running there?") from None
         except httpx2.TimeoutException:
-            raise _Passing("The request timed out. Raise `timeout`, or send fewer prompts at once.") from None
+            raise _Transient("The request timed out. Raise `timeout`, or send fewer prompts at once.") from None
         except httpx2.TransportError as error:
-            raise _Passing(f"The connection was lost ({error}).") from None
+            raise _Transient(f"The connection was lost ({error}).") from None
         if reply.is_success:
             return reply
         try:
@@ -202,7 +195,7 @@ class Client:
         # Serve's proxy answers 500 for a replica that died, and this 404 while the application starts or stops.
         from_proxy = not ours and (status == 500 or (status == 404 and "/-/routes" in reply.text))
         if status in (408, 429, 502, 503, 504) or from_proxy:
-            raise _Passing(message, reply.headers.get("Retry-After", ""))
+            raise _Transient(message, reply.headers.get("Retry-After", ""))
         if status == 401:
             message = f"{self._url} wants another API key. Pass api_key, or set {API_KEY_VARIABLE}."
         raise (InputError if status in (400, 413, 422) else HachimiError)(message)
@@ -211,7 +204,7 @@ class Client:
 def _pause(state: tenacity.RetryCallState) -> float:
     error = state.outcome.exception() if state.outcome else None
     # The random part keeps clients that were refused together from returning together.
-    return _BACKOFF(state) + (error.wait if isinstance(error, _Passing) else 0)
+    return _BACKOFF(state) + (error.wait if isinstance(error, _Transient) else 0)
 
 
 def _checked_url(url: str) -> str:

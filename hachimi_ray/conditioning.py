@@ -1,42 +1,90 @@
-"""What SDXL's UNet needs to know about a batch of prompts."""
+"""Assembling encoded windows into the conditioning for a batch of prompts."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hachimi_ray.families.family import OUTPUT_NAMES, TEXT
+from hachimi_ray.families.registry import family_named
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+NEGATIVE = "negative_"  # the prefix that names an output of the negative prompts
+
+Window = Mapping[str, Any]  # one encoded window: its outputs by name, as numpy arrays or torch tensors
+
+
+class Scattered(NamedTuple):
+    """A tensor that has not been copied together yet. Stacking `parts` and reshaping to `shape` gives it."""
+
+    shape: tuple[int, ...]
+    parts: list[Any]
+
+
+def assemble(
+    prompts: Sequence[Sequence[Window] | None], zeros: Window, empty: Window | None = None, length: int = 1
+) -> dict[str, Scattered]:
+    """Join each prompt's windows into a batch, copying nothing. The result has the outputs that `zeros` has.
+
+    Prompts are padded to `length` windows with `empty`, the empty prompt's window, which is needed only
+    if one is shorter. A prompt of None is `zeros` throughout. `text_embeds` is concatenated over a prompt's
+    windows, and any other output comes from its first window.
+    """
+    padded: list[list[Any]] = [
+        [zeros] * length if own is None else [*own, *[empty] * (length - len(own))] for own in prompts
+    ]
+    batch = {}
+    for name, zero in zeros.items():
+        if name == TEXT:
+            rows, width = zero.shape
+            shape, windows = (length * rows, width), [window for prompt in padded for window in prompt]
+        else:
+            shape, windows = zero.shape, [prompt[0] for prompt in padded]
+        batch[name] = Scattered((len(prompts), *shape), [window[name] for window in windows])
+    return batch
+
 
 @dataclass(frozen=True, eq=False)
 class Conditioning:
-    """Embeddings of B prompts, all padded to the same number of 77-row windows.
+    """The embeddings of B prompts, all padded to the same number of windows.
 
-    `windows` counts each prompt's own windows and `truncated` says which prompts lost text.
+    For SDXL, a window has 77 rows of width 2048, and the pooled vector has width 1280.
+    `windows` counts each prompt's own windows, and `truncated` says which prompts lost text.
     `identity` names the encoder: equal identities give interchangeable embeddings.
     """
 
-    text_embeds: Tensor  # [B, 77 * longest, 2048]
-    pooled_text_embeds: Tensor  # [B, 1280]
+    text_embeds: Tensor  # [B, rows * longest, width]
+    pooled_text_embeds: Tensor  # [B, pooled width]; None in a family that has no pooled vector
     windows: Tensor  # [B] int32
     truncated: Tensor  # [B] bool
     identity: str
     negative_text_embeds: Tensor | None = None  # like text_embeds
     negative_pooled_text_embeds: Tensor | None = None  # like pooled_text_embeds
+    family: str | None = field(default=None, kw_only=True)  # None for SDXL and its refiner
 
     def pipeline_kwargs(self, refiner: bool = False) -> dict[str, Tensor]:
-        """Keyword arguments for a diffusers SDXL pipeline: `pipe(**out.pipeline_kwargs())`.
+        """Keyword arguments for the model's diffusers pipeline: `pipe(**out.pipeline_kwargs())`.
 
-        The refiner reads bigG's channels alone. Left to itself it also encodes "" as its negative
-        prompt, so give it `negative_prompts=""` when it has no text encoder of its own.
+        SDXL's refiner reads only bigG's channels. Its pipeline also encodes "" as the default negative
+        prompt, so encode with `negative_prompts=""` if that pipeline has no text encoder of its own.
         """
-        first = -self.pooled_text_embeds.shape[-1] if refiner else 0  # as wide as bigG
-        kwargs = {
-            "prompt_embeds": self.text_embeds[..., first:],
-            "pooled_prompt_embeds": self.pooled_text_embeds,
-        }
-        if self.negative_text_embeds is not None and self.negative_pooled_text_embeds is not None:
-            kwargs["negative_prompt_embeds"] = self.negative_text_embeds[..., first:]
-            kwargs["negative_pooled_prompt_embeds"] = self.negative_pooled_text_embeds
-        return kwargs
+        prompts, negatives = (
+            {name: tensor for name in OUTPUT_NAMES if (tensor := getattr(self, prefix + name)) is not None}
+            for prefix in ("", NEGATIVE)
+        )
+        return family_named(self.family, refiner=refiner).pipeline_kwargs(
+            prompts, negatives if TEXT in negatives else None
+        )
+
+
+def as_conditioning(
+    tensors: Mapping[str, Tensor], truncated: Tensor, identity: str, family: str | None
+) -> Conditioning:
+    """`tensors` holds `windows` and the outputs, under the names that a server's reply uses."""
+    outputs: dict[str, Any] = {
+        prefix + name: tensors.get(prefix + name) for prefix in ("", NEGATIVE) for name in OUTPUT_NAMES
+    }
+    return Conditioning(windows=tensors["windows"], truncated=truncated, identity=identity, family=family, **outputs)

@@ -113,7 +113,7 @@ class ModelOptions(Options):
         -2,
         "The hidden layer to take the embeddings from. For diffusers' clip_skip=k, use -(k+2). For A1111's "
         '"Clip skip" n, use -n.',
-        most=-2,
+        most=-1,  # a family may narrow this
     )
     max_windows: int = option(
         1,

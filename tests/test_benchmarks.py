@@ -12,10 +12,10 @@ from benchmarks.bench_steps import Measurements
 from benchmarks.setup import captions
 from benchmarks.steps import Record, Row, Step, run_steps
 from hachimi_ray import Encoder
-from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.errors import HachimiError, InputError
+from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
-from hachimi_ray.text.windows import Windower
+from hachimi_ray.text.clip_windows import ClipWindower
 from tests.processes import is_alive, wait_for
 
 
@@ -113,7 +113,7 @@ def test_a_lead_pairs_the_timings_of_each_round():
 
 
 def test_generated_captions_stay_distinct_under_the_small_tokenizer(tiny_model):
-    ids = Windower(open_checkpoint(ModelOptions(model=str(tiny_model))).tokenizers)(captions(None, 2000)).ids
+    ids = ClipWindower(open_checkpoint(ModelOptions(model=str(tiny_model))).tokenizers)(captions(None, 2000)).ids
     assert len({window.tobytes() for window in ids}) == 2000
 
 

@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from hachimi_ray.batch.last_run import check_same_encoder, check_same_windows, tokenizer_fingerprint, warn_about_model
+from hachimi_ray.batch.last_run import check_same_encoder, check_same_windows, warn_about_model
 from hachimi_ray.batch.scratch import Scratch, open_scratch
-from hachimi_ray.checkpoint.config import TowerConfig
-from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
+from hachimi_ray.checkpoint.checkpoint import Checkpoint, ModelSize
 from hachimi_ray.cluster.connect import connect, forwarded_environment, uses_existing_cluster
 from hachimi_ray.cluster.encoder_setup import would_idle_gpus
 from hachimi_ray.cluster.shared_paths import (
@@ -28,6 +27,7 @@ from hachimi_ray.cluster.shared_paths import (
 from hachimi_ray.cluster.sizing import Pool, cluster_nodes, cpu_actor_bytes, size_pool
 from hachimi_ray.cluster.tasks import Mapper, in_process, on_ray
 from hachimi_ray.errors import HachimiError, InputError, StoreError
+from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware.environment import overridden
 from hachimi_ray.hardware.recommend import WORKER_RANGE, recommend_tokenize_workers
 from hachimi_ray.location import Location
@@ -88,7 +88,7 @@ class Session:
         checked = functools.partial(_with_paths_checked, [] if self.embedded else paths, step)
         return on_ray(checked, items, workers=workers, environment=self.environment)
 
-    def pool(self, towers: Sequence[TowerConfig], backend: str = "torch") -> Pool:
+    def pool(self, size: ModelSize, backend: str = "torch") -> Pool:
         """Size the pool of encoder actors. If the back end can't use the GPUs, the session switches to CPUs."""
         self.start()
         pool = size_pool(
@@ -96,12 +96,12 @@ class Session:
             actors=self.options.actor_range(),
             gpus_per_actor=self.options.gpus_per_actor,
             threads=overridden("HACHIMIMT_THREADS", WORKER_RANGE[1], *WORKER_RANGE),
-            actor_bytes=cpu_actor_bytes(towers),
+            actor_bytes=cpu_actor_bytes(size),
             embedded=self.embedded,
         )
         if would_idle_gpus(backend, pool.gpus, self.environment):
             self.options = dataclasses.replace(self.options, gpus_per_actor=0)
-            return self.pool(towers)
+            return self.pool(size)
         return pool
 
 
@@ -121,7 +121,6 @@ class Run:
     reading: InputOptions
     options: RunOptions
     checkpoint: Checkpoint
-    tokenizer_fingerprint: str
     scratch: Scratch
     session: Session
     started: float
@@ -173,15 +172,14 @@ def open_run(
             warn_about_model(root, continued, model, options)
         checkpoint = open_checkpoint(model)
         model = with_absolute_paths(model)
-        fingerprint = tokenizer_fingerprint(checkpoint.tokenizers)
         if continued:
             check_same_encoder(root, continued.encoder, model, checkpoint)
-            check_same_windows(root, continued, model.max_windows, fingerprint, append=options.append)
+            check_same_windows(
+                root, continued, model.max_windows, checkpoint.tokenizer_fingerprint, append=options.append
+            )
         # The session is last on the stack, so Ray stops before the scratch files and the lock are released.
         session = Session(options, [(scratch.marker, f"the output folder {root}"), *model_paths(model)], stack)
         try:
-            yield Run(
-                root, head, check_lock, model, reading, options, checkpoint, fingerprint, scratch, session, started
-            )
+            yield Run(root, head, check_lock, model, reading, options, checkpoint, scratch, session, started)
         except OSError as error:
             raise HachimiError(f"{error}. Once that is fixed, run again: finished shards are kept.") from error

@@ -1,16 +1,14 @@
 """Compares a run's options with those of the store's last run, and records them so that a run can be resumed."""
 
 import dataclasses
-import json
 import logging
 import os
 import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from hachimi_ray.checkpoint.memo import digest
-from hachimi_ray.checkpoint.open import Checkpoint
-from hachimi_ray.checkpoint.tokenizer import TokenizerData
+from hachimi_ray.checkpoint.checkpoint import Checkpoint
+from hachimi_ray.encoder.identity import parts_before_calibration
 from hachimi_ray.errors import StoreError
 from hachimi_ray.location import Location, is_uri
 from hachimi_ray.options import DEFAULT_MODEL, InputOptions, ModelOptions, Options, RunOptions, flag_name
@@ -61,16 +59,7 @@ def check_same_encoder(root: Location, stored: EncoderRecord, model: ModelOption
 
     A quantized encoder's full identity is known only after calibration, so `choose_encoder` checks again.
     """
-    asked = dict(checkpoint.identity_parts)
-    if checkpoint.quantized:
-        pass  # it is already calibrated, so the second check comes quickly
-    elif not model.quantize:
-        asked["method"] = None
-    elif model.quantize != stored.method and stored.method != "int8":  # any method may still fall back to int8
-        asked["method"] = model.quantize
-    elif model.backend != "auto":
-        asked["backend"] = model.backend
-    refuse_other_encoder(root, stored, asked)
+    refuse_other_encoder(root, stored, parts_before_calibration(model, checkpoint, stored.parts))
 
 
 def check_same_windows(root: Location, previous: Manifest, max_windows: int, fingerprint: str, *, append: bool) -> None:
@@ -94,19 +83,6 @@ def other_tokenizer_error(root: Location) -> StoreError:
         f"The rows of {root} were made with another tokenizer, and --append keeps them as they are. Use the same "
         f"--tokenizer and the same names of --embedding files, or run {WITHOUT_APPEND}."
     )
-
-
-def tokenizer_fingerprint(tokenizers: Sequence[TokenizerData]) -> str:
-    """A hash of everything that decides token ids, whatever the files' format. Stores record it: never change it."""
-    vocabularies = {text: digest(json.loads(text)) for text in {data.vocab for data in tokenizers}}
-
-    def describe(data: TokenizerData) -> list[object]:
-        roles = (data.start, data.end, data.unknown, data.pad)
-        added = [(t.text, t.ids, t.normalized, t.single_word) for t in data.added if t not in roles]
-        foreign = data.foreign and json.loads(data.foreign)
-        return [vocabularies[data.vocab], data.merges, [(t.text, t.ids) for t in roles], sorted(added), foreign]
-
-    return digest([describe(data) for data in tokenizers])
 
 
 def command_arguments(inputs: Sequence[Any], *options: Options) -> list[str] | None:

@@ -47,7 +47,7 @@ def run_extract(
     with open_run(root, model, reading, options, started) as run:
         rows = append_rows(run, run.appending_to, inputs) if run.appending_to else read_rows(run, inputs)
         spec = choose_encoder(run, rows)
-        tokens = tokenize(run, rows, spec.identity)
+        tokens = tokenize(run, rows, spec)
         plan = make_plan(run, spec, tokens)
         summary = _forecast(run, plan)
         if options.dry_run:
@@ -93,6 +93,7 @@ class Summary:
     truncated: int  # rows
     skipped: int  # bad records
     bytes: int  # written, or needed in a dry run
+    max_tokens: int  # the length at which rows were truncated
     seconds: float = 0.0
     version: int | None = None  # None in a dry run
     committed: bool = False  # False if nothing changed
@@ -110,4 +111,5 @@ def _forecast(run: Run, plan: RunPlan) -> Summary:
         truncated=plan.tokens.truncated,
         skipped=rows.skipped,
         bytes=plan.bytes_needed,
+        max_tokens=plan.spec.max_tokens,
     )

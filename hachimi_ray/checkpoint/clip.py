@@ -1,12 +1,13 @@
-"""Opening whatever `--model` names, with its tokenizers and adapters."""
+"""Opening a checkpoint of SDXL's CLIP encoders, with its tokenizers and adapters."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hachimi_ray.checkpoint.adapters.inversion import add_tokens, open_inversions
 from hachimi_ray.checkpoint.adapters.lora import open_loras
+from hachimi_ray.checkpoint.checkpoint import Checkpoint, ModelSize
 from hachimi_ray.checkpoint.config import RANDOM_MARK, TITLES, TowerConfig
 from hachimi_ray.checkpoint.fetch.hub import HubUnavailableError, Snapshot
 from hachimi_ray.checkpoint.fetch.locate import Fetched, fetch_model
@@ -19,37 +20,34 @@ from hachimi_ray.checkpoint.formats.folder_layout import (
     variant_of,
 )
 from hachimi_ray.checkpoint.formats.single_file import read_single_file
+from hachimi_ray.checkpoint.formats.stored_tower import StoredTower
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.checkpoint.notices import warn_once
-from hachimi_ray.checkpoint.tokenizer import TokenizerData, read_tokenizer, write_tokenizer
+from hachimi_ray.checkpoint.tokenizer import fingerprint, read_tokenizer, write_tokenizer
 from hachimi_ray.checkpoint.weights import TowerWeights
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.options import DEFAULT_MODEL, ModelOptions
+from hachimi_ray.text.clip import ROWS, TokenizerData
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    """A checked model on this node: CLIP-L and bigG, or for the refiner bigG alone."""
+@dataclass(frozen=True, kw_only=True)
+class ClipCheckpoint(Checkpoint):
+    """CLIP-L and bigG, or for the refiner bigG alone. A tower is one of these encoders."""
 
     towers: tuple[TowerConfig, ...]
     layer: int
     tokenizers: tuple[TokenizerData, ...]
-    identity_parts: dict[str, Any]  # all that changes the function from ids to embeddings
-    random_weights: bool
-    source: Path  # the local folder or file
     tokenizer_source: Path
     variant: str | None = None  # of a folder's weight files, such as "fp16"
     lora_files: tuple[tuple[Path, float], ...] = ()
-    embedding_files: tuple[Path, ...] = ()  # each one's stem is its token
-    quantized: Path | None = None  # the output of `hachimi quantize`, which has weights of its own kind
-    snapshots: tuple[Snapshot, ...] = ()  # what came from the hub
+    embedding_files: tuple[Path, ...] = ()  # each file's stem is its token
     _weights: tuple[TowerWeights, ...] = field(default=(), repr=False)
 
     def depth(self, tower: int) -> int:
-        """How many blocks give the tower's hidden state."""
+        """The number of blocks that run before the tower's hidden state is taken."""
         return _depth(self.towers[tower], self.layer)
 
     def weights(self, tower: int) -> Mapping[str, "Tensor"]:
@@ -62,25 +60,30 @@ class Checkpoint:
             write_tokenizer(data, Path(folder) / name)
 
 
-def open_checkpoint(options: ModelOptions, snapshots: Sequence[Snapshot] = ()) -> Checkpoint:
-    """Fetch and check the model. Once its fingerprint is cached, this imports no torch.
-
-    A worker passes the `snapshots` of the driver's checkpoint, and so gets the same files from the hub.
-    """
-    model = fetch_model(options.model, "--model", snapshots)
+def clip_encoders(model: Fetched) -> tuple[str, ...]:
+    """The names of the CLIP encoders in the model's files. If there are none, `open_clip` raises the reason."""
     try:
         if (model.path / QUANTIZED_INDEX).exists():
-            return _open_quantized(model, options)
-        return _open_plain(model, options, snapshots)
-    except PermissionError as error:
-        raise CheckpointError(f"Can't read {error.filename}: permission denied.") from error
+            return tuple(tower["name"] for tower in read_json(model.path / QUANTIZED_INDEX)["towers"])
+        return tuple(tower.config.name for tower in _stored_towers(model))
+    except (CheckpointError, KeyError, TypeError):
+        return ()
 
 
-def _open_plain(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot]) -> Checkpoint:
+def open_clip(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot]) -> ClipCheckpoint:
+    if (model.path / QUANTIZED_INDEX).exists():
+        return _open_quantized(model, options)
+    return _open_plain(model, options, snapshots)
+
+
+def _stored_towers(model: Fetched) -> list[StoredTower]:
     if model.path.is_dir():
-        stored = read_folder(model.path, model.name)
-    else:
-        stored = read_single_file(TensorFile(model.path, model.name))
+        return read_folder(model.path, model.name)
+    return read_single_file(TensorFile(model.path, model.name))
+
+
+def _open_plain(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot]) -> ClipCheckpoint:
+    stored = _stored_towers(model)
     towers = [tower.config for tower in stored]
     depths = [_depth(tower, options.layer) for tower in towers]
     if min(depths) < 1:
@@ -95,18 +98,21 @@ def _open_plain(model: Fetched, options: ModelOptions, snapshots: Sequence[Snaps
     loras = open_loras(options.lora, towers, depths)
     tokenizer = _tokenizer_source(model, options, snapshots)
     plain = _read_tokenizers(tokenizer, towers)
-    # A folder put together from plain CLIP tokenizers works, and changes every padding row of bigG.
+    # A folder put together from plain CLIP tokenizers loads without error, but changes bigG's padding rows.
     if options.tokenizer and not plain[-1].foreign and (pad := plain[-1].pad.text) != "!":
         warn_once(
             f"tokenizer_2 in {tokenizer.name} pads with {pad!r} and SDXL's with '!', so the embeddings will differ "
             "from SDXL's. Copy SDXL's own tokenizer_2/, with its tokenizer_config.json and special_tokens_map.json."
         )
     files = [file for tower in stored for file in tower.files.values()]
-    tokenizers = [add_tokens(data, tower, inversions) for data, tower in zip(plain, towers, strict=True)]
-    return Checkpoint(
-        towers=tuple(replace(t, vocab=max(t.vocab, data.size)) for t, data in zip(towers, tokenizers, strict=True)),
+    tokenizers = tuple(add_tokens(data, tower, inversions) for data, tower in zip(plain, towers, strict=True))
+    towers = [replace(t, vocab=max(t.vocab, data.size)) for t, data in zip(towers, tokenizers, strict=True)]
+    return ClipCheckpoint(
+        towers=tuple(towers),
+        size=clip_size(towers),
         layer=options.layer,
-        tokenizers=tuple(tokenizers),
+        tokenizers=tokenizers,
+        tokenizer_fingerprint=fingerprint(tokenizers),
         identity_parts={
             "weights": digest([tower.fingerprint(depth) for tower, depth in zip(stored, depths, strict=True)]),
             "layer": options.layer,
@@ -124,7 +130,7 @@ def _open_plain(model: Fetched, options: ModelOptions, snapshots: Sequence[Snaps
     )
 
 
-def _open_quantized(model: Fetched, options: ModelOptions) -> Checkpoint:
+def _open_quantized(model: Fetched, options: ModelOptions) -> ClipCheckpoint:
     index = read_json(model.path / QUANTIZED_INDEX)
     try:
         if index["format_version"] > QUANTIZED_FORMAT:
@@ -145,8 +151,24 @@ def _open_quantized(model: Fetched, options: ModelOptions) -> Checkpoint:
                 f"{model.name} is quantized, so {flag} can no longer change it. Give {flag} to `hachimi quantize`."
             )
     tokenizers = _read_tokenizers(model, towers)
-    path, snapshots = model.path, _snapshots(model)
-    return Checkpoint(towers, layer, tokenizers, parts, random_weights, path, path, quantized=path, snapshots=snapshots)
+    return ClipCheckpoint(
+        towers=towers,
+        size=clip_size(towers),
+        layer=layer,
+        tokenizers=tokenizers,
+        tokenizer_fingerprint=fingerprint(tokenizers),
+        identity_parts=parts,
+        random_weights=random_weights,
+        source=model.path,
+        tokenizer_source=model.path,
+        quantized=model.path,
+        snapshots=_snapshots(model),
+    )
+
+
+def clip_size(towers: Sequence[TowerConfig]) -> ModelSize:
+    linear = sum(tower.layers * tower.width * (4 * tower.width + 2 * tower.mlp_width) for tower in towers)
+    return ModelSize(linear + sum(tower.vocab * tower.width for tower in towers), 2 * ROWS * linear)
 
 
 def _snapshots(*fetched: Fetched) -> tuple[Snapshot, ...]:
@@ -174,7 +196,7 @@ def _tokenizer_source(model: Fetched, options: ModelOptions, snapshots: Sequence
 def _read_tokenizers(source: Fetched, towers: Sequence[TowerConfig]) -> tuple[TokenizerData, ...]:
     folders = TOKENIZER_FOLDERS[-len(towers) :]
     if len(towers) == 1 and (source.path / "tokenizer").exists() and not (source.path / "tokenizer_2").exists():
-        folders = ("tokenizer",)  # some refiner folders number their one encoder as the first
+        folders = ("tokenizer",)  # some refiner folders keep their only tokenizer under the first one's name
     if source.path.name in TOKENIZER_FOLDERS and not (source.path / folders[-1]).exists():
         raise CheckpointError(f"{source.name} is one tokenizer. Give --tokenizer the folder that holds both.")
     tokenizers: list[TokenizerData] = []
@@ -186,7 +208,7 @@ def _read_tokenizers(source: Fetched, towers: Sequence[TowerConfig]) -> tuple[To
                 f"{name} has {data.size:,} tokens, but the model's {TITLES[tower.name]} encoder knows only "
                 f"{tower.vocab:,}. Give --tokenizer the tokenizers that belong to this model."
             )
-        # As one object, a text that both hold is pickled once.
+        # If the tokenizers share one string object, it is pickled only once.
         for part in ("vocab", "merges"):
             if tokenizers and getattr(data, part) == (shared := getattr(tokenizers[0], part)):
                 data = replace(data, **{part: shared})

@@ -1,10 +1,10 @@
-"""The sizes of a text encoder, and the names and shapes of its tensors."""
+"""The sizes of a CLIP text encoder, and the names and shapes of its tensors."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-ROWS = 77  # of a window
-WINDOW_TOKENS = ROWS - 2  # between its start and end tokens
+from hachimi_ray.text.clip import ROWS
+
 HEAD_WIDTH = 64
 RANDOM_MARK = "hachimi_random_weights"
 
@@ -17,7 +17,7 @@ TITLES = {"clip_l": "CLIP-L", "clip_g": "bigG"}
 
 @dataclass(frozen=True)
 class TowerConfig:
-    """One CLIP text encoder. Only bigG has a projection, which gives the pooled vector."""
+    """One CLIP text encoder. It outputs a pooled vector if it has a projection, which in SDXL only bigG does."""
 
     name: TowerName
     width: int

@@ -1,4 +1,4 @@
-"""Remembering what was worked out from big files, for as long as they stay unchanged."""
+"""Hashing JSON values, and caching what was computed from large files until those files change."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ from hachimi_ray.errors import CheckpointError
 
 
 def digest(value: object) -> str:
-    """32 hex digits that name a JSON value, such as an encoder's identity. Stores record it: never change it."""
+    """A JSON value's hash, as 32 hex digits. Stores record it, for example as an identity, so it must never change."""
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
@@ -25,7 +25,7 @@ def stamp(path: Path) -> tuple[str, int, int, int]:
 
 
 def remembered(question: object, paths: Iterable[Path], answer: Callable[[], Any]) -> Any:
-    """`answer()`, a JSON value, computed once for each `question` and state of `paths`."""
+    """Return `answer()`, a JSON value. It is computed once per `question` and state of `paths`, and cached on disk."""
     paths = sorted(set(paths))
     stamps = [stamp(path) for path in paths]
     name = f"fingerprints/{digest([question, stamps])}.json"
@@ -39,5 +39,5 @@ def remembered(question: object, paths: Iterable[Path], answer: Callable[[], Any
     with contextlib.suppress(OSError):
         entry = cache_dir() / name
         entry.parent.mkdir(parents=True, exist_ok=True)
-        entry.write_text(text)  # half an entry is no JSON, and so is computed again
+        entry.write_text(text)  # a partly written entry is invalid JSON, so it would be computed again
     return json.loads(text)

@@ -1,4 +1,4 @@
-"""Warnings about a checkpoint, which a run opens more than once."""
+"""Warnings about a checkpoint. Each is shown once, although a run opens the checkpoint several times."""
 
 import functools
 import logging

@@ -5,7 +5,8 @@ from itertools import pairwise
 
 from tokenizers.pre_tokenizers import ByteLevel
 
-from hachimi_ray.checkpoint.tokenizer import END, START, Token, TokenizerData
+from hachimi_ray.checkpoint.tokenizer import END, START
+from hachimi_ray.text.clip import Token, TokenizerData
 
 _WORDS = """
 a an the of in on at by to and with from is are its over under near next behind through photo

@@ -1,40 +1,18 @@
-"""A CLIP tokenizer as plain data, and its folder on disk."""
+"""Reading and writing the folder of a CLIP tokenizer."""
 
+import functools
 import json
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.checkpoint.formats.files import read_bytes, read_json
 from hachimi_ray.checkpoint.formats.header import refuse_placeholder
+from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.errors import CheckpointError
+from hachimi_ray.text.clip import ROWS, Token, TokenizerData
 
 START, END = "<|startoftext|>", "<|endoftext|>"
 _ROLES = {"bos_token": START, "eos_token": END, "unk_token": END, "pad_token": END}
-
-
-@dataclass(frozen=True)
-class Token:
-    """Text that is matched whole, before BPE. A textual inversion can stand for several ids."""
-
-    text: str
-    ids: tuple[int, ...]
-    normalized: bool = True
-    single_word: bool = False
-
-
-@dataclass(frozen=True)
-class TokenizerData:
-    vocab: str = field(repr=False)  # a JSON object: text pickles far faster than a dict
-    merges: str = field(repr=False)  # one pair a line
-    added: tuple[Token, ...]
-    start: Token
-    end: Token
-    unknown: Token
-    pad: Token
-    size: int  # one more than the highest id
-    foreign: str | None = field(default=None, repr=False)  # the tokenizer.json of one that is not CLIP's
 
 
 def read_tokenizer(folder: Path, origin: str) -> TokenizerData:
@@ -81,7 +59,7 @@ def _read(folder: Path, origin: str) -> TokenizerData:
         entry = config.get(role) or config.get("eos_token" if default == END else role) or default
         if isinstance(entry, str):
             entry = {"content": entry, "normalized": False}
-        # Of several roles with one text, the last decides how it is matched, as in transformers.
+        # If several roles share a token, the last role decides how it is matched, as in transformers.
         if entry["content"] not in listed:
             entries[entry["content"]] = {**entry, "id": vocab[entry["content"]]}
         roles.append(entry["content"])
@@ -139,3 +117,17 @@ def write_tokenizer(data: TokenizerData, folder: Path) -> None:
     (folder / "vocab.json").write_text(data.vocab, encoding="utf-8")
     (folder / "merges.txt").write_text(f"#version: 0.2\n{data.merges}\n", encoding="utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+
+
+@functools.lru_cache(maxsize=4)
+def fingerprint(tokenizers: tuple[TokenizerData, ...]) -> str:
+    """A hash of what decides the ids, however the files were saved. Stores record it, so it must never change."""
+    vocabularies = {text: digest(json.loads(text)) for text in {data.vocab for data in tokenizers}}
+
+    def facts(data: TokenizerData) -> list[object]:
+        roles = (data.start, data.end, data.unknown, data.pad)
+        added = [(t.text, t.ids, t.normalized, t.single_word) for t in data.added if t not in roles]
+        foreign = data.foreign and json.loads(data.foreign)
+        return [vocabularies[data.vocab], data.merges, [(t.text, t.ids) for t in roles], sorted(added), foreign]
+
+    return digest([facts(data) for data in tokenizers])

@@ -1,4 +1,4 @@
-"""A tower's tensors as the encoder takes them: under our names, with adapters merged."""
+"""A CLIP encoder's tensors under our model's parameter names, with LoRAs and textual inversions merged in."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class TowerWeights(Mapping[str, "Tensor"]):
-    """Reads a tensor each time it is asked for, and keeps none."""
+    """Reads a tensor from its file on each access and caches nothing, which keeps memory use low."""
 
     def __init__(self, stored: StoredTower, depth: int, loras: Sequence[Lora], inversions: Sequence[Inversion]) -> None:
         self._stored = stored

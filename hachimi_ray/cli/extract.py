@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.cli.console import stop_signals_interrupt
 from hachimi_ray.cli.flags import with_options
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
@@ -39,10 +38,10 @@ def command(
             summary = run_extract(inputs, out, model, reading, run, on_progress=on_progress, edits_in_process=True)
     except KeyboardInterrupt:
         raise KeyboardInterrupt("Stopped. The finished shards are kept. Run the same command to resume.") from None
-    print(_describe(summary, model.max_windows))
+    print(_describe(summary))
 
 
-def _describe(summary: "Summary", max_windows: int) -> str:
+def _describe(summary: "Summary") -> str:
     from rich.filesize import decimal
 
     dry = summary.version is None
@@ -50,8 +49,7 @@ def _describe(summary: "Summary", max_windows: int) -> str:
         "dry run, nothing written" if dry else f"version {summary.version}{'' if summary.committed else ', unchanged'}"
     )
     rate = f", {summary.steady_rate:,.2f} windows per second while encoding" if summary.steady_rate else ""
-    limit = WINDOW_TOKENS * max_windows
-    cut = f"  (over {limit} tokens; a higher --max-windows keeps more)" if summary.truncated else ""
+    cut = f"  (over {summary.max_tokens} tokens; a higher --max-windows keeps more)" if summary.truncated else ""
     lines = {
         "rows": f"{summary.rows:,}",
         "to encode" if dry else "encoded": f"{summary.encoded:,}",

@@ -53,8 +53,8 @@ def command(
     import os
     from pathlib import Path
 
-    from hachimi_ray.checkpoint.open import open_checkpoint
     from hachimi_ray.errors import InputError
+    from hachimi_ray.families.registry import open_checkpoint
     from hachimi_ray.location import is_uri
 
     if method not in _METHODS:
@@ -84,7 +84,7 @@ def command(
     prompts = _first_prompts(calibration, InputOptions(column=column, encoding=encoding)) if calibration else []
     checkpoint = open_checkpoint(options)
 
-    from hachimi_ray.encoder.resolve import quantize_to_folder
+    from hachimi_ray.encoder.calibrate import quantize_to_folder
 
     spec = quantize_to_folder(options, checkpoint, prompts, folder)
     size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

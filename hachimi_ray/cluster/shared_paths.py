@@ -6,6 +6,7 @@ import os
 import socket
 from collections.abc import Sequence
 
+from hachimi_ray.checkpoint.adapters.lora import split_scale
 from hachimi_ray.cluster.connect import in_submitted_job, temporary_environment
 from hachimi_ray.cluster.tasks import TaskResult, captured
 from hachimi_ray.errors import HachimiError, InputError
@@ -47,7 +48,7 @@ def with_absolute_paths(options: ModelOptions) -> ModelOptions:
 
 def model_paths(model: ModelOptions) -> list[SharedPath]:
     """The local paths that every actor opens. After `with_absolute_paths`, all else is a hub id or a URI."""
-    adapters = [path if os.path.exists(path) else path.rpartition(":")[0] for path in model.lora]
+    adapters = [split_scale(lora)[0] for lora in model.lora]
     paths = (model.model, model.tokenizer or "", *adapters, *model.embedding)
     return [(Location(path), path) for path in paths if os.path.isabs(path)]
 

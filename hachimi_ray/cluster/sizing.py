@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from hachimi_ray.checkpoint.config import ROWS, TowerConfig
+from hachimi_ray.checkpoint.checkpoint import ModelSize
 from hachimi_ray.errors import InputError
 from hachimi_ray.hardware.recommend import WINDOWS_PER_CPU_THREAD
 
@@ -142,19 +142,15 @@ def size_pool(
     return Pool(minimum, int(max(minimum, min(now, maximum))), maximum, cpus, gpus, memory)
 
 
-def _linear_parameters(towers: Sequence[TowerConfig]) -> int:
-    return sum(tower.layers * tower.width * (4 * tower.width + 2 * tower.mlp_width) for tower in towers)
-
-
-def cpu_actor_bytes(towers: Sequence[TowerConfig]) -> int:
+def cpu_actor_bytes(size: ModelSize) -> int:
     """An actor's memory: the fp32 weights, plus room for torch, a batch and the shards being written."""
-    return 4 * (_linear_parameters(towers) + sum(tower.vocab * tower.width for tower in towers)) + (1 << 30)
+    return 4 * size.parameters + (1 << 30)
 
 
-def shard_windows(pool: Pool, towers: Sequence[TowerConfig], total: int, batch_size: int | None) -> int:
+def shard_windows(pool: Pool, size: ModelSize, total: int, batch_size: int | None) -> int:
     """Windows per shard: whole batches, only seconds of work, and few enough to keep every actor busy to the end."""
     batch = batch_size or (_GPU_BATCH if pool.gpus else WINDOWS_PER_CPU_THREAD * pool.cpus)
     most = min(_SHARD_WINDOWS, total / (8 * pool.initial))
     if not pool.gpus:
-        most = min(most, _SHARD_SECONDS * pool.cpus * _FLOPS_PER_THREAD / (2 * ROWS * _linear_parameters(towers)))
+        most = min(most, _SHARD_SECONDS * pool.cpus * _FLOPS_PER_THREAD / size.window_flops)
     return batch * max(1, int(most // batch))

@@ -1,49 +1,41 @@
-"""The part of resolving a spec that needs the device: fallbacks, calibration and the fidelity report."""
-
-from __future__ import annotations
+"""Calibrating a quantized CLIP encoder on this node's device, and measuring its error on each possible back end."""
 
 import dataclasses
-import importlib.util
 import logging
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from hachimi_ray.checkpoint.checkpoint import Checkpoint
+from hachimi_ray.checkpoint.clip import ClipCheckpoint
+from hachimi_ray.encoder.backends.choose import Trial, candidate_backends, choose_backend
 from hachimi_ray.encoder.backends.load import build_tower, load_backend
 from hachimi_ray.encoder.engine import DTYPES, explaining_out_of_memory, resolve_precision
+from hachimi_ray.encoder.identity import make_spec, recorded_spec
 from hachimi_ray.encoder.quantize import folder
 from hachimi_ray.encoder.quantize.calibration import run_calibration
 from hachimi_ray.encoder.quantize.fidelity import HeldOutOutputs, check_fidelity, measure
 from hachimi_ray.encoder.quantize.samples import choose_sample
-from hachimi_ray.encoder.spec import EncoderSpec, Recorded, make_spec, recorded_spec
+from hachimi_ray.encoder.spec import EncoderSpec, Recorded
 from hachimi_ray.errors import HachimiError, InputError
+from hachimi_ray.families.registry import family_named
 from hachimi_ray.hardware import detect_hardware_profile
-from hachimi_ray.quantization.int8 import has_onednn
+from hachimi_ray.options import ModelOptions
 from hachimi_ray.quantization.methods import runnable_method
-from hachimi_ray.text.windows import Windower
-
-if TYPE_CHECKING:
-    from hachimi_ray.checkpoint.open import Checkpoint
-    from hachimi_ray.options import ModelOptions
 
 log = logging.getLogger(__name__)
 
 _NO_ROOM = "The GPU has too little free memory to quantize the encoders. Stop other programs that use it."
 _HELD_OUT = {"cpu": 8, "cuda": 32}
-_CLEARLY_FASTER = 1.03
 
 
-class Trial(NamedTuple):
-    spec: EncoderSpec  # with its fidelity report
-    seconds: float  # for the held-out windows
-
-
-def resolve_quantized(
+def quantized_spec(
     options: ModelOptions, checkpoint: Checkpoint, prompts: Sequence[str], recorded: Recorded | None
 ) -> EncoderSpec:
+    """Reuses the `recorded` calibration if it fits the method that this device falls back to."""
+    assert isinstance(checkpoint, ClipCheckpoint)
     device, threads = _this_machine()
     if checkpoint.quantized:
         return _measured(*_from_folder(options, checkpoint, device), checkpoint, device, threads)
@@ -57,7 +49,7 @@ def quantize_to_folder(options: ModelOptions, checkpoint: Checkpoint, prompts: S
     """Calibrate, report, and write the folder unless the error is above `options.max_error`."""
     if checkpoint.quantized:
         raise InputError(f"{options.model} is quantized already. Give the original checkpoint as --model.")
-    assert options.quantize is not None
+    assert options.quantize is not None and isinstance(checkpoint, ClipCheckpoint)
     device, threads = _this_machine()
     specs, reference = _calibrated(options, checkpoint, runnable_method(options.quantize, device), prompts, device)
     spec = _measured(specs, reference, checkpoint, device, threads)
@@ -67,48 +59,26 @@ def quantize_to_folder(options: ModelOptions, checkpoint: Checkpoint, prompts: S
     return spec
 
 
-def candidate_backends(options: ModelOptions, method: str, device: torch.device) -> list[str]:
-    """The back ends worth timing, the more accurate one first.
-
-    On x86, torch's int8 is the faster one (see docs/quantization.md), so nothing is converted to find that out.
-    """
-    if options.backend != "auto":
-        return [options.backend]
-    suits = device.type == "cpu" and not has_onednn() and method == "int8" and options.precision in ("auto", "fp32")
-    return ["torch", "ctranslate2"] if suits and importlib.util.find_spec("ctranslate2") else ["torch"]
-
-
-def choose_backend(trials: Sequence[Trial], max_error: float | None) -> EncoderSpec:
-    """The first trial's encoder, unless another is clearly faster and accurate enough."""
-    first, *others = trials
-    for other in others:
-        accurate = max_error is None or (other.spec.fidelity or {})["error"] <= max_error
-        if accurate and first.seconds > _CLEARLY_FASTER * other.seconds:
-            return other.spec
-    return first.spec
-
-
 def _this_machine() -> tuple[torch.device, int]:
     profile = detect_hardware_profile()
-    torch.set_num_threads(profile.ct2_threads)  # Ray leaves a task one thread
+    torch.set_num_threads(profile.ct2_threads)  # Ray limits a task to one thread
     device = torch.device("cuda", torch.cuda.current_device()) if profile.has_cuda else torch.device("cpu")
     return device, profile.ct2_threads
 
 
 def _calibrated(
-    options: ModelOptions, checkpoint: Checkpoint, method: str, prompts: Sequence[str], device: torch.device
+    options: ModelOptions, checkpoint: ClipCheckpoint, method: str, prompts: Sequence[str], device: torch.device
 ) -> tuple[list[EncoderSpec], HeldOutOutputs]:
-    windower = Windower(checkpoint.tokenizers, max_windows=options.max_windows)
+    windower = family_named(checkpoint.family).windower(checkpoint, options.max_windows)
     sample = choose_sample(windower, prompts, _HELD_OUT[device.type])
     with explaining_out_of_memory(HachimiError(_NO_ROOM)):
         observed = run_calibration(checkpoint, sample, device)
-    return _candidates(
-        options, checkpoint, method, sample.digest, observed.calibration(method), device
-    ), observed.reference
+    specs = _candidates(options, checkpoint, method, sample.digest, observed.calibration(method), device)
+    return specs, observed.reference
 
 
 def _from_folder(
-    options: ModelOptions, checkpoint: Checkpoint, device: torch.device
+    options: ModelOptions, checkpoint: ClipCheckpoint, device: torch.device
 ) -> tuple[list[EncoderSpec], HeldOutOutputs]:
     found = folder.read_description(checkpoint)
     method = found["method"]
@@ -125,7 +95,12 @@ def _from_folder(
 
 
 def _candidates(
-    options: ModelOptions, checkpoint: Checkpoint, method: str, digest: str, calibration: bytes, device: torch.device
+    options: ModelOptions,
+    checkpoint: ClipCheckpoint,
+    method: str,
+    digest: str,
+    calibration: bytes,
+    device: torch.device,
 ) -> list[EncoderSpec]:
     return [
         make_spec(options, checkpoint, {"method": method, "backend": backend, "calibration": digest}, calibration)
@@ -134,15 +109,15 @@ def _candidates(
 
 
 def _measured(
-    specs: list[EncoderSpec], reference: HeldOutOutputs, checkpoint: Checkpoint, device: torch.device, threads: int
+    specs: list[EncoderSpec], reference: HeldOutOutputs, checkpoint: ClipCheckpoint, device: torch.device, threads: int
 ) -> EncoderSpec:
-    """The best of `specs` with its report, measured on the very back end that the actors will load."""
+    """The best of `specs` with its fidelity report, measured on the same back end that the actors will load."""
 
     def trial(spec: EncoderSpec) -> Trial:
         log.info("Comparing %s on %s with the unquantized encoder.", spec.method, spec.backend)
         dtype = DTYPES[resolve_precision(spec.options.precision, device, spec.backend, spec.method)]
         backend = load_backend(spec, checkpoint, device, dtype, threads)
-        if len(specs) > 1:  # the first call prepares the weights, which is not to be timed
+        if len(specs) > 1:  # the first call prepares the weights, which must not be timed
             backend(reference.ids[:1].to(device))
         started = time.perf_counter()
         figures = measure(backend, reference, checkpoint.towers, device)

@@ -1,4 +1,4 @@
-"""SDXL's text encoders as a Python object, without Ray."""
+"""A model's text encoders as a Python object, without Ray."""
 
 from __future__ import annotations
 
@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 
-from hachimi_ray.checkpoint.config import WINDOW_TOKENS
-from hachimi_ray.checkpoint.open import open_checkpoint
-from hachimi_ray.conditioning import Conditioning
+from hachimi_ray.conditioning import Conditioning, as_conditioning
 from hachimi_ray.encoder.engine import Engine
-from hachimi_ray.encoder.request import assemble, plan_request
-from hachimi_ray.encoder.spec import resolve_spec
+from hachimi_ray.encoder.request import plan_request
+from hachimi_ray.encoder.selection import resolve_spec
+from hachimi_ray.families.registry import open_checkpoint, recorded_name
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import DEFAULT_MODEL, ModelOptions, fill
 
@@ -50,12 +49,12 @@ class Encoder:
 
     @property
     def identity(self) -> str:
-        """A hash of the weights and of all else that changes the embeddings."""
+        """A hash of the weights and of everything else that changes the embeddings."""
         return self._engine.spec.identity
 
     @property
     def precision(self) -> str:
-        """The arithmetic in use: "fp32", "fp16" or "bf16"."""
+        """The precision of the computation: "fp32", "fp16" or "bf16"."""
         return self._engine.precision
 
     @_without_autocast()
@@ -68,15 +67,23 @@ class Encoder:
         """Encode prompts into CPU tensors: fp32 if `precision="fp32"` was asked for, else fp16.
 
         `prompts_2` go to bigG in place of the prompts, except where they are None or "". A negative
-        prompt of None gives zeros, and "" is encoded. For both, a single item serves all prompts.
+        prompt of None gives zeros, and "" is encoded. In both, a single item applies to all prompts.
         """
-        engine = self._engine
+        engine, spec = self._engine, self._engine.spec
         request = plan_request(engine.windower, prompts, prompts_2, negative_prompts)
         if cut := int(request.truncated.sum()) + request.negatives_truncated:
             log.warning(
                 "%d prompt(s) were cut at %d tokens. Raise max_windows to keep more.",
                 cut,
-                WINDOW_TOKENS * engine.spec.options.max_windows,
+                spec.max_tokens,
             )
-        dtype = torch.float32 if engine.spec.options.precision == "fp32" else torch.float16
-        return assemble(request, *engine.encode_windows(request.ids, dtype), self.identity)
+        dtype = torch.float32 if spec.options.precision == "fp32" else torch.float16
+        outputs = dict(zip(spec.layout.outputs, engine.encode_windows(request.ids, dtype), strict=True))
+        encoded = [dict(zip(outputs, window, strict=True)) for window in zip(*outputs.values(), strict=True)]
+        zeros = {name: output.new_zeros(output.shape[1:]) for name, output in outputs.items()}
+        # Stacking copies, so the returned tensors share no memory with each other.
+        tensors = {
+            name: torch.stack(parts).view(shape) for name, (shape, parts) in request.answer(encoded, zeros).items()
+        }
+        tensors["windows"] = torch.tensor(request.windows)
+        return as_conditioning(tensors, torch.tensor(request.truncated), spec.identity, recorded_name(spec.family))

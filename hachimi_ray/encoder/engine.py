@@ -1,6 +1,4 @@
-"""A loaded encoder on this node's device: windows in, checked embeddings out."""
-
-from __future__ import annotations
+"""An encoder loaded on this node's device. It runs windows in batches and checks the results."""
 
 import contextlib
 import logging
@@ -8,30 +6,21 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hachimi_ray.checkpoint.config import ROWS
-from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
-from hachimi_ray.encoder.backends import ct2_cuda
-from hachimi_ray.encoder.backends.cpu import tune_for_cpu
-from hachimi_ray.encoder.backends.cpu_streams import in_streams
-from hachimi_ray.encoder.backends.cuda import FusedTowers
-from hachimi_ray.encoder.backends.outputs import AnyOutputs, Int8Outputs, Outputs
-from hachimi_ray.encoder.backends.runners import CpuRunner, CudaRunner, Wait
-from hachimi_ray.encoder.loading import load_tower
-from hachimi_ray.errors import CheckpointError, HachimiError
+from hachimi_ray.encoder.backends.load import load_backend, make_runner, usable_profile
+from hachimi_ray.encoder.backends.outputs import Int8Outputs, Outputs
+from hachimi_ray.encoder.backends.runners import Wait
+from hachimi_ray.encoder.identity import require_same_encoder
+from hachimi_ray.encoder.spec import EncoderSpec
+from hachimi_ray.errors import HachimiError
+from hachimi_ray.families.registry import open_checkpoint
+from hachimi_ray.hardware import HardwareProfile
 from hachimi_ray.hardware.probe import native_bf16
 from hachimi_ray.hardware.profile import default_batch_size
-from hachimi_ray.models.clip import Backend, Towers
-from hachimi_ray.text.windows import Windower
-
-if TYPE_CHECKING:
-    from hachimi_ray.encoder.spec import EncoderSpec
-    from hachimi_ray.hardware import HardwareProfile
 
 log = logging.getLogger(__name__)
 
@@ -42,14 +31,13 @@ _MOST_PINNED_BYTES = 1 << 30  # torch keeps page-locked memory for reuse, so it 
 
 class Engine:
     def __init__(self, spec: EncoderSpec, profile: HardwareProfile) -> None:
-        checkpoint = open_checkpoint(spec.options, spec.snapshots)
-        _require_same_encoder(spec, checkpoint)
-        if spec.backend == "ctranslate2":
-            profile = ct2_cuda.usable_profile(profile)
-        self.profile = profile
-        torch.set_num_threads(profile.ct2_threads)
+        checkpoint = open_checkpoint(spec.options, spec.snapshots, spec.family)
+        require_same_encoder(spec, checkpoint)
         self.spec = spec
-        self.windower = Windower(checkpoint.tokenizers, max_windows=spec.options.max_windows)
+        self.profile = profile = usable_profile(spec, profile)
+        threads = profile.ct2_threads
+        torch.set_num_threads(threads)
+        self.windower = spec.family.windower(checkpoint, spec.options.max_windows)
         self.device = torch.device("cpu")
         if profile.has_cuda:
             self.device = torch.device("cuda", torch.cuda.current_device())
@@ -57,13 +45,8 @@ class Engine:
         self.batch_size = spec.options.batch_size or default_batch_size(profile)
         self._lock = threading.Lock()
         with explaining_out_of_memory(_too_small("the text encoders")):
-            backend = self._load_backend(checkpoint, profile.ct2_threads)
-        # CTranslate2 has threads of its own, and in int4 each stream would unpack the weights again.
-        if not profile.has_cuda and spec.backend == "torch" and spec.method != "int4":
-            backend = in_streams(backend, profile.ct2_threads)
-        self._runner: CpuRunner | CudaRunner = CpuRunner(backend)
-        if profile.has_cuda:
-            self._runner = CudaRunner(backend, self.device, torch.tensor(self.windower.empty))
+            backend = load_backend(spec, checkpoint, self.device, DTYPES[self.precision], threads, self.batch_size)
+        self._runner = make_runner(spec, backend, self.device, threads, torch.tensor(self.windower.empty))
         while not self._fits(lambda: self._runner.prepare(self.batch_size)):
             self._halve()
 
@@ -72,42 +55,34 @@ class Engine:
         ids: np.ndarray,
         dtype: torch.dtype = torch.float16,
         on_batch: Callable[[int], None] | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """ids [N, towers, 77] to text [N, 77, D] and pooled [N, P], contiguous and on the CPU.
+    ) -> tuple[Tensor, ...]:
+        """Encode ids [N, encoders, length] into one contiguous CPU tensor [N, ...] per output of the layout.
 
-        `on_batch` is told the size of each finished batch. Calls from several threads take turns
-        whole, so that one can write its result while the next computes.
+        `on_batch` is called with the size of each finished batch. Calls from several threads run one
+        after another, not interleaved, so that one thread can write its result while the next computes.
         """
         new = self._allocator(len(ids), dtype)
-        result = Outputs(
-            text=new(dtype, ROWS, sum(self.spec.widths)),
-            pooled=new(dtype, self.spec.pooled_width),
-            sums=new(torch.float32),
-        )
+        result = Outputs(*(new(dtype, *shape) for shape in self.spec.layout.outputs.values()), new(torch.float32))
         self._fill(result, ids, on_batch)
-        return result.text, result.pooled
+        return result[:-1]
 
     def encode_int8(self, ids: np.ndarray, on_batch: Callable[[int], None] | None = None) -> Int8Outputs:
-        """As `encode_windows`, converted for `--storage int8` on the device: a CPU core can't keep up with a GPU."""
-        new, width, half = self._allocator(len(ids), torch.int8), sum(self.spec.widths), torch.float16
-        result = Int8Outputs(
-            row0=new(half, width),
-            scales=new(half, width),
-            values=new(torch.int8, ROWS - 1, width),
-            pooled=new(half, self.spec.pooled_width),
-            sums=new(torch.float32),
-        )
+        """Like `encode_windows`, but converts for `--storage int8` on the device. A CPU core is too slow for a GPU."""
+        new, half = self._allocator(len(ids), torch.int8), torch.float16
+        (rows, width), *others = self.spec.layout.outputs.values()
+        text = new(half, width), new(half, width), new(torch.int8, rows - 1, width)
+        result = Int8Outputs(*text, *(new(half, *shape) for shape in others), new(torch.float32))
         self._fill(result, ids, on_batch)
         return result
 
     def _allocator(self, count: int, text_dtype: torch.dtype) -> Callable[..., Tensor]:
-        """Makes host tensors of `count` windows, from a dtype and one window's shape."""
-        size = count * ROWS * sum(self.spec.widths) * text_dtype.itemsize
+        """Returns a function that allocates a host tensor for `count` windows, given a dtype and one window's shape."""
+        size = count * self.spec.layout.rows * self.spec.layout.width * text_dtype.itemsize
         pin = self.device.type == "cuda" and 0 < size <= _MOST_PINNED_BYTES
         return lambda dtype, *shape: torch.empty(count, *shape, dtype=dtype, pin_memory=pin)
 
-    def _fill(self, result: AnyOutputs, ids: np.ndarray, on_batch: Callable[[int], None] | None) -> None:
-        count, dtype = len(ids), result.pooled.dtype
+    def _fill(self, result: Outputs, ids: np.ndarray, on_batch: Callable[[int], None] | None) -> None:
+        count, dtype = len(ids), result[0].dtype
         source = self._allocator(count, dtype)(torch.int32, *ids.shape[1:])
         source.numpy()[:] = ids
         pending: deque[tuple[Wait, Tensor]] = deque()
@@ -138,22 +113,9 @@ class Engine:
         while pending:
             finish_oldest()
 
-    def _load_backend(self, checkpoint: Checkpoint, threads: int) -> Backend:
-        device, dtype = self.device, DTYPES[self.precision]
-        if self.spec.method or self.spec.backend == "ctranslate2":
-            from hachimi_ray.encoder.backends.load import load_backend
-
-            return load_backend(self.spec, checkpoint, device, dtype, threads)
-        towers = [load_tower(checkpoint, i, dtype, device) for i in range(len(checkpoint.towers))]
-        if device.type == "cuda" and dtype != torch.float32:
-            return FusedTowers(towers, torch.cuda.get_device_capability(device))
-        if device.type == "cpu":
-            towers = [tune_for_cpu(tower, dtype, self.batch_size // threads) for tower in towers]
-        return Towers(towers)
-
     @staticmethod
     def _fits(step: Callable[[], None]) -> bool:
-        # The caller recovers, because in here the traceback still holds the failed batch's memory.
+        # Recovery is left to the caller: inside `except`, the traceback still holds the failed batch's memory.
         try:
             step()
         except RuntimeError as error:
@@ -180,26 +142,17 @@ class Engine:
 
 
 def resolve_precision(asked: str, device: torch.device, backend: str = "torch", method: str | None = None) -> str:
-    """What `auto` means on this device. Any other choice stands, with a warning if it is slow."""
+    """Resolve `auto` for this device. Any other choice is kept, with a warning if it is slow."""
     if device.type == "cuda":
         fastest = "fp16" if backend == "torch" else "fp32"
         emulated = asked == "bf16" and torch.cuda.get_device_capability(device) < (8, 0)
     else:
-        # An int8 product gives fp32 and its input is scaled in fp32, so bf16 between two would only add conversions.
+        # An int8 matmul scales its input in fp32 and returns fp32, so bf16 in between would only add conversions.
         fastest = "bf16" if backend == "torch" and method != "int8" and native_bf16() else "fp32"
         emulated = asked not in ("auto", "fp32", fastest)
     if emulated:
         log.warning("%s is slow on this device. --precision auto would use %s.", asked, fastest)
     return fastest if asked == "auto" else asked
-
-
-def _require_same_encoder(spec: EncoderSpec, checkpoint: Checkpoint) -> None:
-    found = checkpoint.identity_parts
-    if differing := [part for part, value in found.items() if spec.parts.get(part) != value]:
-        raise CheckpointError(
-            f"{spec.options.model} on this node is not the encoder that the job began with: it "
-            f"differs in {', '.join(differing)}. Give every node the same files and start again."
-        )
 
 
 @contextlib.contextmanager
@@ -213,7 +166,7 @@ def explaining_out_of_memory(explanation: HachimiError) -> Iterator[None]:
 
 
 def _is_out_of_memory(error: RuntimeError) -> bool:
-    # cuBLAS, the CUDA runtime and CTranslate2 each report it in words of their own.
+    # cuBLAS, the CUDA runtime and CTranslate2 each use their own wording.
     words = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words)
 

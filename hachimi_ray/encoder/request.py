@@ -1,32 +1,44 @@
-"""The layout of one call: which windows it needs, and how their embeddings make its answer."""
+"""Checking and tokenizing the prompts of one `encode` call, for `Encoder` and the server."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Mapping, Set
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from hachimi_ray.conditioning import Conditioning
+from hachimi_ray.conditioning import NEGATIVE, Scattered, Window, assemble
 from hachimi_ray.errors import InputError
+from hachimi_ray.text.windows import Windower, Windows
 
-if TYPE_CHECKING:
-    from hachimi_ray.text.windows import Windower, Windows
-
-_ZEROS = -1  # the place of a null negative prompt
+Places = list[list[int] | None]  # for each prompt, its windows as rows of `Request.ids`; None for zeros
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    ids: np.ndarray  # [N, towers, 77]: the distinct windows to encode
-    places: np.ndarray  # [B, longest]: rows of `ids`
-    negative_places: np.ndarray | None  # [B, longest]
+    ids: np.ndarray  # [N, encoders, length], the distinct windows to encode
+    sides: dict[str, Places]  # the prompts and any negative prompts, by the prefix of their outputs' names
+    longest: int  # every prompt is padded to this many windows
+    empty: int | None  # the row of the empty prompt's window, if any prompt needs padding
     windows: np.ndarray  # [B] int32
     truncated: np.ndarray  # [B] bool
     negatives_truncated: int
+
+    def first_windows(self) -> "Request":
+        """The same request with only each prompt's first window, for a caller that does not want `text_embeds`."""
+        used = sorted({own[0] for places in self.sides.values() for own in places if own})
+        renumbered = {old: new for new, old in enumerate(used)}
+        sides = {prefix: [own and [renumbered[own[0]]] for own in places] for prefix, places in self.sides.items()}
+        return dataclasses.replace(self, ids=self.ids[used], sides=sides, longest=1, empty=None)
+
+    def answer(self, encoded: Sequence[Window], zeros: Window) -> dict[str, Scattered]:
+        """The outputs that `zeros` has, for both sides, given the encoded windows of `ids`."""
+        empty = None if self.empty is None else encoded[self.empty]
+        tensors: dict[str, Scattered] = {}
+        for prefix, places in self.sides.items():
+            prompts = [None if own is None else [encoded[place] for place in own] for own in places]
+            tensors |= {prefix + name: tensor for name, tensor in assemble(prompts, zeros, empty, self.longest).items()}
+        return tensors
 
 
 def plan_request(
@@ -35,7 +47,7 @@ def plan_request(
     prompts_2: str | Iterable[str | None] | None = None,
     negative_prompts: str | Iterable[str | None] | None = None,
 ) -> Request:
-    """Tokenize a call and pad all its prompts to the longest with the empty prompt's window."""
+    """Tokenize the prompts, and find the distinct windows that they and their padding need."""
     firsts = _texts("prompts", prompts, nullable=False)
     if not firsts:
         raise InputError("prompts is empty: give at least one prompt.")
@@ -56,38 +68,23 @@ def plan_request(
     def place(window: np.ndarray) -> int:
         return seen.setdefault(window.astype(np.int32, copy=False).tobytes(), len(seen))
 
-    def lay_out(texts: list[Any], windows: Windows) -> np.ndarray:
-        places = np.full((len(texts), longest), _ZEROS)
-        for row, own in enumerate(np.split(windows.ids, np.cumsum(windows.counts)[:-1])):
-            if texts[row] is not None:
-                padding = [windower.empty] * (longest - len(own))
-                places[row] = [place(window) for window in (*own, *padding)]
-        return np.tile(places, (len(firsts) // len(texts), 1))
+    empty = None
 
-    places = lay_out(firsts, positive)
-    negative_places = None if negative is None else lay_out(negatives, negative)
+    def lay_out(texts: list[Any], windows: Windows) -> Places:
+        nonlocal empty
+        places: Places = []
+        for text, own in zip(texts, np.split(windows.ids, np.cumsum(windows.counts)[:-1]), strict=True):
+            places.append(None if text is None else [place(window) for window in own])
+            if text is not None and len(own) < longest:
+                empty = place(windower.empty)
+        return places * (len(firsts) // len(texts))
+
+    sides = {"": lay_out(firsts, positive)}
+    if negative is not None:
+        sides[NEGATIVE] = lay_out(negatives, negative)
     ids = np.frombuffer(bytearray().join(seen), np.int32).reshape(-1, *windower.empty.shape)
     cut_negatives = 0 if negative is None else int(negative.truncated.sum())
-    return Request(ids, places, negative_places, positive.counts, positive.truncated, cut_negatives)
-
-
-def assemble(request: Request, text: Tensor, pooled: Tensor, identity: str) -> Conditioning:
-    """Build the answer from the embeddings of `request.ids`: text [N, 77, D] and pooled [N, P].
-
-    The answer shares no memory with them, nor its tensors with each other.
-    """
-
-    def gather(places: np.ndarray) -> tuple[Tensor, Tensor]:
-        index = torch.from_numpy(places.clip(min=0))
-        rows = text.index_select(0, index.flatten()).view(len(places), -1, text.shape[-1])
-        first = pooled.index_select(0, index[:, 0])  # a long prompt pools its first window
-        for null in np.flatnonzero(places[:, 0] == _ZEROS):
-            rows[null], first[null] = 0, 0
-        return rows, first
-
-    negative = () if request.negative_places is None else gather(request.negative_places)
-    windows, truncated = torch.tensor(request.windows), torch.tensor(request.truncated)
-    return Conditioning(*gather(request.places), windows, truncated, identity, *negative)
+    return Request(ids, sides, longest, empty, positive.counts, positive.truncated, cut_negatives)
 
 
 def _one_or_each(name: str, given: object, prompts: int) -> list[Any]:

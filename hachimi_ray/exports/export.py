@@ -5,7 +5,6 @@ import os
 
 import pyarrow.compute as pc
 
-from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.captions import check_captions
 from hachimi_ray.exports.formats import files, kohya, parquet, simpletuner, webdataset
@@ -13,6 +12,7 @@ from hachimi_ray.exports.plan import ExportPlan, Stored
 from hachimi_ray.exports.writer import ExportResult, ProgressCallback, carry_out
 from hachimi_ray.location import Location, is_uri
 from hachimi_ray.store.read.windows import damage_error
+from hachimi_ray.text.clip import WINDOW_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,11 @@ def export(
         raise InputError("--out is empty. Name a folder, or leave the option out.")
     folder = None if out is None else Location(out)
     stored = Stored(Location(store), out=folder)
+    if stored.manifest.encoder.family:
+        raise InputError(
+            f"--format {format} is for SDXL, and this store holds {stored.manifest.encoder.family_name} embeddings. "
+            "Read it with hachimi_ray.Store."
+        )
     if absent := stored.windows.absent():
         raise damage_error(absent[0])
     stored.rows.verify()

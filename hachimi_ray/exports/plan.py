@@ -11,12 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import IO, NamedTuple, TypeVar
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 
-from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.stamps import ReadStamp
+from hachimi_ray.families.family import POOLED, TEXT
 from hachimi_ray.location import Location, is_uri, locate
 from hachimi_ray.prompts.formats.registry import FORMATS
 from hachimi_ray.store.manifest import read_manifest
@@ -24,6 +25,7 @@ from hachimi_ray.store.read.rows import Place, Row, RowReader
 from hachimi_ray.store.read.windows import WindowReader
 from hachimi_ray.store.shard import window_bytes
 from hachimi_ray.store.tables import read_table
+from hachimi_ray.text.clip import WINDOW_TOKENS
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -125,6 +127,11 @@ class Stored:
             )
         return places[:count] + [self.windows.empty] * (count - len(places))
 
+    def read(self, places: Sequence[Place]) -> tuple[np.ndarray, np.ndarray]:
+        """A caption's joined hidden states and its pooled vector."""
+        outputs = self.windows.read(places)
+        return outputs[TEXT], outputs[POOLED]
+
     def digest(self, places: Iterable[Place], *texts: str) -> str:
         """A shard never changes, so its checksum and an offset identify a window's values without reading them."""
         named = [(self.windows.checksum(shard), offset) for shard, offset in places]
@@ -136,7 +143,7 @@ class Stored:
 
     def size(self, output: Output) -> int:
         """The approximate size of the file in bytes."""
-        return len(output.places) * window_bytes(self.windows.width, self.windows.pooled_width, "fp16")
+        return len(output.places) * window_bytes(self.windows.layout, "fp16")
 
     def require_default_layer(self, trainer: str) -> None:
         if (layer := self.manifest.encoder.parts["layer"]) != -2:

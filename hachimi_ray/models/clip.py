@@ -15,16 +15,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hachimi_ray.checkpoint.config import ROWS
+from hachimi_ray.text.clip import ROWS
 
 if TYPE_CHECKING:
     from hachimi_ray.checkpoint.config import TowerConfig
 
-LAYERS = ("qkv", "out", "fc1", "fc2")  # a block's linear ones
+LAYERS = ("qkv", "out", "fc1", "fc2")  # the linear layers of a block
 QUICK_GELU_SLOPE = 1.702
 
-# ids [B, towers, 77] -> hidden [B, 77, sum of widths], pooled [B, projection]
-Backend = Callable[[Tensor], tuple[Tensor, Tensor]]
 Attend = Callable[[Tensor, Tensor, int], Tensor]
 
 
@@ -50,7 +48,7 @@ def attend(qkv: Tensor, start_qkv: Tensor, heads: int) -> Tensor:
 
 
 def _attend_by_products(qkv: Tensor, start_qkv: Tensor, heads: int) -> Tensor:
-    """On so few rows this is faster than torch's CPU kernel. One window at a time, its buffers stay in the cache.
+    """Faster than torch's CPU kernel on so few rows. It takes one window at a time, so its buffers stay in cache.
 
     The scores are fp32: bf16 would round a large one by enough to change its weight.
     """
@@ -71,7 +69,7 @@ def _attend_by_products(qkv: Tensor, start_qkv: Tensor, heads: int) -> Tensor:
 
 
 class Block(nn.Module):
-    """One pre-norm layer. The residual has the norms' dtype, and the linears `start_qkv`'s."""
+    """One pre-norm layer. The residual stream has the dtype of the norms, and the linears that of `start_qkv`."""
 
     start_qkv: Tensor  # [3 * width]
 
@@ -90,7 +88,7 @@ class Block(nn.Module):
         self.register_buffer("start_qkv", torch.empty(3 * config.width))
 
     def forward(self, x: Tensor, row: Tensor | None = None) -> Tensor:
-        """[B, 76, width] to the same, or to [B, width] given the one `row` [B] that is wanted."""
+        """Map [B, 76, width] to the same shape. With `row` [B], compute only that row of each window: [B, width]."""
         qkv = self.qkv(self.norm1(x).to(self.start_qkv.dtype))
         mixed = self.attend(qkv, self.start_qkv, self.heads)
         if row is not None:
@@ -98,13 +96,13 @@ class Block(nn.Module):
         return self.finish(x, mixed)
 
     def finish(self, x: Tensor, mixed: Tensor) -> Tensor:
-        """All that follows attention, which treats each row alone."""
+        """The rest of the block after attention. It treats each row independently."""
         x = x + self.out(mixed)
         inner = self.fc1(self.norm2(x).to(mixed.dtype))
         return x + self.fc2(self.activate(inner))
 
     def take_start(self, x: Tensor) -> Tensor:
-        """Run the start row [width], which attends to itself alone, and keep its key and value."""
+        """Run the start row [width], which attends only to itself, and keep its key and value."""
         self.start_qkv = self.qkv(self.norm1(x))
         return self.finish(x, self.start_qkv.chunk(3)[2])
 
@@ -149,8 +147,8 @@ class Tower(nn.Module):
 
     def pool(self, x: Tensor, ids: Tensor) -> Tensor:
         """The pooled vector, from rows 1 to 76 of the hidden state."""
-        end = (ids[:, 1:] == self.end_id).int().argmax(dim=1)  # the first, as padding may repeat it
-        if x.is_cpu:  # no row attends to later ones, but a GPU's kernels and graphs need a fixed length
+        end = (ids[:, 1:] == self.end_id).int().argmax(dim=1)  # the first one, since padding may repeat it
+        if x.is_cpu:  # later rows can't affect the result, but a GPU's kernels and graphs need a fixed length
             x = x[:, : int(end.max()) + 1]
         *middle, last = self.layers()[self.depth :]
         for block in middle:
@@ -164,12 +162,12 @@ def _embedding(rows: int, width: int) -> nn.Embedding:
 
 
 class Towers(nn.Module):
-    """The plain back end: every tower's hidden state side by side, and the last one's pooled."""
+    """The plain back end. It returns the towers' hidden states side by side, then the pooled vectors that they have."""
 
     def __init__(self, towers: Sequence[nn.Module]) -> None:
         super().__init__()
         self.towers = nn.ModuleList(towers)
 
-    def forward(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, ids: Tensor) -> tuple[Tensor, ...]:
         hidden, pooled = zip(*(tower(ids[:, i]) for i, tower in enumerate(self.towers)), strict=True)
-        return torch.cat(hidden, dim=-1), pooled[-1]
+        return torch.cat(hidden, dim=-1), *(vector for vector in pooled if vector is not None)

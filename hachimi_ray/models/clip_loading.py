@@ -1,4 +1,4 @@
-"""Fills a tower from a checkpoint a block at a time, so that memory never holds it twice."""
+"""Loading a CLIP tower from a checkpoint one block at a time, so that it is never in memory twice."""
 
 from __future__ import annotations
 
@@ -10,23 +10,21 @@ from torch import nn
 
 from hachimi_ray.models.clip import Block, Tower
 from hachimi_ray.quantization.linear import QuantizedLinear
-from hachimi_ray.text.windows import Windower
 
 if TYPE_CHECKING:
-    from hachimi_ray.checkpoint.open import Checkpoint
+    from hachimi_ray.checkpoint.clip import ClipCheckpoint
 
 
-def empty_tower(checkpoint: Checkpoint, i: int) -> Tower:
+def empty_tower(checkpoint: ClipCheckpoint, i: int) -> Tower:
     """Tower `i` on the meta device, for `load_state_dict(..., assign=True)`."""
-    end_id = Windower(checkpoint.tokenizers).end_id
-    pools = i == len(checkpoint.towers) - 1
+    config, end_id = checkpoint.towers[i], checkpoint.tokenizers[i].end.ids[0]
     with torch.device("meta"):
-        tower = Tower(checkpoint.towers[i], checkpoint.depth(i), end_id, pools)
+        tower = Tower(config, checkpoint.depth(i), end_id, pools=config.projection is not None)
     return tower.requires_grad_(False).eval()
 
 
-def load_blocks(tower: Tower, checkpoint: Checkpoint, i: int, device: torch.device) -> Iterator[tuple[int, Block]]:
-    """Fill an empty tower in fp32, handing over each block, row 0 computed, before reading the next."""
+def load_blocks(tower: Tower, checkpoint: ClipCheckpoint, i: int, device: torch.device) -> Iterator[tuple[int, Block]]:
+    """Fill an empty tower in fp32. Each block is yielded, with its start row computed, before the next is read."""
     weights = checkpoint.weights(i)
 
     def fill(module: nn.Module, prefix: str, widen: bool = True) -> None:
@@ -38,7 +36,7 @@ def load_blocks(tower: Tower, checkpoint: Checkpoint, i: int, device: torch.devi
     fill(tower.token_embedding, "token_embedding", widen=False)  # only looked up, so widening adds no precision
     for name in ("position_embedding", "final_norm", "projection") if tower.pools else ("position_embedding",):
         fill(getattr(tower, name), name)
-    start_id = int(Windower(checkpoint.tokenizers).empty[i, 0])
+    start_id = checkpoint.tokenizers[i].start.ids[0]
     tower.start_hidden = start = tower.token_embedding.weight[start_id].float() + tower.position_embedding.weight[0]
     for n, block in enumerate(tower.layers()):
         fill(block, f"blocks.{n}")
@@ -49,7 +47,7 @@ def load_blocks(tower: Tower, checkpoint: Checkpoint, i: int, device: torch.devi
 
 
 @torch.no_grad()
-def load_tower(checkpoint: Checkpoint, i: int, dtype: torch.dtype, device: torch.device) -> Tower:
+def load_tower(checkpoint: ClipCheckpoint, i: int, dtype: torch.dtype, device: torch.device) -> Tower:
     tower = empty_tower(checkpoint, i)
     for _, block in load_blocks(tower, checkpoint, i, device):
         _narrow(block, dtype, _residual(dtype, device))
@@ -57,7 +55,7 @@ def load_tower(checkpoint: Checkpoint, i: int, dtype: torch.dtype, device: torch
 
 
 def set_precision(tower: Tower, dtype: torch.dtype) -> Tower:
-    """Run what is not quantized in `dtype`."""
+    """Convert everything that is not quantized to `dtype`."""
     residual = _residual(dtype, tower.start_hidden.device)
     tower.start_hidden = tower.start_hidden.to(residual)
     if dtype.itemsize < tower.token_embedding.weight.dtype.itemsize:
@@ -67,7 +65,7 @@ def set_precision(tower: Tower, dtype: torch.dtype) -> Tower:
 
 
 def _residual(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    # An fp32 residual costs a CPU nothing, while a GPU would wait for its memory.
+    # An fp32 residual stream is free on a CPU, but on a GPU it would be limited by memory bandwidth.
     return torch.float32 if device.type == "cpu" else dtype
 
 

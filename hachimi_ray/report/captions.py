@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.store.read.rows import RowReader, hash_texts
 
 MAX_TRUNCATED = 200  # keeps the page small, however large the store is
@@ -39,12 +38,12 @@ class CaptionStatistics:
     def quantile(self, share: float) -> int:
         return int(self.lengths.cumsum().searchsorted(share * self.lengths.sum()))
 
-    def bars(self, limit: int) -> list[Bar]:
+    def bars(self, limit: int, window: int) -> list[Bar]:
         """The histogram of lengths. No bar straddles a window boundary, and rare long captions share the last bar."""
         longest = len(self.lengths) - 1
-        reach = max(WINDOW_TOKENS, min(longest, max(self.quantile(0.995), limit)))
-        steps = (step for step in (3, 5, 15, 25) if reach <= step * MAX_BARS)
-        step = next(steps, WINDOW_TOKENS * -(-reach // (WINDOW_TOKENS * MAX_BARS)))
+        reach = max(window, min(longest, max(self.quantile(0.995), limit)))
+        steps = (step for step in range(3, window) if window % step == 0 and reach <= step * MAX_BARS)
+        step = next(steps, window * -(-reach // (window * MAX_BARS)))
         bars = []
         for high in range(step, reach + step, step):
             low = 0 if high == step else high - step + 1

@@ -6,10 +6,9 @@ from typing import Any
 import jinja2
 from rich.filesize import decimal
 
-from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.location import Location
 from hachimi_ray.report.captions import caption_statistics
-from hachimi_ray.report.summary import encoder_facts, run_facts, skipped_records
+from hachimi_ray.report.summary import encoder_facts, family_title, run_facts, skipped_records
 from hachimi_ray.store.manifest import Manifest
 from hachimi_ray.store.read.rows import RowReader
 
@@ -22,14 +21,17 @@ def render(root: Location, manifest: Manifest, summary: dict[str, Any]) -> str:
     )
     environment.filters |= {"number": "{:,}".format, "size": decimal}
     template = environment.from_string((files(__package__) / "page.html").read_text(encoding="utf-8"))
-    captions, limit = caption_statistics(RowReader(root, manifest)), manifest.max_windows * WINDOW_TOKENS
+    window = manifest.encoder.layout.tokens
+    captions, limit = caption_statistics(RowReader(root, manifest)), manifest.max_windows * window
     return template.render(
         name=root.name,
         store=summary,
         limit=limit,
+        window=window,
+        family=family_title(manifest),
         captions=captions,
-        bars=captions.bars(limit),
-        encoder=encoder_facts(summary),
+        bars=captions.bars(limit, window),
+        encoder=encoder_facts(manifest, summary),
         run=run_facts(manifest.run),
         fidelity=manifest.encoder.fidelity,
         skipped=skipped_records(root, manifest, MAX_LISTED),

@@ -6,7 +6,6 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.encoder.quantize.fidelity import describe
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import Manifest, list_versions
@@ -34,7 +33,7 @@ def summarize(root: Location, manifest: Manifest, *, verify: bool) -> dict[str, 
         **manifest.counts,
         "max_windows": manifest.max_windows,
         "storage": manifest.storage,
-        "encoder": dataclasses.asdict(manifest.encoder),
+        "encoder": manifest.encoder.as_json(),
         "sources": [dataclasses.asdict(source) for source in manifest.sources],
         "run": manifest.run,
         "verified": verify,
@@ -52,18 +51,21 @@ def summarize(root: Location, manifest: Manifest, *, verify: bool) -> dict[str, 
     return summary
 
 
-def encoder_facts(summary: dict[str, Any]) -> list[tuple[str, str]]:
+def family_title(manifest: Manifest) -> str:
+    return manifest.encoder.family_name if manifest.encoder.family else "SDXL"
+
+
+def encoder_facts(manifest: Manifest, summary: dict[str, Any]) -> list[tuple[str, str]]:
     encoder = summary["encoder"]
     arithmetic = ", ".join(summary["precisions"]) or "unknown"
+    random = f" (random weights: meaningless to {family_title(manifest)})" if encoder["random_weights"] else ""
+    text, *others = (f"{name} {list(shape)}" for name, shape in manifest.encoder.layout.outputs.items())
     facts = [
-        ("Model", encoder["model"] + (" (random weights: meaningless to SDXL)" if encoder["random_weights"] else "")),
+        ("Model", encoder["model"] + random),
         ("Identity", encoder["identity"]),
-        ("Layer", str(encoder["parts"]["layer"])),
+        *([("Layer", str(encoder["parts"]["layer"]))] if "layer" in encoder["parts"] else []),
         ("Arithmetic", f"{encoder['method']} on {encoder['backend']}" if encoder["method"] else arithmetic),
-        (
-            "Tensors",
-            f"text_embeds [77, {sum(encoder['widths'])}] per window, pooled_text_embeds [{encoder['pooled_width']}]",
-        ),
+        ("Tensors", ", ".join([f"{text} per window", *others])),
     ]
     adapters = [f"{len(encoder['parts'][key])} {key}" for key in ("lora", "embedding") if encoder["parts"].get(key)]
     return [*facts, ("Adapters", ", ".join(adapters))] if adapters else facts
@@ -94,7 +96,7 @@ def skipped_records(root: Location, manifest: Manifest, limit: int) -> list[str]
 
 
 def as_text(root: Location, manifest: Manifest, summary: dict[str, Any]) -> str:
-    limit, fidelity = summary["max_windows"] * WINDOW_TOKENS, manifest.encoder.fidelity
+    limit, fidelity = summary["max_windows"] * manifest.encoder.layout.tokens, manifest.encoder.fidelity
     shards = f" in {summary['shards']:,} shard(s)" if summary["shards"] else ""
     facts = [
         ("Store", f"{summary['path']}, version {summary['version']} ({summary['created']})"),
@@ -103,7 +105,7 @@ def as_text(root: Location, manifest: Manifest, summary: dict[str, Any]) -> str:
             "Stored",
             f"{summary['distinct']:,} distinct windows, {decimal(summary['bytes'])} of {summary['storage']}{shards}",
         ),
-        *encoder_facts(summary),
+        *encoder_facts(manifest, summary),
         *run_facts(summary["run"]),
         *_listed("Fidelity", describe(fidelity).split("\n") if fidelity else []),
         *_listed(

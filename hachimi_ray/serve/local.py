@@ -16,9 +16,9 @@ from unittest import mock
 import httpx2
 
 from hachimi_ray import errors
-from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.cluster.connect import connect
 from hachimi_ray.errors import HachimiError, InputError
+from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.serve.deploy.proxy import LOOPBACK, find_haproxy, haproxy_environment, reserve_address
 from hachimi_ray.serve.http.gate import api_key_digest, warn_if_exposed

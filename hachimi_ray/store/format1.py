@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.errors import DamageError, StoreError
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import Manifest
 from hachimi_ray.store.shard import ShardHeader, file_checksum, read_header, read_rows, shard_file
 from hachimi_ray.store.tables import KEY, read_table
+from hachimi_ray.text.clip import ROWS
 from hachimi_ray.text.windows import window_keys
 
 _CLIP_START = 49406

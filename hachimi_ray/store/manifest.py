@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.errors import DamageError, StoreError
+from hachimi_ray.families.family import Layout
+from hachimi_ray.families.registry import read_family_record
 from hachimi_ray.location import Location
 from hachimi_ray.store.shard import STORAGES
 from hachimi_ray.store.unfinished import describe_unfinished
@@ -17,7 +19,7 @@ from hachimi_ray.store.unfinished import describe_unfinished
 T = TypeVar("T")
 
 MANIFEST_FORMAT = 2
-FEATURES: frozenset[str] = frozenset()  # the additions to format 2 that this release understands
+FEATURES: frozenset[str] = frozenset({"family"})  # the additions to format 2 that this release understands
 REPAIR = "Run `hachimi extract --verify` on all of the store's inputs"
 NO_REPAIR = "It belongs to an earlier version, which can't be rebuilt: use the current one, or restore the file."
 
@@ -29,13 +31,26 @@ class EncoderRecord:
     identity: str
     parts: dict[str, Any]  # the values that are hashed to give the identity
     model: str
-    widths: list[int]  # of each tower's hidden state
-    pooled_width: int
+    widths: list[int]  # of each encoder's hidden state
+    pooled_width: int  # 0 if there is no pooled vector
     random_weights: bool
     backend: str
     method: str | None = None
     calibration: str | None = None  # a path in the store
     fidelity: dict[str, Any] | None = None
+    family: dict[str, Any] | None = None  # its name and shapes; None for SDXL and its refiner
+
+    @property
+    def family_name(self) -> str:
+        return read_family_record(self.family, self.widths, self.pooled_width)[0]
+
+    @property
+    def layout(self) -> Layout:
+        return read_family_record(self.family, self.widths, self.pooled_width)[1]
+
+    def as_json(self) -> dict[str, Any]:
+        """Without an empty `family`, so that SDXL's records stay as earlier releases wrote and read them."""
+        return {name: value for name, value in dataclasses.asdict(self).items() if value or name != "family"}
 
 
 @dataclass(frozen=True)
@@ -191,5 +206,8 @@ def write_manifest(root: Location, manifest: Manifest) -> None:
         raise StoreError(f"Another run committed {file} first. Run again: this run's shards will be reused.")
     # The fields that `salvage` needs come first, so that a truncated file still has them.
     data = dict.fromkeys(("format_version", "store_id", "image_ids")) | dataclasses.asdict(manifest)
+    data["encoder"] = manifest.encoder.as_json()
+    if manifest.encoder.family:  # a reader that ignored it would take the store for SDXL's
+        data["reader_features"] = sorted({*manifest.reader_features, "family"})
     data = json.loads(json.dumps(data | {"format_version": MANIFEST_FORMAT}))  # hash it as a reader will see it
     file.publish(json.dumps(data | {"checksum": digest(data)}, indent=1).encode())

@@ -2,15 +2,15 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.errors import StoreError
+from hachimi_ray.families.family import OUTPUT_NAMES, TEXT, Layout
 from hachimi_ray.location import Location
 from hachimi_ray.safetensors_header import (
     LENGTH_BYTES,
@@ -21,16 +21,14 @@ from hachimi_ray.safetensors_header import (
     header_size,
 )
 
-SHARD_FORMAT = 1  # part of the bytes that name a shard, so it rises only for shards that need it to
+SHARD_FORMAT = 1  # it is part of a shard's checksum, so raise it only for shards that need a newer reader
 PRECISIONS = ("bf16", "fp16", "fp32")  # from worst to best
 STORAGES = ("int8", "fp16")
 SHARD_NAME = re.compile(r"([0-9a-f]{32})\.safetensors")
 
 _DTYPES: dict[str, np.dtype] = {"F16": np.dtype("<f2"), "I8": np.dtype("i1"), "U8": np.dtype("u1")}
-_TENSORS = {
-    "fp16": {"keys", "pooled_text_embeds", "text_embeds"},
-    "int8": {"keys", "pooled_text_embeds", "text_embeds_row0", "text_embeds_scales", "text_embeds_int8"},
-}
+_REQUIRED = {"fp16": {"keys", TEXT}, "int8": {"keys", f"{TEXT}_row0", f"{TEXT}_scales", f"{TEXT}_int8"}}
+_OPTIONAL = set(OUTPUT_NAMES) - {TEXT}
 _MAX_HEADER_BYTES = 1 << 16
 
 ReadAt = Callable[[int, int], Any]  # (size, offset) -> a buffer, like pyarrow's NativeFile.read_at
@@ -63,29 +61,30 @@ def list_shards(root: Location, identity: str) -> dict[str, int]:
     return {name[1]: file.size for file in files if (name := SHARD_NAME.fullmatch(file.base_name))}
 
 
-def window_bytes(width: int, pooled_width: int, storage: str) -> int:
-    text = ROWS * width * 2 if storage == "fp16" else (ROWS - 1) * width + 2 * 2 * width
-    return text + 2 * pooled_width + 16
+def window_bytes(layout: Layout, storage: str) -> int:
+    """The bytes that one window takes in a shard, including its key."""
+    text = 2 * layout.rows * layout.width if storage == "fp16" else (layout.rows - 1 + 2 * 2) * layout.width
+    return text + sum(2 * math.prod(shape) for name, shape in layout.outputs.items() if name != TEXT) + 16
 
 
 class Int8Text(NamedTuple):
-    """`text_embeds` as int8 storage keeps it. A shard names each field `text_embeds_<field>`."""
+    """`text_embeds` in int8 storage. A shard names each field `text_embeds_<field>`."""
 
     row0: np.ndarray  # [N, D], fp16
     scales: np.ndarray  # [N, D], fp16
-    int8: np.ndarray  # [N, 76, D]
+    int8: np.ndarray  # [N, rows - 1, D]
 
 
 def _text_tensors(text: np.ndarray | Int8Text, storage: str) -> dict[str, np.ndarray]:
     if not isinstance(text, Int8Text):
         if storage == "fp16":
-            return {"text_embeds": text}
-        import torch  # only writers get here, and they have it loaded; numpy's fp16 arithmetic is far slower
+            return {TEXT: text}
+        import torch  # writers have already imported it, and numpy's fp16 arithmetic is far slower
 
         from hachimi_ray.encoder.backends.outputs import to_int8
 
         text = Int8Text(text[:, 0], *(part.numpy() for part in to_int8(torch.from_numpy(text)[:, 1:])))
-    return {f"text_embeds_{name}": tensor for name, tensor in text._asdict().items()}
+    return {f"{TEXT}_{name}": tensor for name, tensor in text._asdict().items()}
 
 
 def write_shard(
@@ -94,13 +93,12 @@ def write_shard(
     precision: str,
     storage: str,
     keys: np.ndarray,  # [N, 16], uint8
-    text: np.ndarray | Int8Text,  # [N, 77, D] in fp16, or converted already for int8 storage
-    pooled: np.ndarray,  # [N, P], fp16
+    outputs: Mapping[str, Any],  # fp16 arrays [N, ...]; for int8 storage, `text_embeds` may already be an Int8Text
 ) -> int:
-    """Write a shard whole or not at all, and return its size."""
-    # Keys come first, so that the read that fetches the header of an unlisted shard is near them.
-    tensors = {"keys": keys, "pooled_text_embeds": pooled}
-    tensors |= _text_tensors(text, storage)
+    """Write a shard atomically, and return its size."""
+    # Keys come first, so that they are next to the header when an unlisted shard is scanned.
+    tensors = {"keys": keys} | {name: output for name, output in outputs.items() if name != TEXT}
+    tensors |= _text_tensors(outputs[TEXT], storage)
     metadata = {"format_version": str(SHARD_FORMAT), "identity": identity, "precision": precision, "storage": storage}
     entries = {name: array_entry(tensor.dtype, tensor.shape, tensor.nbytes) for name, tensor in tensors.items()}
     if unknown := {entry.dtype for entry in entries.values()} - _DTYPES.keys():
@@ -126,7 +124,7 @@ def read_header(read_at: ReadAt) -> ShardHeader:
         if int(metadata["format_version"]) > SHARD_FORMAT:
             raise StoreError("The store holds shards of a later format than this release reads. Upgrade hachimi-ray.")
         if (
-            tensors.keys() != _TENSORS[metadata["storage"]]
+            tensors.keys() - _OPTIONAL != _REQUIRED[metadata["storage"]]
             or metadata["precision"] not in PRECISIONS
             or any(entry.dtype not in _DTYPES for entry in tensors.values())
         ):
@@ -137,7 +135,7 @@ def read_header(read_at: ReadAt) -> ShardHeader:
 
 
 def read_rows(read_at: ReadAt, header: ShardHeader, name: str, start: int, count: int) -> np.ndarray:
-    """Windows `start` to `start + count` of one tensor, as a view of what `read_at` gave."""
+    """Windows `start` to `start + count` of one tensor, as a view of the buffer that `read_at` returned."""
     code, shape, _, offset = header.tensors[name]
     dtype = _DTYPES[code]
     stride = math.prod(shape[1:]) * dtype.itemsize
@@ -145,22 +143,27 @@ def read_rows(read_at: ReadAt, header: ShardHeader, name: str, start: int, count
     return np.frombuffer(data, dtype).reshape(count, *shape[1:])
 
 
-def read_windows(read_at: ReadAt, header: ShardHeader, start: int, count: int = 1) -> tuple[np.ndarray, np.ndarray]:
-    """`text_embeds` [count, 77, D] and `pooled_text_embeds` [count, P] in fp16; they may be read-only views."""
+def read_window(read_at: ReadAt, header: ShardHeader, layout: Layout, offset: int) -> dict[str, np.ndarray]:
+    """One window's outputs in fp16, which may be read-only views. Raises ValueError if the header does not fit."""
 
-    def read(name: str) -> np.ndarray:
-        return read_rows(read_at, header, name, start, count)
+    def read(name: str, *shape: int) -> np.ndarray:
+        if name not in header.tensors or header.tensors[name].shape[1:] != shape:
+            raise ValueError(f"the shard has no {name} of shape {shape}")
+        return read_rows(read_at, header, name, offset, 1)[0]
 
-    if header.storage == "fp16":
-        return read("text_embeds"), read("pooled_text_embeds")
-    import torch
+    def restore_text(rows: int, width: int) -> np.ndarray:
+        import torch
 
-    first = read("text_embeds_row0")
-    text = np.empty((count, ROWS, first.shape[1]), np.float16)
-    text[:, 0] = first
-    scales = torch.tensor(read("text_embeds_scales"))[:, None].float()  # [count, 1, D]
-    torch.from_numpy(text)[:, 1:] = torch.tensor(read("text_embeds_int8")) * scales
-    return text, read("pooled_text_embeds")
+        text = np.empty((rows, width), np.float16)
+        text[0] = read(f"{TEXT}_row0", width)
+        scales = torch.tensor(read(f"{TEXT}_scales", width)).float()
+        torch.from_numpy(text)[1:] = torch.tensor(read(f"{TEXT}_int8", rows - 1, width)) * scales
+        return text
+
+    return {
+        name: restore_text(*shape) if name == TEXT and header.storage == "int8" else read(name, *shape)
+        for name, shape in layout.outputs.items()
+    }
 
 
 def file_checksum(file: Location) -> str:

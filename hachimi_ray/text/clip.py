@@ -1,19 +1,47 @@
-"""CLIP's tokenizer, with the steps that transformers 5 gives it."""
+"""CLIP's tokenizer, with the same normalization and splitting as in transformers 5."""
 
 import json
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 from tokenizers.models import BPE
 
-from hachimi_ray.checkpoint.tokenizer import TokenizerData
 from hachimi_ray.errors import CheckpointError
+
+ROWS = 77  # the length of a CLIP window
+WINDOW_TOKENS = ROWS - 2  # the prompt tokens between its start and end tokens
 
 _PIECES = r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"
 
 
+@dataclass(frozen=True)
+class Token:
+    """Text that is matched whole, before BPE. A textual inversion can stand for several ids."""
+
+    text: str
+    ids: tuple[int, ...]
+    normalized: bool = True
+    single_word: bool = False
+
+
+@dataclass(frozen=True)
+class TokenizerData:
+    """A tokenizer as plain data, which is cheap to pickle."""
+
+    vocab: str = field(repr=False)  # a JSON object: text pickles far faster than a dict
+    merges: str = field(repr=False)  # one pair per line
+    added: tuple[Token, ...]
+    start: Token
+    end: Token
+    unknown: Token
+    pad: Token
+    size: int  # one more than the highest id
+    foreign: str | None = field(default=None, repr=False)  # the tokenizer.json, if it is not a CLIP tokenizer
+
+
 class ClipTokenizer:
-    """Gives ids without the start and end tokens. Built when first used."""
+    """Returns ids without the start and end tokens. The underlying tokenizer is built on first use."""
 
     def __init__(self, data: TokenizerData) -> None:
         self.data = data
@@ -28,7 +56,7 @@ class ClipTokenizer:
         return [[real for id_ in ids for real in stands_for.get(id_, (id_,))] for ids in encoded]
 
     def offset(self, text: str, index: int) -> int:
-        """The character of `text` at which its id number `index` starts."""
+        """The character offset in `text` at which token number `index` starts."""
         tokenizer, stands_for = self._built
         (encoding,) = tokenizer.encode_batch([text], add_special_tokens=False)  # `encode` would keep the GIL
         for position, id_ in enumerate(encoding.ids):
@@ -42,7 +70,7 @@ class ClipTokenizer:
         tokenizer = _build(self.data)
         added = self.data.added
         tokenizer.add_tokens([AddedToken(t.text, normalized=t.normalized, single_word=t.single_word) for t in added])
-        # The library numbers added tokens itself, one id each.
+        # The library gives each added token one id of its own choosing, which is mapped back to ours.
         given = {tokenizer.token_to_id(token.text): token.ids for token in added}
         return tokenizer, {id_: ids for id_, ids in given.items() if id_ is not None and ids != (id_,)}
 
@@ -76,7 +104,7 @@ def _bpe(data: TokenizerData) -> BPE:
             continuing_subword_prefix="",
             end_of_word_suffix="</w>",
         )
-    except Exception as error:  # the library raises no narrower kind
+    except Exception as error:  # the library raises no more specific exception
         raise CheckpointError(
             f"The tokenizer's merges do not fit its vocabulary ({error}). Download it again."
         ) from error

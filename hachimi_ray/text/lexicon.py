@@ -1,6 +1,6 @@
-"""Tokenizing by look-up.
+"""Fast CLIP tokenization through a cache of words.
 
-No CLIP token spans a space, so a prompt's ids are its words' ids in a row. Each distinct word
+No CLIP token spans a space, so a prompt's ids are the concatenated ids of its words. Each distinct word
 therefore goes through the tokenizer once, and the rest is dictionary look-ups and numpy.
 """
 
@@ -12,14 +12,13 @@ from itertools import chain, compress, repeat, zip_longest
 
 import numpy as np
 
-from hachimi_ray.checkpoint.tokenizer import TokenizerData
 from hachimi_ray.errors import InputError
-from hachimi_ray.text.clip import ClipTokenizer
+from hachimi_ray.text.clip import ClipTokenizer, TokenizerData
 
 _MOST_BYTES = 64 << 20
-_BYTES_A_WORD = 150  # what Python spends on an entry beside its contents
-_GAP = -1  # fills the shorter tower's column
-_UNKNOWN = b"?"  # no entry has this length
+_BYTES_PER_WORD = 150  # Python's overhead for one entry
+_GAP = -1  # pads the column of a tokenizer that gives a word fewer ids
+_UNKNOWN = b"?"  # marks a cache miss: no real entry has this length
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Words:
     tokenizers: Sequence[ClipTokenizer]
 
     def offsets(self, tower: int, texts: np.ndarray, index: int) -> np.ndarray:
-        """For each of `texts`, the character at which its id number `index` starts."""
+        """For each of `texts`, the character offset at which token number `index` starts."""
         tokens = self.towers[tower]
         places = tokens.bounds[texts] + index
         words = np.searchsorted(tokens.word_bounds, places, side="right") - 1
@@ -62,7 +61,7 @@ class Lexicon:
     def __init__(self, tokenizers: Sequence[TokenizerData]) -> None:
         self._tokenizers = [ClipTokenizer(data) for data in tokenizers]
         self._by_word = all(map(_stops_at_spaces, tokenizers))
-        self._may_differ = _divergence(tokenizers[0], tokenizers[-1])
+        self._may_differ = [_divergence(data, tokenizers[-1]) for data in tokenizers[:-1]]
         self._known: dict[str, bytes] = {}
         self._bytes = 0
 
@@ -94,7 +93,7 @@ class Lexicon:
             new = list({words[index] for index in missed})
             encoded = self._encode(new)
             known.update(zip(new, encoded, strict=True))
-            self._bytes += sum(map(len, new)) + sum(map(len, encoded)) + _BYTES_A_WORD * len(new)
+            self._bytes += sum(map(len, new)) + sum(map(len, encoded)) + _BYTES_PER_WORD * len(new)
             for index in missed:
                 entries[index] = known[words[index]]
             sizes[missed] = [len(entries[index]) for index in missed]
@@ -111,20 +110,23 @@ class Lexicon:
         last = self._tokenizers[-1].encode(words)
         if len(self._tokenizers) == 1:
             return [array("i", ids).tobytes() for ids in last]
-        differing = list(compress(range(len(words)), map(self._may_differ, words, last)))
-        first = list(last)
-        again = self._tokenizers[0].encode([words[i] for i in differing])
-        for i, ids in zip(differing, again, strict=True):
-            first[i] = ids
+        columns = []
+        for tokenizer, may_differ in zip(self._tokenizers[:-1], self._may_differ, strict=True):
+            # Most words get the same ids from every tokenizer, so only the others are tokenized again.
+            differing = list(compress(range(len(words)), map(may_differ, words, last)))
+            column = list(last)
+            for i, ids in zip(differing, tokenizer.encode([words[i] for i in differing]), strict=True):
+                column[i] = ids
+            columns.append(column)
         return [
-            array("i", chain.from_iterable(zip_longest(*pair, fillvalue=_GAP))).tobytes()
-            for pair in zip(first, last, strict=True)
+            array("i", chain.from_iterable(zip_longest(*word, fillvalue=_GAP))).tobytes()
+            for word in zip(*columns, last, strict=True)
         ]
 
 
 @lru_cache(maxsize=4)
 def lexicon_for(tokenizers: tuple[TokenizerData, ...]) -> Lexicon:
-    """One a process, so that each task finds the tokenizers built and the words known."""
+    """One per process, so that later tasks reuse the built tokenizers and the cached words."""
     return Lexicon(tokenizers)
 
 
@@ -133,9 +135,9 @@ def _stops_at_spaces(data: TokenizerData) -> bool:
 
 
 def _divergence(first: TokenizerData, last: TokenizerData) -> Callable[[str, list[int]], bool]:
-    """Tells from a word and its ids in `last` whether `first` might give it other ids.
+    """Returns a test that says, from a word and its ids in `last`, whether `first` might give it other ids.
 
-    With the same BPE, the two part ways only where an added token of just one of them matches
+    With the same BPE, the two differ only where an added token of just one of them matches
     ("!" in SDXL). A match in `last` shows in its ids, and one in `first` in the word's text.
     """
     only_first, only_last = set(first.added) - set(last.added), set(last.added) - set(first.added)

@@ -9,10 +9,10 @@ import numpy as np
 from hachimi_ray import Store
 from hachimi_ray.batch.stage.tracker import EncodeStats
 from hachimi_ray.batch.stage.worker import unpack
-from hachimi_ray.checkpoint.open import open_checkpoint
+from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.store.shard import write_shard
-from hachimi_ray.text.windows import Windower
+from hachimi_ray.text.clip_windows import ClipWindower
 
 
 class Spelling:
@@ -27,12 +27,13 @@ class Spelling:
         precision = spec.options.precision.replace("auto", "fp16")
         for part in np.flatnonzero(work.missing):
             for batch in work.batches(int(part), self.shard_windows):
-                keys, ids = unpack(batch)
-                text = np.zeros((len(ids), 77, sum(spec.widths)), np.float16)
+                keys, ids = unpack(batch, spec.layout)
+                text = np.zeros((len(ids), 77, spec.layout.width), np.float16)
                 text[:, :, :2] = ids.transpose(0, 2, 1)
                 text[:, :, 2] = mark(spec.identity)
-                pooled = np.zeros((len(ids), spec.pooled_width), np.float16)
-                stats.bytes += write_shard(work.root, spec.identity, precision, work.storage, keys, text, pooled)
+                pooled = np.zeros((len(ids), spec.layout.pooled_width), np.float16)
+                outputs = {"text_embeds": text, "pooled_text_embeds": pooled}
+                stats.bytes += write_shard(work.root, spec.identity, precision, work.storage, keys, outputs)
                 self.windows += len(ids)
                 if self.stop_at is not None and self.windows >= self.stop_at:
                     raise KeyboardInterrupt
@@ -45,7 +46,7 @@ def mark(identity):
 
 def assert_spells(out, prompts, model, *, version=None, max_windows=1):
     store = Store(out, version=version)
-    windower = Windower(open_checkpoint(ModelOptions(model=model)).tokenizers, max_windows)
+    windower = ClipWindower(open_checkpoint(ModelOptions(model=model)).tokenizers, max_windows)
     assert [store[row]["prompt"] for row in range(len(store))] == prompts
     for row, prompt in enumerate(prompts):
         text = store[row]["text_embeds"].numpy()

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from hachimi_ray.batch.stage import tracker
+from hachimi_ray.checkpoint.clip import clip_size
 from hachimi_ray.checkpoint.config import TowerConfig
 from hachimi_ray.cluster.connect import forwarded_environment
 from hachimi_ray.cluster.sizing import Nodes, Pool, cpu_actor_bytes, possible_nodes, shard_windows, size_pool
@@ -11,10 +12,12 @@ from hachimi_ray.errors import InputError
 from tests.conftest import ROOT
 
 GB = 1 << 30
-SDXL = [
-    TowerConfig("clip_l", 768, 12, 3072, 12, "quick_gelu", 1e-5, 49408, None),
-    TowerConfig("clip_g", 1280, 20, 5120, 32, "gelu", 1e-5, 49408, 1280),
-]
+SDXL = clip_size(
+    [
+        TowerConfig("clip_l", 768, 12, 3072, 12, "quick_gelu", 1e-5, 49408, None),
+        TowerConfig("clip_g", 1280, 20, 5120, 32, "gelu", 1e-5, 49408, 1280),
+    ]
+)
 
 
 def test_the_default_is_one_actor_a_gpu():

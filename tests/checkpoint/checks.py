@@ -1,5 +1,5 @@
 from hachimi_ray import Encoder
-from hachimi_ray.checkpoint.open import open_checkpoint
+from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
 from tests.reference import reference_encode, worst_row_error
 

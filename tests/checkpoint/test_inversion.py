@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from hachimi_ray import Encoder
 from hachimi_ray.checkpoint.tokenizer import read_tokenizer
 from hachimi_ray.errors import CheckpointError
-from hachimi_ray.text.windows import Windower
+from hachimi_ray.text.clip_windows import ClipWindower
 from tests.checkpoint.checks import errors_against, identity, opened
 from tests.reference import reference_encode, reference_pipeline, worst_row_error
 
@@ -67,7 +67,7 @@ def test_saved_tokenizers_keep_their_inversions(tiny_model, paths, folder):
 def test_any_stem_names_the_token_in_any_case(tiny_model, save, stem):
     checkpoint = opened(tiny_model, embedding=save(inversion(2), f"{stem}.safetensors"))
     first = checkpoint.towers[0].vocab - 2
-    ids = Windower(checkpoint.tokenizers)([f"a {stem}", f"a {stem.lower()}"]).ids
+    ids = ClipWindower(checkpoint.tokenizers)([f"a {stem}", f"a {stem.lower()}"]).ids
     assert np.array_equal(ids[:, :, 2:5], np.broadcast_to([first, first + 1, first - 1], (2, 2, 3)))
 
 
@@ -75,7 +75,7 @@ def test_the_identity_follows_the_vectors_and_the_windower_their_names(tiny_mode
     renamed = [paths[1], save(inversion(3), "a-zorp.safetensors")]
     first, second = opened(tiny_model, embedding=paths), opened(tiny_model, embedding=renamed)
     assert first.identity_parts == second.identity_parts != identity(tiny_model, embedding=paths[0])
-    before, after = Windower(first.tokenizers), Windower(second.tokenizers)
+    before, after = ClipWindower(first.tokenizers), ClipWindower(second.tokenizers)
     assert np.array_equal(before(["zorp"]).ids, after(["a-zorp"]).ids)
     assert not np.array_equal(before(["zorp"]).ids, after(["zorp"]).ids)
 

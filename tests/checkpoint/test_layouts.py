@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from hachimi_ray.checkpoint.formats import stored_tower
 from hachimi_ray.checkpoint.generate import generate_checkpoint
 from hachimi_ray.errors import CheckpointError
-from hachimi_ray.text.windows import Windower
+from hachimi_ray.text.clip_windows import ClipWindower
 from tests.checkpoint.checks import CLIP_G, CLIP_L, PROMPTS, errors_against, identity, opened
 from tests.reference import reference_pipeline
 
@@ -57,7 +57,7 @@ def test_a_folder_that_diffusers_saved_in_fp32_is_the_same_model(tiny_model, tmp
     saved, original = opened(tmp_path), opened(tiny_model)
     assert saved.identity_parts == original.identity_parts
     assert saved.variant == saving.get("variant")
-    assert np.array_equal(Windower(saved.tokenizers)(PROMPTS).ids, Windower(original.tokenizers)(PROMPTS).ids)
+    assert np.array_equal(ClipWindower(saved.tokenizers)(PROMPTS).ids, ClipWindower(original.tokenizers)(PROMPTS).ids)
     if "max_shard_size" in saving:
         sorted((tmp_path / "text_encoder_2").glob("*.safetensors"))[1].unlink()
         with pytest.raises(CheckpointError, match=r"text_encoder_2 has only \d+ of its \d+ weight files"):

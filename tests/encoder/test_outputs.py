@@ -31,7 +31,7 @@ def test_a_shard_converted_by_the_encoder_is_the_one_converted_afterwards(tiny_m
     actor, ids = EncoderActor(spec_of(tiny_model, batch_size=3)), some_ids(tiny_model).numpy()
     keys, identity = np.zeros((len(ids), 16), np.uint8), actor.spec.identity
     actor.write_shard(Location(tmp_path / "device"), "int8", keys, ids)
-    write_shard(Location(tmp_path / "host"), identity, "fp32", "int8", keys, *actor.encode(ids))
+    write_shard(Location(tmp_path / "host"), identity, "fp32", "int8", keys, actor.encode(ids))
     device, host = (list_shards(Location(tmp_path / name), identity) for name in ("device", "host"))
     assert len(device) == 1
     assert device == host  # a shard is named by its checksum

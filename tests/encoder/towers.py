@@ -2,10 +2,10 @@
 
 import torch
 
-from hachimi_ray.checkpoint.open import open_checkpoint
-from hachimi_ray.encoder.loading import load_tower
+from hachimi_ray.families.registry import open_checkpoint
+from hachimi_ray.models.clip_loading import load_tower
 from hachimi_ray.options import ModelOptions
-from hachimi_ray.text.windows import Windower
+from hachimi_ray.text.clip_windows import ClipWindower
 
 PROMPTS = [
     "a red fox! in the snow",
@@ -35,7 +35,7 @@ def half_towers(model, dtype, **options):
 
 
 def some_ids(model, count=None):
-    windower = Windower(open_checkpoint(ModelOptions(model=model)).tokenizers)
+    windower = ClipWindower(open_checkpoint(ModelOptions(model=model)).tokenizers)
     return torch.from_numpy(windower(PROMPTS[:count]).ids)
 
 

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.encoder.quantize.samples import BUILT_IN
+from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
-from hachimi_ray.text.windows import Windower
+from hachimi_ray.text.clip_windows import ClipWindower
 
 aten = torch.ops.aten
 
@@ -33,7 +33,7 @@ def variant_of(standin, out, activation, layers=12):
 
 
 def windows(model, prompts=BUILT_IN):
-    return torch.from_numpy(Windower(open_checkpoint(ModelOptions(model=model)).tokenizers)(list(prompts)).ids)
+    return torch.from_numpy(ClipWindower(open_checkpoint(ModelOptions(model=model)).tokenizers)(list(prompts)).ids)
 
 
 class LikeCublas(TorchDispatchMode):

@@ -29,17 +29,16 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from hachimi_ray import Store
-from hachimi_ray.batch.last_run import tokenizer_fingerprint
 from hachimi_ray.batch.scratch import Scratch
 from hachimi_ray.checkpoint.memo import digest
-from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.errors import DamageError, HachimiError
 from hachimi_ray.exports.export import export
+from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.location import Location
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.write.gc import collect
-from hachimi_ray.text.windows import Windower
+from hachimi_ray.text.clip_windows import ClipWindower
 from tests.batch.conftest import other_model  # noqa: F401
 from tests.batch.fakes import Spelling, flip, mark, other_tokenizer, shard_files, to_format_1
 from tests.lifecycle import exported
@@ -85,7 +84,7 @@ def pick(items, number):
 def fresh(prompt, model, tokenizer, max_windows):
     """What the spelling encoder gives for a prompt."""
     checkpoint = opened(ModelOptions(model=model, tokenizer=tokenizer))
-    ids = Windower(checkpoint.tokenizers, max_windows)([prompt]).ids
+    ids = ClipWindower(checkpoint.tokenizers, max_windows)([prompt]).ids
     text = np.zeros((len(ids) * 77, sum(tower.width for tower in checkpoint.towers)), np.float16)
     text[:, :2] = ids.transpose(0, 2, 1).reshape(-1, 2)
     text[:, 2] = mark(digest(checkpoint.identity_parts))
@@ -497,7 +496,6 @@ def quick(monkeypatch):
     monkeypatch.setattr(Scratch, "put", lambda _, kind, name, tables: held.update({(kind.prefix, name): tables}))
     monkeypatch.setattr(Scratch, "get", lambda _, kind, name, at=0: pa.table(kind.conform(held[kind.prefix, name][at])))
     monkeypatch.setattr("hachimi_ray.batch.context.open_checkpoint", opened)
-    monkeypatch.setattr("hachimi_ray.batch.context.tokenizer_fingerprint", functools.cache(tokenizer_fingerprint))
     monkeypatch.setattr(ThreadPoolExecutor, "map", lambda _, *arguments: map(*arguments))
     monkeypatch.setattr(pq.ParquetFile, "read", functools.partialmethod(pq.ParquetFile.read, use_threads=False))
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)

@@ -11,15 +11,15 @@ from tests.quantization.conftest import relative
 
 
 def interpret(model):
-    from hachimi_ray.checkpoint.open import open_checkpoint
     from hachimi_ray.encoder.backends.fp8 import Fp8Tower, fuse_fp8
-    from hachimi_ray.encoder.loading import set_precision
     from hachimi_ray.encoder.quantize.calibration import run_calibration
     from hachimi_ray.encoder.quantize.samples import choose_sample
     from hachimi_ray.encoder.quantize.towers import quantize_tower
+    from hachimi_ray.families.registry import open_checkpoint
     from hachimi_ray.models.clip import ACTIVATIONS
+    from hachimi_ray.models.clip_loading import set_precision
     from hachimi_ray.options import ModelOptions
-    from hachimi_ray.text.windows import Windower
+    from hachimi_ray.text.clip_windows import ClipWindower
 
     torch.manual_seed(0)
     x, update, gain, offset = torch.randn(19, 300), torch.randn(19, 300), 200 * torch.randn(300), torch.randn(300)
@@ -36,7 +36,7 @@ def interpret(model):
         kernel = getattr(fp8_kernels, name)
         setattr(fp8_kernels, name, lambda *a, k=kernel: k(*a, dtype=torch.float32).to(torch.float8_e4m3fn))
     cpu, checkpoint = torch.device("cpu"), open_checkpoint(ModelOptions(model=model, layer=-3))
-    observed = run_calibration(checkpoint, choose_sample(Windower(checkpoint.tokenizers), [], 1), cpu)
+    observed = run_calibration(checkpoint, choose_sample(ClipWindower(checkpoint.tokenizers), [], 1), cpu)
     ids, exact = observed.reference.ids[:, 1], (observed.reference.hidden[..., 64:], observed.reference.pooled)
     tower = set_precision(quantize_tower(checkpoint, 1, "fp8", observed.calibration("fp8"), cpu), torch.float16)
     fused = fuse_fp8(tower)

@@ -10,16 +10,16 @@ import torch
 
 from hachimi_ray import Encoder, HachimiError
 from hachimi_ray.checkpoint.generate import generate_checkpoint
-from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.encoder.backends import ct2
+from hachimi_ray.encoder.backends.choose import Trial, candidate_backends, choose_backend
 from hachimi_ray.encoder.backends.ct2_convert import convert
 from hachimi_ray.encoder.backends.load import load_backend
-from hachimi_ray.encoder.loading import load_tower
-from hachimi_ray.encoder.resolve import Trial, candidate_backends, choose_backend
-from hachimi_ray.encoder.spec import resolve_spec
+from hachimi_ray.encoder.selection import resolve_spec
+from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.models.clip import Towers
+from hachimi_ray.models.clip_loading import load_tower
 from hachimi_ray.options import ModelOptions
-from hachimi_ray.text.windows import Windower
+from hachimi_ray.text.clip_windows import ClipWindower
 from tests.quantization.conftest import PROMPTS, relative
 
 ctranslate2 = pytest.importorskip("ctranslate2")
@@ -45,7 +45,7 @@ def load(spec, checkpoint, threads=1):
 @pytest.mark.parametrize(("refiner", "layer"), [(False, -2), (False, -3), (True, -2)])
 def test_float32_gives_what_torch_does(tmp_path, refiner, layer):
     spec, checkpoint = opened(generate_checkpoint(tmp_path / "model", refiner=refiner), layer=layer)
-    ids = torch.tensor(Windower(checkpoint.tokenizers)(PROMPTS).ids)
+    ids = torch.tensor(ClipWindower(checkpoint.tokenizers)(PROMPTS).ids)
     exact = Towers([load_tower(checkpoint, i, torch.float32, CPU) for i in range(len(checkpoint.towers))])(ids)
     assert max(map(relative, load(spec, checkpoint)(ids), exact)) < 1e-5
 
@@ -110,11 +110,11 @@ def test_a_token_id_beyond_the_table_is_refused(tiny_model):
 
 @pytest.fixture
 def not_x86(monkeypatch):
-    monkeypatch.setattr("hachimi_ray.encoder.resolve.has_onednn", lambda: False)
+    monkeypatch.setattr("hachimi_ray.quantization.int8.has_onednn", lambda: False)
 
 
 def test_auto_keeps_torch_where_it_has_fast_int8_kernels(monkeypatch):
-    monkeypatch.setattr("hachimi_ray.encoder.resolve.has_onednn", lambda: True)
+    monkeypatch.setattr("hachimi_ray.quantization.int8.has_onednn", lambda: True)
     assert candidate_backends(ModelOptions(), "int8", CPU) == ["torch"]
 
 
@@ -137,7 +137,7 @@ def test_ctranslate2_is_chosen_only_if_clearly_faster_and_within_max_error(secon
 
 def test_the_chosen_back_end_is_the_one_that_runs_and_is_reported(tiny_model, not_x86, monkeypatch):
     clock = iter([0, 10, 10, 11, 11, 12])  # torch takes ten times as long
-    monkeypatch.setattr("hachimi_ray.encoder.resolve.time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    monkeypatch.setattr("hachimi_ray.encoder.calibrate.time", SimpleNamespace(perf_counter=lambda: next(clock)))
     encoder = Encoder.load(tiny_model, quantize="int8")
     assert encoder._engine.spec.fidelity["backend"] == "ctranslate2"
     assert encoder.identity == Encoder.load(tiny_model, quantize="int8", backend="ctranslate2").identity

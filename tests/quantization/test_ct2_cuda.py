@@ -12,7 +12,6 @@ import pytest
 import torch
 
 from hachimi_ray.batch import context
-from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.cluster.connect import forwarded_environment
 from hachimi_ray.cluster.encoder_setup import refuse_idle_gpu
 from hachimi_ray.cluster.sizing import Nodes
@@ -20,6 +19,7 @@ from hachimi_ray.encoder.backends import ct2_cuda
 from hachimi_ray.encoder.backends.ct2_cuda import ct2_device
 from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.errors import HachimiError
+from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions, RunOptions
 from hachimi_ray.serve.options import ServeOptions
@@ -126,9 +126,9 @@ def test_a_driver_without_a_gpu_sizes_jobs_and_servers_by_what_a_gpu_node_says(
     for module in (context, app):
         monkeypatch.setattr(module, "cluster_nodes", lambda: ([Nodes(4, 0), Nodes(8, 1)], []))
     options = ModelOptions(model=tiny_model, backend="ctranslate2")
-    job, towers = context.Session(RunOptions(), [], contextlib.ExitStack()), open_checkpoint(options).towers
-    assert job.pool(towers, "torch").gpus == 1
-    assert job.pool(towers, "ctranslate2").gpus == gpus
+    job, size = context.Session(RunOptions(), [], contextlib.ExitStack()), open_checkpoint(options).size
+    assert job.pool(size, "torch").gpus == 1
+    assert job.pool(size, "ctranslate2").gpus == gpus
     assert job.environment.get("CUDA_VISIBLE_DEVICES") == (None if gpus else "")
     server = app.application(options, ServeOptions(), embedded=False)
     assert server._bound_deployment.ray_actor_options["num_gpus"] == gpus

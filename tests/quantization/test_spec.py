@@ -7,15 +7,16 @@ import torch
 
 from hachimi_ray import Encoder, HachimiError
 from hachimi_ray.checkpoint.memo import digest
-from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.encoder.quantize.fidelity import HeldOutOutputs, describe, measure
 from hachimi_ray.encoder.quantize.samples import BUILT_IN, choose_sample
-from hachimi_ray.encoder.spec import Recorded, needs_device, resolve_spec
+from hachimi_ray.encoder.selection import needs_device, resolve_spec
+from hachimi_ray.encoder.spec import Recorded
 from hachimi_ray.errors import InputError
+from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
-from hachimi_ray.text.windows import Windower
+from hachimi_ray.text.clip_windows import ClipWindower
 from tests.quantization.conftest import PROMPTS, relative
 
 OWN = [f"{n} green bottles" for n in range(60)]
@@ -79,7 +80,7 @@ def test_method_back_end_and_calibration_each_change_the_identity(resolve, int8)
 
 @pytest.mark.parametrize("prompts", [[], ["one"], OWN[:3], OWN, list(BUILT_IN), ["same", "SAME ", "word " * 300]])
 def test_held_out_windows_are_never_calibrated_on_and_the_users_come_first(tiny_model, prompts):
-    windower = Windower(open_checkpoint(ModelOptions(model=tiny_model)).tokenizers, max_windows=3)
+    windower = ClipWindower(open_checkpoint(ModelOptions(model=tiny_model)).tokenizers, max_windows=3)
     sample = choose_sample(windower, prompts, 8)
     seen, unseen = ({ids.tobytes() for ids in part} for part in (sample.calibration, sample.held_out))
     assert (len(seen), len(unseen), seen & unseen) == (16, 8, set())

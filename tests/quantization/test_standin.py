@@ -4,15 +4,15 @@ import pytest
 import torch
 
 from hachimi_ray import QuantizationConfig, Quantizer
-from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.encoder.backends.load import load_backend
-from hachimi_ray.encoder.loading import load_tower
+from hachimi_ray.encoder.identity import make_spec
 from hachimi_ray.encoder.quantize.calibration import run_calibration
 from hachimi_ray.encoder.quantize.fidelity import measure
 from hachimi_ray.encoder.quantize.samples import choose_sample
-from hachimi_ray.encoder.spec import make_spec
+from hachimi_ray.families.registry import open_checkpoint
+from hachimi_ray.models.clip_loading import load_tower
 from hachimi_ray.options import ModelOptions
-from hachimi_ray.text.windows import Windower
+from hachimi_ray.text.clip_windows import ClipWindower
 from tests.quantization.conftest import relative
 from tests.standin import standin_or_skip
 
@@ -25,7 +25,7 @@ CPU = torch.device("cpu")
 def calibrated(tmp_path_factory):
     options = ModelOptions(model=standin_or_skip(tmp_path_factory, pad="!"))
     checkpoint = open_checkpoint(options)
-    sample = choose_sample(Windower(checkpoint.tokenizers), [], 4)
+    sample = choose_sample(ClipWindower(checkpoint.tokenizers), [], 4)
     return options, checkpoint, sample, run_calibration(checkpoint, sample, CPU)
 
 

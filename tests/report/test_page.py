@@ -128,7 +128,7 @@ def test_the_histogram_counts_the_tokenizers_lengths(store, prompts, tiny_model)
 
 @given(st.lists(st.integers(0, 20_000), min_size=1), st.integers(0, 5000), st.sampled_from([75, 150, 225]))
 def test_bars_are_few_and_hold_every_row_once(lengths, short, limit):
-    bars = captions.CaptionStatistics(np.bincount(lengths + [10] * short), [], [], 0).bars(limit)
+    bars = captions.CaptionStatistics(np.bincount(lengths + [10] * short), [], [], 0).bars(limit, 75)
     assert len(bars) <= captions.MAX_BARS + 1
     assert sum(bar.rows for bar in bars) == len(lengths) + short
 

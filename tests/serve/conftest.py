@@ -10,8 +10,8 @@ from tests.serve.servers import running
 
 def load_actor(model, **options):
     from hachimi_ray.actor import EncoderActor
-    from hachimi_ray.checkpoint.open import open_checkpoint
-    from hachimi_ray.encoder.spec import resolve_spec
+    from hachimi_ray.encoder.selection import resolve_spec
+    from hachimi_ray.families.registry import open_checkpoint
 
     model_options = ModelOptions(model=model, precision="fp32", **options)
     return EncoderActor(resolve_spec(model_options, open_checkpoint(model_options)), gpu_share=0)

@@ -36,10 +36,10 @@ class Device:
         if self.broken or self.poison in numbers:
             raise RuntimeError("CUDA error" if self.broken else "NaN")
         values = numbers.astype(np.float16)
-        return np.tile(values[:, None, None], (1, 77, 2048)), np.tile(values[:, None], (1, 1280))
+        return {"text": np.tile(values[:, None, None], (1, 77, 2048)), "pooled": np.tile(values[:, None], (1, 1280))}
 
     async def ask(self, *numbers):
-        return [int(window.pooled[0]) for window in (await self.batcher.encode(windows(*numbers))).windows]
+        return [int(window["pooled"][0]) for window in (await self.batcher.encode(windows(*numbers))).windows]
 
     async def start(self, *requests):
         tasks = [asyncio.create_task(self.ask(*numbers)) for numbers in requests]
@@ -88,7 +88,7 @@ async def test_the_cache_keeps_within_its_bytes_and_forgets_the_least_recently_u
 
 async def test_a_cached_window_does_not_keep_its_batch_alive():
     answer = await Device().batcher.encode(windows(1, 2))
-    assert [(window.text.base, window.pooled.base) for window in answer.windows] == [(None, None)] * 2
+    assert [(window["text"].base, window["pooled"].base) for window in answer.windows] == [(None, None)] * 2
 
 
 async def test_a_full_queue_refuses_new_work_but_still_answers_from_the_cache():

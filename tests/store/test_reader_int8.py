@@ -44,9 +44,9 @@ def test_int8_errs_at_most_one_percent_on_trained_weights_and_takes_half_the_dis
 
 
 def test_int8_takes_at_most_053_of_the_disk_at_sdxls_widths(tmp_path):
-    tensors = np.zeros((2, 16), np.uint8), np.ones((2, 77, 2048), np.float16), np.ones((2, 1280), np.float16)
+    outputs = {"text_embeds": np.ones((2, 77, 2048), np.float16), "pooled_text_embeds": np.ones((2, 1280), np.float16)}
     for storage in ("fp16", "int8"):
-        write_shard(Location(tmp_path / storage), "0" * 32, "fp16", storage, *tensors)
+        write_shard(Location(tmp_path / storage), "0" * 32, "fp16", storage, np.zeros((2, 16), np.uint8), outputs)
     assert shard_bytes(tmp_path / "int8") / shard_bytes(tmp_path / "fp16") == pytest.approx(0.523, abs=0.002)
 
 

@@ -6,9 +6,9 @@ import pytest
 from transformers import CLIPTokenizer
 
 from hachimi_ray import Encoder
-from hachimi_ray.checkpoint.open import open_checkpoint
+from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
-from hachimi_ray.text.windows import Windower
+from hachimi_ray.text.clip_windows import ClipWindower
 
 pytestmark = pytest.mark.slow
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def windower(tiny_clip_model, shared_data):
     options = ModelOptions(model=tiny_clip_model, tokenizer=shared_data / "sdxl-config")
-    return Windower(open_checkpoint(options).tokenizers)
+    return ClipWindower(open_checkpoint(options).tokenizers)
 
 
 def test_token_ids_equal_those_recorded_from_transformers_5(windower, tiny_clip_model, shared_data):

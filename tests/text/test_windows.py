@@ -10,11 +10,12 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from hachimi_ray import Encoder
-from hachimi_ray.checkpoint.open import open_checkpoint
 from hachimi_ray.errors import InputError
+from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text import lexicon
-from hachimi_ray.text.windows import Windower, window_keys
+from hachimi_ray.text.clip_windows import ClipWindower
+from hachimi_ray.text.windows import window_keys
 from tests.reference import reference_pipeline, worst_row_error
 
 AWKWARD = [" ", "  ", "\t", "\n", "\xa0", "\u2028", "\x1c", "!", "!,", "'s", "\u0301", "İ", "Σ", "猫", "🙂", "\0"]
@@ -39,7 +40,7 @@ def windows_by_hand(references, texts, max_windows):
 @given(pairs=st.lists(st.tuples(PROMPTS, st.none() | PROMPTS), max_size=5), max_windows=st.sampled_from([1, 2, 1024]))
 @example(pairs=[("cat " * 75, None), ("cat " * 76, None), ("cat " * 150, ""), ("!" * 76, None)], max_windows=2)
 def test_any_text_gives_transformers_tokens_and_loses_none_unreported(tokenizers, references, pairs, max_windows):
-    result = Windower(tokenizers, max_windows)([first for first, _ in pairs], [second for _, second in pairs])
+    result = ClipWindower(tokenizers, max_windows)([first for first, _ in pairs], [second for _, second in pairs])
     expected = [windows_by_hand(references, (first, second or first), max_windows) for first, second in pairs]
     assert result.ids.tolist() == [window for windows, _ in expected for window in windows]
     assert result.counts.tolist() == [len(windows) for windows, _ in expected]
@@ -54,12 +55,12 @@ def test_the_cut_is_where_the_first_lost_token_starts(tokenizers, references, pr
     for prompt in prompts:
         offsets = [each(prompt, add_special_tokens=False, return_offsets_mapping=True) for each in references]
         expected.append(min((o.offset_mapping[75][0] for o in offsets if len(o.input_ids) > 75), default=-1))
-    assert Windower(tokenizers)(prompts).cut.tolist() == expected
+    assert ClipWindower(tokenizers)(prompts).cut.tolist() == expected
 
 
 def test_text_lost_from_the_second_prompt_alone_cuts_at_the_prompts_end(tokenizers):
     long = "cat " * 80
-    assert Windower(tokenizers)(["a fox", long, long], [long, "a fox", None]).cut.tolist() == [5, 300, 300]
+    assert ClipWindower(tokenizers)(["a fox", long, long], [long, "a fox", None]).cut.tolist() == [5, 300, 300]
 
 
 def test_long_prompts_equal_a_window_by_window_run_of_transformers(tiny_model):
@@ -83,13 +84,13 @@ def test_long_prompts_equal_a_window_by_window_run_of_transformers(tiny_model):
     ("piece", "repeats"), [("q", 10**6), ("7", 10**5), ("!", 10**5), ("a\t", 10**5), ("a ", 10**5)]
 )
 def test_a_huge_prompt_is_counted_and_cut(tiny_model, piece, repeats):
-    windower = Windower(open_checkpoint(ModelOptions(model=tiny_model)).tokenizers)
+    windower = ClipWindower(open_checkpoint(ModelOptions(model=tiny_model)).tokenizers)
     result = windower([piece * repeats])
     assert (result.tokens[0], result.cut[0]) == (repeats, 75 * len(piece))
 
 
 def test_threads_agree_while_the_word_cache_keeps_filling_up(tokenizers, monkeypatch):
-    windower = Windower(tokenizers)
+    windower = ClipWindower(tokenizers)
     batches = [[f"fox{batch}x{row} runs!" for row in range(50)] for batch in range(16)]
     expected = [windower(batch).ids for batch in batches]
     monkeypatch.setattr(lexicon, "_MOST_BYTES", 1)
@@ -99,13 +100,13 @@ def test_threads_agree_while_the_word_cache_keeps_filling_up(tokenizers, monkeyp
 
 
 def test_the_empty_window_is_the_empty_prompts_and_survives_pickling(tokenizers):
-    windower = pickle.loads(pickle.dumps(Windower(tokenizers)))
+    windower = pickle.loads(pickle.dumps(ClipWindower(tokenizers)))
     assert np.array_equal(windower([""]).ids[0], windower.empty)
 
 
 def test_half_a_surrogate_pair_is_refused_by_name(tokenizers):
     with pytest.raises(InputError, match=r"\\ud83d.*surrogate"):
-        Windower(tokenizers)(["a fox \ud83d"])
+        ClipWindower(tokenizers)(["a fox \ud83d"])
 
 
 def test_a_windows_key_never_changes_and_depends_on_both_towers():
@@ -117,12 +118,18 @@ def test_a_windows_key_never_changes_and_depends_on_both_towers():
     assert window_keys(ids[:0]).shape == (0, 16)
 
 
+def test_each_of_three_tokenizers_gives_its_own_ids(tokenizers):
+    three, prompts = [tokenizers[1], tokenizers[0], tokenizers[1]], ["wow!!! a fox", "", "a hen " * 50]
+    ids = ClipWindower(three, 2)(prompts).ids
+    assert np.array_equal(ids, ClipWindower(tokenizers, 2)(prompts).ids[:, [1, 0, 1]])
+
+
 def test_a_known_checkpoint_is_opened_and_prompts_are_tokenized_without_torch(tiny_model):
     open_checkpoint(ModelOptions(model=tiny_model))
     program = (
-        "import sys; from hachimi_ray.checkpoint.open import ModelOptions, open_checkpoint;"
-        "from hachimi_ray.text.windows import Windower;"
-        "Windower(open_checkpoint(ModelOptions(model=sys.argv[1])).tokenizers)(['a fox']);"
+        "import sys; from hachimi_ray.families.registry import ModelOptions, open_checkpoint;"
+        "from hachimi_ray.text.clip_windows import ClipWindower;"
+        "ClipWindower(open_checkpoint(ModelOptions(model=sys.argv[1])).tokenizers)(['a fox']);"
         "assert not {'torch', 'transformers', 'pyarrow'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", program, tiny_model], check=True)

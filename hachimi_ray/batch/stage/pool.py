@@ -18,7 +18,6 @@ from hachimi_ray.actor import EncoderActor
 from hachimi_ray.batch.context import Session
 from hachimi_ray.batch.stage.tracker import BatchTracker, EncodeStats
 from hachimi_ray.batch.stage.worker import Assignment, ShardWorker
-from hachimi_ray.checkpoint.config import ROWS, TowerConfig
 from hachimi_ray.cluster import ray_private
 from hachimi_ray.cluster.sizing import GPU_QUOTA_HINT, Pool, shard_windows
 from hachimi_ray.cluster.tasks import quiet_datasets, ray_errors, task_results
@@ -37,7 +36,6 @@ _BLOCKS_AHEAD = 32
 class Work:
     root: Location
     spec: EncoderSpec
-    towers: tuple[TowerConfig, ...]
     storage: str
     missing: np.ndarray  # the number of windows to encode in each part
     batches: Batches
@@ -45,7 +43,7 @@ class Work:
 
 
 def encode_on_ray(work: Work, session: Session, make_actor: Callable[..., EncoderActor] = EncoderActor) -> EncodeStats:
-    pool, total = session.pool(work.towers, work.spec.backend), int(work.missing.sum())
+    pool, total = session.pool(work.spec.size, work.spec.backend), int(work.missing.sum())
     import ray
 
     if not session.embedded:
@@ -71,10 +69,10 @@ def _pipeline(work: Work, assignment: Assignment, tracker: Any, driver_node: dic
     import ray.data
 
     pool, parts = assignment.pool, np.flatnonzero(work.missing).tolist()
-    block = shard_windows(pool, work.towers, int(work.missing.sum()), work.spec.options.batch_size)
+    block = shard_windows(pool, work.spec.size, int(work.missing.sum()), work.spec.options.batch_size)
     blocks = max(pool.minimum, int(np.ceil(work.missing / block).sum()))
     # Slightly less than one shard's keys and ids, so that Ray neither merges nor splits the blocks that `_load` yields.
-    context.target_max_block_size = int(0.9 * block * (16 + 4 * ROWS * len(work.towers)))
+    context.target_max_block_size = int(0.9 * block * (16 + 4 * math.prod(work.spec.layout.ids)))
     # The driver collects a task's blocks ten times per second, and by default a task waits after two blocks.
     # That would limit the job to 13 shards per second.
     ray_private.set_blocks_ahead(context, _BLOCKS_AHEAD)

@@ -15,13 +15,13 @@ import pyarrow as pa
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.batch.scratch import as_numpy
 from hachimi_ray.batch.stage.tracker import ATTEMPTS
-from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.cluster.encoder_setup import refuse_idle_gpu
 from hachimi_ray.cluster.shared_paths import SharedPath, require_here
 from hachimi_ray.cluster.sizing import Pool
 from hachimi_ray.cluster.tasks import TaskResult
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import HachimiError
+from hachimi_ray.families.family import Layout
 from hachimi_ray.location import Location
 
 # A Hopper GPU produces 1.6 GB/s of embeddings, and one S3 connection carries under 0.1 GB/s.
@@ -52,9 +52,9 @@ class Assignment:
         return 4 if self.root.is_local else 8
 
 
-def unpack(batch: pa.Table) -> tuple[np.ndarray, np.ndarray]:
-    """Convert a batch of windows to keys [N, 16] and ids [N, towers, tokens]."""
-    return as_numpy(batch["key"]), as_numpy(batch["ids"], np.int32).reshape(len(batch), -1, ROWS)
+def unpack(batch: pa.Table, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    """Convert a batch of windows to keys [N, 16] and ids [N, encoders, length]."""
+    return as_numpy(batch["key"]), as_numpy(batch["ids"], np.int32).reshape(len(batch), *layout.ids)
 
 
 class _TrackerHandler(logging.Handler):
@@ -80,7 +80,7 @@ class ShardWorker:
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         try:
-            self._write(*unpack(batch))
+            self._write(*unpack(batch, self._assignment.spec.layout))
         except (HachimiError, OSError) as error:
             return TaskResult(error=error).pack()
         return TaskResult().pack()

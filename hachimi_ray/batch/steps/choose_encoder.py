@@ -10,7 +10,9 @@ from hachimi_ray.batch.context import Run
 from hachimi_ray.batch.scratch import PART_ROWS, Scratch
 from hachimi_ray.batch.steps.read import Rows
 from hachimi_ray.cluster.encoder_setup import resolve_on_cluster
-from hachimi_ray.encoder.spec import EncoderSpec, Recorded, needs_device, resolve_spec
+from hachimi_ray.encoder.identity import differences
+from hachimi_ray.encoder.selection import needs_device, resolve_spec
+from hachimi_ray.encoder.spec import EncoderSpec, Recorded
 from hachimi_ray.errors import DamageError
 from hachimi_ray.hardware.probe import cuda_device_count
 from hachimi_ray.store.write.encoder_record import quantized_encoders, recall, refuse_other_encoder
@@ -33,7 +35,7 @@ def choose_encoder(run: Run, rows: Rows) -> EncoderSpec:
         if session.embedded and not cuda_device_count():  # this process has the actors' hardware, and can show progress
             spec = resolve_spec(model, checkpoint, prompts=prompts, recorded=recorded)
         else:
-            gpus = session.pool(checkpoint.towers).gpus
+            gpus = session.pool(checkpoint.size).gpus
             spec = resolve_on_cluster(model, checkpoint.snapshots, gpus, session.environment, prompts, recorded)
     if run.previous and not run.options.overwrite:
         asked = dict.fromkeys(run.previous.encoder.parts) | spec.parts
@@ -58,7 +60,7 @@ def _recorded_calibration(run: Run) -> Recorded | None:
             raise
         if not needs_device(model, checkpoint, recorded):
             return recorded
-        if not nearest and record.parts == record.parts | checkpoint.identity_parts:
+        if not nearest and not differences(record.parts, checkpoint.identity_parts):
             nearest = recorded  # it may fit if the requested method falls back to another
     return nearest
 

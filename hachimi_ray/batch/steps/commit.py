@@ -71,7 +71,7 @@ def commit(run: Run, plan: RunPlan, encoded: EncodeResult) -> Manifest:
 
 def _is_unchanged(run: Run, old: Manifest, plan: RunPlan, content: _Content) -> bool:
     # A format 1 store records no tokenizers. It is left as it is until something else changes.
-    if run.head.damaged or plan.catalog.new or old.tokenizers not in (None, run.tokenizer_fingerprint):
+    if run.head.damaged or plan.catalog.new or old.tokenizers not in (None, run.checkpoint.tokenizer_fingerprint):
         return False
     before = _Content(
         old.encoder.identity, old.max_windows, old.storage, old.sources, old.index, old.skipped, old.empty
@@ -94,7 +94,7 @@ def _next_manifest(run: Run, plan: RunPlan, encoded: EncodeResult, content: _Con
         max_windows=content.max_windows,
         storage=content.storage,
         image_ids=run.head.image_ids,
-        tokenizers=run.tokenizer_fingerprint,
+        tokenizers=run.checkpoint.tokenizer_fingerprint,
         sources=content.sources,
         index=content.index,
         skipped=content.skipped,

@@ -37,7 +37,7 @@ def encode_missing(
         return EncodeResult(encoder, EncodeStats(), None)
     begin_run(run.root, run.head.version, plan.spec.identity, total, plan.window_bytes, command)
     batches = functools.partial(missing_windows, plan.tokens.files)
-    work = Work(run.root, plan.spec, tuple(run.checkpoint.towers), plan.storage, plan.missing, batches, on_progress)
+    work = Work(run.root, plan.spec, plan.storage, plan.missing, batches, on_progress)
     if edits_in_process and _is_small_edit(run, total):
         on_progress(0, total)
         stats = encode_in_process(work, EncoderActor(plan.spec, shared=False), FEW_WINDOWS)
@@ -62,6 +62,6 @@ def encode_in_process(work: Work, actor: EncoderActor, shard_windows: int) -> En
 
     parts = (work.batches(int(part), shard_windows) for part in np.flatnonzero(work.missing))
     for batch in itertools.chain.from_iterable(parts):
-        stats.bytes += actor.write_shard(work.root, work.storage, *unpack(batch), advance)
+        stats.bytes += actor.write_shard(work.root, work.storage, *unpack(batch, work.spec.layout), advance)
     stats.ended = time.monotonic()
     return stats

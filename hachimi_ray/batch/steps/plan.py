@@ -49,7 +49,7 @@ class RunPlan:
 
     @property
     def window_bytes(self) -> int:
-        return window_bytes(sum(self.spec.widths), self.spec.pooled_width, self.storage)
+        return window_bytes(self.spec.layout, self.storage)
 
     @property
     def bytes_needed(self) -> int:

@@ -21,6 +21,7 @@ from hachimi_ray.batch.scratch import (
 )
 from hachimi_ray.batch.steps.read import Part, Rows, write_part
 from hachimi_ray.cluster.tasks import Mapper
+from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.prompts.sizes import runs
 from hachimi_ray.store.tables import INDEX
 from hachimi_ray.text.syntax import weighting_notice
@@ -48,9 +49,9 @@ class Tokens:
     mapper: Mapper  # runs this step's tasks, and the later ones per part or bucket
 
 
-def tokenize(run: Run, rows: Rows, identity: str) -> Tokens:
-    """The buckets are sized for the input or for the keys that the encoder `identity` has stored, whichever is more."""
-    previous = run.previous_with(identity)
+def tokenize(run: Run, rows: Rows, spec: EncoderSpec) -> Tokens:
+    """The buckets are sized for the input or for the keys that this encoder has stored, whichever is more."""
+    previous = run.previous_with(spec.identity)
     stored = sum(table.rows for table in previous.keys) if previous else 0
     buckets = bucket_count(max(rows.prompts * min(run.model.max_windows, 2), stored))
     mapper = run.session.mapper(prompts=max(rows.prompts, stored))
@@ -58,7 +59,7 @@ def tokenize(run: Run, rows: Rows, identity: str) -> Tokens:
         logger.info(f"Planning {rows.prompts:,} prompts on Ray.")
     empty = write_part(run.scratch, "empty", pa.Table.from_pylist([{"prompts": [""]}], INDEX))
     files = PartFiles(run.scratch, [*rows.parts, empty], buckets)
-    windower = Windower(run.checkpoint.tokenizers, run.model.max_windows)
+    windower = spec.family.windower(run.checkpoint, run.model.max_windows)
     results = mapper(functools.partial(_tokenize_part, run.scratch, windower, buckets), files.parts)
     if notice := next((notice for _, notice in results if notice), None):
         logger.warning(notice)

@@ -10,8 +10,8 @@ from hachimi_ray.checkpoint.fetch.locate import fetch_adapter
 from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.checkpoint.formats.stored_tower import tensor_digest
 from hachimi_ray.checkpoint.memo import digest, remembered
-from hachimi_ray.checkpoint.tokenizer import Token, TokenizerData
 from hachimi_ray.errors import CheckpointError
+from hachimi_ray.text.clip import Token, TokenizerData
 
 
 @dataclass(frozen=True)

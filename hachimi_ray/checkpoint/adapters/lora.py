@@ -61,7 +61,7 @@ def open_loras(specs: Sequence[str], towers: Sequence[TowerConfig], depths: Sequ
     return sorted((lora for lora in loras if lora.updates and lora.scale), key=lambda lora: lora.identity)
 
 
-def _split_scale(spec: str) -> tuple[str, float]:
+def split_scale(spec: str) -> tuple[str, float]:
     path, colon, scale = spec.rpartition(":")
     if not colon or os.path.exists(spec):
         return spec, 1.0
@@ -75,7 +75,7 @@ def _split_scale(spec: str) -> tuple[str, float]:
 
 
 def _open(spec: str, towers: Sequence[TowerConfig], depths: Sequence[int]) -> Lora:
-    text, scale = _split_scale(spec)
+    text, scale = split_scale(spec)
     fetched = fetch_adapter(text, "--lora")
     file = TensorFile(fetched.path, fetched.name)
     modules = find_modules(file)

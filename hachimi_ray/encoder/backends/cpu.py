@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.models.clip import LAYERS, Tower
+from hachimi_ray.text.clip import ROWS
 
 _GELU_FORMS = {"gelu": "none", "gelu_new": "tanh"}
 

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from hachimi_ray.models.clip import Backend
+from hachimi_ray.families.family import Backend
 
 
 class Streams:
@@ -37,7 +37,7 @@ class Streams:
         finally:
             torch.set_num_threads(count)  # the last value set is also the default for threads that start later
 
-    def __call__(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, ids: Tensor) -> tuple[Tensor, ...]:
         if os.getpid() != self._pid:  # a forked process has neither the streams' threads nor OpenMP's
             torch.set_num_threads(1)
         each = len(ids) // self._count
@@ -52,11 +52,10 @@ class Streams:
         results = list(running)
         if divided < len(ids):  # all threads share the rest, so that no core idles
             results.append(self.backend(ids[divided:]))
-        text, pooled = zip(*results, strict=True)
-        return torch.cat(text), torch.cat(pooled)
+        return tuple(torch.cat(parts) for parts in zip(*results, strict=True))
 
     @torch.no_grad()
-    def _run(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+    def _run(self, ids: Tensor) -> tuple[Tensor, ...]:
         return self.backend(ids)
 
 

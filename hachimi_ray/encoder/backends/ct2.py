@@ -25,7 +25,7 @@ from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.models.clip import Tower
 
 if TYPE_CHECKING:
-    from hachimi_ray.checkpoint.open import Checkpoint
+    from hachimi_ray.checkpoint.clip import ClipCheckpoint
     from hachimi_ray.encoder.spec import EncoderSpec
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ def _prune(cache: Path) -> None:
 
 class Ct2Tower(nn.Module):
     def __init__(
-        self, folder: Path, checkpoint: Checkpoint, i: int, method: str | None, device: torch.device, threads: int
+        self, folder: Path, checkpoint: ClipCheckpoint, i: int, method: str | None, device: torch.device, threads: int
     ) -> None:
         super().__init__()
         import ctranslate2

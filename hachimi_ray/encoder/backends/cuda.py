@@ -16,9 +16,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.encoder.backends.cuda_gelu import FastestGelu, LinearGelu, agrees, linear_gelu
 from hachimi_ray.models.clip import QUICK_GELU_SLOPE, Attend, Block, Tower, attend
+from hachimi_ray.text.clip import ROWS
 
 log = logging.getLogger(__name__)
 

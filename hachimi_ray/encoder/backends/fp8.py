@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hachimi_ray.checkpoint.config import ROWS
 from hachimi_ray.models.clip import Attend, Tower, attend, take_rows
+from hachimi_ray.text.clip import ROWS
 
 log = logging.getLogger(__name__)
 

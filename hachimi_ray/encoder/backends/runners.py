@@ -1,4 +1,4 @@
-"""Running one batch through a back end and into host memory: at once on a CPU, queued on a GPU."""
+"""Running one batch through a back end into host memory: synchronously on a CPU, and queued on a GPU."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hachimi_ray.encoder.backends.outputs import AnyOutputs
-from hachimi_ray.models.clip import Backend
+from hachimi_ray.encoder.backends.outputs import Outputs
+from hachimi_ray.families.family import Backend
 
 Wait = Callable[[], None]  # returns once the batch's outputs are filled
 
@@ -19,20 +19,20 @@ class CpuRunner:
         self.backend = backend
 
     def prepare(self, batch_size: int) -> None:
-        """Nothing is captured ahead on a CPU."""
+        """A CPU has no graphs to capture."""
 
     def shrink(self, batch_size: int) -> None:
-        """Nothing is held between batches."""
+        """A CPU holds no memory between batches."""
 
     @torch.no_grad()
-    def submit(self, ids: Tensor, into: AnyOutputs) -> Wait:
-        torch.get_num_threads()  # hands the process's thread count to a new thread's OpenMP
+    def submit(self, ids: Tensor, into: Outputs) -> Wait:
+        torch.get_num_threads()  # makes OpenMP in a new thread use the process's thread count
         into.fill(*self.backend(ids))
         return lambda: None
 
 
 def graph_sizes(batch_size: int) -> list[int]:
-    """The fixed batch shapes, largest first: ..., 12, 8, 6, 4, 3, 2, 1 pads by a third at most."""
+    """The captured batch sizes, largest first: ..., 12, 8, 6, 4, 3, 2, 1. At most a third of a batch is padding."""
     steps = {base << shift for base in (1, 3) for shift in range(batch_size.bit_length())}
     return [batch_size, *sorted((size for size in steps if size < batch_size), reverse=True)]
 
@@ -40,20 +40,19 @@ def graph_sizes(batch_size: int) -> list[int]:
 class _Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
     ids: Tensor
-    text: Tensor
-    pooled: Tensor
+    outputs: tuple[Tensor, ...]
 
 
 class CudaRunner:
     """Replays CUDA graphs on one stream and copies results out on another.
 
-    The caller lets one thread in at a time. Any thread may call a `Wait`.
+    Only one thread at a time may call its methods. Any thread may call a `Wait`.
     """
 
     def __init__(self, backend: Backend, device: torch.device, filler: Tensor) -> None:
         self.backend = backend
         self._device = device
-        self._filler = filler.to(device)  # [towers, 77]: a valid window for a graph's spare rows
+        self._filler = filler.to(device)  # [encoders, length]: a valid window for a graph's spare rows
         self._compute = torch.cuda.Stream(device)
         self._copy = torch.cuda.Stream(device)
         # Capturing has a stream to itself: when another thread frees pinned memory, torch records
@@ -73,14 +72,14 @@ class CudaRunner:
                 self.backend(self._filler.repeat(batch_size, 1, 1))
 
     def shrink(self, batch_size: int) -> None:
-        """Give back all working memory. Graphs are captured again as they are needed."""
-        torch.cuda.synchronize(self._device)  # also orders loading before the first batch
+        """Release all working memory. Graphs are captured again as they are needed."""
+        torch.cuda.synchronize(self._device)  # also waits for the weights to load before the first batch
         self._graphs.clear()  # their pool is freed only with the last of them
         torch.cuda.empty_cache()
         self._sizes = graph_sizes(batch_size) if getattr(self.backend, "capturable", True) else []
 
     @torch.no_grad()
-    def submit(self, ids: Tensor, into: AnyOutputs) -> Wait:
+    def submit(self, ids: Tensor, into: Outputs) -> Wait:
         with torch.cuda.stream(self._compute):
             # A copy, because the next replay overwrites a graph's outputs while these are in transit.
             staged = into.staged(*self._run(ids))
@@ -93,14 +92,14 @@ class CudaRunner:
         copied.record(self._copy)
         return copied.synchronize
 
-    def _run(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+    def _run(self, ids: Tensor) -> tuple[Tensor, ...]:
         if not self._sizes:
             return self.backend(ids.to(self._device, non_blocking=True))
         count = len(ids)
         graph = self._graph(min(size for size in self._sizes if size >= count))
         graph.ids[:count].copy_(ids, non_blocking=True)
         graph.graph.replay()
-        return graph.text[:count], graph.pooled[:count]
+        return tuple(output[:count] for output in graph.outputs)
 
     def _graph(self, size: int) -> _Graph:
         if size not in self._graphs:
@@ -112,6 +111,6 @@ class CudaRunner:
             pool = next((other.graph.pool() for other in self._graphs.values()), None)
             # "thread_local" lets other threads wait on events and pin memory meanwhile.
             with torch.cuda.graph(graph, pool, self._capture, capture_error_mode="thread_local"):
-                text, pooled = self.backend(ids)
-            self._graphs[size] = _Graph(graph, ids, text, pooled)
+                outputs = self.backend(ids)
+            self._graphs[size] = _Graph(graph, ids, outputs)
         return self._graphs[size]

@@ -11,14 +11,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from hachimi_ray.checkpoint.clip import ClipCheckpoint
 from hachimi_ray.checkpoint.config import TITLES, TowerConfig
-from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
 from hachimi_ray.encoder.check.diffusers_reference import DiffusersReference
 from hachimi_ray.encoder.check.sampling_noise import extra_prompts, noise_factor
 from hachimi_ray.encoder.engine import DTYPES, Engine, explaining_out_of_memory
 from hachimi_ray.encoder.quantize.samples import BUILT_IN, choose_sample
-from hachimi_ray.encoder.spec import resolve_spec
+from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.errors import InputError
+from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
 
@@ -30,7 +31,7 @@ HALF_LIMIT = 2e-2  # used if diffusers overflows; bf16's error on trained weight
 _EXTRA_PROMPTS = 224  # added when the built-in prompts are inconclusive
 _TIMING_SECONDS = 2.0
 
-Embeddings = tuple[Tensor, Tensor]
+Embeddings = tuple[Tensor, ...]
 Encode = Callable[[Sequence[str]], Embeddings]
 
 
@@ -66,6 +67,8 @@ class Comparison:
 def compare(options: ModelOptions) -> Comparison:
     """Compare on the built-in prompts, and again on many more if the result could be due to chance."""
     checkpoint = open_checkpoint(options)
+    if not isinstance(checkpoint, ClipCheckpoint):
+        raise InputError(f"`hachimi check` supports only SDXL, and {options.model} is a {checkpoint.family} model.")
     if checkpoint.quantized:
         raise InputError(
             f"{options.model} is already quantized, and diffusers can't read it. "
@@ -83,7 +86,7 @@ def compare(options: ModelOptions) -> Comparison:
     return result
 
 
-def _compare_on(options: ModelOptions, checkpoint: Checkpoint, further: list[str]) -> Comparison:
+def _compare_on(options: ModelOptions, checkpoint: ClipCheckpoint, further: list[str]) -> Comparison:
     """Run one encoder after the other, so that the device never holds both."""
     log.info("Running hachimi's encoder.")
     spec = resolve_spec(options, checkpoint)

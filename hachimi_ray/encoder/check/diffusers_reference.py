@@ -15,12 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hachimi_ray.checkpoint.clip import ClipCheckpoint
 from hachimi_ray.checkpoint.config import TowerConfig
 from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.checkpoint.formats.folder_layout import ENCODER_FOLDERS, MODEL_INDEX, TOKENIZER_FOLDERS
 from hachimi_ray.checkpoint.formats.tensor_names import Naming
-from hachimi_ray.checkpoint.open import Checkpoint, open_checkpoint
 from hachimi_ray.errors import HachimiError
+from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.quantization.int4 import import_bitsandbytes
 
@@ -38,6 +39,7 @@ class DiffusersReference:
         self._clip_skip = -options.layer - 2 or None
         checkpoint = open_checkpoint(options)
         bare = open_checkpoint(replace(options, embedding=(), lora=())) if options.embedding else checkpoint
+        assert isinstance(checkpoint, ClipCheckpoint) and isinstance(bare, ClipCheckpoint)
         _silence_libraries()
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -65,7 +67,7 @@ class DiffusersReference:
         )
         return text.cpu(), pooled.cpu()
 
-    def _add_inversions(self, checkpoint: Checkpoint) -> None:
+    def _add_inversions(self, checkpoint: ClipCheckpoint) -> None:
         towers = checkpoint.towers
         for path in checkpoint.embedding_files:
             # diffusers finds a token's later vectors only if the token is lower case, here and in the prompt.
@@ -77,7 +79,7 @@ class DiffusersReference:
                 getattr(encoder, "text_model", encoder).eos_token_id = tokenizer.eos_token_id
 
     @torch.no_grad()
-    def _copy_weights(self, checkpoint: Checkpoint) -> None:
+    def _copy_weights(self, checkpoint: ClipCheckpoint) -> None:
         for i, encoder in enumerate(self.encoders):
             naming = Naming("transformers", "text_model." * hasattr(encoder, "text_model"), "text_projection.weight")
             weights = checkpoint.weights(i)
@@ -101,7 +103,7 @@ def _silence_libraries() -> None:
         library.utils.logging.disable_progress_bar()
 
 
-def _load_pipeline(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+def _load_pipeline(checkpoint: ClipCheckpoint, dtype: torch.dtype) -> Any:
     import diffusers
     import transformers
 

@@ -11,16 +11,16 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from hachimi_ray.encoder.loading import empty_tower, load_blocks
 from hachimi_ray.encoder.quantize.fidelity import HeldOutOutputs
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.models.clip import LAYERS, Block, Tower, take_rows
+from hachimi_ray.models.clip_loading import empty_tower, load_blocks
 from hachimi_ray.quantization.calibration import InputRange, Observer
 from hachimi_ray.quantization.linear import column_sizes
 from hachimi_ray.quantization.methods import LINEARS
 
 if TYPE_CHECKING:
-    from hachimi_ray.checkpoint.open import Checkpoint
+    from hachimi_ray.checkpoint.clip import ClipCheckpoint
     from hachimi_ray.encoder.quantize.samples import Sample
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class CalibrationResult:
 
 
 @torch.no_grad()
-def run_calibration(checkpoint: Checkpoint, sample: Sample, device: torch.device) -> CalibrationResult:
+def run_calibration(checkpoint: ClipCheckpoint, sample: Sample, device: torch.device) -> CalibrationResult:
     """Run all windows through one fp32 block at a time, so this needs no more memory than the quantized encoder."""
     log.info("Calibrating on %d windows, and holding out %d.", len(sample.calibration), len(sample.held_out))
     calibration, held_out = torch.tensor(sample.calibration).to(device), torch.tensor(sample.held_out).to(device)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from hachimi_ray.checkpoint.config import TowerConfig
-    from hachimi_ray.models.clip import Backend
+    from hachimi_ray.families.family import Backend
 
 log = logging.getLogger(__name__)
 

@@ -29,14 +29,15 @@ from hachimi_ray.models.clip import Tower
 from hachimi_ray.quantization.methods import LINEARS
 
 if TYPE_CHECKING:
-    from hachimi_ray.checkpoint.open import Checkpoint
+    from hachimi_ray.checkpoint.checkpoint import Checkpoint
+    from hachimi_ray.checkpoint.clip import ClipCheckpoint
     from hachimi_ray.encoder.spec import EncoderSpec
 
 _REMEDY = "Copy the folder again, or recreate it with `hachimi quantize`."
 
 
 def write_folder(
-    out: Path, spec: EncoderSpec, checkpoint: Checkpoint, towers: Iterable[Tower], reference: HeldOutOutputs
+    out: Path, spec: EncoderSpec, checkpoint: ClipCheckpoint, towers: Iterable[Tower], reference: HeldOutOutputs
 ) -> None:
     """Write the folder atomically. An existing folder that is not empty is never replaced."""
     out = out.resolve()
@@ -86,7 +87,7 @@ def read_description(checkpoint: Checkpoint) -> dict[str, Any]:
     return found
 
 
-def read_file(checkpoint: Checkpoint, name: str) -> bytes:
+def read_file(checkpoint: ClipCheckpoint, name: str) -> bytes:
     assert checkpoint.quantized is not None
     path = checkpoint.quantized / f"{name}.safetensors"
     if not path.is_file():
@@ -98,19 +99,13 @@ def read_file(checkpoint: Checkpoint, name: str) -> bytes:
     return data
 
 
-def read_reference(checkpoint: Checkpoint) -> HeldOutOutputs:
+def read_reference(checkpoint: ClipCheckpoint) -> HeldOutOutputs:
     outputs = safetensors.torch.load(read_file(checkpoint, "reference"))
     return HeldOutOutputs(prompts=read_description(checkpoint)["held_out_prompts"], **outputs)
 
 
-def read_tower(checkpoint: Checkpoint, i: int, parts: dict[str, Any], device: torch.device) -> Tower:
-    """Load tower `i`, after checking that the folder holds the encoder that `parts` identifies."""
+def read_tower(checkpoint: ClipCheckpoint, i: int, device: torch.device) -> Tower:
     found = read_description(checkpoint)
-    if differing := [part for part in ("method", "calibration") if found[part] != parts[part]]:
-        raise CheckpointError(
-            f"{checkpoint.quantized} on this node is not the encoder that the job began with: it differs in "
-            f"{', '.join(differing)}. Give every node the same files and start again."
-        )
     state = safetensors.torch.load(read_file(checkpoint, checkpoint.towers[i].name))
     tower = restore_tower(checkpoint, i, found["method"], {name: value.to(device) for name, value in state.items()})
     if any(tensor.is_meta for tensor in tower.state_dict().values()):

@@ -9,17 +9,17 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from hachimi_ray.encoder.loading import empty_tower, load_blocks
 from hachimi_ray.models.clip import LAYERS, Tower
+from hachimi_ray.models.clip_loading import empty_tower, load_blocks
 from hachimi_ray.quantization.linear import Smoothing
 from hachimi_ray.quantization.methods import LINEARS
 
 if TYPE_CHECKING:
-    from hachimi_ray.checkpoint.open import Checkpoint
+    from hachimi_ray.checkpoint.clip import ClipCheckpoint
 
 
 @torch.no_grad()
-def quantize_tower(checkpoint: Checkpoint, i: int, method: str, calibration: bytes, device: torch.device) -> Tower:
+def quantize_tower(checkpoint: ClipCheckpoint, i: int, method: str, calibration: bytes, device: torch.device) -> Tower:
     """Load tower `i` with quantized linear layers and the rest in fp32. `calibration` is from `run_calibration`."""
     figures, tower = safetensors.torch.load(calibration), empty_tower(checkpoint, i)
     for n, block in load_blocks(tower, checkpoint, i, device):
@@ -32,7 +32,7 @@ def quantize_tower(checkpoint: Checkpoint, i: int, method: str, calibration: byt
     return tower
 
 
-def restore_tower(checkpoint: Checkpoint, i: int, method: str | None, state: Mapping[str, Tensor]) -> Tower:
+def restore_tower(checkpoint: ClipCheckpoint, i: int, method: str | None, state: Mapping[str, Tensor]) -> Tower:
     """Rebuild a tower from its `state_dict()`. Tensors that the state lacks stay on the meta device."""
     tower = empty_tower(checkpoint, i)
     for n, block in enumerate(tower.layers()):

@@ -108,7 +108,7 @@ def _output(stored: Stored, file: Location, places: list[Place]) -> Output:
 
 
 def _write(stored: Stored, places: list[Place], stream: IO[bytes], stamp: str) -> None:
-    text, pooled = stored.windows.read(places)
+    text, pooled = stored.read(places)
     tensors = {"text_embeds": text[None], "pooled_text_embeds": pooled[None]}
     stream.write(safetensors.numpy.save(tensors, {"hachimi": stamp}))
 

@@ -10,17 +10,18 @@ from typing import IO
 
 import numpy as np
 
-from hachimi_ray.checkpoint.config import ROWS, WINDOW_TOKENS
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.captions import check_captions
 from hachimi_ray.exports.folder_captions import check_folder, find_tables
 from hachimi_ray.exports.pairing import check_ids, image_finder, require_a_match
 from hachimi_ray.exports.plan import ExportPlan, Output, Stored, examples, inside, refuse_repeats
 from hachimi_ray.exports.stamps import read_zip_comment, stamp_of
+from hachimi_ray.families.sdxl import REFINER
 from hachimi_ray.location import Location, is_uri, spelled_out
 from hachimi_ray.prompts.listing import files_under
 from hachimi_ray.prompts.rows import image_stem
 from hachimi_ray.store.read.rows import Place
+from hachimi_ray.text.clip import ROWS, WINDOW_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl")  # 
 
 def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_stored: bool) -> ExportPlan:
     stored.require_default_layer("kohya")
-    if len(stored.manifest.encoder.widths) != 2:
+    if stored.manifest.encoder.family_name == REFINER.name:
         raise InputError(
             "kohya needs both of SDXL's encoders, and this store is a refiner's. Extract with a base model."
         )
@@ -145,7 +146,7 @@ def _other_caches(folder: Location, names: Collection[str], outputs: dict[Locati
 
 
 def _write(stored: Stored, places: list[Place], stream: IO[bytes], stamp: str) -> None:
-    text, pooled = stored.windows.read(places)
+    text, pooled = stored.read(places)
     inner = text.reshape(len(places), ROWS, -1)[:, 1:-1].reshape(-1, text.shape[1])  # [75n, D]
     joined = np.concatenate([text[:1], inner, text[-1:]])  # [75n + 2, D]
     split = stored.manifest.encoder.widths[0]

@@ -44,8 +44,8 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
 
 
 def _table(stored: Stored, records: list[_Record]) -> pa.Table:
-    texts, pooled = zip(*(stored.windows.read(record.places) for record in records), strict=True)
-    rows = pa.FixedSizeListArray.from_arrays(pa.array(np.concatenate(texts).reshape(-1)), stored.windows.width)
+    texts, pooled = zip(*(stored.read(record.places) for record in records), strict=True)
+    rows = pa.FixedSizeListArray.from_arrays(pa.array(np.concatenate(texts).reshape(-1)), stored.windows.layout.width)
     bounds = pa.array(itertools.accumulate(map(len, texts), initial=0), pa.int32())
     return pa.table(
         {

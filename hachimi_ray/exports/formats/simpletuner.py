@@ -10,13 +10,13 @@ import posixpath
 import zipfile
 from typing import IO
 
-from hachimi_ray.checkpoint.config import WINDOW_TOKENS
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.plan import ExportPlan, Output, Stored, examples
 from hachimi_ray.exports.stamps import read_zip_comment
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import SourceRecord
 from hachimi_ray.store.read.rows import Place, Row
+from hachimi_ray.text.clip import WINDOW_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
 def _has_our_values(stored: Stored, output: Output) -> bool:
     import torch
 
-    ours = torch.from_numpy(stored.windows.read(output.places)[0])[1:].float()  # row 0 would dominate the norm
+    ours = torch.from_numpy(stored.read(output.places)[0])[1:].float()  # row 0 would dominate the norm
     try:
         theirs = torch.load(io.BytesIO(output.file.read()), weights_only=True)["prompt_embeds"][0, 1:].float()
         error = theirs - ours
@@ -109,7 +109,7 @@ def _instance_prompt(source: SourceRecord) -> str:
 def _write(stored: Stored, place: Place, stream: IO[bytes], stamp: str) -> None:
     import torch
 
-    text, pooled = map(torch.from_numpy, stored.windows.read([place]))
+    text, pooled = map(torch.from_numpy, stored.read([place]))
     buffer = io.BytesIO()
     torch.save({"prompt_embeds": text[None], "pooled_prompt_embeds": pooled}, buffer)
     with zipfile.ZipFile(buffer, "a") as archive:  # a .pt file is a zip archive; its dict may hold only tensors

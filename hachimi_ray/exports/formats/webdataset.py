@@ -91,7 +91,7 @@ def _npy(array: np.ndarray) -> bytes:
 def _write(stored: Stored, samples: list[_Sample], stream: IO[bytes], stamp: str) -> None:
     with tarfile.open(fileobj=stream, mode="w", format=tarfile.PAX_FORMAT, pax_headers={"comment": stamp}) as tar:
         for sample in samples:
-            text, pooled = stored.windows.read(sample.places)
+            text, pooled = stored.read(sample.places)
             members = {
                 "id.txt": sample.id.encode(),
                 "prompt.txt": sample.prompt.encode(),

@@ -1,7 +1,7 @@
 """Dynamic batching by windows, behind a cache and a bounded queue.
 
-There is no timer: whenever the encoder is free it takes all that waits, up to a batch. A lone
-request therefore starts at once, and batches grow by themselves under load.
+There is no timer: whenever the encoder is free, it takes the waiting windows, up to a full batch.
+A single request therefore starts immediately, and batches grow under load.
 """
 
 import asyncio
@@ -23,16 +23,16 @@ from hachimi_ray.text.windows import window_keys
 
 logger = logging.getLogger(__name__)
 
-# ids [N, towers, 77] -> (text [N, 77, D], pooled [N, P])
-Encode = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+# ids [N, encoders, length] -> the outputs [N, ...] by name
+Encode = Callable[[np.ndarray], dict[str, np.ndarray]]
 
-# A device that hangs raises nothing.
+# A hung device raises no error, so a batch that runs this long counts as a failure.
 STALL_SECONDS = 600
 
 
 @dataclass
 class Answer:
-    """A request's windows, in the order asked, and what they cost."""
+    """A request's windows, in the order requested, and the time that they took."""
 
     windows: list[Encoded]
     cached: int
@@ -43,7 +43,7 @@ class Answer:
 @dataclass(eq=False)
 class _Job:
     key: bytes
-    ids: np.ndarray  # [towers, 77]
+    ids: np.ndarray  # [encoders, length]
     done: asyncio.Future[Encoded | Refusal]
     queued: float = field(default_factory=time.monotonic)
     started: float = 0.0
@@ -71,19 +71,19 @@ class Batcher:
 
     @property
     def failure(self) -> str | None:
-        """Why this replica must be replaced, if it must."""
+        """The reason why this replica must be replaced, or None if it is healthy."""
         if any(time.monotonic() - batch[0].started > STALL_SECONDS for batch in self._running.values()):
             return f"a batch has been running for over {STALL_SECONDS} s"
         return self._failure
 
     def warm_up(self, ids: np.ndarray) -> None:
-        """Raises if the model is broken, and takes the first measure of speed, which `--max-wait` needs."""
+        """Raise if the model is broken, and measure its speed for the first time, which `--max-wait` needs."""
         self._threads.submit(self._encode, ids).result()
         started = time.monotonic()
         self._threads.submit(self._encode, ids).result()
         self._batch_seconds, self._batch_windows = time.monotonic() - started, float(len(ids))
 
-    async def encode(self, ids: np.ndarray) -> Answer:  # ids [N, towers, 77]
+    async def encode(self, ids: np.ndarray) -> Answer:  # ids [N, encoders, length]
         keys = [key.tobytes() for key in window_keys(ids)]
         found: dict[bytes, Encoded] = {}
         missing: dict[bytes, np.ndarray] = {}
@@ -108,7 +108,7 @@ class Batcher:
         if (
             self._requests >= limits.max_queue
             or len(self._queue) >= limits.max_queued_windows
-            # On a CPU a full queue would outlast its clients' patience.
+            # On a CPU, clients would time out long before a full queue drained.
             or len(self._queue) * self._batch_seconds > limits.max_wait * self._batch_windows
         ):
             wait = str(min(60, max(1, math.ceil(self._batch_seconds))))  # room appears when a batch ends
@@ -123,7 +123,7 @@ class Batcher:
         try:
             self._dispatch()
             for job in jobs:
-                # Others may wait for the same window, so this client's leaving must not cancel it.
+                # Others may wait for the same window, so it must not be cancelled if this client leaves.
                 result = await asyncio.shield(job.done)
                 if isinstance(result, Refusal):
                     raise Refusal(result.status, result.code, str(result), headers=result.headers)
@@ -169,17 +169,17 @@ class Batcher:
         self._metrics.compute_seconds.observe(seconds)
         for job, result in zip(batch, running.result(), strict=True):
             del self._jobs[job.key]
-            if isinstance(result, Encoded):
+            if not isinstance(result, Refusal):
                 self._cache.put(job.key, result)
             job.done.set_result(result)
 
     def _run(self, ids: np.ndarray) -> list[Encoded | Refusal]:
-        """In an encoder thread. Blames a failure on the device, or else on the windows that fail alone."""
+        """Runs in an encoder thread. After a failure it tests the device, then bisects to find the bad windows."""
         if self._failure:
             return [self._device_failed()] * len(ids)
         try:
-            text, pooled = self._encode(ids)
-            return [Encoded(text[row].copy(), pooled[row].copy()) for row in range(len(ids))]
+            outputs = self._encode(ids)
+            return [{name: output[row].copy() for name, output in outputs.items()} for row in range(len(ids))]
         except Exception as error:
             cause = str(error)
         try:

@@ -1,24 +1,19 @@
-"""Encoded windows, by key, within a budget of bytes."""
+"""An LRU cache of encoded windows, limited by its size in bytes."""
 
 from collections import OrderedDict
-from typing import NamedTuple
 
 import numpy as np
 
+# One window's outputs by name. Each array owns its memory, so that caching it does not keep its whole batch alive.
+Encoded = dict[str, np.ndarray]
 
-class Encoded(NamedTuple):
-    """One window's result. Each array owns its memory, so that keeping it never keeps its batch."""
 
-    text: np.ndarray  # [77, D]
-    pooled: np.ndarray  # [P]
-
-    @property
-    def size(self) -> int:
-        return self.text.nbytes + self.pooled.nbytes
+def _size(window: Encoded) -> int:
+    return sum(output.nbytes for output in window.values())
 
 
 class WindowCache:
-    """Forgets the least recently used window first. For use from one event loop."""
+    """Evicts the least recently used window first. For use from one event loop."""
 
     def __init__(self, budget: int) -> None:
         self.size = 0
@@ -34,6 +29,6 @@ class WindowCache:
     def put(self, key: bytes, window: Encoded) -> None:
         if key not in self._windows:
             self._windows[key] = window
-            self.size += window.size
+            self.size += _size(window)
         while self.size > self._budget:
-            self.size -= self._windows.popitem(last=False)[1].size
+            self.size -= _size(self._windows.popitem(last=False)[1])

@@ -1,21 +1,21 @@
 """Tensors as safetensors or JSON, streamed from the cache's own arrays.
 
-A reply can be hundreds of MB. Built whole, it would stall the event loop and hold a copy for
-every slow reader; streamed, it holds one chunk.
+A reply can be hundreds of MB. Building it in one piece would stall the event loop and hold a copy
+for every slow reader. Streaming holds only one chunk per reader.
 """
 
 import asyncio
 import base64
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from hachimi_ray.conditioning import Scattered
 from hachimi_ray.safetensors_header import array_entry, encode_header
 
 CHUNK_BYTES = 1 << 19
@@ -23,23 +23,16 @@ CHUNK_BYTES = 1 << 19
 Piece = bytes | memoryview
 
 
-@dataclass(frozen=True)
-class Scattered:
-    """A tensor as contiguous arrays of one dtype, in row-major order."""
+def _dtype(tensor: Scattered) -> np.dtype:
+    return tensor.parts[0].dtype
 
-    shape: tuple[int, ...]
-    parts: Sequence[np.ndarray]
 
-    @property
-    def dtype(self) -> np.dtype:
-        return self.parts[0].dtype
+def _size(tensor: Scattered) -> int:
+    return math.prod(tensor.shape) * _dtype(tensor).itemsize
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
-    def pieces(self) -> Iterator[Piece]:
-        return (part.data.cast("B") for part in self.parts)
+def _pieces(tensor: Scattered) -> Iterator[Piece]:
+    return (part.data.cast("B") for part in tensor.parts)
 
 
 class Streamed(Response):
@@ -60,10 +53,10 @@ class Streamed(Response):
 def as_safetensors(tensors: Mapping[str, Scattered], facts: Mapping[str, Any], headers: Mapping[str, str]) -> Response:
     """`facts` become the file's metadata, in JSON unless they are text."""
     metadata = {name: fact if isinstance(fact, str) else json.dumps(fact) for name, fact in facts.items()}
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)  # keeps every tensor aligned
-    entries = {name: array_entry(tensor.dtype, tensor.shape, tensor.size) for name, tensor in ordered}
+    ordered = sorted(tensors.items(), key=lambda item: -_dtype(item[1]).itemsize)  # keeps every tensor aligned
+    entries = {name: array_entry(_dtype(tensor), tensor.shape, _size(tensor)) for name, tensor in ordered}
     header = encode_header(entries, metadata)
-    pieces = [header, *(piece for _, tensor in ordered for piece in tensor.pieces())]
+    pieces = [header, *(piece for _, tensor in ordered for piece in _pieces(tensor))]
     return Streamed(pieces, sum(map(len, pieces)), "application/octet-stream", headers)
 
 
@@ -71,7 +64,7 @@ def as_json(tensors: Mapping[str, Scattered], facts: Mapping[str, Any], headers:
     """One object: `facts`, and each tensor as {"dtype", "shape", "data"} with little-endian bytes in base64."""
     start = json.dumps(facts).removesuffix("}").encode()
     openings = [
-        f', "{name}": {{"dtype": "{tensor.dtype.name}", "shape": {list(tensor.shape)}, "data": "'.encode()
+        f', "{name}": {{"dtype": "{_dtype(tensor).name}", "shape": {list(tensor.shape)}, "data": "'.encode()
         for name, tensor in tensors.items()
     ]
     closing, end = b'"}', b"}"
@@ -80,11 +73,11 @@ def as_json(tensors: Mapping[str, Scattered], facts: Mapping[str, Any], headers:
         yield start
         for opening, tensor in zip(openings, tensors.values(), strict=True):
             yield opening
-            yield from _base64(tensor.pieces())
+            yield from _base64(_pieces(tensor))
             yield closing
         yield end
 
-    data = sum(4 * math.ceil(tensor.size / 3) + len(closing) for tensor in tensors.values())
+    data = sum(4 * math.ceil(_size(tensor) / 3) + len(closing) for tensor in tensors.values())
     return Streamed(pieces(), len(start) + sum(map(len, openings)) + data + len(end), "application/json", headers)
 
 

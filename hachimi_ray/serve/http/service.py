@@ -1,4 +1,4 @@
-"""What each route does with a well-formed request. Knows nothing of Ray."""
+"""What each route does with a valid request. It does not depend on Ray."""
 
 import base64
 import dataclasses
@@ -13,12 +13,14 @@ from starlette.responses import Response
 
 import hachimi_ray
 from hachimi_ray.actor import EncoderActor
-from hachimi_ray.checkpoint.config import WINDOW_TOKENS
+from hachimi_ray.conditioning import Scattered
 from hachimi_ray.encoder.request import Request, plan_request
+from hachimi_ray.families.family import POOLED
+from hachimi_ray.families.registry import recorded_name
 from hachimi_ray.serve.batching.batcher import Answer, Batcher
 from hachimi_ray.serve.batching.cache import Encoded
 from hachimi_ray.serve.batching.tokenizing import TokenizerQueues
-from hachimi_ray.serve.http.replies import Scattered, as_json, as_safetensors
+from hachimi_ray.serve.http.replies import as_json, as_safetensors
 from hachimi_ray.serve.http.schemas import Body, EmbeddingsRequest, EncodeRequest, TokenizeRequest
 from hachimi_ray.serve.metrics import Metrics
 from hachimi_ray.serve.options import MIB, ServeOptions
@@ -30,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-# Up to this much text is tokenized sooner than it is handed to a thread.
+# Tokenizing up to this many characters takes less time than handing them to a thread.
 INLINE_CHARS = 2000
 
 
@@ -42,52 +44,40 @@ class Service:
         lanes = 2 if actor.engine.device.type == "cuda" else 1
         empty = self._windower.empty
         self.batcher = Batcher(actor.encode, empty, actor.engine.batch_size, lanes, options, self.metrics)
-        self._zeros = Encoded(
-            np.zeros((empty.shape[-1], sum(self._spec.widths)), np.float16),
-            np.zeros(self._spec.pooled_width, np.float16),
-        )
+        self._zeros = {name: np.zeros(shape, np.float16) for name, shape in self._spec.layout.outputs.items()}
+        self._family = {"family": name} if (name := recorded_name(self._spec.family)) else {}
         self._tokenizers = TokenizerQueues(self._windower, options, self.metrics)
-        # Tokenizing would be half the cost of a reply from the cache.
+        # Without this, tokenizing would take half the time of a reply from the cache.
         self._remembered_plan = functools.lru_cache(1024)(plan_request)
 
     async def encode(self, body: EncodeRequest, wants_json: bool) -> Response:
         fields = [field and tuple(field) for field in (body.prompts, body.prompts_2, body.negative_prompts)]
         planner: Callable[..., Request] = self._remembered_plan if _chars(body) <= INLINE_CHARS else plan_request
         plan, notices = await self._prepare(body, lambda windower: planner(windower, *fields))
-        both = body.outputs == "both"
-        sides = {"": plan.places, "negative_": plan.negative_places}
-        # The pooled vector comes from a prompt's first window alone.
-        rows = {side: (at if both else at[:, :1]).tolist() for side, at in sides.items() if at is not None}
-        places = [place for side in rows.values() for row in side for place in row]
-        if len(places) > self.options.max_reply_windows:
+        zeros = self._zeros
+        if body.outputs == "pooled":
+            self._require_pooled(param="outputs")
+            plan, zeros = plan.first_windows(), {POOLED: zeros[POOLED]}
+        padded = plan.longest * sum(map(len, plan.sides.values()))
+        if padded > self.options.max_reply_windows:
             raise Refusal(
                 413,
                 "reply_too_large",
-                f"Padded to its longest prompt, this request is {len(places)} windows; the limit is "
+                f"Padded to its longest prompt, this request is {padded} windows; the limit is "
                 f"{self.options.max_reply_windows}. Send fewer prompts at once.",
             )
-        needed = sorted({place for place in places if place >= 0})  # a null negative has no window
-        answer = await self.batcher.encode(plan.ids[needed])
-        found = dict(zip(needed, answer.windows, strict=True))
-
+        answer = await self.batcher.encode(plan.ids)
         tensors = {"windows": Scattered(plan.windows.shape, [plan.windows.astype(np.int32)])}
-        length, width = self._zeros.text.shape
-        for side, side_rows in rows.items():
-            windows = [[found.get(place, self._zeros) for place in row] for row in side_rows]
-            if both:
-                shape = (len(windows), length * len(windows[0]), width)
-                tensors[f"{side}text_embeds"] = Scattered(shape, [window.text for row in windows for window in row])
-            pooled = [row[0].pooled for row in windows]
-            tensors[f"{side}pooled_text_embeds"] = Scattered((len(pooled), *pooled[0].shape), pooled)
-
+        tensors |= plan.answer(answer.windows, zeros)
         if plan.negatives_truncated:
-            notices.append(f"A negative prompt was cut at {self._max_tokens} tokens, this server's limit.")
+            notices.append(f"A negative prompt was cut at {self._spec.max_tokens} tokens, this server's limit.")
         facts, headers = self._describe(plan.truncated, notices, answer)
         wants_json = body.format == "json" if body.format else wants_json
         return (as_json if wants_json else as_safetensors)(tensors, facts, headers)
 
     async def embeddings(self, body: EmbeddingsRequest) -> Response:
-        width = self._spec.pooled_width
+        self._require_pooled()
+        width = self._spec.layout.pooled_width
         if body.dimensions not in (None, width):
             message = f"dimensions must be {width} or absent: CLIP's vectors cannot be shortened."
             raise Refusal(422, "invalid_request", message, param="dimensions")
@@ -96,7 +86,7 @@ class Service:
         facts, headers = self._describe(windows.truncated | (windows.counts > 1), notices, answer)
 
         def embedding(window: Encoded) -> str | list[float]:
-            vector = window.pooled.astype("<f4")
+            vector = window[POOLED].astype("<f4")
             return base64.b64encode(vector.data).decode() if body.encoding_format == "base64" else vector.tolist()
 
         tokens = int(windows.tokens.sum())
@@ -121,14 +111,13 @@ class Service:
                 raise Refusal(422, "invalid_request", message, param="prompts_2")
             seconds = seconds * (len(prompts) // len(seconds))
         windows, notices = await self._prepare(body, lambda windower: windower(prompts, seconds))
-        towers = ("clip_l", "clip_g")[-len(self._spec.widths) :]
         results = [
             {
                 "tokens": int(windows.tokens[row]),
                 "windows": len(ids),
                 "truncated": bool(windows.truncated[row]),
                 "lost_text": prompts[row][windows.cut[row] :] if windows.truncated[row] else "",
-                "ids": {name: ids[:, tower].tolist() for tower, name in enumerate(towers)},
+                "ids": {name: ids[:, i].tolist() for i, name in enumerate(self._spec.family.encoders)},
             }
             for row, ids in enumerate(np.split(windows.ids, np.cumsum(windows.counts)[:-1]))
         ]
@@ -145,8 +134,9 @@ class Service:
                 "model": spec.options.model,
                 "parts": spec.parts,
                 "random_weights": spec.random_weights,
-                "width": sum(spec.widths),
-                "pooled_width": spec.pooled_width,
+                **self._family,
+                "width": spec.layout.width,
+                "pooled_width": spec.layout.pooled_width,
                 "precision": engine.precision,
                 "backend": spec.backend,
                 "quantize": spec.method,
@@ -159,7 +149,7 @@ class Service:
                 "max_prompts": options.max_prompts,
                 "max_prompt_chars": options.max_prompt_chars,
                 "max_windows": spec.options.max_windows,
-                "max_tokens": self._max_tokens,
+                "max_tokens": self._spec.max_tokens,
                 "max_reply_windows": options.max_reply_windows,
                 "max_queue": options.max_queue,
                 "max_wait_seconds": options.max_wait,
@@ -171,12 +161,16 @@ class Service:
     def identity(self) -> str:
         return self._spec.identity
 
-    @property
-    def _max_tokens(self) -> int:
-        return WINDOW_TOKENS * self._spec.options.max_windows
+    def _require_pooled(self, param: str | None = None) -> None:
+        if POOLED not in self._zeros:
+            message = (
+                f"This server's {self._spec.family.name} model has no pooled vector. "
+                "Get text_embeds from /v1/encode, without `outputs`."
+            )
+            raise Refusal(422, "invalid_request", message, param=param)
 
     async def _prepare(self, body: Body, tokenize: Callable[[Windower], Result]) -> tuple[Result, list[str]]:
-        """Tokenize without holding up other requests, and look for syntax that is only text here."""
+        """Tokenize without blocking other requests, and warn about prompt syntax that is treated as plain text."""
         texts = [text for _, field in body.texts() for text in field if text is not None]
         if self.options.log_prompts:
             logger.info("Prompts: %r", texts)
@@ -199,11 +193,11 @@ class Service:
             "X-Compute-Ms": f"{1000 * answer.compute_seconds:.2f}",
             "X-Replica": self.replica,
         }
-        return {"identity": self._spec.identity, "truncated": truncated, "notices": notices}, headers
+        return {"identity": self._spec.identity, "truncated": truncated, "notices": notices, **self._family}, headers
 
 
 def _chars(body: Body) -> int:
-    """The text to tokenize. Even an empty prompt costs something, and a lone second prompt is repeated."""
+    """The work of tokenizing, in characters. Each prompt has an overhead, and a single second prompt is repeated."""
     sizes = {name: sum(len(text or "") + 100 for text in field) for name, field in body.texts()}
     if isinstance(body, TokenizeRequest) and body.prompts_2 and len(body.prompts_2) == 1:
         sizes["prompts_2"] *= len(body.prompts)

@@ -14,9 +14,10 @@ import torch
 import xxhash
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
-from hachimi_ray.checkpoint.config import ROWS
-from hachimi_ray.conditioning import Conditioning
+from hachimi_ray.conditioning import assemble
 from hachimi_ray.errors import InputError
+from hachimi_ray.families.family import TEXT
+from hachimi_ray.families.registry import family_named
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.read.rows import Place, Row, RowReader
@@ -34,11 +35,12 @@ _REMOTE_READS = 16  # in flight at once, to hide object storage's latency
 class Store(Dataset[Item]):
     """The rows of a store, in input order.
 
-    An item is `{"id", "prompt", "text_embeds": [77 * windows, 2048], "pooled_text_embeds": [1280]}`, in fp16.
-    It stays at the version that it opened (by default the newest) while later runs commit.
+    An item has "id", "prompt" and the model's outputs in fp16. For SDXL those are "text_embeds"
+    [77 * windows, 2048] and "pooled_text_embeds" [1280]. A `Store` stays at the version that it
+    opened (by default the newest) while later runs commit.
 
-    With `dropout`, that share of the rows comes without its caption in each epoch: as the empty
-    prompt's embedding, or as zeros with `dropout_to="zeros"`. `seed` fixes which rows those are,
+    With `dropout`, that fraction of the rows loses its caption in each epoch, and gets the empty
+    prompt's embedding, or zeros with `dropout_to="zeros"`. `seed` fixes which rows those are,
     which variant of a caption an epoch gets, and the order of a shuffled stream.
     """
 
@@ -60,6 +62,7 @@ class Store(Dataset[Item]):
         self._manifest = read_manifest(self._root, version)
         self._rows = RowReader(self._root, self._manifest)
         self._windows = WindowReader(self._root, self._manifest)
+        self._layout = self._windows.layout
         # In shared memory, so that persistent DataLoader workers see `set_epoch`.
         self._epoch = torch.tensor(_NO_EPOCH, device="cpu").share_memory_()
         if absent := self._windows.absent():
@@ -91,7 +94,7 @@ class Store(Dataset[Item]):
         return None if epoch == _NO_EPOCH else epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Call before each epoch. A row goes through all its variants in turn; until this call, it is unchanged."""
+        """Call this before each epoch, so that rows cycle through their variants. Until then, each has its first."""
         if operator.index(epoch) < 0:
             raise InputError(f"Epochs count from 0, so {epoch} is not one.")
         self._epoch.fill_(epoch)
@@ -138,25 +141,24 @@ class Store(Dataset[Item]):
     def collate(self, items: Sequence[Mapping[str, Any]]) -> Item:
         """A `collate_fn` that pads prompts to the longest with the empty prompt's window, and adds `windows` [B].
 
-        Keys that a wrapping dataset added to the items are collated as torch does it.
+        Keys that a wrapping dataset added to the items are collated with torch's `default_collate`.
         """
-        texts = [item["text_embeds"] for item in items]
-        longest = max(map(len, texts))
+        texts = [item[TEXT] for item in items]
         batch = {
             key: [item[key] for item in items] if key in ("id", "prompt") else default_collate([i[key] for i in items])
             for key in items[0]
-            if key != "text_embeds"
+            if key != TEXT
         }
-        batch["text_embeds"] = default_collate([self._padded(text, longest) for text in texts])
-        batch["windows"] = torch.tensor([len(text) // ROWS for text in texts], dtype=torch.int32)
+        batch[TEXT] = default_collate(texts) if len(set(map(len, texts))) == 1 else self._padded(texts)
+        batch["windows"] = torch.tensor([len(text) // self._layout.rows for text in texts], dtype=torch.int32)
         return batch
 
     def stream(
         self, *, shuffle: bool = False, rank: int | None = None, world_size: int | None = None, even: bool = False
     ) -> IterableDataset[Item]:
-        """An iterable dataset that yields each row once over all ranks and workers, reading ranges of neighbours.
+        """An iterable dataset that yields each row once over all ranks and workers, reading adjacent rows together.
 
-        `rank` and `world_size` default to torch.distributed's. Ranks differ by a row at most; `even`
+        `rank` and `world_size` default to torch.distributed's. Ranks differ by at most one row; `even`
         drops that remainder, so that all ranks take the same number of steps.
         """
         return Stream(len(self), self.__getitems__, self._shuffle_seed if shuffle else None, rank, world_size, even)
@@ -168,26 +170,24 @@ class Store(Dataset[Item]):
         *,
         refiner: bool = False,
     ) -> dict[str, torch.Tensor]:
-        """Keyword arguments for a diffusers SDXL pipeline: `pipe(**store.pipeline_kwargs("a red fox"))`.
+        """Keyword arguments for the model's diffusers pipeline: `pipe(**store.pipeline_kwargs("a red fox"))`.
 
-        Prompts and negatives are row numbers, stored prompts or items; one negative serves all prompts.
-        No negative means what it means to the pipeline: zeros for the base model, "" for the refiner.
+        Prompts and negatives are row numbers, stored prompts or items; a single negative applies to all prompts.
+        A missing negative gets the pipeline's default: zeros for SDXL's base model, and "" for its refiner.
         """
         positives, negatives = _listed(prompts), _listed(negative)
         if not positives or len(negatives) not in (1, len(positives)):
             raise InputError(
-                f"Give some prompts, and one negative or one a prompt, not {len(positives)} and {len(negatives)}."
+                f"Give some prompts, and one negative or one per prompt, not {len(positives)} and {len(negatives)}."
             )
-        refiner = refiner or len(self._manifest.encoder.widths) == 1
-        unsaid = self._item(None, "", [self._windows.empty] if refiner else None)
-        count, against = len(positives), [unsaid if choice is None else self._chosen(choice) for choice in negatives]
-        batch = self.collate([*map(self._chosen, positives), *against * (count // len(against))])
-        text, pooled = batch["text_embeds"], batch["pooled_text_embeds"]
-        unused = torch.zeros(count, dtype=torch.bool)  # `pipeline_kwargs` does not ask what was truncated
-        out = Conditioning(
-            text[:count], pooled[:count], batch["windows"][:count], unused, self.identity, text[count:], pooled[count:]
+        family = family_named(self._manifest.encoder.family_name, refiner=refiner)
+        default = (
+            self._item(None, "", None) if family.default_negative is None else self.by_prompt(family.default_negative)
         )
-        return out.pipeline_kwargs(refiner)
+        count, against = len(positives), [default if choice is None else self._chosen(choice) for choice in negatives]
+        batch = self.collate([*map(self._chosen, positives), *against * (count // len(against))])
+        names = self._layout.outputs
+        return family.pipeline_kwargs({n: batch[n][:count] for n in names}, {n: batch[n][count:] for n in names})
 
     def _row(self, number: int) -> Row:
         number = operator.index(number)
@@ -196,7 +196,7 @@ class Store(Dataset[Item]):
         return self._rows[number % len(self)]
 
     def _draw(self, *cause: object) -> int:
-        """64 random bits that depend on the seed and the cause alone, so on no worker and no order of reading."""
+        """64 random bits that depend only on the seed and `cause`, not on the worker or the order of reading."""
         return xxhash.xxh3_64_intdigest(" ".join(map(str, (self._seed, *cause))).encode())
 
     def _shuffle_seed(self) -> int:
@@ -211,31 +211,30 @@ class Store(Dataset[Item]):
         return row.id, row.prompts[variant], row.places[variant]
 
     def _item(self, id: str | None, prompt: str, places: list[Place] | None) -> Item:
-        if places is None:
-            text = torch.zeros(ROWS, self._windows.width, dtype=torch.float16, device="cpu")
-            pooled = text.new_zeros(self._windows.pooled_width)
-        else:
-            text, pooled = map(torch.from_numpy, self._windows.read(places))
-        return {"id": id, "prompt": prompt, "text_embeds": text, "pooled_text_embeds": pooled}
+        outputs = self._windows.read(places)
+        return {"id": id, "prompt": prompt, **{name: torch.from_numpy(output) for name, output in outputs.items()}}
 
     def _chosen(self, choice: Choice) -> Item:
         if isinstance(choice, str):
             return self.by_prompt(choice)
         if isinstance(choice, Mapping):
-            return {key: choice[key] for key in ("id", "prompt", "text_embeds", "pooled_text_embeds")}
+            return {key: choice[key] for key in ("id", "prompt", *self._layout.outputs)}
         row = self._row(choice)
         return self._item(row.id, row.prompts[0], row.places[0])
 
     @functools.cached_property
     def _empty(self) -> torch.Tensor:
-        return torch.from_numpy(self._windows.read([self._windows.empty])[0])
+        return torch.from_numpy(self._windows.read([self._windows.empty])[TEXT])
 
-    def _padded(self, text: torch.Tensor, length: int) -> torch.Tensor:
-        if len(text) == length:
-            return text
-        # A real embedding's first row is never all zeros, and zeros must stay zeros to their end.
-        filler = self._empty.to(text) if text[0].any() else torch.zeros_like(text[:ROWS])
-        return torch.cat([text, *[filler] * ((length - len(text)) // ROWS)])
+    def _padded(self, texts: list[torch.Tensor]) -> torch.Tensor:
+        rows, empty = self._layout.rows, self._empty.to(texts[0])
+        # A caption that was dropped to zeros is padded with zeros. For most others, the first row settles it.
+        prompts = [
+            [{TEXT: window} for window in text.split(rows)] if text[0].any() or text.any() else None for text in texts
+        ]
+        longest = max(map(len, texts)) // rows
+        shape, parts = assemble(prompts, {TEXT: torch.zeros_like(empty)}, {TEXT: empty}, longest)[TEXT]
+        return default_collate(parts).view(shape)
 
 
 def _listed(choices: Any) -> list[Any]:

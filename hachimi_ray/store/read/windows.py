@@ -1,4 +1,4 @@
-"""Windows out of a store's shards: by memory map, or by ranged reads."""
+"""Reading windows from a store's shards, through memory maps or ranged reads."""
 
 import functools
 import mmap
@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from hachimi_ray.checkpoint.config import ROWS
+from hachimi_ray.conditioning import assemble
 from hachimi_ray.errors import DamageError, HachimiError
 from hachimi_ray.location import Location
 from hachimi_ray.store.format1 import manifest_problem
 from hachimi_ray.store.manifest import NO_REPAIR, REPAIR, Manifest, damaged_manifest, list_versions
 from hachimi_ray.store.read.rows import Place
-from hachimi_ray.store.shard import ReadAt, ShardHeader, list_shards, read_header, read_windows, shard_file
+from hachimi_ray.store.shard import ReadAt, ShardHeader, list_shards, read_header, read_window, shard_file
 from hachimi_ray.store.tables import read_table
 from hachimi_ray.store.verify import Damage, checksum_problem, size_problem
 
@@ -38,7 +38,7 @@ def _map(file: Location) -> tuple[ReadAt, int]:
     view = memoryview(mapped)
 
     def read_at(size: int, offset: int) -> memoryview:
-        # One request for just this range; page faults alone would fetch it piecemeal, with its neighbours.
+        # Prefetch exactly this range. Page faults alone would fetch it in pieces, along with its neighbours.
         slack = offset % mmap.PAGESIZE
         mapped.madvise(mmap.MADV_WILLNEED, offset - slack, size + slack)
         return view[offset : offset + size]
@@ -54,8 +54,8 @@ def _connect(file: Location) -> tuple[ReadAt, int]:
 def _shard_opener(
     root: Location, identity: str, shards: int, error: Callable[[Damage], DamageError]
 ) -> Callable[[str, int], tuple[ReadAt, ShardHeader]]:
-    # With more shards than stay open, shuffled reads reopen one for nearly every row. A map that serves
-    # one window costs twice as much as a plain read, and a header is worth keeping.
+    # If the shards don't all stay open, shuffled reads reopen one for nearly every row. Mapping a file for
+    # one window costs twice as much as a plain read. Headers are kept even when their file is closed.
     connect = _map if root.is_local and shards <= MAX_OPEN_SHARDS else _connect
     seen: dict[str, tuple[Location, ShardHeader]] = {}
 
@@ -72,19 +72,20 @@ def _shard_opener(
 
 
 class WindowReader:
-    """Safe in threads, and in processes made by fork or spawn."""
+    """Safe to use from several threads, and from processes started by fork or spawn."""
 
     def __init__(self, root: Location, manifest: Manifest) -> None:
         if problem := manifest_problem(root, manifest):
             raise damaged_manifest(root, manifest.version, problem)
         self._root, self._identity, self._version = root, manifest.encoder.identity, manifest.version
-        self.width, self.pooled_width = sum(manifest.encoder.widths), manifest.encoder.pooled_width
+        self.layout = manifest.encoder.layout
         self.empty: Place = manifest.empty["shard"], manifest.empty["offset"]
         table = read_table(root, manifest.shards, ["shard", "checksum", "size", "used"]).to_pydict()
         self._shards = {
             shard: (checksum, size) for shard, checksum, size, used in zip(*table.values(), strict=True) if used
         }
         self._pid: int | None = None
+        self._zeros = {name: np.zeros(shape, np.float16) for name, shape in self.layout.outputs.items()}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pid": None, "_open": None}
@@ -116,21 +117,18 @@ class WindowReader:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def read(self, places: Sequence[Place]) -> tuple[np.ndarray, np.ndarray]:
-        """A prompt's windows joined [77 * len(places), D] and its first window's pooled vector [P], as copies."""
-        text, pooled = np.empty((len(places), ROWS, self.width), np.float16), np.empty(self.pooled_width, np.float16)
-        for number, place in enumerate(places):
-            text[number : number + 1], vector = self._window(*place)
-            if number == 0:
-                pooled[:] = vector[0]
-        return text.reshape(-1, self.width), pooled
+    def read(self, places: Sequence[Place] | None) -> dict[str, np.ndarray]:
+        """A copy of one prompt's outputs, with its windows joined. None gives one window of zeros."""
+        windows = None if places is None else [self._window(*place) for place in places]
+        batch = assemble([windows], self._zeros, length=len(places) if places else 1)
+        return {name: np.concatenate(parts) for name, (_, parts) in batch.items()}
 
-    def _window(self, shard: int, offset: int) -> tuple[np.ndarray, np.ndarray]:
-        if self._pid != os.getpid():  # a parent's connections are of no use after a fork
+    def _window(self, shard: int, offset: int) -> dict[str, np.ndarray]:
+        if self._pid != os.getpid():  # a parent's connections can't be used after a fork
             self._open = _shard_opener(self._root, self._identity, len(self._shards), self.error)
             self._pid = os.getpid()
         try:
-            return read_windows(*self._open(*self._shards[shard]), offset)
+            return read_window(*self._open(*self._shards[shard]), self.layout, offset)
         except HachimiError:
             raise
         except (OSError, ValueError) as error:

@@ -1,13 +1,14 @@
 """Recording which encoder wrote a store, and refusing to write to it with a different one."""
 
-import dataclasses
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hachimi_ray.checkpoint.memo import digest
+from hachimi_ray.encoder.identity import differences
 from hachimi_ray.encoder.spec import EncoderSpec, Recorded
 from hachimi_ray.errors import DamageError, StoreError
+from hachimi_ray.families.registry import family_record
 from hachimi_ray.location import Location, is_uri
 from hachimi_ray.store.manifest import EncoderRecord, list_versions
 from hachimi_ray.store.tables import write_named
@@ -19,6 +20,7 @@ REPAIR_CALIBRATION = (
     "`hachimi extract --verify --overwrite` on all of the store's inputs to calibrate and encode again."
 )
 _PARTS = {
+    "family": "the model family",
     "weights": "the weights",
     "lora": "--lora",
     "embedding": "--embedding",
@@ -36,16 +38,17 @@ def record_encoder(root: Location, spec: EncoderSpec) -> EncoderRecord:
         identity=spec.identity,
         parts=spec.parts,
         model=str(Location(model)) if is_uri(model) else model,
-        widths=list(spec.widths),
-        pooled_width=spec.pooled_width,
+        widths=list(spec.layout.widths),
+        pooled_width=spec.layout.pooled_width,
         random_weights=spec.random_weights,
         backend=spec.backend,
         method=spec.method,
         calibration=write_named(root, "encoders", ".safetensors", spec.calibration) if spec.calibration else None,
         fidelity=spec.fidelity,
+        family=family_record(spec.family, spec.layout),
     )
     if record.method:
-        (root / "encoders" / f"{spec.identity}.json").publish(json.dumps(dataclasses.asdict(record)).encode())
+        (root / "encoders" / f"{spec.identity}.json").publish(json.dumps(record.as_json()).encode())
     return record
 
 
@@ -70,12 +73,7 @@ def recall(root: Location, record: EncoderRecord) -> Recorded:
 
 def refuse_other_encoder(root: Location, stored: EncoderRecord, asked: Mapping[str, Any]) -> None:
     """Raise if any of the given parts of the identity differs from the store's."""
-    differing = [name for name in asked if asked[name] != stored.parts.get(name)]
-    if "calibration" in differing and len(differing) > 1:
-        differing.remove("calibration")  # it follows from the rest
-    if "layer" in differing:  # only the layers in use are hashed, so these differ even for the same files
-        differing = [name for name in differing if name not in ("weights", "lora")]
-    if not differing:
+    if not (differing := differences(stored.parts, asked)):
         return
 
     def describe(name: str) -> str:

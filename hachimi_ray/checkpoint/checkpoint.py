@@ -1,0 +1,28 @@
+"""What every opened checkpoint has, whatever its family."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hachimi_ray.checkpoint.fetch.hub import Snapshot
+
+
+class ModelSize(NamedTuple):
+    """Estimates that decide how many actors fit on a node and how many windows go in a shard."""
+
+    parameters: int
+    window_flops: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """A model whose files are on this node and have been checked."""
+
+    source: Path  # the local folder or file
+    identity_parts: dict[str, Any]  # everything that changes the function from ids to embeddings, as JSON
+    tokenizer_fingerprint: str  # a hash of everything that changes the function from text to ids
+    size: ModelSize
+    random_weights: bool = False
+    quantized: Path | None = None  # the folder, if it was written by `hachimi quantize`
+    snapshots: tuple[Snapshot, ...] = ()  # what was fetched from the hub
+    family: str | None = None  # its name, filled in by `open_checkpoint`

@@ -1,0 +1,101 @@
+"""Giving an encoder its identity, and deciding whether two encoders are the same.
+
+An identity is a hash of named parts: the weights, the adapters and so on. Every comparison goes through
+`differences`, and callers differ only in how many of the parts they know at that point.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hachimi_ray.checkpoint.checkpoint import Checkpoint
+from hachimi_ray.checkpoint.memo import digest
+from hachimi_ray.encoder.backends.choose import exact_backend
+from hachimi_ray.encoder.spec import EncoderSpec, Recorded
+from hachimi_ray.errors import CheckpointError
+from hachimi_ray.families.registry import family_named
+from hachimi_ray.options import ModelOptions
+
+Parts = Mapping[str, Any]
+
+
+def make_spec(
+    options: ModelOptions,
+    checkpoint: Checkpoint,
+    quantized: Parts | None = None,
+    calibration: bytes | None = None,
+    fidelity: dict[str, Any] | None = None,
+) -> EncoderSpec:
+    """`quantized` holds the additional parts of a quantized encoder's identity: method, backend and calibration."""
+    parts, family = {**checkpoint.identity_parts, **(quantized or {})}, family_named(checkpoint.family)
+    return EncoderSpec(
+        options=options,
+        family=family,
+        layout=family.layout(checkpoint),
+        size=checkpoint.size,
+        identity=digest(parts),
+        parts=parts,
+        backend=parts.get("backend") or exact_backend(options),
+        method=parts.get("method"),
+        calibration=calibration,
+        fidelity=fidelity,
+        random_weights=checkpoint.random_weights,
+        snapshots=checkpoint.snapshots,
+    )
+
+
+def differences(parts: Parts, asked: Parts) -> list[str]:
+    """The names in `asked` that have another value in `parts`, without those that differ only because another does."""
+    differing = [name for name in asked if asked[name] != parts.get(name)]
+    if parts.get("family") != asked.get("family"):
+        return ["family"]
+    if "calibration" in differing and len(differing) > 1:
+        differing.remove("calibration")
+    if "layer" in differing:  # only the layers in use are hashed, so these differ even for the same files
+        differing = [name for name in differing if name not in ("weights", "lora")]
+    return differing
+
+
+def parts_before_calibration(options: ModelOptions, checkpoint: Checkpoint, stored: Parts) -> dict[str, Any]:
+    """The parts that can be compared with a store's before any time is spent on reading or calibrating."""
+    asked = dict(checkpoint.identity_parts)
+    if checkpoint.quantized:
+        pass  # it is already calibrated, so its whole identity will be known soon
+    elif not options.quantize:
+        asked["method"] = None
+    elif stored.get("method") not in (options.quantize, "int8"):  # any method may still fall back to int8
+        asked["method"] = options.quantize
+    elif options.backend != "auto":
+        asked["backend"] = options.backend
+    return asked
+
+
+def recorded_spec(options: ModelOptions, checkpoint: Checkpoint, recorded: Recorded | None) -> EncoderSpec | None:
+    """The quantized encoder that a store recorded, if it is one that these options ask for."""
+    if recorded is None or recorded.calibration is None or recorded.fidelity is None:
+        return None
+    methods = [recorded.parts.get("method"), recorded.fidelity.get("requested")]  # these differ after a fallback
+    if checkpoint.quantized:
+        methods.append(None)
+    asked = _parts_of_files(checkpoint) | ({} if options.backend == "auto" else {"backend": options.backend})
+    if options.quantize not in methods or differences(recorded.parts, asked):
+        return None
+    quantized = {name: recorded.parts[name] for name in ("method", "backend", "calibration")}
+    return make_spec(options, checkpoint, quantized, recorded.calibration, recorded.fidelity)
+
+
+def require_same_encoder(spec: EncoderSpec, checkpoint: Checkpoint) -> None:
+    """Raise unless this node's files hold the encoder that the driver described."""
+    if differing := differences(spec.parts, _parts_of_files(checkpoint)):
+        raise CheckpointError(
+            f"{spec.options.model} on this node is not the encoder that the job began with: it "
+            f"differs in {', '.join(differing)}. Give every node the same files and start again."
+        )
+
+
+def _parts_of_files(checkpoint: Checkpoint) -> dict[str, Any]:
+    if not checkpoint.quantized:
+        return dict(checkpoint.identity_parts)
+    from hachimi_ray.encoder.quantize.folder import read_description  # it imports torch
+
+    found = read_description(checkpoint)
+    return checkpoint.identity_parts | {"method": found["method"], "calibration": found["calibration"]}

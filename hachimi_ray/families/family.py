@@ -1,0 +1,81 @@
+"""What the rest of the package needs to know about a model family."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from hachimi_ray.checkpoint.checkpoint import Checkpoint
+    from hachimi_ray.checkpoint.fetch.hub import Snapshot
+    from hachimi_ray.checkpoint.fetch.locate import Fetched
+    from hachimi_ray.options import ModelOptions
+    from hachimi_ray.text.windows import Windower
+
+# An output has the same name in every family. Shards, `Store` items, replies and `Conditioning` all use these names.
+TEXT = "text_embeds"
+POOLED = "pooled_text_embeds"
+OUTPUT_NAMES = (TEXT, POOLED)
+
+# Encodes a batch of windows: ids [B, encoders, length] to one [B, ...] tensor per output, in the layout's order.
+Backend = Callable[["Tensor"], tuple["Tensor", ...]]
+Tensors = Mapping[str, "Tensor"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The shapes of one window (the input of one encoder call) and of its outputs.
+
+    The first output is `text_embeds` [rows, width], which is concatenated over the windows of a
+    long prompt. Any other output is taken from the prompt's first window.
+    """
+
+    ids: tuple[int, ...]  # [encoders, length]
+    tokens: int  # how many of a prompt's tokens fit in a window
+    widths: tuple[int, ...]  # of each encoder's hidden state
+    outputs: dict[str, tuple[int, ...]]
+
+    def __post_init__(self) -> None:
+        if list(self.outputs)[:1] != [TEXT] or not self.outputs.keys() <= set(OUTPUT_NAMES):
+            raise ValueError(f"Outputs must start with {TEXT} and be among {OUTPUT_NAMES}, not {list(self.outputs)}.")
+
+    @property
+    def rows(self) -> int:
+        return self.outputs[TEXT][0]
+
+    @property
+    def width(self) -> int:
+        return self.outputs[TEXT][1]
+
+    @property
+    def pooled_width(self) -> int:
+        """The width of the pooled vector, or 0 if there is none."""
+        return self.outputs.get(POOLED, (0,))[0]
+
+
+@dataclass(frozen=True)
+class Family:
+    """A recipe for turning text into one kind of model's conditioning.
+
+    A family is pickled to workers as part of the encoder's spec, so its functions must be picklable.
+    Those that take a checkpoint get the one that `open` returned, which may be of a subclass.
+    """
+
+    name: str  # recorded in stores and identities, so it must never change
+    encoders: tuple[str, ...]  # their names, in the order of a window's ids
+    recognizes: Callable[[Fetched], bool]
+    open: Callable[[Fetched, ModelOptions, Sequence[Snapshot]], Checkpoint]  # checks the files, but loads no model
+    layout: Callable[[Any], Layout]
+    windower: Callable[[Any, int], Windower]  # (checkpoint, max_windows)
+    load: Callable[[Any, torch.dtype, torch.device], Backend]
+    pipeline_kwargs: Callable[[Tensors, Tensors | None], dict[str, Tensor]]  # (prompts' outputs, negatives' outputs)
+    default_negative: str | None = ""  # what its pipeline uses when given no negative prompt; None means zeros
+    options: tuple[str, ...] = ()  # which of FAMILY_OPTIONS it supports
+
+
+# The model options that only some families support.
+FAMILY_OPTIONS = ("tokenizer", "layer", "lora", "embedding", "quantize", "backend")

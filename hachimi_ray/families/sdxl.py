@@ -1,0 +1,83 @@
+"""SDXL, which joins the hidden states of CLIP-L and bigG, and its refiner, which uses bigG alone."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from hachimi_ray.checkpoint.clip import ClipCheckpoint, clip_encoders, open_clip
+from hachimi_ray.errors import InputError
+from hachimi_ray.families.family import FAMILY_OPTIONS, POOLED, TEXT, Backend, Family, Layout, Tensors
+from hachimi_ray.text.clip import ROWS, WINDOW_TOKENS
+from hachimi_ray.text.clip_windows import ClipWindower
+
+if TYPE_CHECKING:
+    import torch
+
+    from hachimi_ray.checkpoint.fetch.hub import Snapshot
+    from hachimi_ray.checkpoint.fetch.locate import Fetched
+    from hachimi_ray.options import ModelOptions
+
+
+def layout_of(widths: Sequence[int], pooled_width: int) -> Layout:
+    outputs = {TEXT: (ROWS, sum(widths)), POOLED: (pooled_width,)}
+    return Layout((len(widths), ROWS), WINDOW_TOKENS, tuple(widths), outputs)
+
+
+def _holds(encoders: tuple[str, ...], model: Fetched) -> bool:
+    return clip_encoders(model) == encoders
+
+
+def _open(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot]) -> ClipCheckpoint:
+    if options.layer > -2:
+        raise InputError(f"--layer must be at most -2, not {options.layer}: SDXL never takes the last hidden layer.")
+    return open_clip(model, options, snapshots)
+
+
+def _layout(checkpoint: ClipCheckpoint) -> Layout:
+    return layout_of([tower.width for tower in checkpoint.towers], checkpoint.towers[-1].projection or 0)
+
+
+def _windower(checkpoint: ClipCheckpoint, max_windows: int) -> ClipWindower:
+    return ClipWindower(checkpoint.tokenizers, max_windows)
+
+
+def _load(checkpoint: ClipCheckpoint, dtype: torch.dtype, device: torch.device) -> Backend:
+    from hachimi_ray.models.clip import Towers  # only the processes that encode pay for importing torch
+    from hachimi_ray.models.clip_loading import load_tower
+
+    return Towers([load_tower(checkpoint, i, dtype, device) for i in range(len(checkpoint.towers))])
+
+
+def _pipeline_kwargs(prompts: Tensors, negatives: Tensors | None, *, refiner: bool = False) -> dict[str, torch.Tensor]:
+    # The refiner also takes the base model's embeddings. bigG's channels come last, as many as the pooled vector has.
+    first = -prompts[POOLED].shape[-1] if refiner else 0
+    kwargs = {"prompt_embeds": prompts[TEXT][..., first:], "pooled_prompt_embeds": prompts[POOLED]}
+    if negatives is not None and POOLED in negatives:
+        kwargs["negative_prompt_embeds"] = negatives[TEXT][..., first:]
+        kwargs["negative_pooled_prompt_embeds"] = negatives[POOLED]
+    return kwargs
+
+
+SDXL = Family(
+    name="sdxl",
+    encoders=("clip_l", "clip_g"),
+    recognizes=partial(_holds, ("clip_l", "clip_g")),
+    open=_open,
+    layout=_layout,
+    windower=_windower,
+    load=_load,
+    pipeline_kwargs=_pipeline_kwargs,
+    default_negative=None,
+    options=FAMILY_OPTIONS,
+)
+REFINER = dataclasses.replace(
+    SDXL,
+    name="sdxl-refiner",
+    encoders=("clip_g",),
+    recognizes=partial(_holds, ("clip_g",)),
+    pipeline_kwargs=partial(_pipeline_kwargs, refiner=True),
+    default_negative="",
+)
