@@ -124,6 +124,7 @@ threading.Thread(target=lambda: (threading.main_thread().join(), encode("after t
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_an_encoder_still_works_after_a_fork_and_after_the_main_thread_has_ended(tiny_model, monkeypatch):
     monkeypatch.setenv("HACHIMIMT_THREADS", "2")
