@@ -1,6 +1,7 @@
 """The encoders that `race` times. Each is built inside a `Worker`."""
 
 import itertools
+import math
 import statistics
 import tempfile
 import time
@@ -67,7 +68,7 @@ class Ours(Contender):
     """Our encoder with the options in `variant` and defaults for the rest. Its settings are never swept."""
 
     def __init__(self, model: str, prompts: list[str], variant: str = "") -> None:
-        self.prompts, self.options = prompts, {"model": model}
+        self.prompts, self.options, self.last_rate = prompts, {"model": model}, 0.0
         for word in filter(None, variant.split("-")):
             option = "precision" if word in DTYPES else "backend" if word in ("torch", "ctranslate2") else "quantize"
             self.options[option] = word
@@ -94,12 +95,14 @@ class Ours(Contender):
         return [output.float().numpy() for output in self.engine.encode_windows(self.ids[:count])]
 
     def rate(self, seconds: float) -> float:
-        """Timed from token ids to checked embeddings in host memory. As in a job, a GPU call has many batches."""
-        size = self.engine.batch_size
-        if self.engine.device.type == "cuda":
-            size *= len(self.ids) // size
-        calls = batches(self.ids, size)
-        return size * calls_per_second(lambda: self.engine.encode_windows(next(calls)), seconds)
+        """Timed from token ids to checked embeddings in host memory. As in a job, a call has several batches."""
+        size, most = self.engine.batch_size, len(self.ids) // self.engine.batch_size
+        if self.engine.device.type == "cpu":  # about as many as take `seconds`
+            most = min(most, max(1, math.ceil(seconds * self.last_rate / size)))
+        calls = batches(self.ids, size := size * most)
+        least = seconds / 2 if self.engine.device.type == "cpu" else seconds
+        self.last_rate = size * calls_per_second(lambda: self.engine.encode_windows(next(calls)), least)
+        return self.last_rate
 
     def latency(self, seconds: float) -> float:
         return _latency(self.encoder.encode, self.prompts, seconds)

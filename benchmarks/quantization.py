@@ -19,7 +19,6 @@ from benchmarks.setup import captions, make_parser, model_of, print_heading, pri
 from benchmarks.targets import Target, at_most, print_targets
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.encoder.backends import ct2
-from hachimi_ray.encoder.backends.cpu_streams import Streams
 from hachimi_ray.encoder.backends.load import build_tower
 from hachimi_ray.encoder.engine import DTYPES, Engine
 from hachimi_ray.encoder.identity import make_spec
@@ -80,8 +79,7 @@ def linear_share(contender: Ours) -> float:
         tables = sum(4 * (tower.vocab + 77) * tower.width for tower in checkpoint.towers)
         size = sum(file.stat().st_size for file in files) - tables
     else:
-        backend = engine._runner.backend
-        towers = backend.backend if isinstance(backend, Streams) else backend
+        towers = engine._runner.backend
         linears = [m for m in towers.modules() if isinstance(m, QuantizedLinear | torch.nn.Linear)]
         size = sum(t.numel() * t.element_size() for m in linears for t in (*m.buffers(), *m.parameters()))
     return size / (2 * (weights + last.width * last.projection))

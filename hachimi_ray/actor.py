@@ -1,10 +1,8 @@
 """The encoder actor that the batch job and the server share. It does not depend on Ray."""
 
-import functools
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,8 +14,6 @@ from hachimi_ray.location import Location
 from hachimi_ray.store.shard import Int8Text, write_shard
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 class EncoderActor:
@@ -33,24 +29,22 @@ class EncoderActor:
         self.profile = detect_hardware_profile(cpus=cpus, gpu_share=gpu_share)
         if gpu_share and not self.profile.has_cuda and (advice := unusable_gpu_advice()):
             logger.warning(advice)
-        # On a CPU one thread does all the arithmetic. Each additional thread would start its own OpenMP team,
-        # and OpenMP threads that outnumber the cores sleep at every barrier.
-        self._compute = (
-            ThreadPoolExecutor(1, thread_name_prefix="encoder") if shared and not self.profile.has_cuda else None
-        )
-        self.engine = self._run(Engine, spec, self.profile)
+        if shared and not self.profile.has_cuda:
+            # One thread runs every multi-threaded operation. Each additional thread would start its own OpenMP
+            # team, and OpenMP threads that outnumber the cores sleep at every barrier.
+            thread = ThreadPoolExecutor(1, thread_name_prefix="encoder")
+            self.engine = thread.submit(Engine, spec, self.profile, thread).result()
+        else:
+            self.engine = Engine(spec, self.profile)
         self.profile = self.engine.profile  # without the GPU, if the back end can't use it
-
-    def _run(self, function: Callable[..., T], *arguments: Any) -> T:
-        return self._compute.submit(function, *arguments).result() if self._compute else function(*arguments)
 
     def encode(self, ids: np.ndarray, on_batch: Callable[[int], None] | None = None) -> dict[str, np.ndarray]:
         """Encode ids [N, encoders, length] into the family's outputs [N, ...] in fp16. Any thread may call this."""
-        outputs = self._run(functools.partial(self.engine.encode_windows, on_batch=on_batch), ids)
+        outputs = self.engine.encode_windows(ids, on_batch=on_batch)
         return {name: output.numpy() for name, output in zip(self.spec.layout.outputs, outputs, strict=True)}
 
     def _encode_int8(self, ids: np.ndarray, on_batch: Callable[[int], None] | None) -> dict[str, np.ndarray | Int8Text]:
-        row0, scales, values, *others, _ = (out.numpy() for out in self._run(self.engine.encode_int8, ids, on_batch))
+        row0, scales, values, *others, _ = (out.numpy() for out in self.engine.encode_int8(ids, on_batch))
         return dict(zip(self.spec.layout.outputs, (Int8Text(row0, scales, values), *others), strict=True))
 
     @property

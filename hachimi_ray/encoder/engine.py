@@ -5,6 +5,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 from functools import partial
 
 import numpy as np
@@ -25,12 +26,13 @@ from hachimi_ray.hardware.profile import default_batch_size
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-_BATCHES_IN_FLIGHT = 2  # one running and one queued keep a GPU busy
 _MOST_PINNED_BYTES = 1 << 30  # torch keeps page-locked memory for reuse, so it is never returned
 
 
 class Engine:
-    def __init__(self, spec: EncoderSpec, profile: HardwareProfile) -> None:
+    def __init__(self, spec: EncoderSpec, profile: HardwareProfile, submitter: Executor | None = None) -> None:
+        """Batches are submitted to the device from `submitter`'s thread, or else from the caller's."""
+        self._submitter = submitter
         checkpoint = open_checkpoint(spec.options, spec.snapshots, spec.family)
         require_same_encoder(spec, checkpoint)
         self.spec = spec
@@ -88,7 +90,7 @@ class Engine:
         pending: deque[tuple[Wait, Tensor]] = deque()
 
         def submit(rows: slice) -> None:
-            part = type(result)(*(tensor[rows] for tensor in result))
+            part = result.rows(rows)
             pending.append((self._runner.submit(source[rows], part), part.sums))
 
         def finish_oldest() -> None:
@@ -99,17 +101,23 @@ class Engine:
             if on_batch is not None:
                 on_batch(len(sums))
 
-        in_flight = _BATCHES_IN_FLIGHT if self.device.type == "cuda" else 0
-        with self._lock:
-            done = 0
-            while done < count:
-                rows = slice(done, min(done + self.batch_size, count))
-                if self._fits(partial(submit, rows)):
-                    done = rows.stop
-                else:
-                    self._halve()
-                while len(pending) > in_flight:
-                    finish_oldest()
+        def submit_all() -> None:
+            with self._lock:
+                done = 0
+                while done < count:
+                    rows = slice(done, min(done + self.batch_size, count))
+                    if self._fits(partial(submit, rows)):
+                        done = rows.stop
+                    else:
+                        self._halve()
+                    while len(pending) > self._runner.batches_in_flight:
+                        finish_oldest()
+
+        if self._submitter:
+            self._submitter.submit(submit_all).result()
+        else:
+            submit_all()
+        # Another call can now queue its batches behind these.
         while pending:
             finish_oldest()
 

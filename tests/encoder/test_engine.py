@@ -26,7 +26,7 @@ def spec_of(model, **options):
 
 
 def engine_of(model, **options):
-    return Engine(spec_of(model, **options), detect_hardware_profile(gpu_share=0))
+    return Engine(spec_of(model, **options), detect_hardware_profile(cpus=1, gpu_share=0))
 
 
 def edited(model, folder, encoder, key, value):

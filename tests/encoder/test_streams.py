@@ -1,5 +1,6 @@
 """A CPU batch divided among single-threaded streams."""
 
+import itertools
 import subprocess
 import sys
 import threading
@@ -9,8 +10,12 @@ import pytest
 import torch
 
 from hachimi_ray import Encoder
-from hachimi_ray.encoder.backends.cpu_streams import Streams, in_streams
-from tests.encoder.towers import PROMPTS
+from hachimi_ray.actor import EncoderActor
+from hachimi_ray.encoder.backends.cpu_streams import StreamRunner, cpu_runner
+from hachimi_ray.encoder.backends.outputs import Outputs
+from hachimi_ray.encoder.backends.runners import CpuRunner
+from tests.encoder.test_engine import spec_of
+from tests.encoder.towers import PROMPTS, some_ids
 from tests.reference import worst_row_error
 
 pytestmark = pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="this torch has no OpenMP")
@@ -23,23 +28,29 @@ def restored_threads():
     torch.set_num_threads(threads)
 
 
+def submit(runner, first, count):
+    """Submits windows that are just their numbers, and returns a function that waits for their outputs."""
+    into = Outputs(torch.zeros(count, 1), torch.zeros(count))
+    wait = runner.submit(torch.arange(first, first + count)[:, None], into)
+    return lambda: wait() or into[0].flatten().tolist()
+
+
 def recording_streams(count):
     calls = []
 
     def backend(ids):
         calls.append((len(ids), torch.get_num_threads()))
-        return ids, -ids
+        return (-ids,)
 
-    return Streams(backend, count), calls
+    return StreamRunner(backend, count), calls
 
 
 @pytest.mark.parametrize(
     ("windows", "expected"), [(1, [(1, 3)]), (5, [(5, 3)]), (6, [(2, 1)] * 3), (14, [(4, 1)] * 3 + [(2, 3)])]
 )
 def test_each_stream_takes_an_equal_share_and_all_threads_share_the_rest(windows, expected):
-    streams, calls = recording_streams(3)
-    ids = torch.arange(windows)
-    assert all(map(torch.equal, streams(ids), (ids, -ids)))
+    runner, calls = recording_streams(3)
+    assert submit(runner, 1, windows)() == [-n for n in range(1, windows + 1)]
     assert calls == expected
 
 
@@ -50,10 +61,28 @@ def test_the_streams_run_at_once_and_an_error_in_one_reaches_the_caller():
         both.wait()
         if ids[0]:
             raise ValueError("the second stream")
-        return ids, ids
+        return (ids,)
 
     with pytest.raises(ValueError, match="the second stream"):
-        Streams(backend, 2)(torch.arange(4))
+        submit(StreamRunner(backend, 2), 0, 4)()
+
+
+def test_an_actors_free_stream_goes_on_with_the_next_call_while_the_other_is_held_up(tiny_model, monkeypatch):
+    monkeypatch.setenv("HACHIMIMT_THREADS", "2")
+    actor, shares = EncoderActor(spec_of(tiny_model), gpu_share=0), itertools.count()
+    ids, backend, last_began = some_ids(tiny_model, 4).numpy(), actor.engine._runner.backend, threading.Event()
+    expected = actor.encode(ids)["text_embeds"]
+
+    def first_waits_for_last(ids):
+        number = next(shares)
+        if number == 3:
+            last_began.set()
+        assert number or last_began.wait(60)
+        return backend(ids)
+
+    actor.engine._runner.backend = first_waits_for_last
+    with ThreadPoolExecutor(2) as callers:
+        assert all((out["text_embeds"] == expected).all() for out in callers.map(actor.encode, [ids, ids]))
 
 
 def test_threads_that_start_later_still_get_all_cores():
@@ -63,9 +92,9 @@ def test_threads_that_start_later_still_get_all_cores():
 
 
 def test_a_caller_that_lowers_torchs_thread_count_gets_no_streams():
-    streams, calls = recording_streams(2)
+    runner, calls = recording_streams(2)
     torch.set_num_threads(1)
-    streams(torch.arange(8))
+    submit(runner, 0, 8)()
     assert calls == [(8, 1)]
 
 
@@ -73,7 +102,7 @@ def test_a_caller_that_lowers_torchs_thread_count_gets_no_streams():
 def test_streams_give_what_one_window_at_a_time_gives(tiny_model, monkeypatch, options, limit):
     monkeypatch.setenv("HACHIMIMT_THREADS", "3")
     encoder = Encoder.load(tiny_model, precision="fp32", **options)
-    assert isinstance(encoder._engine._runner.backend, Streams)
+    assert isinstance(encoder._engine._runner, StreamRunner)
     together = encoder.encode(PROMPTS)
     for row, prompt in enumerate(PROMPTS):
         alone = encoder.encode(prompt)
@@ -100,7 +129,7 @@ def test_if_only_some_threads_can_start_they_end_and_the_plain_back_end_is_used(
         start(thread)
 
     monkeypatch.setattr(threading.Thread, "start", start_two)
-    assert in_streams(abs, 3) is abs
+    assert type(cpu_runner(abs, 3)) is CpuRunner
     assert [thread.is_alive() for thread in started] == [False, False]
     assert torch.get_num_threads() == 3
 

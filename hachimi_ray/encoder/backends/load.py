@@ -12,7 +12,7 @@ from hachimi_ray.checkpoint.clip import ClipCheckpoint
 from hachimi_ray.encoder.backends import ct2, ct2_cuda
 from hachimi_ray.encoder.backends.choose import has_ctranslate2
 from hachimi_ray.encoder.backends.cpu import pack_int8, tune_for_cpu
-from hachimi_ray.encoder.backends.cpu_streams import in_streams
+from hachimi_ray.encoder.backends.cpu_streams import cpu_runner
 from hachimi_ray.encoder.backends.cuda import FusedTowers
 from hachimi_ray.encoder.backends.fp8 import fuse_fp8
 from hachimi_ray.encoder.backends.runners import CpuRunner, CudaRunner
@@ -68,7 +68,7 @@ def make_runner(
     if device.type == "cuda":
         return CudaRunner(backend, device, filler)
     # CTranslate2 has its own threads, and in int4 each stream would unpack the weights again.
-    return CpuRunner(in_streams(backend, threads) if spec.backend == "torch" and spec.method != "int4" else backend)
+    return cpu_runner(backend, threads) if spec.backend == "torch" and spec.method != "int4" else CpuRunner(backend)
 
 
 def _tuned_clip(model: Towers, device: torch.device, dtype: torch.dtype, stream_batch: int) -> Backend:

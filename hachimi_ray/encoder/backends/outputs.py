@@ -19,6 +19,10 @@ class Outputs(tuple[Tensor, ...]):
         """[B] in fp32. A window's sum is finite only if all of its values are."""
         return self[-1]
 
+    def rows(self, rows: slice) -> Self:
+        """Views of some of the windows."""
+        return type(self)(*(tensor[rows] for tensor in self))
+
     def staged(self, *results: Tensor) -> Outputs:
         """A back end's results in this form, on their own device. They never share memory with `results`."""
         copies = [result.to(target.dtype, copy=True) for target, result in zip(self[:-1], results, strict=True)]

@@ -15,6 +15,8 @@ Wait = Callable[[], None]  # returns once the batch's outputs are filled
 
 
 class CpuRunner:
+    batches_in_flight = 0  # how many may be unfinished when the next is submitted
+
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
 
@@ -48,6 +50,8 @@ class CudaRunner:
 
     Only one thread at a time may call its methods. Any thread may call a `Wait`.
     """
+
+    batches_in_flight = 2  # one running and one queued keep a GPU busy
 
     def __init__(self, backend: Backend, device: torch.device, filler: Tensor) -> None:
         self.backend = backend
