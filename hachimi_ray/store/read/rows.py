@@ -1,13 +1,13 @@
 """Rows of a store's index, read one Parquet row group at a time. This module does not import torch."""
 
 import bisect
+import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import cachetools
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -73,11 +73,14 @@ class RowReader:
         self._starts = [0, *itertools.accumulate(part.rows for part in manifest.index)]
         self._layouts: dict[int, tuple[pq.FileMetaData, list[int]]] = {}
         self._hashes: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-        # A group that is larger than the cache counts as filling it, so that it is still kept.
-        self._groups: cachetools.LRUCache[tuple[int, int], _Group] = cachetools.LRUCache(
-            CACHE_BYTES, getsizeof=lambda group: min(group.nbytes, CACHE_BYTES)
-        )
         self._pid, self._lock = os.getpid(), threading.Lock()
+
+    @functools.cached_property
+    def _groups(self) -> MutableMapping[tuple[int, int], _Group]:
+        import cachetools  # only random access needs it, so `extract` and `make bench` run where it is not installed
+
+        # A group that is larger than the cache counts as filling it, so that it is still kept.
+        return cachetools.LRUCache(CACHE_BYTES, getsizeof=lambda group: min(group.nbytes, CACHE_BYTES))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RowReader, (self._root, self._manifest)
