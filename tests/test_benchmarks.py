@@ -37,6 +37,7 @@ def test_a_failing_step_keeps_its_rows_and_the_next_one_runs(tmp_path, capsys):
     assert capsys.readouterr().out.splitlines() == [str(row) for row in saved]
 
 
+@pytest.mark.slow
 def test_a_hanging_step_is_ended_with_its_descendants_and_later_steps_keep_their_time(tmp_path):
     record, pid, seconds = Record(tmp_path), tmp_path / "pid", tmp_path / "seconds"
     detached = f"{sys.executable} -S -c 'import os, time; os.setsid(); time.sleep(300)' & echo $! > {pid}"

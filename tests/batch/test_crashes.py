@@ -58,6 +58,7 @@ def crashes(action, out, chance):
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "kind"), [(0, "first"), (1, "edit"), (2, "append"), (3, "overwrite")])
 def test_after_a_crash_readers_see_a_whole_version_and_a_rerun_finishes(run, out, tiny_model, other_model, seed, kind):
     chance = random.Random(seed)

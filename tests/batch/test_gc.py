@@ -12,6 +12,7 @@ from hachimi_ray.store.write.lock import writer_lock
 from tests.batch.fakes import Spelling, assert_spells, numbered, shard_files
 
 
+@pytest.mark.slow
 def test_gc_lists_without_yes_and_keeps_two_versions_by_default(run, out, tiny_model, hachimi):
     for word in ("fox", "hen", "cat"):
         run(numbered(4, word))

@@ -37,6 +37,7 @@ def test_a_store_keeps_its_id_through_renames_and_rebuilds_and_no_other_store_ha
     assert read_manifest(Location(moved)).store_id == first != read_manifest(Location(out)).store_id
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("old", [True, False])
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_manifest_is_refused_by_every_reader_until_verify_repairs_it(run, out, tiny_model, old, change):

@@ -22,6 +22,7 @@ def test_each_key_gets_its_first_stored_copy_and_first_occurrences_are_marked():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_the_result_does_not_depend_on_how_parts_and_buckets_are_cut(run, out, tiny_model, monkeypatch, seed):
     chance, seen, bucket_counts = random.Random(seed), {""}, set()

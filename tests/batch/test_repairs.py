@@ -35,6 +35,7 @@ def failure(action):
     return None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("append", [True, False])
 @pytest.mark.parametrize(
     ("kind", "harm"),
@@ -122,6 +123,7 @@ def test_a_damaged_earlier_version_is_not_promised_a_repair(run, out, kind):
     assert "earlier version" in message and "--verify" not in message
 
 
+@pytest.mark.slow
 def test_a_damaged_calibration_is_repaired_as_inspect_says(run, out):
     options = {"quantize": "int8", "backend": "torch"}
     run(numbered(2), **options)

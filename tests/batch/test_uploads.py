@@ -63,6 +63,7 @@ def bucket(monkeypatch):
     server.server_close()
 
 
+@pytest.mark.slow
 def test_a_gpu_actor_uploads_all_parts_of_a_shard_at_once(bucket):
     root = Location("s3://bucket/store")
     ShardWorker(Assignment(None, root, "fp16", Pool(1, 1, 1, cpus=0, gpus=1), [], {}, None), mock.Mock())

@@ -177,6 +177,7 @@ def start_job(hub, tmp_path, monkeypatch):
     return start
 
 
+@pytest.mark.slow
 def test_a_new_node_outlasts_a_busy_hub(hub, start_job, fault):
     load = start_job("studio/model")
     hub.faults, hub.refused_part = [fault] * 8, "text_encoder_2/model"  # more than the hub's own client retries
@@ -184,6 +185,7 @@ def test_a_new_node_outlasts_a_busy_hub(hub, start_job, fault):
     assert not hub.faults
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("single_file", [False, True])
 def test_a_node_asks_only_for_the_drivers_files_at_the_drivers_commit(hub, start_job, single, tmp_path, single_file):
     load = start_job(single if single_file else "studio/model")
@@ -203,6 +205,7 @@ def test_a_driver_that_used_its_own_copy_hands_that_on(hub, start_job):
     assert any("text_encoder_2/model" in path for path in hub.requests)
 
 
+@pytest.mark.slow
 def test_the_driver_asks_a_busy_hub_again(hub, tiny_model, fault):
     hub.faults, hub.refused_part = [fault] * 2, "/api/models/"
     assert identity("studio/model") == identity(tiny_model)

@@ -33,6 +33,7 @@ def pipeline_with(model, paths):
     return pipeline
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fixture", ["tiny_model", "tiny_clip_model"])
 def test_inversions_equal_diffusers_and_pool_at_the_end_token(request, fixture, paths):
     model = request.getfixturevalue(fixture)

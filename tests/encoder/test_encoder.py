@@ -126,6 +126,7 @@ def test_a_misspelt_option_is_named(tiny_model):
         Encoder.load(tiny_model, precison="fp32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"precision": "fp32"}, {"quantize": "int8", "backend": "torch"}])
 def test_a_callers_autocast_changes_neither_loading_nor_encoding(tiny_model, options):
     expected = Encoder.load(tiny_model, **options).encode("a fox")

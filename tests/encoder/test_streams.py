@@ -98,6 +98,7 @@ def test_a_caller_that_lowers_torchs_thread_count_gets_no_streams():
     assert calls == [(8, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("options", "limit"), [({}, 1e-5), ({"quantize": "int8", "backend": "torch"}, 2e-2)])
 def test_streams_give_what_one_window_at_a_time_gives(tiny_model, monkeypatch, options, limit):
     monkeypatch.setenv("HACHIMIMT_THREADS", "3")

@@ -26,6 +26,7 @@ def write(file, captions):
     return table(file, [{"id": f"row{number}", "caption": caption} for number, caption in enumerate(captions)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_swapped_caption_files_of_one_size_and_time_are_refused(images, extracted, format):
     folder = images({"a.png": "a fox", "b.png": "a cat"})
@@ -40,6 +41,7 @@ def test_swapped_caption_files_of_one_size_and_time_are_refused(images, extracte
     export(extracted(folder), format)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl", "a.json", "a.parquet", "a.tar"])
 def test_every_kind_of_file_is_compared(extracted, tmp_path, caplog, name):
     file = tmp_path / name

@@ -129,6 +129,7 @@ def test_every_format_exports_to_object_storage(store, s3, tmp_path):
         assert export(store, format, f"{s3}/{format}")[0].written == 0
 
 
+@pytest.mark.slow
 def test_the_command_prints_the_settings_and_imports_neither_ray_nor_torch(hachimi, store, tmp_path):
     arguments = ("export", store, "--format", "kohya", "--out", tmp_path, "--max-tokens", 150)
     run = hachimi(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})

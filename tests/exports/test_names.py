@@ -24,6 +24,7 @@ def run(*arguments):
     return exit.value.code
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_an_export_leaves_them_alone(images, extracted, tmp_path, format):
     store = extracted(folder := images({"a.png": "a fox"}))

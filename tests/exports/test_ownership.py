@@ -41,6 +41,7 @@ def a_parquet_file_per_row(monkeypatch):
     monkeypatch.setattr(parquet, "FILE_ROWS", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exporter", [export, export_as_then])
 @pytest.mark.parametrize("format", OWNED)
 def test_a_second_store_replaces_files_only_with_overwrite(make, tmp_path, format, exporter):
@@ -60,6 +61,7 @@ def test_no_parquet_file_of_the_replaced_store_stays_in_the_dataset(make, tmp_pa
     assert list(contents(tmp_path / "out")) == ["part-00000.parquet"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exporter", [export, export_as_then])
 def test_two_checkpoints_never_mix_in_a_simpletuner_cache(make, other_model, tmp_path, exporter):
     exporter(make("first", {"a": "a fox"}), "simpletuner", out := tmp_path / "out")
@@ -81,6 +83,7 @@ def test_a_store_rebuilt_with_another_checkpoint_leaves_no_old_caption_in_the_ca
     assert export(store, "simpletuner", out, overwrite=True)[0].removed == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exporter", [export, export_as_then])
 def test_stores_of_one_encoder_share_a_simpletuner_cache(make, tiny_model, tmp_path, exporter):
     exporter(make("first", {"a": "a fox", "b": "a cat"}, storage="int8"), "simpletuner", out := tmp_path / "out")
@@ -91,6 +94,7 @@ def test_stores_of_one_encoder_share_a_simpletuner_cache(make, tiny_model, tmp_p
     assert_cached(out, tiny_model, "a cat", "a cat")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exporter", [export, export_as_then])
 @pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
 @pytest.mark.parametrize("format", OWNED)

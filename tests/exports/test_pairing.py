@@ -46,6 +46,7 @@ def assert_paired(folder, model):
         assert_cache(folder / row["image_path"].replace(".png", "_te_outputs.npz"), model, row["caption"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "column", "spelling"),
     [

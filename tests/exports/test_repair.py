@@ -17,6 +17,7 @@ def damage(file):
     file.write_bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_changed_shard_is_refused_and_the_advice_repairs_it(extracted, tmp_path, format):
     store = extracted(CAPTIONS)
@@ -29,6 +30,7 @@ def test_a_changed_shard_is_refused_and_the_advice_repairs_it(extracted, tmp_pat
     assert contents(tmp_path / "out") == contents(tmp_path / "sound")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_repair_reaches_what_the_first_release_exported_from_a_damaged_shard(extracted, tmp_path, format):
     store = extracted(CAPTIONS)

@@ -10,7 +10,7 @@ import pytest
 MARKERS = {
     "ray": "starts or imports Ray",
     "download": "downloads a model",
-    "slow": "takes more than about a second of CPU time, imports included",
+    "slow": "takes more than about a second of CPU time over all its parameters",
 }
 SLOW_FIXTURES = {"s3_server", "run_job"}
 

@@ -25,6 +25,7 @@ def planned(tmp_path, *settings):
     return re.findall(r"torch==[\d.]+(\S*(?: --index-url \S+)?)", done.stdout)[-1], done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "build", "reason"),
     [

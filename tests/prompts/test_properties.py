@@ -99,6 +99,7 @@ PIECES = [b"", b"\0", b"\xff", b"\\ud800", b"\xef\xbb\xbf", b"null", *(bytes([c]
 EDITS = st.lists(st.tuples(st.integers(0, 4096), st.integers(0, 3), st.sampled_from(PIECES)), max_size=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GOOD)
 @settings(max_examples=60)
 @given(EDITS)

@@ -135,6 +135,7 @@ def test_ctranslate2_is_chosen_only_if_clearly_faster_and_within_max_error(secon
     assert choose_backend([Trial(torchs, 1), Trial(theirs, seconds)], max_error).backend == chosen
 
 
+@pytest.mark.slow
 def test_the_chosen_back_end_is_the_one_that_runs_and_is_reported(tiny_model, not_x86, monkeypatch):
     clock = iter([0, 10, 10, 11, 11, 12])  # torch takes ten times as long
     monkeypatch.setattr("hachimi_ray.encoder.calibrate.time", SimpleNamespace(perf_counter=lambda: next(clock)))

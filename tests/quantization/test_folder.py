@@ -28,6 +28,7 @@ def folder(written, tmp_path):
     return shutil.copytree(written, tmp_path / "copy")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "backend"), [("int8", "torch"), ("int8", "ctranslate2"), ("int4", "auto"), ("fp8", "auto")]
 )

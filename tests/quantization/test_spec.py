@@ -56,6 +56,7 @@ def test_auto_is_never_lossy_unasked_and_needs_no_device(resolve):
     assert resolve(backend="ctranslate2").identity == spec.identity
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "limit"), [("int8", 0.03), ("int4", 0.2), ("fp8", 0.08)])
 def test_a_quantized_encoder_is_close_and_keeps_row_0_exact(tiny_model, simulated_fp8, method, limit):
     exact = Encoder.load(tiny_model, precision="fp32").encode(PROMPTS)
@@ -65,12 +66,14 @@ def test_a_quantized_encoder_is_close_and_keeps_row_0_exact(tiny_model, simulate
     assert relative(ours.text_embeds[:, 0], exact.text_embeds[:, 0]) < 1e-4
 
 
+@pytest.mark.slow
 def test_every_actor_rebuilds_the_same_encoder_whatever_the_prompts_order(resolve, int8):
     again = resolve(OWN[::-1], quantize="int8", backend="torch")
     assert again.identity == int8.identity
     assert all(map(torch.equal, encode(pickle.loads(pickle.dumps(again))), encode(int8)))
 
 
+@pytest.mark.slow
 def test_method_back_end_and_calibration_each_change_the_identity(resolve, int8):
     recalibrated = resolve(quantize="int8", backend="torch")
     others = [resolve(), resolve(OWN, quantize="int4"), resolve(OWN, quantize="int8", backend="ctranslate2")]
@@ -95,6 +98,7 @@ def test_a_recorded_encoder_is_kept_whatever_the_prompts_and_auto_would_choose(r
     assert not needs_device(again.options, open_checkpoint(again.options), record(int8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", [{"quantize": None}, {"quantize": "int4"}, {"backend": "ctranslate2"}, {"layer": -3}]
 )
@@ -103,6 +107,7 @@ def test_a_record_of_another_encoder_is_ignored(resolve, int8, change):
     assert resolve(OWN, record(int8), **options).identity == resolve(OWN, **options).identity != int8.identity
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["int4", "fp8"])
 def test_a_fallback_is_recorded_and_holds_where_the_method_could_run(
     resolve, int8, method, no_bitsandbytes, no_fp8_units, monkeypatch, caplog

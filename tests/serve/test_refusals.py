@@ -89,6 +89,7 @@ _VALUES = st.recursive(
 _TEXTS = st.lists(st.text(st.characters()), min_size=1, max_size=2)
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(
     st.fixed_dictionaries(

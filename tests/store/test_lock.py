@@ -11,7 +11,7 @@ def bucket(s3, monkeypatch):
     return Location(f"{s3}/store")
 
 
-@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("remote", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_second_writer_is_refused_until_the_first_ends(request, tmp_path, remote):
     root = request.getfixturevalue("bucket") if remote else Location(tmp_path)
     with writer_lock(root) as check:

@@ -157,6 +157,7 @@ def test_bad_dropout_settings_are_refused(mixed, options):
         Store(mixed, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_persistent_workers_read_what_the_parent_reads_in_each_epoch(tagged, start):
     store = Store(tagged, dropout=0.2)
@@ -291,6 +292,7 @@ def test_object_storage_is_read_by_range_through_faults_and_in_workers(tiny_mode
     assert torch.equal(torch.cat([batch["text_embeds"] for batch in loader]), store.collate(list(store))["text_embeds"])
 
 
+@pytest.mark.slow
 def test_reading_imports_no_ray(mixed):
     script = "import sys, hachimi_ray; s = hachimi_ray.Store(sys.argv[1]); list(s.stream()); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script, mixed], capture_output=True, text=True, check=True).stdout

@@ -36,6 +36,7 @@ def windows_by_hand(references, texts, max_windows):
     return windows, tokens
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(pairs=st.lists(st.tuples(PROMPTS, st.none() | PROMPTS), max_size=5), max_windows=st.sampled_from([1, 2, 1024]))
 @example(pairs=[("cat " * 75, None), ("cat " * 76, None), ("cat " * 150, ""), ("!" * 76, None)], max_windows=2)
@@ -63,6 +64,7 @@ def test_text_lost_from_the_second_prompt_alone_cuts_at_the_prompts_end(tokenize
     assert ClipWindower(tokenizers)(["a fox", long, long], [long, "a fox", None]).cut.tolist() == [5, 300, 300]
 
 
+@pytest.mark.slow
 def test_long_prompts_equal_a_window_by_window_run_of_transformers(tiny_model):
     prompts = ["a red fox in the snow, " * 25, "wow!!! " * 18 + "a boat", "a cat"]
     result = Encoder.load(tiny_model, precision="fp32", max_windows=3).encode(prompts)
@@ -80,6 +82,7 @@ def test_long_prompts_equal_a_window_by_window_run_of_transformers(tiny_model):
         assert worst_row_error(result.pooled_text_embeds[row], second.text_embeds[0]) < 2e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("piece", "repeats"), [("q", 10**6), ("7", 10**5), ("!", 10**5), ("a\t", 10**5), ("a ", 10**5)]
 )
