@@ -66,7 +66,7 @@ def _python_rows(batch: pa.RecordBatch) -> Iterator[tuple[Any, ...]]:
         yield from zip(*batch.slice(start, _SLICE_ROWS).to_pydict().values(), strict=True)
 
 
-def _options(source: SourceRecord, changes: Mapping[str, None]) -> InputOptions:
+def _options(source: SourceRecord, changes: Mapping[str, Any]) -> InputOptions:
     # Variants depend only on the caption, and generating them would take most of the time.
     options = InputOptions(**{**source.options, **changes})
     return dataclasses.replace(options, on_error="skip", variants=1, shuffle_tags=False, keep_tags=0, tag_dropout=0.0)

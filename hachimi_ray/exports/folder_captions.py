@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 import pyarrow as pa
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.captions import check_captions, read_entries, refuse_changed, stored_captions
+from hachimi_ray.exports.captions import Caption, check_captions, read_entries, refuse_changed, stored_captions
 from hachimi_ray.exports.plan import TABLES, Stored, examples
 from hachimi_ray.location import Location, is_utf8
 from hachimi_ray.prompts.formats.captions import CAPTION_EXTENSIONS
@@ -93,7 +93,10 @@ def check_folder(
     metadata = [] if has_captions else [name for name in metadata_files(names) if is_utf8(name)]
     metadata = [name for name in metadata if out / name not in tables.values()]
     checked: dict[int, set[str]] = {}
-    options, beside, described = None, {}, {}
+    # Consecutive sources with the same options share one reading of the folder.
+    options = None
+    beside: dict[str, Caption | None] = {}
+    described: _Metadata = {}
     for number, source in enumerate(stored.manifest.sources):
         if source.options != options:
             options, described, beside = source.options, _read_metadata(stored, number, out, metadata), {}
@@ -103,7 +106,7 @@ def check_folder(
             from_files = {image_stem(id): {caption[0][0].strip()} for id, caption in beside.items() if caption}
             _warn_of_differences(stored, number, finders[number], described if described else {out: from_files})
             continue
-        checked[number] = done = set()
+        done = checked.setdefault(number, set())
         for file, captions in described.items():
             verdicts = dict(_compare(stored, number, finders[number], captions))
             refuse_changed([id for id, is_same in verdicts.items() if not is_same], file)

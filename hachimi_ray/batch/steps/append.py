@@ -49,10 +49,10 @@ def append_rows(run: Run, kept: Manifest, inputs: list[Input]) -> Rows:
     added = []
     for now, read in read_parts(run, _to_read(root, kept, inputs, {sources[each].name for each in lost}, buckets)):
         same = (each for each in by_digest.get(now.digest, ()) if not _is_separate(sources[each], now, buckets))
-        if (number := by_name[now.name] if now.name in by_name else next(same, None)) is None:
+        if (match := by_name[now.name] if now.name in by_name else next(same, None)) is None:
             added.append((now, read))
             continue
-        sources[number] = _confirmed(root, sources[number], now)
+        sources[match] = _confirmed(root, sources[match], now)
         for restored in [each for each in lost if sources[each].digest == now.digest]:
             parts[restored] = read
             lost.remove(restored)
