@@ -33,7 +33,7 @@ from hachimi_ray.hardware.recommend import WORKER_RANGE, recommend_tokenize_work
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
 from hachimi_ray.store.manifest import Manifest
-from hachimi_ray.store.write.base_version import Head, read_head
+from hachimi_ray.store.write.base_version import BaseVersion, read_base_version
 from hachimi_ray.store.write.lock import writer_lock
 
 logger = logging.getLogger(__name__)
@@ -115,7 +115,7 @@ class Run:
     """It stays in the driver. A task is sent only the fields that it needs."""
 
     root: Location
-    head: Head
+    base: BaseVersion
     check_lock: Callable[[], None]  # raises if this run no longer holds the store's lock
     model: ModelOptions
     reading: InputOptions
@@ -128,7 +128,7 @@ class Run:
     @property
     def previous(self) -> Manifest | None:
         """The version that this run builds on, or None in a new store."""
-        return self.head.manifest
+        return self.base.manifest
 
     @property
     def appending_to(self) -> Manifest | None:
@@ -166,8 +166,8 @@ def open_run(
             check_lock = stack.enter_context(writer_lock(root))
             scratch = stack.enter_context(open_scratch(root))
         # The rows of a damaged manifest are unknown, so --append can't repair it.
-        head = read_head(root, repair=(options.verify or options.overwrite) and not options.append)
-        continued = None if options.overwrite else head.manifest
+        base = read_base_version(root, repair=(options.verify or options.overwrite) and not options.append)
+        continued = None if options.overwrite else base.manifest
         if continued:
             warn_about_model(root, continued, model, options)
         checkpoint = open_checkpoint(model)
@@ -180,6 +180,6 @@ def open_run(
         # The session is last on the stack, so Ray stops before the scratch files and the lock are released.
         session = Session(options, [(scratch.marker, f"the output folder {root}"), *model_paths(model)], stack)
         try:
-            yield Run(root, head, check_lock, model, reading, options, checkpoint, scratch, session, started)
+            yield Run(root, base, check_lock, model, reading, options, checkpoint, scratch, session, started)
         except OSError as error:
             raise HachimiError(f"{error}. Once that is fixed, run again: finished shards are kept.") from error

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from hachimi_ray.store.read.rows import RowReader, hash_texts
+from hachimi_ray.store.read.rows import RowReader
+from hachimi_ray.store.tables import hash_texts
 
 MAX_TRUNCATED = 200  # keeps the page small, however large the store is
 MAX_REPEATED = 20

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
@@ -74,6 +75,12 @@ def read_table(root: Location, table: TableFile, columns: Sequence[str] | None =
     if not table.path.endswith(xxhash.xxh3_128_hexdigest(data) + ".parquet"):
         raise damaged_table(root, table, "does not match its checksum")
     return pq.ParquetFile(pa.BufferReader(data)).read(columns)
+
+
+def hash_texts(texts: pa.Array) -> np.ndarray:
+    """A 64-bit hash of each string in a column."""
+    encoded = texts.view(pa.binary()).to_pylist()
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64, len(texts))
 
 
 def damaged_table(root: Location, table: TableFile, problem: str) -> DamageError:

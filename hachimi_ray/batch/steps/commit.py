@@ -71,7 +71,7 @@ def commit(run: Run, plan: RunPlan, encoded: EncodeResult) -> Manifest:
 
 def _is_unchanged(run: Run, old: Manifest, plan: RunPlan, content: _Content) -> bool:
     # A format 1 store records no tokenizers. It is left as it is until something else changes.
-    if run.head.damaged or plan.catalog.new or old.tokenizers not in (None, run.checkpoint.tokenizer_fingerprint):
+    if run.base.damaged or plan.catalog.new or old.tokenizers not in (None, run.checkpoint.tokenizer_fingerprint):
         return False
     before = _Content(
         old.encoder.identity, old.max_windows, old.storage, old.sources, old.index, old.skipped, old.empty
@@ -84,16 +84,16 @@ def _next_manifest(run: Run, plan: RunPlan, encoded: EncodeResult, content: _Con
     tokens, counts, seconds = plan.tokens, plan.counts, run.seconds()
     shards = plan.catalog.shards.drop_columns("used")
     shards = shards.append_column("used", pa.array(np.isin(shards["shard"].to_numpy(), used)))
-    store_id, former_ids = next_ids(run.root, run.head, content.sources, content.index)
+    store_id, former_ids = next_ids(run.root, run.base, content.sources, content.index)
     return Manifest(
-        version=run.head.version + 1,
+        version=run.base.version + 1,
         store_id=store_id,
         former_ids=former_ids,
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         encoder=encoded.encoder,
         max_windows=content.max_windows,
         storage=content.storage,
-        image_ids=run.head.image_ids,
+        image_ids=run.base.image_ids,
         tokenizers=run.checkpoint.tokenizer_fingerprint,
         sources=content.sources,
         index=content.index,

@@ -35,7 +35,7 @@ def encode_missing(
     encoder, total = record_encoder(run.root, plan.spec), int(plan.missing.sum())
     if not total:
         return EncodeResult(encoder, EncodeStats(), None)
-    begin_run(run.root, run.head.version, plan.spec.identity, total, plan.window_bytes, command)
+    begin_run(run.root, run.base.version, plan.spec.identity, total, plan.window_bytes, command)
     batches = functools.partial(missing_windows, plan.tokens.files)
     work = Work(run.root, plan.spec, plan.storage, plan.missing, batches, on_progress)
     if edits_in_process and _is_small_edit(run, total):

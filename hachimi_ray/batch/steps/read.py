@@ -158,7 +158,7 @@ def read_parts(run: Run, inputs: list[Input]) -> list[SourceParts]:
     size = sum(found.size for found in inputs) if all(found.name for found in inputs) else 0
     files = [(found.location, found.name or "") for found in inputs if found.location and found.location.is_local]
     mapper = run.session.mapper(size=size, reads=files)
-    results = mapper(functools.partial(_read_input, run.scratch, run.head.image_ids), list(enumerate(inputs)))
+    results = mapper(functools.partial(_read_input, run.scratch, run.base.image_ids), list(enumerate(inputs)))
     sources = []
     for found, (digest, parts) in zip(inputs, results, strict=True):
         name, rows = found.name or f"{found.kind}:{digest[:12]}", sum(part.rows for part in parts)

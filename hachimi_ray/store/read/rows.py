@@ -16,7 +16,7 @@ import xxhash
 
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import Manifest
-from hachimi_ray.store.tables import damaged_table
+from hachimi_ray.store.tables import damaged_table, hash_texts
 from hachimi_ray.store.verify import checksum_problem
 
 T = TypeVar("T")
@@ -33,11 +33,6 @@ class Row(NamedTuple):
     prompts: list[str]  # one per variant, as in the fields below
     truncated: list[bool]
     places: list[list[Place]]
-
-
-def hash_texts(texts: pa.Array) -> np.ndarray:
-    encoded = texts.view(pa.binary()).to_pylist()
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64, len(texts))
 
 
 class _Group:

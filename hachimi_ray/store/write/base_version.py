@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Head:
+class BaseVersion:
     version: int  # the highest, or 0 in a new store
     store_id: str
     image_ids: bool
@@ -22,14 +22,14 @@ class Head:
     damaged: bool = False  # if so, the run must commit, even if nothing has changed
 
 
-def read_head(root: Location, *, repair: bool) -> Head:
+def read_base_version(root: Location, *, repair: bool) -> BaseVersion:
     """Read the newest manifest. With `repair`, fall back to an earlier one if the newest is damaged."""
     versions = list_versions(root)
     if not versions:
-        return Head(0, uuid.uuid4().hex, True, None)
+        return BaseVersion(0, uuid.uuid4().hex, True, None)
     try:
         current = read_manifest(root, writing=True)
-        return Head(
+        return BaseVersion(
             current.version, current.store_id, current.image_ids, current, bool(manifest_problem(root, current))
         )
     except DamageError:
@@ -46,4 +46,4 @@ def read_head(root: Location, *, repair: bool) -> Head:
         image_ids = earlier.image_ids
         if earlier.format_version > 1 or not store_id:  # format 1's id depends on the version
             store_id = earlier.store_id
-    return Head(versions[-1], store_id or uuid.uuid4().hex, image_ids, earlier, damaged=True)
+    return BaseVersion(versions[-1], store_id or uuid.uuid4().hex, image_ids, earlier, damaged=True)

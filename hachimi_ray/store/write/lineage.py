@@ -11,19 +11,20 @@ from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.errors import DamageError
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import SourceRecord, TableFile
-from hachimi_ray.store.read.rows import hash_texts
-from hachimi_ray.store.tables import read_table
-from hachimi_ray.store.write.base_version import Head
+from hachimi_ray.store.tables import hash_texts, read_table
+from hachimi_ray.store.write.base_version import BaseVersion
 
 
-def next_ids(root: Location, head: Head, sources: list[SourceRecord], index: list[TableFile]) -> tuple[str, list[str]]:
+def next_ids(
+    root: Location, base: BaseVersion, sources: list[SourceRecord], index: list[TableFile]
+) -> tuple[str, list[str]]:
     """Returns the `store_id` and `former_ids` of the version with these sources and this index."""
-    if not (previous := head.manifest):
-        return head.store_id, []
+    if not (previous := base.manifest):
+        return base.store_id, []
     if _names_and_digests(previous.sources) & _names_and_digests(sources) or _share_a_row(root, previous.index, index):
-        return head.store_id, previous.former_ids
+        return base.store_id, previous.former_ids
     # The id is not random, so that a run that repairs this version's manifest arrives at the same one.
-    return digest([head.store_id, [source.name for source in sources]]), [*previous.former_ids, head.store_id]
+    return digest([base.store_id, [source.name for source in sources]]), [*previous.former_ids, base.store_id]
 
 
 def _names_and_digests(sources: list[SourceRecord]) -> set[str]:
