@@ -219,3 +219,11 @@ def test_what_only_sdxl_has_is_refused_by_name(extract, tmp_path):
         export(tmp_path / "store", "kohya")
     with pytest.raises(HachimiError, match="no refiner"):
         Store(tmp_path / "store").pipeline_kwargs(0, refiner=True)
+
+
+def test_a_shard_whose_header_has_another_shape_than_the_familys_is_damaged(extract, tmp_path):
+    extract()
+    (shard,) = tmp_path.glob("store/shards/*/*")
+    shard.write_bytes(shard.read_bytes().replace(b",8,5]", b",5,8]", 1))
+    with pytest.raises(HachimiError, match="damaged header"):
+        Store(tmp_path / "store")[0]

@@ -143,27 +143,39 @@ def read_rows(read_at: ReadAt, header: ShardHeader, name: str, start: int, count
     return np.frombuffer(data, dtype).reshape(count, *shape[1:])
 
 
-def read_window(read_at: ReadAt, header: ShardHeader, layout: Layout, offset: int) -> dict[str, np.ndarray]:
-    """One window's outputs in fp16, which may be read-only views. Raises ValueError if the header does not fit."""
+def window_reader(read_at: ReadAt, header: ShardHeader, layout: Layout) -> Callable[[int], dict[str, np.ndarray]]:
+    """A function from an offset to that window's outputs in fp16, which may be read-only views.
 
-    def read(name: str, *shape: int) -> np.ndarray:
-        if name not in header.tensors or header.tensors[name].shape[1:] != shape:
+    Raises ValueError if the shard's tensors do not fit the layout. The work that all windows share is done here, once.
+    """
+
+    def tensor(name: str, *shape: int) -> Callable[[int], np.ndarray]:
+        entry = header.tensors.get(name)
+        if entry is None or entry.shape[1:] != shape:
             raise ValueError(f"the shard has no {name} of shape {shape}")
-        return read_rows(read_at, header, name, offset, 1)[0]
+        dtype, start = _DTYPES[entry.dtype], entry.offset
+        size = math.prod(shape) * dtype.itemsize
+        return lambda offset: np.frombuffer(read_at(size, start + offset * size), dtype).reshape(shape)
 
-    def restore_text(rows: int, width: int) -> np.ndarray:
-        import torch
+    def int8_text(rows: int, width: int) -> Callable[[int], np.ndarray]:
+        row0, scales = tensor(f"{TEXT}_row0", width), tensor(f"{TEXT}_scales", width)
+        values = tensor(f"{TEXT}_int8", rows - 1, width)
 
-        text = np.empty((rows, width), np.float16)
-        text[0] = read(f"{TEXT}_row0", width)
-        scales = torch.tensor(read(f"{TEXT}_scales", width)).float()
-        torch.from_numpy(text)[1:] = torch.tensor(read(f"{TEXT}_int8", rows - 1, width)) * scales
-        return text
+        def restore(offset: int) -> np.ndarray:
+            import torch
 
-    return {
-        name: restore_text(*shape) if name == TEXT and header.storage == "int8" else read(name, *shape)
+            text = np.empty((rows, width), np.float16)
+            text[0] = row0(offset)
+            torch.from_numpy(text)[1:] = torch.tensor(values(offset)) * torch.tensor(scales(offset)).float()
+            return text
+
+        return restore
+
+    readers = {
+        name: int8_text(*shape) if name == TEXT and header.storage == "int8" else tensor(name, *shape)
         for name, shape in layout.outputs.items()
     }
+    return lambda offset: {name: read(offset) for name, read in readers.items()}
 
 
 def file_checksum(file: Location) -> str:

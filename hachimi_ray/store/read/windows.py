@@ -11,15 +11,18 @@ import numpy as np
 
 from hachimi_ray.conditioning import assemble
 from hachimi_ray.errors import DamageError, HachimiError
+from hachimi_ray.families.family import Layout
 from hachimi_ray.location import Location
 from hachimi_ray.store.format1 import manifest_problem
 from hachimi_ray.store.manifest import NO_REPAIR, REPAIR, Manifest, damaged_manifest, list_versions
 from hachimi_ray.store.read.rows import Place
-from hachimi_ray.store.shard import ReadAt, ShardHeader, list_shards, read_header, read_window, shard_file
+from hachimi_ray.store.shard import ReadAt, ShardHeader, list_shards, read_header, shard_file, window_reader
 from hachimi_ray.store.tables import read_table
 from hachimi_ray.store.verify import Damage, checksum_problem, size_problem
 
 MAX_OPEN_SHARDS = 128  # in each process; each holds a file descriptor
+
+ReadWindow = Callable[[int], dict[str, np.ndarray]]
 
 
 def damage_error(damage: Damage, *, current: bool = True) -> DamageError:
@@ -52,21 +55,21 @@ def _connect(file: Location) -> tuple[ReadAt, int]:
 
 
 def _shard_opener(
-    root: Location, identity: str, shards: int, error: Callable[[Damage], DamageError]
-) -> Callable[[str, int], tuple[ReadAt, ShardHeader]]:
+    root: Location, identity: str, layout: Layout, shards: int, error: Callable[[Damage], DamageError]
+) -> Callable[[str, int], ReadWindow]:
     # If the shards don't all stay open, shuffled reads reopen one for nearly every row. Mapping a file for
     # one window costs twice as much as a plain read. Headers are kept even when their file is closed.
     connect = _map if root.is_local and shards <= MAX_OPEN_SHARDS else _connect
     seen: dict[str, tuple[Location, ShardHeader]] = {}
 
     @functools.lru_cache(MAX_OPEN_SHARDS)
-    def open_shard(checksum: str, expected_size: int) -> tuple[ReadAt, ShardHeader]:
+    def open_shard(checksum: str, expected_size: int) -> ReadWindow:
         file, header = seen.get(checksum) or (shard_file(root, identity, checksum), None)
         read_at, size = connect(file)
         if problem := size_problem(expected_size, size):
             raise error(Damage(str(file), problem))
         seen[checksum] = file, header or read_header(read_at)
-        return read_at, seen[checksum][1]
+        return window_reader(read_at, seen[checksum][1], layout)
 
     return open_shard
 
@@ -119,16 +122,18 @@ class WindowReader:
 
     def read(self, places: Sequence[Place] | None) -> dict[str, np.ndarray]:
         """A copy of one prompt's outputs, with its windows joined. None gives one window of zeros."""
+        if places and len(places) == 1:  # the usual case, with nothing to join
+            return {name: output.copy() for name, output in self._window(*places[0]).items()}
         windows = None if places is None else [self._window(*place) for place in places]
         batch = assemble([windows], self._zeros, length=len(places) if places else 1)
         return {name: np.concatenate(parts) for name, (_, parts) in batch.items()}
 
     def _window(self, shard: int, offset: int) -> dict[str, np.ndarray]:
         if self._pid != os.getpid():  # a parent's connections can't be used after a fork
-            self._open = _shard_opener(self._root, self._identity, len(self._shards), self.error)
+            self._open = _shard_opener(self._root, self._identity, self.layout, len(self._shards), self.error)
             self._pid = os.getpid()
         try:
-            return read_window(*self._open(*self._shards[shard]), self.layout, offset)
+            return self._open(*self._shards[shard])(offset)
         except HachimiError:
             raise
         except (OSError, ValueError) as error:
