@@ -3,7 +3,7 @@
 import dataclasses
 import datetime
 import functools
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +23,8 @@ from hachimi_ray.store.unfinished import end_run
 from hachimi_ray.store.write.lineage import next_ids
 
 
-class _Content(NamedTuple):
+@dataclass(frozen=True)
+class _Content:
     """The fields of a manifest that readers depend on. If they are unchanged, no version is added."""
 
     identity: str
@@ -36,10 +37,11 @@ class _Content(NamedTuple):
 
     def without_stamps(self) -> "_Content":
         """A file that was only touched does not count as a change."""
-        return self._replace(sources=[dataclasses.replace(source, stamp="") for source in self.sources])
+        return dataclasses.replace(self, sources=[dataclasses.replace(source, stamp="") for source in self.sources])
 
 
-class _PartTables(NamedTuple):
+@dataclass(frozen=True)
+class _PartTables:
     index: TableFile | None
     skipped: TableFile | None
     shards: np.ndarray  # the numbers of the shards that the index points to
