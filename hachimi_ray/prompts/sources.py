@@ -153,5 +153,6 @@ def _folder(folder: Location) -> list[Source]:
         others = [path for path in files if kind_of(path) and split_extension(path)[1]]
         hint = f" To read files such as {others[0]} as prompts, name them, or give a pattern." if others else ""
         raise InputError(f"{folder} holds no images, tars or tables.{hint}")
+    sources = [_file(folder / path, files[path], part=len(chosen) > 1) for path in chosen]
     logger.info("%s: reading %s%s.", folder, chosen[0], f" and {len(chosen) - 1:,} more like it" * (len(chosen) > 1))
-    return [_file(folder / path, files[path], part=len(chosen) > 1) for path in chosen]
+    return sources

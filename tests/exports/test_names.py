@@ -53,10 +53,12 @@ def test_an_image_with_such_a_name_is_a_bad_record(images, extracted, caplog, im
 
 
 @pytest.mark.parametrize("given", [f"{LATIN}.csv", "*.csv", "."], ids=["file", "pattern", "folder"])
-def test_an_input_file_with_such_a_name_is_refused_by_name(extracted, tmp_path, given):
+def test_an_input_file_with_such_a_name_is_refused_by_name(extracted, tmp_path, caplog, given):
+    caplog.set_level("INFO", "hachimi_ray")
     (tmp_path / f"{LATIN}.csv").write_text("prompt\na fox\n")
     with pytest.raises(InputError, match=r"caf\\xe9\.csv is not valid UTF-8"):
         extracted(tmp_path / given)
+    assert LATIN not in caplog.text
 
 
 def test_such_a_path_on_the_command_line_is_refused_by_name(extracted, tmp_path, capsys):
