@@ -3,10 +3,13 @@
 import numpy as np
 import torch
 
+from hachimi_ray.quantization.int4 import import_bitsandbytes
+
 SIZE = 32  # pixels a side
 
 
 def tiny_unet(context_width, pooled_width, *, time_ids=6):
+    import_bitsandbytes()  # or diffusers would import it in a way that asks the hub for a kernel
     from diffusers import UNet2DConditionModel
 
     return UNet2DConditionModel(
@@ -30,6 +33,7 @@ def tiny_pipeline(model, *, refiner=False):
 
     `pipeline.save_pretrained(folder)` gives a folder that the examples take as `--model`.
     """
+    import_bitsandbytes()  # or diffusers would import it in a way that asks the hub for a kernel
     from diffusers import (
         AutoencoderKL,
         EulerDiscreteScheduler,

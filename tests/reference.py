@@ -4,12 +4,15 @@ from pathlib import Path
 
 import torch
 
+from hachimi_ray.quantization.int4 import import_bitsandbytes
+
 
 def reference_pipeline(model, *, config=None, dtype=torch.float32):
     """diffusers' SDXL pipeline (or refiner) without UNet and VAE.
 
     For a single file, `config` is a diffusers folder of the same sizes, with the tokenizers.
     """
+    import_bitsandbytes()  # or diffusers would import it in a way that asks the hub for a kernel
     from diffusers import StableDiffusionXLImg2ImgPipeline, StableDiffusionXLPipeline
 
     model = Path(model)

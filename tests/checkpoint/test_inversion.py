@@ -45,6 +45,7 @@ def test_inversions_equal_diffusers_and_pool_at_the_end_token(request, fixture, 
     assert max(errors_against(pipeline, model, PROMPTS, embedding=paths)) < 2e-3
 
 
+@pytest.mark.slow
 def test_words_after_an_inversion_reach_the_pooled_vector(tiny_model, paths):
     prompts = ["a zorp red car", "a zorp blue boat"]
     ours = Encoder.load(tiny_model, precision="fp32", embedding=paths).encode(prompts).pooled_text_embeds
@@ -52,12 +53,14 @@ def test_words_after_an_inversion_reach_the_pooled_vector(tiny_model, paths):
     assert worst_row_error(*reference_encode(pipeline_with(tiny_model, paths), prompts)[1]) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_pipeline_saved_with_its_inversions_equals_diffusers(tiny_model, paths, tmp_path):
     pipeline = pipeline_with(tiny_model, paths)
     pipeline.save_pretrained(tmp_path / "saved")
     assert errors_against(pipeline, tmp_path / "saved", PROMPTS)[0] < 2e-3
 
 
+@pytest.mark.slow
 def test_saved_tokenizers_keep_their_inversions(tiny_model, paths, folder):
     checkpoint = opened(tiny_model, embedding=paths)
     checkpoint.save_tokenizers(folder)

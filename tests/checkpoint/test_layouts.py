@@ -22,11 +22,13 @@ from tests.reference import reference_pipeline
 ENCODERS = ("text_encoder", "text_encoder_2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", [-2, -3])
 def test_a_folder_equals_diffusers(tiny_model, layer):
     assert max(errors_against(reference_pipeline(tiny_model), tiny_model, layer=layer)) < 2e-3
 
 
+@pytest.mark.slow
 def test_a_single_file_equals_diffusers_and_is_the_same_model_as_the_folder(single, tiny_model):
     assert max(errors_against(reference_pipeline(single, config=tiny_model), single, tokenizer=tiny_model)) < 2e-3
     assert identity(single, tokenizer=tiny_model) == identity(tiny_model)
@@ -38,6 +40,7 @@ def test_a_generated_single_file_has_the_keys_of_a_real_one(tensors, shared_data
     assert tensors.keys() <= real.keys()
 
 
+@pytest.mark.slow
 def test_the_refiner_equals_diffusers_as_a_folder_and_as_a_file(tmp_path):
     folder = generate_checkpoint(tmp_path / "folder", refiner=True)
     single = generate_checkpoint(tmp_path / "single", refiner=True, layout="single")
@@ -51,6 +54,7 @@ def test_the_refiner_equals_diffusers_as_a_folder_and_as_a_file(tmp_path):
     assert identity(folder) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saving", [{}, {"variant": "fp16"}, {"variant": "fp16", "max_shard_size": "300KB"}])
 def test_a_folder_that_diffusers_saved_in_fp32_is_the_same_model(tiny_model, tmp_path, saving):
     reference_pipeline(tiny_model).save_pretrained(tmp_path, **saving)
@@ -112,6 +116,7 @@ def test_a_merges_oddities_change_nothing(tensors, save, tiny_model):
     assert identity(save(tensors), tokenizer=tiny_model) == identity(tiny_model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2])
 def test_bf16_and_fp8_tensors_equal_diffusers_on_the_same_values(tensors, save, tiny_model, dtype):
     pipeline = reference_pipeline(tiny_model)

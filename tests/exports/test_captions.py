@@ -79,6 +79,7 @@ def test_another_order_matters_only_where_rows_are_paired_by_position(with_ids, 
         export(store, "parquet")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", ["none", "first caption", "added row"])
 def test_the_comparison_does_not_hold_all_rows_in_memory(extracted, tmp_path, monkeypatch, edit):
     monkeypatch.setattr("hachimi_ray.prompts.rows.BATCH_ROWS", 500)
