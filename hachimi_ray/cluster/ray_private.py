@@ -59,3 +59,37 @@ def forget_auth_token() -> None:
 def set_blocks_ahead(context: Any, blocks: int) -> None:
     """Set how many blocks a Ray Data task may yield before it waits for the driver to collect them."""
     context._max_num_blocks_in_streaming_gen_buffer = blocks
+
+
+def serve_http_host() -> str | None:
+    """The host that the cluster's Serve instance listens on, or None if Serve is not running."""
+    from ray.serve.context import _get_global_client
+
+    client = _get_global_client(raise_if_no_controller_running=False)
+    return client.http_config.host if client else None
+
+
+def keep_replica_grpc_on(host: str) -> None:
+    """Bind this replica's gRPC port to `host`. Serve opens it on every interface, even if Ray is on loopback."""
+    from ray.serve._private import replica
+
+    add_port = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", host))
+
+
+def haproxy_config_edits(loopback: str, host: str, port: int) -> str:
+    """A `sed -E` script that corrects the HAProxy configuration that Serve writes when it is told to use `loopback`.
+
+    Serve has no setting for the address of HAProxy's metrics and status pages, and it binds the replicas to the same
+    host as the public port. It also answers 404 while the application starts or drains, which clients do not retry.
+    After these edits only `port` listens on `host`, and those answers are 503.
+    """
+    unavailable = "status 503 content-type text/plain string Unavailable hdr Retry-After 1"
+    # Serve's own proxy, behind HAProxy, also answers 404. The API's 404s differ from those by being JSON.
+    from_serve = "{ status 404 } !{ res.hdr(content-type) -m sub json }"
+    edits = [
+        rf"s/^( *bind) \*?:/\1 {loopback}:/",
+        rf"s|^( *)bind {loopback}:{port}$|\1bind {host}:{port}\n\1http-response return {unavailable} if {from_serve}|",
+        rf"s|^( *http-request return) status 404 .*|\1 {unavailable}|",
+    ]
+    return "; ".join(edits)

@@ -10,6 +10,7 @@ import ray
 from ray import serve
 from ray.serve.config import AutoscalingConfig, BackpressureConfig
 
+from hachimi_ray.cluster import ray_private
 from hachimi_ray.cluster.connect import forwarded_environment
 from hachimi_ray.cluster.encoder_setup import resolve_on_cluster, would_idle_gpus
 from hachimi_ray.cluster.shared_paths import with_absolute_paths
@@ -20,22 +21,23 @@ from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions, fill
 from hachimi_ray.serve.deploy.placement import size_replicas
 from hachimi_ray.serve.deploy.replica import Replica
+from hachimi_ray.serve.deploy.shared_metrics import metrics_actor
 from hachimi_ray.serve.http.gate import api_key_digest, warn_if_exposed
 from hachimi_ray.serve.options import DRAIN_SECONDS, TOKENIZER_QUEUE_CHARS, ServeOptions
 
 logger = logging.getLogger(__name__)
 
-# Room beside full queues for cached replies, health checks and our own refusals.
+# Extra request slots, so that cached replies, health checks and error replies get through when the queues are full.
 _SPARE_REQUESTS = 512
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    """`args` are the model's and the server's options, by name."""
+    """Build the application. `args` holds the model options and the server options, by name."""
     model, options = fill(args, ModelOptions, ServeOptions)
     if not ray.is_initialized():
         raise InputError("Deploy this from a config file (serve run serve_config.yaml), or use `hachimi serve`.")
-    if client := serve.context._get_global_client(raise_if_no_controller_running=False):
-        warn_if_exposed(client.http_config.host)
+    if (host := ray_private.serve_http_host()) is not None:
+        warn_if_exposed(host)
     if os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") != "1":
         logger.warning(
             "Serve's default proxy is slow for replies of this size. "
@@ -45,7 +47,7 @@ def build(args: dict[str, Any]) -> serve.Application:
 
 
 def application(model: ModelOptions, options: ServeOptions, embedded: bool) -> serve.Application:
-    """The encoder is settled here, once, so that replicas that start later hold the same one."""
+    """The encoder is chosen and calibrated once, here, so that replicas that start later load the same one."""
     pool = size_replicas(*cluster_nodes(), options, embedded)
     model = with_absolute_paths(model)
     checkpoint = open_checkpoint(model)
@@ -62,6 +64,7 @@ def application(model: ModelOptions, options: ServeOptions, embedded: bool) -> s
         name="encoder",
         ray_actor_options={"num_cpus": pool.cpus, "num_gpus": pool.gpus},
         autoscaling_config=_autoscaling(pool, options),
+        deployment_actors=[metrics_actor()],
         max_ongoing_requests=(1 + len(TOKENIZER_QUEUE_CHARS)) * options.max_queue + _SPARE_REQUESTS,
         max_queued_requests=options.max_queue,
         backpressure_config=BackpressureConfig(status_code=503, retry_after_s=1),
@@ -75,8 +78,8 @@ def application(model: ModelOptions, options: ServeOptions, embedded: bool) -> s
 
 
 def _autoscaling(pool: Pool, options: ServeOptions) -> AutoscalingConfig:
-    # Replicas report every 10 s by default, which hides a burst for as long. The setting is
-    # deprecated in favour of variables that Serve does not read yet.
+    # Replicas report every 10 s by default, so a burst could go unnoticed for that long. The setting is
+    # deprecated in favour of environment variables that Serve does not read yet.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         return AutoscalingConfig(
             min_replicas=pool.minimum,

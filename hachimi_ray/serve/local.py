@@ -1,4 +1,4 @@
-"""A server on this machine: an embedded Ray, from start-up to a drained stop."""
+"""Runs `hachimi serve` on an embedded Ray: start-up, serving, and a graceful stop."""
 
 import contextlib
 import io
@@ -11,12 +11,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from unittest import mock
 
 import httpx2
 
 from hachimi_ray import errors
-from hachimi_ray.cluster.connect import connect
+from hachimi_ray.cluster.connect import connect, temporary_environment
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
@@ -29,8 +28,8 @@ logger = logging.getLogger(__name__)
 _NAME = "hachimi"
 _ROUTING_SECONDS = 60
 _SETTINGS = {
-    "RAY_worker_niceness": "0",  # Ray would put its workers behind every other program
-    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",  # a busy machine needs more than 5
+    "RAY_worker_niceness": "0",  # by default Ray's workers have a lower priority than other programs
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",  # a busy machine needs more than the default 5 s
     # Ray's housekeeping interrupts the encoder's threads, and nobody can scrape a private Ray.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
@@ -41,9 +40,9 @@ _SETTINGS = {
 def serve_until_stopped(
     model: ModelOptions, options: ServeOptions, host: str, port: int, on_ready: Callable[[str], None]
 ) -> None:
-    """A KeyboardInterrupt stops it. Call from a process that has not imported Ray Serve."""
+    """Serve until a KeyboardInterrupt. Call this from a process that has not imported Ray Serve."""
     with contextlib.ExitStack() as stack:
-        # What can be refused is refused before Ray's seconds of start-up.
+        # Check the arguments first, because Ray takes seconds to start.
         api_key_digest()
         host, port = reserve_address(host, port, stack)
         open_checkpoint(model)
@@ -52,7 +51,7 @@ def serve_until_stopped(
         url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
 
         stdout = sys.stdout
-        stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # where Ray prints notices, such as a death
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray prints notices to standard output
         serve_host = _choose_proxy(host, port, stack)
         stack.enter_context(_serving())
         _deploy(model, options, serve_host, port)
@@ -68,13 +67,13 @@ def serve_until_stopped(
 
 def _choose_proxy(host: str, port: int, until: contextlib.ExitStack) -> str:
     """Sets the environment that chooses the proxy, and returns the host that Serve is to be given."""
-    until.enter_context(mock.patch.dict(os.environ, _SETTINGS | dict(os.environ)))
+    until.enter_context(temporary_environment({name: os.environ.get(name, value) for name, value in _SETTINGS.items()}))
     if not (haproxy := find_haproxy()):
-        os.environ["RAY_SERVE_ENABLE_HA_PROXY"] = "0"
+        until.enter_context(temporary_environment({"RAY_SERVE_ENABLE_HA_PROXY": "0"}))
         return host
-    # Not under TMPDIR: the path of a Unix socket has about 100 characters, and Ray adds 70.
+    # Not under TMPDIR: the path of a Unix socket is limited to about 100 characters, and Ray adds 70.
     folder = until.enter_context(tempfile.TemporaryDirectory(prefix="hachimi-", dir="/tmp", ignore_cleanup_errors=True))
-    os.environ.update(haproxy_environment(haproxy, Path(folder), host, port, until))
+    until.enter_context(temporary_environment(haproxy_environment(haproxy, Path(folder), host, port, until)))
     return LOOPBACK
 
 
@@ -104,13 +103,13 @@ def _deploy(model: ModelOptions, options: ServeOptions, host: str, port: int) ->
         logger.info("Loading the encoders. Logs are in %s", _log_folder())
         serve.run(app, name=_NAME)
     except (RuntimeError, RayError, TimeoutError) as error:
-        if "failed to start their listeners" in str(error):  # HAProxy's words
+        if "failed to start their listeners" in str(error):  # HAProxy's message
             raise InputError(f"Another program took port {port} while Ray started. Choose another --port.") from None
         raise _unwrap(error) from None
 
 
 def _wait_until_routed(url: str) -> None:
-    """Serve calls an application ready a moment before its proxy knows of it."""
+    """Serve reports an application as ready shortly before its proxy can route to it."""
     deadline = time.monotonic() + _ROUTING_SECONDS
     while time.monotonic() < deadline:
         with contextlib.suppress(httpx2.TransportError):
@@ -124,10 +123,11 @@ def _drain() -> None:
     """Deleting an application waits for its requests; shutting Serve down would drop them."""
     from ray import serve
 
-    serve.delete(_NAME, _blocking=False)  # blocking gives up after a minute
     deadline = time.monotonic() + DRAIN_SECONDS
-    while _NAME in serve.status().applications and time.monotonic() < deadline:
-        time.sleep(0.2)
+    while time.monotonic() < deadline:
+        with contextlib.suppress(TimeoutError):  # each call waits for one minute
+            serve.delete(_NAME)
+            return
 
 
 def _unwrap(error: Exception) -> HachimiError:
@@ -143,4 +143,5 @@ def _unwrap(error: Exception) -> HachimiError:
 def _log_folder() -> str:
     import ray
 
-    return ray._private.worker._global_node.get_logs_dir_path()
+    context = ray.get_runtime_context()
+    return os.path.join(context.get_temp_dir(), context.get_session_name(), "logs")

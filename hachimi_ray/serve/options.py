@@ -1,4 +1,4 @@
-"""The options of a server, beside the model's."""
+"""The server's options. The model options are in `hachimi_ray.options`."""
 
 import math
 from dataclasses import dataclass
@@ -8,10 +8,10 @@ from hachimi_ray.options import Options, option
 
 MIB = 2**20
 
-# How long a stopping replica may take over the requests that it has accepted.
+# How long a stopping replica may take to finish the requests that it has accepted.
 DRAIN_SECONDS = 600
 
-# For each of a replica's tokenizer queues, the characters of the largest request that it takes.
+# For each of a replica's tokenizer queues, the size in characters of the largest request that it accepts.
 TOKENIZER_QUEUE_CHARS = (16_000, 128_000, math.inf)
 
 
@@ -61,7 +61,7 @@ class ServeOptions(Options):
 
     @property
     def max_reply_windows(self) -> int:
-        """Padding can multiply a request's size by --max-windows, so replies have a bound of their own."""
+        """Padding can multiply a request's size by --max-windows, so replies have their own limit."""
         return max(1024, 2 * self.max_prompts)
 
     @property
@@ -70,5 +70,5 @@ class ServeOptions(Options):
 
     @property
     def max_queued_chars(self) -> int:
-        """Bounds the memory of a tokenizer queue, and its wait before any request has shown its speed."""
+        """Limits a tokenizer queue's memory, and its waiting time until its speed has been measured."""
         return 32_000 * self.max_queue

@@ -1,4 +1,4 @@
-"""How many replicas a cluster holds, and what each asks for."""
+"""Decides how many replicas a cluster can hold, and the resources that each requests."""
 
 import dataclasses
 import logging
@@ -18,7 +18,7 @@ def size_replicas(
     share = options.gpus_per_replica
     expected = [] if embedded else possible or []
     on_gpus = any(nodes.gpus and nodes.count for nodes in (*present, *expected)) if share is None else share > 0
-    # CPU replicas divide the cores, which slows a lone request, so more than one must be asked for.
+    # CPU replicas divide the cores, which slows a lone request, so there is only one unless the user asks for more.
     most = options.max_replicas or (2**31 if on_gpus else least)
     pool = size_pool(
         present,
@@ -33,5 +33,5 @@ def size_replicas(
         pool = dataclasses.replace(pool, maximum=pool.initial)
     elif pool.maximum < options.max_replicas:
         logger.info("This machine has room for %d of the %d replicas asked for.", pool.maximum, options.max_replicas)
-    # Even a server that may scale to zero starts one replica, which shows that the model loads.
+    # Even a server that may scale to zero starts one replica, to check that the model loads.
     return dataclasses.replace(pool, minimum=options.min_replicas, initial=least)

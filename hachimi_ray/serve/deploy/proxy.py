@@ -1,7 +1,7 @@
-"""Chooses Serve's proxy for `hachimi serve`, and keeps its side ports off the network.
+"""Chooses Serve's proxy for `hachimi serve`, and keeps the proxy's other ports on loopback.
 
-Serve's Python proxy is ten times too slow for replies of 318 KB, so HAProxy takes its place
-wherever the binary runs. Serve reads all of this from the environment when it is imported.
+Serve's Python proxy is about ten times slower than HAProxy for replies of 318 KB, so HAProxy is used
+wherever its binary runs. Serve reads these settings from the environment when it is imported.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from hachimi_ray.cluster import ray_private
 from hachimi_ray.errors import InputError
 from hachimi_ray.hardware.probe import available_cpus
 from hachimi_ray.serve.options import DRAIN_SECONDS
@@ -24,17 +25,17 @@ logger = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 
-# A client that neither sends nor reads for this long, when it is its turn, is disconnected. Ray's default is an hour,
-# for which it would keep its reply in memory and a stopping server waiting.
+# A client that stops sending its request or reading its reply for this long is disconnected. With Ray's default of
+# an hour, its reply would stay in memory, and a stopping server would wait for it.
 STALLED_CLIENT_SECONDS = 20
 _CLIENT_TIMEOUT = "RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S"
 
 
 def reserve_address(host: str, port: int, until: contextlib.ExitStack) -> tuple[str, int]:
-    """The numeric address and the port (a free one for 0), kept for a server that starts seconds later.
+    """Reserve a port (any free one for 0) for a server that starts later. Returns the numeric address and the port.
 
-    Ray's processes take random ports meanwhile. Linux gives out none that is bound, yet lets a server
-    bind it too as long as this socket does not listen.
+    Ray's processes take random ports in the meantime. Linux never assigns a port that is bound, but it lets
+    the server bind the same port as long as this socket does not listen.
     """
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
@@ -68,7 +69,7 @@ def find_haproxy() -> str | None:
 
 
 def haproxy_environment(binary: str, folder: Path, host: str, port: int, until: contextlib.ExitStack) -> dict[str, str]:
-    """Settings under which HAProxy listens at `host`, and all else on loopback or in `folder`."""
+    """The settings that make HAProxy listen on `host`, with every other socket on loopback or in `folder`."""
     metrics, stats, fallback = (str(reserve_address(LOOPBACK, 0, until)[1]) for _ in range(3))
     return {
         "RAY_SERVE_ENABLE_HA_PROXY": "1",
@@ -87,38 +88,26 @@ def haproxy_environment(binary: str, folder: Path, host: str, port: int, until: 
         "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
         "RAY_SERVE_HAPROXY_LOG_TARGET": os.devnull,
         "RAY_SERVE_HAPROXY_NBTHREAD": str(max(1, min(4, available_cpus() // 4))),
-        # Every change of replicas replaces the HAProxy process; the old one must see its
-        # requests through.
+        # Every change of replicas replaces the HAProxy process; the old one needs time to finish its requests.
         "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": str(DRAIN_SECONDS),
         _CLIENT_TIMEOUT: os.environ.get(_CLIENT_TIMEOUT, str(STALLED_CLIENT_SECONDS)),
-        # The default of 30 s is for outside load balancers, which here see only HAProxy.
+        # The default of 30 s is meant for external load balancers, but here those connect only to HAProxy.
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "1",
     }
 
 
 def _write_launcher(binary: str, folder: Path, host: str, port: int) -> Path:
-    """A script that corrects the configuration which Serve wrote, then becomes HAProxy.
-
-    Serve has no setting for the address of HAProxy's two status pages, and binds replicas to the
-    same host as the front. It also answers 404 while the application starts or drains, which
-    clients rightly do not retry.
-    """
-    unavailable = "status 503 content-type text/plain string Unavailable hdr Retry-After 1"
-    serves_404 = "{ status 404 } !{ res.hdr(content-type) -m sub json }"  # from its proxy behind HAProxy; ours are JSON
-    edits = [
-        rf"s/^( *bind) \*?:/\1 {LOOPBACK}:/",
-        rf"s|^( *)bind {LOOPBACK}:{port}$|\1bind {host}:{port}\n\1http-response return {unavailable} if {serves_404}|",
-        rf"s|^( *http-request return) status 404 .*|\1 {unavailable}|",
-    ]
-    # Were Ray killed outright, HAProxy would live on and keep the port.
-    mortal = [setpriv, "--pdeathsig", "KILL"] if (setpriv := shutil.which("setpriv")) else []
-    if mortal and subprocess.run([*mortal, "true"], capture_output=True).returncode:
-        mortal = []  # BusyBox's, or an old one
+    """Write a script that corrects the configuration that Serve wrote, and then runs HAProxy in its place."""
+    edits = ray_private.haproxy_config_edits(LOOPBACK, host, port)
+    # Without this, HAProxy would keep running and hold the port if Ray were killed.
+    die_with_parent = [setpriv, "--pdeathsig", "KILL"] if (setpriv := shutil.which("setpriv")) else []
+    if die_with_parent and subprocess.run([*die_with_parent, "true"], capture_output=True).returncode:
+        die_with_parent = []  # BusyBox's setpriv and old versions lack the option
     launcher = folder / "haproxy"
     launcher.write_text(
         "#!/bin/sh\n"
-        f"sed -i -E {shlex.quote('; '.join(edits))} {shlex.quote(str(folder))}/*/haproxy.cfg &&\n"
-        f'exec {shlex.join([*mortal, binary])} "$@"\n'
+        f"sed -i -E {shlex.quote(edits)} {shlex.quote(str(folder))}/*/haproxy.cfg &&\n"
+        f'exec {shlex.join([*die_with_parent, binary])} "$@"\n'
     )
     launcher.chmod(0o700)
     return launcher

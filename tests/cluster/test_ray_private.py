@@ -1,0 +1,118 @@
+"""Each private name of Ray's that the package uses still does what it is used for. Run this after upgrading Ray."""
+
+import inspect
+import json
+import re
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from hachimi_ray.cluster import ray_private
+
+# Ray is imported first and without the loopback setting, as in a program that calls `extract()` later.
+EMBEDDED = """
+import json, os, threading
+os.environ.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
+import psutil, ray
+from hachimi_ray.cluster.connect import connect
+
+with connect(None):
+    children = psutil.Process().children(recursive=True)
+    print(json.dumps({
+        "node": ray.util.get_node_ip_address(),
+        "commands": [" ".join(child.cmdline()) for child in children],
+        "listening": [each.laddr.ip for p in children for each in p.net_connections() if each.status == "LISTEN"],
+        "threads": [thread.name for thread in threading.enumerate()],
+    }))
+"""
+
+
+class TestEmbeddedRay:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def seen(tmp_path_factory):
+        home = tmp_path_factory.mktemp("home")
+        # If the API server did start, this file would keep it from querying cloud metadata addresses.
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("HOME", str(home))
+            return json.loads(subprocess.check_output([sys.executable, "-c", EMBEDDED], timeout=300))
+
+    def test_it_starts_no_api_server(self, seen):
+        assert any("gcs_server" in command for command in seen["commands"])
+        assert not any("dashboard.py" in command for command in seen["commands"])
+
+    def test_it_is_on_loopback_even_if_ray_was_imported_earlier(self, seen):
+        assert seen["node"] == "127.0.0.1"
+        assert {address.removeprefix("::ffff:") for address in seen["listening"]} == {"127.0.0.1"}
+
+    def test_it_has_no_thread_that_prints_lost_workers(self, seen):
+        from ray._private import worker
+
+        assert '"ray_listen_error_messages"' in inspect.getsource(worker.connect)
+        assert "ray_listen_error_messages" not in seen["threads"]
+
+
+def test_a_forgotten_token_is_read_from_the_environment_again(monkeypatch):
+    from ray._raylet import AuthenticationTokenLoader
+
+    def header_with(token):
+        monkeypatch.setenv("RAY_AUTH_TOKEN", token)
+        return str(AuthenticationTokenLoader.instance().get_token_for_http_header(ignore_auth_mode=True))
+
+    ray_private.forget_auth_token()
+    try:
+        assert "first" in header_with("first") and "first" in header_with("second")
+        ray_private.forget_auth_token()
+        assert "second" in header_with("second")
+    finally:
+        ray_private.forget_auth_token()
+
+
+def test_the_blocks_ahead_are_a_setting_that_ray_data_reads():
+    from ray.data import DataContext
+    from ray.data._internal.execution.operators import task_pool_map_operator
+
+    context = DataContext.get_current().copy()
+    before = dict(vars(context))
+    ray_private.set_blocks_ahead(context, 32)
+    (name,) = [name for name, value in before.items() if vars(context)[name] is not value]
+    assert getattr(context, name) == 32 and f"data_context.{name}" in inspect.getsource(task_pool_map_operator)
+
+
+def test_the_host_of_serve_comes_from_its_client(monkeypatch):
+    from ray.serve import HTTPOptions, context
+    from ray.serve._private.client import ServeControllerClient
+
+    client = ServeControllerClient.__new__(ServeControllerClient)
+    client._http_config = HTTPOptions(host="127.0.0.9")
+    for running, host in ((client, "127.0.0.9"), (None, None)):
+        monkeypatch.setattr(context, "_check_cached_client_alive", lambda running=running: (running, True))
+        assert ray_private.serve_http_host() == host
+
+
+def test_a_replicas_grpc_port_takes_the_given_host(monkeypatch):
+    from ray.serve._private import replica
+
+    (address,) = re.findall(r'add_port_to_grpc_server\(self._server, "(.*)"\)', inspect.getsource(replica))
+    monkeypatch.setattr(replica, "add_port_to_grpc_server", replica.add_port_to_grpc_server)  # restores it afterwards
+    ray_private.keep_replica_grpc_on("127.0.0.1")
+    server = SimpleNamespace(add_insecure_port=lambda address: address)
+    assert replica.add_port_to_grpc_server(server, address) == "127.0.0.1:0"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Ray brings HAProxy on Linux only")
+def test_the_edits_of_serves_haproxy_template_leave_one_public_port_and_no_404():
+    from ray.serve._private.haproxy_templates import HAPROXY_CONFIG_TEMPLATE
+
+    config = HAPROXY_CONFIG_TEMPLATE
+    for name, value in {"frontend_host": "127.0.0.1", "frontend_port": "8000"}.items():
+        config = config.replace(f"{{{{ config.{name} }}}}", value)
+    script = ray_private.haproxy_config_edits("127.0.0.1", "0.0.0.0", 8000)
+    edited = subprocess.check_output(["sed", "-E", script], input=config, text=True)
+    binds = re.findall(r"^ *bind (.*)$", edited, re.MULTILINE)
+    # The gRPC front end is only written when Serve's gRPC proxy is turned on.
+    assert [bind for bind in binds if not re.match(r"127\.0\.0\.1:|unix@|\{\{ config.grpc", bind)] == ["0.0.0.0:8000"]
+    assert "return status 404" in config and "return status 404" not in edited
