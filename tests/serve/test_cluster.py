@@ -1,4 +1,4 @@
-"""`hachimi serve` itself, on Ray Serve. The tests of each class share a server, and the last one stops it."""
+"""`hachimi serve` itself, on Ray Serve. The tests of each class share a server, and may run in any order."""
 
 import contextlib
 import functools
@@ -51,6 +51,27 @@ def send_without_reading(url, body):
     return connection
 
 
+@contextlib.contextmanager
+def restarted_when_stopped(start):
+    """Yields a function that returns a running server. If a test has stopped it, `start` makes another."""
+    with contextlib.ExitStack() as stack:
+        server = None
+
+        def running():
+            nonlocal server
+            if server is None or server.process.poll() is not None:
+                stack.close()
+                server = stack.enter_context(start())
+            return server
+
+        yield running
+
+
+@pytest.fixture
+def server(running_server):
+    return running_server()
+
+
 class TestOneReplica:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -63,12 +84,22 @@ class TestOneReplica:
 
     @pytest.fixture(scope="class")
     @staticmethod
-    def server(tiny_model, adapters):
+    def running_server(tiny_model, adapters, tmp_path_factory):
         # Batches of one make the tiny model slow enough to have a queue.
         model = ("--model", tiny_model, "--precision", "fp32", "--max-windows", 3, "--layer", -3, "--batch-size", 1)
         model += ("--lora", adapters["lora"], "--embedding", adapters["embedding"])
-        with Served(*model, "--max-replicas", 1, "--max-queue", 32, env={"HACHIMIMT_API_KEY": KEY}) as server:
-            yield server
+        key = {"HACHIMIMT_API_KEY": KEY}
+
+        @contextlib.contextmanager
+        def start():
+            with Served(*model, "--max-replicas", 1, "--max-queue", 32, env=key) as server:
+                # The example has to work as soon as it is printed, whichever test comes first.
+                server.folder = tmp_path_factory.mktemp("example")
+                server.curl = subprocess.run(server.example, shell=True, cwd=server.folder, env=os.environ | key)
+                yield server
+
+        with restarted_when_stopped(start) as running:
+            yield running
 
     @pytest.fixture
     def http(self, server):
@@ -84,12 +115,9 @@ class TestOneReplica:
         )
         return Store(out)
 
-    def test_the_ready_lines_curl_example_works_at_once(self, server, tmp_path):
-        assert KEY not in server.example
-        subprocess.run(
-            server.example, shell=True, check=True, cwd=tmp_path, env={**os.environ, "HACHIMIMT_API_KEY": KEY}
-        )
-        assert load_file(tmp_path / "fox.safetensors")["text_embeds"].shape == (1, 77, 192)
+    def test_the_ready_lines_curl_example_works_at_once(self, server):
+        assert KEY not in server.example and server.curl.returncode == 0
+        assert load_file(server.folder / "fox.safetensors")["text_embeds"].shape == (1, 77, 192)
 
     def test_replies_equal_the_batch_jobs(self, server, store):
         client = Client(server.url, api_key=KEY)
@@ -213,17 +241,19 @@ class Load:
 class TestAutoscaling:
     @pytest.fixture(scope="class")
     @staticmethod
-    def server(tiny_model):
+    def running_server(tiny_model):
         replicas = ("--min-replicas", 0, "--max-replicas", 2, "--gpus-per-replica", 0, "--target-requests", 1)
         delays = ("--upscale-delay", 0, "--downscale-delay", 2)
-        with Served("--model", tiny_model, "--precision", "fp32", "--cache-mb", 8, *replicas, *delays) as server:
-            yield server
+        arguments = ("--model", tiny_model, "--precision", "fp32", "--cache-mb", 8, *replicas, *delays)
+        with restarted_when_stopped(lambda: Served(*arguments)) as running:
+            yield running
 
     def test_an_idle_server_scales_to_zero_and_a_request_wakes_it(self, server):
         wait_for(lambda: not server.replicas())
         assert Client(server.url, retries=0).encode("a fox").text_embeds.shape == (1, 77, 192)
 
     def test_load_adds_a_replica_a_killed_one_costs_no_request_and_calm_removes_them(self, server, tiny_model):
+        wait_for(lambda: not server.replicas())  # a replica that is about to be removed must not count as answering
         answering = set()
 
         def have_answered(count):
