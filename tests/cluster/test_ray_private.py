@@ -11,6 +11,8 @@ import pytest
 
 from hachimi_ray.cluster import ray_private
 
+pytestmark = pytest.mark.ray
+
 # Ray is imported first and without the loopback setting, as in a program that calls `extract()` later.
 EMBEDDED = """
 import json, os, threading

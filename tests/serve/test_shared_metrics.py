@@ -1,6 +1,10 @@
 from types import SimpleNamespace
 
+import pytest
+
 from hachimi_ray.serve.deploy import shared_metrics
+
+pytestmark = pytest.mark.ray
 
 
 def test_the_page_of_a_replica_that_stops_publishing_is_dropped(monkeypatch):
