@@ -91,7 +91,8 @@ def test_the_host_of_serve_comes_from_its_client(monkeypatch):
     client = ServeControllerClient.__new__(ServeControllerClient)
     client._http_config = HTTPOptions(host="127.0.0.9")
     for running, host in ((client, "127.0.0.9"), (None, None)):
-        monkeypatch.setattr(context, "_check_cached_client_alive", lambda running=running: (running, True))
+        # The real function would join any Ray that it finds on this machine.
+        monkeypatch.setattr(context, "_connect", lambda *arguments, running=running: running)
         assert ray_private.serve_http_host() == host
 
 
