@@ -61,6 +61,7 @@ def test_gc_does_not_run_beside_a_writer(run, out):
         collect(Location(out), keep=1, delete=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shards_last", [True, False])
 def test_gc_does_the_same_whatever_times_a_copy_gave_the_files(run, out, shards_last):
     run(numbered(4, "hen"))

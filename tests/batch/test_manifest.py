@@ -84,6 +84,7 @@ def test_an_old_empty_place_that_leads_to_a_window_of_no_row_is_noticed(run, out
     assert inspect(out, "--verify").exit_code == 1
 
 
+@pytest.mark.slow
 def test_an_old_store_whose_tokenizer_pads_unusually_is_checked_by_its_rows(run, out, tiny_model, tmp_path):
     other = other_tokenizer(tiny_model, tmp_path / "other")
     edit_json(other / "tokenizer_2" / "tokenizer_config.json", lambda config: config.update(pad_token="#"))

@@ -126,6 +126,7 @@ def test_weighting_syntax_is_mentioned_once(run, caplog):
     assert len([record for record in caplog.records if "plain text" in record.getMessage()]) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "second", "encoded"),
     [
@@ -266,6 +267,7 @@ def test_a_relative_output_inside_a_job_is_refused(run, monkeypatch):
         run(["a fox"], out="store")
 
 
+@pytest.mark.slow
 def test_a_quantized_run_keeps_its_calibration_through_a_crash_and_for_later_prompts(run, out):
     def encode_then_die(work, session):
         Spelling()(work, session)

@@ -19,6 +19,7 @@ def test_images_in_a_stores_folder_are_still_read(run, tmp_path, store):
     assert run(tmp_path / "data").rows == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", ["data", "data/**", "data/**/*.parquet"])
 @pytest.mark.parametrize("store", ["data", "data/store"])
 def test_no_stores_tables_or_exports_are_read_as_prompts(run, tmp_path, given, store):

@@ -98,6 +98,7 @@ def limit_batches(engine, most, failure):
     engine._runner.backend = limited
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", [torch.OutOfMemoryError(), RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")])
 def test_running_out_of_memory_halves_the_batch_and_loses_nothing(tiny_model, ids, failure, caplog):
     engine, sizes = engine_of(tiny_model, batch_size=6), []

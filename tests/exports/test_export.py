@@ -37,6 +37,7 @@ def test_a_second_export_writes_only_what_is_missing(store, tmp_path, format):
     assert export(store, format, tmp_path)[0].written == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("content", [b"", b"mine", b"\0" * 3000, bytes(range(256)) * 40], ids=len)
 def test_a_file_that_we_did_not_write_is_replaced_only_with_overwrite(store, tmp_path, format, content):
@@ -142,6 +143,7 @@ def test_the_command_prints_the_settings_and_imports_neither_ray_nor_torch(hachi
     assert not imported & {"ray", "torch"}
 
 
+@pytest.mark.slow
 def test_the_command_reports_a_refusal_in_one_line(hachimi, store):
     run = hachimi("export", store, "--format", "kohya")
     assert (run.returncode, run.stdout, len(run.stderr.splitlines())) == (2, "", 1)

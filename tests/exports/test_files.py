@@ -44,6 +44,7 @@ def test_an_id_does_not_follow_a_link_out_of_the_folder(with_ids, tmp_path):
     assert not os.listdir(tmp_path / "elsewhere")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ids", "message"), [(["a", "b", "a"], "Rows 0 and 2"), (["a" * 250], "too long"), (["/a", "%2Fa"], "both")]
 )

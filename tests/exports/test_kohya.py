@@ -161,6 +161,7 @@ def test_images_that_would_share_a_cache_are_refused(with_ids, tmp_path):
         export(with_ids([("a.jpg", "a fox"), ("a.png", "a lake")]), "kohya", tmp_path / "out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("id", ["../a.png", "x/../../a.png", "{tmp_path}/a.png", "..\\a.png"])
 def test_an_id_that_leads_elsewhere_is_refused(with_ids, tmp_path, id):
     store = with_ids([("b.png", "a lake"), (id.format(tmp_path=tmp_path), "a fox")])

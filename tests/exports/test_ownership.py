@@ -124,6 +124,7 @@ def test_the_last_row_of_a_subfolder_is_removed_but_an_export_made_into_one_stay
     assert len([file for file in (out / "long").rglob("*") if file.is_file()]) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exporter", [export, export_as_then])
 @pytest.mark.parametrize("change", ["tokenizer", "column_2"])
 def test_another_stores_embedding_of_a_caption_is_replaced_only_with_overwrite(
@@ -142,6 +143,7 @@ def test_another_stores_embedding_of_a_caption_is_replaced_only_with_overwrite(
     assert contents(out).keys() == before.keys() and contents(out)[name] != before[name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exporter", [export, export_as_then])
 @pytest.mark.parametrize("format", OWNED)
 def test_a_file_of_another_encoder_is_replaced_only_with_overwrite(make, other_model, tmp_path, format, exporter):
@@ -156,6 +158,7 @@ def test_a_file_of_another_encoder_is_replaced_only_with_overwrite(make, other_m
     assert contents(out) == contents(tmp_path / "fresh")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exporter", [export, export_as_then])
 @pytest.mark.parametrize("name", ["first", "copy"])
 def test_a_store_that_is_filled_with_other_data_becomes_another_store(make, tiny_model, tmp_path, name, exporter):
@@ -171,6 +174,7 @@ def test_a_store_that_is_filled_with_other_data_becomes_another_store(make, tiny
     assert export(store, "files")[0].removed == 1  # the exports inside a store are its own
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", ["renamed/train", "renamed"])
 def test_a_store_whose_dataset_was_renamed_and_edited_recognises_its_exports(images, extracted, tmp_path, given):
     folder = images({"train/a.png": "a fox", "train/b.png": "a lake"})

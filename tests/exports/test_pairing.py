@@ -69,6 +69,7 @@ def test_what_is_no_image_file_is_no_id(extracted, cell):
     assert ids(extracted([cell | {"caption": "a fox"}])) == ["0"]
 
 
+@pytest.mark.slow
 def test_an_earlier_store_keeps_its_row_numbers_and_is_refused_until_it_has_ids(img, extracted, tiny_model):
     file = table(img.parent / "a.jsonl", ROWS[:-1])
     store = extract_as_then(extracted, file)
@@ -94,6 +95,7 @@ def test_row_numbers_are_refused_when_their_table_has_gone(img, extracted, caplo
     assert "row number" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rows",
     [
@@ -173,6 +175,7 @@ def dataset(top, table_path, spelling):
     return table(top / table_path, rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("relocate", [shutil.copytree, shutil.move])
 @pytest.mark.parametrize(
     ("table_path", "spelling", "out"),
@@ -198,6 +201,7 @@ def test_an_unrelated_table_of_the_same_name_is_not_taken_for_a_copy(extracted, 
     assert f"checked against {file} instead" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["metadata.jsonl", "metadata.csv", "sub/metadata.parquet"])
 def test_a_copy_whose_captions_moved_into_a_metadata_file_is_checked_by_it(images, extracted, tmp_path, caplog, name):
     store = extracted(folder := images({"sub/a.png": "a fox"}), prefix="ohwx")
@@ -228,6 +232,7 @@ def test_a_folder_without_captions_is_told_which_input_was_checked(images, extra
     assert f"checked against {folder} instead" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_stored", [False, True])
 @pytest.mark.parametrize(("given", "out"), [("train", ""), ("", "train"), ("", "val")])
 def test_a_folder_at_the_wrong_level_is_refused_and_the_right_one_named(images, extracted, given, out, as_stored):

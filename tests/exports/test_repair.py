@@ -41,6 +41,7 @@ def test_a_repair_reaches_what_the_first_release_exported_from_a_damaged_shard(e
     assert contents(tmp_path / "out") == contents(tmp_path / "sound")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_overwrite_rewrites_a_file_whose_stamp_is_current(extracted, tmp_path, format):
     store, out = extracted(CAPTIONS), tmp_path / "out"

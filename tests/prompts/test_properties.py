@@ -47,6 +47,7 @@ def parquet_bytes(texts):
     return out.getvalue()
 
 
+@pytest.mark.slow
 @quick
 @given(TEXTS, st.sampled_from(["\n", "\r\n", "\r"]), st.sampled_from(["utf-8-sig", "utf-16", "gb18030"]), CHUNKS)
 def test_lines_of_text_come_back(folder, texts, end, encoding, chunk):
@@ -56,6 +57,7 @@ def test_lines_of_text_come_back(folder, texts, end, encoding, chunk):
         assert prompts(path, encoding=encoding) == texts
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(TEXTS, st.sampled_from(",;\t"), st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]), CHUNKS)
 def test_a_table_comes_back(folder, texts, delimiter, quoting, chunk):

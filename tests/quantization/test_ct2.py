@@ -42,6 +42,7 @@ def load(spec, checkpoint, threads=1):
     return load_backend(spec, checkpoint, CPU, torch.float32, threads)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("refiner", "layer"), [(False, -2), (False, -3), (True, -2)])
 def test_float32_gives_what_torch_does(tmp_path, refiner, layer):
     spec, checkpoint = opened(generate_checkpoint(tmp_path / "model", refiner=refiner), layer=layer)

@@ -46,6 +46,7 @@ def test_a_folder_reloads_to_the_same_output_without_the_original(
     assert torch.equal(reloaded.pooled_text_embeds, direct.pooled_text_embeds)
 
 
+@pytest.mark.slow
 def test_the_command_calibrates_on_the_users_file_and_prints_its_report(tiny_model, tmp_path, capsys, no_fp8_units):
     (tmp_path / "prompts.txt").write_text("".join(f"{n} green bottles\n" for n in range(60)))
     arguments = ("--method", "fp8", "--calibration", tmp_path / "prompts.txt", "--out", tmp_path / "a" / "b")
@@ -55,6 +56,7 @@ def test_the_command_calibrates_on_the_users_file_and_prints_its_report(tiny_mod
     assert "Using int8 instead" in err and "centred cosine" in err and "green bottles" in err
 
 
+@pytest.mark.slow
 def test_nothing_is_written_above_max_error_or_over_existing_files(tiny_model, tmp_path, capsys):
     assert quantize("--model", tiny_model, "--max-error", 0.0001, "--out", tmp_path / "out") == 1
     assert not list(tmp_path.iterdir())
@@ -64,6 +66,7 @@ def test_nothing_is_written_above_max_error_or_over_existing_files(tiny_model, t
     assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [(("--method", "int2"), "--method takes"), (("--calibration", "absent.txt"), "absent.txt"), ((), "already")],

@@ -138,6 +138,7 @@ def test_the_report_is_logged_and_names_the_users_worst_prompts(resolve, int8, c
     assert all(item["prompt"] in OWN and item["prompt"] in caplog.text for item in int8.fidelity["worst"])
 
 
+@pytest.mark.slow
 def test_a_large_error_warns_and_max_error_stops_also_on_a_record(resolve, int8, caplog):
     assert resolve(quantize="int4").fidelity["error"] > 0.1
     assert "above 0.1" in caplog.text

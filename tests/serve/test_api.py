@@ -34,6 +34,7 @@ def encoder(actor):
     return Encoder(actor.engine)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "body",
     [

@@ -82,6 +82,7 @@ def test_changing_an_item_changes_nothing_else(mixed):
     assert store[0]["pooled_text_embeds"].any()
 
 
+@pytest.mark.slow
 def test_rows_are_found_by_id_and_by_prompt(mixed, tagged, prompts, tiny_model):
     store = Store(mixed)
     assert store.by_id("b")["prompt"] == prompts[1]
