@@ -134,7 +134,7 @@ def _start() -> None:
     import ray
 
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    with ray_private.without_api_server(), ray_private.on_loopback():
+    with ray_private.without_api_server(), ray_private.without_monitors(), ray_private.on_loopback():
         try:
             ray.init(
                 address="local",

@@ -9,6 +9,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+HEAD_NODE_RESOURCE = "node:__internal_head__"  # a resource that only the head node has
+
 
 @contextlib.contextmanager
 def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
@@ -33,6 +35,18 @@ def without_api_server() -> contextlib.AbstractContextManager[None]:
     from ray._private.node import Node
 
     return _replaced(Node, "start_api_server", _do_nothing)
+
+
+@contextlib.contextmanager
+def without_monitors() -> Iterator[None]:
+    """In this block, `ray.init` starts neither the autoscaler nor the process that copies logs to the driver.
+
+    An embedded Ray uses neither, and together they take about 2.5 s of CPU time and 160 MB.
+    """
+    from ray._private.node import Node
+
+    with _replaced(Node, "start_monitor", _do_nothing), _replaced(Node, "start_log_monitor", _do_nothing):
+        yield
 
 
 def on_loopback() -> contextlib.AbstractContextManager[None]:

@@ -24,6 +24,7 @@ with connect(None):
     children = psutil.Process().children(recursive=True)
     print(json.dumps({
         "node": ray.util.get_node_ip_address(),
+        "resources": list(ray.cluster_resources()),
         "commands": [" ".join(child.cmdline()) for child in children],
         "listening": [each.laddr.ip for p in children for each in p.net_connections() if each.status == "LISTEN"],
         "threads": [thread.name for thread in threading.enumerate()],
@@ -45,6 +46,12 @@ class TestEmbeddedRay:
     def test_it_starts_no_api_server(self, seen):
         assert any("gcs_server" in command for command in seen["commands"])
         assert not any("dashboard.py" in command for command in seen["commands"])
+
+    def test_it_starts_no_monitors(self, seen):
+        assert not any("monitor.py" in command for command in seen["commands"])
+
+    def test_its_head_has_the_resource_that_names_it(self, seen):
+        assert ray_private.HEAD_NODE_RESOURCE in seen["resources"]
 
     def test_it_is_on_loopback_even_if_ray_was_imported_earlier(self, seen):
         assert seen["node"] == "127.0.0.1"

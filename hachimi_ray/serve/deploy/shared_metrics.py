@@ -8,6 +8,8 @@ import ray
 from ray import serve
 from ray.serve.config import DeploymentActorConfig
 
+from hachimi_ray.cluster.ray_private import HEAD_NODE_RESOURCE
+
 logger = logging.getLogger(__name__)
 
 _ACTOR = "metrics"
@@ -39,7 +41,7 @@ class MetricsPages:
 
 def metrics_actor() -> DeploymentActorConfig:
     # It runs on the head node, so that it never keeps an idle GPU node from being removed.
-    options = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
+    options = {"num_cpus": 0, "resources": {HEAD_NODE_RESOURCE: 0.001}}
     return DeploymentActorConfig(name=_ACTOR, actor_class=ray.remote(MetricsPages), actor_options=options)
 
 
