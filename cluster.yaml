@@ -30,6 +30,9 @@ docker:
     # These turn on Serve's fast proxy, which serve_config.yaml needs.
     - --env RAY_SERVE_ENABLE_HA_PROXY=1
     - --env RAY_SERVE_THROUGHPUT_OPTIMIZED=1
+    # Drop a client that stops reading, and let long requests finish when the proxy reloads.
+    - --env RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S=20
+    - --env RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S=600
 
 head_node_type: head
 

@@ -43,6 +43,9 @@ spec:
                 # Serve's default proxy is too slow for replies of this size.
                 - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
                 - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
+                # Drop a client that stops reading, and let long requests finish when the proxy reloads.
+                - {name: RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S, value: "20"}
+                - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "600"}
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
