@@ -197,7 +197,7 @@ class Client:
         if status in (408, 429, 502, 503, 504) or from_proxy:
             raise _Transient(message, reply.headers.get("Retry-After", ""))
         if status == 401:
-            message = f"{self._url} wants another API key. Pass api_key, or set {API_KEY_VARIABLE}."
+            message = f"{self._url} got no API key or a wrong one. Pass api_key, or set {API_KEY_VARIABLE}."
         raise (InputError if status in (400, 413, 422) else HachimiError)(message)
 
 

@@ -188,7 +188,7 @@ def _tokenizer_source(model: Fetched, options: ModelOptions, snapshots: Sequence
         return fetch_model(DEFAULT_MODEL, "--tokenizer", snapshots, tokenizers_only=True)
     except HubUnavailableError as error:
         raise HubUnavailableError(
-            f"{model.name} holds no tokenizers, like every single file, and SDXL's can't be fetched. Give "
+            f"{model.name} is a single file, which contains no tokenizers, and SDXL's can't be fetched. Give "
             f"--tokenizer a folder with tokenizer/ and tokenizer_2/ in it. The cause: {error}"
         ) from error
 

@@ -136,7 +136,7 @@ class Engine:
         if self.batch_size == 1:
             raise _too_small("a single prompt")
         self.batch_size //= 2
-        log.warning("Out of GPU memory: going on with batches of %d.", self.batch_size)
+        log.warning("Out of GPU memory. Continuing with batches of %d.", self.batch_size)
         self._runner.shrink(self.batch_size)
 
     def _non_finite_message(self, dtype: torch.dtype) -> str:

@@ -200,7 +200,7 @@ def test_a_renamed_folder_is_refused_until_it_is_extracted_again_and_never_comes
     export(store := extracted(folder), "kohya")
     (folder / "3_fox").rename(folder / "5_fox")
     before = caches(folder)
-    with pytest.raises(InputError, match=r"1 image\(s\) have moved or gone.*3_fox/a\.png"):
+    with pytest.raises(InputError, match=r"1 image\(s\) were moved or deleted.*3_fox/a\.png"):
         export(store, "kohya")
     assert export(extracted(folder), "kohya")[0].unchanged == 2
     assert caches(folder) == before and not (folder / "3_fox").exists()

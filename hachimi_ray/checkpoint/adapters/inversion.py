@@ -78,7 +78,7 @@ def _open(spec: str, towers: Sequence[TowerConfig]) -> Inversion:
 
     token = PurePath(file.name).stem.strip()
     if not token:
-        raise CheckpointError(f"The name of {file.name} is blank, and it names the token. Rename the file.")
+        raise CheckpointError(f"The name of {file.name} is blank, but it is used as the trigger word. Rename the file.")
     return Inversion(file, token, remembered(["inversion", names], [file.path], measure))
 
 

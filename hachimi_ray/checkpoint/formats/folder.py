@@ -103,7 +103,7 @@ def _config(values: dict[str, Any], origin: str, name: TowerName) -> TowerConfig
         if key != "hidden_act" and not (isinstance(value, type(default)) and value > 0):
             raise CheckpointError(f"{origin}/config.json: {key} cannot be {value!r}.")
     if values["hidden_size"] % values["num_attention_heads"]:
-        raise CheckpointError(f"{origin}/config.json: the heads do not divide hidden_size.")
+        raise CheckpointError(f"{origin}/config.json: hidden_size is not a multiple of num_attention_heads.")
     return TowerConfig(
         name=name,
         width=values["hidden_size"],

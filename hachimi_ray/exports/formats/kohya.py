@@ -109,7 +109,7 @@ def _image_folders(stored: Stored) -> list[Location]:
 def _require_images(stored: Stored, by_source: list[Collection[str]]) -> None:
     if gone := [row.id for row in stored.rows if row.id not in by_source[row.source]]:
         raise InputError(
-            f"{len(gone):,} image(s) have moved or gone since the store was made: {examples(gone)}. "
+            f"{len(gone):,} image(s) were moved or deleted since the store was made: {examples(gone)}. "
             "Run `hachimi extract` again first."
         )
 
