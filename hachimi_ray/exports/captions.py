@@ -157,5 +157,5 @@ def refuse_changed(ids: list[str], where: Location) -> None:
     if ids:
         more = f" So have {len(ids) - 1:,} more." if ids[1:] else ""
         raise InputError(
-            f"The caption of {ids[0]!r} was edited or removed in {where} since the store was made.{more} {_ADVICE}"
+            f"The caption of {ids[0]!r} has changed in {where} since the store was made, or was removed.{more} {_ADVICE}"
         )
