@@ -1,0 +1,1 @@
+"""Code that runs inside another tool, in that tool's environment."""
