@@ -8,6 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hachimi_ray.prompts.image_paths import IMAGE_EXTENSIONS as IMAGE_EXTENSIONS
+from hachimi_ray.prompts.image_paths import is_image as is_image
+
 CAPTIONS = pa.list_(pa.string())
 ROW_SCHEMA = pa.schema(
     [
@@ -18,10 +21,6 @@ ROW_SCHEMA = pa.schema(
         ("error", pa.string()),  # null in a good record
         ("image", pa.string()),  # the image that a table's row names; null where it names none
     ]
-)
-
-IMAGE_EXTENSIONS = frozenset(
-    ["avif", "bmp", "gif", "heic", "heif", "jfif", "jpeg", "jpg", "jxl", "png", "tif", "tiff", "webp"]
 )
 
 MAX_PROMPT_BYTES = 1 << 20
@@ -55,10 +54,6 @@ def bad_record(source_row: int, reason: object, id: str | None = None) -> Record
 def printable(text: str) -> str:
     """Escape lone surrogates, which Arrow can't store."""
     return text.encode("utf-8", "backslashreplace").decode()
-
-
-def is_image(path: str) -> bool:
-    return posixpath.splitext(path)[1][1:].lower() in IMAGE_EXTENSIONS
 
 
 def image_stem(path: str) -> str:

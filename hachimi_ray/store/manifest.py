@@ -13,6 +13,7 @@ from hachimi_ray.errors import DamageError, StoreError
 from hachimi_ray.families.family import Layout
 from hachimi_ray.families.registry import read_family_record
 from hachimi_ray.location import Location
+from hachimi_ray.prompts.image_paths import image_path
 from hachimi_ray.store.shard import STORAGES
 from hachimi_ray.store.unfinished import describe_unfinished
 
@@ -64,6 +65,11 @@ class SourceRecord:
     stamp: str  # if this is unchanged, `--append` need not read the input again
     options: dict[str, Any]  # the InputOptions that it was read with
     has_settings: bool = False  # its URI had credentials or connection settings, which `name` leaves out
+    subsets: list[dict[str, Any]] = field(default_factory=list)  # the settings of each, in kohya's dataset config
+
+    def image_path(self, id: str) -> str | None:
+        """The path or URI of the image that one of this source's rows belongs to, or None if its id names none."""
+        return image_path(self.kind, self.name, id, self.options.get("base_dir"))
 
 
 @dataclass(frozen=True)

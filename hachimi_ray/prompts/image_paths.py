@@ -1,0 +1,37 @@
+"""Recognizing the names of images, and finding the image that a row belongs to."""
+
+import posixpath
+import re
+
+from hachimi_ray.location import is_uri
+
+IMAGE_EXTENSIONS = frozenset(
+    ["avif", "bmp", "gif", "heic", "heif", "jfif", "jpeg", "jpg", "jxl", "png", "tif", "tiff", "webp"]
+)
+_WITHOUT_FILES = ("text", "webdataset", "list", "dataset")  # the kinds of source whose ids lead to no file
+
+
+def is_image(path: str) -> bool:
+    return posixpath.splitext(path)[1][1:].lower() in IMAGE_EXTENSIONS
+
+
+def is_mask(path: str) -> bool:
+    """Whether this is a mask or conditioning image, which OneTrainer keeps beside the image that it belongs to."""
+    return path.lower().endswith(("-masklabel.png", "-condlabel.png"))
+
+
+def image_path(kind: str, source: str, id: str, base_dir: str | None) -> str | None:
+    """The path or URI that `id` stands for in a source of this kind and name."""
+    if kind == "kohya":  # "#2" marks the row of subset 2, for an image that an earlier subset also has
+        return joined(base_dir or "", re.sub(r"#[0-9]+$", "", id))
+    if kind in _WITHOUT_FILES or not is_image(id):
+        return None
+    return joined(source if kind == "images" else posixpath.dirname(source), id)
+
+
+def joined(folder: str, path: str) -> str:
+    """`path` as seen from `folder`, without `.` and `..`. Either may be a URI."""
+    if is_uri(path):
+        return path
+    scheme, mark, rest = ("", "", "") if posixpath.isabs(path) else folder.rpartition("://")
+    return scheme + mark + posixpath.normpath(posixpath.join(rest, path))

@@ -1,0 +1,1 @@
+"""The dataset config of kohya's sd-scripts, and the captions that it describes."""
