@@ -2,6 +2,9 @@
 #
 # Start Ray on every node with RAY_SERVE_ENABLE_HA_PROXY=1 and RAY_SERVE_THROUGHPUT_OPTIMIZED=1,
 # because Serve's default proxy is too slow for replies of this size. docs/serving.md also lists two timeouts to set.
+#
+# For metrics, pass --metrics-export-port=8080 to `ray start` and scrape that port on every node. A scrape of the
+# server's own /metrics is a request, so it would keep the server from scaling to zero.
 
 proxy_location: EveryNode
 
@@ -19,6 +22,8 @@ applications:
     args:
       model: stabilityai/stable-diffusion-xl-base-1.0
       gpus_per_replica: 1 # Use 0 to run on CPUs.
+      # CPU replicas divide all the cores, unless you set this. Set it to leave cores for other applications.
+      # cpus_per_replica: 4
       # Autoscaling. With `min_replicas: 0`, an idle server releases its GPUs.
       min_replicas: 1
       max_replicas: 4

@@ -18,6 +18,7 @@ spec:
         args:
           model: stabilityai/stable-diffusion-xl-base-1.0
           gpus_per_replica: 1
+          cpus_per_replica: 4 # of a worker's 6
           min_replicas: 1
           max_replicas: 4
   rayClusterConfig:
@@ -50,6 +51,8 @@ spec:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
                 - {name: serve, containerPort: 8000}
+                # Scrape this port of every pod. Unlike the server's /metrics, it lets the server scale to zero.
+                - &metrics {name: metrics, containerPort: 8080}
               resources:
                 requests: {cpu: "2", memory: 8Gi, ephemeral-storage: 20Gi}
                 limits: {cpu: "2", memory: 8Gi}
@@ -72,6 +75,9 @@ spec:
               - name: ray-worker
                 image: *image
                 env: *env
+                ports:
+                  - {name: serve, containerPort: 8000}
+                  - *metrics
                 resources:
                   requests: {cpu: "6", memory: 24Gi, ephemeral-storage: 20Gi, nvidia.com/gpu: "1"}
                   limits: {cpu: "6", memory: 24Gi, nvidia.com/gpu: "1"}

@@ -32,7 +32,13 @@ def resolve_on_cluster(
     import ray
 
     task = ray.remote(num_cpus=0 if gpus else 1, num_gpus=gpus, max_retries=8, max_calls=1)(_resolve)
-    free = ray.available_resources().get("GPU", 0) >= gpus
+    available = ray.available_resources()
+    if not gpus and available.get("CPU", 0) < 1:
+        logger.warning(
+            "Waiting for a free CPU core to prepare the quantized encoder on. If Serve applications hold all the "
+            "cores, lower their cpus_per_replica."
+        )
+    free = available.get("GPU", 0) >= gpus
     waiting = f"Waiting for a GPU to prepare the quantized encoder on. {GPU_QUOTA_HINT}"
     logger.info("Preparing the quantized encoder." if free else waiting)
     with ray_errors():

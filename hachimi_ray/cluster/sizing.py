@@ -82,6 +82,7 @@ def size_pool(
     *,
     actors: tuple[int, int] | None = None,
     gpus_per_actor: float | None = None,
+    cpus_per_actor: int | None = None,
     threads: int = 16,
     actor_bytes: int = 0,
     embedded: bool = False,
@@ -102,7 +103,7 @@ def size_pool(
                 f"Pass --gpus-per-{noun} 1 to wait for GPUs, or 0 to run on CPUs."
             )
         shapes = [nodes for nodes in present if nodes.cpus >= 1] or [Nodes(threads, 0)]
-        possible = [Nodes(nodes.cpus, 1, nodes.memory, math.inf) for nodes in shapes]
+        possible = [Nodes(max(nodes.cpus, cpus_per_actor or 0), 1, nodes.memory, math.inf) for nodes in shapes]
     every = [nodes for nodes in (*present, *possible) if nodes.count]
     gpus = float(any(nodes.gpus for nodes in every)) if gpus_per_actor is None else gpus_per_actor
     minimum = actors[0] if actors else 1
@@ -114,13 +115,13 @@ def size_pool(
         return max(room(present, fits), room(possible, fits))
 
     if gpus:
-        cpus = memory = 0  # GPU actors take no cores, which leaves them for planning
+        cpus, memory = cpus_per_actor or 0, 0  # by default, GPU actors leave all cores for planning
 
         def fits(nodes: Nodes) -> float:
-            return nodes.gpus * math.floor(1 / gpus + 1e-9)
+            return min(nodes.gpus * math.floor(1 / gpus + 1e-9), nodes.cpus // cpus if cpus else math.inf)
     else:
-        cpus = int(min([threads, *(nodes.cpus for nodes in every if nodes.cpus >= 1)]))
-        while actors and cpus > 1 and ceiling(lambda nodes: nodes.cpus // cpus) < actors[1]:  # noqa: B023
+        cpus = cpus_per_actor or int(min([threads, *(nodes.cpus for nodes in every if nodes.cpus >= 1)]))
+        while actors and cpus > (cpus_per_actor or 1) and ceiling(lambda nodes: nodes.cpus // cpus) < actors[1]:  # noqa: B023
             cpus -= 1
         # The estimate of an actor's memory limits the default size, but never an explicit request.
         memory = 0 if actors else int(min([actor_bytes, *(nodes.memory for nodes in every if nodes.cpus >= 1)]))
@@ -131,6 +132,9 @@ def size_pool(
     if (most := ceiling(fits)) < minimum:
         need = f"{gpus:g} GPU" if gpus else "a CPU core"
         fix = f"Lower {count_flag}" if most else f"Pass --gpus-per-{noun} 0 to run on CPUs" if gpus else "Add a node"
+        if cpus_per_actor and (not gpus or any(nodes.gpus for nodes in every)):
+            need = (f"{need} and " if gpus else "") + f"{cpus} CPU core{'s' * (cpus > 1)}"
+            fix = f"Lower --cpus-per-{noun}" + (f" or {count_flag}" if most else "")
         raise InputError(
             f"This cluster can never hold {minimum} {noun}{'s' * (minimum > 1)} with {need} each: "
             f"it has room for {most:.0f}. {fix}, or use a larger cluster."

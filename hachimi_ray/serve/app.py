@@ -22,6 +22,7 @@ from hachimi_ray.options import ModelOptions, fill
 from hachimi_ray.serve.deploy.placement import size_replicas
 from hachimi_ray.serve.deploy.replica import Replica
 from hachimi_ray.serve.deploy.shared_metrics import metrics_actor
+from hachimi_ray.serve.deploy.waiting import wait_reporter
 from hachimi_ray.serve.http.gate import api_key_digest, warn_if_exposed
 from hachimi_ray.serve.options import DRAIN_SECONDS, TOKENIZER_QUEUE_CHARS, ServeOptions
 
@@ -64,7 +65,7 @@ def application(model: ModelOptions, options: ServeOptions, embedded: bool) -> s
         name="encoder",
         ray_actor_options={"num_cpus": pool.cpus, "num_gpus": pool.gpus},
         autoscaling_config=_autoscaling(pool, options),
-        deployment_actors=[metrics_actor()],
+        deployment_actors=[metrics_actor()] if embedded else [metrics_actor(), wait_reporter(pool)],
         max_ongoing_requests=(1 + len(TOKENIZER_QUEUE_CHARS)) * options.max_queue + _SPARE_REQUESTS,
         max_queued_requests=options.max_queue,
         backpressure_config=BackpressureConfig(status_code=503, retry_after_s=1),

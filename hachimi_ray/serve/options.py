@@ -33,6 +33,12 @@ class ServeOptions(Options):
         least=0,
         most=1,
     )
+    cpus_per_replica: int | None = option(
+        None,
+        "The number of CPU cores that each replica reserves and computes on. By default, CPU replicas divide all the "
+        "cores, up to 16 each, and GPU replicas reserve none.",
+        least=1,
+    )
     target_requests: int | None = option(
         None,
         "Add a replica when there are more open requests per replica than this. The default is 32 on a GPU "

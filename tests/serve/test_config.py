@@ -61,6 +61,29 @@ def test_cpu_replicas_divide_the_cores_and_never_outnumber_them():
     assert placed(LAPTOP, max_replicas=100) == (1, 1, 8, 1, 0)
 
 
+def test_a_replica_takes_exactly_the_cores_that_it_is_given():
+    assert placed(LAPTOP, cpus_per_replica=3) == (1, 1, 1, 3, 0)
+    assert placed(LAPTOP, cpus_per_replica=3, max_replicas=4) == (1, 1, 2, 3, 0)
+    assert placed([Nodes(64, 0)], cpus_per_replica=32) == (1, 1, 1, 32, 0)
+    assert placed(BOX, cpus_per_replica=10, gpus_per_replica=0.25) == (1, 1, 3, 10, 0.25)
+    # KubeRay does not say which nodes it can add, and they may be larger than the head node.
+    assert placed([Nodes(2, 0)], None, embedded=False, cpus_per_replica=6, gpus_per_replica=0) == (1, 1, 1, 6, 0)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "options", "message"),
+    [
+        (LAPTOP, {"cpus_per_replica": 9}, "1 replica with 9 CPU cores each.*Lower --cpus-per-replica, or"),
+        (LAPTOP, {"cpus_per_replica": 3, "min_replicas": 3}, "room for 2. Lower --cpus-per-replica or --min-replicas"),
+        (BOX, {"cpus_per_replica": 33}, "1 GPU and 33 CPU cores each.*Lower --cpus-per-replica"),
+        (LAPTOP, {"cpus_per_replica": 2, "gpus_per_replica": 1}, "--gpus-per-replica 0"),
+    ],
+)
+def test_cores_that_can_never_come_are_refused(nodes, options, message):
+    with pytest.raises(InputError, match=message):
+        placed(nodes, **options)
+
+
 def test_gpus_that_can_never_come_are_refused_and_those_that_may_are_awaited():
     with pytest.raises(InputError, match="--gpus-per-replica 0"):
         placed(LAPTOP, gpus_per_replica=1)

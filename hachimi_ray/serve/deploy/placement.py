@@ -25,6 +25,7 @@ def size_replicas(
         possible,
         actors=(least, most),
         gpus_per_actor=share,
+        cpus_per_actor=options.cpus_per_replica,
         embedded=embedded,
         noun="replica",
         count_flag="--min-replicas",

@@ -11,6 +11,7 @@ from ray import serve
 from hachimi_ray.cluster import ray_private
 from hachimi_ray.cluster.encoder_setup import refuse_idle_gpu
 from hachimi_ray.encoder.spec import EncoderSpec
+from hachimi_ray.serve.deploy.ray_metrics import RayMetrics
 from hachimi_ray.serve.deploy.shared_metrics import publish_forever, published_pages
 from hachimi_ray.serve.http.gate import api_key_digest
 from hachimi_ray.serve.options import ServeOptions
@@ -46,6 +47,9 @@ class Replica:
         self._key_digest = key_digest or api_key_digest()
         page = self._service.replica, self._service.metrics.text
         threading.Thread(target=publish_forever, args=page, name="metrics", daemon=True).start()
+        if os.environ.get("RAY_enable_metrics_collection") != "0":  # noqa: SIM112
+            copy = RayMetrics(self._service.metrics.registry)
+            threading.Thread(target=copy.update_forever, name="ray-metrics", daemon=True).start()
 
     def __serve_build_asgi_app__(self) -> Any:
         from hachimi_ray.serve.http.routes import create_api

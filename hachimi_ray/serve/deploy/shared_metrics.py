@@ -12,6 +12,9 @@ from hachimi_ray.cluster.ray_private import HEAD_NODE_RESOURCE
 
 logger = logging.getLogger(__name__)
 
+# A helper actor runs on the head node, so that it never keeps an idle GPU node from being removed.
+ON_HEAD_NODE = {"num_cpus": 0, "resources": {HEAD_NODE_RESOURCE: 0.001}}
+
 _ACTOR = "metrics"
 _PUBLISH_SECONDS = 2
 _EXPIRY_SECONDS = 30  # a replica that has published nothing for this long is gone
@@ -40,9 +43,7 @@ class MetricsPages:
 
 
 def metrics_actor() -> DeploymentActorConfig:
-    # It runs on the head node, so that it never keeps an idle GPU node from being removed.
-    options = {"num_cpus": 0, "resources": {HEAD_NODE_RESOURCE: 0.001}}
-    return DeploymentActorConfig(name=_ACTOR, actor_class=ray.remote(MetricsPages), actor_options=options)
+    return DeploymentActorConfig(name=_ACTOR, actor_class=ray.remote(MetricsPages), actor_options=ON_HEAD_NODE)
 
 
 def publish_forever(replica: str, page: Callable[[], str]) -> None:
