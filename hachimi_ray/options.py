@@ -179,6 +179,9 @@ class InputOptions(Options):
     )
     tag_dropout: float = option(0.0, "Drop each tag from a variant with this probability.", least=0, most=1)
     seed: int = option(0, "The random seed for making variants.")
+    keep_column: tuple[str, ...] = option(
+        (), "Keep this column, such as a URL or a score, with each row. You can repeat this option.", metavar="NAME"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

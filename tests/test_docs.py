@@ -43,6 +43,7 @@ def files(tmp_path_factory, tiny_model):
         (folder / name).mkdir()
         (folder / name / "fox.png").write_bytes(b"image")
         (folder / name / "fox.txt").write_text("fox, red, snow")
+    (folder / "scored.csv").write_text("caption,url,score\na fox,https://example.com/fox.png,6.5\n")
     for name in ("bucket/laion", "models", "shards"):
         (folder / name).mkdir(parents=True)
     pq.write_table(pa.table({"TEXT": ["a fox"]}), folder / "bucket" / "laion" / "0.parquet")

@@ -39,7 +39,8 @@ def warn_about_input_options(previous: Manifest, names: Sequence[str | None], op
     for field in dataclasses.fields(options):
         now = getattr(options, field.name)
         for source in earlier:
-            if (then := source.options.get(field.name, field.default)) != now:
+            then = source.options.get(field.name, field.default)
+            if (then := tuple(then) if isinstance(then, list) else then) != now:
                 logger.warning(
                     f"The last run to read {source.name} had {_as_flag(field, then)}, and this run has "
                     f"{_as_flag(field, now)}. Pass the same input options to get the same prompts."
@@ -51,7 +52,8 @@ def _as_flag(field: dataclasses.Field[Any], value: Any) -> str:
     flag = flag_name(field.name)
     if value == field.default:
         return f"no {flag}"
-    return flag if value is True else f"{flag} {escaped(shlex.quote(str(value)))}"
+    values = value if isinstance(value, tuple) else [value]
+    return flag if value is True else " ".join(f"{flag} {escaped(shlex.quote(str(each)))}" for each in values)
 
 
 def check_same_encoder(root: Location, stored: EncoderRecord, model: ModelOptions, checkpoint: Checkpoint) -> None:

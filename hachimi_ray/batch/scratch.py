@@ -25,12 +25,14 @@ BUCKET_KEYS = 2_000_000
 class FileKind:
     prefix: str  # of the files' names
     columns: Mapping[str, pa.DataType | None]  # None is a binary column whose fixed width depends on the model
+    optional: tuple[str, ...] = ()  # columns of any type, which a file may lack
 
     def conform(self, table: pa.Table) -> pa.RecordBatch:
         """Select and cast the declared columns. Raises if one is missing or can't be cast."""
         arrays = {name: table[name].combine_chunks() for name in self.columns}
         types = {name: kind or pa.binary(arrays[name].type.byte_width) for name, kind in self.columns.items()}
-        return pa.record_batch({name: array.cast(types[name]) for name, array in arrays.items()})
+        others = {name: table[name].combine_chunks() for name in self.optional if name in table.column_names}
+        return pa.record_batch({name: array.cast(types[name]) for name, array in arrays.items()} | others)
 
 
 def _columns(schema: pa.Schema | pa.StructType, *names: str) -> dict[str, pa.DataType]:
@@ -38,7 +40,7 @@ def _columns(schema: pa.Schema | pa.StructType, *names: str) -> dict[str, pa.Dat
 
 
 # The read step writes these for each part.
-PART_ROWS = FileKind("rows", _columns(INDEX, "id", "source_row", "prompts", "prompts_2"))
+PART_ROWS = FileKind("rows", _columns(INDEX, "id", "source_row", "prompts", "prompts_2"), ("kept",))
 BAD_RECORDS = FileKind("skipped", _columns(SKIPPED, "source_row", "id", "error"))
 
 # The tokenize step writes these for each part.

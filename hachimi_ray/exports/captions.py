@@ -68,7 +68,7 @@ def _python_rows(batch: pa.RecordBatch) -> Iterator[tuple[Any, ...]]:
 
 def _options(source: SourceRecord, changes: Mapping[str, Any]) -> InputOptions:
     # Variants depend only on the caption, and generating them would take most of the time.
-    options = InputOptions(**{**source.options, **changes})
+    options = InputOptions(**{**source.options, **changes, "keep_column": ()})
     return dataclasses.replace(options, on_error="skip", variants=1, shuffle_tags=False, keep_tags=0, tag_dropout=0.0)
 
 
@@ -157,5 +157,6 @@ def refuse_changed(ids: list[str], where: Location) -> None:
     if ids:
         more = f" So have {len(ids) - 1:,} more." if ids[1:] else ""
         raise InputError(
-            f"The caption of {ids[0]!r} has changed in {where} since the store was made, or was removed.{more} {_ADVICE}"
+            f"The caption of {ids[0]!r} has changed in {where} since the store was made, or was removed.{more} "
+            + _ADVICE
         )

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions
+from hachimi_ray.prompts.kept import kept_names
 from hachimi_ray.prompts.rows import is_image
 from hachimi_ray.prompts.streams import BOM
 
-COLUMN_OPTIONS = ("column", "column_2", "id_column")
+COLUMN_OPTIONS = ("column", "column_2", "id_column", "keep_column")
 PROMPT_NAMES = ("prompt", "caption", "text", "prompts", "captions", "texts")
 ID_NAMES = ("id", "key", "file_name", "filename")  # in order of preference
 _IMAGE = "(image|img|photo|picture)"
@@ -44,16 +45,7 @@ def choose(names: Sequence[str], options: InputOptions, source: str, not_ids: Co
     normal_names = [normalized(name) for name in names]
 
     def named(name: str | None, flag: str) -> int | None:
-        if name is None:
-            return None
-        found = [i for i, n in enumerate(names) if n == name] or [
-            i for i, n in enumerate(normal_names) if n == normalized(name)
-        ]
-        if not found:
-            raise InputError(f"{source} has no column {name!r} for {flag}. Its columns are: {quoted_names(names)}.")
-        if len(found) > 1:
-            raise InputError(f"{source} has {len(found)} columns named {name!r}: rename all but one.")
-        return found[0]
+        return None if name is None else _position(names, name, flag, source)
 
     prompt = named(options.column, "--column")
     prompt_2 = named(options.column_2, "--column-2")
@@ -76,6 +68,26 @@ def choose(names: Sequence[str], options: InputOptions, source: str, not_ids: Co
     free = [i for i in range(len(names)) if i not in (prompt, prompt_2, id, *not_ids) and status is None]
     image = next((i for pattern in _IMAGE_NAMES for i in free if re.fullmatch(pattern, normal_names[i])), None)
     return Columns(prompt, prompt_2, id, status, image)
+
+
+def choose_kept(names: Sequence[str], options: InputOptions, source: str) -> dict[str, int]:
+    """The position of each kept column, by its name in the store."""
+    return {name: _position(names, given, "--keep-column", source) for name, given in kept_names(options).items()}
+
+
+def matching(names: Sequence[str], name: str) -> list[int]:
+    """The positions of the names that equal this one, or else of those that differ only in case or spacing."""
+    exact = [i for i, each in enumerate(names) if each == name]
+    return exact or [i for i, each in enumerate(names) if normalized(each) == normalized(name)]
+
+
+def _position(names: Sequence[str], name: str, flag: str, source: str) -> int:
+    found = matching(names, name)
+    if not found:
+        raise InputError(f"{source} has no column {name!r} for {flag}. Its columns are: {quoted_names(names)}.")
+    if len(found) > 1:
+        raise InputError(f"{source} has {len(found)} columns named {name!r}: rename all but one.")
+    return found[0]
 
 
 def image_name(value: object, column: str) -> str | None:

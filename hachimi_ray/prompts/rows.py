@@ -1,8 +1,9 @@
 """The schema of the rows that every reader yields, and functions that build batches of them."""
 
+import json
 import posixpath
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +11,10 @@ import pyarrow.compute as pc
 
 from hachimi_ray.prompts.image_paths import IMAGE_EXTENSIONS as IMAGE_EXTENSIONS
 from hachimi_ray.prompts.image_paths import is_image as is_image
+from hachimi_ray.prompts.kept import from_values
 
 CAPTIONS = pa.list_(pa.string())
+# With --keep-column, a batch may also have a last column, `kept`. See kept.py.
 ROW_SCHEMA = pa.schema(
     [
         ("id", pa.string()),  # null where the input has none
@@ -45,6 +48,7 @@ class Record(NamedTuple):
     prompts_2: list[str] | None = None
     error: str | None = None
     image: str | None = None
+    kept: dict[str, Any] | None = None
 
 
 def bad_record(source_row: int, reason: object, id: str | None = None) -> Record:
@@ -80,6 +84,7 @@ def batches(records: Iterable[Record]) -> Iterator[pa.RecordBatch]:
     for record in records:
         held.append(record)
         size += sum(map(len, record.prompts or ())) + sum(map(len, record.prompts_2 or ()))
+        size += len(repr(record.kept)) if record.kept else 0
         if len(held) >= BATCH_ROWS or size >= BATCH_BYTES:
             yield _batch(held)
             held, size = [], 0
@@ -88,13 +93,14 @@ def batches(records: Iterable[Record]) -> Iterator[pa.RecordBatch]:
 
 
 def _batch(records: list[Record]) -> pa.RecordBatch:
+    *fields, kept = zip(*records, strict=True)
     try:
-        columns = [
-            pa.array(values, type) for values, type in zip(zip(*records, strict=True), ROW_SCHEMA.types, strict=True)
-        ]
+        columns = [pa.array(values, type) for values, type in zip(fields, ROW_SCHEMA.types, strict=True)]
+        kept_column = from_values(kept)
     except UnicodeEncodeError:
         return _batch([_without_surrogates(record) for record in records])
-    return pa.record_batch(columns, schema=ROW_SCHEMA)
+    batch = pa.record_batch(columns, schema=ROW_SCHEMA)
+    return batch if kept_column is None else batch.append_column("kept", kept_column)
 
 
 def _without_surrogates(record: Record) -> Record:
@@ -107,6 +113,8 @@ def _without_surrogates(record: Record) -> Record:
     except UnicodeEncodeError as error:
         half = error.object[error.start]
         return bad_record(record.source_row, f"the prompt holds {half}, a lone surrogate (half of a character)", id)
+    if (kept := json.dumps(record.kept, ensure_ascii=False, default=str)) != printable(kept):
+        return bad_record(record.source_row, "a kept column holds a lone surrogate (half of a character)", id)
     return record
 
 
@@ -138,4 +146,4 @@ def numbered(
 
 
 def with_columns(batch: pa.RecordBatch, **columns: pa.Array) -> pa.RecordBatch:
-    return pa.record_batch([columns.get(name, batch[name]) for name in ROW_SCHEMA.names], schema=ROW_SCHEMA)
+    return pa.record_batch([columns.get(name, batch[name]) for name in batch.schema.names], schema=batch.schema)

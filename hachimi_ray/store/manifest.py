@@ -20,7 +20,7 @@ from hachimi_ray.store.unfinished import describe_unfinished
 T = TypeVar("T")
 
 MANIFEST_FORMAT = 2
-FEATURES: frozenset[str] = frozenset({"family"})  # the additions to format 2 that this release understands
+FEATURES: frozenset[str] = frozenset({"family", "kept"})  # the additions to format 2 that this release understands
 REPAIR = "Run `hachimi extract --verify` on all of the store's inputs"
 NO_REPAIR = "It belongs to an earlier version, which can't be rebuilt: use the current one, or restore the file."
 
@@ -100,6 +100,7 @@ class Manifest:
     reader_features: list[str] = field(default_factory=list)  # additions that a reader must understand
     writer_features: list[str] = field(default_factory=list)  # additions that only a run or `gc` must understand
     format_version: int = MANIFEST_FORMAT
+    kept_schema: str | None = None  # the types of the columns that --keep-column added; see kept.py
 
     @property
     def table_paths(self) -> list[str]:
@@ -215,5 +216,7 @@ def write_manifest(root: Location, manifest: Manifest) -> None:
     data["encoder"] = manifest.encoder.as_json()
     if manifest.encoder.family:  # a reader that ignored it would take the store for SDXL's
         data["reader_features"] = sorted({*manifest.reader_features, "family"})
+    if manifest.kept_schema:  # an --append that ignored it would drop those columns
+        data["writer_features"] = sorted({*manifest.writer_features, "kept"})
     data = json.loads(json.dumps(data | {"format_version": MANIFEST_FORMAT}))  # hash it as a reader will see it
     file.publish(json.dumps(data | {"checksum": digest(data)}, indent=1).encode())

@@ -80,7 +80,7 @@ def _lost_sources(root: Location, kept: Manifest, owners: list[int]) -> tuple[se
 
 def _copy_index(root: Location, scratch: Scratch, item: tuple[int, TableFile]) -> Part:
     number, table = item
-    rows = read_table(root, table, list(PART_ROWS.columns))
+    rows = read_table(root, table, [*PART_ROWS.columns, *PART_ROWS.optional])
     return dataclasses.replace(write_part(scratch, f"kept-{number}", rows), kept=table)
 
 

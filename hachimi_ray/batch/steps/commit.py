@@ -16,7 +16,9 @@ from hachimi_ray.batch.steps.encode import EncodeResult
 from hachimi_ray.batch.steps.plan import RunPlan, places_of
 from hachimi_ray.batch.steps.read import Part
 from hachimi_ray.batch.steps.tokenize import PartFiles
+from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
+from hachimi_ray.store.kept import kept_values, schema_text
 from hachimi_ray.store.manifest import Manifest, SourceRecord, TableFile, write_manifest
 from hachimi_ray.store.tables import INDEX, PLACE, SKIPPED, write_table
 from hachimi_ray.store.unfinished import end_run
@@ -50,7 +52,8 @@ class _PartTables:
 def commit(run: Run, plan: RunPlan, encoded: EncodeResult) -> Manifest:
     """Returns the new manifest, or the previous one if nothing has changed."""
     rows, files = plan.tokens.rows, plan.tokens.files
-    tables = plan.tokens.mapper(functools.partial(_write_part_tables, run.root, files), range(len(rows.parts)))
+    write_tables = functools.partial(_write_part_tables, run.root, files, rows.kept_columns)
+    tables = plan.tokens.mapper(write_tables, range(len(rows.parts)))
     content = _Content(
         identity=plan.spec.identity,
         max_windows=run.model.max_windows,
@@ -101,6 +104,7 @@ def _next_manifest(run: Run, plan: RunPlan, encoded: EncodeResult, content: _Con
         index=content.index,
         skipped=content.skipped,
         empty=content.empty,
+        kept_schema=schema_text(tokens.rows.kept_columns),
         keys=tokens.mapper(functools.partial(_write_keys, run.root, plan.catalog.keys), range(tokens.files.buckets)),
         shards=write_table(run.root, "keys", shards),
         counts={
@@ -126,17 +130,17 @@ def _write_keys(root: Location, stored: StoredKeys, bucket: int) -> TableFile:
     return write_table(root, "keys", stored.read(bucket))
 
 
-def _write_part_tables(root: Location, files: PartFiles, number: int) -> _PartTables:
+def _write_part_tables(root: Location, files: PartFiles, kept_columns: pa.Schema, number: int) -> _PartTables:
     part, places, skipped = files.parts[number], places_of(files, number), None
     if part.skipped:
         table = files.scratch.get(BAD_RECORDS, part.name)
         table = table.append_column("source", pa.array(np.full(len(table), part.source)))
         skipped = write_table(root, "skipped", table.select(SKIPPED.names).cast(SKIPPED))
-    index = write_table(root, "index", _index(files.scratch, part, places)) if part.rows else None
+    index = write_table(root, "index", _index(files.scratch, part, places, kept_columns)) if part.rows else None
     return _PartTables(index, skipped, pc.unique(places["shard"]).to_numpy())
 
 
-def _index(scratch: Scratch, part: Part, places: pa.Table) -> pa.Table:
+def _index(scratch: Scratch, part: Part, places: pa.Table, kept_columns: pa.Schema) -> pa.Table:
     rows, lengths = scratch.get(PART_ROWS, part.name), scratch.get(LENGTHS, part.name)
     variants = _offsets(pc.list_value_length(rows["prompts"]))
     flat = pa.StructArray.from_arrays([places[field.name].combine_chunks() for field in PLACE], fields=list(PLACE))
@@ -152,7 +156,18 @@ def _index(scratch: Scratch, part: Part, places: pa.Table) -> pa.Table:
         "truncated": np.maximum.reduceat(lengths["cut"].to_numpy(), variants[:-1]) >= 0,
         "places": pa.ListArray.from_arrays(variants, pa.ListArray.from_arrays(_offsets(lengths["windows"]), flat)),
     }
-    return pa.table(columns).cast(INDEX)
+    index = pa.table(columns).cast(INDEX)
+    return index.append_column("kept", _kept(rows, kept_columns)) if kept_columns else index
+
+
+def _kept(rows: pa.Table, kept_columns: pa.Schema) -> pa.StructArray:
+    try:
+        return kept_values(rows, kept_columns)
+    except pa.ArrowException as error:
+        raise InputError(
+            f"The inputs give a kept column different types, and one of its values does not fit them all ({error}). "
+            "Give it one type in all inputs, or leave out that --keep-column. Finished shards are kept."
+        ) from None
 
 
 def _offsets(lengths: pa.ChunkedArray) -> np.ndarray:

@@ -16,15 +16,19 @@ import pyarrow.compute as pc
 import xxhash
 
 from hachimi_ray.batch.context import Run
+from hachimi_ray.batch.kept_types import KeptType, choose_types, types_of
 from hachimi_ray.batch.last_run import warn_about_input_options
 from hachimi_ray.batch.scratch import BAD_RECORDS, PART_ROWS, Scratch
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
+from hachimi_ray.prompts.formats.registry import FORMATS
+from hachimi_ray.prompts.kept import KeptError, join_batches
 from hachimi_ray.prompts.listing import STORE_FILE
 from hachimi_ray.prompts.read import read_list, read_source, read_table
 from hachimi_ray.prompts.rows import with_image_ids
 from hachimi_ray.prompts.sources import Source, find_sources
+from hachimi_ray.store.kept import as_text
 from hachimi_ray.store.manifest import SourceRecord, TableFile
 
 logger = logging.getLogger(__name__)
@@ -53,6 +57,7 @@ class Part:
     source: int = 0
     first_row: int = 0
     kept: TableFile | None = None  # with --append, the previous version's index file that it was read from
+    column_types: dict[str, KeptType] = dataclasses.field(default_factory=dict)  # of the columns of --keep-column
 
 
 SourceParts = tuple[SourceRecord, list[Part]]
@@ -65,6 +70,7 @@ class Rows:
     sources: list[SourceRecord]
     parts: list[Part]
     kept_skipped: list[TableFile]  # with --append, the previous version's tables of skipped records
+    kept_columns: pa.Schema  # those of --keep-column
 
     @property
     def count(self) -> int:
@@ -163,6 +169,8 @@ def read_parts(run: Run, inputs: list[Input]) -> list[SourceParts]:
     for found, (digest, parts) in zip(inputs, results, strict=True):
         name, rows = found.name or f"{found.kind}:{digest[:12]}", sum(part.rows for part in parts)
         options = dataclasses.asdict(found.options)
+        if kept_columns := options.pop("keep_column"):  # so that the record equals one that is read from a manifest
+            options["keep_column"] = list(kept_columns)
         has_settings = bool(found.location and found.location.has_settings)
         sources.append((SourceRecord(name, found.kind, rows, digest, found.stamp, options, has_settings), parts))
     return sources
@@ -177,26 +185,35 @@ def number_rows(sources: list[SourceParts], kept_skipped: Sequence[TableFile] = 
             rows += part.rows
     if not rows:
         raise InputError("The inputs hold no usable prompt. Run with --on-error stop to see the first bad record.")
-    return Rows([source for source, _ in sources], parts, list(kept_skipped))
+    types = [(sources[part.source][0].name, part.column_types) for part in parts if part.rows]
+    kept_columns = choose_types(types, appending=any(part.kept for part in parts))
+    return Rows([source for source, _ in sources], parts, list(kept_skipped), kept_columns)
 
 
 def _read_input(scratch: Scratch, image_ids: bool, item: tuple[int, Input]) -> tuple[str, list[Part]]:
     number, found = item
-    digest = xxhash.xxh3_128()
+    digest, infer = xxhash.xxh3_128(), found.kind in FORMATS and not FORMATS[found.kind].has_types
     parts: list[Part] = []
-    for table in _part_sized(map(with_image_ids, found.read()) if image_ids else found.read()):
+    for table in _tables(found, image_ids):
         name = f"{number}-{len(parts)}"
         good, bad = table.filter(table["error"].is_null()), table.filter(table["error"].is_valid())
         digest.update(_content(good))
         if bad.num_rows:
             scratch.put(BAD_RECORDS, name, [bad])
-        parts.append(dataclasses.replace(write_part(scratch, name, good), skipped=bad.num_rows))
+        parts.append(dataclasses.replace(write_part(scratch, name, good, infer=infer), skipped=bad.num_rows))
     return digest.hexdigest(), parts
 
 
-def write_part(scratch: Scratch, name: str, table: pa.Table) -> Part:
+def _tables(found: Input, image_ids: bool) -> Iterator[pa.Table]:
+    try:
+        yield from _part_sized(map(with_image_ids, found.read()) if image_ids else found.read())
+    except KeptError as error:
+        raise InputError(f"In {found.name or f'the {found.kind}'}, {error}") from None
+
+
+def write_part(scratch: Scratch, name: str, table: pa.Table, *, infer: bool = False) -> Part:
     scratch.put(PART_ROWS, name, [table])
-    return Part(name, table.num_rows, len(pc.list_flatten(table["prompts"])))
+    return Part(name, table.num_rows, len(pc.list_flatten(table["prompts"])), column_types=types_of(table, infer=infer))
 
 
 def _part_sized(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
@@ -206,14 +223,16 @@ def _part_sized(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
         prompts += max(batch.num_rows, len(batch["prompts"].flatten()))
         size += batch.nbytes
         if prompts >= PART_PROMPTS or size >= PART_BYTES:
-            yield pa.Table.from_batches(held)
+            yield join_batches(held)
             held, prompts, size = [], 0, 0
     if held:
-        yield pa.Table.from_batches(held)
+        yield join_batches(held)
 
 
 def _content(table: pa.Table) -> pa.Buffer:
-    """The rows' ids and texts, as bytes that don't depend on the boundaries between batches."""
+    """The rows' ids, texts and kept values, as bytes that don't depend on the boundaries between batches."""
     texts = [table["id"], *(pc.binary_join(table[name], "\x1f") for name in ("prompts", "prompts_2"))]
+    if "kept" in table.column_names:
+        texts.append(pa.array(map(as_text, table["kept"].to_pylist()), pa.string()))
     lines = pc.binary_join_element_wise(*texts, "", "\x1e", null_handling="replace").combine_chunks()
     return pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "")[0].as_buffer()

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from hachimi_ray.exports.plan import ExportPlan, Output, Stored
 from hachimi_ray.location import Location
+from hachimi_ray.store.kept import as_text, kept_columns
 from hachimi_ray.store.read.rows import Place
 
 SUFFIX = ".parquet"
@@ -21,20 +22,23 @@ class _Record(NamedTuple):
     id: str
     prompt: str
     places: list[Place]
+    kept: pa.StructScalar | None
 
 
 def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
     outputs: list[Output] = []
-    remaining = (_Record(row.id, row.prompts[0], stored.places(row, max_tokens)) for row in stored.rows)
+    remaining = (_Record(row.id, row.prompts[0], stored.places(row, max_tokens), row.kept) for row in stored.rows)
     while records := list(itertools.islice(remaining, FILE_ROWS)):
         places = [place for record in records for place in record.places]
-        digest = stored.digest(places, *(f"{r.id}\0{r.prompt}\0{len(r.places)}" for r in records))
+        kept = [as_text([r.kept.type, r.kept.as_py()]) for r in records if r.kept is not None]
+        digest = stored.digest(places, *(f"{r.id}\0{r.prompt}\0{len(r.places)}" for r in records), *kept)
         file = out / f"part-{len(outputs):05d}{SUFFIX}"
         outputs.append(Output(file, digest, places, functools.partial(_write, stored, records)))
     settings = (
         f"Load them with datasets.load_dataset('parquet', data_files={str(out / 'part-*.parquet')!r}, split='train').\n"
         "The columns are id, prompt, prompt_embeds and pooled_prompt_embeds, in the store's order. The last two are "
         "those that diffusers' SDXL trainer computes at start-up: join them to your images in place of that step."
+        + (f" The kept columns follow them: {', '.join(stored.rows.kept.names)}." if stored.rows.kept else "")
     )
 
     def digests(version: Stored, max_tokens: int | None) -> list[str]:
@@ -53,6 +57,7 @@ def _table(stored: Stored, records: list[_Record]) -> pa.Table:
             "prompt": [record.prompt for record in records],
             "prompt_embeds": pa.ListArray.from_arrays(bounds, rows),  # [77n, D]
             "pooled_prompt_embeds": pa.FixedSizeListArray.from_arrays(pa.array(np.concatenate(pooled)), len(pooled[0])),
+            **kept_columns([record.kept for record in records]),
         }
     )
 

@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, Columns, choose, image_name, quoted_names
+from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, Columns, choose, choose_kept, image_name, quoted_names
 from hachimi_ray.prompts.formats.objects import identifier
+from hachimi_ray.prompts.kept import from_arrays
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import CAPTIONS, numbered, rows_per_batch, singletons
 from hachimi_ray.prompts.streams import undecodable
@@ -53,6 +54,7 @@ def rows(
         images = pa.array(
             [image_name(value, name) for value in _ids(images, options.encoding, {}).to_pylist()], "string"
         )
+    kept = {name: batch.column(i) for name, i in choose_kept(batch.schema.names, options, notices.source).items()}
     errors: dict[int, str] = {}
     batch = numbered(
         first,
@@ -61,6 +63,8 @@ def rows(
         ids=None if ids is None else _ids(ids, options.encoding, errors),
         images=images,
     )
+    if kept:
+        batch = batch.append_column("kept", from_arrays(kept))
     if errors:
         batch = batch.set_column(4, "error", pa.array(map(errors.get, range(len(batch))), pa.string()))
     if status is not None:
@@ -73,7 +77,8 @@ def rows(
 
 def read(table: pa.Table, first: int, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
     columns = choose_columns(table.schema, options, notices.source)
-    size = sum(table.column(i).nbytes for i in columns if i is not None)
+    kept = choose_kept(table.column_names, options, notices.source).values()
+    size = sum(table.column(i).nbytes for i in (*columns, *kept) if i is not None)
     for batch in table.to_batches(rows_per_batch(len(table), size)):
         yield rows(batch, columns, first, options, notices)
         first += len(batch)

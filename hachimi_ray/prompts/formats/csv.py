@@ -17,6 +17,7 @@ from hachimi_ray.prompts.columns import (
     FAILED_DOWNLOAD,
     ID_NAMES,
     choose,
+    choose_kept,
     image_name,
     normalized,
     prompt_names,
@@ -78,7 +79,7 @@ def _head(rest: Iterator[Line]) -> list[Line]:
 
 def _records(rows: Iterator[Row], header: Header, options: InputOptions, notices: Notices) -> Iterator[Record]:
     prompt, prompt_2, id, status, image = choose(header.names, options, notices.source)
-    width = header.width
+    kept, width = choose_kept(header.names, options, notices.source), header.width
 
     def captions(cell: str, line: int) -> list[str]:
         if cell.startswith("[") and (found := listed_captions(cell)):
@@ -115,6 +116,7 @@ def _records(rows: Iterator[Row], header: Header, options: InputOptions, notices
                 captions(cells[prompt], line),
                 None if prompt_2 is None else captions(cells[prompt_2], line),
                 image=None if image is None else image_name(cells[image], header.names[image]),
+                kept={name: cells[i] or None for name, i in kept.items()} if kept else None,
             )
     # The row is kept, because it may be a real prompt.
     if width > 1 and last_label.strip(" :").casefold() in _TOTALS:

@@ -7,7 +7,7 @@ from typing import Any
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions, flag_name
-from hachimi_ray.prompts.columns import COLUMN_OPTIONS, FAILED_DOWNLOAD, choose, image_name
+from hachimi_ray.prompts.columns import COLUMN_OPTIONS, FAILED_DOWNLOAD, choose, choose_kept, image_name
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import BATCH_BYTES, BadRecord, Record, bad_record
 
@@ -21,10 +21,11 @@ def records(items: Iterable[Item], options: InputOptions, notices: Notices, unit
     """Each item is a prompt, a list of captions, or an object whose keys are columns."""
     items = iter(items)
     ahead, names = _look_ahead(items)
-    asked = [flag_name(name) for name in COLUMN_OPTIONS if getattr(options, name) is not None]
+    asked = [flag_name(name) for name in COLUMN_OPTIONS if getattr(options, name) not in (None, ())]
     if asked and not names and any(isinstance(value, str | list | tuple) for _, value, _ in ahead):
         raise InputError(f"{asked[0]} doesn't apply to {notices.source}, which holds only prompts and has no columns.")
     keys = _keys(names, options, notices.source) if names else None
+    kept_keys = {name: names[i] for name, i in choose_kept(names, options, notices.source).items()} if names else {}
     for number, value, _ in itertools.chain(ahead, items):
         id = None
         try:
@@ -45,7 +46,8 @@ def records(items: Iterable[Item], options: InputOptions, notices: Notices, unit
                 raise BadRecord(f"the record has no {prompt!r}")
             second = captions(value.get(prompt_2)) if prompt_2 is not None else None
             image = image_name(value.get(image_key), image_key) if image_key else None
-            yield Record(id, number, captions(value[prompt]), second, image=image)
+            kept = {name: value.get(key) for name, key in kept_keys.items()} if kept_keys else None
+            yield Record(id, number, captions(value[prompt]), second, image=image, kept=kept)
         except BadRecord as error:
             yield bad_record(number, error, id)
 

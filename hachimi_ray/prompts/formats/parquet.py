@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts.columns import Columns
+from hachimi_ray.prompts.columns import Columns, choose_kept
 from hachimi_ray.prompts.formats import arrow
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import rows_per_batch
@@ -22,7 +22,8 @@ def read(location: Location, options: InputOptions, notices: Notices) -> Iterato
             file = pq.ParquetFile(stream, buffer_size=CHUNK_BYTES, pre_buffer=False, page_checksum_verification=True)
             columns = arrow.choose_columns(file.schema_arrow, options, notices.source)
             names = [None if i is None else file.schema_arrow.names[i] for i in columns]
-            used = list(dict.fromkeys(name for name in names if name is not None))
+            kept = choose_kept(every := file.schema_arrow.names, options, notices.source).values()
+            used = list(dict.fromkeys(name for name in (*names, *(every[i] for i in kept)) if name is not None))
             first = 1
             for group in range(file.num_row_groups):
                 # This uses the size of all columns: asking for one column's aborts the process on damaged metadata.

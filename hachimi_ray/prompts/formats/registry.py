@@ -22,6 +22,7 @@ class Format:
     record: str  # how a message names one record
     options: tuple[str, ...] = COLUMN_OPTIONS  # those of FORMAT_OPTIONS that the reader uses
     no_columns: str = ""  # why it does not use all of the column options
+    has_types: bool = True  # False if every value is text, so that the types of kept columns must be inferred
 
 
 FORMAT_OPTIONS = (*COLUMN_OPTIONS, "caption_lines")  # the options that apply to some formats only
@@ -35,8 +36,8 @@ FORMATS = {
         options=(),
         no_columns="a text file has one prompt per line and no columns",
     ),
-    "csv": Format(functools.partial(csv.read, delimiter=","), ("csv",), "line {row}"),
-    "tsv": Format(functools.partial(csv.read, delimiter="\t"), ("tsv", "tab"), "line {row}"),
+    "csv": Format(functools.partial(csv.read, delimiter=","), ("csv",), "line {row}", has_types=False),
+    "tsv": Format(functools.partial(csv.read, delimiter="\t"), ("tsv", "tab"), "line {row}", has_types=False),
     "jsonl": Format(json.read_lines, ("jsonl", "ndjson"), "line {row}"),
     "json": Format(json.read_list, ("json",), "record {row}"),
     "parquet": Format(parquet.read, ("parquet", "parq", "pq"), "row {row}"),
@@ -44,7 +45,7 @@ FORMATS = {
         webdataset.read,
         ("tar",),
         "sample {id}",
-        options=("column", "column_2", "caption_lines"),
+        options=("column", "column_2", "keep_column", "caption_lines"),
         no_columns="a tar's ids are its samples' keys",
     ),
     "images": Format(

@@ -12,9 +12,10 @@ import pyarrow as pa
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts.columns import PROMPT_NAMES, normalized, quoted_names
+from hachimi_ray.prompts.columns import PROMPT_NAMES, matching, normalized, quoted_names
 from hachimi_ray.prompts.formats import json, objects
 from hachimi_ray.prompts.formats.captions import CAPTION_EXTENSIONS, caption_lines, check_size, decode
+from hachimi_ray.prompts.kept import kept_names
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, BadRecord, Record, bad_record, batches
 from hachimi_ray.prompts.streams import CHUNK_BYTES, compression, error_text, opened
@@ -61,6 +62,7 @@ def _records(location: Location, options: InputOptions, notices: Notices) -> Ite
     }
     samples = itertools.groupby(_members(location, wanted), key=lambda member: member[0])
     seconds = number = 0
+    kept, seen = kept_names(options), set[str]()
     for number, (key, members) in enumerate(samples, 1):
         files = {extension: content for _, extension, content in members}
         try:
@@ -72,13 +74,25 @@ def _records(location: Location, options: InputOptions, notices: Notices) -> Ite
                 )
             second = None if options.column_2 is None else _captions(key, files, options.column_2, options, notices)
             seconds += second is not None
-            yield Record(key, number, prompts, second)
+            fields = _fields(key, files, options) if kept else {}
+            seen.update(fields)
+            yield Record(key, number, prompts, second, kept=_kept(fields, kept) if kept else None)
         except BadRecord as error:
             yield bad_record(number, error, key)
     if options.column_2 is not None and number and not seconds:
         raise InputError(
             f"No sample of {location} has a file extension or JSON key {options.column_2!r} for --column-2."
         )
+    if number and (missing := [given for given in kept.values() if not matching(list(seen), given)]):
+        raise InputError(
+            f"No sample of {location} has a JSON key {missing[0]!r} for --keep-column. "
+            f"Their keys are: {quoted_names(sorted(seen))}."
+        )
+
+
+def _kept(fields: dict[str, Any], kept: dict[str, str]) -> dict[str, Any]:
+    keys = list(fields)
+    return {name: next((fields[keys[i]] for i in matching(keys, given)), None) for name, given in kept.items()}
 
 
 def _members(location: Location, wanted: set[str]) -> Iterator[tuple[str, str, bytes | BadRecord | None]]:
@@ -112,13 +126,7 @@ def _captions(key: str, files: Files, column: str | None, options: InputOptions,
     for extension in extensions:
         if extension in files and extension != "json":
             return caption_lines(_bytes(files[extension]), f"{key}.{extension}", options, notices)
-    if "json" not in files:
-        return None
-    fields = json.parse(decode(_bytes(files["json"]), f"{key}.json", options.encoding))
-    if isinstance(fields, BadRecord):
-        raise BadRecord(f"{key}.json: {fields}")
-    if not isinstance(fields, dict):
-        return None
+    fields = _fields(key, files, options)
     if column is None:
         found = [name for name in fields if normalized(name) in PROMPT_NAMES and name != options.column_2]
     else:
@@ -126,6 +134,16 @@ def _captions(key: str, files: Files, column: str | None, options: InputOptions,
     if len(found) > 1:
         raise BadRecord(f"{key}.json has several keys that may hold the prompt ({quoted_names(found)}); add --column")
     return objects.captions(fields[found[0]]) if found else None
+
+
+def _fields(key: str, files: Files, options: InputOptions) -> dict[str, Any]:
+    """The object in the sample's JSON file, or an empty one."""
+    if "json" not in files:
+        return {}
+    fields = json.parse(decode(_bytes(files["json"]), f"{key}.json", options.encoding))
+    if isinstance(fields, BadRecord):
+        raise BadRecord(f"{key}.json: {fields}")
+    return fields if isinstance(fields, dict) else {}
 
 
 def _bytes(content: bytes | BadRecord | None) -> bytes:

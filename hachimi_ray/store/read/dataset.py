@@ -20,6 +20,7 @@ from hachimi_ray.families.family import TEXT
 from hachimi_ray.families.registry import family_named
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import read_manifest
+from hachimi_ray.store.read.kept_batches import collate_kept
 from hachimi_ray.store.read.rows import Place, Row, RowReader
 from hachimi_ray.store.read.streaming import Stream
 from hachimi_ray.store.read.windows import WindowReader
@@ -35,7 +36,7 @@ _REMOTE_READS = 16  # in flight at once, to hide object storage's latency
 class Store(Dataset[Item]):
     """The rows of a store, in input order.
 
-    An item has "id", "prompt" and the model's outputs in fp16. For SDXL those are "text_embeds"
+    An item has "id", "prompt", any kept columns and the model's outputs in fp16. For SDXL those are "text_embeds"
     [77 * windows, 2048] and "pooled_text_embeds" [1280]. A `Store` stays at the version that it
     opened (by default the newest) while later runs commit.
 
@@ -103,15 +104,15 @@ class Store(Dataset[Item]):
         return len(self._rows)
 
     def __getitem__(self, row: int) -> Item:
-        return self._item(*self._pick(self._row(row)))
+        return self._drawn(self._row(row))
 
     def __getitems__(self, rows: Sequence[int]) -> list[Item]:
         """A DataLoader fetches each batch through this."""
-        picks = [self._pick(self._row(row)) for row in rows]
+        found = [self._row(row) for row in rows]
         if self._root.is_local:
-            return [self._item(*pick) for pick in picks]
+            return list(map(self._drawn, found))
         with ThreadPoolExecutor(_REMOTE_READS) as pool:
-            return list(pool.map(lambda pick: self._item(*pick), picks))
+            return list(pool.map(self._drawn, found))
 
     def __iter__(self) -> Iterator[Item]:
         return (self[row] for row in range(len(self)))
@@ -127,16 +128,16 @@ class Store(Dataset[Item]):
                 f"Rows {row.number} and {other.number} share the id {id!r}. "
                 "Take them by row, or extract with an --id-column that is unique."
             )
-        return self._item(*self._pick(row))
+        return self._drawn(row)
 
     def by_prompt(self, prompt: str) -> Item:
         """The first row with exactly this prompt among its variants. Every store has "", whose id is None."""
         if prompt == "":
-            return self._item(None, "", [self._windows.empty])
+            return self._item(None, "", [self._windows.empty]) | dict.fromkeys(self._rows.kept.names)
         row = next(self._rows.with_prompt(prompt), None)
         if row is None:
             raise KeyError(f"{self.path} does not hold the prompt {prompt!r}. Add it with `hachimi extract --append`.")
-        return self._item(row.id, prompt, row.places[row.prompts.index(prompt)])
+        return self._item(row.id, prompt, row.places[row.prompts.index(prompt)]) | row.kept_values
 
     def collate(self, items: Sequence[Mapping[str, Any]]) -> Item:
         """A `collate_fn` that pads prompts to the longest with the empty prompt's window, and adds `windows` [B].
@@ -144,11 +145,13 @@ class Store(Dataset[Item]):
         Keys that a wrapping dataset added to the items are collated with torch's `default_collate`.
         """
         texts = [item[TEXT] for item in items]
+        kept = {field.name: field for field in self._rows.kept if field.name in items[0]}
         batch = {
             key: [item[key] for item in items] if key in ("id", "prompt") else default_collate([i[key] for i in items])
             for key in items[0]
-            if key != TEXT
+            if key != TEXT and key not in kept
         }
+        batch |= {name: collate_kept([item[name] for item in items], field) for name, field in kept.items()}
         batch[TEXT] = default_collate(texts) if len(set(map(len, texts))) == 1 else self._padded(texts)
         batch["windows"] = torch.tensor([len(text) // self._layout.rows for text in texts], dtype=torch.int32)
         return batch
@@ -185,8 +188,8 @@ class Store(Dataset[Item]):
             self._item(None, "", None) if family.default_negative is None else self.by_prompt(family.default_negative)
         )
         count, against = len(positives), [default if choice is None else self._chosen(choice) for choice in negatives]
-        batch = self.collate([*map(self._chosen, positives), *against * (count // len(against))])
-        names = self._layout.outputs
+        names, items = self._layout.outputs, [*map(self._chosen, positives), *against * (count // len(against))]
+        batch = self.collate([{name: item[name] for name in names} for item in items])
         return family.pipeline_kwargs({n: batch[n][:count] for n in names}, {n: batch[n][count:] for n in names})
 
     def _row(self, number: int) -> Row:
@@ -209,6 +212,9 @@ class Store(Dataset[Item]):
             return row.id, "", [self._windows.empty] if self._dropout_to == "empty" else None
         variant = 0 if epoch is None else (self._draw("variant", row.id) + epoch) % len(row.prompts)
         return row.id, row.prompts[variant], row.places[variant]
+
+    def _drawn(self, row: Row) -> Item:
+        return self._item(*self._pick(row)) | row.kept_values
 
     def _item(self, id: str | None, prompt: str, places: list[Place] | None) -> Item:
         outputs = self._windows.read(places)

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from hachimi_ray.location import Location
+from hachimi_ray.store.kept import kept_schema, kept_values
 from hachimi_ray.store.manifest import Manifest
 from hachimi_ray.store.tables import damaged_table, hash_texts
 from hachimi_ray.store.verify import checksum_problem
@@ -33,12 +34,17 @@ class Row(NamedTuple):
     prompts: list[str]  # one per variant, as in the fields below
     truncated: list[bool]
     places: list[list[Place]]
+    kept: pa.StructScalar | None = None  # the columns of --keep-column
+
+    @property
+    def kept_values(self) -> dict[str, Any]:
+        return {} if self.kept is None else self.kept.as_py()
 
 
 class _Group:
     """A row group as flat arrays. Taking one row from these is several times faster than from nested columns."""
 
-    def __init__(self, table: pa.Table, first: int) -> None:
+    def __init__(self, table: pa.Table, first: int, kept: pa.Schema) -> None:
         ids, sources, prompts, cut, places = (table[name].combine_chunks() for name in _COLUMNS)
         windows = places.flatten()
         self.first, self.rows, self.nbytes = first, table.num_rows, table.nbytes
@@ -47,6 +53,7 @@ class _Group:
         self._sources, self._variants, self._windows = map(np.from_dlpack, (sources, prompts.offsets, windows.offsets))
         self._shards, self._offsets = map(np.from_dlpack, windows.flatten().flatten())
         self._truncated = np.from_dlpack(cut.flatten()) >= 0
+        self._kept = kept_values(table, kept) if kept else None
 
     def row(self, number: int) -> Row:
         at = number - self.first
@@ -57,7 +64,8 @@ class _Group:
         ]
         prompts = [self._prompts[variant].as_py() for variant in range(start, stop)]
         truncated = self._truncated[start:stop].tolist()
-        return Row(number, self._ids[at].as_py(), int(self._sources[at]), prompts, truncated, places)
+        kept = None if self._kept is None else self._kept[at]
+        return Row(number, self._ids[at].as_py(), int(self._sources[at]), prompts, truncated, places, kept)
 
 
 class RowReader:
@@ -65,6 +73,7 @@ class RowReader:
 
     def __init__(self, root: Location, manifest: Manifest) -> None:
         self._root, self._manifest = root, manifest
+        self.kept = kept_schema(manifest)
         self._starts = [0, *itertools.accumulate(part.rows for part in manifest.index)]
         self._layouts: dict[int, tuple[pq.FileMetaData, list[int]]] = {}
         self._hashes: dict[str, tuple[np.ndarray, np.ndarray]] = {}
@@ -152,7 +161,8 @@ class RowReader:
         return self._layouts[part]
 
     def _group(self, part: int, group: int) -> _Group:
-        return _Group(self._read(part, group, _COLUMNS), self._layout(part)[1][group])
+        table = self._read(part, group, [*_COLUMNS, "kept"] if self.kept else _COLUMNS)
+        return _Group(table, self._layout(part)[1][group], self.kept)
 
     def _read(self, part: int, group: int, columns: Sequence[str]) -> pa.Table:
         footer, remote = self._layout(part)[0], not self._root.is_local

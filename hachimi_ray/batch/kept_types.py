@@ -1,0 +1,74 @@
+"""Chooses one type per kept column, for all of a run's inputs."""
+
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hachimi_ray.batch.last_run import WITHOUT_APPEND
+from hachimi_ray.errors import InputError
+from hachimi_ray.prompts.kept import common_type, literal_type
+
+logger = logging.getLogger(__name__)
+
+
+class KeptType(NamedTuple):
+    """What one kept column holds in some rows."""
+
+    type: pa.DataType
+    has_nulls: bool
+    is_inferred: bool = False  # the values are still text, and can stay text if other rows need that
+
+
+def types_of(rows: pa.Table, *, infer: bool = False) -> dict[str, KeptType]:
+    if "kept" not in rows.column_names:
+        return {}
+    return {
+        name: KeptType(literal_type(values) if infer else values.type, values.null_count > 0, infer)
+        for name, values in zip(rows["kept"].type.names, rows["kept"].flatten(), strict=True)
+    }
+
+
+def choose_types(parts: Sequence[tuple[str, dict[str, KeptType]]], *, appending: bool) -> pa.Schema:
+    """`parts` has the name of the source and the result of `types_of` for each part that has rows."""
+    fields = []
+    for name in dict.fromkeys(name for _, types in parts for name in types):
+        found: dict[KeptType, str] = {}
+        for source, types in parts:
+            if name in types:
+                found.setdefault(types[name], source)
+        if lacking := next((source for source, types in parts if name not in types), None):
+            logger.warning(f"The kept column {name!r} is null in the rows of {lacking}, which were read without it.")
+        type = _storable(name, _common(name, found, appending))
+        fields.append(pa.field(name, type, nullable=bool(lacking) or any(each.has_nulls for each in found)))
+    return pa.schema(fields)
+
+
+def _common(name: str, found: dict[KeptType, str], appending: bool) -> pa.DataType:
+    as_text = [pa.string() if each.is_inferred else each.type for each in found]
+    for types in ([each.type for each in found], as_text):
+        try:
+            return common_type(types)
+        except pa.ArrowException:
+            continue
+    sources = {each.type: source for each, source in found.items() if not pa.types.is_null(each.type)}
+    holds = " and ".join(f"{type} in {source}" for type, source in sources.items())
+    as_csv = f" If the earlier inputs are CSV files, run {WITHOUT_APPEND}." if appending else ""
+    raise InputError(
+        f"The kept column {name!r} holds {holds}. Give it one type in all inputs, or leave out that --keep-column."
+        + as_csv
+    )
+
+
+def _storable(name: str, type: pa.DataType) -> pa.DataType:
+    """The type as it comes back from Parquet, which has no timestamps in seconds, for example."""
+    sink = pa.BufferOutputStream()
+    try:
+        pq.write_table(pa.table({name: pa.nulls(0, type)}), sink)
+    except pa.ArrowException:
+        raise InputError(
+            f"The kept column {name!r} holds {type}, which Parquet can't store. Leave out that --keep-column."
+        ) from None
+    return pq.read_schema(pa.BufferReader(sink.getvalue())).types[0]
