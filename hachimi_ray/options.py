@@ -135,12 +135,15 @@ class ModelOptions(Options):
         choices=("auto", "torch", "ctranslate2"),
     )
     lora: tuple[str, ...] = option(
-        (), "Merge a LoRA into the text encoders. You can repeat this option.", metavar="FILE[:SCALE]"
+        (),
+        "Merge a LoRA, LoHa, LoKr or DoRA into the text encoders. You can repeat this option.",
+        metavar="FILE[:SCALE]",
     )
     embedding: tuple[str, ...] = option(
         (),
-        "Add a textual inversion. Its trigger word is the file name without the extension. You can repeat this option.",
-        metavar="FILE",
+        "Add a textual inversion, or those that are bundled in a LoRA. TOKEN is the trigger word in your prompts, "
+        "such as '<s0><s1>'. It defaults to the one in the file, or else the file's name. You can repeat this option.",
+        metavar="FILE[:TOKEN]",
     )
 
 

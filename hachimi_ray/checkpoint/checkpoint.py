@@ -1,6 +1,7 @@
 """What every opened checkpoint has, whatever its family."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,4 +26,10 @@ class Checkpoint:
     random_weights: bool = False
     quantized: Path | None = None  # the folder, if it was written by `hachimi quantize`
     snapshots: tuple[Snapshot, ...] = ()  # what was fetched from the hub
+    # The trigger words of textual inversions, each with its first id in every encoder.
+    triggers: dict[str, tuple[int, ...]] = field(default_factory=dict)
     family: str | None = None  # its name, filled in by `open_checkpoint`
+
+    def adapted(self, loras: Sequence[tuple[Path, float]], layer: int | None) -> "Checkpoint":
+        """The checkpoint as it was opened, with more LoRAs and another layer, if its family has those options."""
+        raise NotImplementedError

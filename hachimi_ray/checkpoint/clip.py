@@ -5,12 +5,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hachimi_ray.checkpoint.adapters.inversion import add_tokens, open_inversions
-from hachimi_ray.checkpoint.adapters.lora import open_loras
+from hachimi_ray.checkpoint.adapters.inversion import Inversion, add_tokens, open_inversions, warn_about_bundles
+from hachimi_ray.checkpoint.adapters.lora import Lora, in_merge_order, open_local_lora, place_lora
+from hachimi_ray.checkpoint.adapters.lora_file import LoraFile, open_lora_option
 from hachimi_ray.checkpoint.checkpoint import Checkpoint, ModelSize
+from hachimi_ray.checkpoint.clip_tokenizers import read_tokenizers, tokenizer_source, warn_about_tokenizers
 from hachimi_ray.checkpoint.config import RANDOM_MARK, TITLES, TowerConfig
-from hachimi_ray.checkpoint.fetch.hub import HubUnavailableError, Snapshot
-from hachimi_ray.checkpoint.fetch.locate import Fetched, fetch_model
+from hachimi_ray.checkpoint.fetch.hub import Snapshot
+from hachimi_ray.checkpoint.fetch.locate import Fetched
 from hachimi_ray.checkpoint.formats.files import TensorFile, read_json
 from hachimi_ray.checkpoint.formats.folder import read_folder
 from hachimi_ray.checkpoint.formats.folder_layout import (
@@ -22,11 +24,10 @@ from hachimi_ray.checkpoint.formats.folder_layout import (
 from hachimi_ray.checkpoint.formats.single_file import read_single_file
 from hachimi_ray.checkpoint.formats.stored_tower import StoredTower
 from hachimi_ray.checkpoint.memo import digest
-from hachimi_ray.checkpoint.notices import warn_once
-from hachimi_ray.checkpoint.tokenizer import fingerprint, read_tokenizer, write_tokenizer
+from hachimi_ray.checkpoint.tokenizer import fingerprint, write_tokenizer
 from hachimi_ray.checkpoint.weights import TowerWeights
 from hachimi_ray.errors import CheckpointError
-from hachimi_ray.options import DEFAULT_MODEL, ModelOptions
+from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.clip import ROWS, TokenizerData
 
 if TYPE_CHECKING:
@@ -43,8 +44,10 @@ class ClipCheckpoint(Checkpoint):
     tokenizer_source: Path
     variant: str | None = None  # of a folder's weight files, such as "fp16"
     lora_files: tuple[tuple[Path, float], ...] = ()
-    embedding_files: tuple[Path, ...] = ()  # each file's stem is its token
+    inversions: tuple[Inversion, ...] = field(default=(), repr=False)
+    added_loras: tuple[Lora, ...] = field(default=(), repr=False)  # by `adapted`
     _weights: tuple[TowerWeights, ...] = field(default=(), repr=False)
+    _loras: tuple[tuple[LoraFile, float], ...] = field(default=(), repr=False)  # as given, even if unused at this layer
 
     def depth(self, tower: int) -> int:
         """The number of blocks that run before the tower's hidden state is taken."""
@@ -54,6 +57,24 @@ class ClipCheckpoint(Checkpoint):
         if self.quantized:
             raise CheckpointError(f"{self.quantized} is quantized, and this needs the checkpoint it was made from.")
         return self._weights[tower]
+
+    def adapted(self, loras: Sequence[tuple[Path, float]], layer: int | None) -> "ClipCheckpoint":
+        layer, parts = layer or self.layer, dict(self.identity_parts)
+        stored = [weights.stored for weights in self._weights]
+        towers, depths = [tower.config for tower in stored], _depths(stored, layer, "layer")
+        if layer != self.layer:
+            parts |= _weight_parts(stored, layer)
+        added = [open_local_lora(path, scale, towers, depths) for path, scale in loras]
+        warn_about_bundles([lora.file for lora in added], self.inversions)
+        merged = in_merge_order([*(place_lora(*each, towers, depths) for each in self._loras), *added])
+        return replace(
+            self,
+            layer=layer,
+            identity_parts=parts | {"lora": [lora.identity for lora in merged]},
+            lora_files=tuple((lora.file.path, lora.scale) for lora in merged),
+            added_loras=tuple(in_merge_order(added)),
+            _weights=tuple(TowerWeights(t, n, merged, self.inversions) for t, n in zip(stored, depths, strict=True)),
+        )
 
     def save_tokenizers(self, folder: Path) -> None:
         for name, data in zip(TOKENIZER_FOLDERS[-len(self.towers) :], self.tokenizers, strict=True):
@@ -82,28 +103,34 @@ def _stored_towers(model: Fetched) -> list[StoredTower]:
     return read_single_file(TensorFile(model.path, model.name))
 
 
-def _open_plain(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot]) -> ClipCheckpoint:
-    stored = _stored_towers(model)
-    towers = [tower.config for tower in stored]
-    depths = [_depth(tower, options.layer) for tower in towers]
+def _depths(stored: Sequence[StoredTower], layer: int, option: str) -> list[int]:
+    """Each tower's depth at this layer, after checking that the files have the tensors for it."""
+    depths = [_depth(tower.config, layer) for tower in stored]
     if min(depths) < 1:
-        shortest = min(towers, key=lambda tower: tower.layers)
+        shortest = min((tower.config for tower in stored), key=lambda tower: tower.layers)
         raise CheckpointError(
-            f"--layer {options.layer} is out of range: this model's {TITLES[shortest.name]} encoder has "
+            f"{option} {layer} is out of range: this model's {TITLES[shortest.name]} encoder has "
             f"{shortest.layers} layers, so the lowest is -{shortest.layers}."
         )
     for tower, depth in zip(stored, depths, strict=True):
         tower.check(depth)
+    return depths
+
+
+def _weight_parts(stored: Sequence[StoredTower], layer: int) -> dict[str, object]:
+    return {"weights": digest([tower.fingerprint(_depth(tower.config, layer)) for tower in stored]), "layer": layer}
+
+
+def _open_plain(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot]) -> ClipCheckpoint:
+    stored = _stored_towers(model)
+    towers, depths = [tower.config for tower in stored], _depths(stored, options.layer, "--layer")
     inversions = open_inversions(options.embedding, towers)
-    loras = open_loras(options.lora, towers, depths)
-    tokenizer = _tokenizer_source(model, options, snapshots)
-    plain = _read_tokenizers(tokenizer, towers)
-    # A folder put together from plain CLIP tokenizers loads without error, but changes bigG's padding rows.
-    if options.tokenizer and not plain[-1].foreign and (pad := plain[-1].pad.text) != "!":
-        warn_once(
-            f"tokenizer_2 in {tokenizer.name} pads with {pad!r} and SDXL's with '!', so the embeddings will differ "
-            "from SDXL's. Copy SDXL's own tokenizer_2/, with its tokenizer_config.json and special_tokens_map.json."
-        )
+    given = tuple(open_lora_option(spec, towers) for spec in options.lora)
+    loras = in_merge_order([place_lora(*each, towers, depths) for each in given])
+    warn_about_bundles([opened.file for opened, _ in given], inversions)
+    tokenizer = tokenizer_source(model, options, snapshots)
+    plain = read_tokenizers(tokenizer, towers)
+    warn_about_tokenizers(model, tokenizer, towers, plain)
     files = [file for tower in stored for file in tower.files.values()]
     tokenizers = tuple(add_tokens(data, tower, inversions) for data, tower in zip(plain, towers, strict=True))
     towers = [replace(t, vocab=max(t.vocab, data.size)) for t, data in zip(towers, tokenizers, strict=True)]
@@ -114,8 +141,7 @@ def _open_plain(model: Fetched, options: ModelOptions, snapshots: Sequence[Snaps
         tokenizers=tokenizers,
         tokenizer_fingerprint=fingerprint(tokenizers),
         identity_parts={
-            "weights": digest([tower.fingerprint(depth) for tower, depth in zip(stored, depths, strict=True)]),
-            "layer": options.layer,
+            **_weight_parts(stored, options.layer),
             "lora": [lora.identity for lora in loras],
             "embedding": [inversion.fingerprint for inversion in inversions],
         },
@@ -124,9 +150,11 @@ def _open_plain(model: Fetched, options: ModelOptions, snapshots: Sequence[Snaps
         tokenizer_source=tokenizer.path,
         variant=variant_of(files[-1].path.name) if model.path.is_dir() else None,
         lora_files=tuple((lora.file.path, lora.scale) for lora in loras),
-        embedding_files=tuple(inversion.file.path for inversion in inversions),
+        inversions=tuple(inversions),
+        triggers=_triggers(inversions, tokenizers),
         snapshots=_snapshots(model, tokenizer),
         _weights=tuple(TowerWeights(t, depth, loras, inversions) for t, depth in zip(stored, depths, strict=True)),
+        _loras=given,
     )
 
 
@@ -150,7 +178,7 @@ def _open_quantized(model: Fetched, options: ModelOptions) -> ClipCheckpoint:
             raise CheckpointError(
                 f"{model.name} is quantized, so {flag} can no longer change it. Give {flag} to `hachimi quantize`."
             )
-    tokenizers = _read_tokenizers(model, towers)
+    tokenizers = read_tokenizers(model, towers)
     return ClipCheckpoint(
         towers=towers,
         size=clip_size(towers),
@@ -175,42 +203,10 @@ def _snapshots(*fetched: Fetched) -> tuple[Snapshot, ...]:
     return tuple(dict.fromkeys(each.snapshot for each in fetched if each.snapshot))
 
 
+def _triggers(inversions: Sequence[Inversion], tokenizers: Sequence[TokenizerData]) -> dict[str, tuple[int, ...]]:
+    ids = [{token.text: token.ids[0] for token in data.added} for data in tokenizers]
+    return {token: tuple(each[token] for each in ids) for inversion in inversions for token in inversion.tokens}
+
+
 def _depth(tower: TowerConfig, layer: int) -> int:
     return tower.layers + 1 + layer
-
-
-def _tokenizer_source(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot]) -> Fetched:
-    if options.tokenizer:
-        return fetch_model(options.tokenizer, "--tokenizer", snapshots, tokenizers_only=True)
-    if model.path.is_dir():
-        return model
-    try:
-        return fetch_model(DEFAULT_MODEL, "--tokenizer", snapshots, tokenizers_only=True)
-    except HubUnavailableError as error:
-        raise HubUnavailableError(
-            f"{model.name} is a single file, which contains no tokenizers, and SDXL's can't be fetched. Give "
-            f"--tokenizer a folder with tokenizer/ and tokenizer_2/ in it. The cause: {error}"
-        ) from error
-
-
-def _read_tokenizers(source: Fetched, towers: Sequence[TowerConfig]) -> tuple[TokenizerData, ...]:
-    folders = TOKENIZER_FOLDERS[-len(towers) :]
-    if len(towers) == 1 and (source.path / "tokenizer").exists() and not (source.path / "tokenizer_2").exists():
-        folders = ("tokenizer",)  # some refiner folders keep their only tokenizer under the first one's name
-    if source.path.name in TOKENIZER_FOLDERS and not (source.path / folders[-1]).exists():
-        raise CheckpointError(f"{source.name} is one tokenizer. Give --tokenizer the folder that holds both.")
-    tokenizers: list[TokenizerData] = []
-    for folder, tower in zip(folders, towers, strict=True):
-        name = f"{source.name.rstrip('/')}/{folder}"
-        data = read_tokenizer(source.path / folder, name)
-        if data.size > tower.vocab:
-            raise CheckpointError(
-                f"{name} has {data.size:,} tokens, but the model's {TITLES[tower.name]} encoder knows only "
-                f"{tower.vocab:,}. Give --tokenizer the tokenizers that belong to this model."
-            )
-        # If the tokenizers share one string object, it is pickled only once.
-        for part in ("vocab", "merges"):
-            if tokenizers and getattr(data, part) == (shared := getattr(tokenizers[0], part)):
-                data = replace(data, **{part: shared})
-        tokenizers.append(data)
-    return tuple(tokenizers)

@@ -16,7 +16,7 @@ class TowerWeights(Mapping[str, "Tensor"]):
     """Reads a tensor from its file on each access and caches nothing, which keeps memory use low."""
 
     def __init__(self, stored: StoredTower, depth: int, loras: Sequence[Lora], inversions: Sequence[Inversion]) -> None:
-        self._stored = stored
+        self.stored = stored
         self._shapes = tensor_shapes(stored.config, depth)
         self._loras = loras
         self._inversions = inversions
@@ -26,10 +26,10 @@ class TowerWeights(Mapping[str, "Tensor"]):
 
         if name not in self._shapes:
             raise KeyError(name)
-        config = self._stored.config
-        tensor = self._stored.read(name)
+        config = self.stored.config
+        tensor = self.stored.read(name)
         if name == "token_embedding.weight" and self._inversions:
-            parts = [tensor, *(each.file.read(config.name).view(-1, config.width) for each in self._inversions)]
+            parts = [tensor, *(each.read(config.name) for each in self._inversions)]
             same = all(part.dtype == tensor.dtype for part in parts)
             tensor = torch.cat(parts if same else [part.float() for part in parts])
         for lora in self._loras:

@@ -6,7 +6,8 @@ import os
 import socket
 from collections.abc import Sequence
 
-from hachimi_ray.checkpoint.adapters.lora import split_scale
+from hachimi_ray.checkpoint.adapters.inversion_file import split_token
+from hachimi_ray.checkpoint.adapters.lora_file import split_scale
 from hachimi_ray.cluster.connect import in_submitted_job, temporary_environment
 from hachimi_ray.cluster.tasks import TaskResult, captured
 from hachimi_ray.errors import HachimiError, InputError
@@ -37,19 +38,23 @@ def with_absolute_paths(options: ModelOptions) -> ModelOptions:
     def unless_hub_id(text: str) -> str:
         return absolute(text) if os.path.exists(os.path.expanduser(text)) else text
 
+    def before_token(text: str) -> str:
+        path, token = split_token(text)
+        return absolute(path) if token is None else f"{absolute(path)}:{token}"
+
     return dataclasses.replace(
         options,
         model=unless_hub_id(options.model),
         tokenizer=options.tokenizer and unless_hub_id(options.tokenizer),
         lora=tuple(map(absolute, options.lora)),
-        embedding=tuple(map(absolute, options.embedding)),
+        embedding=tuple(map(before_token, options.embedding)),
     )
 
 
 def model_paths(model: ModelOptions) -> list[SharedPath]:
     """The local paths that every actor opens. After `with_absolute_paths`, all else is a hub id or a URI."""
-    adapters = [split_scale(lora)[0] for lora in model.lora]
-    paths = (model.model, model.tokenizer or "", *adapters, *model.embedding)
+    adapters = [split_scale(lora)[0] for lora in model.lora] + [split_token(each)[0] for each in model.embedding]
+    paths = (model.model, model.tokenizer or "", *adapters)
     return [(Location(path), path) for path in paths if os.path.isabs(path)]
 
 

@@ -91,8 +91,10 @@ def test_the_identity_follows_the_vectors_and_the_windower_their_names(tiny_mode
         ({"clip_l": torch.ones(2, 64)}, "half", "lacks the tensor clip_g"),
         ({**inversion(1), "clip_g": torch.ones(1, 1280)}, "wide", "vectors 128 wide"),
         ({**inversion(1), "clip_g": torch.full((1, 128), torch.nan)}, "nan1", "NaN"),
+        ({"<cat>": torch.ones(1, 64)}, "learned_embeds", "learned_embeds_2.safetensors does not exist"),
+        ({"text_encoders_0": torch.ones(2, 64)}, "embeddings", "lacks the tensor text_encoders_1"),
         ({"lora_te1.alpha": torch.ones(1)}, "ink", "Pass it as --lora"),
-        *((inversion(1), stem, "Rename the file") for stem in ("q", "ZORP", "zorp_2", "wow!")),
+        *((inversion(1), stem, "FILE:TOKEN") for stem in ("q", "ZORP", "zorp_2", "wow!")),
     ],
 )
 def test_an_inversion_that_cannot_work_is_refused(tiny_model, paths, save, tensors, stem, message):

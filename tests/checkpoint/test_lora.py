@@ -100,10 +100,12 @@ def test_a_lora_without_text_encoder_weights_says_so_and_changes_nothing(tiny_mo
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({FIRST + ".hada_w1_a": torch.ones(2)}, "a LoHa"),
-        ({FIRST + ".lokr_w1": torch.ones(2)}, "a LoKr"),
-        ({FIRST + ".dora_scale": torch.ones(2)}, "a DoRA"),
-        ({FIRST + ".diff_b": torch.ones(2)}, "not supported"),
+        ({FIRST + ".oft_blocks": torch.ones(2)}, "an OFT adapter"),
+        ({FIRST + ".hada_w1_a": torch.ones(2)}, "two LoRAs for one layer"),
+        ({FIRST + ".dora_scale": torch.ones(64, 1)}, "trained for another model"),
+        ({FIRST + ".dora_scale": torch.full((256, 1), torch.nan)}, "NaN or infinite"),
+        ({FIRST + ".diff_b": torch.ones(1)}, "trained for another model"),
+        ({FIRST + ".lora_mid.weight": torch.ones(4, 4)}, "not supported"),
         ({"clip_l.encoder.layers.0.mlp.fc1.lora_down.weight": torch.ones(4, 64)}, "not supported"),
         ({"conditioner.embedders.1.model.transformer.resblocks.0.mlp.c_fc.alpha": torch.ones(1)}, "not supported"),
         ({"lora_unet_double_blocks_0_img_attn_qkv.alpha": torch.ones(1)}, "for Flux"),

@@ -7,6 +7,7 @@ from dataclasses import asdict
 import pytest
 import torch
 
+from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.errors import CheckpointError
 from tests.checkpoint.checks import CLIP_G, CLIP_L, opened
 
@@ -159,3 +160,35 @@ def test_a_second_tokenizer_that_pads_like_the_first_is_a_warning(single, folder
     shutil.copytree(folder / "tokenizer", folder / "tokenizer_2")
     opened(single, tokenizer=folder)
     assert "pads with '<|endoftext|>'" in caplog.text
+
+
+def test_token_rows_that_no_prompt_can_reach_are_a_warning(tensors, save, tiny_model, caplog):
+    key = CLIP_G + "token_embedding.weight"
+    checkpoint = opened(save({**tensors, key: torch.cat([tensors[key], tensors[key][:2]])}), tokenizer=tiny_model)
+    assert checkpoint.towers[1].vocab == checkpoint.tokenizers[1].size + 2
+    (message,) = caplog.messages
+    assert "The bigG encoder" in message and "no prompt can use the last 2." in message
+
+
+def test_long_clip_is_named(tensors, save):
+    long = torch.zeros(248, 64)
+    refused(save({**tensors, CLIP_L + "embeddings.position_embedding.weight": long}), "Long-CLIP encoder in the place")
+    refused(save({"positional_embedding_res": long, "transformer.resblocks.0.ln_1.bias": long[0].clone()}), "Long-CLIP")
+
+
+def test_bytes_after_the_last_tensor_are_ignored_unless_the_download_restarted(single, tiny_model, tmp_path, caplog):
+    path, content = tmp_path / "model.safetensors", single.read_bytes()
+    path.write_bytes(content + b"a signature")
+    assert opened(path, tokenizer=tiny_model).identity_parts == opened(tiny_model).identity_parts
+    assert "has 11 bytes after its last tensor" in caplog.text
+    path.write_bytes(content[:100_000] + content)
+    refused(path, "starts again after 100,000 bytes")
+
+
+@pytest.mark.parametrize("change", [{"data_offsets": [0, 4]}, {"shape": [3]}, {"shape": [-1]}, {"dtype": "F4"}])
+def test_a_header_that_misdescribes_a_tensor_is_refused(tmp_path, change):
+    table = {name: {"dtype": "F32", "shape": [1], "data_offsets": [n, n + 4]} for name, n in (("a", 0), ("b", 4))}
+    text = json.dumps(table | {"b": table["b"] | change}).encode()
+    (tmp_path / "file").write_bytes(len(text).to_bytes(8, "little") + text + bytes(8))
+    with pytest.raises(CheckpointError, match=r"damaged|holds F4"):
+        TensorFile(tmp_path / "file").read("b")

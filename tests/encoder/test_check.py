@@ -12,6 +12,8 @@ from hachimi_ray.checkpoint.generate import generate_checkpoint
 from hachimi_ray.cli import build_app
 from hachimi_ray.encoder.check import comparison
 from hachimi_ray.models import clip
+from tests.checkpoint.checks import opened
+from tests.checkpoint.test_loose_files import loose_copy
 
 pytestmark = pytest.mark.slow
 
@@ -52,6 +54,17 @@ def test_adapters_reach_both_sides(check, tiny_model, tmp_path):
     done = check(tiny_model, "--precision", "fp32", *adapters)
     assert_passes(done)
     assert "33 prompts" in done.stdout
+
+
+def test_loose_files_are_compared_with_a_changed_token_table_and_a_token_per_vector(check, tiny_model, tmp_path):
+    torch.manual_seed(0)
+    difference = torch.randn(opened(tiny_model).towers[0].vocab, 64) / 8
+    save_file({"lora_te1_text_model_embeddings_token_embedding.diff": difference}, tmp_path / "extracted")
+    save_file({"text_encoders_0": torch.randn(2, 64), "text_encoders_1": torch.randn(2, 128)}, tmp_path / "e.pti")
+    options = ["--tokenizer", tiny_model, "--lora", tmp_path / "extracted", "--embedding", tmp_path / "e.pti"]
+    done = check(loose_copy(tiny_model, tmp_path / "loose"), "--precision", "fp32", *options)
+    assert_passes(done)
+    assert "34 prompts" in done.stdout
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

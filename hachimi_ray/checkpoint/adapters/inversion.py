@@ -1,35 +1,69 @@
-"""`--embedding FILE`: textual inversions. Each adds a token with one or more vectors per tower."""
+"""Textual inversions: checks and hashes their vectors, and adds their trigger words to a tokenizer."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import PurePath
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from hachimi_ray.checkpoint.adapters.inversion_file import (
+    StoredInversion,
+    Vectors,
+    bundled_names,
+    find_inversions,
+    split_token,
+)
 from hachimi_ray.checkpoint.config import TITLES, TowerConfig
-from hachimi_ray.checkpoint.fetch.locate import fetch_adapter
 from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.checkpoint.formats.stored_tower import tensor_digest
 from hachimi_ray.checkpoint.memo import digest, remembered
+from hachimi_ray.checkpoint.notices import warn_once
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.text.clip import Token, TokenizerData
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_BRACKETED = r"<[^<>\s]+>"
+_ONE_PER_VECTOR = re.compile(rf"<s\d+>|{_BRACKETED}([ ,]*{_BRACKETED})+")  # such as <s0><s1>
 
 
 @dataclass(frozen=True)
 class Inversion:
-    """One textual inversion. Its file has one tensor per tower, under the tower's name."""
+    """One textual inversion."""
 
-    file: TensorFile
-    token: str
+    vectors: dict[str, Vectors]  # by tower
+    tokens: tuple[str, ...]  # one for all its vectors, or one for each
     fingerprint: str
 
-    def vectors(self, tower: str) -> int:
-        shape = self.file.shapes[tower]
-        return shape[0] if len(shape) == 2 else 1
+    def read(self, tower: str) -> "Tensor":
+        file, key = self.vectors[tower]
+        return file.read(key).view(self.vectors[tower].rows, -1)  # [vectors, width]
 
 
 def open_inversions(specs: Sequence[str], towers: Sequence[TowerConfig]) -> list[Inversion]:
     """Open the inversions, sorted by content so that file names and argument order do not matter."""
-    return sorted((_open(spec, towers) for spec in specs), key=lambda each: (each.fingerprint, each.token))
+    # Either file of a pair stands for both, so an inversion may be given twice, and named only once.
+    given: dict[tuple[tuple[Path, str], ...], tuple[StoredInversion, set[str]]] = {}
+    for text, token in map(split_token, specs):
+        for stored in _chosen(find_inversions(text, [tower.name for tower in towers]), text, token):
+            place = tuple((file.path, key) for file, key in stored.vectors.values())
+            given.setdefault(place, (stored, set()))[1].update([] if token is None else [token.strip()])
+    inversions = [_checked(stored, name, towers) for stored, names in given.values() for name in names or [None]]
+    return sorted(inversions, key=lambda each: (each.fingerprint, each.tokens))
+
+
+def warn_about_bundles(loras: Sequence[TensorFile], inversions: Sequence[Inversion]) -> None:
+    """Point out the inversions in these LoRAs' files, unless --embedding has loaded any of them."""
+    files = {file.path for inversion in inversions for file, _ in inversion.vectors.values()}
+    tokens = {"".join(inversion.tokens) for inversion in inversions}
+    for lora in (lora for lora in loras if lora.path not in files):
+        if names := [name for name in bundled_names(lora) if name not in tokens]:
+            warn_once(
+                f"{lora.name} also holds textual inversions ({', '.join(names)}), which are not loaded with the LoRA. "
+                "To use them, pass the same file to --embedding as well."
+            )
 
 
 def add_tokens(data: TokenizerData, tower: TowerConfig, inversions: Sequence[Inversion]) -> TokenizerData:
@@ -39,14 +73,16 @@ def add_tokens(data: TokenizerData, tower: TowerConfig, inversions: Sequence[Inv
     vocab = json.loads(data.vocab)
     added, size = list(data.added), tower.vocab
     for inversion in inversions:
-        token, ids = inversion.token, range(size, size + inversion.vectors(tower.name))
-        if token in vocab or any(_clashes(token.lower(), len(ids), other) for other in added):
-            raise CheckpointError(
-                f"{inversion.file.name} would add the token {token!r}, which the tokenizer has already or would "
-                "mistake for another. Rename the file, and use its new stem in prompts."
-            )
-        added.append(Token(token, tuple(ids)))
-        size = ids.stop
+        vectors = inversion.vectors[tower.name]
+        for token in inversion.tokens:
+            ids = range(size, size + vectors.rows // len(inversion.tokens))
+            if token in vocab or any(_clashes(token.lower(), len(ids), other) for other in added):
+                raise CheckpointError(
+                    f"{vectors.file.name} would add the token {token!r}, which the tokenizer has already or would "
+                    "mistake for another. Choose another with --embedding FILE:TOKEN, and use that in prompts."
+                )
+            added.append(Token(token, tuple(ids)))
+            size = ids.stop
     return replace(data, added=tuple(added), size=size)
 
 
@@ -59,34 +95,44 @@ def _clashes(text: str, vectors: int, other: Token) -> bool:
     return second in (first, *(f"{first}_{n}" for n in numbered))
 
 
-def _open(spec: str, towers: Sequence[TowerConfig]) -> Inversion:
-    fetched = fetch_adapter(spec, "--embedding")
-    file = TensorFile(fetched.path, fetched.name)
+def _chosen(found: list[StoredInversion], text: str, token: str | None) -> list[StoredInversion]:
+    """A token renames a file's only inversion, or selects one of several."""
+    if token is not None and re.fullmatch(r"-?[\d.]+", token):
+        raise CheckpointError(f"--embedding takes a trigger word after the colon, and no scale. Remove ':{token}'.")
+    if token is None or len(found) == 1:
+        return found
+    if chosen := [stored for stored in found if stored.tokens == (token,)]:
+        return chosen
+    raise CheckpointError(
+        f"{text} holds several textual inversions ({', '.join(each.tokens[0] for each in found)}), and none is called "
+        f"{token!r}. Name one of them, or leave the token out to load them all."
+    )
+
+
+def _checked(stored: StoredInversion, name: str | None, towers: Sequence[TowerConfig]) -> Inversion:
+    tokens = stored.tokens if name is None else (name,)
+    if per_vector := _ONE_PER_VECTOR.fullmatch(name or ""):
+        tokens = tuple(re.findall(_BRACKETED, per_vector[0]))
     for tower in towers:
-        if tower.name not in file.shapes:
-            raise CheckpointError(f"{file.name} {_what_instead(file, tower.name)}.")
-        shape = file.shapes[tower.name]
+        file, key = vectors = stored.vectors[tower.name]
+        shape = file.shapes[key]
         if len(shape) not in (1, 2) or shape[-1] != tower.width or not shape[0]:
             raise CheckpointError(
-                f"{file.name} was trained for another model: {tower.name} has shape {list(shape)}, and this "
+                f"{file.name} was trained for another model: {key} has shape {list(shape)}, and this "
                 f"checkpoint's {TITLES[tower.name]} encoder takes vectors {tower.width} wide."
             )
-    names = [tower.name for tower in towers]
+        if not all(tokens):
+            raise CheckpointError(f"The trigger word of {file.name} is blank. Give one with --embedding FILE:TOKEN.")
+        if (per_vector or tokens[1:]) and len(tokens) != vectors.rows:
+            raise CheckpointError(
+                f"{''.join(tokens)} names {len(tokens)} of the vectors in {file.name}, which has {vectors.rows}. "
+                "Give a token for each vector, such as <s0><s1> for two, or one word for all of them."
+            )
 
     def measure() -> str:
-        return digest({name: tensor_digest(file.read(name), f"{file.name}: the tensor {name}") for name in names})
+        places = stored.vectors.items()
+        return digest({tower: tensor_digest(f.read(key), f"{f.name}: the tensor {key}") for tower, (f, key) in places})
 
-    token = PurePath(file.name).stem.strip()
-    if not token:
-        raise CheckpointError(f"The name of {file.name} is blank, but it is used as the trigger word. Rename the file.")
-    return Inversion(file, token, remembered(["inversion", names], [file.path], measure))
-
-
-def _what_instead(file: TensorFile, lacking: str) -> str:
-    if any("lora" in key for key in file.shapes):
-        return "is a LoRA, not a textual inversion. Pass it as --lora"
-    if {"clip_l", "clip_g"} & file.shapes.keys():
-        return f"lacks the tensor {lacking}. An SDXL textual inversion has both clip_l and clip_g"
-    if len(file.shapes) <= 1:
-        return "has no clip_l and clip_g, like a textual inversion for Stable Diffusion 1.5 or 2. Use one for SDXL"
-    return "is not an SDXL textual inversion: it has no tensors clip_l and clip_g"
+    question = ["inversion", {tower: [file.path.name, key] for tower, (file, key) in stored.vectors.items()}]
+    fingerprint = remembered(question, [file.path for file, _ in stored.vectors.values()], measure)
+    return Inversion(stored.vectors, tokens, fingerprint)

@@ -1,173 +1,153 @@
-"""`--lora FILE[:SCALE]`: validates a LoRA against the encoders, and merges it into their weights."""
+"""Validates a LoRA against the encoders, hashes it, and merges it into their weights."""
 
-import json
-import math
-import os
-import re
+import functools
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hachimi_ray.checkpoint.adapters.lora_keys import BUNDLED, LoraModule, find_modules
+from hachimi_ray.checkpoint.adapters.lora_file import LoraFile, read_lora
+from hachimi_ray.checkpoint.adapters.lora_forms import LORA, Form, apply, magnitude_shapes
+from hachimi_ray.checkpoint.adapters.lora_keys import LoraModule
 from hachimi_ray.checkpoint.config import TITLES, Shape, TowerConfig, tensor_shapes
-from hachimi_ray.checkpoint.fetch.locate import WEIGHT_SUFFIXES, fetch_adapter
-from hachimi_ray.checkpoint.formats.files import TensorFile, read_json
+from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.checkpoint.formats.stored_tower import tensor_digest
-from hachimi_ray.checkpoint.memo import digest, remembered
+from hachimi_ray.checkpoint.memo import digest, remembered, stamp
 from hachimi_ray.checkpoint.notices import warn_once
 from hachimi_ray.errors import CheckpointError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_COMPONENTS = {"clip_l": "text_encoder.", "clip_g": "text_encoder_2."}
-
 
 @dataclass(frozen=True)
 class Update:
-    """Adds `factor * up @ down` to a tensor's rows from `row` on."""
+    """Changes some rows of one of our tensors."""
 
-    tower: str
-    tensor: str
-    row: int
-    down: str
-    up: str
+    rows: slice
+    form: Form
+    keys: dict[str, str]  # by role
     factor: float
+
+    @property
+    def is_low_rank(self) -> bool:
+        return self.form == LORA and "magnitude" not in self.keys
 
 
 @dataclass(frozen=True)
 class Lora:
     file: TensorFile
     scale: float
-    updates: tuple[Update, ...]
+    updates: dict[tuple[str, str], list[Update]]  # by tower and tensor
     fingerprint: str
 
     @property
     def identity(self) -> str:
         return f"{self.fingerprint}:{self.scale!r}"
 
+    @property
+    def commutes(self) -> bool:
+        """Whether it only adds to the weights. A DoRA also rescales what was merged before it."""
+        return not any("magnitude" in update.keys for updates in self.updates.values() for update in updates)
+
     def merge(self, tower: str, name: str, tensor: "Tensor") -> "Tensor":
-        for update in self.updates:
-            if (update.tower, update.tensor) == (tower, name):
-                tensor = tensor.float()
-                up, down = self.file.read(update.up).float(), self.file.read(update.down).float()
-                tensor[update.row : update.row + len(up)].addmm_(up, down, alpha=self.scale * update.factor)
+        for update in self.updates.get((tower, name), ()):
+            tensor = tensor.float()
+            tensors = {role: self.file.read(key).float() for role, key in update.keys.items() if role != "alpha"}
+            apply(tensor[update.rows], update.form, tensors, update.factor, self.scale)
         return tensor
 
 
-def open_loras(specs: Sequence[str], towers: Sequence[TowerConfig], depths: Sequence[int]) -> list[Lora]:
-    """Open the LoRAs that change the encoders, sorted so that file names and argument order do not matter."""
-    loras = (_open(spec, towers, depths) for spec in specs)
-    return sorted((lora for lora in loras if lora.updates and lora.scale), key=lambda lora: lora.identity)
+def in_merge_order(loras: Sequence[Lora]) -> list[Lora]:
+    """The LoRAs that change anything. Neighbours that commute are sorted, so that their order does not matter."""
+    runs = itertools.groupby((lora for lora in loras if lora.updates and lora.scale), lambda lora: lora.commutes)
+    return [lora for commute, run in runs for lora in (sorted(run, key=lambda each: each.identity) if commute else run)]
 
 
-def split_scale(spec: str) -> tuple[str, float]:
-    path, colon, scale = spec.rpartition(":")
-    if not colon or os.path.exists(spec):
-        return spec, 1.0
-    try:
-        if math.isfinite(float(scale)):
-            return path, float(scale)
-    except ValueError:
-        if not path.endswith(WEIGHT_SUFFIXES):
-            return spec, 1.0
-    raise CheckpointError(f"The scale in --lora FILE:SCALE is a number such as 0.8, not {scale!r}.")
+def low_rank_factors(loras: Sequence[Lora], tower: str, name: str, shape: Shape) -> "tuple[Tensor, Tensor] | None":
+    """fp32 `up` [out, rank] and `down` [rank, in] whose product is what all the LoRAs add to a matrix.
+
+    None if there are no such factors, or if they would be larger than the matrix.
+    """
+    import torch
+
+    updates = [(lora, update) for lora in loras for update in lora.updates.get((tower, name), ())]
+    if not updates or not all(update.is_low_rank for _, update in updates):
+        return None
+    ranks = [lora.file.shapes[update.keys["down"]][0] for lora, update in updates]
+    if sum(ranks) * sum(shape) >= shape[0] * shape[1]:
+        return None
+    up, down = torch.zeros(shape[0], sum(ranks)), torch.empty(sum(ranks), shape[1])
+    for (lora, update), columns, rows in zip(updates, up.split(ranks, dim=1), down.split(ranks), strict=True):
+        columns[update.rows].copy_(lora.file.read(update.keys["up"])).mul_(lora.scale * update.factor)
+        rows.copy_(lora.file.read(update.keys["down"]))
+    return up, down
 
 
-def _open(spec: str, towers: Sequence[TowerConfig], depths: Sequence[int]) -> Lora:
-    text, scale = split_scale(spec)
-    fetched = fetch_adapter(text, "--lora")
-    file = TensorFile(fetched.path, fetched.name)
-    modules = find_modules(file)
-    settings = _peft_settings(file, text, modules, towers)
-    if any(key.startswith("lora_te_") for key in file.shapes):
-        warn_once(f"{file.name} was trained for Stable Diffusion 1.5, not SDXL. It changes CLIP-L alone.")
-    if bundled := sorted({key.split(".")[1] for key in file.shapes if key.startswith(BUNDLED)}):
-        warn_once(
-            f"{file.name} also holds textual inversions ({', '.join(bundled)}), which --lora does not load. "
-            "Pass each one to --embedding as a separate file."
-        )
-
-    placed: list[tuple[LoraModule, int]] = []
+def place_lora(opened: LoraFile, scale: float, towers: Sequence[TowerConfig], depths: Sequence[int]) -> Lora:
+    """Find the tensors that the file changes, among those that are used at these depths."""
+    file = opened.file
+    placed: list[tuple[LoraModule, slice]] = []
     for config, depth in zip(towers, depths, strict=True):
         present, used = tensor_shapes(config, config.layers), tensor_shapes(config, depth)
-        for module in modules:
-            # SDXL never runs CLIP-L's projection, though some trainers adapt it.
-            if module.tower == config.name and (module.block is not None or config.projection):
-                row = _first_row(file, module, present.get(module.tensor))
+        for module in opened.modules:
+            # SDXL never runs CLIP-L's final norm and projection, though some trainers adapt them.
+            if module.tower == config.name and (config.projection or module.layer not in ("final_norm", "projection")):
+                rows = _rows(file, module, present.get(module.tensor))
                 if module.tensor in used:
-                    placed.append((module, row))
+                    placed.append((module, rows))
     if not placed:
         warn_once(f"{file.name} has no text-encoder weights that this model uses, so it changes no embedding.")
-        return Lora(file, scale, (), "")
+        return Lora(file, scale, {}, "")
 
     def measure() -> dict[str, Any]:
-        factors = [_factor(file, module, settings[module.tower]) for module, _ in placed]
+        factors = [opened.factor(module) for module, _ in placed]
         values = {
-            f"{module.tower} {module.tensor} {row}": [factor, *(hashed(module.keys[role]) for role in ("down", "up"))]
-            for (module, row), factor in zip(placed, factors, strict=True)
+            f"{module.tower} {module.tensor} {rows.start}": [factor, *_hashes(file, module)]
+            for (module, rows), factor in zip(placed, factors, strict=True)
         }
         return {"factors": factors, "fingerprint": digest(values)}
 
-    def hashed(key: str) -> str:
-        return tensor_digest(file.read(key), f"{file.name}: the tensor {key}")
-
-    question = ["lora", settings, [[module.tower, module.keys, row] for module, row in placed]]
+    question = ["lora", opened.settings, [[module.tower, module.keys, rows.start] for module, rows in placed]]
     measured = remembered(question, [file.path], measure)
-    updates = tuple(
-        Update(module.tower, module.tensor, row, module.keys["down"], module.keys["up"], factor)
-        for (module, row), factor in zip(placed, measured["factors"], strict=True)
-    )
+    file.require_unchanged()  # or the cached hash could be that of the file which replaced it
+    updates: dict[tuple[str, str], list[Update]] = {}
+    for (module, rows), factor in zip(placed, measured["factors"], strict=True):
+        updates.setdefault((module.tower, module.tensor), []).append(Update(rows, module.form, module.keys, factor))
     return Lora(file, scale, updates, measured["fingerprint"])
 
 
-def _first_row(file: TensorFile, module: LoraModule, shape: Shape | None) -> int:
-    """Check that the module fits our tensor of this shape, and return the first row that it changes."""
-    down, up = (file.shapes[module.keys[role]] for role in ("down", "up"))
-    fused = module.linear in ("q", "k", "v")
-    if shape and down and down[0]:
-        rows = shape[0] // 3 if fused else shape[0]
-        if (down, up) == ((down[0], shape[1]), (rows, down[0])):
-            return rows * "qkv".index(module.linear) if fused else 0
+def open_local_lora(path: Path, scale: float, towers: Sequence[TowerConfig], depths: Sequence[int]) -> Lora:
+    """Like `place_lora`, but calls for the same unchanged file share what was read, whatever their scales."""
+    return replace(_recently_placed(path, stamp(path), tuple(towers), tuple(depths)), scale=scale)
+
+
+@functools.lru_cache(maxsize=64)  # each holds its file's header, of about a megabyte
+def _recently_placed(path: Path, stamp: object, towers: tuple[TowerConfig, ...], depths: tuple[int, ...]) -> Lora:
+    return place_lora(read_lora(TensorFile(path, path.name), str(path), towers), 1.0, towers, depths)
+
+
+def _hashes(file: TensorFile, module: LoraModule) -> list[object]:
+    """A module's part of the fingerprint. Stores record that, so it must never change."""
+    keys = {role: key for role, key in module.keys.items() if role != "alpha"}
+    hashes = {role: tensor_digest(file.read(key), f"{file.name}: the tensor {key}") for role, key in keys.items()}
+    if keys.keys() == {"down", "up"}:
+        return [hashes["down"], hashes["up"]]
+    # The same values in another shape are another LoKr, or a DoRA on the other axis.
+    return [{role: [file.shapes[key][0], hashes[role]] for role, key in keys.items()}]
+
+
+def _rows(file: TensorFile, module: LoraModule, ours: Shape | None) -> slice:
+    """Check that the module fits our tensor of this shape, and return the rows that it changes."""
+    shapes = module.shapes(file)
+    if ours:
+        shape = (ours[0] // 3, *ours[1:]) if module.is_fused else ours
+        if module.form.shape(shapes) == shape and shapes.get("magnitude") in (None, *magnitude_shapes(shape)):
+            first = shape[0] * "qkv".index(module.layer) if module.is_fused else 0
+            return slice(first, first + shape[0])
+    found = " and ".join(str(list(shape)) for role, shape in shapes.items() if role != "alpha")
     raise CheckpointError(
-        f"{file.name} was trained for another model: {module.keys['down']}, with shapes {list(down)} and {list(up)}, "
+        f"{file.name} was trained for another model: {module.keys[module.form.roles[-1]]}, with shapes {found}, "
         f"fits no layer of this checkpoint's {TITLES[module.tower]} encoder."
     )
-
-
-def _peft_settings(
-    file: TensorFile, text: str, modules: list[LoraModule], towers: Sequence[TowerConfig]
-) -> dict[str, dict[str, Any]]:
-    """Read PEFT's settings, such as alpha, from diffusers' metadata or from adapter_config.json."""
-    if modules and not modules[0].tower:
-        module = modules[0]
-        widths = file.shapes[module.keys["up"]][:1] if module.linear == "fc2" else file.shapes[module.keys["down"]][1:]
-        tower = next((tower.name for tower in towers if (tower.width,) == widths), towers[-1].name)
-        for module in modules:
-            module.tower = tower
-        beside = text[: text.rfind("/") + 1] + "adapter_config.json"
-        return {tower: read_json(fetch_adapter(beside, "This PEFT adapter's").path)}
-    try:
-        metadata = dict(json.loads(file.metadata.get("lora_adapter_metadata", "{}")))
-    except (ValueError, TypeError) as error:
-        raise CheckpointError(f"{file.name} has damaged LoRA metadata. Save or download it again.") from error
-    return {
-        tower: {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-        for tower, prefix in _COMPONENTS.items()
-    }
-
-
-def _factor(file: TensorFile, module: LoraModule, settings: dict[str, Any]) -> float:
-    rank = file.shapes[module.keys["down"]][0]
-    try:
-        if "alpha" in module.keys:
-            alpha = float(file.read(module.keys["alpha"]))
-        else:
-            patterns = (settings.get("alpha_pattern") or {}).items()
-            matching = (value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module.path))
-            alpha = float(next(matching, settings.get("lora_alpha", rank)))
-    except (ValueError, TypeError, RuntimeError, AttributeError, re.error):
-        alpha = math.nan
-    if not math.isfinite(alpha):
-        raise CheckpointError(f"{file.name}: the alpha of {module.keys['down']} is not a number. The file is damaged.")
-    return alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)

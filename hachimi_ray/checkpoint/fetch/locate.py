@@ -9,7 +9,7 @@ from pathlib import Path
 from hachimi_ray.checkpoint.fetch.hub import Snapshot, fetch_from_hub, fetch_snapshot
 from hachimi_ray.errors import CheckpointError
 
-WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".bin", ".pt", ".pth")
+WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".bin", ".pt", ".pth", ".pti")
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@\S+)?", re.ASCII)
 

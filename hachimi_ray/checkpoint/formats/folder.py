@@ -13,6 +13,7 @@ from hachimi_ray.checkpoint.formats.folder_layout import (
     weight_sets,
 )
 from hachimi_ray.checkpoint.formats.header import is_lfs_pointer
+from hachimi_ray.checkpoint.formats.loose_files import holds_loose_files, read_loose_files
 from hachimi_ray.checkpoint.formats.stored_tower import StoredTower
 from hachimi_ray.checkpoint.formats.tensor_names import Naming
 from hachimi_ray.errors import CheckpointError
@@ -46,6 +47,8 @@ def read_model_index(folder: Path, name: str) -> dict[str, Any]:
 
 def read_folder(folder: Path, name: str) -> list[StoredTower]:
     index = read_model_index(folder, name)
+    if holds_loose_files(folder):
+        return read_loose_files(folder, name)
     first, second = (
         (folder / part).is_dir() or index.get(part) not in (None, [None, None]) for part in ENCODER_FOLDERS
     )
@@ -63,7 +66,10 @@ def read_folder(folder: Path, name: str) -> list[StoredTower]:
     else:
         files = sorted(p.name for p in folder.iterdir() if p.suffix in (".safetensors", ".ckpt"))
         hint = f" For a single-file checkpoint, name the file, such as {Path(name) / files[0]}." if files else ""
-        raise CheckpointError(f"{name} is not an SDXL checkpoint: it has no text_encoder_2/ folder.{hint}")
+        raise CheckpointError(
+            f"{name} is not an SDXL checkpoint: it has neither a text_encoder_2/ folder nor the files "
+            f"clip_l.safetensors and clip_g.safetensors.{hint}"
+        )
     return [_tower(folder / part, f"{name.rstrip('/')}/{part}", tower) for part, tower in towers]
 
 

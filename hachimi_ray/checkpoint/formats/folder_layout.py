@@ -13,6 +13,7 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
 )
+LOOSE_FILES = {"clip_l": "clip_l.safetensors", "clip_g": "clip_g.safetensors"}
 MODEL_INDEX = "model_index.json"
 QUANTIZED_INDEX = "hachimi.json"
 QUANTIZED_FORMAT = 1
@@ -54,6 +55,14 @@ def shard_count(name: str) -> int:
     return int(found["shards"] or 1) if found else 1
 
 
+def loose_files(paths: Collection[str]) -> dict[str, str]:
+    """The encoders' files by tower, if the folder has those and not diffusers' subfolders."""
+    if any(path.partition("/")[0] in ENCODER_FOLDERS for path in paths):
+        return {}
+    spelled = {path.lower(): path for path in sorted(paths)}
+    return {tower: spelled[name] for tower, name in LOOSE_FILES.items() if name in spelled}
+
+
 def files_to_fetch(paths: Collection[str], *, tokenizers_only: bool) -> list[str]:
     """The paths worth copying from a remote folder: never the UNet or the VAE."""
     wanted = [f"{folder}/{name}" for folder in TOKENIZER_FOLDERS for name in TOKENIZER_FILES]
@@ -61,7 +70,7 @@ def files_to_fetch(paths: Collection[str], *, tokenizers_only: bool) -> list[str
         return [path for path in wanted if path in paths]
     if QUANTIZED_INDEX in paths:
         return sorted(paths)
-    wanted.append(MODEL_INDEX)
+    wanted += [MODEL_INDEX, *loose_files(paths).values()]
     for folder in ENCODER_FOLDERS:
         names = [path.removeprefix(f"{folder}/") for path in paths if path.startswith(f"{folder}/")]
         weights = next(iter(weight_sets(names)), [])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from hachimi_ray.checkpoint.notices import warn_once
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.safetensors_header import Header, decode_header, header_size
 
@@ -46,6 +47,7 @@ def read_header(name: object, size: int, read: Callable[[int, int], bytes]) -> H
     if size >= needed:
         try:
             header = decode_header(read(0, needed))
+            _check_entries(header, needed)
             needed = header.file_size
         except ValueError as error:
             raise CheckpointError(f"{name} has a damaged header. Download it again.") from error
@@ -54,4 +56,21 @@ def read_header(name: object, size: int, read: Callable[[int, int], bytes]) -> H
             f"{name} is cut off: it has {size:,} bytes and should have at least {needed:,}. "
             "The download is incomplete; download it again."
         )
+    if extra := size - needed:
+        # A download that restarts but keeps appending leaves a partial copy, followed by a whole one.
+        if extra < needed and read(extra, len(start)) == start:
+            raise CheckpointError(
+                f"{name} starts again after {extra:,} bytes, as if a download had restarted. Delete it, and "
+                "download it again."
+            )
+        warn_once(f"{name} has {extra:,} bytes after its last tensor, which are ignored.")
     return header
+
+
+def _check_entries(header: Header, position: int) -> None:
+    """Tensors must follow each other without gaps or overlaps, or one would be read from another's bytes."""
+    for entry in sorted(header.tensors.values(), key=lambda entry: (entry.offset, entry.nbytes)):
+        sizes = (entry.offset, entry.nbytes, *entry.shape)
+        if entry.offset != position or not all(isinstance(size, int) and size >= 0 for size in sizes):
+            raise ValueError("the tensors' offsets or shapes are invalid")
+        position += entry.nbytes

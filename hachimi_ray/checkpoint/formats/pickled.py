@@ -35,23 +35,23 @@ def _stand_in(name: str) -> tuple[type, str]:
     return type("StandIn", (base,), {}), name
 
 
-def load_pickled(path: Path) -> dict[str, torch.Tensor]:
+def load_pickled(path: Path, name: str) -> dict[str, torch.Tensor]:
     """The file's tensors, memory-mapped where its format allows."""
     try:
         zipped = zipfile.is_zipfile(path)
         foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else []
-        allowed: list[Any] = [_stand_in(name) for name in foreign]
+        allowed: list[Any] = list(map(_stand_in, foreign))
         with torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
     except pickle.UnpicklingError as error:
         raise CheckpointError(
-            f"{path} cannot be read as weights alone: it holds pickled code or objects, which "
+            f"{name} cannot be read as weights alone: it holds pickled code or objects, which "
             "are never run. Use a .safetensors version of it."
         ) from error
     except Exception as error:  # a broken archive or pickle can fail in any way
-        raise CheckpointError(f"{path} is cut off or damaged. Download it again.") from error
+        raise CheckpointError(f"{name} is cut off or damaged. Download it again.") from error
     if isinstance(content, dict) and isinstance(content.get("state_dict"), dict):
         content = content["state_dict"]
     if not isinstance(content, dict):
-        raise CheckpointError(f"{path} holds no named tensors, so it is not a file of weights.")
+        raise CheckpointError(f"{name} holds no named tensors, so it is not a file of weights.")
     return {str(key): value for key, value in content.items() if isinstance(value, torch.Tensor)}

@@ -19,15 +19,20 @@ from hachimi_ray.errors import CheckpointError
 _LAYERS = {768: 12, 1280: 32}
 
 _OTHER_KINDS = (
-    (r"lora[_.]|\.hada_|\.lokr_", "a LoRA, not a checkpoint. Pass it as --lora"),
-    (r"^(clip_[lg]|emb_params)$", "a textual inversion, not a checkpoint. Pass it as --embedding"),
+    (r"lora[_.]|\.hada_|\.lokr_|\.diff(_b)?$", "a LoRA, not a checkpoint. Pass it as --lora"),
+    (
+        r"^(clip_[lg]|emb_params|text_encoders_[01]|<.+>)$|^bundle_emb\.",
+        "a textual inversion, not a checkpoint. Pass it as --embedding",
+    ),
+    (r"^positional_embedding_res$", "a Long-CLIP encoder, which is not supported. Give an SDXL checkpoint"),
     (r"double_blocks\.|single_transformer_blocks\.", "a Flux model, not SDXL"),
     (r"joint_blocks\.", "a Stable Diffusion 3 model, not SDXL"),
     (r"^cond_stage_model\.transformer\.", "a Stable Diffusion 1.5 checkpoint, not SDXL"),
     (r"^cond_stage_model\.model\.", "a Stable Diffusion 2 checkpoint, not SDXL"),
     (
-        r"^(text_model\.)?encoder\.layers\.",
-        "one text encoder alone, not an SDXL checkpoint. Give the folder that holds text_encoder/ and text_encoder_2/",
+        r"^(text_model\.)?encoder\.layers\.|^transformer\.resblocks\.",
+        "one text encoder alone, not an SDXL checkpoint. Give a folder that holds both encoders, either as "
+        "clip_l.safetensors and clip_g.safetensors or as text_encoder/ and text_encoder_2/",
     ),
     (
         r"^(model\.diffusion_model|down_blocks|input_blocks)\.",
@@ -52,10 +57,7 @@ def read_single_file(file: TensorFile) -> list[StoredTower]:
         return any(key.startswith(prefix) for key in file.shapes)
 
     def clip_g(prefix: str) -> StoredTower:
-        projection = prefix + "text_projection"
-        if projection not in file.shapes and projection + ".weight" in file.shapes:
-            projection += ".weight"
-        return _tower(file, "clip_g", Naming("open_clip", prefix, projection))
+        return tower_from_shapes(file, "clip_g", Naming("open_clip", prefix, projection_key(file, prefix)))
 
     refuse_other_kinds(file.name, file.shapes)
     if holds(REFINER_PREFIX):
@@ -67,10 +69,17 @@ def read_single_file(file: TensorFile) -> list[StoredTower]:
     prefix = CLIP_L_PREFIX
     if holds(prefix + "text_model.") or not holds(prefix):
         prefix += "text_model."
-    return [_tower(file, "clip_l", Naming("transformers", prefix, "")), clip_g(CLIP_G_PREFIX)]
+    return [tower_from_shapes(file, "clip_l", Naming("transformers", prefix, "")), clip_g(CLIP_G_PREFIX)]
 
 
-def _tower(file: TensorFile, name: TowerName, naming: Naming) -> StoredTower:
+def projection_key(file: TensorFile, prefix: str) -> str:
+    key = prefix + "text_projection"
+    return key + ".weight" if key not in file.shapes and key + ".weight" in file.shapes else key
+
+
+def tower_from_shapes(file: TensorFile, name: TowerName, naming: Naming) -> StoredTower:
+    """Infer a tower's configuration, which the file does not state."""
+
     def matrix(tensor: str) -> tuple[int, ...]:
         (key,) = naming.file_keys(tensor)
         if key not in file.shapes:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # Quantized files store a scale beside each weight, and the weights are wrong without it.
 _SCALES = (".scale_weight", ".weight_scale", ".SCB", ".absmax")
+_LONG_CLIP_ROWS = 248
 _HASH_STEP = 1 << 15  # values; few enough to stay in the CPU's cache
 
 
@@ -55,7 +56,14 @@ class StoredTower:
             for key in keys:
                 if key not in self.files:
                     raise missing_tensor(self.origin, key, self.config.name)
-                if (found := list(self.files[key].shapes[key])) != shape:
+                found = list(self.files[key].shapes[key])
+                if name == "position_embedding.weight" and found == [_LONG_CLIP_ROWS, *rest]:
+                    raise CheckpointError(
+                        f"{self.origin} has a Long-CLIP encoder in the place of {TITLES[self.config.name]}: it takes "
+                        f"{_LONG_CLIP_ROWS} tokens instead of {rows}, which is not supported. Use a checkpoint with "
+                        "the standard encoder, and --max-windows for long prompts."
+                    )
+                if found != shape:
                     raise CheckpointError(
                         f"{self.origin}: the tensor {key} has shape {found}, where SDXL's "
                         f"{TITLES[self.config.name]} encoder of this size has {shape}."
@@ -79,8 +87,11 @@ class StoredTower:
             tensors = {name: tensor_digest(self.read(name), self._title(name)) for name in names}
             return digest([config.width, config.heads, config.activation, config.eps, tensors])
 
-        paths = (file.path for file in self.files.values())
-        return str(remembered(["tower", asdict(config), names], paths, compute))
+        files = set(self.files.values())
+        found = remembered(["tower", asdict(config), names], (file.path for file in files), compute)
+        for file in files:
+            file.require_unchanged()  # or the cached hash could be that of the file which replaced it
+        return str(found)
 
     def _title(self, name: str) -> str:
         return f"{self.origin}: the tensor {' or '.join(self.naming.file_keys(name))}"

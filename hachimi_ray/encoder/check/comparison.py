@@ -92,7 +92,7 @@ def _compare_on(options: ModelOptions, checkpoint: ClipCheckpoint, further: list
     spec = resolve_spec(options, checkpoint)
     engine = Engine(spec, detect_hardware_profile())
     prompts = choose_sample(engine.windower, (), len(BUILT_IN)).prompts if spec.method else list(BUILT_IN)
-    prompts += [f"a photo of {path.stem.lower()} by a river" for path in checkpoint.embedding_files] + further
+    prompts += [f"a photo of {token.lower()} by a river" for token in checkpoint.triggers] + further
     ours, our_rate = _run(_encoder_of(engine), prompts, engine.batch_size)
     profile, precision, device, batch_size = engine.profile, engine.precision, engine.device, engine.batch_size
     del engine

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from hachimi_ray.checkpoint.clip import ClipCheckpoint
 from hachimi_ray.checkpoint.config import TowerConfig
-from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.checkpoint.formats.folder_layout import ENCODER_FOLDERS, MODEL_INDEX, TOKENIZER_FOLDERS
+from hachimi_ray.checkpoint.formats.loose_files import holds_loose_files, read_loose_files
 from hachimi_ray.checkpoint.formats.tensor_names import Naming
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.families.registry import open_checkpoint
@@ -45,13 +45,15 @@ class DiffusersReference:
             with warnings.catch_warnings(action="ignore"):
                 self.pipeline = _load_pipeline(bare, dtype)
                 self.encoders = [getattr(self.pipeline, name) for name in ENCODER_FOLDERS[-len(checkpoint.towers) :]]
+                if checkpoint.lora_files:
+                    self._copy_weights(checkpoint)
                 self._add_inversions(checkpoint)
+        except HachimiError:
+            raise
         except Exception as error:  # three libraries raise many types of error here
             raise HachimiError(
                 f"diffusers can't load {options.model}, so there is nothing to compare with: {error}"
             ) from error
-        if checkpoint.lora_files:
-            self._copy_weights(checkpoint)
         self.to(dtype, device)
 
     def to(self, dtype: torch.dtype, device: torch.device | str) -> None:
@@ -69,12 +71,13 @@ class DiffusersReference:
 
     def _add_inversions(self, checkpoint: ClipCheckpoint) -> None:
         towers = checkpoint.towers
-        for path in checkpoint.embedding_files:
-            # diffusers finds a token's later vectors only if the token is lower case, here and in the prompt.
-            file, token = TensorFile(path), path.stem.strip().lower()
+        for inversion in checkpoint.inversions:
             for tower, encoder, name in zip(towers, self.encoders, TOKENIZER_FOLDERS[-len(towers) :], strict=True):
                 tokenizer = getattr(self.pipeline, name)
-                self.pipeline.load_textual_inversion(file.read(tower.name), token, tokenizer, encoder)
+                parts = inversion.read(tower.name).chunk(len(inversion.tokens))
+                for token, vectors in zip(inversion.tokens, parts, strict=True):
+                    # diffusers finds a token's later vectors only if the token is lower case, here and in the prompt.
+                    self.pipeline.load_textual_inversion(vectors, token.lower(), tokenizer, encoder)
                 # Otherwise transformers pools at the highest id, which is now the new token's.
                 getattr(encoder, "text_model", encoder).eos_token_id = tokenizer.eos_token_id
 
@@ -83,12 +86,12 @@ class DiffusersReference:
         for i, encoder in enumerate(self.encoders):
             naming = Naming("transformers", "text_model." * hasattr(encoder, "text_model"), "text_projection.weight")
             weights = checkpoint.weights(i)
-            for name in (name for name in weights if "embedding" not in name):
+            for name in weights:
                 keys = naming.file_keys(name)
                 for key, part in zip(keys, weights[name].chunk(len(keys)), strict=True):
                     # Replace the tensor instead of copying into it, since it may be memory-mapped from the file.
                     parameter = encoder.get_parameter(key)
-                    parameter.data = part.to(parameter.dtype, copy=True)
+                    parameter.data = part[: len(parameter)].to(parameter.dtype, copy=True)  # without inversions
 
 
 def _silence_libraries() -> None:
@@ -115,14 +118,26 @@ def _load_pipeline(checkpoint: ClipCheckpoint, dtype: torch.dtype) -> Any:
     for name in TOKENIZER_FOLDERS[-len(towers) :]:
         parts[name] = transformers.CLIPTokenizer.from_pretrained(_part(tokenizers, name), model_max_length=77)
 
-    if model.is_dir():
+    with tempfile.TemporaryDirectory() as config:
+        _write_config(Path(config), kind.__name__, towers)
+        if not model.is_dir():
+            return kind.from_single_file(str(model), config=config, torch_dtype=dtype, local_files_only=True, **parts)
+        if holds_loose_files(model):
+            model = _link_loose_files(model, Path(config))
         for name, tower in zip(ENCODER_FOLDERS[-len(towers) :], towers, strict=True):
             loader = getattr(transformers, _CLASSES[tower.name])
             parts[name] = loader.from_pretrained(_part(model, name), variant=checkpoint.variant, dtype=dtype)
         return kind(**parts)
-    with tempfile.TemporaryDirectory() as config:
-        _write_config(Path(config), kind.__name__, towers)
-        return kind.from_single_file(str(model), config=config, torch_dtype=dtype, local_files_only=True, **parts)
+
+
+def _link_loose_files(model: Path, folder: Path) -> Path:
+    """Put the files where a diffusers folder has them."""
+    for name, tower in zip(ENCODER_FOLDERS, read_loose_files(model, str(model)), strict=True):
+        # transformers would fill the tensors that it can't find with random values.
+        if tower.naming.dialect != "transformers" or (tower.config.projection and "." not in tower.naming.projection):
+            raise ValueError(f"{tower.origin} has OpenCLIP's key names")
+        (folder / name / "model.safetensors").symlink_to(tower.origin)
+    return folder
 
 
 def _part(root: Path, name: str) -> Path:

@@ -1,0 +1,103 @@
+"""`--lora FILE[:SCALE]`: opens the file, and reads which layers it changes and by what factor."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hachimi_ray.checkpoint.adapters.lora_keys import LoraModule, find_modules
+from hachimi_ray.checkpoint.config import TowerConfig
+from hachimi_ray.checkpoint.fetch.locate import WEIGHT_SUFFIXES, fetch_adapter
+from hachimi_ray.checkpoint.formats.files import TensorFile, read_json
+from hachimi_ray.checkpoint.notices import warn_once
+from hachimi_ray.errors import CheckpointError
+
+_COMPONENTS = {"clip_l": "text_encoder.", "clip_g": "text_encoder_2."}
+
+
+@dataclass(frozen=True)
+class LoraFile:
+    file: TensorFile
+    modules: list[LoraModule]
+    settings: dict[str, dict[str, Any]]  # PEFT's, by tower
+
+    def factor(self, module: LoraModule) -> float:
+        """What the module's change is multiplied by: usually alpha over the rank."""
+        file, settings = self.file, self.settings[module.tower]
+        rank: Any = module.form.rank(module.shapes(file))
+
+        def setting(patterns: str, name: str, default: object) -> Any:
+            items = (settings.get(patterns) or {}).items()
+            matching = (value for pattern, value in items if re.fullmatch(rf"(.*\.)?({pattern})", module.path))
+            return next(matching, settings.get(name, default))
+
+        try:
+            if settings.get("peft_type") in ("LOHA", "LOKR"):  # these scale even a LoKr of two full matrices
+                alpha, rank = setting("alpha_pattern", "alpha", None), setting("rank_pattern", "r", None)
+            elif rank is None:
+                return 1.0
+            elif "alpha" in module.keys:
+                alpha = file.read(module.keys["alpha"])
+            else:
+                alpha = setting("alpha_pattern", "lora_alpha", rank)
+            factor = float(alpha) / (math.sqrt(rank) if settings.get("use_rslora") else rank)
+        except CheckpointError:
+            raise
+        except (ValueError, TypeError, RuntimeError, AttributeError, ZeroDivisionError, re.error):
+            factor = math.nan
+        if not math.isfinite(factor):
+            key = module.keys[module.form.roles[-1]]
+            raise CheckpointError(f"{file.name}: the alpha of {key} is not a number. The file is damaged.")
+        return factor
+
+
+def split_scale(spec: str) -> tuple[str, float]:
+    path, colon, scale = spec.rpartition(":")
+    if not colon or os.path.exists(spec):
+        return spec, 1.0
+    try:
+        if math.isfinite(float(scale)):
+            return path, float(scale)
+    except ValueError:
+        if not path.endswith(WEIGHT_SUFFIXES):
+            return spec, 1.0
+    raise CheckpointError(f"The scale in --lora FILE:SCALE is a number such as 0.8, not {scale!r}.")
+
+
+def open_lora_option(spec: str, towers: Sequence[TowerConfig]) -> tuple[LoraFile, float]:
+    text, scale = split_scale(spec)
+    fetched = fetch_adapter(text, "--lora")
+    return read_lora(TensorFile(fetched.path, fetched.name), text, towers), scale
+
+
+def read_lora(file: TensorFile, text: str, towers: Sequence[TowerConfig]) -> LoraFile:
+    """`text` is the path or URI that the file came from."""
+    modules = find_modules(file)
+    if any(key.startswith("lora_te_") for key in file.shapes):
+        warn_once(f"{file.name} was trained for Stable Diffusion 1.5, not SDXL. It changes CLIP-L alone.")
+    return LoraFile(file, modules, _peft_settings(file, text, modules, towers))
+
+
+def _peft_settings(
+    file: TensorFile, text: str, modules: list[LoraModule], towers: Sequence[TowerConfig]
+) -> dict[str, dict[str, Any]]:
+    """Read PEFT's settings, such as alpha, from diffusers' metadata or from adapter_config.json."""
+    if modules and not modules[0].tower:
+        shape = modules[0].form.shape(modules[0].shapes(file)) or ()
+        widths = shape[:1] if modules[0].layer == "fc2" else shape[1:]
+        tower = next((tower.name for tower in towers if (tower.width,) == widths), towers[-1].name)
+        for module in modules:
+            module.tower = tower
+        beside = text[: text.rfind("/") + 1] + "adapter_config.json"
+        return {tower: read_json(fetch_adapter(beside, "This PEFT adapter's").path)}
+    try:
+        metadata = dict(json.loads(file.metadata.get("lora_adapter_metadata", "{}")))
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"{file.name} has damaged LoRA metadata. Save or download it again.") from error
+    return {
+        tower: {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+        for tower, prefix in _COMPONENTS.items()
+    }

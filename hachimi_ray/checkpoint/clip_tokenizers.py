@@ -1,0 +1,70 @@
+"""Finding the tokenizers of a CLIP checkpoint, and checking that they fit its encoders."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hachimi_ray.checkpoint.config import TITLES, TowerConfig
+from hachimi_ray.checkpoint.fetch.hub import HubUnavailableError, Snapshot
+from hachimi_ray.checkpoint.fetch.locate import Fetched, fetch_model
+from hachimi_ray.checkpoint.formats.folder_layout import TOKENIZER_FOLDERS
+from hachimi_ray.checkpoint.formats.loose_files import holds_loose_files
+from hachimi_ray.checkpoint.notices import warn_once
+from hachimi_ray.checkpoint.tokenizer import read_tokenizer
+from hachimi_ray.errors import CheckpointError
+from hachimi_ray.options import DEFAULT_MODEL, ModelOptions
+from hachimi_ray.text.clip import TokenizerData
+
+
+def tokenizer_source(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot]) -> Fetched:
+    if options.tokenizer:
+        return fetch_model(options.tokenizer, "--tokenizer", snapshots, tokenizers_only=True)
+    if model.path.is_dir() and (not holds_loose_files(model.path) or (model.path / TOKENIZER_FOLDERS[-1]).exists()):
+        return model
+    try:
+        return fetch_model(DEFAULT_MODEL, "--tokenizer", snapshots, tokenizers_only=True)
+    except HubUnavailableError as error:
+        raise HubUnavailableError(
+            f"{model.name} contains no tokenizers, and SDXL's can't be fetched. Give "
+            f"--tokenizer a folder with tokenizer/ and tokenizer_2/ in it. The cause: {error}"
+        ) from error
+
+
+def read_tokenizers(source: Fetched, towers: Sequence[TowerConfig]) -> tuple[TokenizerData, ...]:
+    folders = TOKENIZER_FOLDERS[-len(towers) :]
+    if len(towers) == 1 and (source.path / "tokenizer").exists() and not (source.path / "tokenizer_2").exists():
+        folders = ("tokenizer",)  # some refiner folders keep their only tokenizer under the first one's name
+    if source.path.name in TOKENIZER_FOLDERS and not (source.path / folders[-1]).exists():
+        raise CheckpointError(f"{source.name} is one tokenizer. Give --tokenizer the folder that holds both.")
+    tokenizers: list[TokenizerData] = []
+    for folder, tower in zip(folders, towers, strict=True):
+        name = f"{source.name.rstrip('/')}/{folder}"
+        data = read_tokenizer(source.path / folder, name)
+        if data.size > tower.vocab:
+            raise CheckpointError(
+                f"{name} has {data.size:,} tokens, but the model's {TITLES[tower.name]} encoder knows only "
+                f"{tower.vocab:,}. Give --tokenizer the tokenizers that belong to this model."
+            )
+        # If the tokenizers share one string object, it is pickled only once.
+        for part in ("vocab", "merges"):
+            if tokenizers and getattr(data, part) == (shared := getattr(tokenizers[0], part)):
+                data = replace(data, **{part: shared})
+        tokenizers.append(data)
+    return tuple(tokenizers)
+
+
+def warn_about_tokenizers(
+    model: Fetched, source: Fetched, towers: Sequence[TowerConfig], tokenizers: Sequence[TokenizerData]
+) -> None:
+    """These mistakes load without an error, but change the embeddings."""
+    if source is not model and not tokenizers[-1].foreign and (pad := tokenizers[-1].pad.text) != "!":
+        warn_once(
+            f"tokenizer_2 in {source.name} pads with {pad!r} and SDXL's with '!', so the embeddings will differ "
+            "from SDXL's. Copy SDXL's own tokenizer_2/, with its tokenizer_config.json and special_tokens_map.json."
+        )
+    for tower, data in zip(towers, tokenizers, strict=True):
+        if tower.vocab > data.size:
+            warn_once(
+                f"The {TITLES[tower.name]} encoder of {model.name} has vectors for {tower.vocab:,} tokens, but its "
+                f"tokenizer has only {data.size:,}, so no prompt can use the last {tower.vocab - data.size:,}. If "
+                "those were trained, give --tokenizer the tokenizers that the trainer saved."
+            )
