@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from hachimi_ray.encoder.adaptation import PREPARED_BYTES, Adaptation
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import HachimiError
-from hachimi_ray.hardware import detect_hardware_profile
+from hachimi_ray.hardware import HardwareProfile, detect_hardware_profile
 from hachimi_ray.hardware.probe import unusable_gpu_advice
 from hachimi_ray.location import Location
 from hachimi_ray.store.shard import Int8Text, write_shard
@@ -16,13 +17,29 @@ from hachimi_ray.store.shard import Int8Text, write_shard
 logger = logging.getLogger(__name__)
 
 
+def estimated_bytes(spec: EncoderSpec, profile: HardwareProfile) -> int:
+    """What `EncoderActor.nbytes` will be once this encoder has loaded."""
+    from hachimi_ray.encoder.engine import model_bytes  # it imports torch
+
+    return model_bytes(spec, profile)
+
+
 class EncoderActor:
     """One encoder, sized for its share of the node. Loading checks that the node's files match the spec."""
 
     def __init__(
-        self, spec: EncoderSpec, *, cpus: int | None = None, gpu_share: float = 1.0, shared: bool = True
+        self,
+        spec: EncoderSpec,
+        *,
+        cpus: int | None = None,
+        gpu_share: float = 1.0,
+        shared: bool = True,
+        adaptation_bytes: int = PREPARED_BYTES,
     ) -> None:
-        """With `shared=False` it computes in the calling thread, where Ctrl-C can stop it."""
+        """With `shared=False` it computes in the calling thread, where Ctrl-C can stop it.
+
+        Recently used adaptations stay prepared, up to `adaptation_bytes`. The latest one stays whatever its size.
+        """
         from hachimi_ray.encoder.engine import Engine  # here, so that the driver need not import torch
 
         self.spec = spec
@@ -33,14 +50,21 @@ class EncoderActor:
             # One thread runs every multi-threaded operation. Each additional thread would start its own OpenMP
             # team, and OpenMP threads that outnumber the cores sleep at every barrier.
             thread = ThreadPoolExecutor(1, thread_name_prefix="encoder")
-            self.engine = thread.submit(Engine, spec, self.profile, thread).result()
+            self.engine = thread.submit(Engine, spec, self.profile, thread, adaptation_bytes).result()
         else:
-            self.engine = Engine(spec, self.profile)
+            self.engine = Engine(spec, self.profile, None, adaptation_bytes)
         self.profile = self.engine.profile  # without the GPU, if the back end can't use it
 
-    def encode(self, ids: np.ndarray, on_batch: Callable[[int], None] | None = None) -> dict[str, np.ndarray]:
+    @property
+    def nbytes(self) -> int:
+        """The size of the weights that it holds now: the model's, and those of its prepared adaptations."""
+        return self.engine.nbytes
+
+    def encode(
+        self, ids: np.ndarray, on_batch: Callable[[int], None] | None = None, adaptation: Adaptation | None = None
+    ) -> dict[str, np.ndarray]:
         """Encode ids [N, encoders, length] into the family's outputs [N, ...] in fp16. Any thread may call this."""
-        outputs = self.engine.encode_windows(ids, on_batch=on_batch)
+        outputs = self.engine.encode_windows(ids, on_batch=on_batch, adaptation=adaptation)
         return {name: output.numpy() for name, output in zip(self.spec.layout.outputs, outputs, strict=True)}
 
     def _encode_int8(self, ids: np.ndarray, on_batch: Callable[[int], None] | None) -> dict[str, np.ndarray | Int8Text]:

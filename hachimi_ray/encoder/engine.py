@@ -12,12 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hachimi_ray.encoder.adaptation import PREPARED_BYTES, Adaptation
 from hachimi_ray.encoder.backends.load import load_backend, make_runner, usable_profile
 from hachimi_ray.encoder.backends.outputs import Int8Outputs, Outputs
+from hachimi_ray.encoder.backends.prepared import Prepared
 from hachimi_ray.encoder.backends.runners import Wait
 from hachimi_ray.encoder.identity import require_same_encoder
 from hachimi_ray.encoder.spec import EncoderSpec
-from hachimi_ray.errors import HachimiError
+from hachimi_ray.errors import HachimiError, InputError
+from hachimi_ray.families.family import Backend
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import HardwareProfile
 from hachimi_ray.hardware.probe import native_bf16
@@ -27,10 +30,17 @@ log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _MOST_PINNED_BYTES = 1 << 30  # torch keeps page-locked memory for reuse, so it is never returned
+_QUANTIZED_BYTES = {"int8": 1.0, "fp8": 1.0, "int4": 0.6}  # per parameter
 
 
 class Engine:
-    def __init__(self, spec: EncoderSpec, profile: HardwareProfile, submitter: Executor | None = None) -> None:
+    def __init__(
+        self,
+        spec: EncoderSpec,
+        profile: HardwareProfile,
+        submitter: Executor | None = None,
+        adaptation_bytes: int = PREPARED_BYTES,
+    ) -> None:
         """Batches are submitted to the device from `submitter`'s thread, or else from the caller's."""
         self._submitter = submitter
         checkpoint = open_checkpoint(spec.options, spec.snapshots, spec.family)
@@ -51,12 +61,20 @@ class Engine:
         self._runner = make_runner(spec, backend, self.device, threads, torch.tensor(self.windower.empty))
         while not self._fits(lambda: self._runner.prepare(self.batch_size)):
             self._halve()
+        self._prepared = Prepared(backend, adaptation_bytes)
+        self._model_bytes = model_bytes(spec, profile)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the model's weights, and of the adaptations that are prepared for it."""
+        return self._model_bytes + self._prepared.nbytes
 
     def encode_windows(
         self,
         ids: np.ndarray,
         dtype: torch.dtype = torch.float16,
         on_batch: Callable[[int], None] | None = None,
+        adaptation: Adaptation | None = None,
     ) -> tuple[Tensor, ...]:
         """Encode ids [N, encoders, length] into one contiguous CPU tensor [N, ...] per output of the layout.
 
@@ -65,7 +83,9 @@ class Engine:
         """
         new = self._allocator(len(ids), dtype)
         result = Outputs(*(new(dtype, *shape) for shape in self.spec.layout.outputs.values()), new(torch.float32))
-        self._fill(result, ids, on_batch)
+        if adaptation and adaptation.base != self.spec.identity:
+            raise ValueError("The adaptation was resolved for another encoder.")
+        self._fill(result, ids, on_batch, adaptation if adaptation and adaptation.checkpoint else None)
         return result[:-1]
 
     def encode_int8(self, ids: np.ndarray, on_batch: Callable[[int], None] | None = None) -> Int8Outputs:
@@ -83,30 +103,40 @@ class Engine:
         pin = self.device.type == "cuda" and 0 < size <= _MOST_PINNED_BYTES
         return lambda dtype, *shape: torch.empty(count, *shape, dtype=dtype, pin_memory=pin)
 
-    def _fill(self, result: Outputs, ids: np.ndarray, on_batch: Callable[[int], None] | None) -> None:
+    def _fill(
+        self,
+        result: Outputs,
+        ids: np.ndarray,
+        on_batch: Callable[[int], None] | None,
+        adaptation: Adaptation | None = None,
+    ) -> None:
         count, dtype = len(ids), result[0].dtype
         source = self._allocator(count, dtype)(torch.int32, *ids.shape[1:])
         source.numpy()[:] = ids
         pending: deque[tuple[Wait, Tensor]] = deque()
 
-        def submit(rows: slice) -> None:
+        def submit(rows: slice, adapted: Backend | None) -> None:
             part = result.rows(rows)
-            pending.append((self._runner.submit(source[rows], part), part.sums))
+            pending.append((self._runner.submit(source[rows], part, adapted), part.sums))
 
         def finish_oldest() -> None:
             wait, sums = pending.popleft()
             wait()
             if not np.isfinite(sums.numpy()).all():
+                if adaptation and adaptation.loras:
+                    raise InputError(
+                        f"With these loras the model gave NaN or infinity in {self.precision}. Use smaller scales."
+                    )
                 raise HachimiError(self._non_finite_message(dtype))
             if on_batch is not None:
                 on_batch(len(sums))
 
         def submit_all() -> None:
             with self._lock:
-                done = 0
+                done, adapted = 0, self._adapted(adaptation) if adaptation else None
                 while done < count:
                     rows = slice(done, min(done + self.batch_size, count))
-                    if self._fits(partial(submit, rows)):
+                    if self._fits(partial(submit, rows, adapted)):
                         done = rows.stop
                     else:
                         self._halve()
@@ -120,6 +150,13 @@ class Engine:
         # Another call can now queue its batches behind these.
         while pending:
             finish_oldest()
+
+    def _adapted(self, adaptation: Adaptation) -> Backend:
+        assert adaptation.checkpoint is not None
+        with explaining_out_of_memory(
+            HachimiError("The GPU has too little free memory for these loras or this layer.")
+        ):
+            return self._runner.build(partial(self._prepared.get, adaptation.identity, adaptation.checkpoint))
 
     @staticmethod
     def _fits(step: Callable[[], None]) -> bool:
@@ -147,6 +184,16 @@ class Engine:
         else:
             advice = "The weights or an adapter are damaged."
         return f"{self.spec.options.model} gave NaN or infinity in {self.precision}. {advice}"
+
+
+def model_bytes(spec: EncoderSpec, profile: HardwareProfile) -> int:
+    """The size of the encoder's weights on this hardware, estimated from their number."""
+    if spec.method:
+        return round(spec.size.parameters * _QUANTIZED_BYTES[spec.method])
+    precision = spec.options.precision
+    if precision == "auto":
+        precision = resolve_precision(precision, torch.device("cuda" if profile.has_cuda else "cpu"), spec.backend)
+    return spec.size.parameters * DTYPES[precision].itemsize
 
 
 def resolve_precision(asked: str, device: torch.device, backend: str = "torch", method: str | None = None) -> str:

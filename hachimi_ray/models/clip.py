@@ -72,6 +72,7 @@ class Block(nn.Module):
     """One pre-norm layer. The residual stream has the dtype of the norms, and the linears that of `start_qkv`."""
 
     start_qkv: Tensor  # [3 * width]
+    start_trace: dict[str, tuple[Tensor, Tensor]]  # the start row before and after each layer and the "block", in fp32
 
     def __init__(self, config: TowerConfig) -> None:
         super().__init__()
@@ -103,8 +104,21 @@ class Block(nn.Module):
 
     def take_start(self, x: Tensor) -> Tensor:
         """Run the start row [width], which attends only to itself, and keep its key and value."""
-        self.start_qkv = self.qkv(self.norm1(x))
-        return self.finish(x, self.start_qkv.chunk(3)[2])
+        trace = self.start_trace = {}
+
+        def run(name: str, value: Tensor) -> Tensor:
+            trace[name] = value, getattr(self, name)(value)
+            return trace[name][1]
+
+        self.start_qkv, result = self.run_start(x, run)
+        trace["block"] = x, result
+        return result
+
+    def run_start(self, x: Tensor, run: Callable[[str, Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """The start row's qkv and its output, given a function that applies one of the block's layers by name."""
+        qkv = run("qkv", run("norm1", x))
+        x = x + run("out", qkv.chunk(3)[2])
+        return qkv, x + run("fc2", ACTIVATIONS[self.activation](run("fc1", run("norm2", x))))
 
 
 def take_rows(x: Tensor, row: Tensor) -> Tensor:

@@ -84,6 +84,23 @@ def test_shrinking_drops_every_graph_and_starts_a_new_pool(cuda):
     assert cuda.pools == [None, (0, 1)]
 
 
+def test_another_back_end_runs_between_replays_and_may_be_dropped_while_its_batch_is_queued(cuda):
+    runner, ids = runner_of(cuda), torch.randint(1000, (8, 2, 77), dtype=torch.int32)
+    prepare(cuda, runner, 8)
+    captured, targets = len(cuda.pools), [floats(8) for _ in range(3)]
+
+    def negated():
+        table = -TABLE
+        return lambda ids: (F.embedding(ids[:, 0], table), F.embedding(ids[:, 1, 0], table))
+
+    with cuda:
+        waits = [runner.submit(ids, into, runner.build(negated) if n == 1 else None) for n, into in enumerate(targets)]
+    for wait, into, sign in zip(waits, targets, (1, -1, 1), strict=True):
+        wait()
+        assert torch.equal(into[0], sign * look_up(ids)[0])
+    assert len(cuda.pools) == captured
+
+
 def test_a_back_end_that_cannot_be_captured_runs_directly(cuda):
     def backend(ids):
         return look_up(ids)

@@ -44,7 +44,7 @@ class StreamRunner(CpuRunner):
         finally:
             torch.set_num_threads(count)  # the last value set is also the default for threads that start later
 
-    def submit(self, ids: Tensor, into: Outputs) -> Wait:
+    def submit(self, ids: Tensor, into: Outputs, other: Backend | None = None) -> Wait:
         if os.getpid() != self._pid:  # a forked process has neither the streams' threads nor OpenMP's
             torch.set_num_threads(1)
             self._queued = []
@@ -54,11 +54,11 @@ class StreamRunner(CpuRunner):
             with contextlib.suppress(RuntimeError):  # Python closes every pool when the main thread ends
                 for start in range(0, each * self._count, each):
                     rows = slice(start, start + each)
-                    shares.append(self._pool.submit(super().submit, ids[rows], into.rows(rows)))
+                    shares.append(self._pool.submit(super().submit, ids[rows], into.rows(rows), other))
         self._queued = [share for share in (*self._queued, *shares) if not share.done()]
         if (rest := slice(each * len(shares), len(ids))).start < rest.stop:
             wait(self._queued)  # all threads share the remaining windows, so they need all the cores
-            super().submit(ids[rest], into.rows(rest))
+            super().submit(ids[rest], into.rows(rest), other)
 
         def finish() -> None:
             for share in shares:

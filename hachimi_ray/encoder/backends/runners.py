@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from hachimi_ray.encoder.backends.outputs import Outputs
 from hachimi_ray.families.family import Backend
 
 Wait = Callable[[], None]  # returns once the batch's outputs are filled
+Built = TypeVar("Built")
 
 
 class CpuRunner:
@@ -27,9 +28,16 @@ class CpuRunner:
         """A CPU holds no memory between batches."""
 
     @torch.no_grad()
-    def submit(self, ids: Tensor, into: Outputs) -> Wait:
+    def build(self, make: Callable[[], Built]) -> Built:
+        """Make another back end for `submit`."""
+        torch.get_num_threads()
+        return make()
+
+    @torch.no_grad()
+    def submit(self, ids: Tensor, into: Outputs, other: Backend | None = None) -> Wait:
+        """Run a batch on the runner's own back end, or on the `other` one."""
         torch.get_num_threads()  # makes OpenMP in a new thread use the process's thread count
-        into.fill(*self.backend(ids))
+        into.fill(*(other or self.backend)(ids))
         return lambda: None
 
 
@@ -83,10 +91,17 @@ class CudaRunner:
         self._sizes = graph_sizes(batch_size) if getattr(self.backend, "capturable", True) else []
 
     @torch.no_grad()
-    def submit(self, ids: Tensor, into: Outputs) -> Wait:
+    def build(self, make: Callable[[], Built]) -> Built:
+        """Make another back end on the stream that runs it, so that its memory is neither read nor reused too soon."""
+        with torch.cuda.stream(self._compute):
+            return make()
+
+    @torch.no_grad()
+    def submit(self, ids: Tensor, into: Outputs, other: Backend | None = None) -> Wait:
+        """An `other` back end runs without graphs, which would take far longer to capture than it takes to build."""
         with torch.cuda.stream(self._compute):
             # A copy, because the next replay overwrites a graph's outputs while these are in transit.
-            staged = into.staged(*self._run(ids))
+            staged = into.staged(*self._run(ids, other))
         self._copy.wait_stream(self._compute)
         with torch.cuda.stream(self._copy):
             for target, source in zip(into, staged, strict=True):
@@ -96,9 +111,9 @@ class CudaRunner:
         copied.record(self._copy)
         return copied.synchronize
 
-    def _run(self, ids: Tensor) -> tuple[Tensor, ...]:
-        if not self._sizes:
-            return self.backend(ids.to(self._device, non_blocking=True))
+    def _run(self, ids: Tensor, other: Backend | None) -> tuple[Tensor, ...]:
+        if other or not self._sizes:
+            return (other or self.backend)(ids.to(self._device, non_blocking=True))
         count = len(ids)
         graph = self._graph(min(size for size in self._sizes if size >= count))
         graph.ids[:count].copy_(ids, non_blocking=True)

@@ -1,0 +1,95 @@
+"""LoRAs and a layer that are chosen per batch, on top of an encoder's own options. No model is loaded here."""
+
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hachimi_ray.checkpoint.checkpoint import Checkpoint
+from hachimi_ray.checkpoint.memo import digest, stamp
+from hachimi_ray.encoder.identity import require_same_encoder
+from hachimi_ray.encoder.spec import EncoderSpec
+from hachimi_ray.errors import CheckpointError, InputError
+from hachimi_ray.families.registry import open_checkpoint
+
+PREPARED_BYTES = 512 << 20  # the default bound on the adaptations that a loaded model keeps ready
+_REMEMBERED = 64
+_LARGEST_SCALE = 1e6
+
+Loras = tuple[tuple[Path, float], ...]
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    """An encoder with more LoRAs or another layer. Two with the same identity give the same embeddings."""
+
+    identity: str  # that of an encoder which is loaded with these options
+    base: str = field(compare=False)  # the identity of the encoder that it adapts
+    layer: int | None = field(compare=False)
+    loras: Loras = field(default=(), compare=False)
+    checkpoint: Checkpoint | None = field(default=None, compare=False, repr=False)  # None if nothing changes
+
+
+class Adaptations:
+    """Resolves the adaptations of one encoder, and remembers the recent ones. Threads may share it."""
+
+    def __init__(self, spec: EncoderSpec) -> None:
+        self._spec = spec
+        self._unchanged = Adaptation(spec.identity, spec.identity, spec.parts.get("layer"))
+        self._remembered = functools.lru_cache(_REMEMBERED)(self._open)
+
+    def resolve(
+        self, loras: Sequence[tuple[str | os.PathLike[str], float]] = (), layer: int | None = None
+    ) -> Adaptation:
+        """`loras` are local files with their scales, and are merged after the encoder's own.
+
+        The first use of a file reads all of it. Later calls check only that it has not changed.
+        """
+        if layer == self._unchanged.layer:
+            layer = None
+        if not loras and layer is None:
+            return self._unchanged
+        self._require_support("loras" if loras else None, "layer" if layer is not None else None)
+        if layer is not None and layer > -1:
+            raise InputError(f"layer counts back from the last hidden layer, so it must be at most -1, not {layer}.")
+        files = tuple((Path(path).absolute(), float(scale)) for path, scale in loras)
+        return self._remembered(files, layer, tuple(_checked_stamp(*each) for each in files))
+
+    def _require_support(self, loras: str | None, layer: str | None) -> None:
+        spec = self._spec
+        for name, option in ((loras, "lora"), (layer, "layer")):
+            if name and option not in spec.family.options:
+                raise InputError(f"{name} does not apply to a {spec.family.name} model. Leave {name} out.")
+        if spec.method or spec.backend != "torch":
+            kind = f"is quantized to {spec.method}" if spec.method else "runs on CTranslate2"
+            names = " and ".join(filter(None, (loras, layer)))
+            raise InputError(
+                f"This model {kind}, so a request can't choose {names}. Leave {names} out, or serve a model that is "
+                "not quantized, with --backend torch."
+            )
+
+    @functools.cached_property
+    def _checkpoint(self) -> Checkpoint:
+        checkpoint = open_checkpoint(self._spec.options, self._spec.snapshots, self._spec.family)
+        require_same_encoder(self._spec, checkpoint)
+        return checkpoint
+
+    def _open(self, loras: Loras, layer: int | None, stamps: object) -> Adaptation:
+        """`stamps` is only part of the key under which the result is remembered."""
+        checkpoint = self._checkpoint.adapted(loras, layer)
+        parts, base = checkpoint.identity_parts, self._spec.identity
+        return (
+            self._unchanged
+            if digest(parts) == base
+            else Adaptation(digest(parts), base, parts["layer"], loras, checkpoint)
+        )
+
+
+def _checked_stamp(path: Path, scale: float) -> object:
+    if not abs(scale) <= _LARGEST_SCALE:
+        raise InputError(f"The scale of {path.stem} must be a number such as 0.8, not {scale}.")
+    try:
+        return stamp(path)
+    except OSError as error:
+        raise CheckpointError(f"Can't read the LoRA {path.name}: {error.strerror}.") from error

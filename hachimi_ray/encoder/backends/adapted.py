@@ -1,0 +1,166 @@
+"""Builds a back end with more LoRAs or another layer, which shares a loaded one's weights and never writes to them.
+
+A plain LoRA stays unmerged, as two thin matrix multiplications beside the shared weight. Any other changed tensor is
+read from the checkpoint again, merged, and so is a block of CLIP-L that the loaded model lacks.
+"""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeVar, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hachimi_ray.checkpoint.adapters.lora import low_rank_factors
+from hachimi_ray.checkpoint.clip import ClipCheckpoint
+from hachimi_ray.encoder.backends.cpu import pack_weight, product
+from hachimi_ray.encoder.backends.cuda import FusedTowers
+from hachimi_ray.families.family import Backend
+from hachimi_ray.models.clip import ACTIVATIONS, LAYERS, Block, Tower, Towers
+from hachimi_ray.text.clip import ROWS
+
+_NORMS = ("norm1", "norm2")
+_EMBEDDINGS = ("token_embedding", "position_embedding")
+
+Module = TypeVar("Module", bound=nn.Module)
+Step = Callable[[Tensor], Tensor]  # applies one layer to the start row, in fp32
+Trace = tuple[Tensor, Tensor]  # the loaded model's start row before and after that layer
+
+
+class Adapted(NamedTuple):
+    backend: Backend
+    nbytes: int  # of the tensors that it does not share
+
+
+class AdaptedLinear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None, factors: tuple[Tensor, ...] = ()) -> None:
+        super().__init__()
+        self.weight, self.bias, self.factors = weight, bias, factors
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.flatten(0, -2)
+        result = product(rows, self.weight, self.bias)
+        if self.factors:
+            up, down = self.factors  # [out, rank], [rank, in]
+            result.addmm_(F.linear(rows, down), up.T)
+        return result.unflatten(0, x.shape[:-1])
+
+
+def adapt(base: Backend, checkpoint: ClipCheckpoint) -> Adapted:
+    """`checkpoint` is the result of `adapted` on the checkpoint that `base` was loaded from."""
+    loaded = [each.tower for each in base.towers] if isinstance(base, FusedTowers) else cast(Towers, base).towers
+    builders = [_Builder(cast(Tower, tower), checkpoint, i) for i, tower in enumerate(loaded)]
+    backend = Towers([builder.tower() for builder in builders])
+    return Adapted(backend, sum(builder.nbytes for builder in builders))
+
+
+class _Builder:
+    """Adapts one tower, and counts the bytes that this takes."""
+
+    def __init__(self, base: Tower, checkpoint: ClipCheckpoint, i: int) -> None:
+        self._base, self._weights, self._loras = base, checkpoint.weights(i), checkpoint.added_loras
+        self._depth, self._start_id = checkpoint.depth(i), checkpoint.tokenizers[i].start.ids[0]
+        self._device, self._dtype = base.start_hidden.device, base.layers()[0].start_qkv.dtype
+        self._changed = {name for lora in self._loras for tower, name in lora.updates if tower == base.config.name}
+        self.nbytes = 0
+
+    def tower(self) -> Tower:
+        base, tower = self._base, _sharing(self._base)
+        start, blocks = self._embeddings(tower), []
+        for n in range(len(base.blocks) if base.pools else self._depth):
+            block, start = self._block(n, start)
+            blocks.append(block)
+            if n + 1 == self._depth:
+                tower.start_hidden = self._keep(start, base.start_hidden.dtype)
+        tower.depth, tower.blocks = self._depth, nn.ModuleList(blocks)
+        if base.pools:
+            tower.final_norm = self._norm("final_norm", base.final_norm, None)[0]
+            tower.projection = self._linear("projection", base.projection, None)[0]  # type: ignore[assignment]
+        return tower
+
+    def _embeddings(self, tower: Tower) -> Tensor:
+        """Replace the tower's embeddings if they change, and return the start row."""
+        if not any(map(self._changes, _EMBEDDINGS)):
+            return tower.layers()[0].start_trace["block"][0]
+        tokens, positions = (self._read(f"{name}.weight") for name in _EMBEDDINGS)
+        tower.token_embedding = nn.Embedding.from_pretrained(self._keep(tokens, self._dtype))
+        tower.position_embedding = nn.Embedding.from_pretrained(self._keep(positions, torch.float32))
+        return tokens[self._start_id] + positions[0]
+
+    def _block(self, n: int, start: Tensor) -> tuple[Block, Tensor]:
+        """The block, and the start row after it."""
+        loaded, paths = self._base.layers(), {name: f"blocks.{n}.{name}" for name in (*_NORMS, *LAYERS)}
+        base = loaded[min(n, len(loaded) - 1)]  # a block that was never loaded takes only its structure from this one
+        trace = base.start_trace if n < len(loaded) else {}
+        if not trace:
+            self._changed |= {f"{path}.{kind}" for path in paths.values() for kind in ("weight", "bias")}
+        changes = any(map(self._changes, paths.values()))
+        if not changes and start is trace["block"][0]:
+            return base, trace["block"][1]
+        block, steps = _sharing(base), {}
+        for name, path in paths.items():
+            build = self._norm if name in _NORMS else self._linear
+            layer, steps[name] = build(path, getattr(base, name), trace.get(name))
+            if changes:
+                setattr(block, name, layer)
+        if changes:
+            del block.activate  # on a CPU it may be fused into the loaded fc1
+            block.activate = ACTIVATIONS[block.activation]
+        qkv, start = block.run_start(start, lambda name, x: steps[name](x))
+        block.start_qkv = self._keep(qkv, self._dtype)
+        return block, start
+
+    def _norm(self, path: str, base: nn.LayerNorm, trace: Trace | None) -> tuple[nn.LayerNorm, Step]:
+        if not self._changes(path):
+            weight, bias = base.weight.float(), base.bias.float()
+            run = partial(F.layer_norm, normalized_shape=weight.shape, weight=weight, bias=bias, eps=base.eps)
+            return base, lambda x: trace[1] + (run(x) - run(trace[0])) if trace else run(x)
+        norm, weight, bias = _sharing(base), self._read(f"{path}.weight"), self._read(f"{path}.bias")
+        norm.weight, norm.bias = (nn.Parameter(self._keep(each, base.weight.dtype), False) for each in (weight, bias))
+        return norm, partial(F.layer_norm, normalized_shape=weight.shape, weight=weight, bias=bias, eps=base.eps)
+
+    def _linear(self, path: str, base: nn.Linear, trace: Trace | None) -> tuple[AdaptedLinear, Step]:
+        name, weight, bias = f"{path}.weight", base.weight, base.bias
+        factors = low_rank_factors(self._loras, self._base.config.name, name, tuple(weight.shape))
+        is_loaded = trace is not None or bias is None  # the projection alone has neither a trace nor a bias
+        if not is_loaded or (name in self._changed and not factors):
+            merged, exact_bias = self._read(name), None if bias is None else self._read(f"{path}.bias")
+            kept = self._keep(merged, self._dtype)
+            kept_bias = None if exact_bias is None else self._keep(exact_bias, self._dtype)
+            layer = AdaptedLinear(pack_weight(kept, ROWS - 1) if weight.is_mkldnn else kept, kept_bias)
+            return layer, partial(F.linear, weight=merged, bias=exact_bias)
+        exact = [each.to(self._device) for each in factors or ()]
+        shift = None
+        if f"{path}.bias" in self._changed:
+            new_bias = self._read(f"{path}.bias")
+            shift, bias = new_bias - bias.float(), self._keep(new_bias, self._dtype)
+
+        def step(x: Tensor) -> Tensor:
+            # The start row's huge values come from the fp32 trace. Only their change meets the rounded weights.
+            assert trace is not None
+            result = trace[1] + product((x - trace[0]).to(self._dtype)[None], weight)[0]
+            if shift is not None:
+                result += shift
+            return result.addmv_(exact[0], exact[1] @ x) if exact else result
+
+        return AdaptedLinear(weight, bias, tuple(self._keep(each, self._dtype) for each in exact)), step
+
+    def _changes(self, path: str) -> bool:
+        return f"{path}.weight" in self._changed or f"{path}.bias" in self._changed
+
+    def _read(self, name: str) -> Tensor:
+        return self._weights[name].to(self._device).float()
+
+    def _keep(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        self.nbytes += tensor.numel() * dtype.itemsize
+        return tensor.to(dtype)
+
+
+def _sharing(module: Module) -> Module:
+    """A copy whose layers and tensors can be replaced without affecting the original."""
+    twin = copy.copy(module)
+    for table in ("_modules", "_parameters", "_buffers"):
+        vars(twin)[table] = dict(vars(module)[table])
+    return twin
