@@ -1,4 +1,4 @@
-"""Assembling encoded windows into the conditioning for a batch of prompts."""
+"""Assembly: applying prompt weights to encoded windows, and joining them into the conditioning for a batch."""
 
 from __future__ import annotations
 
@@ -6,15 +6,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
+from hachimi_ray.errors import WeightError
 from hachimi_ray.families.family import OUTPUT_NAMES, TEXT
 from hachimi_ray.families.registry import family_named
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from hachimi_ray.text.dialects.dialect import Weighting
+
 NEGATIVE = "negative_"  # the prefix that names an output of the negative prompts
 
-Window = Mapping[str, Any]  # one encoded window: its outputs by name, as numpy arrays or torch tensors
+Window = Mapping[str, Any]  # one encoded window: its outputs by name, as numpy arrays (or for `assemble`, tensors)
 
 
 class Scattered(NamedTuple):
@@ -22,6 +27,27 @@ class Scattered(NamedTuple):
 
     shape: tuple[int, ...]
     parts: list[Any]
+
+
+def apply_weights(window: Window, weights: np.ndarray, empty: Window, weighting: Weighting) -> Window:
+    """A window with weights [encoders, rows] applied in fp32, in its own dtype. `empty` is the empty prompt's window.
+
+    Only `text_embeds` changes. Nothing but this window counts, so a result never depends on the batch that it is in.
+    """
+    text, start = window[TEXT].copy(), 0
+    with np.errstate(all="ignore"):  # the result is checked below
+        for own, width in zip(weights, weighting.widths, strict=True):
+            channels, start = np.s_[:, start : start + width], start + width
+            if (own != 1).any():
+                hidden, blank = (each[TEXT][channels].astype(np.float32) for each in (window, empty))
+                text[channels] = weighting.weigh(hidden, own[:, None], blank)
+    if not np.isfinite(text).all():
+        raise WeightError(
+            f"A prompt's weight of {weights.flat[np.abs(weights - 1).argmax()]:g} gives an embedding that is not "
+            f"finite in {text.dtype}. Use a weight nearer to 1. If the brackets are meant as text, as in (year:2024), "
+            "put a backslash before each."
+        )
+    return {**window, TEXT: text}
 
 
 def assemble(

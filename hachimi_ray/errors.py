@@ -13,6 +13,21 @@ class InputError(HachimiError, ValueError):
     exit_status = 2
 
 
+class PromptError(InputError):
+    """A prompt that its dialect can't encode. `problem` completes the sentence "The prompt ...", and gives the fix."""
+
+    def __init__(self, prompt: str, problem: str) -> None:
+        super().__init__(prompt, problem)
+        self.prompt, self.problem = prompt, problem
+
+    def __str__(self) -> str:
+        return f"The prompt {self.prompt[:80]!r}{'...' if self.prompt[80:] else ''} {self.problem}."
+
+
+class WeightError(InputError):
+    """A prompt weight that makes an embedding overflow, which shows only once the prompt is encoded."""
+
+
 class CheckpointError(InputError):
     """A checkpoint, tokenizer or adapter that can't be used."""
 

@@ -12,6 +12,8 @@ from typing import Any, get_args, get_origin
 from hachimi_ray.errors import InputError
 
 DEFAULT_MODEL = "stabilityai/stable-diffusion-xl-base-1.0"
+DIALECTS = ("plain", "kohya", "comfyui", "a1111")
+MOST_WINDOWS = 1024
 
 
 def option(
@@ -111,15 +113,22 @@ class ModelOptions(Options):
     )
     layer: int = option(
         -2,
-        "The hidden layer to take the embeddings from. For diffusers' clip_skip=k, use -(k+2). For A1111's "
-        '"Clip skip" n, use -n.',
+        "The hidden layer to take the embeddings from. For diffusers' clip_skip=k, use -(k+2). ComfyUI's "
+        "clip skip node has the same values as this option. A1111 uses -2 for SDXL, whatever its Clip skip setting.",
         most=-1,  # a family may narrow this
     )
-    max_windows: int = option(
-        1,
-        "Split a long prompt into up to this many windows of 75 tokens, and truncate the rest. Use 3 for 225 tokens.",
+    dialect: str | None = option(
+        None,
+        "Read prompts as this tool does. comfyui and a1111 apply weights such as (red:1.3). kohya cleans up text as "
+        "kohya's trainers do. The default is plain, which takes every character as text, as diffusers does.",
+        choices=DIALECTS,
+    )
+    max_windows: int | None = option(
+        None,
+        "Split a long prompt into up to this many windows of 75 tokens, and truncate the rest. Use 3 for 225 tokens. "
+        "The default is 1, except that the comfyui and a1111 dialects keep all windows.",
         least=1,
-        most=1024,
+        most=MOST_WINDOWS,
     )
     quantize: str | None = option(
         None,

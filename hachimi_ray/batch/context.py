@@ -27,7 +27,7 @@ from hachimi_ray.cluster.shared_paths import (
 from hachimi_ray.cluster.sizing import Pool, cluster_nodes, cpu_actor_bytes, size_pool
 from hachimi_ray.cluster.tasks import Mapper, in_process, on_ray
 from hachimi_ray.errors import HachimiError, InputError, StoreError
-from hachimi_ray.families.registry import open_checkpoint
+from hachimi_ray.families.registry import family_named, open_checkpoint
 from hachimi_ray.hardware.environment import overridden
 from hachimi_ray.hardware.recommend import WORKER_RANGE, recommend_tokenize_workers
 from hachimi_ray.location import Location
@@ -35,6 +35,7 @@ from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
 from hachimi_ray.store.manifest import Manifest
 from hachimi_ray.store.write.base_version import BaseVersion, read_base_version
 from hachimi_ray.store.write.lock import writer_lock
+from hachimi_ray.text.windows import Windower
 
 logger = logging.getLogger(__name__)
 
@@ -135,6 +136,11 @@ class Run:
         """The version whose rows `--append` keeps."""
         return self.previous if self.options.append else None
 
+    @functools.cached_property
+    def windower(self) -> Windower:
+        family = family_named(self.checkpoint.family)
+        return family.windower_for(self.checkpoint, self.model.dialect, self.model.max_windows)
+
     def previous_with(self, identity: str) -> Manifest | None:
         """The previous version, if this encoder wrote it."""
         return self.previous if self.previous and self.previous.encoder.identity == identity else None
@@ -174,9 +180,7 @@ def open_run(
         model = with_absolute_paths(model)
         if continued:
             check_same_encoder(root, continued.encoder, model, checkpoint)
-            check_same_windows(
-                root, continued, model.max_windows, checkpoint.tokenizer_fingerprint, append=options.append
-            )
+            check_same_windows(root, continued, model, checkpoint.tokenizer_fingerprint, append=options.append)
         # The session is last on the stack, so Ray stops before the scratch files and the lock are released.
         session = Session(options, [(scratch.marker, f"the output folder {root}"), *model_paths(model)], stack)
         try:

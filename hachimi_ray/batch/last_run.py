@@ -14,6 +14,7 @@ from hachimi_ray.location import Location, is_uri
 from hachimi_ray.options import DEFAULT_MODEL, InputOptions, ModelOptions, Options, RunOptions, flag_name
 from hachimi_ray.store.manifest import EncoderRecord, Manifest
 from hachimi_ray.store.write.encoder_record import refuse_other_encoder
+from hachimi_ray.text.dialects.registry import dialect_named
 from hachimi_ray.text.display import escaped
 
 logger = logging.getLogger(__name__)
@@ -25,9 +26,17 @@ def warn_about_model(root: Location, previous: Manifest, model: ModelOptions, op
     """Point out a model option that the last run had and that the user may have forgotten."""
     if model.model == DEFAULT_MODEL and not previous.encoder.model.endswith(DEFAULT_MODEL):
         logger.info(f"{root} was made from {previous.encoder.model}. Without --model, this run uses {DEFAULT_MODEL}.")
-    if model.max_windows < previous.max_windows and not options.append:
+    if options.append:
+        return  # `check_same_windows` refuses any difference
+    dialect = dialect_named(model.dialect)
+    if dialect.name != previous.dialect:
         logger.warning(
-            f"{root} was made with --max-windows {previous.max_windows}, and this run has {model.max_windows}. "
+            f"{root} was made with --dialect {previous.dialect}, and this run reads its prompts as {dialect.name}. "
+            "Pass the same value to get the same embeddings."
+        )
+    elif (max_windows := dialect.window_limit(model.max_windows)) < previous.max_windows:
+        logger.warning(
+            f"{root} was made with --max-windows {previous.max_windows}, and this run has {max_windows}. "
             "Pass the same value, or long prompts will be truncated sooner."
         )
 
@@ -64,13 +73,20 @@ def check_same_encoder(root: Location, stored: EncoderRecord, model: ModelOption
     refuse_other_encoder(root, stored, parts_before_calibration(model, checkpoint, stored.parts))
 
 
-def check_same_windows(root: Location, previous: Manifest, max_windows: int, fingerprint: str, *, append: bool) -> None:
+def check_same_windows(
+    root: Location, previous: Manifest, model: ModelOptions, fingerprint: str, *, append: bool
+) -> None:
     """`--append` tokenizes the existing rows again, so it must split them into the same windows as before."""
-    if append and previous.max_windows != max_windows:
-        raise StoreError(
-            f"{root} was made with --max-windows {previous.max_windows}, and --append keeps its rows as they "
-            "are. Pass the same value, or run without --append, naming all inputs."
-        )
+    dialect = dialect_named(model.dialect)
+    for flag, then, now in (
+        ("--dialect", previous.dialect, dialect.name),
+        ("--max-windows", previous.max_windows, dialect.window_limit(model.max_windows)),
+    ):
+        if append and then != now:
+            raise StoreError(
+                f"{root} was made with {flag} {then}, and --append keeps its rows as they "
+                "are. Pass the same value, or run without --append, naming all inputs."
+            )
     if previous.tokenizers not in (None, fingerprint):
         if append:
             raise other_tokenizer_error(root)

@@ -48,7 +48,9 @@ BAD_RECORDS = FileKind("skipped", _columns(SKIPPED, "source_row", "id", "error")
 LENGTHS = FileKind("lengths", {"windows": pa.int32(), "tokens": pa.int32(), "cut": pa.int32()})
 # One row per window, in order, with the int32 token ids of all encoders.
 WINDOWS = FileKind("windows", {"key": KEY, "ids": None})
-# The same keys with their row numbers in WINDOWS, in one section per bucket.
+# In a dialect with weights, one row per window: the weights of its ids, or an empty list if all are 1.
+WINDOW_WEIGHTS = FileKind("weights", {"weights": pa.list_(pa.float32())})
+# The keys of WINDOWS with their row numbers in it, in one section per bucket.
 WANTED_KEYS = FileKind("keys", {"key": KEY, "position": pa.int32()})
 
 # The plan step writes these.

@@ -28,6 +28,7 @@ class Checkpoint:
     snapshots: tuple[Snapshot, ...] = ()  # what was fetched from the hub
     # The trigger words of textual inversions, each with its first id in every encoder.
     triggers: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    lora_scales: dict[str, float] = field(default_factory=dict)  # of every --lora, by the name that prompts use for it
     family: str | None = None  # its name, filled in by `open_checkpoint`
 
     def adapted(self, loras: Sequence[tuple[Path, float]], layer: int | None) -> "Checkpoint":

@@ -69,7 +69,8 @@ def _this_machine() -> tuple[torch.device, int]:
 def _calibrated(
     options: ModelOptions, checkpoint: ClipCheckpoint, method: str, prompts: Sequence[str], device: torch.device
 ) -> tuple[list[EncoderSpec], HeldOutOutputs]:
-    windower = family_named(checkpoint.family).windower(checkpoint, options.max_windows)
+    # In the plain dialect, since the sample is part of the encoder's identity and the dialect is not.
+    windower = family_named(checkpoint.family).windower_for(checkpoint, None, options.max_windows)
     sample = choose_sample(windower, prompts, _HELD_OUT[device.type])
     with explaining_out_of_memory(HachimiError(_NO_ROOM)):
         observed = run_calibration(checkpoint, sample, device)

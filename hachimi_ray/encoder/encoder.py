@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from hachimi_ray.conditioning import Conditioning, as_conditioning
@@ -41,7 +42,7 @@ class Encoder:
         """Load the encoders of a hub id, a diffusers folder, a single file or a quantized folder.
 
         `options` are the command line's model options, such as `precision="fp32"` or
-        `max_windows=3`. Loading sets torch's thread count from the hardware profile.
+        `dialect="comfyui"`. Loading sets torch's thread count from the hardware profile.
         """
         (model_options,) = fill({"model": model, **options}, ModelOptions)
         spec = resolve_spec(model_options, open_checkpoint(model_options))
@@ -67,7 +68,8 @@ class Encoder:
         """Encode prompts into CPU tensors: fp32 if `precision="fp32"` was asked for, else fp16.
 
         `prompts_2` go to bigG in place of the prompts, except where they are None or "". A negative
-        prompt of None gives zeros, and "" is encoded. In both, a single item applies to all prompts.
+        prompt of None gives zeros, and "" is encoded, except that the comfyui dialect encodes both and
+        a1111 gives zeros for both. In either list, a single item applies to all prompts.
         """
         engine, spec = self._engine, self._engine.spec
         request = plan_request(engine.windower, prompts, prompts_2, negative_prompts)
@@ -78,12 +80,14 @@ class Encoder:
                 spec.max_tokens,
             )
         dtype = torch.float32 if spec.options.precision == "fp32" else torch.float16
-        outputs = dict(zip(spec.layout.outputs, engine.encode_windows(request.ids, dtype), strict=True))
+        arrays = (output.numpy() for output in engine.encode_windows(request.ids, dtype))
+        outputs = dict(zip(spec.layout.outputs, arrays, strict=True))
         encoded = [dict(zip(outputs, window, strict=True)) for window in zip(*outputs.values(), strict=True)]
-        zeros = {name: output.new_zeros(output.shape[1:]) for name, output in outputs.items()}
+        zeros = {name: np.zeros_like(output[0]) for name, output in outputs.items()}
         # Stacking copies, so the returned tensors share no memory with each other.
         tensors = {
-            name: torch.stack(parts).view(shape) for name, (shape, parts) in request.answer(encoded, zeros).items()
+            name: torch.stack([*map(torch.from_numpy, parts)]).view(shape)
+            for name, (shape, parts) in request.answer(encoded, zeros).items()
         }
         tensors["windows"] = torch.tensor(request.windows)
         return as_conditioning(tensors, torch.tensor(request.truncated), spec.identity, recorded_name(spec.family))

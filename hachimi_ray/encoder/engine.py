@@ -49,7 +49,7 @@ class Engine:
         self.profile = profile = usable_profile(spec, profile)
         threads = profile.ct2_threads
         torch.set_num_threads(threads)
-        self.windower = spec.family.windower(checkpoint, spec.options.max_windows)
+        self.windower = spec.family.windower_for(checkpoint, spec.options.dialect, spec.options.max_windows)
         self.device = torch.device("cpu")
         if profile.has_cuda:
             self.device = torch.device("cuda", torch.cuda.current_device())

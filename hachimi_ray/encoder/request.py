@@ -7,36 +7,59 @@ from typing import Any
 
 import numpy as np
 
-from hachimi_ray.conditioning import NEGATIVE, Scattered, Window, assemble
+from hachimi_ray.conditioning import NEGATIVE, Scattered, Window, apply_weights, assemble
 from hachimi_ray.errors import InputError
+from hachimi_ray.text.dialects.dialect import Weighting
 from hachimi_ray.text.windows import Windower, Windows
 
-Places = list[list[int] | None]  # for each prompt, its windows as rows of `Request.ids`; None for zeros
+Places = list[list[int] | None]  # for each prompt, the numbers of its windows; None for zeros
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
+    """Windows are numbered by their rows in `ids`, and the weighted ones follow those."""
+
     ids: np.ndarray  # [N, encoders, length], the distinct windows to encode
     sides: dict[str, Places]  # the prompts and any negative prompts, by the prefix of their outputs' names
     longest: int  # every prompt is padded to this many windows
-    empty: int | None  # the row of the empty prompt's window, if any prompt needs padding
+    empty: int | None  # the row of the empty prompt's window, if padding or weights need it
     windows: np.ndarray  # [B] int32
     truncated: np.ndarray  # [B] bool
     negatives_truncated: int
+    weights: Sequence[tuple[int, np.ndarray]] = ()  # of each weighted window: its row, and weights [encoders, length]
+    weighting: Weighting | None = None
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether answering takes arithmetic, and not only references to the encoded windows."""
+        return bool(self.weights)
 
     def first_windows(self) -> "Request":
         """The same request with only each prompt's first window, for a caller that does not want `text_embeds`."""
-        used = sorted({own[0] for places in self.sides.values() for own in places if own})
+        row = [*range(len(self.ids)), *(row for row, _ in self.weights)]
+        used = sorted({row[own[0]] for places in self.sides.values() for own in places if own})
         renumbered = {old: new for new, old in enumerate(used)}
-        sides = {prefix: [own and [renumbered[own[0]]] for own in places] for prefix, places in self.sides.items()}
-        return dataclasses.replace(self, ids=self.ids[used], sides=sides, longest=1, empty=None)
+        sides = {prefix: [own and [renumbered[row[own[0]]]] for own in places] for prefix, places in self.sides.items()}
+        return dataclasses.replace(self, ids=self.ids[used], sides=sides, longest=1, empty=None, weights=())
+
+    def weighted(self, encoded: Sequence[Window]) -> dict[str, list[list[Window] | None]]:
+        """For both sides, each prompt's own windows with their weights applied, given the encoded windows of `ids`."""
+        if self.weighting and self.empty is not None:
+            empty = encoded[self.empty]
+            encoded = [
+                *encoded,
+                *(apply_weights(encoded[row], own, empty, self.weighting) for row, own in self.weights),
+            ]
+        return {
+            prefix: [None if own is None else [encoded[place] for place in own] for own in places]
+            for prefix, places in self.sides.items()
+        }
 
     def answer(self, encoded: Sequence[Window], zeros: Window) -> dict[str, Scattered]:
-        """The outputs that `zeros` has, for both sides, given the encoded windows of `ids`."""
+        """The outputs that `zeros` has, for both sides, weighted and padded."""
         empty = None if self.empty is None else encoded[self.empty]
         tensors: dict[str, Scattered] = {}
-        for prefix, places in self.sides.items():
-            prompts = [None if own is None else [encoded[place] for place in own] for own in places]
+        for prefix, prompts in self.weighted(encoded).items():
             tensors |= {prefix + name: tensor for name, tensor in assemble(prompts, zeros, empty, self.longest).items()}
         return tensors
 
@@ -47,7 +70,7 @@ def plan_request(
     prompts_2: str | Iterable[str | None] | None = None,
     negative_prompts: str | Iterable[str | None] | None = None,
 ) -> Request:
-    """Tokenize the prompts, and find the distinct windows that they and their padding need."""
+    """Tokenize the prompts, and find the distinct windows that they, their weights and their padding need."""
     firsts = _texts("prompts", prompts, nullable=False)
     if not firsts:
         raise InputError("prompts is empty: give at least one prompt.")
@@ -55,36 +78,44 @@ def plan_request(
     if prompts_2 is not None:
         seconds = _one_or_each("prompts_2", prompts_2, len(firsts))
         seconds *= len(firsts) // len(seconds)
-    positive = windower(firsts, seconds)
+    return plan_windows(windower, windower(firsts, seconds), negative_prompts)
 
-    negatives, negative = [], None
+
+def plan_windows(
+    windower: Windower, positive: Windows, negative_prompts: str | Iterable[str | None] | None = None
+) -> Request:
+    """Like `plan_request`, for prompts that are already tokenized."""
+    count = len(positive.counts)
+    given = {"": (positive, [False] * count)}  # each side's windows, and which of its prompts are zeros
     if negative_prompts is not None:
-        negatives = _one_or_each("negative_prompts", negative_prompts, len(firsts))
-        negative = windower([text or "" for text in negatives])
-    longest = max(int(part.counts.max()) for part in (positive, negative) if part is not None)
+        texts = list(map(windower.dialect.negative, _one_or_each("negative_prompts", negative_prompts, count)))
+        given[NEGATIVE] = windower.for_negatives()([text or "" for text in texts]), [text is None for text in texts]
+    longest = max(int(windows.counts.max()) for windows, _ in given.values())
 
     seen: dict[bytes, int] = {}
 
     def place(window: np.ndarray) -> int:
         return seen.setdefault(window.astype(np.int32, copy=False).tobytes(), len(seen))
 
-    empty = None
-
-    def lay_out(texts: list[Any], windows: Windows) -> Places:
-        nonlocal empty
+    empty, sides = None, {}
+    weighted: list[tuple[list[int], int, np.ndarray]] = []  # a prompt's places, a position in them, and the weights
+    for prefix, (windows, are_zeros) in given.items():
         places: Places = []
-        for text, own in zip(texts, np.split(windows.ids, np.cumsum(windows.counts)[:-1]), strict=True):
-            places.append(None if text is None else [place(window) for window in own])
-            if text is not None and len(own) < longest:
+        for is_zeros, stop, size in zip(are_zeros, windows.counts.cumsum().tolist(), windows.counts, strict=True):
+            own = [] if is_zeros else [place(window) for window in windows.ids[stop - size : stop]]
+            places.append(own or None)
+            if own and windows.weights is not None:
+                weighted += [(own, n, w) for n, w in enumerate(windows.weights[stop - size : stop]) if (w != 1).any()]
+            if empty is None and (weighted or 0 < len(own) < longest):
                 empty = place(windower.empty)
-        return places * (len(firsts) // len(texts))
-
-    sides = {"": lay_out(firsts, positive)}
-    if negative is not None:
-        sides[NEGATIVE] = lay_out(negatives, negative)
+        sides[prefix] = places * (count // len(places))
+    weights: list[tuple[int, np.ndarray]] = []
+    for own, position, each in weighted:
+        row, own[position] = own[position], len(seen) + len(weights)
+        weights.append((row, each))
     ids = np.frombuffer(bytearray().join(seen), np.int32).reshape(-1, *windower.empty.shape)
-    cut_negatives = 0 if negative is None else int(negative.truncated.sum())
-    return Request(ids, sides, longest, empty, positive.counts, positive.truncated, cut_negatives)
+    cut = int(given[NEGATIVE][0].truncated.sum()) if NEGATIVE in given else 0
+    return Request(ids, sides, longest, empty, positive.counts, positive.truncated, cut, weights, windower.weighting)
 
 
 def _one_or_each(name: str, given: object, prompts: int) -> list[Any]:

@@ -7,6 +7,8 @@ from hachimi_ray.checkpoint.checkpoint import ModelSize
 from hachimi_ray.checkpoint.fetch.hub import Snapshot
 from hachimi_ray.families.family import Family, Layout
 from hachimi_ray.options import ModelOptions
+from hachimi_ray.text.dialects.dialect import Dialect
+from hachimi_ray.text.dialects.registry import dialect_named
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,17 @@ class EncoderSpec:
     snapshots: tuple[Snapshot, ...] = ()
 
     @property
+    def dialect(self) -> Dialect:
+        return dialect_named(self.options.dialect)
+
+    @property
+    def max_windows(self) -> int:
+        return self.dialect.window_limit(self.options.max_windows)
+
+    @property
     def max_tokens(self) -> int:
         """Prompts are truncated to this many tokens."""
-        return self.layout.tokens * self.options.max_windows
+        return self.layout.tokens * self.max_windows
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,12 @@ from hachimi_ray.exports.plan import IN_MEMORY, Stored, examples
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.read import read_source
+from hachimi_ray.prompts.refusals import skip_refused
 from hachimi_ray.prompts.rows import with_image_ids
 from hachimi_ray.prompts.sources import Source, sources_at
 from hachimi_ray.store.manifest import SourceRecord
+from hachimi_ray.text.dialects.dialect import Loaded
+from hachimi_ray.text.dialects.registry import dialect_named
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +53,10 @@ def read_entries(
     """Reads `location` with the options of source `number`. `changes` names the options to unset."""
     source, row = stored.manifest.sources[number], stored.first_rows[number]
     found = Source(str(location), kind or source.kind, 1, "", location, part=True)
-    for batch in read_source(found, _options(source, changes), quiet=True):
+    batches = read_source(found, _options(source, changes), quiet=True)
+    if (syntax := dialect_named(stored.manifest.dialect).syntax) and stored.manifest.loaded:
+        batches = skip_refused(batches, source.name, source.kind, 1, syntax, Loaded(**stored.manifest.loaded))
+    for batch in batches:
         batch = with_image_ids(batch) if stored.manifest.image_ids else batch
         for id, prompts, prompts_2, image in _python_rows(batch.select(["id", "prompts", "prompts_2", "image"])):
             if prompts is None:

@@ -133,8 +133,7 @@ class Stored:
         return outputs[TEXT], outputs[POOLED]
 
     def digest(self, places: Iterable[Place], *texts: str) -> str:
-        """A shard never changes, so its checksum and an offset identify a window's values without reading them."""
-        named = [(self.windows.checksum(shard), offset) for shard, offset in places]
+        named = [self.windows.content(place) for place in places]
         return xxhash.xxh3_128_hexdigest(ascii((named, texts)).encode())
 
     def row_digests(self, max_tokens: int | None) -> Iterator[str]:

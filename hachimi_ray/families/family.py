@@ -6,6 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from hachimi_ray.errors import InputError
+from hachimi_ray.text.dialects.dialect import Dialect, Loras
+from hachimi_ray.text.dialects.plain import PLAIN
+from hachimi_ray.text.dialects.registry import dialect_named
+
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
@@ -70,11 +75,28 @@ class Family:
     recognizes: Callable[[Fetched], bool]
     open: Callable[[Fetched, ModelOptions, Sequence[Snapshot]], Checkpoint]  # checks the files, but loads no model
     layout: Callable[[Any], Layout]
-    windower: Callable[[Any, int], Windower]  # (checkpoint, max_windows)
+    windower: Callable[[Any, int], Windower]  # for the plain dialect: (checkpoint, max_windows)
     load: Callable[[Any, torch.dtype, torch.device], Backend]
     pipeline_kwargs: Callable[[Tensors, Tensors | None], dict[str, Tensor]]  # (prompts' outputs, negatives' outputs)
     default_negative: str | None = ""  # what its pipeline uses when given no negative prompt; None means zeros
     options: tuple[str, ...] = ()  # which of FAMILY_OPTIONS it supports
+    # For the other dialects, if it has them: (checkpoint, dialect, max_windows, loras)
+    dialect_windower: Callable[[Any, Dialect, int, Loras], Windower] | None = None
+
+    def check_dialect(self, name: str | None) -> None:
+        if dialect_named(name) is not PLAIN and not self.dialect_windower:
+            raise InputError(f"The {name} dialect does not apply to a {self.name} model. Leave --dialect out.")
+
+    def windower_for(
+        self, checkpoint: Checkpoint, dialect: str | None, max_windows: int | None, loras: Loras | None = None
+    ) -> Windower:
+        """None stands for the plain dialect, the dialect's own limit on windows, and the checkpoint's own LoRAs."""
+        self.check_dialect(dialect)
+        chosen = dialect_named(dialect)
+        limit = chosen.window_limit(max_windows)
+        if chosen is PLAIN or not self.dialect_windower:
+            return self.windower(checkpoint, limit)
+        return self.dialect_windower(checkpoint, chosen, limit, checkpoint.lora_scales if loras is None else loras)
 
 
 # The model options that only some families support.

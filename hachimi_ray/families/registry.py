@@ -36,6 +36,7 @@ def open_checkpoint(
 
 
 def _refuse_unsupported(options: ModelOptions, family: Family) -> None:
+    family.check_dialect(options.dialect)
     for name in FAMILY_OPTIONS:
         value, flag = getattr(options, name), flag_name(name)
         is_default = value == getattr(ModelOptions, name) or (name, value) == ("backend", "torch")

@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from functools import partial
+from pathlib import PurePath
 from typing import TYPE_CHECKING
 
+from hachimi_ray.checkpoint.adapters.lora_file import split_scale
 from hachimi_ray.checkpoint.clip import ClipCheckpoint, clip_encoders, open_clip
-from hachimi_ray.errors import InputError
 from hachimi_ray.families.family import FAMILY_OPTIONS, POOLED, TEXT, Backend, Family, Layout, Tensors
 from hachimi_ray.text.clip import ROWS, WINDOW_TOKENS
+from hachimi_ray.text.clip_dialects import RepairingWindower, WeightingWindower
 from hachimi_ray.text.clip_windows import ClipWindower
 
 if TYPE_CHECKING:
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from hachimi_ray.checkpoint.fetch.hub import Snapshot
     from hachimi_ray.checkpoint.fetch.locate import Fetched
     from hachimi_ray.options import ModelOptions
+    from hachimi_ray.text.dialects.dialect import Dialect, Loras
 
 
 def layout_of(widths: Sequence[int], pooled_width: int) -> Layout:
@@ -31,9 +34,12 @@ def _holds(encoders: tuple[str, ...], model: Fetched) -> bool:
 
 
 def _open(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot]) -> ClipCheckpoint:
-    if options.layer > -2:
-        raise InputError(f"--layer must be at most -2, not {options.layer}: SDXL never takes the last hidden layer.")
-    return open_clip(model, options, snapshots)
+    checkpoint = open_clip(model, options, snapshots)
+    scales: dict[str, float] = {}
+    for path, scale in map(split_scale, options.lora):  # also those that change only the UNet: a prompt may name them
+        name = PurePath(path).stem
+        scales[name] = scales.get(name, 0) + scale
+    return dataclasses.replace(checkpoint, lora_scales=scales)
 
 
 def _layout(checkpoint: ClipCheckpoint) -> Layout:
@@ -42,6 +48,13 @@ def _layout(checkpoint: ClipCheckpoint) -> Layout:
 
 def _windower(checkpoint: ClipCheckpoint, max_windows: int) -> ClipWindower:
     return ClipWindower(checkpoint.tokenizers, max_windows)
+
+
+def _dialect_windower(checkpoint: ClipCheckpoint, dialect: Dialect, max_windows: int, loras: Loras) -> ClipWindower:
+    if not dialect.syntax:
+        return RepairingWindower(checkpoint.tokenizers, dialect, max_windows)
+    tokenizers = {tower.name: data for tower, data in zip(checkpoint.towers, checkpoint.tokenizers, strict=True)}
+    return WeightingWindower(tokenizers, _layout(checkpoint).widths, dialect, max_windows, loras)
 
 
 def _load(checkpoint: ClipCheckpoint, dtype: torch.dtype, device: torch.device) -> Backend:
@@ -72,6 +85,7 @@ SDXL = Family(
     pipeline_kwargs=_pipeline_kwargs,
     default_negative=None,
     options=FAMILY_OPTIONS,
+    dialect_windower=_dialect_windower,
 )
 REFINER = dataclasses.replace(
     SDXL,

@@ -164,10 +164,14 @@ class Tower(nn.Module):
         end = (ids[:, 1:] == self.end_id).int().argmax(dim=1)  # the first one, since padding may repeat it
         if x.is_cpu:  # later rows can't affect the result, but a GPU's kernels and graphs need a fixed length
             x = x[:, : int(end.max()) + 1]
-        *middle, last = self.layers()[self.depth :]
-        for block in middle:
+        rest = self.layers()[self.depth :]  # empty if the hidden state is the last layer's
+        for block in rest[:-1]:
             x = block(x)
-        return self.projection(self.final_norm(last(x, end)).to(last.start_qkv.dtype))
+        return self.project(rest[-1](x, end) if rest else take_rows(x, end))
+
+    def project(self, row: Tensor) -> Tensor:
+        """The pooled vector, from the last layer's output at the end token."""
+        return self.projection(self.final_norm(row).to(self.projection.weight.dtype))
 
 
 def _embedding(rows: int, width: int) -> nn.Embedding:

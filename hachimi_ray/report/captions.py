@@ -1,4 +1,4 @@
-"""Computes statistics of a store's captions in one pass over its index."""
+"""Computes statistics of a store's captions from its index."""
 
 import heapq
 from dataclasses import dataclass
@@ -8,10 +8,12 @@ import numpy as np
 import pyarrow.compute as pc
 
 from hachimi_ray.store.read.rows import RowReader
-from hachimi_ray.store.tables import hash_texts
+from hachimi_ray.store.tables import WEIGHTS, hash_texts
+from hachimi_ray.store.weights import weight_ranges
 
 MAX_TRUNCATED = 200  # keeps the page small, however large the store is
 MAX_REPEATED = 20
+MAX_WEIGHTED = 50
 MAX_BARS = 60
 
 
@@ -21,6 +23,13 @@ class Truncated(NamedTuple):
     kept: str
     lost: str
     second: str | None  # prompt_2, if only it was truncated
+
+
+class Weighted(NamedTuple):
+    id: str
+    lowest: float
+    highest: float
+    caption: str
 
 
 class Bar(NamedTuple):
@@ -69,6 +78,20 @@ def caption_statistics(rows: RowReader) -> CaptionStatistics:
     top = np.lexsort((first, -repeats))[:MAX_REPEATED]
     repeated = [(rows[int(first[at])].prompts[0], int(repeats[at])) for at in top if repeats[at] > 1]
     return CaptionStatistics(lengths, truncated, repeated, len(first))
+
+
+def strongest_weights(rows: RowReader) -> list[Weighted]:
+    """The rows whose weights are furthest from 1. Brackets that were meant as text, as in (16:9), come first."""
+    found: list[tuple[float, Weighted]] = []
+    for table in rows.tables(["id", "prompts", WEIGHTS.name]):
+        numbers, lowest, highest = weight_ranges(table[WEIGHTS.name])
+        distances = np.maximum(1 - lowest, highest - 1)
+        for at in np.argsort(-distances, kind="stable")[:MAX_WEIGHTED]:
+            id, prompts = (table[name][numbers[at]].as_py() for name in ("id", "prompts"))
+            caption = next((prompt for prompt in prompts if "(" in prompt or "[" in prompt), prompts[0])
+            found.append((distances[at], Weighted(id, float(lowest[at]), float(highest[at]), caption)))
+        found = heapq.nlargest(MAX_WEIGHTED, found, key=lambda entry: entry[0])
+    return [entry for _, entry in found]
 
 
 def _truncated(row: dict[str, Any]) -> Truncated:

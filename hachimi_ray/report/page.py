@@ -7,7 +7,7 @@ import jinja2
 from rich.filesize import decimal
 
 from hachimi_ray.location import Location
-from hachimi_ray.report.captions import caption_statistics
+from hachimi_ray.report.captions import caption_statistics, strongest_weights
 from hachimi_ray.report.summary import encoder_facts, family_title, run_facts, skipped_records
 from hachimi_ray.store.manifest import Manifest
 from hachimi_ray.store.read.rows import RowReader
@@ -22,12 +22,15 @@ def render(root: Location, manifest: Manifest, summary: dict[str, Any]) -> str:
     environment.filters |= {"number": "{:,}".format, "size": decimal}
     template = environment.from_string((files(__package__) / "page.html").read_text(encoding="utf-8"))
     window = manifest.encoder.layout.tokens
-    captions, limit = caption_statistics(RowReader(root, manifest)), manifest.max_windows * window
+    rows = RowReader(root, manifest)
+    captions, limit = caption_statistics(rows), manifest.max_windows * window
     return template.render(
         name=root.name,
         store=summary,
         limit=limit,
         window=window,
+        has_weights=manifest.has_weights,
+        weighted=strongest_weights(rows) if manifest.has_weights else [],
         family=family_title(manifest),
         captions=captions,
         bars=captions.bars(limit, window),

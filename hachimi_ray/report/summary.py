@@ -31,6 +31,7 @@ def summarize(root: Location, manifest: Manifest, *, verify: bool) -> dict[str, 
         "versions": list_versions(root),
         "created": manifest.created,
         **manifest.counts,
+        "dialect": manifest.dialect,
         "max_windows": manifest.max_windows,
         "storage": manifest.storage,
         "encoder": manifest.encoder.as_json(),
@@ -60,10 +61,12 @@ def encoder_facts(manifest: Manifest, summary: dict[str, Any]) -> list[tuple[str
     arithmetic = ", ".join(summary["precisions"]) or "unknown"
     random = f" (random weights: meaningless to {family_title(manifest)})" if encoder["random_weights"] else ""
     text, *others = (f"{name} {list(shape)}" for name, shape in manifest.encoder.layout.outputs.items())
+    weights = f", with prompt weights in {summary['weighted']:,} row(s)" if manifest.has_weights else ""
     facts = [
         ("Model", encoder["model"] + random),
         ("Identity", encoder["identity"]),
         *([("Layer", str(encoder["parts"]["layer"]))] if "layer" in encoder["parts"] else []),
+        ("Dialect", manifest.dialect + weights),
         ("Arithmetic", f"{encoder['method']} on {encoder['backend']}" if encoder["method"] else arithmetic),
         ("Tensors", ", ".join([f"{text} per window", *others])),
     ]

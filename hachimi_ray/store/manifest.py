@@ -20,7 +20,8 @@ from hachimi_ray.store.unfinished import describe_unfinished
 T = TypeVar("T")
 
 MANIFEST_FORMAT = 2
-FEATURES: frozenset[str] = frozenset({"family", "kept"})  # the additions to format 2 that this release understands
+# The additions to format 2 that this release understands.
+FEATURES: frozenset[str] = frozenset({"dialect", "family", "kept", "weights"})
 REPAIR = "Run `hachimi extract --verify` on all of the store's inputs"
 NO_REPAIR = "It belongs to an earlier version, which can't be rebuilt: use the current one, or restore the file."
 
@@ -97,10 +98,17 @@ class Manifest:
     former_ids: list[str] = field(default_factory=list)  # the ids that it had before its data was replaced
     image_ids: bool = False  # a row without an id takes its image's path; never in a store begun in format 1
     tokenizers: str | None = None  # their fingerprint, which format 1 lacks
+    dialect: str = "plain"
+    loaded: dict[str, Any] | None = None  # with weights: the `loras` and `embeddings` that prompts may name
     reader_features: list[str] = field(default_factory=list)  # additions that a reader must understand
     writer_features: list[str] = field(default_factory=list)  # additions that only a run or `gc` must understand
     format_version: int = MANIFEST_FORMAT
     kept_schema: str | None = None  # the types of the columns that --keep-column added; see kept.py
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether the index has the `weights` column."""
+        return "weights" in self.reader_features
 
     @property
     def table_paths(self) -> list[str]:

@@ -28,6 +28,9 @@ INDEX = pa.schema(
         ("places", pa.list_(pa.list_(PLACE))),  # by variant, then window
     ]
 )
+# The index has this column too if the store's dialect has weights. By variant, then window: the weights of its ids,
+# encoder after encoder, or an empty list if all are 1.
+WEIGHTS = pa.field("weights", pa.list_(pa.list_(pa.list_(pa.float32()))))
 KEYS = pa.schema([("key", KEY), ("shard", pa.int32()), ("offset", pa.int32())])
 SHARDS = pa.schema(
     [

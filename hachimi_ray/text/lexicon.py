@@ -124,7 +124,7 @@ class Lexicon:
         ]
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=8)
 def lexicon_for(tokenizers: tuple[TokenizerData, ...]) -> Lexicon:
     """One per process, so that later tasks reuse the built tokenizers and the cached words."""
     return Lexicon(tokenizers)

@@ -3,13 +3,15 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 import xxhash
 
 from hachimi_ray.errors import InputError
+from hachimi_ray.text.dialects.dialect import Dialect, Loaded, Weighting
+from hachimi_ray.text.dialects.plain import PLAIN
 
 # Prompts are tokenized about this many characters at a time, which keeps the words in the CPU's cache.
 _STEP = 200_000
@@ -21,6 +23,7 @@ class Windows:
     counts: np.ndarray  # int32 [B], the number of windows of each prompt
     tokens: np.ndarray  # int32 [B], the token count before truncation, for the encoder that has the most
     cut: np.ndarray  # int32 [B], the character at which lost text starts, or -1
+    weights: np.ndarray | None = None  # float32, like ids; None if every weight is 1
 
     @property
     def truncated(self) -> np.ndarray:
@@ -29,6 +32,10 @@ class Windows:
 
 class Windower(ABC):
     """Turns prompts into windows. A family subclasses this, and it is pickled to the tasks that tokenize."""
+
+    dialect: Dialect = PLAIN
+    weighting: Weighting | None = None  # set if its windows can have weights
+    loaded = Loaded({}, ())  # set if its prompts can name adapters
 
     def __init__(self, empty: np.ndarray) -> None:
         self.empty = empty  # int32 [encoders, length], the window of the empty prompt
@@ -40,6 +47,10 @@ class Windower(ABC):
         stepping = copy.copy(self)
         stepping._step, stepping._before_step = chars, before_step
         return stepping
+
+    def for_negatives(self) -> Self:
+        """The windower for negative prompts, which a dialect may read differently."""
+        return self
 
     def __call__(self, prompts: Sequence[str], prompts_2: Sequence[str | None] | None = None) -> Windows:
         """As in diffusers, a second prompt that is None or "" is replaced by the first."""
@@ -53,7 +64,7 @@ class Windower(ABC):
             if self._before_step:
                 self._before_step()
             parts.append(self.cut(list(prompts[step]), seconds[step] if seconds else None))
-        return Windows(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(Windows)))
+        return _joined(parts)
 
     @abstractmethod
     def cut(self, prompts: list[str], seconds: list[str] | None) -> Windows:
@@ -68,6 +79,16 @@ def window_keys(ids: np.ndarray) -> np.ndarray:
     windows = ids.reshape(len(ids), -1).view(f"V{ids[0].nbytes}").ravel().tolist()
     keys = bytearray().join(map(xxhash.xxh3_128_digest, windows))
     return np.frombuffer(keys, np.uint8).reshape(-1, 16)
+
+
+def _joined(parts: Sequence[Windows]) -> Windows:
+    ids, counts, tokens, cut = map(
+        np.concatenate, zip(*((p.ids, p.counts, p.tokens, p.cut) for p in parts), strict=True)
+    )
+    if all(part.weights is None for part in parts):
+        return Windows(ids, counts, tokens, cut)
+    weights = [np.ones(part.ids.shape, np.float32) if part.weights is None else part.weights for part in parts]
+    return Windows(ids, counts, tokens, cut, np.concatenate(weights))
 
 
 def _steps(columns: Sequence[Sequence[str]], chars: int) -> Iterator[slice]:

@@ -108,7 +108,7 @@ def test_a_dry_run_prints_counts_and_the_disk_needed(hachimi, out, tmp_path, tin
         (["p.csv", "--model", "nobody/nothing"], "nobody/nothing"),
         (["p.csv", "--out", "p.csv/store"], "Can't write to"),
         (["p.csv", "--out", "ftp2://host/store"], "Can't use"),
-        (["p.csv", "--layer", "-1"], "--layer must be at most -2"),
+        (["p.csv", "--layer", "0"], "--layer must be at most -1"),
     ],
 )
 def test_bad_input_gets_one_message_and_status_2_before_ray_starts(hachimi, tmp_path, tiny_model, arguments, message):

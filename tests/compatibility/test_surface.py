@@ -14,6 +14,7 @@ from hachimi_ray.conditioning import Conditioning
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
 from hachimi_ray.serve.http.routes import create_api
 from hachimi_ray.serve.options import ServeOptions
+from hachimi_ray.text.dialects.registry import dialect_named
 
 
 def parameters(name, function):
@@ -40,6 +41,8 @@ def python_names():
         for field in dataclasses.fields(options):
             yield f"option {field.name}={field.default!r}"
             yield from (f"option {field.name} takes {choice}" for choice in field.metadata["choices"])
+    # The dialect chooses this when it is not given, and the default dialect must choose as before.
+    yield f"option max_windows={dialect_named(ModelOptions().dialect).window_limit(ModelOptions().max_windows)}"
 
 
 def flags():

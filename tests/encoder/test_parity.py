@@ -67,7 +67,7 @@ def test_the_second_prompt_feeds_big_g(tiny_model, pipeline):
     assert_matches(out, reference_encode(pipeline, PROMPTS, seconds))
 
 
-@pytest.mark.parametrize("layer", [-2, -3])
+@pytest.mark.parametrize("layer", [-1, -2, -3])
 def test_the_layer_is_the_one_that_clip_skip_takes(tiny_model, pipeline, layer):
     expected = reference_encode(pipeline, PROMPTS, layer=layer)
     fused = FusedTowers(cpu_towers(tiny_model, torch.float32, layer=layer), NO_TRITON)(some_ids(tiny_model))

@@ -31,14 +31,15 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 from hachimi_ray import Store
 from hachimi_ray.batch.scratch import Scratch
 from hachimi_ray.checkpoint.memo import digest
+from hachimi_ray.encoder.request import plan_request
 from hachimi_ray.errors import DamageError, HachimiError
 from hachimi_ray.exports.export import export
 from hachimi_ray.families.registry import open_checkpoint
+from hachimi_ray.families.sdxl import SDXL
 from hachimi_ray.location import Location
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.write.gc import collect
-from hachimi_ray.text.clip_windows import ClipWindower
 from tests.batch.conftest import other_model  # noqa: F401
 from tests.batch.fakes import Spelling, flip, mark, other_tokenizer, shard_files, to_format_1
 from tests.lifecycle import exported
@@ -47,7 +48,7 @@ from tests.stores import build_store
 pytestmark = pytest.mark.slow
 
 # The first five have one length, so that replacing one by another keeps a file's size.
-CAPTIONS = ["a fox", "a dog", "a cat", "a hen", "A FOX", "a red boat", "fox " * 79 + "dog"]
+CAPTIONS = ["a fox", "a dog", "a cat", "a hen", "A FOX", "a red boat", "a (cat:2)", "[dog]!", "(fox:3) " * 79 + "dog"]
 IDS = ["a.png", "b.png", "cats/a.png", "cats/c.png"]
 FOLDERS, TABLES = ["one", "two", "three"], ["first.jsonl", "second.jsonl"]
 STORE_FOLDERS = ["manifests", "index", "keys", "exports", "shards"]
@@ -56,7 +57,7 @@ FOLLOW_UPS = ["append", "append", None, "files", "kohya", "extract", "gc"]
 STEPS = []
 
 picks, either, rarely = range(12), [False, True], [False, False, False, True]
-changes = [None] * 4 + ["prefix", "max_windows", "model", "tokenizer", "precision"]
+changes = [None] * 4 + ["prefix", "max_windows", "model", "tokenizer", "precision", "dialect", "dialect"]
 opened = functools.cache(open_checkpoint)
 
 
@@ -81,18 +82,19 @@ def pick(items, number):
 
 
 @functools.cache
-def fresh(prompt, model, tokenizer, max_windows):
-    """What the spelling encoder gives for a prompt."""
+def fresh(prompt, model, tokenizer, max_windows, dialect):
+    """What the spelling encoder gives for a prompt, with its weights applied as `Encoder` applies them."""
     checkpoint = opened(ModelOptions(model=model, tokenizer=tokenizer))
-    ids = ClipWindower(checkpoint.tokenizers, max_windows)([prompt]).ids
-    text = np.zeros((len(ids) * 77, sum(tower.width for tower in checkpoint.towers)), np.float16)
-    text[:, :2] = ids.transpose(0, 2, 1).reshape(-1, 2)
-    text[:, 2] = mark(digest(checkpoint.identity_parts))
-    return text
+    request = plan_request(SDXL.windower_for(checkpoint, dialect, max_windows), prompt)
+    text = np.zeros((len(request.ids), 77, sum(tower.width for tower in checkpoint.towers)), np.float16)
+    text[:, :, :2] = request.ids.transpose(0, 2, 1)
+    text[:, :, 2] = mark(digest(checkpoint.identity_parts))
+    [windows] = request.weighted([{"text_embeds": window} for window in text])[""]
+    return np.concatenate([window["text_embeds"] for window in windows])
 
 
 def encoded(prompt, options):
-    return fresh(prompt, options["model"], options["tokenizer"], options["max_windows"])
+    return fresh(prompt, options["model"], options["tokenizer"], options["max_windows"], options["dialect"])
 
 
 def comparable(rows):
@@ -158,6 +160,15 @@ class Dataset(RuleBasedStateMachine):
         self.today[name][id] = caption
         self.save(name, id, keep_time)
 
+    @change(source=picks, row=picks, keep_time=either)
+    def change_weight(self, source, row, keep_time):
+        """In a dialect with weights, this leaves the caption's windows as they were."""
+        name = pick(self.today, source)
+        caption = self.today[name][id := pick(self.today[name], row)]
+        edited = re.sub(r":(\d)\)", lambda weight: f":{int(weight[1]) % 4 + 1})", caption)
+        self.today[name][id] = f"({caption}:2)" if edited == caption else edited
+        self.save(name, id, keep_time)
+
     @change(source=picks, row=picks)
     def remove_caption(self, source, row):
         name = pick(self.today, source)
@@ -215,8 +226,11 @@ class Lifecycle(Dataset):
     @initialize(seed=st.integers(0, 2**64))
     def first_run(self, seed):
         self.random = random.Random(seed)
+        is_old = self.random.choice(rarely)
+        self.options["dialect"] = None if is_old else self.random.choice(self.choices["dialect"])
+        note(f"The dialect is {self.options['dialect']}.")
         self.extract_as_advised(["one", "first.jsonl"][: self.random.choice([1, 2])], self.options)
-        if self.random.choice(rarely):
+        if is_old:
             note("The store is in format 1.")
             to_format_1(self.store)
 
@@ -321,8 +335,8 @@ class Lifecycle(Dataset):
     def changed(self, option):
         if not option:
             return self.options
-        first, second = self.choices[option]
-        return self.options | {option: second if self.options[option] == first else first}
+        others = [value for value in self.choices[option] if value != self.options[option]]
+        return self.options | {option: self.random.choice(others)}
 
     def named(self, sources):
         return list(dict.fromkeys(pick(self.today, source) for source in sources))
@@ -460,7 +474,9 @@ class Lifecycle(Dataset):
             self.assert_files(found, [(id, encoded(prompt, self.options)) for id, prompt in rows])
             return
         # The files of earlier captions stay in this cache, but never another encoder's.
-        assert {text[0, 2] for _, text in found} == {encoded("", self.options)[0, 2]}
+        # The last channel that is spelled marks the encoder, and A1111's weights scale it along with the start token.
+        start, _, mark_ = encoded("", self.options)[0, :3].astype(float)
+        assert [text[0, 2] / text[0, 0] for _, text in found] == pytest.approx([mark_ / start] * len(found), rel=3e-3)
         for prompt in ["", *(prompt for _, prompt in rows)]:
             text = dict(found)[hashlib.md5(prompt.encode()).hexdigest()]
             assert np.array_equal(text, encoded(prompt, self.options)[:77])
@@ -518,6 +534,7 @@ def test_a_command_that_succeeds_gives_the_embeddings_of_todays_captions(
         "model": [str(tiny_model), str(other_model)],
         "tokenizer": [None, str(other_tokenizer(tiny_model, tmp_path / "tokenizer"))],
         "precision": ["auto", "fp32"],
+        "dialect": [None, "kohya", "comfyui", "a1111"],
     }
     seen = Counter()
     limits = settings(

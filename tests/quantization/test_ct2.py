@@ -43,7 +43,7 @@ def load(spec, checkpoint, threads=1):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("refiner", "layer"), [(False, -2), (False, -3), (True, -2)])
+@pytest.mark.parametrize(("refiner", "layer"), [(False, -1), (False, -2), (False, -3), (True, -2)])
 def test_float32_gives_what_torch_does(tmp_path, refiner, layer):
     spec, checkpoint = opened(generate_checkpoint(tmp_path / "model", refiner=refiner), layer=layer)
     ids = torch.tensor(ClipWindower(checkpoint.tokenizers)(PROMPTS).ids)

@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hachimi_ray.batch.context import Run
-from hachimi_ray.batch.scratch import BAD_RECORDS, LENGTHS, PART_ROWS, Scratch
+from hachimi_ray.batch.scratch import BAD_RECORDS, LENGTHS, PART_ROWS, WINDOW_WEIGHTS, Scratch
 from hachimi_ray.batch.steps.catalog import StoredKeys
+from hachimi_ray.batch.steps.check_weights import check_weights, risky_rows
 from hachimi_ray.batch.steps.encode import EncodeResult
 from hachimi_ray.batch.steps.plan import RunPlan, places_of
 from hachimi_ray.batch.steps.read import Part
@@ -20,9 +21,11 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.store.kept import kept_values, schema_text
 from hachimi_ray.store.manifest import Manifest, SourceRecord, TableFile, write_manifest
-from hachimi_ray.store.tables import INDEX, PLACE, SKIPPED, write_table
+from hachimi_ray.store.tables import INDEX, PLACE, SKIPPED, WEIGHTS, write_table
 from hachimi_ray.store.unfinished import end_run
+from hachimi_ray.store.weights import weight_ranges
 from hachimi_ray.store.write.lineage import next_ids
+from hachimi_ray.text.dialects.plain import PLAIN
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class _Content:
     """The fields of a manifest that readers depend on. If they are unchanged, no version is added."""
 
     identity: str
+    dialect: str
     max_windows: int
     storage: str
     sources: list[SourceRecord]
@@ -47,16 +51,20 @@ class _PartTables:
     index: TableFile | None
     skipped: TableFile | None
     shards: np.ndarray  # the numbers of the shards that the index points to
+    weighted: int  # rows
+    risky: list[int]  # the numbers of the rows whose weights may overflow
 
 
 def commit(run: Run, plan: RunPlan, encoded: EncodeResult) -> Manifest:
     """Returns the new manifest, or the previous one if nothing has changed."""
     rows, files = plan.tokens.rows, plan.tokens.files
-    write_tables = functools.partial(_write_part_tables, run.root, files, rows.kept_columns)
+    has_weights = bool(plan.spec.dialect.syntax)
+    write_tables = functools.partial(_write_part_tables, run.root, files, rows.kept_columns, has_weights)
     tables = plan.tokens.mapper(write_tables, range(len(rows.parts)))
     content = _Content(
         identity=plan.spec.identity,
-        max_windows=run.model.max_windows,
+        dialect=plan.spec.dialect.name,
+        max_windows=plan.spec.max_windows,
         storage=plan.storage,
         sources=rows.sources,
         index=[part.index for part in tables if part.index],
@@ -67,7 +75,9 @@ def commit(run: Run, plan: RunPlan, encoded: EncodeResult) -> Manifest:
         manifest = run.previous
     else:
         used = np.concatenate([[content.empty["shard"]], *(part.shards for part in tables)])
-        manifest = _next_manifest(run, plan, encoded, content, used)
+        manifest = _next_manifest(run, plan, encoded, content, used, sum(part.weighted for part in tables))
+        if risky := [row for part in tables for row in part.risky]:
+            check_weights(run.root, manifest, risky)
         run.check_lock()
         write_manifest(run.root, manifest)
     end_run(run.root)
@@ -79,12 +89,14 @@ def _is_unchanged(run: Run, old: Manifest, plan: RunPlan, content: _Content) -> 
     if run.base.damaged or plan.catalog.new or old.tokenizers not in (None, run.checkpoint.tokenizer_fingerprint):
         return False
     before = _Content(
-        old.encoder.identity, old.max_windows, old.storage, old.sources, old.index, old.skipped, old.empty
+        old.encoder.identity, old.dialect, old.max_windows, old.storage, old.sources, old.index, old.skipped, old.empty
     )
     return before.without_stamps() == content.without_stamps()
 
 
-def _next_manifest(run: Run, plan: RunPlan, encoded: EncodeResult, content: _Content, used: np.ndarray) -> Manifest:
+def _next_manifest(
+    run: Run, plan: RunPlan, encoded: EncodeResult, content: _Content, used: np.ndarray, weighted: int
+) -> Manifest:
     """Also writes the tables of keys and shards. `used` holds the numbers of the shards that this version needs."""
     tokens, counts, seconds = plan.tokens, plan.counts, run.seconds()
     shards = plan.catalog.shards.drop_columns("used")
@@ -96,6 +108,11 @@ def _next_manifest(run: Run, plan: RunPlan, encoded: EncodeResult, content: _Con
         former_ids=former_ids,
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         encoder=encoded.encoder,
+        dialect=content.dialect,
+        loaded=run.windower.loaded._asdict() if plan.spec.dialect.syntax else None,
+        # A reader that ignored the weights would give wrong embeddings, and a run would tokenize kept rows as plain.
+        reader_features=["weights"] if plan.spec.dialect.syntax else [],
+        writer_features=[] if content.dialect == PLAIN.name else ["dialect"],
         max_windows=content.max_windows,
         storage=content.storage,
         image_ids=run.base.image_ids,
@@ -111,6 +128,7 @@ def _next_manifest(run: Run, plan: RunPlan, encoded: EncodeResult, content: _Con
             "rows": tokens.rows.count,
             "truncated": tokens.truncated,
             "skipped": tokens.rows.skipped,
+            **({"weighted": weighted} if plan.spec.dialect.syntax else {}),
             "windows": counts.missing + counts.stored + counts.duplicate,
             "distinct": counts.missing + counts.stored,
             "bytes": pc.sum(shards.filter(shards["used"])["size"]).as_py(),
@@ -130,21 +148,33 @@ def _write_keys(root: Location, stored: StoredKeys, bucket: int) -> TableFile:
     return write_table(root, "keys", stored.read(bucket))
 
 
-def _write_part_tables(root: Location, files: PartFiles, kept_columns: pa.Schema, number: int) -> _PartTables:
+def _write_part_tables(
+    root: Location, files: PartFiles, kept_columns: pa.Schema, has_weights: bool, number: int
+) -> _PartTables:
     part, places, skipped = files.parts[number], places_of(files, number), None
     if part.skipped:
         table = files.scratch.get(BAD_RECORDS, part.name)
         table = table.append_column("source", pa.array(np.full(len(table), part.source)))
         skipped = write_table(root, "skipped", table.select(SKIPPED.names).cast(SKIPPED))
-    index = write_table(root, "index", _index(files.scratch, part, places, kept_columns)) if part.rows else None
-    return _PartTables(index, skipped, pc.unique(places["shard"]).to_numpy())
+    index, weighted, risky = None, 0, []
+    if part.rows:
+        table = _index(files.scratch, part, places, kept_columns, has_weights)
+        index = write_table(root, "index", table)
+        if has_weights:
+            ranges = weight_ranges(table[WEIGHTS.name])
+            weighted, risky = len(ranges.rows), (part.first_row + risky_rows(ranges)).tolist()
+    return _PartTables(index, skipped, pc.unique(places["shard"]).to_numpy(), weighted, risky)
 
 
-def _index(scratch: Scratch, part: Part, places: pa.Table, kept_columns: pa.Schema) -> pa.Table:
+def _index(scratch: Scratch, part: Part, places: pa.Table, kept_columns: pa.Schema, has_weights: bool) -> pa.Table:
     rows, lengths = scratch.get(PART_ROWS, part.name), scratch.get(LENGTHS, part.name)
     variants = _offsets(pc.list_value_length(rows["prompts"]))
     flat = pa.StructArray.from_arrays([places[field.name].combine_chunks() for field in PLACE], fields=list(PLACE))
     numbers = pa.array(np.arange(part.first_row, part.first_row + part.rows)).cast(pa.string())
+
+    def by_variant(by_window: pa.Array) -> pa.Array:
+        return pa.ListArray.from_arrays(variants, pa.ListArray.from_arrays(_offsets(lengths["windows"]), by_window))
+
     columns = {
         "id": pc.coalesce(rows["id"], numbers),
         "source": np.full(part.rows, part.source),
@@ -154,9 +184,12 @@ def _index(scratch: Scratch, part: Part, places: pa.Table, kept_columns: pa.Sche
         "tokens": pa.ListArray.from_arrays(variants, lengths["tokens"].combine_chunks()),
         "cut": pa.ListArray.from_arrays(variants, lengths["cut"].combine_chunks()),
         "truncated": np.maximum.reduceat(lengths["cut"].to_numpy(), variants[:-1]) >= 0,
-        "places": pa.ListArray.from_arrays(variants, pa.ListArray.from_arrays(_offsets(lengths["windows"]), flat)),
+        "places": by_variant(flat),
     }
     index = pa.table(columns).cast(INDEX)
+    if has_weights:
+        weights = scratch.get(WINDOW_WEIGHTS, part.name)["weights"].combine_chunks()
+        index = index.append_column(WEIGHTS, by_variant(weights))
     return index.append_column("kept", _kept(rows, kept_columns)) if kept_columns else index
 
 

@@ -26,10 +26,12 @@ from hachimi_ray.prompts.formats.registry import FORMATS
 from hachimi_ray.prompts.kept import KeptError, join_batches
 from hachimi_ray.prompts.listing import STORE_FILE
 from hachimi_ray.prompts.read import read_list, read_source, read_table
+from hachimi_ray.prompts.refusals import skip_refused
 from hachimi_ray.prompts.rows import with_image_ids
 from hachimi_ray.prompts.sources import Source, find_sources
 from hachimi_ray.store.kept import as_text
 from hachimi_ray.store.manifest import SourceRecord, TableFile
+from hachimi_ray.text.dialects.dialect import Dialect, Loaded
 
 logger = logging.getLogger(__name__)
 
@@ -164,7 +166,8 @@ def read_parts(run: Run, inputs: list[Input]) -> list[SourceParts]:
     size = sum(found.size for found in inputs) if all(found.name for found in inputs) else 0
     files = [(found.location, found.name or "") for found in inputs if found.location and found.location.is_local]
     mapper = run.session.mapper(size=size, reads=files)
-    results = mapper(functools.partial(_read_input, run.scratch, run.base.image_ids), list(enumerate(inputs)))
+    read = functools.partial(_read_input, run.scratch, run.base.image_ids, run.windower.dialect, run.windower.loaded)
+    results = mapper(read, list(enumerate(inputs)))
     sources = []
     for found, (digest, parts) in zip(inputs, results, strict=True):
         name, rows = found.name or f"{found.kind}:{digest[:12]}", sum(part.rows for part in parts)
@@ -190,11 +193,16 @@ def number_rows(sources: list[SourceParts], kept_skipped: Sequence[TableFile] = 
     return Rows([source for source, _ in sources], parts, list(kept_skipped), kept_columns)
 
 
-def _read_input(scratch: Scratch, image_ids: bool, item: tuple[int, Input]) -> tuple[str, list[Part]]:
+def _read_input(
+    scratch: Scratch, image_ids: bool, dialect: Dialect, loaded: Loaded, item: tuple[int, Input]
+) -> tuple[str, list[Part]]:
     number, found = item
     digest, infer = xxhash.xxh3_128(), found.kind in FORMATS and not FORMATS[found.kind].has_types
     parts: list[Part] = []
-    for table in _tables(found, image_ids):
+    batches = found.read()
+    if dialect.syntax and found.options.on_error == "skip":
+        batches = skip_refused(batches, found.name, found.kind, found.options.variants, dialect.syntax, loaded)
+    for table in _tables(found, batches, image_ids):
         name = f"{number}-{len(parts)}"
         good, bad = table.filter(table["error"].is_null()), table.filter(table["error"].is_valid())
         digest.update(_content(good))
@@ -204,9 +212,9 @@ def _read_input(scratch: Scratch, image_ids: bool, item: tuple[int, Input]) -> t
     return digest.hexdigest(), parts
 
 
-def _tables(found: Input, image_ids: bool) -> Iterator[pa.Table]:
+def _tables(found: Input, batches: Iterator[pa.RecordBatch], image_ids: bool) -> Iterator[pa.Table]:
     try:
-        yield from _part_sized(map(with_image_ids, found.read()) if image_ids else found.read())
+        yield from _part_sized(map(with_image_ids, batches) if image_ids else batches)
     except KeptError as error:
         raise InputError(f"In {found.name or f'the {found.kind}'}, {error}") from None
 

@@ -3,6 +3,7 @@
 import functools
 import logging
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ from hachimi_ray.batch.scratch import (
     LENGTHS,
     PART_ROWS,
     WANTED_KEYS,
+    WINDOW_WEIGHTS,
     WINDOWS,
     Scratch,
     bucket_count,
@@ -22,10 +24,11 @@ from hachimi_ray.batch.scratch import (
 from hachimi_ray.batch.steps.read import Part, Rows, write_part
 from hachimi_ray.cluster.tasks import Mapper
 from hachimi_ray.encoder.spec import EncoderSpec
+from hachimi_ray.errors import InputError, PromptError
+from hachimi_ray.prompts.refusals import refusal
 from hachimi_ray.prompts.sizes import runs
 from hachimi_ray.store.tables import INDEX
-from hachimi_ray.text.syntax import weighting_notice
-from hachimi_ray.text.windows import Windower, window_keys
+from hachimi_ray.text.windows import Windower, Windows, window_keys
 
 logger = logging.getLogger(__name__)
 
@@ -49,41 +52,69 @@ class Tokens:
     mapper: Mapper  # runs this step's tasks, and the later ones per part or bucket
 
 
+class _PartResult(NamedTuple):
+    truncated: int = 0  # rows
+    notice: str | None = None  # about syntax that the dialect takes as text
+    refused: tuple[int, str | None, PromptError] | None = None  # the first bad prompt's source row, id and error
+
+
 def tokenize(run: Run, rows: Rows, spec: EncoderSpec) -> Tokens:
     """The buckets are sized for the input or for the keys that this encoder has stored, whichever is more."""
     previous = run.previous_with(spec.identity)
     stored = sum(table.rows for table in previous.keys) if previous else 0
-    buckets = bucket_count(max(rows.prompts * min(run.model.max_windows, 2), stored))
+    buckets = bucket_count(max(rows.prompts * min(spec.max_windows, 2), stored))
     mapper = run.session.mapper(prompts=max(rows.prompts, stored))
     if rows.prompts > SMALL_PROMPTS:
         logger.info(f"Planning {rows.prompts:,} prompts on Ray.")
     empty = write_part(run.scratch, "empty", pa.Table.from_pylist([{"prompts": [""]}], INDEX))
     files = PartFiles(run.scratch, [*rows.parts, empty], buckets)
-    windower = spec.family.windower(run.checkpoint, run.model.max_windows)
-    results = mapper(functools.partial(_tokenize_part, run.scratch, windower, buckets), files.parts)
-    if notice := next((notice for _, notice in results if notice), None):
+    results = mapper(functools.partial(_tokenize_part, run.scratch, run.windower, buckets), files.parts)
+    for part, result in zip(files.parts, results, strict=True):
+        if result.refused:
+            source = rows.sources[part.source]
+            can_skip = not part.kept and source.options["on_error"] != "skip"
+            advice = " To leave such records out, add --on-error skip." if can_skip else ""
+            raise InputError(refusal(source.name, source.kind, *result.refused) + advice)
+    if notice := next((result.notice for result in results if result.notice), None):
         logger.warning(notice)
-    return Tokens(rows, files, sum(truncated for truncated, _ in results), mapper)
+    return Tokens(rows, files, sum(result.truncated for result in results), mapper)
 
 
-def _tokenize_part(scratch: Scratch, windower: Windower, buckets: int, part: Part) -> tuple[int, str | None]:
-    """Returns the number of truncated rows, and a notice if a prompt seems to use weighting syntax."""
+def _tokenize_part(scratch: Scratch, windower: Windower, buckets: int, part: Part) -> _PartResult:
     rows = scratch.get(PART_ROWS, part.name)
     prompts = pc.list_flatten(rows["prompts"])
     row_of_prompt = pc.list_parent_indices(rows["prompts"]).to_numpy()
     has_second = rows["prompts_2"].null_count < len(rows)
     seconds = pc.list_flatten(pc.coalesce(rows["prompts_2"], rows["prompts"])) if has_second else None
-    window_tables, length_tables, notice = [], [], None
+    window_tables, length_tables, weight_tables, notice = [], [], [], None
     sizes = np.sum([pc.binary_length(column) for column in (prompts, seconds) if column is not None], axis=0)
     for chunk in list(runs(sizes, _PROMPTS_PER_CALL)) or [slice(0, 0)]:
         texts = prompts[chunk].to_pylist()
-        windows = windower(texts, None if seconds is None else seconds[chunk].to_pylist())
+        texts_2 = None if seconds is None else seconds[chunk].to_pylist()
+        try:
+            windows = windower(texts, texts_2)
+        except PromptError as error:
+            position = (texts if error.prompt in texts else texts_2 or []).index(error.prompt)
+            (row,) = rows.slice(row_of_prompt[chunk][position], 1).to_pylist()
+            return _PartResult(refused=(row["source_row"], row["id"], error))
         window_tables.append(pa.table({"key": fixed_width(window_keys(windows.ids)), "ids": fixed_width(windows.ids)}))
         length_tables.append(pa.table({"windows": windows.counts, "tokens": windows.tokens, "cut": windows.cut}))
-        notice = notice or weighting_notice(texts)
+        if windower.weighting:
+            weight_tables.append(_weight_table(windows))
+        notice = notice or windower.dialect.notice(texts)
     table, lengths = pa.concat_tables(window_tables), pa.concat_tables(length_tables)
     keys = pa.table({"key": table["key"], "position": np.arange(len(table), dtype=np.int32)})
     scratch.put(WINDOWS, part.name, [table])
     scratch.put(LENGTHS, part.name, [lengths])
     scratch.put(WANTED_KEYS, part.name, split_by_bucket(keys, buckets))
-    return len(np.unique(row_of_prompt[lengths["cut"].to_numpy() >= 0])), notice
+    if weight_tables:
+        scratch.put(WINDOW_WEIGHTS, part.name, [pa.concat_tables(weight_tables)])
+    return _PartResult(len(np.unique(row_of_prompt[lengths["cut"].to_numpy() >= 0])), notice)
+
+
+def _weight_table(windows: Windows) -> pa.Table:
+    values, sizes = np.empty(0, np.float32), np.zeros(len(windows.ids) + 1, np.int32)
+    if windows.weights is not None:
+        weighted = (windows.weights != 1).any(axis=(1, 2))
+        values, sizes[1:] = windows.weights[weighted].ravel(), weighted * windows.weights[0].size
+    return pa.table({"weights": pa.ListArray.from_arrays(sizes.cumsum(dtype=np.int32), values)})

@@ -63,11 +63,12 @@ class Fp8Tower(nn.Module):
     def pool(self, x: Tensor, ids: Tensor) -> Tensor:
         """As `Tower.pool`, but it overwrites x."""
         tower = self.tower
+        if tower.depth == len(self.blocks):
+            return tower.pool(x, ids)
         *middle, last = self.blocks[tower.depth :]
         mixed = last.attend(self.advance(x, middle).flatten(0, 1), None)
         end = (ids[:, 1:] == tower.end_id).int().argmax(dim=1)
-        row = last.block.finish(take_rows(x, end), take_rows(mixed, end))
-        return tower.projection(tower.final_norm(row).to(mixed.dtype))
+        return tower.project(last.block.finish(take_rows(x, end), take_rows(mixed, end)))
 
     @staticmethod
     def advance(x: Tensor, blocks: list[Fp8Block]) -> Tensor:

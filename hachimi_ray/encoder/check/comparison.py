@@ -74,11 +74,13 @@ def compare(options: ModelOptions) -> Comparison:
             f"{options.model} is already quantized, and diffusers can't read it. "
             "Pass the original checkpoint as --model, and the method as --quantize."
         )
-    if options.max_windows > 1:
+    if options.dialect not in (None, "plain"):
+        log.info("diffusers reads prompts as plain text, so the plain dialect is compared.")
+    if (options.max_windows or 1) > 1:
         log.info("diffusers reads only a prompt's first window, so that is what is compared.")
     if checkpoint.lora_files:
         log.info("Both encoders use hachimi's merged LoRA weights, so the merge itself is not compared.")
-    options = replace(options, max_windows=1)
+    options = replace(options, dialect=None, max_windows=1)
     result = _compare_on(options, checkpoint, [])
     if any(e.in_doubt for e in result.errors) and all(e.in_doubt or not e.too_large for e in result.errors):
         log.info("The pooled vector's error is above the allowance, perhaps by chance. Comparing more prompts.")

@@ -36,6 +36,7 @@ class DiffusersReference:
     """
 
     def __init__(self, options: ModelOptions, dtype: torch.dtype, device: torch.device | str) -> None:
+        # diffusers takes layer -(clip_skip + 2), so a clip_skip of -1 gives the last one.
         self._clip_skip = -options.layer - 2 or None
         checkpoint = open_checkpoint(options)
         bare = open_checkpoint(replace(options, embedding=(), lora=())) if options.embedding else checkpoint

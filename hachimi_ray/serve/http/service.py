@@ -25,7 +25,6 @@ from hachimi_ray.serve.http.schemas import Body, EmbeddingsRequest, EncodeReques
 from hachimi_ray.serve.metrics import Metrics
 from hachimi_ray.serve.options import MIB, ServeOptions
 from hachimi_ray.serve.refusal import Refusal
-from hachimi_ray.text.syntax import weighting_notice
 from hachimi_ray.text.windows import Windower
 
 logger = logging.getLogger(__name__)
@@ -148,7 +147,7 @@ class Service:
                 "max_body_bytes": options.max_body_mb * MIB,
                 "max_prompts": options.max_prompts,
                 "max_prompt_chars": options.max_prompt_chars,
-                "max_windows": spec.options.max_windows,
+                "max_windows": spec.max_windows,
                 "max_tokens": self._spec.max_tokens,
                 "max_reply_windows": options.max_reply_windows,
                 "max_queue": options.max_queue,
@@ -176,7 +175,7 @@ class Service:
             logger.info("Prompts: %r", texts)
 
         def work(windower: Windower) -> tuple[Result, list[str]]:
-            result, notice = tokenize(windower), weighting_notice(texts)
+            result, notice = tokenize(windower), windower.dialect.notice(texts)
             return result, [notice] if notice else []
 
         chars = _chars(body)

@@ -15,7 +15,7 @@ import xxhash
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from hachimi_ray.conditioning import assemble
-from hachimi_ray.errors import InputError
+from hachimi_ray.errors import InputError, WeightError
 from hachimi_ray.families.family import TEXT
 from hachimi_ray.families.registry import family_named
 from hachimi_ray.location import Location
@@ -24,6 +24,7 @@ from hachimi_ray.store.read.kept_batches import collate_kept
 from hachimi_ray.store.read.rows import Place, Row, RowReader
 from hachimi_ray.store.read.streaming import Stream
 from hachimi_ray.store.read.windows import WindowReader
+from hachimi_ray.text.dialects.registry import dialect_named
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class Store(Dataset[Item]):
 
     An item has "id", "prompt", any kept columns and the model's outputs in fp16. For SDXL those are "text_embeds"
     [77 * windows, 2048] and "pooled_text_embeds" [1280]. A `Store` stays at the version that it
-    opened (by default the newest) while later runs commit.
+    opened (by default the newest) while later runs commit. Prompt weights are already applied.
 
     With `dropout`, that fraction of the rows loses its caption in each epoch, and gets the empty
     prompt's embedding, or zeros with `dropout_to="zeros"`. `seed` fixes which rows those are,
@@ -177,6 +178,7 @@ class Store(Dataset[Item]):
 
         Prompts and negatives are row numbers, stored prompts or items; a single negative applies to all prompts.
         A missing negative gets the pipeline's default: zeros for SDXL's base model, and "" for its refiner.
+        In the comfyui dialect it is always "", and in a1111 both a missing negative and "" give zeros.
         """
         positives, negatives = _listed(prompts), _listed(negative)
         if not positives or len(negatives) not in (1, len(positives)):
@@ -184,10 +186,8 @@ class Store(Dataset[Item]):
                 f"Give some prompts, and one negative or one per prompt, not {len(positives)} and {len(negatives)}."
             )
         family = family_named(self._manifest.encoder.family_name, refiner=refiner)
-        default = (
-            self._item(None, "", None) if family.default_negative is None else self.by_prompt(family.default_negative)
-        )
-        count, against = len(positives), [default if choice is None else self._chosen(choice) for choice in negatives]
+        count = len(positives)
+        against = [self._negative(family.default_negative if choice is None else choice) for choice in negatives]
         names, items = self._layout.outputs, [*map(self._chosen, positives), *against * (count // len(against))]
         batch = self.collate([{name: item[name] for name in names} for item in items])
         return family.pipeline_kwargs({n: batch[n][:count] for n in names}, {n: batch[n][count:] for n in names})
@@ -217,8 +217,16 @@ class Store(Dataset[Item]):
         return self._item(*self._pick(row)) | row.kept_values
 
     def _item(self, id: str | None, prompt: str, places: list[Place] | None) -> Item:
-        outputs = self._windows.read(places)
+        try:
+            outputs = self._windows.read(places)
+        except WeightError as error:
+            raise WeightError(f"Can't read the row {id!r} of {self.path}. {error}") from None
         return {"id": id, "prompt": prompt, **{name: torch.from_numpy(output) for name, output in outputs.items()}}
+
+    def _negative(self, choice: Choice | None) -> Item:
+        if choice is None or isinstance(choice, str):
+            choice = dialect_named(self._manifest.dialect).negative(choice)
+        return self._item(None, "", None) if choice is None else self._chosen(choice)
 
     def _chosen(self, choice: Choice) -> Item:
         if isinstance(choice, str):

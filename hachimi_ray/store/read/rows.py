@@ -17,14 +17,21 @@ import xxhash
 from hachimi_ray.location import Location
 from hachimi_ray.store.kept import kept_schema, kept_values
 from hachimi_ray.store.manifest import Manifest
-from hachimi_ray.store.tables import damaged_table, hash_texts
+from hachimi_ray.store.tables import WEIGHTS, damaged_table, hash_texts
 from hachimi_ray.store.verify import checksum_problem
 
 T = TypeVar("T")
-Place = tuple[int, int]  # shard, offset
 
 CACHE_BYTES = 256 << 20  # of decoded rows in each process: over a million short captions
 _COLUMNS = ["id", "source", "prompts", "cut", "places"]
+
+
+class Place(NamedTuple):
+    """Where a window is stored, and the weights that its prompt applies to it."""
+
+    shard: int
+    offset: int
+    weights: bytes | None = None  # float32 [encoders, length]; None if all are 1
 
 
 class Row(NamedTuple):
@@ -54,18 +61,26 @@ class _Group:
         self._shards, self._offsets = map(np.from_dlpack, windows.flatten().flatten())
         self._truncated = np.from_dlpack(cut.flatten()) >= 0
         self._kept = kept_values(table, kept) if kept else None
+        self._weights = None
+        if WEIGHTS.name in table.column_names:
+            by_window = table[WEIGHTS.name].combine_chunks().flatten().flatten()
+            self._weights, self._weight_bounds = np.from_dlpack(by_window.flatten()), np.from_dlpack(by_window.offsets)
 
     def row(self, number: int) -> Row:
         at = number - self.first
         start, stop = self._variants[at : at + 2].tolist()
-        places = [
-            list(zip(self._shards[a:b].tolist(), self._offsets[a:b].tolist(), strict=True))
-            for a, b in itertools.pairwise(self._windows[start : stop + 1].tolist())
-        ]
+        places = [self._places(a, b) for a, b in itertools.pairwise(self._windows[start : stop + 1].tolist())]
         prompts = [self._prompts[variant].as_py() for variant in range(start, stop)]
         truncated = self._truncated[start:stop].tolist()
         kept = None if self._kept is None else self._kept[at]
         return Row(number, self._ids[at].as_py(), int(self._sources[at]), prompts, truncated, places, kept)
+
+    def _places(self, start: int, stop: int) -> list[Place]:
+        columns = [self._shards[start:stop].tolist(), self._offsets[start:stop].tolist()]
+        if self._weights is not None:
+            bounds = itertools.pairwise(self._weight_bounds[start : stop + 1].tolist())
+            columns.append([self._weights[a:b].tobytes() or None for a, b in bounds])
+        return list(map(Place, *columns))
 
 
 class RowReader:
@@ -161,8 +176,8 @@ class RowReader:
         return self._layouts[part]
 
     def _group(self, part: int, group: int) -> _Group:
-        table = self._read(part, group, [*_COLUMNS, "kept"] if self.kept else _COLUMNS)
-        return _Group(table, self._layout(part)[1][group], self.kept)
+        columns = [*_COLUMNS, *["kept"] * bool(self.kept), *[WEIGHTS.name] * self._manifest.has_weights]
+        return _Group(self._read(part, group, columns), self._layout(part)[1][group], self.kept)
 
     def _read(self, part: int, group: int, columns: Sequence[str]) -> pa.Table:
         footer, remote = self._layout(part)[0], not self._root.is_local

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hachimi_ray.conditioning import assemble
+from hachimi_ray.conditioning import Window, apply_weights, assemble
 from hachimi_ray.errors import DamageError, HachimiError
 from hachimi_ray.families.family import Layout
 from hachimi_ray.location import Location
@@ -19,6 +19,7 @@ from hachimi_ray.store.read.rows import Place
 from hachimi_ray.store.shard import ReadAt, ShardHeader, list_shards, read_header, shard_file, window_reader
 from hachimi_ray.store.tables import read_table
 from hachimi_ray.store.verify import Damage, checksum_problem, size_problem
+from hachimi_ray.text.dialects.registry import dialect_named
 
 MAX_OPEN_SHARDS = 128  # in each process; each holds a file descriptor
 
@@ -82,7 +83,9 @@ class WindowReader:
             raise damaged_manifest(root, manifest.version, problem)
         self._root, self._identity, self._version = root, manifest.encoder.identity, manifest.version
         self.layout = manifest.encoder.layout
-        self.empty: Place = manifest.empty["shard"], manifest.empty["offset"]
+        self.empty = Place(manifest.empty["shard"], manifest.empty["offset"])
+        self._dialect = manifest.dialect
+        self._weighting = dialect_named(self._dialect).weighting(self.layout.widths) if manifest.has_weights else None
         table = read_table(root, manifest.shards, ["shard", "checksum", "size", "used"]).to_pydict()
         self._shards = {
             shard: (checksum, size) for shard, checksum, size, used in zip(*table.values(), strict=True) if used
@@ -99,6 +102,11 @@ class WindowReader:
     def checksum(self, shard: int) -> str:
         return self._shards[shard][0]
 
+    def content(self, place: Place) -> tuple[object, ...]:
+        """What identifies a window's values without reading them. A shard never changes, so its checksum does."""
+        stored = self.checksum(place.shard), place.offset
+        return stored if place.weights is None else (*stored, self._dialect, place.weights, self.content(self.empty))
+
     def absent(self) -> list[Damage]:
         """The shards in use that are missing or of the wrong size, from one listing of their folder."""
         found = list_shards(self._root, self._identity)
@@ -110,7 +118,9 @@ class WindowReader:
 
     def verify(self, places: Iterable[Place]) -> None:
         """Raise unless the shards that hold these windows match their checksums. Each is read in full, once."""
-        shards = sorted({shard for shard, _ in places})
+        shards = sorted(
+            {used.shard for place in places for used in ((place, self.empty) if place.weights else (place,))}
+        )
         files = [shard_file(self._root, self._identity, self.checksum(shard)) for shard in shards]
         pool = ThreadPoolExecutor(8)
         try:
@@ -121,12 +131,23 @@ class WindowReader:
             pool.shutdown(cancel_futures=True)
 
     def read(self, places: Sequence[Place] | None) -> dict[str, np.ndarray]:
-        """A copy of one prompt's outputs, with its windows joined. None gives one window of zeros."""
+        """A copy of one prompt's outputs, with its windows weighted and joined. None gives one window of zeros."""
         if places and len(places) == 1:  # the usual case, with nothing to join
-            return {name: output.copy() for name, output in self._window(*places[0]).items()}
-        windows = None if places is None else [self._window(*place) for place in places]
+            return {name: output.copy() for name, output in self._weighted(places[0]).items()}
+        windows = None if places is None else [self._weighted(place) for place in places]
         batch = assemble([windows], self._zeros, length=len(places) if places else 1)
         return {name: np.concatenate(parts) for name, (_, parts) in batch.items()}
+
+    def _weighted(self, place: Place) -> Window:
+        window = self._window(place.shard, place.offset)
+        if place.weights is None or self._weighting is None:
+            return window
+        weights = np.frombuffer(place.weights, np.float32).reshape(self.layout.ids)
+        return apply_weights(window, weights, self._empty_window, self._weighting)
+
+    @functools.cached_property
+    def _empty_window(self) -> Window:
+        return self.read([self.empty])
 
     def _window(self, shard: int, offset: int) -> dict[str, np.ndarray]:
         if self._pid != os.getpid():  # a parent's connections can't be used after a fork

@@ -1,0 +1,1 @@
+"""Dialects: the ways in which different tools read the same prompt."""

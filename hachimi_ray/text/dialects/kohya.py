@@ -1,0 +1,37 @@
+"""The dialect of kohya's sd-scripts: brackets are text, and text is repaired as transformers 4 repairs it."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+from hachimi_ray.text.dialects.dialect import Dialect
+from hachimi_ray.text.dialects.repair import fix_text, needs_no_repair
+from hachimi_ray.text.syntax import has_weight, joined, lora_notice
+
+_MARKER = re.compile(r"(<\|(?:start|end)oftext\|>)")
+
+
+def repair(text: str) -> str:
+    if needs_no_repair(text):
+        return text
+    # The markers are split off first. Python lowers a final sigma differently from the tokenizers library.
+    return "".join(fix_text(part).lower() for part in _MARKER.split(text))
+
+
+def differs_from_plain(caption: str) -> bool:
+    """Whether kohya gives this caption other token ids than the plain dialect does."""
+    if "!" in caption:
+        return True
+    if needs_no_repair(caption):
+        return False
+    plain = "".join(map(str.lower, unicodedata.normalize("NFC", caption)))
+    return repair(caption).split() != re.findall(r"[\S\x1c-\x1f]+", plain)  # Python counts those four as spaces
+
+
+def _notice(prompts: Iterable[str | None]) -> str | None:
+    text = joined(prompts)
+    weights = "Weights such as (red:1.3) are encoded as plain text, as kohya does without --weighted_captions."
+    return " ".join(filter(None, [has_weight(text) and weights, lora_notice(text)])) or None
+
+
+KOHYA = Dialect("kohya", _notice, repair=repair)

@@ -1,0 +1,19 @@
+"""The table of dialects."""
+
+from hachimi_ray.errors import InputError
+from hachimi_ray.text.dialects.a1111 import A1111
+from hachimi_ray.text.dialects.comfyui import COMFYUI
+from hachimi_ray.text.dialects.dialect import Dialect
+from hachimi_ray.text.dialects.kohya import KOHYA
+from hachimi_ray.text.dialects.plain import PLAIN
+
+_BY_NAME = {dialect.name: dialect for dialect in (PLAIN, KOHYA, COMFYUI, A1111)}
+
+
+def dialect_named(name: str | None) -> Dialect:
+    """The dialect with this name, where None means plain."""
+    if name is None:
+        return PLAIN
+    if name not in _BY_NAME:
+        raise InputError(f"This release does not know the dialect {name!r}. It has: {', '.join(_BY_NAME)}.")
+    return _BY_NAME[name]
