@@ -13,6 +13,7 @@ import contextlib
 import itertools
 import json
 import math
+import os
 import random
 import subprocess
 import sys
@@ -20,6 +21,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import aiohttp
 import httpx2
@@ -60,11 +62,13 @@ class Server:
 
 
 @contextlib.contextmanager
-def started(*arguments: object) -> Iterator[Server]:
-    """Runs `python -m ARGUMENTS PORT` until the block ends."""
+def started(*arguments: object, checkout: Path | None = None) -> Iterator[Server]:
+    """Runs `python -m ARGUMENTS PORT` until the block ends, from this source or from another `checkout`."""
+    environment = os.environ | ({"PYTHONPATH": str(checkout.absolute())} if checkout else {})
     with contextlib.ExitStack() as stack, tempfile.TemporaryFile("w+") as log:
         _, port = reserve_address("127.0.0.1", 0, stack)
-        process = subprocess.Popen([sys.executable, "-m", *map(str, arguments), str(port)], stdout=log, stderr=log)
+        command = [sys.executable, "-m", *map(str, arguments), str(port)]
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=environment, cwd=checkout)
         try:
             url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 600
             while not is_healthy(url):

@@ -7,17 +7,19 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Mapping, Set
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import httpx2
 import tenacity
 
-from hachimi_ray.conditioning import Conditioning, as_conditioning
+from hachimi_ray.conditioning import Conditioning, as_conditioning, as_conditionings
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.families.family import POOLED
 from hachimi_ray.safetensors_header import decode_header
 
 if TYPE_CHECKING:
+    from typing import Self, Unpack  # Python 3.10 has neither
+
     from torch import Tensor
 
 logger = logging.getLogger(__name__)
@@ -36,6 +38,18 @@ def check_api_key(key: str, origin: str = API_KEY_VARIABLE) -> str:
     return key
 
 
+Loras = Mapping[str, float] | Iterable[str | tuple[str, float] | Mapping[str, Any]] | str
+
+
+class Choices(TypedDict, total=False):
+    """What a call may choose in place of the server's own settings."""
+
+    model: str | None
+    dialect: str | None
+    layer: int | None
+    loras: Loras | None
+
+
 class _Transient(Exception):
     """A failure that is worth retrying."""
 
@@ -51,6 +65,9 @@ class Client:
     server's next byte. A lost connection, a time-out, a full queue or a replica's death is
     retried up to `retries` times, with growing pauses: by default, for about a minute in all.
     A request that the server refuses raises a `HachimiError` immediately.
+
+    The methods that take prompts also take the keywords `model`, `dialect`, `layer` and `loras`:
+    `client.encode("a (red:1.2) fox", model="anime", dialect="comfyui", loras={"ink": 0.8})`.
     """
 
     def __init__(
@@ -67,7 +84,7 @@ class Client:
         self._headers = {} if key is None else {"Authorization": f"Bearer {check_api_key(key, origin)}"}
         self._url, self._timeout, self._retries = _checked_url(url), timeout, retries
         self._said: set[str] = set()
-        self._identity: str | None = None
+        self._identities: dict[str | None, str] = {}  # by model
         self._connections: dict[int, httpx2.Client] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -91,28 +108,54 @@ class Client:
         prompts: str | Iterable[str],
         prompts_2: str | Iterable[str | None] | None = None,
         negative_prompts: str | Iterable[str | None] | None = None,
+        **choices: Unpack[Choices],
     ) -> Conditioning:
         """Like `Encoder.encode`, in fp16: `pipe(**client.encode("a red fox").pipeline_kwargs())`."""
-        import torch
+        texts = _fields(prompts=prompts, prompts_2=prompts_2, negative_prompts=negative_prompts)
+        return as_conditioning(*self._encode(texts | _chosen(**choices)))
 
-        tensors, facts = self._encode(_fields(prompts=prompts, prompts_2=prompts_2, negative_prompts=negative_prompts))
-        truncated = torch.zeros(len(tensors["windows"]), dtype=torch.bool)
-        truncated[json.loads(facts["truncated"])] = True
-        return as_conditioning(tensors, truncated, facts["identity"], facts.get("family"))
+    def encode_each(
+        self,
+        prompts: str | Iterable[str],
+        prompts_2: str | Iterable[str | None] | None = None,
+        negative_prompts: str | Iterable[str | None] | None = None,
+        **choices: Unpack[Choices],
+    ) -> list[Conditioning]:
+        """Like `Encoder.encode_each`: one request, in which no prompt is padded to the length of another."""
+        texts = _fields(prompts=prompts, prompts_2=prompts_2, negative_prompts=negative_prompts)
+        return as_conditionings(*self._encode(texts | _chosen(**choices) | {"padding": "own"}))
 
-    def pooled(self, prompts: str | Iterable[str]) -> Tensor:
+    def encode_ids(
+        self,
+        input_ids: Any,
+        negative_prompts: str | Iterable[str | None] | None = None,
+        **choices: Unpack[Choices],
+    ) -> Conditioning:
+        """Like `encode`, from token ids: lists, arrays or tensors that are nested by prompt, encoder and window."""
+        body = {"input_ids": input_ids, **_fields(negative_prompts=negative_prompts)}
+        return as_conditioning(*self._encode(body | _chosen(**choices)))
+
+    def pooled(self, prompts: str | Iterable[str], **choices: Unpack[Choices]) -> Tensor:
         """Only the pooled vectors. For SDXL they are [B, 1280], a hundredth of the bytes of a full reply."""
-        return self._encode(_fields(prompts=prompts) | {"outputs": "pooled"})[0][POOLED]
+        return self._encode(_fields(prompts=prompts) | _chosen(**choices) | {"outputs": "pooled"})[0][POOLED]
 
     def tokenize(
-        self, prompts: str | Iterable[str], prompts_2: str | Iterable[str | None] | None = None
+        self,
+        prompts: str | Iterable[str],
+        prompts_2: str | Iterable[str | None] | None = None,
+        **choices: Unpack[Choices],
     ) -> list[dict[str, Any]]:
-        """For each prompt: `tokens`, `windows`, `truncated`, `lost_text` and each encoder's `ids`."""
-        return self._json("/v1/tokenize", _fields(prompts=prompts, prompts_2=prompts_2))["prompts"]
+        """For each prompt: `tokens`, `windows`, `truncated`, `lost_text`, each encoder's `ids` and any `weights`."""
+        body = _fields(prompts=prompts, prompts_2=prompts_2) | _chosen(**choices)
+        return self._json("/v1/tokenize", body)["prompts"]
 
-    def info(self) -> dict[str, Any]:
-        """The server's identity, encoder, hardware and limits."""
-        return self._json("/info")
+    def info(self, model: str | None = None) -> dict[str, Any]:
+        """A model's identity and encoder, and the server's hardware and limits."""
+        return self._json("/info" if model is None else f"/info?{httpx2.QueryParams(model=model)}")
+
+    def models(self) -> dict[str, Any]:
+        """The server's models (`data`) and LoRAs (`loras`), each with its `name`."""
+        return self._json("/v1/models")
 
     def close(self) -> None:
         if http := self._connections.pop(os.getpid(), None):
@@ -124,20 +167,23 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _encode(self, body: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    def _encode(self, body: dict[str, Any]) -> tuple[dict[str, Tensor], Tensor, str, str | None]:
+        """The reply's tensors, which prompts were truncated, the identity and the family."""
+        import torch
         from safetensors import SafetensorError
         from safetensors.torch import load
 
-        content = self._request("/v1/encode", body).content
+        reply = self._request("/v1/encode", body)
         try:
-            tensors, facts = load(content), decode_header(content).metadata
+            tensors, facts = load(reply.content), decode_header(reply.content).metadata
         except (SafetensorError, ValueError):
             raise self._wrong_server() from None
         if "identity" not in facts:
             raise self._wrong_server()
-        if self._identity not in (None, facts["identity"]):
+        identity = reply.headers.get("X-Model-Identity", facts["identity"])  # without this request's layer and LoRAs
+        if self._identities.get(body.get("model"), identity) != identity:
             logger.warning("%s now holds another encoder: its embeddings differ from the earlier ones.", self._url)
-        self._identity = facts["identity"]
+        self._identities[body.get("model")] = identity
         for notice in set(json.loads(facts["notices"])) - self._said:
             self._said.add(notice)
             logger.warning(notice)
@@ -145,7 +191,9 @@ class Client:
             logger.warning(
                 "%d prompt(s) were cut. Start the server with a higher --max-windows to keep more.", len(cut)
             )
-        return tensors, facts
+        truncated = torch.zeros(len(tensors["windows"]), dtype=torch.bool)
+        truncated[cut] = True
+        return tensors, truncated, facts["identity"], facts.get("family")
 
     def _json(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         reply = self._request(path, body)
@@ -159,9 +207,9 @@ class Client:
 
     def _request(self, path: str, body: dict[str, Any] | None) -> httpx2.Response:
         try:
-            content = None if body is None else json.dumps(body, ensure_ascii=False).encode()
+            content = None if body is None else json.dumps(body, ensure_ascii=False, default=_as_lists).encode()
         except TypeError as error:
-            raise InputError(f"Prompts must be strings: {error}.") from None
+            raise InputError(f"Prompts and names must be strings, and ids and scales numbers: {error}.") from None
         except UnicodeEncodeError:
             raise InputError("A prompt holds half of a surrogate pair: remove it.") from None
         retrying = tenacity.Retrying(
@@ -188,9 +236,10 @@ class Client:
         if reply.is_success:
             return reply
         try:
-            message, ours = reply.json()["error"]["message"], True
+            error_body = reply.json()["error"]
+            message, param, ours = error_body["message"], error_body.get("param"), True
         except (ValueError, KeyError, TypeError):
-            message, ours = f"HTTP {reply.status_code} {reply.reason_phrase} for {path}.", False
+            message, param, ours = f"HTTP {reply.status_code} {reply.reason_phrase} for {path}.", None, False
         status = reply.status_code
         # Serve's proxy answers 500 for a replica that died, and this 404 while the application starts or stops.
         from_proxy = not ours and (status == 500 or (status == 404 and "/-/routes" in reply.text))
@@ -198,7 +247,8 @@ class Client:
             raise _Transient(message, reply.headers.get("Retry-After", ""))
         if status == 401:
             message = f"{self._url} got no API key or a wrong one. Pass api_key, or set {API_KEY_VARIABLE}."
-        raise (InputError if status in (400, 413, 422) else HachimiError)(message)
+        is_invalid = status in (400, 413, 422) or (status == 404 and param in ("model", "loras"))
+        raise (InputError if is_invalid else HachimiError)(message)
 
 
 def _pause(state: tenacity.RetryCallState) -> float:
@@ -225,3 +275,32 @@ def _fields(**given: object) -> dict[str, Any]:
         elif texts is not None:
             raise InputError(f"{name} must be a string or a list of strings, not {type(texts).__name__}.")
     return body
+
+
+def _chosen(**choices: Any) -> dict[str, Any]:
+    if unknown := choices.keys() - Choices.__annotations__:
+        raise TypeError(
+            f"There is no argument {min(unknown)!r}. The keywords are {', '.join(Choices.__annotations__)}."
+        )
+    body = {name: value for name, value in choices.items() if value is not None}
+    if loras := body.pop("loras", None):
+        each = loras.items() if isinstance(loras, Mapping) else loras if isinstance(loras, Iterable) else [loras]
+        body["loras"] = [_lora(loras)] if isinstance(loras, str) else [*map(_lora, each)]
+    return body
+
+
+def _lora(given: object) -> dict[str, Any]:
+    match given:
+        case str():
+            return {"name": given}
+        case (str(name), scale):
+            return {"name": name, "scale": scale}
+        case Mapping():
+            return dict(given)
+    raise InputError(f'loras takes names and scales, such as {{"ink": 0.8}} or ["ink"], not {given!r}.')
+
+
+def _as_lists(value: Any) -> Any:
+    if not hasattr(value, "tolist"):  # as numpy's and torch's arrays and numbers have
+        raise TypeError(f"got {type(value).__name__}")
+    return value.tolist()

@@ -114,3 +114,20 @@ def as_conditioning(
         prefix + name: tensors.get(prefix + name) for prefix in ("", NEGATIVE) for name in OUTPUT_NAMES
     }
     return Conditioning(windows=tensors["windows"], truncated=truncated, identity=identity, family=family, **outputs)
+
+
+def numbered(each: Sequence[Mapping[str, Scattered]]) -> dict[str, Scattered]:
+    """The outputs of several prompts that are not padded to each other, as `text_embeds.0`, `text_embeds.1`, ..."""
+    return {f"{name}.{row}": tensor for row, own in enumerate(each) for name, tensor in own.items()}
+
+
+def as_conditionings(
+    tensors: Mapping[str, Tensor], truncated: Tensor, identity: str, family: str | None
+) -> list[Conditioning]:
+    """Like `as_conditioning`, for outputs that are `numbered`."""
+    each = [{"windows": windows} for windows in tensors["windows"].split(1)]
+    for key, tensor in tensors.items():
+        name, _, row = key.partition(".")
+        if row:
+            each[int(row)][name] = tensor
+    return [as_conditioning(own, cut, identity, family) for own, cut in zip(each, truncated.split(1), strict=True)]

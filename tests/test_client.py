@@ -13,11 +13,9 @@ from starlette.responses import JSONResponse, PlainTextResponse
 from hachimi_ray import Client, Encoder, HachimiError
 from hachimi_ray.errors import InputError
 from hachimi_ray.serve.http.routes import create_api
-from hachimi_ray.serve.http.service import Service
-from hachimi_ray.serve.options import ServeOptions
 from tests.conftest import ROOT
 from tests.pipelines import render, tiny_pipeline
-from tests.serve.conftest import load_actor
+from tests.serve.conftest import load_actor, service_over
 from tests.serve.servers import running
 
 
@@ -26,7 +24,7 @@ class Front:
 
     def __init__(self, actor):
         self.actor, self.faults, self.seen = actor, [], []
-        self._api = create_api(Service(actor, ServeOptions(), "here"))
+        self._api = create_api(service_over(actor))
 
     async def __call__(self, scope, receive, send):
         self.seen.append(dict(scope["headers"]) | {"port": scope["client"][1]})

@@ -12,6 +12,7 @@ from hachimi_ray.serve.options import ServeOptions
 
 @with_options
 def command(
+    context: typer.Context,
     model: ModelOptions,
     serving: ServeOptions,
     host: Annotated[
@@ -27,6 +28,10 @@ def command(
     from hachimi_ray.client import API_KEY_VARIABLE
     from hachimi_ray.serve.http.gate import api_key_digest
     from hachimi_ray.serve.local import serve_until_stopped
+    from hachimi_ray.serve.models.names import without_model
+
+    if (source := context.get_parameter_source("model")) and source.name == "DEFAULT":
+        model = without_model(model, serving)
 
     def announce(url: str) -> None:
         key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if api_key_digest() else ""

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from hachimi_ray.conditioning import Conditioning, as_conditioning
+from hachimi_ray.conditioning import Conditioning, as_conditioning, as_conditionings, numbered
 from hachimi_ray.encoder.engine import Engine
-from hachimi_ray.encoder.request import plan_request
+from hachimi_ray.encoder.request import Request, plan_request
 from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.families.registry import open_checkpoint, recorded_name
 from hachimi_ray.hardware import detect_hardware_profile
@@ -58,7 +58,6 @@ class Encoder:
         """The precision of the computation: "fp32", "fp16" or "bf16"."""
         return self._engine.precision
 
-    @_without_autocast()
     def encode(
         self,
         prompts: str | Iterable[str],
@@ -71,8 +70,22 @@ class Encoder:
         prompt of None gives zeros, and "" is encoded, except that the comfyui dialect encodes both and
         a1111 gives zeros for both. In either list, a single item applies to all prompts.
         """
+        request = plan_request(self._engine.windower, prompts, prompts_2, negative_prompts)
+        return as_conditioning(*self._encode(request, padded=True))
+
+    def encode_each(
+        self,
+        prompts: str | Iterable[str],
+        prompts_2: str | Iterable[str | None] | None = None,
+        negative_prompts: str | Iterable[str | None] | None = None,
+    ) -> list[Conditioning]:
+        """For each prompt, what `encode` gives for it alone. `encode` pads to the longest, which changes an image."""
+        request = plan_request(self._engine.windower, prompts, prompts_2, negative_prompts)
+        return as_conditionings(*self._encode(request, padded=False))
+
+    @_without_autocast()
+    def _encode(self, request: Request, padded: bool) -> tuple[dict[str, torch.Tensor], torch.Tensor, str, str | None]:
         engine, spec = self._engine, self._engine.spec
-        request = plan_request(engine.windower, prompts, prompts_2, negative_prompts)
         if cut := int(request.truncated.sum()) + request.negatives_truncated:
             log.warning(
                 "%d prompt(s) were cut at %d tokens. Raise max_windows to keep more.",
@@ -84,10 +97,10 @@ class Encoder:
         outputs = dict(zip(spec.layout.outputs, arrays, strict=True))
         encoded = [dict(zip(outputs, window, strict=True)) for window in zip(*outputs.values(), strict=True)]
         zeros = {name: np.zeros_like(output[0]) for name, output in outputs.items()}
+        answer = request.answer(encoded, zeros) if padded else numbered(request.answer_each(encoded, zeros))
         # Stacking copies, so the returned tensors share no memory with each other.
         tensors = {
-            name: torch.stack([*map(torch.from_numpy, parts)]).view(shape)
-            for name, (shape, parts) in request.answer(encoded, zeros).items()
+            name: torch.stack([*map(torch.from_numpy, parts)]).view(shape) for name, (shape, parts) in answer.items()
         }
         tensors["windows"] = torch.tensor(request.windows)
-        return as_conditioning(tensors, torch.tensor(request.truncated), spec.identity, recorded_name(spec.family))
+        return tensors, torch.tensor(request.truncated), spec.identity, recorded_name(spec.family)

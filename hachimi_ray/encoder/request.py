@@ -57,11 +57,29 @@ class Request:
 
     def answer(self, encoded: Sequence[Window], zeros: Window) -> dict[str, Scattered]:
         """The outputs that `zeros` has, for both sides, weighted and padded."""
+        return self._padded(self.weighted(encoded), encoded, zeros, self.longest)
+
+    def lengths(self) -> list[int]:
+        """For each prompt, the windows that it would be padded to in a request of its own."""
+        return [max(len(own or ()) for own in sides) for sides in zip(*self.sides.values(), strict=True)]
+
+    def answer_each(self, encoded: Sequence[Window], zeros: Window) -> list[dict[str, Scattered]]:
+        """For each prompt, the `answer` to a request that has only this prompt and its negative."""
+        sides = self.weighted(encoded)
+        return [
+            self._padded({prefix: [prompts[row]] for prefix, prompts in sides.items()}, encoded, zeros, length)
+            for row, length in enumerate(self.lengths())
+        ]
+
+    def _padded(
+        self, sides: dict[str, list[list[Window] | None]], encoded: Sequence[Window], zeros: Window, length: int
+    ) -> dict[str, Scattered]:
         empty = None if self.empty is None else encoded[self.empty]
-        tensors: dict[str, Scattered] = {}
-        for prefix, prompts in self.weighted(encoded).items():
-            tensors |= {prefix + name: tensor for name, tensor in assemble(prompts, zeros, empty, self.longest).items()}
-        return tensors
+        return {
+            prefix + name: tensor
+            for prefix, prompts in sides.items()
+            for name, tensor in assemble(prompts, zeros, empty, length).items()
+        }
 
 
 def plan_request(

@@ -16,6 +16,7 @@ from hachimi_ray.cluster.encoder_setup import resolve_on_cluster, would_idle_gpu
 from hachimi_ray.cluster.shared_paths import with_absolute_paths
 from hachimi_ray.cluster.sizing import Pool, cluster_nodes
 from hachimi_ray.encoder.selection import needs_device, resolve_spec
+from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import InputError
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions, fill
@@ -24,6 +25,8 @@ from hachimi_ray.serve.deploy.replica import Replica
 from hachimi_ray.serve.deploy.shared_metrics import metrics_actor
 from hachimi_ray.serve.deploy.waiting import wait_reporter
 from hachimi_ray.serve.http.gate import api_key_digest, warn_if_exposed
+from hachimi_ray.serve.models.files import checked_lora_dir
+from hachimi_ray.serve.models.names import named_models, without_model
 from hachimi_ray.serve.options import DRAIN_SECONDS, TOKENIZER_QUEUE_CHARS, ServeOptions
 
 logger = logging.getLogger(__name__)
@@ -35,6 +38,8 @@ _SPARE_REQUESTS = 512
 def build(args: dict[str, Any]) -> serve.Application:
     """Build the application. `args` holds the model options and the server options, by name."""
     model, options = fill(args, ModelOptions, ServeOptions)
+    if "model" not in args:
+        model = without_model(model, options)
     if not ray.is_initialized():
         raise InputError("Deploy this from a config file (serve run serve_config.yaml), or use `hachimi serve`.")
     if (host := ray_private.serve_http_host()) is not None:
@@ -48,16 +53,12 @@ def build(args: dict[str, Any]) -> serve.Application:
 
 
 def application(model: ModelOptions, options: ServeOptions, embedded: bool) -> serve.Application:
-    """The encoder is chosen and calibrated once, here, so that replicas that start later load the same one."""
+    """The encoders are chosen and calibrated once, here, so that replicas that start later load the same ones."""
     pool = size_replicas(*cluster_nodes(), options, embedded)
-    model = with_absolute_paths(model)
-    checkpoint = open_checkpoint(model)
+    options = dataclasses.replace(options, lora_dir=checked_lora_dir(options.lora_dir))
     environment = forwarded_environment(cpu_only=options.gpus_per_replica == 0)
-    if needs_device(model, checkpoint):
-        spec = resolve_on_cluster(model, checkpoint.snapshots, pool.gpus, environment)
-    else:
-        spec = resolve_spec(model, checkpoint)
-    if would_idle_gpus(spec.backend, pool.gpus, environment):
+    specs = {name: _resolve(each, pool, environment) for name, each in named_models(model, options).items()}
+    if all(would_idle_gpus(backend, pool.gpus, environment) for backend in {spec.backend for spec in specs.values()}):
         options = dataclasses.replace(options, gpus_per_replica=0)
         pool, environment = size_replicas(*cluster_nodes(), options, embedded), forwarded_environment(cpu_only=True)
     deployment = serve.deployment(
@@ -75,7 +76,15 @@ def application(model: ModelOptions, options: ServeOptions, embedded: bool) -> s
         max_constructor_retry_count=3,
         logging_config={"enable_access_log": False},
     )
-    return deployment.bind(spec, options, pool.cpus or None, environment, api_key_digest())
+    return deployment.bind(specs, options, pool.cpus or None, environment, api_key_digest())
+
+
+def _resolve(model: ModelOptions, pool: Pool, environment: dict[str, str]) -> EncoderSpec:
+    model = with_absolute_paths(model)
+    checkpoint = open_checkpoint(model)
+    if needs_device(model, checkpoint):
+        return resolve_on_cluster(model, checkpoint.snapshots, pool.gpus, environment)
+    return resolve_spec(model, checkpoint)
 
 
 def _autoscaling(pool: Pool, options: ServeOptions) -> AutoscalingConfig:

@@ -21,6 +21,8 @@ from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.serve.deploy.proxy import LOOPBACK, find_haproxy, haproxy_environment, reserve_address
 from hachimi_ray.serve.http.gate import api_key_digest, warn_if_exposed
+from hachimi_ray.serve.models.files import checked_lora_dir
+from hachimi_ray.serve.models.names import named_models
 from hachimi_ray.serve.options import DRAIN_SECONDS, ServeOptions
 
 logger = logging.getLogger(__name__)
@@ -45,7 +47,9 @@ def serve_until_stopped(
         # Check the arguments first, because Ray takes seconds to start.
         api_key_digest()
         host, port = reserve_address(host, port, stack)
-        open_checkpoint(model)
+        checked_lora_dir(options.lora_dir)
+        for each in named_models(model, options).values():
+            open_checkpoint(each)
         warn_if_exposed(host)
         reachable = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
         url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"

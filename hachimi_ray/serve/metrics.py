@@ -36,6 +36,8 @@ class Metrics:
         self.tokenizing_requests = Gauge(
             "hachimi_tokenizing_requests", "Requests being tokenized, or waiting for that.", registry=own
         )
+        self.model_bytes = Gauge("hachimi_model_bytes", "The memory that the loaded models take.", registry=own)
+        self.model_loads = Counter("hachimi_model_loads", "Times that a model was loaded.", ["model"], registry=own)
         self.truncated = Counter("hachimi_truncated_prompts", "Prompts that were truncated.", registry=own)
 
     def text(self) -> str:

@@ -17,7 +17,7 @@ TOKENIZER_QUEUE_CHARS = (16_000, 128_000, math.inf)
 
 @dataclass(frozen=True)
 class ServeOptions(Options):
-    """How many replicas run, and what each accepts."""
+    """How many replicas run, what each accepts, and which models and LoRAs requests may choose."""
 
     min_replicas: int = option(
         1,
@@ -59,11 +59,39 @@ class ServeOptions(Options):
     max_prompt_chars: int = option(20_000, "The maximum number of characters per prompt.", least=1, most=1_000_000)
     max_body_mb: int = option(2, "The maximum size of a request body, in MiB.", least=1)
     log_prompts: bool = option(False, "Write each request's prompts to the replica's log.")
+    checkpoint: tuple[str, ...] = option(
+        (),
+        "Serve a model under a name that requests can choose. You can repeat this option. The default model is "
+        "--model if it is given, which may be one of these names, and otherwise the first checkpoint.",
+        metavar="NAME=MODEL",
+    )
+    lora_dir: str | None = option(
+        None, "A folder of .safetensors LoRAs, which requests can choose by their file names.", metavar="DIR"
+    )
+    models_mb: int | None = option(
+        None,
+        "The memory for the models that each replica keeps loaded, in MiB. The default is half of the replica's "
+        "share of the GPU's memory, or on a CPU of the free memory.",
+        least=0,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.max_replicas is not None and self.min_replicas > self.max_replicas:
             raise InputError(f"--min-replicas {self.min_replicas} is more than --max-replicas {self.max_replicas}.")
+        self.checkpoints()
+
+    def checkpoints(self) -> dict[str, str]:
+        """The models of --checkpoint, by name."""
+        models: dict[str, str] = {}
+        for given in self.checkpoint:
+            name, _, model = given.partition("=")
+            if not name or not model:
+                raise InputError(f"--checkpoint takes NAME=MODEL, such as anime=anime.safetensors, not {given!r}.")
+            if name in models:
+                raise InputError(f"--checkpoint gives the name {name!r} twice. Give each model its own name.")
+            models[name] = model
+        return models
 
     @property
     def max_reply_windows(self) -> int:

@@ -18,6 +18,15 @@ class ClipWindower(Windower):
         self.tokenizers = tuple(tokenizers)
         self.max_windows = max_windows
 
+    def fault(self, encoder: int, ids: Sequence[int]) -> str | None:
+        # The first row is computed in advance for the start token, and the pooled vector is taken at the end token.
+        (start, end), size = self.empty[encoder, :2].tolist(), self.tokenizers[encoder].size
+        if max(ids) >= size:
+            return f"has the id {max(ids)}, but the highest in this encoder's vocabulary is {size - 1}"
+        if ids[0] != start:
+            return f"must begin with the start token, {start}"
+        return None if end in ids else f"has no end token, {end}"
+
     def cut(self, prompts: list[str], seconds: list[str] | None) -> Windows:
         """As in diffusers, the second prompts go to the last encoder, unless it is the only one."""
         if len(self.tokenizers) == 1:

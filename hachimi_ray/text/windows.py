@@ -52,6 +52,10 @@ class Windower(ABC):
         """The windower for negative prompts, which a dialect may read differently."""
         return self
 
+    def fault(self, encoder: int, ids: Sequence[int]) -> str | None:
+        """Why an encoder can't take this window, which has the right length. It completes "The window ..."."""
+        return "can't be used, because this kind of model takes only text"
+
     def __call__(self, prompts: Sequence[str], prompts_2: Sequence[str | None] | None = None) -> Windows:
         """As in diffusers, a second prompt that is None or "" is replaced by the first."""
         if prompts_2 is not None and len(prompts_2) != len(prompts):

@@ -1,7 +1,7 @@
 """The HTTP API of each release keeps working.
 
 http-v1.txt is what `describe` gave for the first release's server. Never regenerate it. A later release may add
-fields, and pins them in a file of its own.
+fields, and pins them in a file of its own: http-v2.txt has those for choosing a model, a dialect, a layer and LoRAs.
 """
 
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.serve.conftest import api_over, load_actor
+from tests.serve.conftest import api_for, api_over, load_actor, write_lora
 
 LONG = "a (red:1.2) fox, " * 50  # it is truncated and causes a notice, so that no list in a reply is empty
 TEXTS = {"prompts": ["a fox", LONG], "prompts_2": ["ink", None]}
@@ -40,6 +40,21 @@ REQUESTS = {
     "error-route": ("GET", "/", {}),
     "metrics": ("GET", "/metrics", {}),
 }
+CHOICES = {"model": "anime", "dialect": "comfyui", "layer": -1, "loras": [{"name": "ink", "scale": 0.5}]}
+WINDOW = [842, 843] + [0] * 75  # the start and end tokens of the tiny model, and padding
+REQUESTS_2 = {
+    "encode-choices": ("POST", "/v1/encode", {"json": ENCODE | CHOICES | {"padding": "longest"}}),
+    "encode-own": ("POST", "/v1/encode", {"json": ENCODE | {"padding": "own"}}),
+    "encode-own-json": ("POST", "/v1/encode", {"json": TEXTS | {"padding": "own", "format": "json"}}),
+    "encode-ids": ("POST", "/v1/encode", {"json": {"input_ids": [[[WINDOW], [WINDOW]]]}}),
+    "tokenize-choices": ("POST", "/v1/tokenize", {"json": TEXTS | CHOICES}),
+    "models": ("GET", "/v1/models", {}),
+    "info": ("GET", "/info", {"params": {"model": "anime"}}),
+    "error-model": ("POST", "/v1/encode", {"json": TEXTS | {"model": "none"}}),
+    "error-lora": ("POST", "/v1/encode", {"json": TEXTS | {"loras": [{"name": "none"}]}}),
+    "error-ids": ("POST", "/v1/encode", {"json": {"input_ids": [[[WINDOW]]]}}),
+    "metrics": ("GET", "/metrics", {}),
+}
 # Programs compare these fields with constants, so their values are pinned along with their types.
 CONSTANTS = re.compile(r".*\.(object|status|dtype|shape|error\.(code|type|param))")
 
@@ -58,6 +73,8 @@ def request_fields(http):
 def accepted(schema):
     if "anyOf" in schema:
         return [kind for choice in schema["anyOf"] for kind in accepted(choice)]
+    if "properties" in schema:
+        return [f"{{{name}: {kind}}}" for name, field in schema["properties"].items() for kind in accepted(field)]
     if "items" in schema:
         return [f"[{kind}]" for kind in accepted(schema["items"])]
     return [json.dumps(value) for value in schema.get("enum", ())] or [schema["type"]]
@@ -98,15 +115,24 @@ def reply_fields(reply):
         yield from json_fields(reply.json(), "body")
 
 
-def describe(http):
+def describe(http, requests):
     lines = set(request_fields(http))
-    for name, (method, path, keywords) in REQUESTS.items():
+    for name, (method, path, keywords) in requests.items():
         lines |= {f"{name}: {line}" for line in reply_fields(http.request(method, path, **keywords))}
     return lines
 
 
+def assert_pinned(file, found):
+    pinned = Path(__file__).with_name(file).read_text().splitlines()
+    assert pinned and [line for line in pinned if line not in found] == []
+
+
 def test_every_route_takes_and_returns_the_fields_of_the_first_release(tiny_model):
     with api_over(load_actor(tiny_model, max_windows=2)) as http:
-        found = describe(http)
-    pinned = Path(__file__).with_name("http-v1.txt").read_text().splitlines()
-    assert pinned and [line for line in pinned if line not in found] == []
+        assert_pinned("http-v1.txt", describe(http, REQUESTS))
+
+
+def test_requests_can_still_choose_a_model_a_dialect_a_layer_loras_and_padding(tiny_model, tmp_path):
+    write_lora(tmp_path / "ink.safetensors", 0)
+    with api_for({"max_windows": 2}, checkpoint=f"anime={tiny_model}", lora_dir=tmp_path) as http:
+        assert_pinned("http-v2.txt", describe(http, REQUESTS_2))

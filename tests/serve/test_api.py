@@ -153,6 +153,7 @@ def test_info_gives_identity_hardware_and_limits(http, encoder):
 def test_the_openapi_examples_are_requests_that_work(http):
     assert "swagger" in http.get("/docs").text
     paths = http.get("/openapi.json").json()["paths"]
+    assert "#/$defs" not in json.dumps(paths)  # the document has no such section
     for path in ("/v1/encode", "/v1/embeddings", "/v1/tokenize"):
         fields = paths[path]["post"]["requestBody"]["content"]["application/json"]["schema"]["properties"]
         example = {name: field["examples"][0] for name, field in fields.items() if "examples" in field}
@@ -180,7 +181,7 @@ def test_a_busy_encoder_holds_up_neither_health_nor_cached_replies_nor_refusals(
     encode, release = actor.engine.encode_windows, threading.Event()
     with api_over(actor, max_queue=1) as http, ThreadPoolExecutor() as pool:
         http.post("/v1/encode", json={"prompts": "cached"})
-        monkeypatch.setattr(actor.engine, "encode_windows", lambda ids, on_batch: release.wait(120) and encode(ids))
+        monkeypatch.setattr(actor.engine, "encode_windows", lambda ids, **_: release.wait(120) and encode(ids))
         slow = pool.submit(http.post, "/v1/encode", json={"prompts": "slow"})
         try:
             wait_for(lambda: 'hachimi_queued_requests{replica="here"} 1.0' in http.get("/metrics").text, 60)
@@ -195,11 +196,11 @@ def test_a_busy_encoder_holds_up_neither_health_nor_cached_replies_nor_refusals(
 
 
 def test_health_fails_once_the_device_has(actor, monkeypatch):
-    def fail(ids, on_batch):
+    def fail(ids, **_):
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
-    monkeypatch.setattr(actor.engine, "encode_windows", fail)
     with api_over(actor) as http:
+        monkeypatch.setattr(actor.engine, "encode_windows", fail)
         assert http.post("/v1/encode", json={"prompts": "a fox"}).json()["error"]["code"] == "device_failed"
         assert http.get("/health").status_code == 503
 

@@ -1,57 +1,11 @@
 import asyncio
-import threading
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 from hachimi_ray.serve.batching import batcher as batcher_module
-from hachimi_ray.serve.batching.batcher import Batcher
-from hachimi_ray.serve.metrics import Metrics
-from hachimi_ray.serve.options import ServeOptions
 from hachimi_ray.serve.refusal import Refusal
-
-WINDOW_BYTES = 77 * 2048 * 2 + 1280 * 2
-
-
-def windows(*numbers):
-    return np.tile(np.array(numbers, np.int32)[:, None, None], (1, 2, 77))
-
-
-class Device:
-    """Encodes window n as n everywhere, and holds each batch until `open` is set."""
-
-    def __init__(self, batch_size=4, lanes=1, held=False, **options):
-        self.batches, self.poison, self.broken = [], None, False
-        self.open = threading.Event()
-        if not held:
-            self.open.set()
-        self.metrics = Metrics()
-        self.batcher = Batcher(self.encode, windows(0)[0], batch_size, lanes, ServeOptions(**options), self.metrics)
-
-    def encode(self, ids):
-        numbers = ids[:, 0, 0]
-        self.batches.append(numbers.tolist())
-        assert self.open.wait(60)
-        if self.broken or self.poison in numbers:
-            raise RuntimeError("CUDA error" if self.broken else "NaN")
-        values = numbers.astype(np.float16)
-        return {"text": np.tile(values[:, None, None], (1, 77, 2048)), "pooled": np.tile(values[:, None], (1, 1280))}
-
-    async def ask(self, *numbers):
-        return [int(window["pooled"][0]) for window in (await self.batcher.encode(windows(*numbers))).windows]
-
-    async def start(self, *requests):
-        tasks = [asyncio.create_task(self.ask(*numbers)) for numbers in requests]
-        await asyncio.sleep(0)
-        return tasks
-
-    async def finish(self, tasks):
-        self.open.set()
-        return await asyncio.gather(*tasks, return_exceptions=True)
-
-    def value(self, name):
-        return self.metrics.registry.get_sample_value(f"hachimi_{name}")
+from tests.serve.devices import WINDOW_BYTES, Device, variant, windows
 
 
 @pytest.fixture
@@ -87,7 +41,7 @@ async def test_the_cache_keeps_within_its_bytes_and_forgets_the_least_recently_u
 
 
 async def test_a_cached_window_does_not_keep_its_batch_alive():
-    answer = await Device().batcher.encode(windows(1, 2))
+    answer = await Device().batcher.encode(variant("a"), windows(1, 2))
     assert [(window["text"].base, window["pooled"].base) for window in answer.windows] == [(None, None)] * 2
 
 
@@ -130,6 +84,21 @@ async def test_the_default_queue_holds_hundreds_of_requests():
     assert await device.finish(await device.start(*requests)) == requests
 
 
+async def test_the_same_ids_are_cached_apart_for_each_model_and_adaptation():
+    device = Device()
+    for name in ("a", "b", "a+ink", "a", "b", "a+ink"):
+        await device.ask(name, 1)
+    assert device.variants == ["a", "b", "a+ink"]
+
+
+async def test_a_flood_for_one_variant_delays_each_other_by_one_batch():
+    device = Device(batch_size=2)
+    await device.ask("b", 99)
+    device.open.clear()
+    await device.finish(await device.start(range(1, 11), ["a+ink", 1, 2, 3], ["b", 1, 2, 3]))
+    assert device.variants[1:] == ["a", "b", "a", "b", "a+ink", "a", "a+ink", "a", "a"]
+
+
 async def test_a_client_that_leaves_takes_only_its_own_windows_from_the_queue():
     device = Device(held=True)
     first, leaving, staying = await device.start([1], [1, 2, 3], [3])
@@ -170,7 +139,7 @@ async def test_a_hung_device_asks_to_be_replaced(monkeypatch):
 
 
 async def test_two_lanes_run_two_batches_at_once():
-    device = Device(held=True, lanes=2)
+    device = Device(held=True, kind="cuda")
     tasks = await device.start([1], [2], [3], [4])
     async with asyncio.timeout(60):
         while len(device.batches) < 2:
@@ -179,10 +148,6 @@ async def test_two_lanes_run_two_batches_at_once():
     assert await device.finish(tasks) == [[1], [2], [3], [4]]
 
 
-def test_warming_up_with_a_broken_model_raises():
-    def broken(ids):
-        raise RuntimeError("NaN")
-
-    probe = np.zeros((2, 77), np.int32)
+def test_a_broken_model_fails_when_it_loads():
     with pytest.raises(RuntimeError, match="NaN"):
-        Batcher(broken, probe, 4, 1, ServeOptions(), Metrics()).warm_up(probe[None])
+        Device(unloadable={"a"})

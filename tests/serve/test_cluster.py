@@ -23,7 +23,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hachimi_ray import Client, Encoder, Store
+from hachimi_ray.checkpoint.generate import generate_checkpoint
 from tests.processes import frozen_agents, is_alive, none_outlives, wait_for
+from tests.serve.conftest import write_lora
 from tests.serve.servers import Served
 from tests.stores import build_store
 
@@ -241,16 +243,29 @@ class Load:
 class TestAutoscaling:
     @pytest.fixture(scope="class")
     @staticmethod
-    def running_server(tiny_model):
+    def other_model(tmp_path_factory):
+        """Beside a LoRA, in the folder that is the server's --lora-dir."""
+        folder = tmp_path_factory.mktemp("choices")
+        write_lora(folder / "ink.safetensors", 0)
+        return generate_checkpoint(folder / "other", seed=1)
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def running_server(tiny_model, other_model):
         replicas = ("--min-replicas", 0, "--max-replicas", 2, "--gpus-per-replica", 0, "--target-requests", 1)
         delays = ("--upscale-delay", 0, "--downscale-delay", 2)
         arguments = ("--model", tiny_model, "--precision", "fp32", "--cache-mb", 8, *replicas, *delays)
+        arguments += ("--checkpoint", f"other={other_model}", "--lora-dir", os.path.relpath(other_model.parent))
         with restarted_when_stopped(lambda: Served(*arguments)) as running:
             yield running
 
-    def test_an_idle_server_scales_to_zero_and_a_request_wakes_it(self, server):
+    def test_an_idle_server_scales_to_zero_and_a_request_wakes_it(self, server, other_model):
         wait_for(lambda: not server.replicas())
-        assert Client(server.url, retries=0).encode("a fox").text_embeds.shape == (1, 77, 192)
+        served = Client(server.url, retries=0).encode("a fox", model="other", loras="ink")
+        encoder = Encoder.load(other_model, precision="fp32", lora=other_model.parent / "ink.safetensors")
+        torch.testing.assert_close(
+            served.text_embeds.float(), encoder.encode("a fox").text_embeds, rtol=1e-3, atol=1e-3
+        )
 
     def test_load_adds_a_replica_a_killed_one_costs_no_request_and_calm_removes_them(self, server, tiny_model):
         wait_for(lambda: not server.replicas())  # a replica that is about to be removed must not count as answering

@@ -7,13 +7,16 @@ import sys
 
 import pytest
 import yaml
+from typer.testing import CliRunner
 
+from hachimi_ray.cli import build_app
 from hachimi_ray.cluster.sizing import Nodes
 from hachimi_ray.errors import CheckpointError, InputError
-from hachimi_ray.options import ModelOptions, fill
+from hachimi_ray.options import DEFAULT_MODEL, ModelOptions, fill
 from hachimi_ray.serve.deploy import proxy
 from hachimi_ray.serve.deploy.placement import size_replicas
 from hachimi_ray.serve.local import _unwrap, serve_until_stopped
+from hachimi_ray.serve.models.names import named_models
 from hachimi_ray.serve.options import ServeOptions
 from tests.conftest import ROOT
 
@@ -104,6 +107,40 @@ def test_what_is_wrong_is_refused_before_ray_starts(tiny_model, tmp_path, monkey
         serve(tmp_path)
     with pytest.raises(InputError, match="more than --max-replicas"):
         ServeOptions(min_replicas=3, max_replicas=2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "served"),
+    [
+        ([], [("default", DEFAULT_MODEL)]),
+        (["--checkpoint", "a=x", "--checkpoint", "b c.1=y=z"], [("a", "x"), ("b c.1", "y=z")]),
+        (["--checkpoint", "a=x", "--checkpoint", "b=y", "--model", "b"], [("b", "y"), ("a", "x")]),
+        (["--checkpoint", "a=x", "--model", DEFAULT_MODEL], [("default", DEFAULT_MODEL), ("a", "x")]),
+    ],
+)
+def test_the_default_is_model_if_it_is_given_and_otherwise_the_first_checkpoint(monkeypatch, flags, served):
+    models = {}
+    monkeypatch.setattr(
+        "hachimi_ray.serve.local.serve_until_stopped", lambda *given: models.update(named_models(*given[:2]))
+    )
+    assert CliRunner().invoke(build_app(), ["serve", *flags]).exit_code == 0
+    assert [(name, options.model) for name, options in models.items()] == served
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"checkpoint": "anime.safetensors"}, "takes NAME=MODEL"),
+        ({"checkpoint": ["a=x", "a=y"]}, "the name 'a' twice"),
+        ({"checkpoint": "default=x"}, "Rename that checkpoint"),
+        ({"checkpoint": "a=/no/such/model.safetensors"}, "/no/such/model.safetensors"),
+        ({"lora_dir": "/no/such/folder"}, "--lora-dir /no/such/folder is not a folder"),
+    ],
+)
+def test_a_bad_checkpoint_or_lora_folder_is_refused_before_ray_starts(tiny_model, monkeypatch, options, cause):
+    monkeypatch.setattr("hachimi_ray.serve.local.connect", lambda address: pytest.fail("Ray was started"))
+    with pytest.raises(InputError, match=cause):
+        serve_until_stopped(ModelOptions(model=tiny_model), ServeOptions(**options), "127.0.0.1", 0, print)
 
 
 def test_a_replicas_own_error_is_taken_out_of_serves_report():

@@ -9,9 +9,8 @@ import httpx2
 import pytest
 
 from hachimi_ray.serve.http.routes import create_api
-from hachimi_ray.serve.http.service import Service
-from hachimi_ray.serve.options import ServeOptions
 from hachimi_ray.text.lexicon import Lexicon
+from tests.serve.conftest import service_over
 
 pytestmark = pytest.mark.anyio
 
@@ -56,7 +55,7 @@ def held(monkeypatch):
 
 @contextlib.asynccontextmanager
 async def client_of(actor, held, **options):
-    transport = httpx2.ASGITransport(create_api(Service(actor, ServeOptions(**options), "here")))
+    transport = httpx2.ASGITransport(create_api(service_over(actor, **options)))
     try:
         async with asyncio.timeout(30), httpx2.AsyncClient(transport=transport, base_url="http://here") as http:
             yield http

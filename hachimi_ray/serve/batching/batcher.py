@@ -8,23 +8,22 @@ import asyncio
 import logging
 import math
 import time
-from collections import OrderedDict
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
+from hachimi_ray.errors import InputError
 from hachimi_ray.serve.batching.cache import Encoded, WindowCache
+from hachimi_ray.serve.batching.queue import Job, WindowQueue
 from hachimi_ray.serve.metrics import Metrics
+from hachimi_ray.serve.models.catalog import Model, Variant, unavailable
+from hachimi_ray.serve.models.loaded import LoadedModels, Slot
 from hachimi_ray.serve.options import MIB, ServeOptions
 from hachimi_ray.serve.refusal import Refusal
 from hachimi_ray.text.windows import window_keys
 
 logger = logging.getLogger(__name__)
-
-# ids [N, encoders, length] -> the outputs [N, ...] by name
-Encode = Callable[[np.ndarray], dict[str, np.ndarray]]
 
 # A hung device raises no error, so a batch that runs this long counts as a failure.
 STALL_SECONDS = 600
@@ -40,29 +39,18 @@ class Answer:
     compute_seconds: float = 0.0
 
 
-@dataclass(eq=False)
-class _Job:
-    key: bytes
-    ids: np.ndarray  # [encoders, length]
-    done: asyncio.Future[Encoded | Refusal]
-    queued: float = field(default_factory=time.monotonic)
-    started: float = 0.0
-    waiters: int = 0
-
-
 class Batcher:
-    """For use from one event loop. `probe` is a window that a working device always encodes."""
+    """For use from one event loop."""
 
-    def __init__(
-        self, encode: Encode, probe: np.ndarray, batch_size: int, lanes: int, options: ServeOptions, metrics: Metrics
-    ) -> None:
-        self._encode, self._probe, self._batch_size, self._lanes = encode, probe, batch_size, lanes
+    def __init__(self, models: LoadedModels, options: ServeOptions, metrics: Metrics) -> None:
+        self._models = models
+        self._lanes = 2 if models.device.type == "cuda" else 1  # one batch is copied out while the next computes
         self._options, self._metrics = options, metrics
         self._cache = WindowCache(options.cache_mb * MIB)
-        self._threads = ThreadPoolExecutor(lanes, thread_name_prefix="encoder")
-        self._jobs: dict[bytes, _Job] = {}  # queued or running
-        self._queue: OrderedDict[bytes, _Job] = OrderedDict()
-        self._running: dict[asyncio.Future[list[Encoded | Refusal]], list[_Job]] = {}
+        self._threads = ThreadPoolExecutor(self._lanes, thread_name_prefix="encoder")
+        self._jobs: dict[bytes, Job] = {}  # queued or running
+        self._queue = WindowQueue()
+        self._running: dict[asyncio.Future[list[Encoded | Refusal]], list[Job]] = {}
         self._requests = 0
         self._batch_seconds = self._batch_windows = 0.0  # moving averages
         self._failure: str | None = None
@@ -76,15 +64,18 @@ class Batcher:
             return f"a batch has been running for over {STALL_SECONDS} s"
         return self._failure
 
-    def warm_up(self, ids: np.ndarray) -> None:
-        """Raise if the model is broken, and measure its speed for the first time, which `--max-wait` needs."""
-        self._threads.submit(self._encode, ids).result()
+    def warm_up(self, model: Model) -> None:
+        """Measure a loaded model's speed for the first time, which `--max-wait` needs."""
+        actor, ids = self._models.actor(model.spec), np.stack([model.windower.empty] * 2)
+        assert actor is not None
+        self._threads.submit(actor.encode, ids).result()
         started = time.monotonic()
-        self._threads.submit(self._encode, ids).result()
+        self._threads.submit(actor.encode, ids).result()
         self._batch_seconds, self._batch_windows = time.monotonic() - started, float(len(ids))
 
-    async def encode(self, ids: np.ndarray) -> Answer:  # ids [N, encoders, length]
-        keys = [key.tobytes() for key in window_keys(ids)]
+    async def encode(self, variant: Variant, ids: np.ndarray) -> Answer:  # ids [N, encoders, length]
+        identity = variant.identity.encode()
+        keys = [identity + key.tobytes() for key in window_keys(ids)]
         found: dict[bytes, Encoded] = {}
         missing: dict[bytes, np.ndarray] = {}
         for key, window in zip(keys, ids, strict=True):
@@ -93,31 +84,34 @@ class Batcher:
             else:
                 found[key] = hit
         if missing:
-            self._admit()
+            self._admit(variant.model)
         self._metrics.cache_hits.inc(len(found))
         answer = Answer([], cached=len(found))
         if missing:
-            found |= await self._compute(missing, answer)
+            found |= await self._compute(variant, missing, answer)
         answer.windows = [found[key] for key in keys]
         return answer
 
-    def _admit(self) -> None:
+    def _admit(self, model: Model) -> None:
         if self._failure:
             raise self._device_failed()
-        limits = self._options
+        limits, windows = self._options, self._queue.windows
+        encoding = windows * self._batch_seconds / max(self._batch_windows, 1)
         if (
             self._requests >= limits.max_queue
-            or len(self._queue) >= limits.max_queued_windows
+            or windows >= limits.max_queued_windows
             # On a CPU, clients would time out long before a full queue drained.
-            or len(self._queue) * self._batch_seconds > limits.max_wait * self._batch_windows
+            or encoding + self._models.expected_wait(model) > limits.max_wait
         ):
             wait = str(min(60, max(1, math.ceil(self._batch_seconds))))  # room appears when a batch ends
-            message = f"The queue is full ({self._requests} requests, {len(self._queue)} windows). Retry in {wait} s."
+            message = f"The queue is full ({self._requests} requests, {windows} windows). Retry in {wait} s."
             raise Refusal(503, "overloaded", message, headers={"Retry-After": wait})
 
-    async def _compute(self, missing: dict[bytes, np.ndarray], answer: Answer) -> dict[bytes, Encoded]:
+    async def _compute(
+        self, variant: Variant, missing: dict[bytes, np.ndarray], answer: Answer
+    ) -> dict[bytes, Encoded]:
         arrived = time.monotonic()
-        jobs = [self._join(key, window) for key, window in missing.items()]
+        jobs = [self._join(variant, key, window) for key, window in missing.items()]
         self._requests += 1
         computed = {}
         try:
@@ -126,37 +120,54 @@ class Batcher:
                 # Others may wait for the same window, so it must not be cancelled if this client leaves.
                 result = await asyncio.shield(job.done)
                 if isinstance(result, Refusal):
-                    raise Refusal(result.status, result.code, str(result), headers=result.headers)
+                    raise Refusal(result.status, result.code, str(result), param=result.param, headers=result.headers)
                 computed[job.key] = result
         finally:
             self._requests -= 1
             for job in jobs:
                 job.waiters -= 1
-                if not job.waiters and self._queue.get(job.key) is job:
-                    del self._queue[job.key], self._jobs[job.key]
+                if not job.waiters and self._queue.remove(job):
+                    self._forget(job)
         started = max(arrived, min(job.started for job in jobs))
         answer.queue_seconds, answer.compute_seconds = started - arrived, time.monotonic() - started
         return computed
 
-    def _join(self, key: bytes, window: np.ndarray) -> _Job:
+    def _join(self, variant: Variant, key: bytes, window: np.ndarray) -> Job:
         if job := self._jobs.get(key):
             self._metrics.cache_shared.inc()
         else:
             self._metrics.cache_misses.inc()
-            job = self._jobs[key] = self._queue[key] = _Job(key, window, asyncio.get_running_loop().create_future())
+            slot = self._models.slot(variant.model, self._on_loaded)
+            job = self._jobs[key] = Job(key, window, variant, slot, asyncio.get_running_loop().create_future())
+            slot.hold()
+            self._queue.add(job)
         job.waiters += 1
         return job
 
+    def _forget(self, job: Job) -> None:
+        del self._jobs[job.key]
+        job.slot.release()
+
+    def _on_loaded(self, slot: Slot, error: Exception | None) -> None:
+        if error is not None:
+            if "CUDA error" in str(error):  # no other model may be left in memory to show that the device is lost
+                self._failure = str(error)
+            for job in self._queue.waiting_for(slot):
+                self._queue.remove(job)
+                self._forget(job)
+                job.done.set_result(unavailable(slot.model.name, error))
+        self._dispatch()
+
     def _dispatch(self) -> None:
-        while self._queue and len(self._running) < self._lanes:
-            batch = [self._queue.popitem(last=False)[1] for _ in range(min(self._batch_size, len(self._queue)))]
+        while len(self._running) < self._lanes and not self._models.is_paused and (batch := self._queue.next_batch()):
             for job in batch:
                 job.started = time.monotonic()
                 self._metrics.queue_seconds.observe(job.started - job.queued)
             ids = np.stack([job.ids for job in batch])
-            running = asyncio.get_running_loop().run_in_executor(self._threads, self._run, ids)
+            running = asyncio.get_running_loop().run_in_executor(self._threads, self._run, batch[0], ids)
             self._running[running] = batch
             running.add_done_callback(self._finish)
+            self._models.note_batch(running)
 
     def _finish(self, running: asyncio.Future[list[Encoded | Refusal]]) -> None:
         batch = self._running.pop(running)
@@ -168,28 +179,32 @@ class Batcher:
         self._metrics.batch_windows.observe(len(batch))
         self._metrics.compute_seconds.observe(seconds)
         for job, result in zip(batch, running.result(), strict=True):
-            del self._jobs[job.key]
+            self._forget(job)
             if not isinstance(result, Refusal):
                 self._cache.put(job.key, result)
             job.done.set_result(result)
 
-    def _run(self, ids: np.ndarray) -> list[Encoded | Refusal]:
+    def _run(self, first: Job, ids: np.ndarray) -> list[Encoded | Refusal]:
         """Runs in an encoder thread. After a failure it tests the device, then bisects to find the bad windows."""
         if self._failure:
             return [self._device_failed()] * len(ids)
+        actor = first.slot.actor
+        assert actor is not None, "a model stays loaded until its windows are encoded"
         try:
-            outputs = self._encode(ids)
+            outputs = actor.encode(ids, adaptation=first.variant.adaptation)
             return [{name: output[row].copy() for name, output in outputs.items()} for row in range(len(ids))]
+        except InputError as error:  # an adaptation's tensors are read when it is first used
+            return [first.variant.explain(error)] * len(ids)
         except Exception as error:
             cause = str(error)
         try:
-            self._encode(self._probe[None])
+            actor.encode(actor.engine.windower.empty[None])
         except Exception as error:
             logger.exception("The encoder's device has failed.")
             self._failure = str(error) or type(error).__name__
             return [self._device_failed()] * len(ids)
         if len(ids) > 1:
-            return self._run(ids[: len(ids) // 2]) + self._run(ids[len(ids) // 2 :])
+            return self._run(first, ids[: len(ids) // 2]) + self._run(first, ids[len(ids) // 2 :])
         return [Refusal(500, "encoding_failed", f"A prompt of this request could not be encoded: {cause}")]
 
     def _device_failed(self) -> Refusal:

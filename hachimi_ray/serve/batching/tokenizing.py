@@ -27,23 +27,23 @@ STEP_CHARS = 16_000
 class TokenizerQueues:
     """One queue per size class. Use it from a single event loop."""
 
-    def __init__(self, windower: Windower, options: ServeOptions, metrics: Metrics) -> None:
-        self._queues = [_Queue(windower, options) for _ in TOKENIZER_QUEUE_CHARS]
+    def __init__(self, options: ServeOptions, metrics: Metrics) -> None:
+        self._queues = [_Queue(options) for _ in TOKENIZER_QUEUE_CHARS]
         metrics.tokenizing_requests.set_function(lambda: sum(queue.requests for queue in self._queues))
 
-    async def run(self, work: Callable[[Windower], Result], chars: int) -> Result:
+    async def run(self, work: Callable[[Windower], Result], windower: Windower, chars: int) -> Result:
         """`work` tokenizes `chars` characters with the windower that it is given. Cancelling this call stops it."""
-        return await self._queues[bisect.bisect_left(TOKENIZER_QUEUE_CHARS, chars)].run(work, chars)
+        return await self._queues[bisect.bisect_left(TOKENIZER_QUEUE_CHARS, chars)].run(work, windower, chars)
 
 
 class _Queue:
-    def __init__(self, windower: Windower, options: ServeOptions) -> None:
-        self._windower, self._options = windower, options
+    def __init__(self, options: ServeOptions) -> None:
+        self._options = options
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="tokenizer")
         self.requests = self._chars = 0  # waiting or running
         self._recent_seconds = self._recent_chars = 0.0  # decaying sums
 
-    async def run(self, work: Callable[[Windower], Result], chars: int) -> Result:
+    async def run(self, work: Callable[[Windower], Result], windower: Windower, chars: int) -> Result:
         self._admit()
         abandoned = threading.Event()
 
@@ -53,7 +53,7 @@ class _Queue:
 
         def timed() -> tuple[Result, float]:
             started = time.monotonic()
-            return work(self._windower.in_steps(STEP_CHARS, check)), time.monotonic() - started
+            return work(windower.in_steps(STEP_CHARS, check)), time.monotonic() - started
 
         self.requests += 1
         self._chars += chars

@@ -1,5 +1,6 @@
-"""One Serve replica: an `EncoderActor` behind the HTTP API."""
+"""One Serve replica: the models behind the HTTP API."""
 
+import functools
 import logging
 import os
 import threading
@@ -18,11 +19,11 @@ from hachimi_ray.serve.options import ServeOptions
 
 
 class Replica:
-    """Serve sends it no request, not even `/health`, until the constructor has loaded and warmed up the encoder."""
+    """Serve sends it no request, not even `/health`, until the constructor has warmed up the default model."""
 
     def __init__(
         self,
-        spec: EncoderSpec,
+        specs: dict[str, EncoderSpec],
         options: ServeOptions,
         cpus: int | None,
         environment: dict[str, str],
@@ -40,10 +41,11 @@ class Replica:
         context = serve.get_replica_context()
         # The share comes from Ray, because a config file's `ray_actor_options` can override the builder's.
         share = ray.get_runtime_context().get_assigned_resources().get("GPU", 0.0)
-        refuse_idle_gpu(spec.backend, share, "replica")
-        actor = EncoderActor(spec, cpus=cpus, gpu_share=min(share, 1.0))
-        self._service = Service(actor, options, context.replica_id.unique_id)
-        self._service.batcher.warm_up(actor.engine.windower(["", "warm up!"]).ids)  # "!" builds both tokenizers
+        for backend in {spec.backend for spec in specs.values()}:
+            refuse_idle_gpu(backend, share, "replica")
+        load = functools.partial(EncoderActor, cpus=cpus, gpu_share=min(share, 1.0))
+        self._service = Service(specs, load, options, context.replica_id.unique_id)
+        self._service.batcher.warm_up(self._service.catalog.first)
         self._key_digest = key_digest or api_key_digest()
         page = self._service.replica, self._service.metrics.text
         threading.Thread(target=publish_forever, args=page, name="metrics", daemon=True).start()

@@ -8,7 +8,8 @@ import asyncio
 import base64
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from starlette.types import Receive, Scope, Send
 
 from hachimi_ray.conditioning import Scattered
 from hachimi_ray.safetensors_header import array_entry, encode_header
+from hachimi_ray.serve.refusal import Refusal
 
 CHUNK_BYTES = 1 << 19
 
@@ -38,19 +40,43 @@ def _pieces(tensor: Scattered) -> Iterator[Piece]:
 class Streamed(Response):
     def __init__(self, pieces: Iterable[Piece], length: int, media_type: str, headers: Mapping[str, str]) -> None:
         super().__init__(None, headers={**headers, "Content-Length": str(length)}, media_type=media_type)
-        self._pieces, self._length = pieces, length
+        self.pieces, self._length = pieces, length
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        left = self._length
-        for chunk in _chunks(self._pieces):
-            left -= len(chunk)
-            await send({"type": "http.response.body", "body": chunk, "more_body": left > 0})
-            if left:
-                await asyncio.sleep(0)  # `send` yields only when the reader is behind
+        try:
+            await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+            left = self._length
+            for chunk in _chunks(self.pieces):
+                left -= len(chunk)
+                await send({"type": "http.response.body", "body": chunk, "more_body": left > 0})
+                if left:
+                    await asyncio.sleep(0)  # `send` yields only when the reader is behind
+        finally:
+            self.pieces = ()  # a traceback may keep this object alive
 
 
-def as_safetensors(tensors: Mapping[str, Scattered], facts: Mapping[str, Any], headers: Mapping[str, str]) -> Response:
+class WeightedReplies:
+    """Builds replies that have many weighted windows in a thread, and limits how many such windows exist.
+
+    Each is a copy that lives until its reply has been read, and no queue limits them, since they need no encoding.
+    """
+
+    def __init__(self, most_windows: int) -> None:
+        self._most_windows = most_windows
+        self._unsent: weakref.WeakKeyDictionary[Streamed, int] = weakref.WeakKeyDictionary()
+        self._one_at_a_time = asyncio.Lock()
+
+    async def build(self, reply: Callable[[], Streamed], windows: int) -> Streamed:
+        async with self._one_at_a_time:
+            if sum(count for each, count in self._unsent.items() if each.pieces) >= self._most_windows:
+                message = "Too many replies with prompt weights are waiting to be read. Retry in 1 s."
+                raise Refusal(503, "overloaded", message, headers={"Retry-After": "1"})
+            response = await asyncio.to_thread(reply)
+            self._unsent[response] = windows
+            return response
+
+
+def as_safetensors(tensors: Mapping[str, Scattered], facts: Mapping[str, Any], headers: Mapping[str, str]) -> Streamed:
     """`facts` become the file's metadata, in JSON unless they are text."""
     metadata = {name: fact if isinstance(fact, str) else json.dumps(fact) for name, fact in facts.items()}
     ordered = sorted(tensors.items(), key=lambda item: -_dtype(item[1]).itemsize)  # keeps every tensor aligned
@@ -60,7 +86,7 @@ def as_safetensors(tensors: Mapping[str, Scattered], facts: Mapping[str, Any], h
     return Streamed(pieces, sum(map(len, pieces)), "application/octet-stream", headers)
 
 
-def as_json(tensors: Mapping[str, Scattered], facts: Mapping[str, Any], headers: Mapping[str, str]) -> Response:
+def as_json(tensors: Mapping[str, Scattered], facts: Mapping[str, Any], headers: Mapping[str, str]) -> Streamed:
     """One object: `facts`, and each tensor as {"dtype", "shape", "data"} with little-endian bytes in base64."""
     start = json.dumps(facts).removesuffix("}").encode()
     openings = [

@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect
 
 import hachimi_ray
 from hachimi_ray.errors import InputError
+from hachimi_ray.serve.http.descriptions import describe_models, describe_server
 from hachimi_ray.serve.http.gate import OPEN_PATHS, Gate
 from hachimi_ray.serve.http.schemas import AnyBody, Body, EmbeddingsRequest, EncodeRequest, TokenizeRequest, parse
 from hachimi_ray.serve.http.service import Service
@@ -22,9 +23,10 @@ BODY_SECONDS = 60
 
 _ERRORS: dict[int | str, dict[str, Any]] = {
     400: {"description": "The body is not JSON in UTF-8."},
+    404: {"description": "There is no model or LoRA of that name. `GET /v1/models` lists them."},
     413: {"description": "The request exceeds one of the limits that `GET /info` lists."},
-    422: {"description": "A field is unknown, missing or of the wrong type."},
-    503: {"description": "The queue is full or the replica is being replaced. See Retry-After."},
+    422: {"description": "A field is unknown, missing or invalid, or the dialect refuses a prompt."},
+    503: {"description": "The queue is full, or a replica or a file is being replaced. See Retry-After."},
 }
 
 
@@ -46,7 +48,8 @@ def create_api(
     @api.post("/v1/encode", openapi_extra=_takes(EncodeRequest), responses={**binary, **_ERRORS})
     async def encode(request: Request) -> Response:
         """Returns `text_embeds`, `pooled_text_embeds` and `windows`. With negative prompts, it also returns
-        `negative_text_embeds` and `negative_pooled_text_embeds`.
+        `negative_text_embeds` and `negative_pooled_text_embeds`. With `"padding": "own"`, each prompt has its own
+        tensors, whose names end in its index: `text_embeds.0`.
 
         The reply is a safetensors file whose metadata gives `identity`, `truncated` and `notices`.
         As JSON, each tensor is an object with `dtype`, `shape` and `data` in base64.
@@ -67,13 +70,13 @@ def create_api(
 
     @api.get("/v1/models")
     async def models() -> dict[str, Any]:
-        """Lists the server's encoder by its identity, in the format of OpenAI's model list."""
-        return {"object": "list", "data": [{"id": service.identity, "object": "model", "created": 0, "owned_by": ""}]}
+        """Lists the models in the format of OpenAI's model list, and the LoRAs."""
+        return await describe_models(service)
 
     @api.get("/info")
-    async def info() -> dict[str, Any]:
-        """Returns the encoder's identity, the hardware of the replica that answers, and the limits."""
-        return service.info()
+    async def info(model: str | None = None) -> dict[str, Any]:
+        """Returns a model's identity, the hardware of the replica that answers, and the limits."""
+        return await describe_server(service, model)
 
     @api.head("/health", include_in_schema=False)
     @api.get("/health")
@@ -105,7 +108,21 @@ def create_api(
 
 def _takes(schema: type[Body]) -> dict[str, Any]:
     # Routes read their own bodies, since FastAPI would read one of any size before looking at it.
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema.model_json_schema()}}}}
+    described = schema.model_json_schema()
+    content = {"application/json": {"schema": _inlined(described, described.pop("$defs", {}))}}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+def _inlined(value: Any, definitions: dict[str, Any]) -> Any:
+    """pydantic's references start at the schema, but would be read as starting at the OpenAPI document."""
+    match value:
+        case {"$ref": reference}:
+            return definitions[reference.rpartition("/")[2]]
+        case dict():
+            return {key: _inlined(item, definitions) for key, item in value.items()}
+        case list():
+            return [_inlined(item, definitions) for item in value]
+    return value
 
 
 def _document_key(api: FastAPI) -> None:

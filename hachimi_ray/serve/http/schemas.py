@@ -6,8 +6,22 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from hachimi_ray.options import DIALECTS
 from hachimi_ray.serve.options import ServeOptions
 from hachimi_ray.serve.refusal import Refusal
+
+MAX_LORAS = 16
+_TEXT_FIELDS = ("prompts", "prompts_2", "negative_prompts", "input")
+_SHAPES = {
+    "input_ids": "Token ids are nested by prompt, encoder and window.",
+    "loras": 'Give a list such as [{"name": "ink", "scale": 0.8}].',
+}
+_STRUCTURE_CAUSES = {
+    "missing": "is missing",
+    "extra_forbidden": "is not a field",
+    "too_short": "is empty",
+    "too_long": f"holds more than {MAX_LORAS} LoRAs",
+}
 
 
 def _listed(value: Any) -> Any:
@@ -19,6 +33,9 @@ Texts = Annotated[list[str], _SOME, BeforeValidator(_listed, json_schema_input_t
 OptionalTexts = Annotated[
     list[str | None], _SOME, BeforeValidator(_listed, json_schema_input_type=str | list[str | None])
 ]
+Name = Annotated[str, Field(max_length=1024)]
+_Window = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], _SOME]
+InputIds = Annotated[list[Annotated[list[Annotated[list[_Window], _SOME]], _SOME]], _SOME]
 
 
 class Body(BaseModel):
@@ -26,23 +43,58 @@ class Body(BaseModel):
 
     def texts(self) -> Iterator[tuple[str, list[str | None]]]:
         """Each field that holds prompts, with its name."""
-        return ((name, value) for name, value in self if isinstance(value, list))
+        return ((name, value) for name in _TEXT_FIELDS if (value := vars(self).get(name)))
 
 
-class TokenizeRequest(Body):
-    prompts: Texts = Field(examples=[["a red fox in the snow"]])
-    prompts_2: OptionalTexts | None = Field(
-        None, description='For the second encoder, one for each prompt. null or "" means the prompt.', examples=[None]
+class Lora(BaseModel):
+    model_config = Body.model_config
+
+    name: Name = Field(description="The name of a file in --lora-dir, without its extension.")
+    scale: float = Field(1.0, allow_inf_nan=False)
+
+
+class VariantRequest(Body):
+    """The fields that choose the encoder, and how text is read."""
+
+    model: Name | None = Field(None, description="A name from /v1/models.", examples=[None])
+    dialect: Literal[DIALECTS] | None = Field(  # type: ignore[valid-type]
+        None, description="Whose prompt syntax to read. By default, the server's --dialect.", examples=[None]
+    )
+    layer: int | None = Field(
+        None, le=-1, description="The hidden layer to return. By default, the server's --layer.", examples=[None]
+    )
+    loras: Annotated[list[Lora], Field(max_length=MAX_LORAS, fail_fast=True)] | None = Field(
+        None, description="LoRAs to add to the model.", examples=[None]
     )
 
 
-class EncodeRequest(TokenizeRequest):
+_PROMPTS_2 = Field(
+    None, description='For the second encoder, one for each prompt. null or "" means the prompt.', examples=[None]
+)
+
+
+class TokenizeRequest(VariantRequest):
+    prompts: Texts = Field(examples=[["a red fox in the snow"]])
+    prompts_2: OptionalTexts | None = _PROMPTS_2
+
+
+class EncodeRequest(VariantRequest):
+    prompts: Texts | None = Field(
+        None, description="Required, unless there are input_ids.", examples=[["a red fox in the snow"]]
+    )
+    prompts_2: OptionalTexts | None = _PROMPTS_2
+    input_ids: InputIds | None = Field(
+        None, description="Token ids in place of prompts, nested by prompt, encoder and window.", examples=[None]
+    )
     negative_prompts: OptionalTexts | None = Field(
         None,
         description='One for all prompts, or one for each. An item that is null gives zeros; "" is encoded.',
         examples=[["blurry"]],
     )
     outputs: Literal["both", "pooled"] = Field("both", description="pooled leaves out the hidden states.")
+    padding: Literal["longest", "own"] = Field(
+        "longest", description="own returns each prompt as if it had been sent alone: text_embeds.0, text_embeds.1, ..."
+    )
     format: Literal["safetensors", "json"] | None = Field(
         None, description="By default safetensors, or JSON if the Accept header asks for application/json."
     )
@@ -50,7 +102,7 @@ class EncodeRequest(TokenizeRequest):
 
 class EmbeddingsRequest(Body):
     input: Texts = Field(description="Text. Token ids are not accepted.", examples=[["a red fox in the snow"]])
-    model: str | None = Field(None, max_length=1024, description="Ignored: a server has one encoder.")
+    model: Name | None = Field(None, description="A name from /v1/models. A server with one model accepts any.")
     encoding_format: Literal["float", "base64"] | None = "float"
     dimensions: int | None = Field(None, description="If given, the pooled vector's width.", examples=[None])
     user: str | None = Field(None, description="Accepted for compatibility, and not kept.")
@@ -64,15 +116,31 @@ def parse(schema: type[AnyBody], body: bytes, limits: ServeOptions) -> AnyBody:
         request = schema.model_validate_json(body)
     except ValidationError as error:
         raise _explain(schema, error) from None
+    if isinstance(request, EncodeRequest):
+        _require_prompts_or_ids(request)
+        _limit_prompts("input_ids", len(request.input_ids or ()), limits)
     for name, texts in request.texts():
-        if len(texts) > limits.max_prompts:
-            message = f"{name} holds {len(texts)} prompts; the limit is {limits.max_prompts}. Send several requests."
-            raise Refusal(413, "too_many_prompts", message, param=name)
+        _limit_prompts(name, len(texts), limits)
         for index, text in enumerate(texts):
             if text is not None and len(text) > limits.max_prompt_chars:
                 message = f"{name}[{index}] has {len(text)} characters; the limit is {limits.max_prompt_chars}."
                 raise Refusal(413, "prompt_too_long", message, param=name)
     return request
+
+
+def _require_prompts_or_ids(request: EncodeRequest) -> None:
+    if request.input_ids is None and request.prompts is None:
+        cause = "must be a string or a list of strings" if "prompts" in request.model_fields_set else "is missing"
+        raise Refusal(422, "invalid_request", f"prompts {cause}.", param="prompts")
+    if request.input_ids is not None and (request.prompts or request.prompts_2):
+        message = "input_ids replaces prompts and prompts_2: send either text or ids."
+        raise Refusal(422, "invalid_request", message, param="input_ids")
+
+
+def _limit_prompts(name: str, count: int, limits: ServeOptions) -> None:
+    if count > limits.max_prompts:
+        message = f"{name} holds {count} prompts; the limit is {limits.max_prompts}. Send several requests."
+        raise Refusal(413, "too_many_prompts", message, param=name)
 
 
 def _explain(schema: type[Body], error: ValidationError) -> Refusal:
@@ -88,13 +156,17 @@ def _explain(schema: type[Body], error: ValidationError) -> Refusal:
         return Refusal(400, "invalid_json", f"The body is not valid JSON in UTF-8: {cause}.")
     fields = list(schema.model_fields)
     if not problem["loc"]:
-        return Refusal(422, "invalid_request", f'The body must be a JSON object, such as {{"{fields[0]}": ["a fox"]}}.')
+        example = next(name for name in _TEXT_FIELDS if name in fields)
+        return Refusal(422, "invalid_request", f'The body must be a JSON object, such as {{"{example}": ["a fox"]}}.')
     name = str(problem["loc"][0])[:64]
+    place = name + "".join(f"[{at}]" if isinstance(at, int) else f".{at[:64]}" for at in problem["loc"][1:])
+    if name in _SHAPES and name in fields:
+        cause = _STRUCTURE_CAUSES.get(problem["type"], problem["msg"].removeprefix("Input "))
+        return Refusal(422, "invalid_request", f"{place} {cause}. {_SHAPES[name]}", param=name)
     if problem["type"] == "extra_forbidden":
         close = difflib.get_close_matches(name, fields, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"The fields are: {', '.join(fields)}."
         return Refusal(422, "unknown_field", f"There is no field {name!r}. {hint}", param=name)
-    place = name + "".join(f"[{index}]" for index in problem["loc"][1:])
     cause = {
         "missing": "is missing",
         "too_short": "is empty: give at least one prompt",

@@ -1,31 +1,33 @@
 """What each route does with a valid request. It does not depend on Ray."""
 
 import base64
-import dataclasses
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 from pydantic_core import to_json
 from starlette.responses import Response
 
-import hachimi_ray
-from hachimi_ray.actor import EncoderActor
-from hachimi_ray.conditioning import Scattered
-from hachimi_ray.encoder.request import Request, plan_request
+from hachimi_ray.conditioning import Scattered, numbered
+from hachimi_ray.encoder.request import Request, plan_request, plan_windows
+from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.families.family import POOLED
 from hachimi_ray.families.registry import recorded_name
 from hachimi_ray.serve.batching.batcher import Answer, Batcher
 from hachimi_ray.serve.batching.cache import Encoded
 from hachimi_ray.serve.batching.tokenizing import TokenizerQueues
-from hachimi_ray.serve.http.replies import as_json, as_safetensors
+from hachimi_ray.serve.http.input_ids import given_windows
+from hachimi_ray.serve.http.replies import Streamed, WeightedReplies, as_json, as_safetensors
 from hachimi_ray.serve.http.schemas import Body, EmbeddingsRequest, EncodeRequest, TokenizeRequest
+from hachimi_ray.serve.http.variants import requested_variant
 from hachimi_ray.serve.metrics import Metrics
-from hachimi_ray.serve.options import MIB, ServeOptions
+from hachimi_ray.serve.models.catalog import Catalog, Variant
+from hachimi_ray.serve.models.loaded import Load, LoadedModels
+from hachimi_ray.serve.options import ServeOptions
 from hachimi_ray.serve.refusal import Refusal
-from hachimi_ray.text.windows import Windower
+from hachimi_ray.text.windows import Windower, Windows
 
 logger = logging.getLogger(__name__)
 
@@ -33,56 +35,58 @@ Result = TypeVar("Result")
 
 # Tokenizing up to this many characters takes less time than handing them to a thread.
 INLINE_CHARS = 2000
+# The same goes for applying weights to this many windows.
+INLINE_WINDOWS = 4
 
 
 class Service:
-    def __init__(self, actor: EncoderActor, options: ServeOptions, replica: str) -> None:
+    def __init__(self, specs: Mapping[str, EncoderSpec], load: Load, options: ServeOptions, replica: str) -> None:
+        """`specs` has the models by name. The first is the default, and is loaded now."""
         self.options, self.replica, self.metrics = options, replica, Metrics()
-        self._actor, self._spec, self._windower = actor, actor.spec, actor.engine.windower
-        # On a GPU, one batch is copied out while the next computes.
-        lanes = 2 if actor.engine.device.type == "cuda" else 1
-        empty = self._windower.empty
-        self.batcher = Batcher(actor.encode, empty, actor.engine.batch_size, lanes, options, self.metrics)
-        self._zeros = {name: np.zeros(shape, np.float16) for name, shape in self._spec.layout.outputs.items()}
-        self._family = {"family": name} if (name := recorded_name(self._spec.family)) else {}
-        self._tokenizers = TokenizerQueues(self._windower, options, self.metrics)
+        self.catalog = Catalog(specs, options)
+        self.loaded = LoadedModels(self.catalog.first, load, options, self.metrics)
+        self.batcher = Batcher(self.loaded, options, self.metrics)
+        self._tokenizers = TokenizerQueues(options, self.metrics)
+        self._weighted = WeightedReplies(options.max_queued_windows)
         # Without this, tokenizing would take half the time of a reply from the cache.
         self._remembered_plan = functools.lru_cache(1024)(plan_request)
 
     async def encode(self, body: EncodeRequest, wants_json: bool) -> Response:
-        fields = [field and tuple(field) for field in (body.prompts, body.prompts_2, body.negative_prompts)]
-        planner: Callable[..., Request] = self._remembered_plan if _chars(body) <= INLINE_CHARS else plan_request
-        plan, notices = await self._prepare(body, lambda windower: planner(windower, *fields))
-        zeros = self._zeros
+        variant = await requested_variant(self.catalog, body)
+        spec, zeros = variant.model.spec, variant.model.zeros
+        plan, notices = await self._plan(body, variant)
         if body.outputs == "pooled":
-            self._require_pooled(param="outputs")
+            _require_pooled(spec, param="outputs")
             plan, zeros = plan.first_windows(), {POOLED: zeros[POOLED]}
-        padded = plan.longest * sum(map(len, plan.sides.values()))
-        if padded > self.options.max_reply_windows:
-            raise Refusal(
-                413,
-                "reply_too_large",
-                f"Padded to its longest prompt, this request is {padded} windows; the limit is "
-                f"{self.options.max_reply_windows}. Send fewer prompts at once.",
-            )
-        answer = await self.batcher.encode(plan.ids)
-        tensors = {"windows": Scattered(plan.windows.shape, [plan.windows.astype(np.int32)])}
-        tensors |= plan.answer(answer.windows, zeros)
+        separate = body.padding == "own"
+        size = len(plan.sides) * (sum(plan.lengths()) if separate else plan.longest * len(plan.windows))
+        _limit_windows(size, self.options.max_reply_windows, padded=not separate)
+        answer = await self.batcher.encode(variant, plan.ids)
         if plan.negatives_truncated:
-            notices.append(f"A negative prompt was cut at {self._spec.max_tokens} tokens, this server's limit.")
-        facts, headers = self._describe(plan.truncated, notices, answer)
+            limit = spec.layout.tokens * variant.windower.dialect.window_limit(spec.options.max_windows)
+            notices.append(f"A negative prompt was cut at {limit} tokens, this server's limit.")
+        facts, headers = self._describe(variant, plan.truncated, notices, answer)
         wants_json = body.format == "json" if body.format else wants_json
-        return (as_json if wants_json else as_safetensors)(tensors, facts, headers)
+
+        def reply() -> Streamed:
+            tensors = {"windows": Scattered(plan.windows.shape, [plan.windows.astype(np.int32)])}
+            encoded = answer.windows
+            tensors |= numbered(plan.answer_each(encoded, zeros)) if separate else plan.answer(encoded, zeros)
+            return (as_json if wants_json else as_safetensors)(tensors, facts, headers)
+
+        weighted = len(plan.weights)
+        return reply() if weighted <= INLINE_WINDOWS else await self._weighted.build(reply, weighted)
 
     async def embeddings(self, body: EmbeddingsRequest) -> Response:
-        self._require_pooled()
-        width = self._spec.layout.pooled_width
+        variant = await requested_variant(self.catalog, body)
+        _require_pooled(variant.model.spec)
+        width = variant.model.spec.layout.pooled_width
         if body.dimensions not in (None, width):
             message = f"dimensions must be {width} or absent: CLIP's vectors cannot be shortened."
             raise Refusal(422, "invalid_request", message, param="dimensions")
-        windows, notices = await self._prepare(body, lambda windower: windower(body.input))
-        answer = await self.batcher.encode(windows.ids[np.cumsum(windows.counts) - windows.counts])
-        facts, headers = self._describe(windows.truncated | (windows.counts > 1), notices, answer)
+        windows, notices = await self._prepare(body, variant, lambda windower: windower(body.input))
+        answer = await self.batcher.encode(variant, windows.ids[np.cumsum(windows.counts) - windows.counts])
+        facts, headers = self._describe(variant, windows.truncated | (windows.counts > 1), notices, answer)
 
         def embedding(window: Encoded) -> str | list[float]:
             vector = window[POOLED].astype("<f4")
@@ -95,13 +99,14 @@ class Service:
                 {"object": "embedding", "index": index, "embedding": embedding(window)}
                 for index, window in enumerate(answer.windows)
             ],
-            "model": self._spec.identity,
+            "model": self.catalog.public_id(variant.model.name),
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }
         return Response(to_json(reply | facts), headers=headers, media_type="application/json")
 
     async def tokenize(self, body: TokenizeRequest) -> Response:
-        prompts, seconds = body.prompts, body.prompts_2
+        variant = await requested_variant(self.catalog, body)
+        spec, prompts, seconds = variant.model.spec, body.prompts, body.prompts_2
         if seconds is not None:
             if len(seconds) not in (1, len(prompts)):
                 message = (
@@ -109,66 +114,25 @@ class Service:
                 )
                 raise Refusal(422, "invalid_request", message, param="prompts_2")
             seconds = seconds * (len(prompts) // len(seconds))
-        windows, notices = await self._prepare(body, lambda windower: windower(prompts, seconds))
-        results = [
-            {
-                "tokens": int(windows.tokens[row]),
-                "windows": len(ids),
-                "truncated": bool(windows.truncated[row]),
-                "lost_text": prompts[row][windows.cut[row] :] if windows.truncated[row] else "",
-                "ids": {name: ids[:, i].tolist() for i, name in enumerate(self._spec.family.encoders)},
-            }
-            for row, ids in enumerate(np.split(windows.ids, np.cumsum(windows.counts)[:-1]))
-        ]
-        reply = {"identity": self._spec.identity, "prompts": results, "notices": notices}
+        windows, notices = await self._prepare(body, variant, lambda windower: windower(prompts, seconds))
+        # Any request may choose a dialect that keeps every window, so only --max-windows itself lifts the limit.
+        limit = max(self.options.max_reply_windows, len(prompts) * (spec.options.max_windows or 1))
+        _limit_windows(len(windows.ids), limit, padded=False)
+        results = _tokenized(prompts, windows, spec.family.encoders)
+        reply = {"identity": variant.identity, "prompts": results, "notices": notices}
         return Response(to_json(reply), media_type="application/json")
 
-    def info(self) -> dict[str, Any]:
-        spec, engine, options = self._spec, self._actor.engine, self.options
-        return {
-            "version": hachimi_ray.__version__,
-            "identity": spec.identity,
-            "replica": self.replica,
-            "encoder": {
-                "model": spec.options.model,
-                "parts": spec.parts,
-                "random_weights": spec.random_weights,
-                **self._family,
-                "width": spec.layout.width,
-                "pooled_width": spec.layout.pooled_width,
-                "precision": engine.precision,
-                "backend": spec.backend,
-                "quantize": spec.method,
-                "fidelity": spec.fidelity,
-            },
-            "hardware": dataclasses.asdict(self._actor.profile)
-            | {"device": str(engine.device), "batch_size": engine.batch_size},
-            "limits": {
-                "max_body_bytes": options.max_body_mb * MIB,
-                "max_prompts": options.max_prompts,
-                "max_prompt_chars": options.max_prompt_chars,
-                "max_windows": spec.max_windows,
-                "max_tokens": self._spec.max_tokens,
-                "max_reply_windows": options.max_reply_windows,
-                "max_queue": options.max_queue,
-                "max_wait_seconds": options.max_wait,
-                "cache_bytes": options.cache_mb * MIB,
-            },
-        }
+    async def _plan(self, body: EncodeRequest, variant: Variant) -> tuple[Request, list[str]]:
+        if ids := body.input_ids:
+            negatives = body.negative_prompts
+            return await self._prepare(body, variant, lambda w: plan_windows(w, given_windows(ids, variant), negatives))
+        fields = [field and tuple(field) for field in (body.prompts, body.prompts_2, body.negative_prompts)]
+        planner: Callable[..., Request] = self._remembered_plan if _chars(body) <= INLINE_CHARS else plan_request
+        return await self._prepare(body, variant, lambda windower: planner(windower, *fields))
 
-    @property
-    def identity(self) -> str:
-        return self._spec.identity
-
-    def _require_pooled(self, param: str | None = None) -> None:
-        if POOLED not in self._zeros:
-            message = (
-                f"This server's {self._spec.family.name} model has no pooled vector. "
-                "Get text_embeds from /v1/encode, without `outputs`."
-            )
-            raise Refusal(422, "invalid_request", message, param=param)
-
-    async def _prepare(self, body: Body, tokenize: Callable[[Windower], Result]) -> tuple[Result, list[str]]:
+    async def _prepare(
+        self, body: Body, variant: Variant, tokenize: Callable[[Windower], Result]
+    ) -> tuple[Result, list[str]]:
         """Tokenize without blocking other requests, and warn about prompt syntax that is treated as plain text."""
         texts = [text for _, field in body.texts() for text in field if text is not None]
         if self.options.log_prompts:
@@ -178,26 +142,70 @@ class Service:
             result, notice = tokenize(windower), windower.dialect.notice(texts)
             return result, [notice] if notice else []
 
-        chars = _chars(body)
-        return work(self._windower) if chars <= INLINE_CHARS else await self._tokenizers.run(work, chars)
+        windower, chars = variant.windower, _chars(body)
+        return work(windower) if chars <= INLINE_CHARS else await self._tokenizers.run(work, windower, chars)
 
-    def _describe(self, cut: np.ndarray, notices: list[str], answer: Answer) -> tuple[dict[str, Any], dict[str, str]]:
+    def _describe(
+        self, variant: Variant, cut: np.ndarray, notices: list[str], answer: Answer
+    ) -> tuple[dict[str, Any], dict[str, str]]:
         truncated = np.flatnonzero(cut).tolist()
         self.metrics.truncated.inc(len(truncated))
         headers = {
-            "X-Encoder-Identity": self._spec.identity,
+            "X-Encoder-Identity": variant.identity,
+            "X-Model-Identity": variant.model.spec.identity,
             "X-Truncated": ",".join(map(str, truncated)),
             "X-Cached-Windows": str(answer.cached),
             "X-Queue-Ms": f"{1000 * answer.queue_seconds:.2f}",
             "X-Compute-Ms": f"{1000 * answer.compute_seconds:.2f}",
             "X-Replica": self.replica,
         }
-        return {"identity": self._spec.identity, "truncated": truncated, "notices": notices, **self._family}, headers
+        facts: dict[str, Any] = {"identity": variant.identity, "truncated": truncated, "notices": notices}
+        if family := recorded_name(variant.model.spec.family):
+            facts["family"] = family
+        return facts, headers
+
+
+def _require_pooled(spec: EncoderSpec, param: str | None = None) -> None:
+    if POOLED not in spec.layout.outputs:
+        message = (
+            f"This server's {spec.family.name} model has no pooled vector. "
+            "Get text_embeds from /v1/encode, without `outputs`."
+        )
+        raise Refusal(422, "invalid_request", message, param=param)
+
+
+def _limit_windows(windows: int, limit: int, *, padded: bool) -> None:
+    if windows > limit:
+        request = "Padded to its longest prompt, this request" if padded else "This request"
+        message = f"{request} is {windows} windows; the limit is {limit}. Send fewer prompts at once."
+        raise Refusal(413, "reply_too_large", message)
+
+
+def _tokenized(prompts: list[str], windows: Windows, encoders: tuple[str, ...]) -> list[dict[str, Any]]:
+    def by_encoder(values: np.ndarray) -> dict[str, Any]:  # [windows, encoders, length]
+        return dict(zip(encoders, values.swapaxes(0, 1).tolist(), strict=True))
+
+    results = []
+    for row, end in enumerate(np.cumsum(windows.counts)):
+        own, truncated = slice(end - windows.counts[row], end), bool(windows.cut[row] >= 0)
+        result = {
+            "tokens": int(windows.tokens[row]),
+            "windows": int(windows.counts[row]),
+            "truncated": truncated,
+            "lost_text": prompts[row][windows.cut[row] :] if truncated else "",
+            "ids": by_encoder(windows.ids[own]),
+        }
+        if windows.weights is not None and (windows.weights[own] != 1).any():
+            result["weights"] = by_encoder(windows.weights[own])
+        results.append(result)
+    return results
 
 
 def _chars(body: Body) -> int:
     """The work of tokenizing, in characters. Each prompt has an overhead, and a single second prompt is repeated."""
     sizes = {name: sum(len(text or "") + 100 for text in field) for name, field in body.texts()}
-    if isinstance(body, TokenizeRequest) and body.prompts_2 and len(body.prompts_2) == 1:
-        sizes["prompts_2"] *= len(body.prompts)
+    if isinstance(body, EncodeRequest | TokenizeRequest) and body.prompts_2 and len(body.prompts_2) == 1:
+        sizes["prompts_2"] *= len(body.prompts or ())
+    if isinstance(body, EncodeRequest) and body.input_ids:
+        sizes["input_ids"] = 100 * sum(len(prompt[0]) for prompt in body.input_ids)
     return sum(sizes.values())

@@ -1,0 +1,71 @@
+"""The windows that wait for the encoder, and whose turn it is.
+
+A batch holds the windows of one variant: one model, layer and set of LoRAs. The models take turns, one batch each, and
+so do the variants of a model. A flood of requests for one therefore delays another by a batch, not by its whole queue.
+"""
+
+import asyncio
+import itertools
+import time
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from hachimi_ray.serve.batching.cache import Encoded
+from hachimi_ray.serve.models.catalog import Variant
+from hachimi_ray.serve.models.loaded import Slot
+from hachimi_ray.serve.refusal import Refusal
+
+
+@dataclass(eq=False)
+class Job:
+    """One window to encode, for any number of requests."""
+
+    key: bytes
+    ids: np.ndarray  # [encoders, length]
+    variant: Variant
+    slot: Slot
+    done: asyncio.Future[Encoded | Refusal]
+    queued: float = field(default_factory=time.monotonic)
+    started: float = 0.0
+    waiters: int = 0
+
+
+class WindowQueue:
+    def __init__(self) -> None:
+        self.windows = 0
+        self._slots: dict[Slot, OrderedDict[str, OrderedDict[Job, None]]] = {}  # jobs by the variant's identity
+
+    def add(self, job: Job) -> None:
+        self._slots.setdefault(job.slot, OrderedDict()).setdefault(job.variant.identity, OrderedDict())[job] = None
+        self.windows += 1
+
+    def remove(self, job: Job) -> bool:
+        """Returns whether the job was still waiting."""
+        variants = self._slots.get(job.slot)
+        if not variants or job not in (jobs := variants.get(job.variant.identity, OrderedDict())):
+            return False
+        del jobs[job]
+        self.windows -= 1
+        if not jobs:
+            del variants[job.variant.identity]
+        if not variants:
+            del self._slots[job.slot]
+        return True
+
+    def waiting_for(self, slot: Slot) -> list[Job]:
+        return [job for jobs in self._slots.get(slot, {}).values() for job in jobs]
+
+    def next_batch(self) -> list[Job]:
+        """Empty if no window waits for a model that is loaded."""
+        slot = min((slot for slot in self._slots if slot.actor), key=lambda slot: slot.last_batch, default=None)
+        if slot is None or slot.actor is None:
+            return []
+        identity, jobs = next(iter(self._slots[slot].items()))
+        self._slots[slot].move_to_end(identity)
+        slot.last_batch = time.monotonic()
+        batch = list(itertools.islice(jobs, slot.actor.engine.batch_size))
+        for job in batch:
+            self.remove(job)
+        return batch

@@ -1,0 +1,177 @@
+"""The models in a replica's memory: an LRU that is limited by its size in bytes.
+
+Models load one at a time, in the order in which they were asked for, and room is made before each load. A model that
+must give way first encodes the windows that it has accepted. Later windows wait for it to be loaded again, so neither
+a popular model nor a rare one can keep the other out.
+"""
+
+import asyncio
+import ctypes
+import logging
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from hachimi_ray.actor import EncoderActor, estimated_bytes
+from hachimi_ray.encoder.spec import EncoderSpec
+from hachimi_ray.hardware import HardwareProfile
+from hachimi_ray.hardware.probe import available_cpus, available_memory
+from hachimi_ray.serve.metrics import Metrics
+from hachimi_ray.serve.models.catalog import Model
+from hachimi_ray.serve.options import MIB, ServeOptions
+
+logger = logging.getLogger(__name__)
+
+# (spec, adaptation_bytes=...) -> the model, on this replica's share of the hardware
+Load = Callable[..., EncoderActor]
+
+
+@dataclass(eq=False)
+class Slot:
+    """One stay of a model in memory, from the first window that needs it until its eviction."""
+
+    model: Model
+    actor: EncoderActor | None = None  # None until it has loaded. Keep no other reference, or eviction frees nothing.
+    reserved: int = 0  # bytes
+    last_batch: float = 0.0
+    windows: int = 0  # queued or running
+    drained: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def size(self) -> int:
+        return max(self.reserved, actor.nbytes if (actor := self.actor) else 0)
+
+    def hold(self) -> None:
+        self.windows += 1
+        self.drained.clear()
+
+    def release(self) -> None:
+        self.windows -= 1
+        if not self.windows:
+            self.drained.set()
+
+
+OnLoaded = Callable[[Slot, Exception | None], None]
+
+
+class LoadedModels:
+    """For use from one event loop. The constructor loads `first`."""
+
+    def __init__(self, first: Model, load: Load, options: ServeOptions, metrics: Metrics) -> None:
+        self._load, self._options, self._metrics = load, options, metrics
+        # By identity, so that checkpoints with the same text encoders share one copy. Many fine-tunes leave them alone.
+        self._accepting = {first.spec.identity: (slot := Slot(first))}
+        self._in_memory = [slot]  # replaced and never changed, since the metrics' thread reads it
+        self._one_at_a_time = asyncio.Lock()
+        self._loads: set[asyncio.Task[None]] = set()
+        self._batches: set[asyncio.Future[Any]] = set()
+        self.is_paused = False  # while it is set, no batch may start
+        free = available_memory()
+        self._fill(slot)
+        assert slot.actor is not None
+        self.profile, self.device = slot.actor.profile, slot.actor.engine.device
+        self.budget = _default_budget(self.profile, free) if options.models_mb is None else options.models_mb * MIB
+        slot.reserved = self._bytes_for(first.spec)
+        metrics.model_bytes.set_function(lambda: self.size)
+
+    @property
+    def size(self) -> int:
+        return sum(slot.size for slot in self._in_memory)
+
+    def actor(self, spec: EncoderSpec) -> EncoderActor | None:
+        return slot.actor if (slot := self._accepting.get(spec.identity)) else None
+
+    def expected_wait(self, model: Model) -> float:
+        """How many seconds the loads that are already waiting will delay this model."""
+        return 0.0 if self.actor(model.spec) else len(self._loads) * self._load_seconds
+
+    def slot(self, model: Model, on_loaded: OnLoaded) -> Slot:
+        """Where the model's next window goes. The caller must `hold` it before it yields to the event loop."""
+        if (identity := model.spec.identity) not in self._accepting:
+            self._accepting[identity] = slot = Slot(model)
+            self._loads.add(task := asyncio.create_task(self._bring_in(slot, on_loaded)))
+            task.add_done_callback(self._loads.discard)
+        return self._accepting[identity]
+
+    def note_batch(self, running: asyncio.Future[Any]) -> None:
+        self._batches.add(running)
+        running.add_done_callback(self._batches.discard)
+
+    async def _bring_in(self, slot: Slot, on_loaded: OnLoaded) -> None:
+        async with self._one_at_a_time:
+            if not slot.windows:  # its clients have left
+                del self._accepting[slot.model.spec.identity]
+                return
+            failure = None
+            try:
+                slot.reserved = self._bytes_for(slot.model.spec)
+                while self._in_memory and self.size + slot.size > self.budget:
+                    await self._evict(min(self._in_memory, key=lambda other: (other.windows > 0, other.last_batch)))
+                self._in_memory = [*self._in_memory, slot]
+                if self.device.type == "cuda":
+                    await self._pause()
+                await asyncio.to_thread(self._fill, slot)
+            except Exception as error:
+                logger.exception("The model %s could not be loaded.", slot.model.name)
+                failure, slot.model.failed_to_load = error, True
+                await self._remove(slot)
+                del self._accepting[slot.model.spec.identity]
+            self.is_paused = False
+            on_loaded(slot, failure)
+
+    async def _pause(self) -> None:
+        """Loading captures CUDA graphs. torch reuses its streams, so a capture could record another model's batch."""
+        # However many loads are waiting, the batches get half of the time.
+        while self._batches and time.monotonic() < self._loaded_at + self._load_seconds:
+            await asyncio.wait(self._batches)
+        self.is_paused = True
+        if self._batches:
+            await asyncio.wait(self._batches)
+
+    async def _evict(self, slot: Slot) -> None:
+        del self._accepting[slot.model.spec.identity]
+        if slot.windows:
+            await slot.drained.wait()
+        await self._remove(slot)
+
+    async def _remove(self, slot: Slot) -> None:
+        await asyncio.to_thread(_empty, slot)  # freeing gigabytes takes a while
+        self._in_memory = [other for other in self._in_memory if other is not slot]
+
+    def _fill(self, slot: Slot) -> None:
+        started, spec = time.monotonic(), slot.model.spec
+        actor = self._load(spec, adaptation_bytes=_lora_bytes(spec))
+        # A model that is broken must fail here. Later, its failures would be taken for those of the device.
+        actor.encode(actor.engine.windower.empty[None])
+        _return_freed_memory()
+        self._loaded_at = slot.last_batch = time.monotonic()
+        self._load_seconds, slot.actor = self._loaded_at - started, actor
+        self._metrics.model_loads.labels(slot.model.name).inc()
+
+    def _bytes_for(self, spec: EncoderSpec) -> int:
+        return estimated_bytes(spec, self.profile) + (_lora_bytes(spec) if self._options.lora_dir else 0)
+
+
+def _empty(slot: Slot) -> None:
+    slot.actor = None
+    _return_freed_memory()
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps freed memory for the thread that allocated it, and each model has threads of its own."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def _lora_bytes(spec: EncoderSpec) -> int:
+    """The room for a model's recently used LoRAs: a quarter of its size in fp16."""
+    return spec.size.parameters // 2
+
+
+def _default_budget(profile: HardwareProfile, free_bytes: int) -> int:
+    """Half of the replica's share of the memory, which leaves the rest for batches and the cache."""
+    if profile.has_cuda and profile.vram_gb:
+        return int(profile.vram_gb * 2**30) // 2
+    return free_bytes * profile.cpu_logical // available_cpus() // 2

@@ -1,0 +1,348 @@
+"""Requests that choose a model, a dialect, a layer and LoRAs, on real encoders and without Ray."""
+
+import asyncio
+import gc
+import os
+import random
+import shutil
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+import torch
+
+from hachimi_ray import Client, Encoder
+from hachimi_ray.checkpoint.generate import generate_checkpoint
+from hachimi_ray.errors import InputError
+from hachimi_ray.serve.http.schemas import EncodeRequest
+from hachimi_ray.serve.refusal import Refusal
+from tests.processes import wait_for
+from tests.serve.conftest import api_for, api_of, load_on_cpu, service_for, service_over, write_lora
+
+LONG = "a red fox, " * 25
+OUTPUTS = ("text_embeds", "pooled_text_embeds", "negative_text_embeds", "negative_pooled_text_embeds")
+
+
+def assert_same(served, expected):
+    """Equal but for the rounding to fp16."""
+    assert (served.identity, served.windows.tolist()) == (expected.identity, expected.windows.tolist())
+    assert served.truncated.tolist() == expected.truncated.tolist()
+    for name in OUTPUTS:
+        if (tensor := getattr(expected, name)) is None:
+            assert getattr(served, name) is None
+        else:
+            torch.testing.assert_close(getattr(served, name).float(), tensor.float(), rtol=1e-3, atol=2e-3)
+
+
+def reference(model, **options):
+    """An encoder that is loaded with these options, and so has its LoRAs merged."""
+    return Encoder.load(model, precision="fp32", **options)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _one_thread():
+    """Threads that wait for each other make the tiny model much slower on a busy machine."""
+    threads = torch.get_num_threads()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HACHIMIMT_THREADS", "1")
+        yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="module")
+def models(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    return {"base": tiny_model} | {
+        name: generate_checkpoint(folder / name, seed=seed) for seed, name in enumerate(("anime", "photo"), 1)
+    }
+
+
+@pytest.fixture(scope="module")
+def loras(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("outside") / "loras"
+    for seed, name in enumerate(("ink", "styles/oil v1.5", "../secret", ".hidden", "twin", "styles/twin")):
+        write_lora(folder / f"{name}.safetensors", seed)
+    (folder / "cut.safetensors").write_bytes((folder / "ink.safetensors").read_bytes()[:-9])
+    (folder / "styles" / "loop").symlink_to(folder)
+    return folder
+
+
+def checkpoints(models):
+    return [f"{name}={model}" for name, model in models.items()]
+
+
+@pytest.fixture(scope="module")
+def http(models, loras):
+    with api_for({}, checkpoint=checkpoints(models), lora_dir=loras) as http:
+        yield http
+
+
+@pytest.fixture(scope="module")
+def client(http):
+    with Client(str(http.base_url), retries=0) as client:
+        yield client
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        {},
+        {"model": "anime"},
+        {"layer": -1},
+        {"dialect": "kohya"},
+        {"dialect": "a1111", "layer": -3},
+        {"model": "photo", "dialect": "comfyui", "layer": -1, "loras": {"ink": 0.8, "oil v1.5": -0.5}},
+    ],
+    ids=str,
+)
+def test_a_reply_equals_that_of_an_encoder_loaded_with_the_requests_choices(client, models, loras, choices):
+    options = {name: value for name, value in choices.items() if name in ("dialect", "layer")}
+    options["lora"] = [f"{next(loras.rglob(f'{n}.*'))}:{scale}" for n, scale in choices.get("loras", {}).items()]
+    encoder = reference(models[choices.get("model", "base")], **options)
+    texts = ["a (red:1.3) fox!", f"((snow)) BREAK {LONG}", "(a fox:0.7)"], None, ["(blurry:1.2)", None, ""]
+    assert_same(client.encode(*texts, **choices), encoder.encode(*texts))
+    assert torch.equal(client.pooled(texts[0], **choices), client.encode(texts[0], **choices).pooled_text_embeds)
+
+
+def test_changing_a_weight_encodes_nothing(http):
+    bodies = [{"prompts": f"a (green:{weight}) boat", "dialect": "comfyui"} for weight in (1.1, 1.4)]
+    first, second = (http.post("/v1/encode", json=body) for body in bodies)
+    assert (second.headers["X-Compute-Ms"], second.content != first.content) == ("0.00", True)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_weighted_replies_that_are_not_read_are_limited(actor):
+    service = service_over(actor, max_queue=1)
+    body = EncodeRequest(prompts=[f"(a:1.{n})" for n in range(1, 18)], dialect="comfyui")
+    unread = await service.encode(body, wants_json=False)
+    with pytest.raises(Refusal, match="waiting to be read"):
+        await service.encode(body, wants_json=False)
+    await unread({}, None, lambda message: asyncio.sleep(0))
+    assert (await service.encode(body, wants_json=False)).status_code == 200
+
+
+def test_tokenize_gives_the_weights_of_the_chosen_dialect(client):
+    weighted, unweighted = client.tokenize(["a (b:1.5)", "a b"], dialect="comfyui")
+    assert weighted["ids"] == unweighted["ids"] and "weights" not in unweighted
+    assert weighted["weights"]["clip_g"] == [[1, 1, 1.5] + [1] * 74]
+
+
+def test_a1111s_tags_load_loras_from_the_folder(client):
+    expected = client.encode("a fox ", dialect="a1111", loras=[("ink", 0.5)])
+    assert_same(client.encode("a fox <lora:ink:0.5>", dialect="a1111"), expected)
+    assert expected.identity != client.info()["identity"]
+
+
+@pytest.mark.parametrize("dialect", ["plain", "comfyui"])
+def test_each_prompt_comes_at_its_own_length_as_if_it_had_been_sent_alone(tiny_model, dialect):
+    prompts, negatives = ["a (red:1.3) fox", LONG, "a cat", LONG * 9], ["blurry", None, LONG, ""]
+    encoder = reference(tiny_model, dialect=dialect, max_windows=3)
+    with api_for({"model": tiny_model, "dialect": dialect, "max_windows": 3}) as http:
+        served = Client(str(http.base_url)).encode_each(prompts, negative_prompts=negatives)
+    for results in (served, encoder.encode_each(prompts, negative_prompts=negatives)):
+        assert results[0].text_embeds.shape == (1, 77, 192) != results[1].text_embeds.shape
+        for result, prompt, negative in zip(results, prompts, negatives, strict=True):
+            assert_same(result, encoder.encode(prompt, negative_prompts=[negative]))
+
+
+def test_token_ids_give_what_their_text_gives(client):
+    prompts, choices = ["a fox!", LONG], {"dialect": "comfyui", "model": "anime", "loras": "ink"}
+    ids = [torch.tensor(list(row["ids"].values())) for row in client.tokenize(prompts, **choices)]
+    assert_same(client.encode_ids(ids, "blurry", **choices), client.encode(prompts, None, "blurry", **choices))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda one, two, end: [one], r"\[0\] has ids for 1 encoder.*has 2: clip_l, clip_g"),
+        (lambda one, two, end: [one, two * 2], r"1 window\(s\) for one encoder and 2"),
+        (lambda one, two, end: [one, [two[0][:76]]], r"\[0\]\[1\]\[0\] has 76 ids, but a window has 77"),
+        (lambda one, two, end: [one, [[*two[0][:76], end + 1]]], "the highest in this encoder's vocabulary"),
+        (lambda one, two, end: [one, [[*two[0][:76], -1]]], r"\[0\]\[1\]\[0\]\[76\] should be greater"),
+        (lambda one, two, end: [one, [[end] * 77]], "must begin with the start token"),
+        (lambda one, two, end: [one, [two[0][:1] * 77]], "has no end token"),
+        (lambda one, two, end: one[0], "nested by prompt, encoder and window"),
+    ],
+)
+def test_token_ids_that_the_encoder_cannot_take_are_refused(client, change, cause):
+    one, two = client.tokenize("")[0]["ids"].values()
+    with pytest.raises(InputError, match=cause):
+        client.encode_ids([change(one, two, one[0][-1])])
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "param", "cause"),
+    [
+        ({"model": "animé"}, 404, "model", "Did you mean 'anime'?"),
+        ({"dialect": "compel"}, 422, "dialect", "'comfyui' or 'a1111'"),
+        ({"layer": 2}, 422, "layer", "less than or equal to -1"),
+        ({"layer": -9, "loras": [{"name": "ink"}]}, 422, "layer", "the lowest is -3"),
+        ({"loras": ["ink"]}, 422, "loras", 'such as [{"name": "ink", "scale": 0.8}]'),
+        ({"loras": [{"name": "ink", "scale": 1e30}]}, 422, "loras", "scale of ink"),
+        ({"loras": [{"name": "ink"}] * 17}, 422, "loras", "more than 16"),
+        ({"loras": [{"name": "cut"}]}, 422, "loras", "cut.safetensors"),
+        ({"loras": [{"name": "twin"}]}, 409, "loras", "twin.safetensors and styles/twin.safetensors"),
+        ({"input_ids": [[[[1]]]]}, 422, "input_ids", "either text or ids"),
+        ({"prompts": "a AND b", "dialect": "a1111"}, 422, None, "AND"),
+        ({"prompts": "(a:1e30)", "dialect": "comfyui"}, 422, None, "not finite"),
+        ({"prompts": "<lora:nothing:1>", "dialect": "a1111"}, 404, "loras", "no LoRA 'nothing'"),
+        ({"prompts": ["<lora:ink:1>", "a"], "dialect": "a1111"}, 422, "prompts", "separate requests"),
+        ({"prompts": "a BREAK " * 1100, "negative_prompts": "", "dialect": "a1111"}, 413, None, "the limit is 1024"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_choice_that_cannot_be_met_is_refused_by_name(http, fields, status, param, cause):
+    reply = http.post("/v1/encode", json={"prompts": "a fox"} | fields)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (status, param)
+    assert cause in reply.json()["error"]["message"]
+
+
+def test_a_name_is_never_a_path(client, models, loras):
+    paths = [
+        "../secret",
+        str(loras / "ink"),
+        "./ink",
+        "styles/oil v1.5",
+        "ink.safetensors",
+        ".hidden",
+        "",
+        "*",
+        "ink\0",
+    ]
+    for name in paths:
+        with pytest.raises(InputError, match="There is no LoRA"):
+            client.encode("a fox", loras=[name])
+    with pytest.raises(InputError, match="There is no model"):
+        client.encode("a fox", model=str(models["anime"]))
+
+
+def test_the_models_and_loras_are_listed_without_loading_any(models, loras):
+    with api_for({"model": "photo"}, checkpoint=checkpoints(models), lora_dir=loras) as http:
+        client = Client(str(http.base_url))
+        anime, listing = client.info("anime"), client.models()
+    rows = [(model["id"], model["default"], model["loaded"]) for model in listing["data"]]
+    assert rows == [("photo", True, True), ("base", False, False), ("anime", False, False)]
+    assert listing["data"][2]["identity"] == anime["identity"] == reference(models["anime"]).identity
+    assert sorted(lora["name"] for lora in listing["loras"]) == ["cut", "ink", "oil v1.5", "twin"]
+
+
+def test_openais_route_chooses_among_several_models_by_name(http, client):
+    create = openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="unused").embeddings.create
+    reply = create(model="anime", input="a fox")
+    assert (reply.model, reply.data[0].embedding) == ("anime", client.pooled("a fox", model="anime")[0].tolist())
+    with pytest.raises(openai.NotFoundError, match="base, anime, photo"):
+        create(model="sdxl", input="a fox")
+
+
+def test_choosing_another_variant_is_not_taken_for_a_changed_server(client, caplog):
+    for choices in ({}, {"model": "anime"}, {"loras": "ink"}, {"layer": -1}):
+        client.encode("a fox", **choices)
+    assert "another encoder" not in caplog.text
+
+
+@pytest.mark.slow
+def test_a_quantized_model_refuses_loras_and_a_layer(tiny_model, loras):
+    with api_for({"model": tiny_model, "quantize": "int8"}, lora_dir=loras) as http:
+        for field, value in (("loras", [{"name": "ink"}]), ("layer", -1)):
+            error = http.post("/v1/encode", json={"prompts": "a", field: value}).json()["error"]
+            assert (
+                error["param"] == field and f"quantized to int8, so a request can't choose {field}" in error["message"]
+            )
+        assert http.post("/v1/encode", json={"prompts": "a", "layer": -2, "loras": []}).status_code == 200
+
+
+def overwrite(source, target):
+    """In place, and with the same size and modification time."""
+    before = target.stat()
+    target.write_bytes(source.read_bytes())
+    os.utime(target, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_a_lora_that_is_added_replaced_or_removed_counts_from_the_next_request(tiny_model, tmp_path):
+    versions, served = [write_lora(tmp_path / f"{seed}.safetensors", seed) for seed in range(3)], tmp_path / "loras"
+    served.mkdir()
+    with api_for({"model": tiny_model}, lora_dir=served) as http:
+        client = Client(str(http.base_url), retries=0)
+        for version, place in zip(versions, (shutil.copy, overwrite, os.replace), strict=True):
+            expected = reference(tiny_model, lora=version).encode("a fox")
+            place(version, served / "ink.safetensors")
+            assert_same(client.encode("a fox", loras="ink"), expected)
+        (served / "ink.safetensors").unlink()
+        with pytest.raises(InputError, match="no LoRA 'ink'"):
+            client.encode("a fox", loras="ink")
+
+
+def test_a_lora_that_is_replaced_while_its_request_waits_never_enters_the_cache_as_the_old_one(tiny_model, tmp_path):
+    old, new = (write_lora(tmp_path / f"{seed}.safetensors", seed) for seed in range(2))
+    ink, release = write_lora(tmp_path / "ink.safetensors", 0), threading.Event()
+    service = service_for({"model": tiny_model}, lora_dir=tmp_path)
+    actor = service.loaded.actor(service.catalog.first.spec)
+    actor.encode = lambda *ids, encode=actor.encode, **keywords: release.wait(60) and encode(*ids, **keywords)
+    with api_of(service) as http, ThreadPoolExecutor() as pool:
+        waiting = pool.submit(http.post, "/v1/encode", json={"prompts": "a fox", "loras": [{"name": "ink"}]})
+        wait_for(lambda: service.metrics.registry.get_sample_value("hachimi_queued_requests"))
+        overwrite(new, ink)
+        release.set()
+        assert (waiting.result().status_code, waiting.result().json()["error"]["code"]) == (503, "file_changed")
+        for name, file in (("ink", new), ("0", old)):
+            served = Client(str(http.base_url)).encode("a fox", loras=name)
+            assert_same(served, reference(tiny_model, lora=file).encode("a fox"))
+
+
+def test_a_replaced_checkpoint_is_served_and_a_broken_one_hides_no_other(models, tmp_path, caplog):
+    copy = shutil.copytree(models["anime"], tmp_path / "copy")
+    with api_for({"model": models["base"]}, checkpoint=[f"mine={copy}"]) as http:
+        client = Client(str(http.base_url), retries=0)
+        client.encode("a fox", model="mine")
+        (copy / "text_encoder" / "model.safetensors").write_bytes(b"")
+        assert http.post("/v1/encode", json={"prompts": "a fox", "model": "mine"}).status_code == 503
+        assert ["error" in model for model in client.models()["data"]] == [False, True]
+        shutil.copytree(models["photo"], copy, dirs_exist_ok=True)
+        assert_same(client.encode("a fox", model="mine"), reference(models["photo"]).encode("a fox"))
+    assert "another encoder" in caplog.text
+
+
+def tensor_bytes():
+    """The size of all dense tensors in this process, each storage counted once."""
+    tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
+    storages = (each.untyped_storage() for each in tensors if each.layout == torch.strided)
+    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+
+
+@pytest.mark.slow
+def test_under_concurrent_requests_for_more_than_fits_every_reply_is_right_and_memory_stays_flat(models, tmp_path):
+    names, prompt = [f"lora{seed}" for seed in range(20)], "a fox"
+    files = {name: write_lora(tmp_path / f"{name}.safetensors", seed, rank=32) for seed, name in enumerate(names)}
+    expected = {
+        (model, name): reference(models[model], lora=files[name]).encode(prompt) for model in models for name in names
+    }
+    actors, most_alive = weakref.WeakSet(), []
+
+    def load(spec, **keywords):
+        actors.add(actor := load_on_cpu(spec, **keywords))
+        most_alive.append(len(actors))
+        return actor
+
+    gc.collect()
+    before, held, draw = tensor_bytes(), [], random.Random(0)
+    service = service_for({}, load, checkpoint=checkpoints(models), lora_dir=tmp_path, models_mb=12, cache_mb=1)
+    with api_of(service) as http, Client(str(http.base_url), retries=0) as client, ThreadPoolExecutor(12) as pool:
+
+        def check(choice):
+            assert_same(client.encode(prompt, model=choice[0], loras=choice[1]), expected[choice])
+            assert service.loaded.size <= service.loaded.budget
+
+        gc.disable()  # eviction itself must free a model
+        try:
+            for _ in range(3):
+                list(pool.map(check, draw.sample(sorted(expected), len(expected))))
+                held.append((tensor_bytes() - before, threading.active_count()))
+        finally:
+            gc.enable()
+    sizes, threads = zip(*held, strict=True)
+    assert len(most_alive) > 6 and max(most_alive) == 2
+    assert min(sizes) > 0 and max(sizes) <= service.loaded.budget
+    assert threads[-1] <= threads[0] + 4
