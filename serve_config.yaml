@@ -1,7 +1,7 @@
 # Runs the server on a Ray cluster with GPUs. Start it with `serve run serve_config.yaml`.
 #
 # Start Ray on every node with RAY_SERVE_ENABLE_HA_PROXY=1 and RAY_SERVE_THROUGHPUT_OPTIMIZED=1,
-# because Serve's default proxy is too slow for replies of this size. docs/serving.md also lists two timeouts to set.
+# because Serve's default proxy is too slow for replies of this size. docs/deploying.md also lists two timeouts to set.
 #
 # For metrics, pass --metrics-export-port=8080 to `ray start` and scrape that port on every node. A scrape of the
 # server's own /metrics is a request, so it would keep the server from scaling to zero.
