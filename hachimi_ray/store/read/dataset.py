@@ -22,7 +22,7 @@ from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.read.kept_batches import collate_kept
 from hachimi_ray.store.read.rows import Place, Row, RowReader
-from hachimi_ray.store.read.streaming import Stream
+from hachimi_ray.store.read.streaming import Order, Stream
 from hachimi_ray.store.read.windows import WindowReader
 from hachimi_ray.text.dialects.registry import dialect_named
 
@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 Item = dict[str, Any]
 Choice = int | str | Mapping[str, Any]  # a row number, a stored prompt, or an item
+Index = int | tuple[int, int]  # a row number, alone or with the number of its repeat within the epoch
+_IMAGE_PATH = "image_path"
 _NO_EPOCH = -1
 _REMOTE_READS = 16  # in flight at once, to hide object storage's latency
 
@@ -44,6 +46,9 @@ class Store(Dataset[Item]):
     With `dropout`, that fraction of the rows loses its caption in each epoch, and gets the empty
     prompt's embedding, or zeros with `dropout_to="zeros"`. `seed` fixes which rows those are,
     which variant of a caption an epoch gets, and the order of a shuffled stream.
+    `store[row, repeat]` draws the variant and the dropout anew for each repeat of a row within an epoch.
+
+    With `image_paths`, each item also has "image_path": see the method of that name.
     """
 
     def __init__(
@@ -54,6 +59,7 @@ class Store(Dataset[Item]):
         dropout: float = 0.0,
         dropout_to: Literal["empty", "zeros"] = "empty",
         seed: int = 0,
+        image_paths: bool = False,
     ) -> None:
         if not 0 <= dropout <= 1:
             raise InputError(f"dropout is a probability from 0 to 1, not {dropout!r}.")
@@ -65,6 +71,12 @@ class Store(Dataset[Item]):
         self._rows = RowReader(self._root, self._manifest)
         self._windows = WindowReader(self._root, self._manifest)
         self._layout = self._windows.layout
+        self._image_paths = image_paths
+        if image_paths and _IMAGE_PATH in self._rows.kept.names:
+            raise InputError(
+                f"The store has a kept column named {_IMAGE_PATH}, which image_paths=True would hide. Leave that "
+                "argument out, and use the column or call store.image_path(row)."
+            )
         # In shared memory, so that persistent DataLoader workers see `set_epoch`.
         self._epoch = torch.tensor(_NO_EPOCH, device="cpu").share_memory_()
         if absent := self._windows.absent():
@@ -104,16 +116,16 @@ class Store(Dataset[Item]):
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __getitem__(self, row: int) -> Item:
-        return self._drawn(self._row(row))
+    def __getitem__(self, row: Index) -> Item:
+        return self._drawn(*self._find(row))
 
-    def __getitems__(self, rows: Sequence[int]) -> list[Item]:
+    def __getitems__(self, rows: Sequence[Index]) -> list[Item]:
         """A DataLoader fetches each batch through this."""
-        found = [self._row(row) for row in rows]
+        found = [self._find(row) for row in rows]
         if self._root.is_local:
-            return list(map(self._drawn, found))
+            return [self._drawn(*each) for each in found]
         with ThreadPoolExecutor(_REMOTE_READS) as pool:
-            return list(pool.map(self._drawn, found))
+            return list(pool.map(lambda each: self._drawn(*each), found))
 
     def __iter__(self) -> Iterator[Item]:
         return (self[row] for row in range(len(self)))
@@ -134,27 +146,37 @@ class Store(Dataset[Item]):
     def by_prompt(self, prompt: str) -> Item:
         """The first row with exactly this prompt among its variants. Every store has "", whose id is None."""
         if prompt == "":
-            return self._item(None, "", [self._windows.empty]) | dict.fromkeys(self._rows.kept.names)
+            return self._item(None, "", [self._windows.empty]) | self._extras(None)
         row = next(self._rows.with_prompt(prompt), None)
         if row is None:
             raise KeyError(f"{self.path} does not hold the prompt {prompt!r}. Add it with `hachimi extract --append`.")
-        return self._item(row.id, prompt, row.places[row.prompts.index(prompt)]) | row.kept_values
+        return self._item(row.id, prompt, row.places[row.prompts.index(prompt)]) | self._extras(row)
 
-    def collate(self, items: Sequence[Mapping[str, Any]]) -> Item:
+    def image_path(self, row: int) -> str | None:
+        """The path or URI that the row's image had when it was extracted, or None if the input named no image file."""
+        return self._image_path(self._row(row))
+
+    def collate(self, items: Sequence[Mapping[str, Any]], *, windows: int | None = None) -> Item:
         """A `collate_fn` that pads prompts to the longest with the empty prompt's window, and adds `windows` [B].
 
+        With `windows`, prompts are padded or cut to that many instead, so that all batches have the same length.
         Keys that a wrapping dataset added to the items are collated with torch's `default_collate`.
         """
-        texts = [item[TEXT] for item in items]
+        if windows is not None and operator.index(windows) < 1:
+            raise InputError(f"windows must be at least 1, not {windows}.")
+        rows = self._layout.rows
+        texts = [item[TEXT][: windows * rows] if windows else item[TEXT] for item in items]
+        length = windows * rows if windows else max(map(len, texts))
+        listed = ("id", "prompt", _IMAGE_PATH) if self._image_paths else ("id", "prompt")
         kept = {field.name: field for field in self._rows.kept if field.name in items[0]}
         batch = {
-            key: [item[key] for item in items] if key in ("id", "prompt") else default_collate([i[key] for i in items])
+            key: [item[key] for item in items] if key in listed else default_collate([i[key] for i in items])
             for key in items[0]
             if key != TEXT and key not in kept
         }
         batch |= {name: collate_kept([item[name] for item in items], field) for name, field in kept.items()}
-        batch[TEXT] = default_collate(texts) if len(set(map(len, texts))) == 1 else self._padded(texts)
-        batch["windows"] = torch.tensor([len(text) // self._layout.rows for text in texts], dtype=torch.int32)
+        batch[TEXT] = default_collate(texts) if set(map(len, texts)) == {length} else self._padded(texts, length)
+        batch["windows"] = torch.tensor([len(text) // rows for text in texts], dtype=torch.int32)
         return batch
 
     def stream(
@@ -163,9 +185,11 @@ class Store(Dataset[Item]):
         """An iterable dataset that yields each row once over all ranks and workers, reading adjacent rows together.
 
         `rank` and `world_size` default to torch.distributed's. Ranks differ by at most one row; `even`
-        drops that remainder, so that all ranks take the same number of steps.
+        drops that remainder, so that all ranks take the same number of steps. Its `state_dict` and `load_state_dict`
+        resume an epoch, as torchdata's `StatefulDataLoader` expects.
         """
-        return Stream(len(self), self.__getitems__, self._shuffle_seed if shuffle else None, rank, world_size, even)
+        seed = self._seed if shuffle else None
+        return Stream(len(self), self.__getitems__, self._order, seed=seed, rank=rank, world_size=world_size, even=even)
 
     def pipeline_kwargs(
         self,
@@ -198,23 +222,39 @@ class Store(Dataset[Item]):
             raise IndexError(f"There is no row {number}: the store has {len(self):,} rows.")
         return self._rows[number % len(self)]
 
+    def _find(self, index: Index) -> tuple[Row, int]:
+        number, repeat = index if isinstance(index, tuple) else (index, 0)
+        if operator.index(repeat) < 0:
+            raise InputError(f"Repeats count from 0, so {repeat} is not one.")
+        return self._row(number), operator.index(repeat)
+
     def _draw(self, *cause: object) -> int:
         """64 random bits that depend only on the seed and `cause`, not on the worker or the order of reading."""
         return xxhash.xxh3_64_intdigest(" ".join(map(str, (self._seed, *cause))).encode())
 
-    def _shuffle_seed(self) -> int:
-        return self._draw("order", self.epoch or 0)
-
-    def _pick(self, row: Row) -> tuple[str, str, list[Place] | None]:
-        """This epoch's id, prompt and places (None for zeros)."""
+    def _order(self) -> Order:
         epoch = self.epoch
-        if self._dropout and self._draw("dropout", epoch or 0, row.number) < self._dropout * 2**64:
+        return Order(epoch, self._draw("order", epoch or 0))
+
+    def _pick(self, row: Row, repeat: int) -> tuple[str, str, list[Place] | None]:
+        """This epoch's id, prompt and places (None for zeros)."""
+        epoch, which = self.epoch, f"{row.number}/{repeat}" if repeat else row.number
+        if self._dropout and self._draw("dropout", epoch or 0, which) < self._dropout * 2**64:
             return row.id, "", [self._windows.empty] if self._dropout_to == "empty" else None
-        variant = 0 if epoch is None else (self._draw("variant", row.id) + epoch) % len(row.prompts)
+        start = 0 if epoch is None else self._draw("variant", row.id) + epoch
+        variant = (start + repeat) % len(row.prompts)
         return row.id, row.prompts[variant], row.places[variant]
 
-    def _drawn(self, row: Row) -> Item:
-        return self._item(*self._pick(row)) | row.kept_values
+    def _drawn(self, row: Row, repeat: int = 0) -> Item:
+        return self._item(*self._pick(row, repeat)) | self._extras(row)
+
+    def _extras(self, row: Row | None) -> Item:
+        """What an item has beside its caption. All values are None for the empty prompt, which belongs to no row."""
+        kept = row.kept_values if row else dict.fromkeys(self._rows.kept.names)
+        return kept | {_IMAGE_PATH: self._image_path(row) if row else None} if self._image_paths else kept
+
+    def _image_path(self, row: Row) -> str | None:
+        return self._manifest.sources[row.source].image_path(row.id)
 
     def _item(self, id: str | None, prompt: str, places: list[Place] | None) -> Item:
         try:
@@ -240,14 +280,13 @@ class Store(Dataset[Item]):
     def _empty(self) -> torch.Tensor:
         return torch.from_numpy(self._windows.read([self._windows.empty])[TEXT])
 
-    def _padded(self, texts: list[torch.Tensor]) -> torch.Tensor:
+    def _padded(self, texts: list[torch.Tensor], length: int) -> torch.Tensor:
         rows, empty = self._layout.rows, self._empty.to(texts[0])
         # A caption that was dropped to zeros is padded with zeros. For most others, the first row settles it.
         prompts = [
             [{TEXT: window} for window in text.split(rows)] if text[0].any() or text.any() else None for text in texts
         ]
-        longest = max(map(len, texts)) // rows
-        shape, parts = assemble(prompts, {TEXT: torch.zeros_like(empty)}, {TEXT: empty}, longest)[TEXT]
+        shape, parts = assemble(prompts, {TEXT: torch.zeros_like(empty)}, {TEXT: empty}, length // rows)[TEXT]
         return default_collate(parts).view(shape)
 
 

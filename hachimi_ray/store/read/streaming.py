@@ -2,8 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch.distributed
@@ -27,17 +27,25 @@ def _process_group() -> tuple[int, int]:
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
+class Order(NamedTuple):
+    epoch: int | None
+    entropy: int  # decides that epoch's shuffled order
+
+
 class Stream(IterableDataset[dict[str, Any]]):
     """What `Store.stream` returns. Its length is the number of rows for this rank.
 
-    `fetch` reads rows by number. `shuffle_seed` returns the seed of the current epoch; without it, rows come in order.
+    `fetch` reads rows by number. `order` describes the current epoch, and follows from `seed`. Without a seed,
+    rows come in order.
     """
 
     def __init__(
         self,
         total: int,
         fetch: Callable[[Sequence[int]], list[dict[str, Any]]],
-        shuffle_seed: Callable[[], int] | None,
+        order: Callable[[], Order],
+        *,
+        seed: int | None,
         rank: int | None,
         world_size: int | None,
         even: bool,
@@ -48,24 +56,68 @@ class Stream(IterableDataset[dict[str, Any]]):
             raise InputError(
                 f"Give both rank and world_size, with 0 <= rank < world_size, not {rank} and {world_size}."
             )
-        self._total, self._fetch, self._shuffle_seed = total, fetch, shuffle_seed
+        self._total, self._fetch, self._order, self._shuffle = total, fetch, order, seed is not None
         self._positions = _share(range(total - (total % world_size if even else 0)), rank, world_size)
+        # A saved position means the same rows only if all of these are the same.
+        self._settings = {"rows": total, "shuffle": self._shuffle, "seed": seed}
+        self._settings |= {"world_size": world_size, "rank": rank, "even": even}
+        self._progress: dict[str, Any] = {"epoch": None, "yielded": 0}  # of the latest iterator
+        self._loaded: dict[str, Any] | None = None
 
     def __len__(self) -> int:
         return len(self._positions)
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        worker = get_worker_info()
-        rows = self._rows(_share(self._positions, worker.id, worker.num_workers) if worker else self._positions)
-        while numbers := list(itertools.islice(rows, READ_ROWS)):
-            yield from self._fetch(numbers)
+    def state_dict(self) -> dict[str, Any]:
+        """How far this process has read. torchdata's `StatefulDataLoader` collects one from each of its workers."""
+        return dict(self._loaded or self._identify() | self._progress)
 
-    def _rows(self, positions: range) -> Iterator[int]:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next iteration continue from `state`, without reading the earlier rows. Later ones start over."""
+        for name, value in self._identify().items():
+            if state.get(name) != value:
+                raise InputError(
+                    f"This state was saved from a stream with {name}={state.get(name)!r}, not {value!r}, so it would "
+                    "repeat or skip rows. Resume with the same settings, or start the epoch again."
+                )
+        self._loaded = dict(state)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        # Not a generator: torchdata uses up a finished epoch's state by making an iterator that it never advances.
+        worker = get_worker_info()
+        positions = _share(self._positions, worker.id, worker.num_workers) if worker else self._positions
+        self._progress = {"epoch": self._order().epoch, "yielded": self._resume_at(len(positions))}
+        self._loaded = None
+        return self._items(positions, self._progress)
+
+    def _identify(self) -> dict[str, Any]:
+        worker = get_worker_info()
+        return self._settings | {"num_workers": worker.num_workers if worker else 0, "worker": worker and worker.id}
+
+    def _resume_at(self, length: int) -> int:
+        if self._loaded is None:
+            return 0
+        epoch, yielded = self._loaded["epoch"], self._loaded["yielded"]
+        if epoch == self._order().epoch:
+            return yielded
+        if 0 < yielded < length:
+            fix = "Don't call set_epoch" if epoch is None else f"Call store.set_epoch({epoch})"
+            raise InputError(f"This state was saved in the middle of another epoch. {fix} before you resume from it.")
+        return 0
+
+    def _items(self, positions: range, progress: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        progress["epoch"], entropy = self._order()
+        rows = itertools.islice(self._rows(positions, entropy), progress["yielded"], None)
+        while numbers := list(itertools.islice(rows, READ_ROWS)):
+            for item in self._fetch(numbers):
+                progress["yielded"] += 1
+                yield item
+
+    def _rows(self, positions: range, entropy: int) -> Iterator[int]:
         """The rows at these positions of the epoch's order, which is the same in every rank and worker."""
-        if self._shuffle_seed is None:
+        if not self._shuffle:
             yield from positions
             return
-        total, entropy = self._total, self._shuffle_seed()
+        total = self._total
         starts = np.random.default_rng(entropy).permutation(np.arange(0, total, RANGE_ROWS))
         bounds = np.concatenate([[0], np.minimum(RANGE_ROWS, total - starts).cumsum()])
         for first in positions[::MIXED_ROWS]:
