@@ -175,13 +175,14 @@ class InputOptions(Options):
     suffix: str = option("", "Text to add after every caption.")
     caption_lines: str = option(
         "first",
-        "Whether to use only the first line of a caption file, or every line as a variant.",
-        choices=("first", "variants"),
+        "Whether to use only the first line of a caption file, every line as a variant, or all lines as one caption.",
+        choices=("first", "variants", "join"),
     )
-    variants: int = option(
-        1,
+    variants: int | None = option(
+        None,
         "Store this many variants of each caption, made by --shuffle-tags and --tag-dropout. The first "
-        "variant is the unchanged caption.",
+        "variant is the unchanged caption. The default is 1, or 8 for a kohya dataset config that shuffles or drops "
+        "tags or has wildcards.",
         least=1,
         most=1024,
     )
@@ -194,13 +195,27 @@ class InputOptions(Options):
     keep_column: tuple[str, ...] = option(
         (), "Keep this column, such as a URL or a score, with each row. You can repeat this option.", metavar="NAME"
     )
+    no_header: bool = option(
+        False, "Read the first line of a CSV, TSV or text file as data. Columns are then named by position, from 1."
+    )
+    base_dir: str | None = option(
+        None,
+        "The folder that relative paths in a kohya dataset config start from. The default is the current folder, as "
+        "in kohya, or the config's folder if the paths exist only there.",
+        metavar="DIR",
+    )
+
+    @property
+    def tag_variants(self) -> int:
+        """How many variants of each caption --shuffle-tags and --tag-dropout make."""
+        return (self.variants or 1) if self.shuffle_tags or self.tag_dropout > 0 else 1
 
     def __post_init__(self) -> None:
+        for name in ("column", "column_2", "id_column"):
+            if self.no_header is True and type(getattr(self, name)) is int:
+                object.__setattr__(self, name, str(getattr(self, name)))
         super().__post_init__()
-        varies = self.shuffle_tags or self.tag_dropout > 0
-        if self.variants > 1 and not varies:
-            raise InputError("--variants needs --shuffle-tags or --tag-dropout, or all variants would be the same.")
-        if self.variants == 1 and (varies or self.keep_tags):
+        if (self.variants or 1) == 1 and (self.shuffle_tags or self.tag_dropout > 0 or self.keep_tags):
             raise InputError(
                 "--shuffle-tags, --keep-tags and --tag-dropout apply only to variants. Add --variants N, with N of 2 "
                 "or more."

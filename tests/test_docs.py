@@ -44,6 +44,8 @@ def files(tmp_path_factory, tiny_model):
         (folder / name / "fox.png").write_bytes(b"image")
         (folder / name / "fox.txt").write_text("fox, red, snow")
     (folder / "scored.csv").write_text("caption,url,score\na fox,https://example.com/fox.png,6.5\n")
+    (folder / "cc3m.tsv").write_text("a fox\thttps://example.com/fox.png\n")
+    (folder / "dataset.toml").write_text(blocks(ROOT / "docs" / "kohya-datasets.md")[0][1])
     for name in ("bucket/laion", "models", "shards"):
         (folder / name).mkdir(parents=True)
     pq.write_table(pa.table({"TEXT": ["a fox"]}), folder / "bucket" / "laion" / "0.parquet")

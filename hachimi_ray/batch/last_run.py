@@ -41,15 +41,17 @@ def warn_about_model(root: Location, previous: Manifest, model: ModelOptions, op
         )
 
 
-def warn_about_input_options(previous: Manifest, names: Sequence[str | None], options: InputOptions) -> None:
+def warn_about_input_options(previous: Manifest, inputs: Sequence[tuple[str | None, InputOptions]]) -> None:
     """Each input is compared with how it was last read. A new input is compared with the store's last source."""
     known = {source.name: source for source in previous.sources}
-    earlier = [known.get(name or "", previous.sources[-1]) for name in names]
-    for field in dataclasses.fields(options):
-        now = getattr(options, field.name)
-        for source in earlier:
-            then = source.options.get(field.name, field.default)
-            if (then := tuple(then) if isinstance(then, list) else then) != now:
+    earlier = [(known.get(name or "", previous.sources[-1]), options) for name, options in inputs]
+    for field in dataclasses.fields(InputOptions):
+        for source, options in earlier:
+            then, now = source.options.get(field.name, field.default), getattr(options, field.name)
+            then = tuple(then) if isinstance(then, list) else then
+            if field.name == "variants":  # only a dataset config tells 1 from not given
+                then, now = (None if value == 1 and source.kind != "kohya" else value for value in (then, now))
+            if then != now:
                 logger.warning(
                     f"The last run to read {source.name} had {_as_flag(field, then)}, and this run has "
                     f"{_as_flag(field, now)}. Pass the same input options to get the same prompts."

@@ -17,7 +17,7 @@ from hachimi_ray.batch.steps.choose_encoder import choose_encoder
 from hachimi_ray.batch.steps.commit import commit
 from hachimi_ray.batch.steps.encode import encode_missing
 from hachimi_ray.batch.steps.plan import RunPlan, make_plan, update_plan
-from hachimi_ray.batch.steps.read import collect_inputs, read_rows
+from hachimi_ray.batch.steps.read import collect_inputs, read_rows, with_input_defaults
 from hachimi_ray.batch.steps.tokenize import tokenize
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions, fill
@@ -44,6 +44,7 @@ def run_extract(
     started = time.monotonic()
     root = store_location(out)
     inputs = collect_inputs(given, reading, root)
+    model, reading = with_input_defaults(inputs, model, reading)
     with open_run(root, model, reading, options, started) as run:
         rows = append_rows(run, run.appending_to, inputs) if run.appending_to else read_rows(run, inputs)
         spec = choose_encoder(run, rows)

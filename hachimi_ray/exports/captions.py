@@ -41,7 +41,7 @@ class Entry(NamedTuple):
 
 def stored_captions(stored: Stored, number: int) -> Iterator[CaptionRow]:
     """Streams the stored rows of source `number`."""
-    variants = stored.manifest.sources[number].options.get("variants", 1)
+    variants = InputOptions(**stored.manifest.sources[number].options).tag_variants
     for batch in stored.source_batches(number, ["id", "prompts", "prompts_2"]):
         for id, prompts, second in _python_rows(batch):
             yield id, (prompts[: len(prompts) // variants], second and second[: len(second) // variants])
@@ -75,7 +75,10 @@ def _python_rows(batch: pa.RecordBatch) -> Iterator[tuple[Any, ...]]:
 def _options(source: SourceRecord, changes: Mapping[str, Any]) -> InputOptions:
     # Variants depend only on the caption, and generating them would take most of the time.
     options = InputOptions(**{**source.options, **changes, "keep_column": ()})
-    return dataclasses.replace(options, on_error="skip", variants=1, shuffle_tags=False, keep_tags=0, tag_dropout=0.0)
+    variants = options.variants if source.kind == "kohya" else 1  # a config's also depend on its settings
+    return dataclasses.replace(
+        options, on_error="skip", variants=variants, shuffle_tags=False, keep_tags=0, tag_dropout=0.0
+    )
 
 
 def check_captions(

@@ -1,5 +1,6 @@
 """Choosing which of a table's columns hold the prompt, the second prompt, the id and the image."""
 
+import functools
 import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -31,6 +32,7 @@ class Columns(NamedTuple):
     image: int | None
 
 
+@functools.lru_cache(maxsize=256)  # some readers call it for every key of every record
 def normalized(name: str) -> str:
     """A column name without differences in case, white space or byte order mark."""
     return "_".join(name.replace(BOM, "").casefold().split())
@@ -38,6 +40,11 @@ def normalized(name: str) -> str:
 
 def prompt_names(options: InputOptions) -> tuple[str, ...]:
     return PROMPT_NAMES if options.column is None else (normalized(options.column),)
+
+
+def is_label(name: str) -> bool:
+    """Whether a column of this name says which row or image a prompt belongs to."""
+    return normalized(name) in ID_NAMES or any(re.fullmatch(pattern, normalized(name)) for pattern in _IMAGE_NAMES)
 
 
 def choose(names: Sequence[str], options: InputOptions, source: str, not_ids: Collection[int] = ()) -> Columns:

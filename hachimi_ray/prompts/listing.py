@@ -37,6 +37,11 @@ def files_under(folder: Location) -> dict[str, pafs.FileInfo]:
     return files
 
 
+def files_in(folder: Location) -> dict[str, pafs.FileInfo]:
+    """The files directly in a folder, sorted by name. Hidden files are left out."""
+    return {name: info for name, info in sorted(_children(folder, recursive=False), key=itemgetter(0)) if info.is_file}
+
+
 def is_store(folder: Location) -> bool:
     paths = (f"{name}/{info.base_name}" for name in ("manifests", "shards") for info in (folder / name).list())
     return any(map(_SIGN_OF_STORE.fullmatch, paths))

@@ -20,7 +20,7 @@ _PROMPT_OVERHEAD = 256
 
 def slices(batch: pa.RecordBatch, options: InputOptions) -> Iterator[pa.RecordBatch]:
     """Split a batch into parts that will stay small. A row that is large by itself becomes its own part."""
-    return (batch[run] for run in runs(_variant_bytes(batch, options) * options.variants, BATCH_ROWS))
+    return (batch[run] for run in runs(_variant_bytes(batch, options) * options.tag_variants, BATCH_ROWS))
 
 
 def runs(sizes: np.ndarray, most: int) -> Iterator[slice]:
@@ -36,11 +36,11 @@ def runs(sizes: np.ndarray, most: int) -> Iterator[slice]:
 def oversized(batch: pa.RecordBatch, options: InputOptions) -> dict[int, str]:
     """The rows that would be over the limit, each with the reason."""
     sizes, reasons = _variant_bytes(batch, options), {}
-    for row in np.flatnonzero(sizes * options.variants > MAX_ROW_BYTES).tolist():
+    for row in np.flatnonzero(sizes * options.tag_variants > MAX_ROW_BYTES).tolist():
         most = MAX_ROW_BYTES // sizes[row]
         advice = f"--variants {most} is the most that fits" if most > 1 else "give it fewer or shorter captions"
         reasons[row] = (
-            f"with all its variants the row would take {sizes[row] * options.variants / 2**20:,.0f} MB, "
+            f"with all its variants the row would take {sizes[row] * options.tag_variants / 2**20:,.0f} MB, "
             f"over the limit of {MAX_ROW_BYTES >> 20} MB ({advice})"
         )
     return reasons

@@ -4,9 +4,11 @@ import dataclasses
 import logging
 import os
 import posixpath
+import re
 from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.fs as pafs
@@ -14,14 +16,29 @@ import pyarrow.fs as pafs
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location, require_utf8
 from hachimi_ray.options import InputOptions, flag_name
-from hachimi_ray.prompts.formats.images import pair, split_extension
-from hachimi_ray.prompts.formats.registry import FORMAT_OPTIONS, FORMATS, kind_of
+from hachimi_ray.prompts.formats import kohya
+from hachimi_ray.prompts.formats.arrow_files import data_files
+from hachimi_ray.prompts.formats.csv_header import header_in
+from hachimi_ray.prompts.formats.images import json_files, pair, split_extension
+from hachimi_ray.prompts.formats.registry import FORMAT_OPTIONS, FORMATS, OTHER_OPTIONS, kind_of
+from hachimi_ray.prompts.kohya.config import is_json_config
 from hachimi_ray.prompts.listing import expand_ranges, files_under, is_pattern, is_store, matches, without_stores
 from hachimi_ray.prompts.rows import is_image
 from hachimi_ray.prompts.stamps import REQUESTS, file_stamp, folder_stamp
-from hachimi_ray.prompts.streams import check_encoding, compression, error_text
+from hachimi_ray.prompts.streams import check_encoding, compression, error_text, text_start
+from hachimi_ray.prompts.variants import require_variation
 
 logger = logging.getLogger(__name__)
+
+# The options that a dataset config replaces with settings of its own.
+_KOHYA_NAMES = {
+    "prefix": "caption_prefix",
+    "suffix": "caption_suffix",
+    "shuffle_tags": "shuffle_caption",
+    "keep_tags": "keep_tokens",
+    "tag_dropout": "caption_tag_dropout_rate",
+}
+_DEFAULTS = InputOptions()
 
 
 @dataclass(frozen=True)
@@ -32,12 +49,22 @@ class Source:
     stamp: str  # changes when the content does
     location: Location = dataclasses.field(repr=False)
     part: bool = False  # found through a folder or pattern, so it is allowed to be empty
+    ignores: tuple[str, ...] = ()  # options that its format uses, but that have nothing to apply to here
+    base_dir: str | None = None  # where a dataset config's relative paths start
+    subsets: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # of a dataset config
+
+    def own_options(self, options: InputOptions) -> InputOptions:
+        """The options that this source is read with, in a run with these."""
+        if self.kind != "kohya":
+            return dataclasses.replace(options, variants=options.tag_variants, base_dir=None)
+        unset = {name: getattr(_DEFAULTS, name) for name in _KOHYA_NAMES}
+        return dataclasses.replace(options, base_dir=self.base_dir or options.base_dir, **unset)
 
 
 def find_sources(
     inputs: Sequence[str | os.PathLike[str]], options: InputOptions, *, whole_run: bool = True
 ) -> list[Source]:
-    """The sources in the order given, with the files of a folder or pattern sorted by path. No file is read.
+    """The sources in the order given, with the files of a folder or pattern sorted by path. No prompts are read.
 
     If these are the inputs of the `whole_run`, an option that applies to none of them is an error.
     """
@@ -48,23 +75,35 @@ def find_sources(
     for given in inputs:
         if not os.fspath(given):
             raise InputError("An input's name is empty. Name a file of prompts or a folder of captioned images.")
-        for source in sources_at(Location(given)):
+        for source in sources_at(Location(given), options):
             if sources.setdefault(source.name, source) is not source:
                 logger.warning("%s is named twice among the inputs, and is read once.", source.name)
     if whole_run:
-        formats = [FORMATS[kind] for kind in sorted({source.kind for source in sources.values()})]
-        where = next(iter(sources)) if len(formats) == 1 else "any of these inputs"
-        used = {option for format in formats for option in format.options}
-        refuse_unused_options(options, used, where, formats[0].no_columns)
+        _check_options(list(sources.values()), options)
     return list(sources.values())
 
 
-def sources_at(location: Location) -> list[Source]:
+def _check_options(sources: list[Source], options: InputOptions) -> None:
+    kinds = sorted({source.kind for source in sources})
+    where = sources[0].name if len(kinds) == 1 else "any of these inputs"
+    used = {option for source in sources for option in FORMATS[source.kind].options if option not in source.ignores}
+    refuse_unused_options(options, used, where, FORMATS[kinds[0]].no_columns)
+    if "kohya" not in kinds:
+        require_variation(options)
+    for option, setting in _KOHYA_NAMES.items() if "kohya" in kinds else ():
+        if getattr(options, option) != getattr(_DEFAULTS, option):
+            message = f"{flag_name(option)} doesn't apply to a dataset config. Set {setting} in the config instead."
+            if len(kinds) == 1:
+                raise InputError(message)
+            logger.warning(message)
+
+
+def sources_at(location: Location, options: InputOptions = _DEFAULTS) -> list[Source]:
     def stamped(source: Source) -> Source:
         return source if source.stamp else dataclasses.replace(source, stamp=file_stamp(source.location))
 
     try:
-        found = _find(location)
+        found = _find(location, options)
     except UnicodeError:
         raise InputError(f"A name in {location} is not valid UTF-8. Rename that file.") from None
     except (OSError, pa.ArrowException) as error:
@@ -75,10 +114,9 @@ def sources_at(location: Location) -> list[Source]:
 
 def refuse_unused_options(options: InputOptions, used: Collection[str], where: str, no_columns: str = "") -> None:
     """Raise if one of FORMAT_OPTIONS was given that is not among those that the inputs use."""
-    defaults = InputOptions()
     for option in FORMAT_OPTIONS:
-        if getattr(options, option) != getattr(defaults, option) and option not in used:
-            reason = "it is for caption files" if option == "caption_lines" else no_columns
+        if getattr(options, option) != getattr(_DEFAULTS, option) and option not in used:
+            reason = OTHER_OPTIONS.get(option, no_columns)
             raise InputError(f"{flag_name(option)} doesn't apply to {where}: {reason}. Leave it out.")
 
 
@@ -88,22 +126,23 @@ def metadata_files(paths: Iterable[str]) -> list[str]:
     return [path for path in named if kind_of(path) in ("jsonl", "csv", "parquet")]
 
 
-def _find(location: Location) -> list[Source]:
+def _find(location: Location, options: InputOptions) -> list[Source]:
     info = location.info()
     if info.type == pafs.FileType.Directory:
-        return _folder(location)
+        return _folder(location, options)
     if info.type != pafs.FileType.NotFound:
-        return [_file(location, info)]
+        return [_file(location, info, options)]
     if not is_pattern(location):
         raise InputError(f"{location} does not exist.")
     if numbered := expand_ranges(location):
-        return [dataclasses.replace(source, part=True) for one in numbered for source in _find(one)]
+        return [dataclasses.replace(source, part=True) for one in numbered for source in _find(one, options)]
     if location.name == "**":
-        return _find(location.parent)
+        return _find(location.parent, options)
     sources = []
     for match, info in without_stores(location, matches(location)):
         try:
-            sources += _folder(match) if info.type == pafs.FileType.Directory else [_file(match, info, part=True)]
+            is_folder = info.type == pafs.FileType.Directory
+            sources += _folder(match, options) if is_folder else [_file(match, info, options, part=True)]
         except InputError:
             if info.is_file or not is_store(match) or files_under(match):
                 raise
@@ -112,7 +151,7 @@ def _find(location: Location) -> list[Source]:
     return sources
 
 
-def _file(location: Location, info: pafs.FileInfo, part: bool = False) -> Source:
+def _file(location: Location, info: pafs.FileInfo, options: InputOptions, part: bool = False) -> Source:
     require_utf8(location.path)
     if not info.is_file:
         raise InputError(f"{location} is a pipe or a device, and inputs are read more than once. Save it to a file.")
@@ -120,39 +159,63 @@ def _file(location: Location, info: pafs.FileInfo, part: bool = False) -> Source
     if is_image(location.name):
         raise InputError(f"{location} is an image. To read its caption, name its folder: {location.parent}")
     if kind is None:
-        *others, last = (f".{format.extensions[0]}" for format in FORMATS.values() if format.extensions)
+        *others, last = (
+            f".{format.extensions[0]}" for format in FORMATS.values() if format.extensions[:1] not in ((), ("toml",))
+        )
         raise InputError(
             f"Can't tell the format of {location} from its name. Save it as {', '.join(others)} or {last}, "
             "which may be followed by .gz, .zst or .bz2."
         )
     if not info.size and not part:
         raise InputError(f"{location} is empty.")
+    if kind == "kohya" or (kind == "json" and not part and is_json_config(text_start(location, options.encoding))):
+        base_dir, subsets, size, stamp = kohya.describe(location, options)
+        return Source(str(location), "kohya", size, stamp, location, part, base_dir=base_dir, subsets=subsets)
+    if kind == "text" and _is_table(location, options):
+        kind = "tsv"
     size = info.size * (4 if compression(location.name) and kind != "webdataset" else 1)
     return Source(str(location), kind, size, "", location, part)
 
 
-def _folder(folder: Location) -> list[Source]:
+def _is_table(text_file: Location, options: InputOptions) -> bool:
+    """--column may be meant for another input, so it must be in the file's header."""
+    if options.column is None:
+        return False
+    return options.no_header or bool(header_in(text_start(text_file, options.encoding), options))
+
+
+def _folder(folder: Location, options: InputOptions) -> list[Source]:
     require_utf8(folder.path)
     files = files_under(folder)
     pairs = pair(files)
     captions = {caption for captions in pairs.values() for caption in captions}
-    metadata = metadata_files(files)
-    tars = [path for path in files if kind_of(path) == "webdataset"]
-    by_kind = ([path for path in files if kind_of(path) == kind] for kind in ("parquet", "jsonl", "csv", "tsv"))
+    by_kind: dict[str | None, list[str]] = {}
+    for path in files:
+        by_kind.setdefault(kind_of(path), []).append(path)
+    metadata, tars = metadata_files(files), by_kind.get("webdataset")
+    tables = next(filter(None, map(by_kind.get, ("parquet", "jsonl", "csv", "tsv"))), None)
     if captions or (pairs and not metadata and not tars):
+        jsons = set(json_files(files, pairs, options).values())
         if metadata:
             logger.info("%s: reading the caption files. To read %s instead, name that file.", folder, metadata[0])
-        elif not captions and (tables := next(filter(None, by_kind), None)):
-            logger.warning("%s: no image has a caption file. If %s holds the captions, name it.", folder, tables[0])
-        size = sum(files[path].size for path in captions) + sum(map(len, pairs))
-        stamp = folder_stamp(folder, pairs, {path: info for path, info in files.items() if path in captions})
-        return [Source(str(folder), "images", size, stamp, folder)]
+        elif not (captions or jsons) and (others := tables or _named_like_prompts(files)):
+            logger.warning("%s: no image has a caption file. If %s holds the captions, name it.", folder, others[0])
+        read = {path: info for path, info in files.items() if path in captions or path in jsons}
+        size = sum(info.size for info in read.values()) + sum(map(len, pairs))
+        ignores = () if jsons else ("column",)
+        return [Source(str(folder), "images", size, folder_stamp(folder, pairs, read), folder, ignores=ignores)]
     # Tars come before Parquet: img2dataset writes each caption to both.
-    chosen = (pairs and metadata) or tars or next(filter(None, by_kind), None)
+    chosen = (pairs and metadata) or tars or tables or data_files(folder, files, by_kind.get("arrow", []))
     if not chosen:
-        others = [path for path in files if kind_of(path) and split_extension(path)[1]]
+        others = _named_like_prompts(files)
         hint = f" To read files such as {others[0]} as prompts, name them, or give a pattern." if others else ""
         raise InputError(f"{folder} holds no images, tars or tables.{hint}")
-    sources = [_file(folder / path, files[path], part=len(chosen) > 1) for path in chosen]
+    sources = [_file(folder / path, files[path], options, part=len(chosen) > 1) for path in chosen]
     logger.info("%s: reading %s%s.", folder, chosen[0], f" and {len(chosen) - 1:,} more like it" * (len(chosen) > 1))
     return sources
+
+
+def _named_like_prompts(files: Iterable[str]) -> list[str]:
+    """The files that some reader would take, with the likeliest first."""
+    found = [path for path in files if kind_of(path) and split_extension(path)[1]]
+    return sorted(found, key=lambda path: not re.search(r"caption|prompt|meta|dataset\.", path, re.IGNORECASE))

@@ -34,6 +34,10 @@ def folder_stamp(folder: Location, images: Iterable[str], captions: Mapping[str,
     return _digest([*images, *((path, info.size, times[path]) for path, info in captions.items()), *etags])
 
 
+def joined_stamp(stamps: Iterable[str]) -> str:
+    return _digest(stamps)
+
+
 def _version(file: Location) -> object:
     try:
         if not file.is_local:

@@ -48,11 +48,15 @@ def check_encoding(encoding: str) -> None:
         ) from None
 
 
-def undecodable(error: UnicodeError, encoding: str) -> str:
+def undecodable(error: UnicodeError, encoding: str, file: str = "the file") -> str:
     found = "the text"
     if isinstance(error, UnicodeDecodeError):
         found = repr(bytes(error.object[max(0, error.start - 12) : error.end + 12]))
-    return f"{found} is not valid {encoding}; name the encoding with --encoding, such as cp1252, utf-16 or cp932"
+    saved_as = "UTF-8" if codecs.lookup(encoding).name.startswith("utf-8") else encoding
+    return (
+        f"{found} is not valid {encoding}; save {file} again as {saved_as} (--encoding applies to every file, so pass "
+        "it only if they all have the same encoding, such as cp1252, utf-16 or cp932)"
+    )
 
 
 def text_chunks(location: Location, encoding: str) -> Iterator[str]:
@@ -71,6 +75,14 @@ def text_chunks(location: Location, encoding: str) -> Iterator[str]:
             yield text
             if not data:
                 return
+
+
+def text_start(location: Location, encoding: str) -> str:
+    """The first chunk of the file's text, to recognize its layout by. Its reader will report any error."""
+    try:
+        return next(text_chunks(location, encoding))
+    except InputError:
+        return ""
 
 
 def _line_ends_before(error: UnicodeError) -> int:

@@ -6,8 +6,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.rows import CAPTIONS
+
+
+def require_variation(options: InputOptions) -> None:
+    """For inputs that, unlike a dataset config, have no settings of their own that make variants."""
+    if (options.variants or 1) > options.tag_variants:
+        raise InputError("--variants needs --shuffle-tags or --tag-dropout, or all variants would be the same.")
 
 
 def variants(caption: str, options: InputOptions) -> list[str]:
@@ -15,11 +22,11 @@ def variants(caption: str, options: InputOptions) -> list[str]:
     tags = [tag for part in caption.split(",") if (tag := part.strip())]
     kept, loose = tags[: options.keep_tags], tags[options.keep_tags :]
     if len(tags) < 2 or not loose:
-        return [caption] * options.variants
+        return [caption] * options.tag_variants
     # Of random's methods, only random() promises the same numbers in every version of Python.
     draw = random.Random(xxhash.xxh3_64_intdigest(f"{options.seed}\0{caption}".encode())).random
     made = [caption]
-    for _ in range(options.variants - 1):
+    for _ in range(options.tag_variants - 1):
         order = sorted(loose, key=lambda _: draw()) if options.shuffle_tags else loose
         left = [tag for tag in order if draw() >= options.tag_dropout] if options.tag_dropout else order
         # Dropping every tag would be caption dropout, which is left to the trainer.
@@ -29,7 +36,7 @@ def variants(caption: str, options: InputOptions) -> list[str]:
 
 def with_variants(column: pa.Array, options: InputOptions) -> pa.Array:
     """Add the variants to each row: first the original captions, then one variant of each, and so on."""
-    if options.variants == 1 or column.null_count == len(column):
+    if options.tag_variants == 1 or column.null_count == len(column):
         return column
     rows = [
         row and [text for turn in zip(*(variants(caption, options) for caption in row), strict=True) for text in turn]

@@ -1,11 +1,12 @@
 """Writing small inputs, and reading them back as plain values."""
 
 import io
+import logging
 import tarfile
 
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.read import read_source
-from hachimi_ray.prompts.rows import ROW_SCHEMA
+from hachimi_ray.prompts.rows import ROW_SCHEMA, with_image_ids
 from hachimi_ray.prompts.sources import find_sources
 
 
@@ -46,6 +47,17 @@ def rows(*inputs, **options):
 def prompts(*inputs, **options):
     """Each row's first prompt, or None for a bad record."""
     return [row["prompts"] and row["prompts"][0] for row in rows(*inputs, **options)]
+
+
+def warnings(notices):
+    return [record.getMessage() for record in notices.records if record.levelno >= logging.WARNING]
+
+
+def stored_pairs(*inputs, **options):
+    """With the ids that a new store gives the rows."""
+    options = InputOptions(**options)
+    batches = (batch for source in find_sources(inputs, options) for batch in read_source(source, options))
+    return [(row["id"], row["prompts"]) for row in as_rows(map(with_image_ids, batches))]
 
 
 def pairs(*inputs, **options):

@@ -61,7 +61,7 @@ def test_a_cell_that_reads_like_a_column_name_is_data(file, content, expected):
     ("content", "message"),
     [
         ("id;description;type\n1;a sign;text\n2;a dog;photo\n", "--column.*'id', 'description', 'type'"),
-        ("a dog\ntext\na cat\n", "add a header row"),
+        ("a dog\ntext\na cat\n", "row of data, add --no-header"),
         ("prompt,Text\na,b\n", "several columns.*--column.*'prompt', 'Text'"),
         ("id,caption\n", "holds no prompts"),
         ("\n \n", "holds no prompts"),

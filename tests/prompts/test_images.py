@@ -1,17 +1,7 @@
 import pytest
 
 from hachimi_ray.errors import InputError
-from tests.prompts.reading import pairs, prompts, rows
-
-
-@pytest.fixture
-def folder(file, tmp_path):
-    def make(files):
-        for name, content in files.items():
-            file(f"set [v2]/{name}", content)
-        return tmp_path / "set [v2]"
-
-    return make
+from tests.prompts.reading import pairs, prompts, rows, warnings
 
 
 def test_each_image_takes_the_caption_beside_it(folder, notices):
@@ -85,3 +75,74 @@ def test_a_link_that_loops_is_not_followed(folder):
 def test_a_file_name_that_is_not_utf_8_is_refused(folder):
     with pytest.raises(InputError, match="not valid UTF-8"):
         prompts(folder({"caf\udce9.png": "", "caf\udce9.txt": "a"}))
+
+
+def test_join_keeps_a_file_of_several_paragraphs_as_one_caption(folder, saved, notices):
+    path = folder({"a.png": "", "a.txt": saved("In this picture:\n\nA fox sleeps. \n\nSnow falls.\n")})
+    assert prompts(path) == ["In this picture:"] and "--caption-lines join" in notices.text
+    assert pairs(path, caption_lines="join") == [("a.png", ["In this picture: A fox sleeps. Snow falls."])]
+
+
+def test_a_json_file_beside_an_image_holds_its_caption_as_in_a_tar(folder, saved):
+    files = {"a.png": "", "a.json": saved('{\n"caption": "a red fox",\n"short": "fox"}'), "b.jpg": "", "c.png": ""}
+    files |= {"b.JSON": saved('{"Text": ["one", "two"], "Short": "1"}'), "c.txt": "own", "c.json": '{"short": "o"}'}
+    assert pairs(folder(files)) == [("a.png", ["a red fox"]), ("b.jpg", ["one", "two"]), ("c.png", ["own"])]
+    assert prompts(folder(files), column="short") == ["fox", "1", "o"]
+
+
+def test_a_json_file_without_a_caption_lists_its_keys(folder):
+    with pytest.raises(InputError, match=r"a\.json has no prompt.*--column.*'title', 'width'"):
+        prompts(folder({"a.png": "", "a.json": '{"title": "a fox", "width": 3}'}))
+
+
+def test_a_column_that_a_json_file_lacks_is_never_passed_over_in_silence(folder, notices):
+    path = folder({"a.png": "", "a.txt": "own"})
+    with pytest.raises(InputError, match="--column doesn't apply"):
+        prompts(path, column="short")
+    assert prompts(folder({"a.json": "{}"}), column="short") == ["own"]
+    assert "without the JSON key 'short' (a.png)" in warnings(notices)[0]
+
+
+def test_json_files_replace_neither_a_kohya_folders_name_nor_a_metadata_table(folder, notices):
+    path = folder({"k/5_ohwx/a.png": "", "k/5_ohwx/a.json": '{"caption": "a post on a forum"}'})
+    assert prompts(path / "k") == ["ohwx"] and "--column" in warnings(notices)[0]
+    assert prompts(path / "k", column="caption") == ["a post on a forum"]
+    folder({"h/a.png": "", "h/a.json": '{"text": "no"}', "h/metadata.csv": "file_name,text\na.png,a fox"})
+    assert prompts(path / "h") == ["a fox"]
+
+
+@pytest.mark.parametrize("parent", ["plain", "10_ohwx"])
+def test_onetrainers_masks_are_left_out_with_a_notice(folder, notices, parent):
+    names = ["a.png", "a-masklabel.png", "a-CondLabel.PNG"]
+    path = folder({f"{parent}/{name}": "" for name in names} | {f"{parent}/a.txt": "a fox"})
+    assert pairs(path) == [(f"{parent}/a.png", ["a fox"])]
+    assert "masks" in notices.text and "and 1 more" in notices.text
+
+
+@pytest.mark.parametrize(
+    ("name", "caption", "warned"),
+    [("2023_11_30", "11_30", True), ("002_scans", "scans", True), ("30_11", "11", True), ("100_1girl", "1girl", False)],
+)
+def test_a_caption_from_a_folders_name_is_quoted_and_a_dated_one_is_a_warning(folder, notices, name, caption, warned):
+    assert prompts(folder({f"{name}/a.png": ""})) == [caption]
+    assert repr(caption) in notices.text and f"{name}/a.png" in notices.text and bool(warnings(notices)) == warned
+
+
+def test_one_file_in_another_encoding_is_to_be_saved_again(folder):
+    path = folder({"a.png": "", "a.txt": "crème", "b.png": "", "b.txt": b"a dog\x92s bowl"})
+    with pytest.raises(InputError, match=r"save b\.txt again as UTF-8 \(--encoding applies to every file"):
+        prompts(path)
+
+
+@pytest.mark.parametrize("name", ["captions.txt", "meta_lat.json"])
+def test_a_file_that_may_hold_a_folders_captions_is_pointed_out(folder, notices, name):
+    prompts(folder({"a.png": "", "README.txt": "hello", name: "{}"}), on_error="skip")
+    assert f"If {name} holds the captions, name it" in warnings(notices)[0]
+
+
+def test_kohyas_separators_outside_a_config_stay_text_with_a_warning(folder, notices):
+    captions = ["ohwx ||| a, b", "sky;;;cloud", "a {red|blue} hat", "a {plain} one | two"]
+    path = folder({f"{n}.{kind}": text for n, text in enumerate(captions) for kind in ("png", "txt")})
+    assert prompts(path, variants=3, shuffle_tags=True) == captions
+    (warning,) = warnings(notices)
+    assert "dataset config" in warning and "(image 0.png and 2 more)" in warning

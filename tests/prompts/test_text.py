@@ -9,7 +9,7 @@ from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.read import read_source
 from hachimi_ray.prompts.rows import BATCH_ROWS, MAX_PROMPT_BYTES
 from hachimi_ray.prompts.sources import find_sources
-from tests.prompts.reading import prompts, rows
+from tests.prompts.reading import prompts, rows, warnings
 
 
 @pytest.mark.parametrize(
@@ -107,3 +107,10 @@ def test_compressed_files_are_read_to_their_last_member(file, extension):
 def test_damaged_compression_is_named(file, extension, damage):
     with pytest.raises(InputError, match=rf"Can't read .*p\.txt\.{extension}.*Is it a whole"):
         prompts(file(f"p.txt.{extension}", damage(COMPRESSORS[extension](b"a fox\n" * 100))), on_error="skip")
+
+
+def test_a_generators_options_in_a_prompt_file_give_one_warning(file, notices):
+    lines = ["# animals", "a fox --n lowres --w 832", '--prompt "a dog"', "wait -- a well--known cat --"]
+    assert prompts(file("p.txt", "\n".join(lines))) == lines
+    (warning,) = warnings(notices)
+    assert "--n" in warning and "(line 2 and 1 more)" in warning

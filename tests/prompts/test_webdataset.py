@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 from hachimi_ray.errors import InputError
-from tests.prompts.reading import pairs, prompts, rows, tar_bytes
+from tests.prompts.reading import pairs, prompts, rows, tar_bytes, warnings
 
 SAMPLES = {
     "000.jpg": b"\xff" * 3000,
@@ -90,3 +90,23 @@ def test_a_wrong_gzip_checksum_is_noticed(file):
     packed = gzip.compress(TAR + bytes(3 << 20))
     with pytest.raises(InputError, match="Can't read"):
         prompts(file("s.tgz", packed[:-8] + bytes(4) + packed[-4:]))
+
+
+def test_a_caption_that_a_dotted_name_merges_into_another_sample_is_named(file, notices):
+    path = file("s.tar", tar_bytes({"fox.png": "", "fox.txt": "one", "fox.b.png": "", "fox.b.TXT": "two"}))
+    assert pairs(path) == [("fox", ["one"])]
+    assert pairs(path, column="txt") == [("fox", ["one"])]
+    assert ["first dot ends" in text and "(fox.b.txt)" in text for text in warnings(notices)] == [True, True]
+
+
+def test_dotted_names_that_leave_a_sample_without_a_caption_are_explained(file):
+    path = file("s.tar", tar_bytes({"1.5.png": "", "1.5.txt": "one", "1.6.png": "", "1.6.txt": "two"}))
+    with pytest.raises(InputError, match=r"'6\.txt'.*1\.5\.txt is not its caption, because the first dot ends"):
+        prompts(path)
+
+
+def test_a_repeated_name_is_a_bad_record_unless_the_captions_agree(file):
+    first = tar_bytes({"a.png": "", "a.txt": "one"})
+    assert prompts(file("s.tar", first + first)) == ["one"]
+    with pytest.raises(InputError, match=r"sample a: the tar has different files named a\.txt"):
+        prompts(file("s.tar", first + tar_bytes({"a.png": "", "a.txt": "two"})))

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 def append_rows(run: Run, kept: Manifest, inputs: list[Input]) -> Rows:
     """With `--verify`, the rows of a damaged table are read from their source again."""
-    warn_about_input_options(kept, [found.name for found in inputs], run.reading)
+    warn_about_input_options(kept, [(found.name, found.options) for found in inputs])
     root, owners = run.root, _source_of_each_index(kept)
     lost, skipped = _lost_sources(root, kept, owners) if run.options.verify else (set(), kept.skipped)
     sources, parts = list(kept.sources), [list[Part]() for _ in kept.sources]
@@ -120,15 +120,16 @@ def _find_again(root: Location, source: SourceRecord, place: Location | None) ->
     """Returns None if the source no longer exists. Its rows then stay in the store."""
     if place is None or not (os.path.exists(place.path) if place.is_local else place.exists()):
         return None
+    options = InputOptions(**source.options)
     try:
-        found = sources_at(place)
+        found = sources_at(place, options)
     except InputError:  # for example, the file is now empty
         if source.rows:
             raise _changed(root, source.name) from None
         return None
     if [now.name for now in found] != [source.name]:  # a folder whose captions are now in a table
         raise _changed(root, source.name)
-    return file_input(dataclasses.replace(found[0], part=True), InputOptions(**source.options))
+    return file_input(dataclasses.replace(found[0], part=True), options)
 
 
 def _confirmed(root: Location, old: SourceRecord, now: SourceRecord) -> SourceRecord:

@@ -21,12 +21,13 @@ from hachimi_ray.batch.last_run import warn_about_input_options
 from hachimi_ray.batch.scratch import BAD_RECORDS, PART_ROWS, Scratch
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
-from hachimi_ray.options import InputOptions
+from hachimi_ray.options import InputOptions, ModelOptions
 from hachimi_ray.prompts.formats.registry import FORMATS
 from hachimi_ray.prompts.kept import KeptError, join_batches
 from hachimi_ray.prompts.listing import STORE_FILE
 from hachimi_ray.prompts.read import read_list, read_source, read_table
 from hachimi_ray.prompts.refusals import skip_refused
+from hachimi_ray.prompts.repeats import COMPARED_IDS, warn_of_repeated_ids
 from hachimi_ray.prompts.rows import with_image_ids
 from hachimi_ray.prompts.sources import Source, find_sources
 from hachimi_ray.store.kept import as_text
@@ -37,6 +38,8 @@ logger = logging.getLogger(__name__)
 
 PART_PROMPTS = 100_000
 PART_BYTES = 32 << 20
+# These are recorded only if they are set, so that a source's record equals the one that an earlier release wrote.
+_LATER_OPTIONS = ("keep_column", "no_header", "base_dir")
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Input:
     size: int = 0
     stamp: str = ""
     location: Location | None = None
+    subsets: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -108,7 +112,18 @@ def collect_inputs(given: Sequence[Any], options: InputOptions, store: Location)
 
 def file_input(source: Source, options: InputOptions) -> Input:
     read = functools.partial(read_source, source, options)
-    return Input(source.kind, read, options, source.name, source.size, source.stamp, source.location)
+    options = source.own_options(options)
+    return Input(source.kind, read, options, source.name, source.size, source.stamp, source.location, source.subsets)
+
+
+def with_input_defaults(
+    inputs: Sequence[Input], model: ModelOptions, reading: InputOptions
+) -> tuple[ModelOptions, InputOptions]:
+    """Fill in what a dataset config decides, so that the options repeat this run from any folder."""
+    configs = [found for found in inputs if found.kind == "kohya"]
+    if len(folders := {found.options.base_dir for found in configs} - {None}) == 1:
+        reading = dataclasses.replace(reading, base_dir=folders.pop())
+    return (dataclasses.replace(model, dialect=model.dialect or "kohya") if configs else model), reading
 
 
 def _is_path(item: Any) -> bool:
@@ -120,8 +135,9 @@ def _is_list_of(item: Any, kind: type) -> bool:
 
 
 def _memory_input(item: Any, options: InputOptions) -> Input:
+    own = dataclasses.replace(options, variants=options.tag_variants)
     if "ray.data" in sys.modules and isinstance(item, sys.modules["ray.data"].Dataset):
-        return Input("dataset", functools.partial(_read_dataset, item, options), options)
+        return Input("dataset", functools.partial(_read_dataset, item, options), own)
     if not isinstance(item, list | tuple):
         raise InputError(f"An input is a path, a list of prompts or a Ray Dataset, not {type(item).__name__!r}.")
     if _is_list_of(item, str) and all("." in text and os.path.isfile(text) for text in item):
@@ -129,7 +145,7 @@ def _memory_input(item: Any, options: InputOptions) -> Input:
             f"A list of strings is taken as prompts, but these name files ({item[0]}). "
             "Pass files as separate arguments, extract(*paths, out=...), or as pathlib.Path objects."
         )
-    return Input("list", functools.partial(read_list, item, options), options)
+    return Input("list", functools.partial(read_list, item, options), own)
 
 
 def _read_dataset(dataset: Any, options: InputOptions) -> Iterator[pa.RecordBatch]:
@@ -147,7 +163,7 @@ def _read_dataset(dataset: Any, options: InputOptions) -> Iterator[pa.RecordBatc
 def read_rows(run: Run, inputs: list[Input]) -> Rows:
     """Read the inputs, which replace the store's rows."""
     if run.previous:
-        warn_about_input_options(run.previous, [found.name for found in inputs], run.reading)
+        warn_about_input_options(run.previous, [(found.name, found.options) for found in inputs])
     rows = number_rows(read_parts(run, inputs))
     names = {source.name for source in rows.sources}
     earlier = run.previous.sources if run.previous else []
@@ -166,17 +182,22 @@ def read_parts(run: Run, inputs: list[Input]) -> list[SourceParts]:
     size = sum(found.size for found in inputs) if all(found.name for found in inputs) else 0
     files = [(found.location, found.name or "") for found in inputs if found.location and found.location.is_local]
     mapper = run.session.mapper(size=size, reads=files)
-    read = functools.partial(_read_input, run.scratch, run.base.image_ids, run.windower.dialect, run.windower.loaded)
+    windower, most_ids = run.windower, COMPARED_IDS // max(len(inputs), 1) + 1
+    read = functools.partial(_read_input, run.scratch, run.base.image_ids, windower.dialect, windower.loaded, most_ids)
     results = mapper(read, list(enumerate(inputs)))
-    sources = []
-    for found, (digest, parts) in zip(inputs, results, strict=True):
-        name, rows = found.name or f"{found.kind}:{digest[:12]}", sum(part.rows for part in parts)
-        options = dataclasses.asdict(found.options)
-        if kept_columns := options.pop("keep_column"):  # so that the record equals one that is read from a manifest
-            options["keep_column"] = list(kept_columns)
-        has_settings = bool(found.location and found.location.has_settings)
-        sources.append((SourceRecord(name, found.kind, rows, digest, found.stamp, options, has_settings), parts))
+    sources = [
+        (_record(found, digest, parts), parts) for found, (digest, parts, _) in zip(inputs, results, strict=True)
+    ]
+    warn_of_repeated_ids([source.name for source, _ in sources], [ids for _, _, ids in results])
     return sources
+
+
+def _record(found: Input, digest: str, parts: list[Part]) -> SourceRecord:
+    name, rows = found.name or f"{found.kind}:{digest[:12]}", sum(part.rows for part in parts)
+    options = dataclasses.asdict(found.options) | {"keep_column": list(found.options.keep_column)}  # as JSON has it
+    options = {option: value for option, value in options.items() if value or option not in _LATER_OPTIONS}
+    has_settings = bool(found.location and found.location.has_settings)
+    return SourceRecord(name, found.kind, rows, digest, found.stamp, options, has_settings, found.subsets)
 
 
 def number_rows(sources: list[SourceParts], kept_skipped: Sequence[TableFile] = ()) -> Rows:
@@ -194,22 +215,24 @@ def number_rows(sources: list[SourceParts], kept_skipped: Sequence[TableFile] = 
 
 
 def _read_input(
-    scratch: Scratch, image_ids: bool, dialect: Dialect, loaded: Loaded, item: tuple[int, Input]
-) -> tuple[str, list[Part]]:
+    scratch: Scratch, image_ids: bool, dialect: Dialect, loaded: Loaded, most_ids: int, item: tuple[int, Input]
+) -> tuple[str, list[Part], pa.Array]:
+    """Returns the digest of the input's rows, its parts, and its first ids."""
     number, found = item
     digest, infer = xxhash.xxh3_128(), found.kind in FORMATS and not FORMATS[found.kind].has_types
     parts: list[Part] = []
-    batches = found.read()
+    ids, batches = pa.array([], pa.string()), found.read()
     if dialect.syntax and found.options.on_error == "skip":
-        batches = skip_refused(batches, found.name, found.kind, found.options.variants, dialect.syntax, loaded)
+        batches = skip_refused(batches, found.name, found.kind, found.options.tag_variants, dialect.syntax, loaded)
     for table in _tables(found, batches, image_ids):
         name = f"{number}-{len(parts)}"
         good, bad = table.filter(table["error"].is_null()), table.filter(table["error"].is_valid())
         digest.update(_content(good))
+        ids = pa.concat_arrays([ids, *good["id"].drop_null()[: most_ids - len(ids)].chunks])
         if bad.num_rows:
             scratch.put(BAD_RECORDS, name, [bad])
         parts.append(dataclasses.replace(write_part(scratch, name, good, infer=infer), skipped=bad.num_rows))
-    return digest.hexdigest(), parts
+    return digest.hexdigest(), parts, ids
 
 
 def _tables(found: Input, batches: Iterator[pa.RecordBatch], image_ids: bool) -> Iterator[pa.Table]:

@@ -1,57 +1,45 @@
-"""JSON: either one record per line (JSON Lines), or a list of records that is parsed one item at a time.
+"""JSON: one record per line (JSON Lines), a list of records, or one object in a known layout. All are streamed."""
 
-Lists are streamed with the standard library's decoder because it accepts what Python programs write. ijson rejects
-NaN, which pandas uses for a missing value, and its C parser silently turns a lone surrogate into "?".
-"""
-
-import json
-import re
-from collections.abc import Iterable, Iterator
-from typing import Any, NoReturn
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import pyarrow as pa
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts.formats import objects
+from hachimi_ray.prompts.columns import quoted_names
+from hachimi_ray.prompts.formats import coco, metadata, objects
+from hachimi_ray.prompts.formats.json_cursor import Cursor, parse
 from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, RECORD_TOO_LONG, BadRecord, batches
-from hachimi_ray.prompts.streams import BOM, lines, text_chunks
+from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, RECORD_TOO_LONG, BadRecord, Record, batches
+from hachimi_ray.prompts.streams import lines, text_chunks
 
-_DECODER = json.JSONDecoder(strict=False)  # allows a literal tab inside a string
-_CONTENT = re.compile(rf"[^ \t\n{BOM}]")
+_SAMPLE = 1_000  # an object with this many entries, or this many of COCO's, is a whole dataset and not one record
+
+_Layout = Callable[[Cursor, InputOptions, Notices], Iterator[Record]]
 
 
 def read_lines(location: Location, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
-    items = _line_items(text_chunks(location, options.encoding), notices.source)
-    return batches(objects.records(items, options, notices, "line"))
+    items = line_items(text_chunks(location, options.encoding), notices.source)
+    yield from batches(metadata.line_records(items, options, notices))
 
 
-def read_list(location: Location, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
-    items = _list_items(_Cursor(text_chunks(location, options.encoding), notices.source))
-    return batches(objects.records(items, options, notices, "record"))
+def read(location: Location, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
+    def from_start() -> Cursor:
+        return Cursor(text_chunks(location, options.encoding), notices.source)
+
+    cursor = from_start()
+    if cursor.peek() == "{":
+        layout, cursor = _layout(cursor, options), from_start()
+        cursor.peek()
+    else:
+        layout = _records
+    yield from batches(layout(cursor, options, notices))
 
 
-def parse(text: str) -> Any:
-    """The value that `text` holds, or a BadRecord that says why it is not JSON."""
-    try:
-        return _DECODER.decode(text)
-    except (ValueError, RecursionError) as error:
-        return BadRecord(_explain(error, text))
-
-
-def _explain(error: Exception, text: str) -> str:
-    if isinstance(error, RecursionError):
-        return "the JSON is nested too deeply"
-    if not isinstance(error, json.JSONDecodeError):
-        return "the JSON holds a number with thousands of digits"
-    rest = text[error.pos : error.pos + 30].partition("\n")[0]
-    hint = "; if the file is UTF-16, add --encoding utf-16-le" if "\0" in rest else ""
-    return f"not valid JSON ({error.msg.removesuffix(' at')} at {repr(rest) if rest else 'its end'}){hint}"
-
-
-def _line_items(chunks: Iterable[str], source: str) -> Iterator[objects.Item]:
+def line_items(chunks: Iterable[str], source: str) -> Iterator[objects.Item]:
     first = True
     for number, line in lines(chunks, MAX_RECORD_BYTES):
         if line is None:
@@ -70,84 +58,63 @@ def _line_items(chunks: Iterable[str], source: str) -> Iterator[objects.Item]:
         yield number, value, len(line)
 
 
-def _list_items(cursor: "_Cursor") -> Iterator[objects.Item]:
-    number = 0
+def _records(cursor: Cursor, options: InputOptions, notices: Notices) -> Iterator[Record]:
+    return objects.records(_items(cursor), options, notices, "record")
+
+
+def _items(cursor: Cursor) -> Iterator[objects.Item]:
     if cursor.peek() == "[":
-        cursor.position += 1
-        while cursor.peek() != "]":
-            number += 1
-            yield number, *cursor.value()
-            if cursor.peek() == ",":
-                cursor.position += 1
-            elif cursor.peek() != "]":
-                cursor.fail("not valid JSON (a comma or ] is missing, or the file is cut short)")
-        cursor.position += 1
-        if cursor.peek():
-            cursor.fail("not valid JSON (there is more after the list's end)")
+        yield from ((number, *item) for number, item in enumerate(cursor.items(), 1))
+        cursor.require_end("list")
         return
     # Hugging Face datasets and Spark write one object per line, but name the file .json.
+    number = 0
     while cursor.peek():
         number += 1
         value, size = cursor.value()
-        if number == 1 and not cursor.peek() and not (isinstance(value, dict) and _is_flat(value)):
-            raise InputError(
-                f"{cursor.source} holds one JSON value that is not a list. Save a list of prompts or of objects, "
-                "or, if this is one record, rename the file to end in .jsonl."
-            )
+        if number == 1 and not cursor.peek() and not isinstance(value, dict):
+            raise _unknown(cursor.source, objects.excerpt(value))
         yield number, value, size
 
 
-def _is_flat(record: dict[str, Any]) -> bool:
+def _layout(cursor: Cursor, options: InputOptions) -> _Layout:
+    """Look through the object that the file starts with, no further than it takes to tell how to read the file."""
+    outline: dict[str, Any] = {}  # the first members, with only the first item of each list
+    for number, key in enumerate(cursor.keys(), 1):
+        if cursor.peek() == "[":
+            items = cursor.items()
+            value = [item for item, _ in itertools.islice(items, 1)]
+            for count, _ in enumerate(items):
+                if count == _SAMPLE and coco.is_list(key, value[0]):
+                    return coco.records
+        else:
+            value = cursor.value()[0]
+        if number <= _SAMPLE:
+            outline[key] = _without_bulk(value)
+        if number == _SAMPLE and metadata.is_keyed(outline, options):
+            return metadata.keyed_records
+    if cursor.peek():
+        return _records
+    if any(isinstance(value, list) and value and coco.is_list(key, value[0]) for key, value in outline.items()):
+        return coco.records
+    if metadata.is_keyed(outline, options):
+        return metadata.keyed_records
+    if not any(isinstance(value, list | dict) for value in outline.values()):
+        return _records
     # {"prompts": [...]} could be many rows, or one row's variants.
-    return not any(isinstance(value, list | dict) for value in record.values())
+    raise _unknown(cursor.source, f"an object with the keys {quoted_names(list(outline))}, {objects.excerpt(outline)}")
 
 
-class _Cursor:
-    """A position in a long text. Only the current value and the rest of its chunk are held in memory."""
+def _without_bulk(value: Any) -> Any:
+    """An entry may hold an inline image, which the outline must not keep."""
+    if isinstance(value, dict):
+        return {key: each[:100] if isinstance(each, str | list) else each for key, each in value.items()}
+    return value[:100] if isinstance(value, str) else value
 
-    def __init__(self, chunks: Iterator[str], source: str) -> None:
-        self.source = source
-        self.position = 0
-        self._chunks = chunks
-        self._text = ""
-        self._line = 1  # the line on which `_text` starts
 
-    def _extend(self) -> bool:
-        chunk = next(self._chunks, None)
-        if chunk is not None:
-            self._line += self._text.count("\n", 0, self.position)
-            self._text, self.position = self._text[self.position :] + chunk, 0
-        return chunk is not None
-
-    def peek(self) -> str:
-        """The next character that is not white space, or "" at the end."""
-        while not (found := _CONTENT.search(self._text, self.position)):
-            self.position = len(self._text)
-            if not self._extend():
-                return ""
-        self.position = found.start()
-        return found[0]
-
-    def value(self) -> tuple[Any, int]:
-        """The value that starts here, and the length of its text."""
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self.position)
-            except (ValueError, RecursionError) as error:
-                where = error.pos if isinstance(error, json.JSONDecodeError) else self.position
-                # An error at the buffer's end, or in a string that reaches it, may go away with more text.
-                cut = where > len(self._text) - 16 or "Unterminated string" in str(error)
-                if cut and len(self._text) - self.position > MAX_RECORD_BYTES:
-                    self.fail(f"{RECORD_TOO_LONG}; the file must be a list of records")
-                if cut and self._extend():
-                    continue
-                self.position = where
-                self.fail(_explain(error, self._text))
-            if end > len(self._text) - 3 and self._extend():  # a number may continue in the next chunk
-                continue
-            size, self.position = end - self.position, end
-            return value, size
-
-    def fail(self, reason: str) -> NoReturn:
-        line = self._line + self._text.count("\n", 0, self.position)
-        raise InputError(f"{self.source}, line {line}: {reason}.")
+def _unknown(source: str, found: str) -> InputError:
+    return InputError(
+        f"{source} holds one JSON value that is not a list, COCO's annotations or captions keyed by image. "
+        f"It is {found}. Save a list of prompts or of objects, or, if this is one record, rename the file to end in "
+        ".jsonl."
+    )

@@ -2,16 +2,20 @@
 
 import itertools
 import math
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions, flag_name
-from hachimi_ray.prompts.columns import COLUMN_OPTIONS, FAILED_DOWNLOAD, choose, choose_kept, image_name
+from hachimi_ray.prompts.columns import COLUMN_OPTIONS, FAILED_DOWNLOAD, choose, choose_kept, image_name, normalized
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import BATCH_BYTES, BadRecord, Record, bad_record
 
 LOOK_AHEAD = 10_000
+
+_SHORT = reprlib.Repr()
+_SHORT.maxlevel, _SHORT.maxdict, _SHORT.maxlist, _SHORT.maxstring = 3, 6, 2, 40
 
 # A value's number, the value or the BadRecord that it gave, and the length of its text.
 Item = tuple[int, Any, int]
@@ -20,11 +24,17 @@ Item = tuple[int, Any, int]
 def records(items: Iterable[Item], options: InputOptions, notices: Notices, unit: str) -> Iterator[Record]:
     """Each item is a prompt, a list of captions, or an object whose keys are columns."""
     items = iter(items)
-    ahead, names = _look_ahead(items)
+    ahead, names = look_ahead(items)
     asked = [flag_name(name) for name in COLUMN_OPTIONS if getattr(options, name) not in (None, ())]
     if asked and not names and any(isinstance(value, str | list | tuple) for _, value, _ in ahead):
         raise InputError(f"{asked[0]} doesn't apply to {notices.source}, which holds only prompts and has no columns.")
-    keys = _keys(names, options, notices.source) if names else None
+    try:
+        keys = _keys(names, options, notices.source) if names else None
+    except InputError as error:
+        first = next(value for _, value, _ in ahead if isinstance(value, Mapping))
+        nested = any(isinstance(each, dict) for v in first.values() for each in (v if isinstance(v, list) else [v]))
+        advice = " --column can't reach text in a nested object: copy it to a key of the record itself." * nested
+        raise InputError(f"{error} Its first record is {excerpt(first)}.{advice}") from None
     kept_keys = {name: names[i] for name, i in choose_kept(names, options, notices.source).items()} if names else {}
     for number, value, _ in itertools.chain(ahead, items):
         id = None
@@ -52,7 +62,7 @@ def records(items: Iterable[Item], options: InputOptions, notices: Notices, unit
             yield bad_record(number, error, id)
 
 
-def _look_ahead(items: Iterator[Item]) -> tuple[list[Item], list[str]]:
+def look_ahead(items: Iterator[Item]) -> tuple[list[Item], list[str]]:
     """The first items and all of their keys, since one record may lack some."""
     ahead: list[Item] = []
     names: dict[Any, None] = {}
@@ -71,23 +81,34 @@ def _keys(names: list[str], options: InputOptions, source: str) -> list[str | No
     return [None if position is None else names[position] for position in choose(names, options, source)]
 
 
+def by_name(fields: dict[str, Any]) -> dict[str, Any]:
+    """The object with normalized keys."""
+    return {normalized(key): value for key, value in fields.items()}
+
+
+def excerpt(value: Any) -> str:
+    """Enough of a value to recognize it in a message."""
+    text = _SHORT.repr(value)
+    return text if len(text) <= 400 else text[:400] + "..."
+
+
 def captions(value: Any) -> list[str] | None:
     if isinstance(value, str):
         return [value]
-    if _is_null(value):
+    if is_null(value):
         return None
     if not isinstance(value, list | tuple):
-        raise BadRecord(f"the prompt is {_kind(value)}, not text")
+        raise BadRecord(f"the prompt is {_kind(value)}, not text: {excerpt(value)}")
     for item in value:
         if not isinstance(item, str):
-            raise BadRecord(f"the list of captions holds {_kind(item)}, not text")
+            raise BadRecord(f"the list of captions holds {_kind(item)}, not text: {excerpt(value)}")
     return list(value)
 
 
 def identifier(value: Any) -> str | None:
     if isinstance(value, str):
         return value or None
-    if _is_null(value):
+    if is_null(value):
         return None
     if isinstance(value, list | tuple | Mapping):
         raise BadRecord(f"the id is {_kind(value)}, not text or a number; choose another with --id-column")
@@ -95,12 +116,12 @@ def identifier(value: Any) -> str | None:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _is_null(value: Any) -> bool:
+def is_null(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _kind(value: Any) -> str:
-    if _is_null(value):
+    if is_null(value):
         return "null"
     kinds = {bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object"}
     return kinds.get(type(value), f"of type {type(value).__name__}")

@@ -10,7 +10,7 @@ import pyarrow as pa
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.columns import COLUMN_OPTIONS
-from hachimi_ray.prompts.formats import csv, images, json, parquet, text, webdataset
+from hachimi_ray.prompts.formats import arrow_files, csv, images, json, kohya, parquet, text, webdataset
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.streams import compression
 
@@ -25,7 +25,13 @@ class Format:
     has_types: bool = True  # False if every value is text, so that the types of kept columns must be inferred
 
 
-FORMAT_OPTIONS = (*COLUMN_OPTIONS, "caption_lines")  # the options that apply to some formats only
+OTHER_OPTIONS = {  # with the reason why an input does not use one
+    "caption_lines": "it is for caption files, outside a dataset config",
+    "no_header": "it is for CSV, TSV and text files",
+    "base_dir": "it is for kohya's dataset config",
+}
+FORMAT_OPTIONS = (*COLUMN_OPTIONS, *OTHER_OPTIONS)  # the options that apply to some formats only
+_DELIMITED = (*COLUMN_OPTIONS, "no_header")
 
 # Manifests record these keys as a source's `kind`, so they must not change.
 FORMATS = {
@@ -33,14 +39,18 @@ FORMATS = {
         text.read,
         ("txt", "text", "caption", "prompts", "list", "lst", ""),
         "line {row}",
-        options=(),
-        no_columns="a text file has one prompt per line and no columns",
+        options=("no_header",),
+        no_columns="a text file has one prompt per line, unless --column names a column in its header or is a position "
+        "after --no-header",
     ),
-    "csv": Format(functools.partial(csv.read, delimiter=","), ("csv",), "line {row}", has_types=False),
-    "tsv": Format(functools.partial(csv.read, delimiter="\t"), ("tsv", "tab"), "line {row}", has_types=False),
+    "csv": Format(functools.partial(csv.read, delimiter=","), ("csv",), "line {row}", _DELIMITED, has_types=False),
+    "tsv": Format(
+        functools.partial(csv.read, delimiter="\t"), ("tsv", "tab"), "line {row}", _DELIMITED, has_types=False
+    ),
     "jsonl": Format(json.read_lines, ("jsonl", "ndjson"), "line {row}"),
-    "json": Format(json.read_list, ("json",), "record {row}"),
+    "json": Format(json.read, ("json",), "record {row}"),
     "parquet": Format(parquet.read, ("parquet", "parq", "pq"), "row {row}"),
+    "arrow": Format(arrow_files.read, ("arrow", "feather"), "row {row}"),
     "webdataset": Format(
         webdataset.read,
         ("tar",),
@@ -52,8 +62,11 @@ FORMATS = {
         images.read,
         (),
         "image {id}",
-        options=("caption_lines",),
-        no_columns="an image folder has no columns, and its ids are the images' paths",
+        options=("column", "caption_lines"),
+        no_columns="an image folder's ids are its images' paths, and only --column can name a key of their JSON files",
+    ),
+    "kohya": Format(
+        kohya.read, ("toml",), "{id}", options=("base_dir",), no_columns="a dataset config says where its captions are"
     ),
 }
 

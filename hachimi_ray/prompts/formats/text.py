@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
+from hachimi_ray.prompts.formats.csv_header import refuse_table
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import (
     MAX_PROMPT_BYTES,
@@ -27,6 +28,8 @@ def read(location: Location, options: InputOptions, notices: Notices) -> Iterato
             yield from batches([bad_record(line, PROMPT_TOO_LONG)])
             line += 1
             continue
+        if line == 1 and not options.no_header:
+            refuse_table(block, notices)
         try:
             prompts = pc.split_pattern(pa.array([block], pa.string()), "\n").flatten()
         except UnicodeEncodeError:  # utf-7 and unicode_escape can produce lone surrogates

@@ -4,7 +4,7 @@ import io
 import itertools
 import re
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import pyarrow as pa
@@ -13,15 +13,21 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.columns import PROMPT_NAMES, matching, normalized, quoted_names
-from hachimi_ray.prompts.formats import json, objects
-from hachimi_ray.prompts.formats.captions import CAPTION_EXTENSIONS, caption_lines, check_size, decode
+from hachimi_ray.prompts.formats.captions import (
+    CAPTION_EXTENSIONS,
+    caption_lines,
+    check_size,
+    json_captions,
+    json_fields,
+)
 from hachimi_ray.prompts.kept import kept_names
 from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, BadRecord, Record, bad_record, batches
+from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, BadRecord, Record, bad_record, batches, is_image
 from hachimi_ray.prompts.streams import CHUNK_BYTES, compression, error_text, opened
 
 _NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
 _METADATA = re.compile(r"__[^/]*__($|/)|__MACOSX/")
+_DOTS = "the first dot ends a sample's name; rename the files without that dot, or name an extension with --column"
 
 # By extension: a file's content, None if it was not read, or why it could not be.
 Files = dict[str, bytes | BadRecord | None]
@@ -64,14 +70,17 @@ def _records(location: Location, options: InputOptions, notices: Notices) -> Ite
     seconds = number = 0
     kept, seen = kept_names(options), set[str]()
     for number, (key, members) in enumerate(samples, 1):
-        files = {extension: content for _, extension, content in members}
+        files = _files(key, members)
         try:
             prompts = _captions(key, files, options.column, options, notices)
             if not prompts:
                 what = "no caption" if options.column is None else f"no {options.column!r} for --column"
+                dotted = [extension for extension in files if "." in extension and _is_caption(extension)]
+                hint = f"; {key}.{dotted[0]} is not its caption, because {_DOTS}" if dotted else ""
                 raise BadRecord(
-                    f"it has {what} in its neighbouring files ({quoted_names(list(files))}), or an empty one"
+                    f"it has {what} in its neighbouring files ({quoted_names(list(files))}), or an empty one{hint}"
                 )
+            _note_unread(key, files, options, notices)
             second = None if options.column_2 is None else _captions(key, files, options.column_2, options, notices)
             seconds += second is not None
             fields = _fields(key, files, options) if kept else {}
@@ -88,6 +97,34 @@ def _records(location: Location, options: InputOptions, notices: Notices) -> Ite
             f"No sample of {location} has a JSON key {missing[0]!r} for --keep-column. "
             f"Their keys are: {quoted_names(sorted(seen))}."
         )
+
+
+def _files(key: str, members: Iterable[tuple[str, str, bytes | BadRecord | None]]) -> Files:
+    files: Files = {}
+    for _, extension, content in members:
+        if files.setdefault(extension, content) != content:
+            files[extension] = BadRecord(f"the tar has different files named {key}.{extension}; give each its own name")
+    return files
+
+
+def _is_caption(extension: str) -> bool:
+    return extension.rpartition(".")[2] in CAPTION_EXTENSIONS
+
+
+def _note_unread(key: str, files: Files, options: InputOptions, notices: Notices) -> None:
+    """Name the caption files that were left out. `a.v2.txt` may be meant as the caption of another sample."""
+    default = next((extension for extension in CAPTION_EXTENSIONS if extension in files), "")
+    used = {normalized(options.column or default), normalized(options.column_2 or "")}
+    for extension in files:
+        if extension in used:
+            continue
+        stem, dot, kind = extension.rpartition(".")
+        if dot and kind in (*CAPTION_EXTENSIONS, "json"):
+            has_image = any(is_image(other) and other.rpartition(".")[0] == stem for other in files)
+            if has_image or (kind != "json" and options.column is None):
+                notices.count(f"left out caption files, because {_DOTS}", f"{key}.{extension}", warning=True)
+        elif kind in CAPTION_EXTENSIONS and options.column is None:
+            notices.count("left out the other caption files of samples that have a .txt file", f"{key}.{extension}")
 
 
 def _kept(fields: dict[str, Any], kept: dict[str, str]) -> dict[str, Any]:
@@ -126,24 +163,12 @@ def _captions(key: str, files: Files, column: str | None, options: InputOptions,
     for extension in extensions:
         if extension in files and extension != "json":
             return caption_lines(_bytes(files[extension]), f"{key}.{extension}", options, notices)
-    fields = _fields(key, files, options)
-    if column is None:
-        found = [name for name in fields if normalized(name) in PROMPT_NAMES and name != options.column_2]
-    else:
-        found = [column] if column in fields else [name for name in fields if normalized(name) == normalized(column)]
-    if len(found) > 1:
-        raise BadRecord(f"{key}.json has several keys that may hold the prompt ({quoted_names(found)}); add --column")
-    return objects.captions(fields[found[0]]) if found else None
+    return json_captions(_fields(key, files, options), f"{key}.json", column, options)
 
 
 def _fields(key: str, files: Files, options: InputOptions) -> dict[str, Any]:
     """The object in the sample's JSON file, or an empty one."""
-    if "json" not in files:
-        return {}
-    fields = json.parse(decode(_bytes(files["json"]), f"{key}.json", options.encoding))
-    if isinstance(fields, BadRecord):
-        raise BadRecord(f"{key}.json: {fields}")
-    return fields if isinstance(fields, dict) else {}
+    return json_fields(_bytes(files["json"]), f"{key}.json", options.encoding) if "json" in files else {}
 
 
 def _bytes(content: bytes | BadRecord | None) -> bytes:

@@ -1,0 +1,227 @@
+"""Finding a table's header and separator. The file's extension only decides which separator is tried first."""
+
+import collections
+import itertools
+import re
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from hachimi_ray.errors import InputError
+from hachimi_ray.options import InputOptions
+from hachimi_ray.prompts.columns import (
+    ID_NAMES,
+    PROMPT_NAMES,
+    is_label,
+    normalized,
+    prompt_names,
+    quoted_names,
+)
+from hachimi_ray.prompts.formats.csv_fields import Line, Row, split
+from hachimi_ray.prompts.notices import Notices
+from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, is_image
+from hachimi_ray.prompts.streams import lines
+
+HEAD_LINES = 60
+TITLE_LINES = 30
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\ud800"  # never occurs in decoded text, so each line is one cell
+_BY_POSITION = "--no-header, and --column with the position of the prompts, from 1"
+
+
+class Header(NamedTuple):
+    line: int  # 0 with --no-header, where the names are the columns' positions
+    names: list[str]
+    delimiter: str
+    width: int  # the number of cells in a row
+
+    def rows(self, lines: Iterator[Line], on_doubt: Callable[[int], None]) -> Iterator[Row]:
+        """The rows below the header, given the file's lines from the header's on."""
+        # A one-column table needs no separator, so programs leave the commas in it unquoted.
+        rows = _split(lines, self.delimiter if self.width > 1 else _NO_DELIMITER, on_doubt)
+        if self.line:
+            next(rows)
+        return rows
+
+
+def read_head(rest: Iterator[Line]) -> list[Line]:
+    head: list[Line] = []
+    size = 0
+    for line in itertools.dropwhile(lambda line: line[1] is not None and not line[1].strip(), rest):
+        head.append(line)
+        size += MAX_RECORD_BYTES if line[1] is None else len(line[1])
+        if len(head) >= HEAD_LINES or size >= MAX_RECORD_BYTES:
+            break
+    return head
+
+
+def find_header(head: Sequence[Line], usual_delimiter: str, options: InputOptions, source: str) -> Header:
+    """The first row that names the prompt column and is neither a title nor a row of another table."""
+    delimiters = _delimiters(usual_delimiter)
+    if stated := stated_delimiter(head):
+        delimiters, head = [stated], head[1:]
+    tables = {delimiter: _table(head, delimiter) for delimiter in delimiters}
+    wanted = prompt_names(options)
+    found = [
+        Header(line, cells, delimiter, _width(cells, table[index + 1 :]))
+        for delimiter, table in tables.items()
+        for index, (line, cells) in enumerate(table[:TITLE_LINES])
+        if any(normalized(cell) in wanted for cell in cells) and _starts_table(table, index)
+    ]
+    found.sort(key=lambda header: (header.line, -_filled(header.names)))
+    for header in found:
+        if not any(_is_title_of(header, later, tables[later.delimiter]) for later in found):
+            if options.column is not None and _is_data(header.names):
+                break
+            return header
+    if any("\0" in (text or "") for _, text in head):
+        raise InputError(f"{source} holds NUL characters. If it is UTF-16, add --encoding utf-16-le.")
+    names = max((_likely_names(table) for table in tables.values()), key=len)
+    if _is_data(names):
+        raise InputError(f"{source} has no header row. Add {_BY_POSITION}. Its first row is: {_numbered(names)}.")
+    problem = "named prompt, caption or text" if options.column is None else f"{options.column!r}"
+    raise InputError(
+        f"{source} has no column {problem}. Choose one with --column. Its columns are: {quoted_names(names)}. "
+        f"If that is a row of data, add {_BY_POSITION}."
+    )
+
+
+def _delimiters(usual: str) -> list[str]:
+    return list(dict.fromkeys(usual + _DELIMITERS))
+
+
+def stated_delimiter(head: Sequence[Line]) -> str | None:
+    stated = re.fullmatch(r'"?sep=([^"\s]|\t)"?\W*', head[0][1] or "", re.IGNORECASE)  # Excel's hint
+    return stated and stated[1]
+
+
+def _is_data(cells: list[str]) -> bool:
+    """Whether a row holds a web address or an image's name, which no column is named after."""
+    return any(re.fullmatch(r"\s*https?://\S+", cell) or is_image(cell.partition("#")[0].strip()) for cell in cells)
+
+
+def _numbered(cells: list[str]) -> str:
+    return ", ".join(f"{number}: {quoted_names([cell])}" for number, cell in enumerate(cells[:20], 1))
+
+
+def _first_row(head: Sequence[Line], usual_delimiter: str, needs_two: bool) -> tuple[str, list[str]]:
+    """The separator that gives the most rows the same number of cells, and the first such row."""
+    ranked = []
+    for delimiter in _delimiters(usual_delimiter):
+        rows = [cells for _, cells in _table(head, delimiter) if _filled(cells)]
+        for width, count in collections.Counter(map(len, rows)).most_common(1):
+            first = next(cells for cells in rows if len(cells) == width)
+            # Captions are full of commas, so those need more evidence than a separator that captions rarely hold.
+            is_prose = delimiter == "," and ", " in (head[0][1] or "")
+            is_plausible = delimiter in (usual_delimiter, "\t") or needs_two or _is_data(first) or not is_prose
+            if width > 1 and 2 * count > len(rows) and is_plausible:
+                is_certain = delimiter != "," and delimiter in (usual_delimiter, "\t")
+                ranked.append(((is_certain, _is_data(first), count, not is_prose), delimiter, first))
+    if not ranked:
+        return usual_delimiter, [(head[0][1] or "") if head else ""]
+    return max(ranked, key=lambda choice: choice[0])[1:]
+
+
+def positions(head: Sequence[Line], usual_delimiter: str, options: InputOptions, notices: Notices) -> Header:
+    """Stand in for a header, with the columns' positions as their names."""
+    needs_two = options.column not in (None, "1") or bool(options.column_2 or options.id_column or options.keep_column)
+    delimiter, first = _first_row(head, usual_delimiter, needs_two)
+    names = [str(number) for number in range(1, len(first) + 1)]
+    given = [options.column or "1" * (len(names) == 1), options.column_2, options.id_column, *options.keep_column]
+    if any(name is not None and name not in names for name in given):
+        raise InputError(
+            f"With --no-header, --column and the other column options take a position. The first row of "
+            f"{notices.source} is: {_numbered(first)}."
+        )
+    notices.say(f"read without a header. The first row is: {_numbered(first)}.")
+    return Header(0, names, delimiter, len(names))
+
+
+def header_in(start: str, options: InputOptions) -> Header | None:
+    """The header of a table of several columns, if a file that is named like a text file starts with one."""
+    try:
+        head = read_head(lines([start], MAX_RECORD_BYTES))
+        header = find_header(head, "\t", options, "") if head else None
+    except InputError:
+        return None
+    return header if header and header.width > 1 else None
+
+
+def refuse_table(start: str, notices: Notices) -> None:
+    """Stop if a text file is clearly a table, since its header and image names would be encoded as prompts."""
+    escape = "If every line is a prompt, add only --no-header."
+    head = [text for text in start[: 1 << 16].split("\n")[:HEAD_LINES] if text.strip()]
+    for delimiter in _DELIMITERS if head else ():
+        names, *rows = ([cell.strip(' "') for cell in text.split(delimiter)] for text in head[:5])
+        column = next((name for name in names if normalized(name) in PROMPT_NAMES), None)
+        if column and any(map(is_label, names)) and all(len(name) < 40 for name in names):
+            advice = f"is the header of a table. Add --column {shlex.quote(column)} to read that column. {escape}"
+            if rows and all(_is_data(row) or row[0].isdigit() for row in rows):
+                raise InputError(f"The first line of {notices.source}, {head[0]!r}, {advice}")
+            notices.warn(f"its first line, {head[0]!r}, was read as a prompt, but probably {advice}")
+            return
+        if delimiter in "\t|" and all(len(row) > 1 and _is_data(row) for row in (names, *rows)):
+            raise InputError(
+                f"{notices.source} is a table without a header. Add {_BY_POSITION}. Its first row is: "
+                f"{_numbered(names)}. {escape}"
+            )
+
+
+def _split(lines: Iterator[Line], delimiter: str, on_doubt: Callable[[int], None] | None = None) -> Iterator[Row]:
+    return split(lines, delimiter, literal_quotes=delimiter in ("\t", _NO_DELIMITER), on_doubt=on_doubt)
+
+
+_Table = list[tuple[int, list[str]]]
+
+
+def _table(head: Sequence[Line], delimiter: str) -> _Table:
+    return [(line, cells) for line, cells in _split(iter(head), delimiter) if isinstance(cells, list)]
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(1 for cell in cells if cell.strip())
+
+
+def _width(names: list[str], below: _Table) -> int:
+    rows = [cells for _, cells in below if _filled(cells)]
+    # Some exporters end every row but the header with a separator.
+    trailing = len(rows) > 1 and all(len(cells) == len(names) + 1 and not cells[-1].strip() for cells in rows)
+    return len(names) + (trailing and len(names) > 1)
+
+
+def _starts_table(table: _Table, index: int) -> bool:
+    """Whether a row is the first of a table. This matters because a data cell may also be the word "text"."""
+    names = table[index][1]
+    if not any(_filled(cells) for _, cells in table[:index]):
+        return True
+    for _, cells in reversed(table[:index]):
+        if not _filled(cells):
+            break
+        if _filled(cells) >= _filled(names):
+            return False
+    rows = [cells for _, cells in table[index + 1 :] if _filled(cells)]
+    return bool(rows) and 2 * sum(len(cells) == len(names) for cells in rows) > len(rows)
+
+
+def _is_title_of(header: Header, later: Header, table: _Table) -> bool:
+    """Whether `header` is a line such as "Prompts" or "Captions, May" that stands above the real header."""
+    if later.line <= header.line or any(header.line < line < later.line and _filled(row) > 2 for line, row in table):
+        return False
+    if _has_id(later) and not _has_id(header):
+        return True
+    if _filled(header.names) > 1 or not header.names[0].strip() or _filled(later.names) == 1:
+        return False
+    # The other possibility is that `header` names the only column, and `later` is a list of tags that includes "text".
+    above = next((row for line, row in table if line == later.line - 1), ["?"])
+    return not _filled(above) or (later.line == header.line + 1 and normalized(header.names[0]).endswith("s"))
+
+
+def _has_id(header: Header) -> bool:
+    return any(normalized(name) in ID_NAMES for name in header.names)
+
+
+def _likely_names(table: _Table) -> list[str]:
+    """The first row with the most common number of cells. An error message lists it as the column names."""
+    rows = [cells for _, cells in table if _filled(cells)]
+    widths = [len(cells) for cells in rows]
+    return max(rows, key=lambda cells: widths.count(len(cells)), default=[])

@@ -1,0 +1,86 @@
+"""Tables that have no header, or that are named like text files."""
+
+import pytest
+
+from hachimi_ray.errors import InputError
+from tests.prompts.reading import pairs, prompts, stored_pairs, warnings
+
+LINKS = 'a fox, asleep\thttps://example.com/a.jpg\n"big" dog , wet\thttps://example.com/b.jpg\n'
+LISTED = 'Image,Caption\na.jpg,A fox .\na.jpg,"A red fox , asleep ."\nb.jpg,A dog .\n'
+
+
+@pytest.mark.parametrize("name", ["p.tsv", "p.TXT", "p.csv"])
+def test_no_header_keeps_the_first_row_and_names_columns_by_position(file, saved, name):
+    assert pairs(file(name, saved(LINKS)), no_header=True, column="1", id_column=2) == [
+        ("https://example.com/a.jpg", ["a fox, asleep"]),
+        ("https://example.com/b.jpg", ['"big" dog , wet']),
+    ]
+
+
+@pytest.mark.parametrize("options", [{}, {"column": "a fox, asleep"}, {"column": "1"}])
+def test_a_row_of_data_is_never_taken_for_the_header(file, options):
+    with pytest.raises(InputError, match=r"no header row\. Add --no-header.*1: 'a fox, asleep', 2: 'https"):
+        prompts(file("p.tsv", LINKS), **options)
+
+
+@pytest.mark.parametrize("column", [None, "0", "3", "caption"])
+def test_a_position_that_is_missing_or_out_of_range_shows_the_first_row(file, column):
+    with pytest.raises(InputError, match=r"take a position.*1: 'a fox, asleep', 2:"):
+        prompts(file("p.tsv", LINKS), no_header=True, column=column)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'a.jpg,"fox, red"\nb.jpg,"dog, wet"\n',
+        "a.jpg;fox, red\nb.jpg;dog, wet\n",
+        "a.jpg| fox, red\n\nb.jpg| dog, wet",
+        "1;fox, red\n2;dog, wet\n",
+        "sep=;\n1;fox, red\n2;dog, wet\n",
+    ],
+)
+def test_the_separator_is_found_without_a_header(file, content):
+    assert prompts(file("p.csv", content), no_header=True, column="2") == ["fox, red", "dog, wet"]
+
+
+def test_a_title_above_a_headerless_table_is_a_bad_record(file):
+    with pytest.raises(InputError, match="line 1: the row has 1 cell and the others 2"):
+        prompts(file("p.tsv", f"My captions\n{LINKS}"), no_header=True, column="1")
+
+
+def test_a_headerless_row_that_looks_like_the_positions_is_data(file):
+    assert prompts(file("p.csv", "1,2\n3,4\n"), no_header=True, column="2") == ["2", "4"]
+
+
+def test_a_single_headerless_column_needs_no_position(file):
+    assert prompts(file("p.csv", 'a fox\n"a dog, wet"\ntext\n'), no_header=True) == ["a fox", "a dog, wet", "text"]
+    assert prompts(file("p.tsv", "fox, red\ndog, wet\n"), no_header=True) == ["fox, red", "dog, wet"]
+
+
+def test_a_table_named_txt_is_read_with_column_and_refused_without(file, saved):
+    path = file("captions.txt", saved(LISTED))
+    expected = [("a.jpg", ["A fox ."]), ("a.jpg", ["A red fox , asleep ."]), ("b.jpg", ["A dog ."])]
+    assert stored_pairs(path, column="caption") == expected
+    with pytest.raises(InputError, match=r"header of a table\. Add --column Caption"):
+        prompts(path)
+    assert prompts(path, no_header=True) == LISTED.splitlines()
+
+
+def test_a_headerless_table_named_txt_is_refused_with_advice_that_works(file, saved):
+    path = file("tokens.txt", saved("a.jpg#0\tA fox .\na.jpg#1\tA fox , asleep .\n"))
+    with pytest.raises(InputError, match=r"without a header\. Add --no-header, and --column.*2: 'A fox \.'"):
+        prompts(path)
+    assert prompts(path, no_header=True, column="2") == ["A fox .", "A fox , asleep ."]
+
+
+@pytest.mark.parametrize(
+    ("content", "warned"),
+    [
+        ("photo, text, sign\na fox, red, snow", True),
+        ("IMG_0001.jpg, a fox\nIMG_0002.jpg, a dog", False),
+        ("https://example.com/a.png a fox | ink", False),
+        ("text\na fox\tred", False),
+    ],
+)
+def test_prompts_that_resemble_a_table_are_still_read_as_lines(file, notices, content, warned):
+    assert prompts(file("p.txt", content)) == content.split("\n") and bool(warnings(notices)) == warned
