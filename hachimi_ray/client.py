@@ -18,9 +18,8 @@ from hachimi_ray.families.family import POOLED
 from hachimi_ray.safetensors_header import decode_header
 
 if TYPE_CHECKING:
-    from typing import Self, Unpack  # Python 3.10 has neither
-
     from torch import Tensor
+    from typing_extensions import Self, Unpack  # noqa: UP035 - Python 3.10 has neither
 
 logger = logging.getLogger(__name__)
 

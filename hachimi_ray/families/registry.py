@@ -1,16 +1,19 @@
 """The table of families, and finding the family of a checkpoint, a store or a reply."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hachimi_ray.checkpoint.checkpoint import Checkpoint
-from hachimi_ray.checkpoint.fetch.hub import Snapshot
-from hachimi_ray.checkpoint.fetch.locate import fetch_model
 from hachimi_ray.errors import CheckpointError, HachimiError, InputError
 from hachimi_ray.families.family import FAMILY_OPTIONS, Family, Layout
 from hachimi_ray.families.sdxl import REFINER, SDXL, layout_of
 from hachimi_ray.options import ModelOptions, flag_name
+
+if TYPE_CHECKING:
+    from hachimi_ray.checkpoint.checkpoint import Checkpoint
+    from hachimi_ray.checkpoint.fetch.hub import Snapshot
 
 FAMILIES = {family.name: family for family in (SDXL, REFINER)}
 
@@ -23,6 +26,8 @@ def open_checkpoint(
     A worker passes the `snapshots` and the `family` that the driver found, so that it gets the same
     files from the hub and reads them in the same way.
     """
+    from hachimi_ray.checkpoint.fetch.locate import fetch_model  # not in the light distribution
+
     model = fetch_model(options.model, "--model", snapshots)
     try:
         # If no family recognises the files, SDXL's reader explains what they are or what is wrong with them.

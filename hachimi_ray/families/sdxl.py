@@ -1,4 +1,7 @@
-"""SDXL, which joins the hidden states of CLIP-L and bigG, and its refiner, which uses bigG alone."""
+"""SDXL, which joins the hidden states of CLIP-L and bigG, and its refiner, which uses bigG alone.
+
+The light distribution has this module but no checkpoint readers or models, so the functions import what they need.
+"""
 
 from __future__ import annotations
 
@@ -8,19 +11,17 @@ from functools import partial
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
-from hachimi_ray.checkpoint.adapters.lora_file import split_scale
-from hachimi_ray.checkpoint.clip import ClipCheckpoint, clip_encoders, open_clip
 from hachimi_ray.families.family import FAMILY_OPTIONS, POOLED, TEXT, Backend, Family, Layout, Tensors
 from hachimi_ray.text.clip import ROWS, WINDOW_TOKENS
-from hachimi_ray.text.clip_dialects import RepairingWindower, WeightingWindower
-from hachimi_ray.text.clip_windows import ClipWindower
 
 if TYPE_CHECKING:
     import torch
 
+    from hachimi_ray.checkpoint.clip import ClipCheckpoint
     from hachimi_ray.checkpoint.fetch.hub import Snapshot
     from hachimi_ray.checkpoint.fetch.locate import Fetched
     from hachimi_ray.options import ModelOptions
+    from hachimi_ray.text.clip_windows import ClipWindower
     from hachimi_ray.text.dialects.dialect import Dialect, Loras
 
 
@@ -30,10 +31,15 @@ def layout_of(widths: Sequence[int], pooled_width: int) -> Layout:
 
 
 def _holds(encoders: tuple[str, ...], model: Fetched) -> bool:
+    from hachimi_ray.checkpoint.clip import clip_encoders
+
     return clip_encoders(model) == encoders
 
 
 def _open(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot]) -> ClipCheckpoint:
+    from hachimi_ray.checkpoint.adapters.lora_file import split_scale
+    from hachimi_ray.checkpoint.clip import open_clip
+
     checkpoint = open_clip(model, options, snapshots)
     scales: dict[str, float] = {}
     for path, scale in map(split_scale, options.lora):  # also those that change only the UNet: a prompt may name them
@@ -47,10 +53,14 @@ def _layout(checkpoint: ClipCheckpoint) -> Layout:
 
 
 def _windower(checkpoint: ClipCheckpoint, max_windows: int) -> ClipWindower:
+    from hachimi_ray.text.clip_windows import ClipWindower
+
     return ClipWindower(checkpoint.tokenizers, max_windows)
 
 
 def _dialect_windower(checkpoint: ClipCheckpoint, dialect: Dialect, max_windows: int, loras: Loras) -> ClipWindower:
+    from hachimi_ray.text.clip_dialects import RepairingWindower, WeightingWindower
+
     if not dialect.syntax:
         return RepairingWindower(checkpoint.tokenizers, dialect, max_windows)
     tokenizers = {tower.name: data for tower, data in zip(checkpoint.towers, checkpoint.tokenizers, strict=True)}

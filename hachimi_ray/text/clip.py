@@ -1,13 +1,17 @@
 """CLIP's tokenizer, with the same normalization and splitting as in transformers 5."""
 
+from __future__ import annotations
+
 import json
 from dataclasses import dataclass, field
 from functools import cached_property
-
-from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
-from tokenizers.models import BPE
+from typing import TYPE_CHECKING
 
 from hachimi_ray.errors import CheckpointError
+
+if TYPE_CHECKING:  # reading a store needs this module's constants, but not the library
+    from tokenizers import Tokenizer
+    from tokenizers.models import BPE
 
 ROWS = 77  # the length of a CLIP window
 WINDOW_TOKENS = ROWS - 2  # the prompt tokens between its start and end tokens
@@ -67,6 +71,8 @@ class ClipTokenizer:
 
     @cached_property
     def _built(self) -> tuple[Tokenizer, dict[int, tuple[int, ...]]]:
+        from tokenizers import AddedToken
+
         tokenizer = _build(self.data)
         added = self.data.added
         tokenizer.add_tokens([AddedToken(t.text, normalized=t.normalized, single_word=t.single_word) for t in added])
@@ -76,6 +82,8 @@ class ClipTokenizer:
 
 
 def _build(data: TokenizerData) -> Tokenizer:
+    from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
+
     if data.foreign:
         tokenizer = Tokenizer.from_str(data.foreign)
         tokenizer.no_padding()
@@ -95,6 +103,8 @@ def _build(data: TokenizerData) -> Tokenizer:
 
 
 def _bpe(data: TokenizerData) -> BPE:
+    from tokenizers.models import BPE
+
     merges = [line.partition(" ")[::2] for line in data.merges.splitlines()]
     try:
         return BPE(

@@ -1,10 +1,12 @@
 """Cutting prompts into windows. A window is the token ids of one encoder call."""
 
+from __future__ import annotations
+
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xxhash
@@ -12,6 +14,9 @@ import xxhash
 from hachimi_ray.errors import InputError
 from hachimi_ray.text.dialects.dialect import Dialect, Loaded, Weighting
 from hachimi_ray.text.dialects.plain import PLAIN
+
+if TYPE_CHECKING:
+    from typing_extensions import Self  # noqa: UP035 - Python 3.10 lacks it
 
 # Prompts are tokenized about this many characters at a time, which keeps the words in the CPU's cache.
 _STEP = 200_000

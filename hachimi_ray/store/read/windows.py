@@ -3,6 +3,7 @@
 import functools
 import mmap
 import os
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -43,8 +44,9 @@ def _map(file: Location) -> tuple[ReadAt, int]:
 
     def read_at(size: int, offset: int) -> memoryview:
         # Prefetch exactly this range. Page faults alone would fetch it in pieces, along with its neighbours.
-        slack = offset % mmap.PAGESIZE
-        mapped.madvise(mmap.MADV_WILLNEED, offset - slack, size + slack)
+        if sys.platform != "win32":
+            slack = offset % mmap.PAGESIZE
+            mapped.madvise(mmap.MADV_WILLNEED, offset - slack, size + slack)
         return view[offset : offset + size]
 
     return read_at, len(mapped)
