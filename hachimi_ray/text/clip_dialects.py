@@ -51,8 +51,9 @@ class WeightingWindower(ClipWindower):
         loras: Loras,
     ) -> None:
         assert dialect.syntax
-        # The dialect decides where an embedding is triggered, so the tokenizers don't match their names.
-        super().__init__([_matching(data, ()) for data in tokenizers.values()], max_windows)
+        # The dialect decides where a word triggers an embedding. Tokens such as <s0><s1> come from other trainers and
+        # are no words, so they are matched anywhere.
+        super().__init__([_matching(data, _bracketed(data)) for data in tokenizers.values()], max_windows)
         self.dialect, self.weighting, self._syntax = dialect, dialect.weighting(widths), dialect.syntax
         self._repairs = [name in (dialect.repaired_encoders or tokenizers) for name in tokenizers]
         self._embeddings = [{t.text.lower(): list(t.ids) for t in _embeddings(data)} for data in tokenizers.values()]
@@ -123,6 +124,10 @@ class WeightingWindower(ClipWindower):
 
 def _embeddings(data: TokenizerData) -> list[Token]:
     return [token for token in data.added if token not in (data.start, data.end, data.unknown, data.pad)]
+
+
+def _bracketed(data: TokenizerData) -> list[Token]:
+    return [token for token in _embeddings(data) if token.text.startswith("<") and token.text.endswith(">")]
 
 
 def _matching(data: TokenizerData, embeddings: Sequence[Token]) -> TokenizerData:

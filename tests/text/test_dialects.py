@@ -183,6 +183,14 @@ def test_an_exclamation_mark_is_not_big_gs_padding(windower, dialect):
     assert big_g[2] == clip_l[2] != 0
 
 
+@pytest.mark.parametrize("dialect", ["comfyui", "a1111"])
+def test_trigger_words_in_angle_brackets_are_matched_anywhere(tiny_model, tmp_path, dialect):
+    save_file({"clip_l": torch.ones(2, 64), "clip_g": torch.ones(2, 128)}, tmp_path / "dog.safetensors")
+    checkpoint = open_checkpoint(ModelOptions(model=tiny_model, embedding=f"{tmp_path}/dog.safetensors:<s0><s1>"))
+    [(ids, _)] = tokens(SDXL.windower_for(checkpoint, None, None), "a <s0><s1>, fox")
+    assert tokens(SDXL.windower_for(checkpoint, dialect, None), "a (<s0><s1>:2), fox") == [(ids, [1, 2, 2, 1, 1])]
+
+
 def test_a_second_prompt_has_its_own_weights_and_windows(windower):
     comfyui = windower("comfyui")
     windows = comfyui(["(fox:2)"], ["dog " * 75 + "(cat:3)"])
