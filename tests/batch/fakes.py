@@ -31,6 +31,7 @@ class Spelling:
                 text = np.zeros((len(ids), 77, spec.layout.width), np.float16)
                 text[:, :, :2] = ids.transpose(0, 2, 1)
                 text[:, :, 2] = mark(spec.identity)
+                text[:, :, -1] = 1  # A1111's weighting divides by the mean of each encoder's channels
                 pooled = np.zeros((len(ids), spec.layout.pooled_width), np.float16)
                 outputs = {"text_embeds": text, "pooled_text_embeds": pooled}
                 stats.bytes += write_shard(work.root, spec.identity, precision, work.storage, keys, outputs)

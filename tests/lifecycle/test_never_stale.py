@@ -88,7 +88,7 @@ def fresh(prompt, model, tokenizer, max_windows, dialect):
     request = plan_request(SDXL.windower_for(checkpoint, dialect, max_windows), prompt)
     text = np.zeros((len(request.ids), 77, sum(tower.width for tower in checkpoint.towers)), np.float16)
     text[:, :, :2] = request.ids.transpose(0, 2, 1)
-    text[:, :, 2] = mark(digest(checkpoint.identity_parts))
+    text[:, :, 2], text[:, :, -1] = mark(digest(checkpoint.identity_parts)), 1
     [windows] = request.weighted([{"text_embeds": window} for window in text])[""]
     return np.concatenate([window["text_embeds"] for window in windows])
 
