@@ -21,6 +21,12 @@ applications:
     # These are the flags of `hachimi serve`, written with underscores. An unknown key is an error.
     args:
       model: stabilityai/stable-diffusion-xl-base-1.0
+      # More models and LoRAs, which requests choose by name. Every node needs these paths.
+      # checkpoint:
+      #   - refiner=stabilityai/stable-diffusion-xl-refiner-1.0
+      #   - anime=/models/checkpoints/anime.safetensors
+      # lora_dir: /models/loras
+      # models_mb: 8192 # Beyond this, a replica unloads the models that it has used least recently.
       gpus_per_replica: 1 # Use 0 to run on CPUs.
       # CPU replicas divide all the cores, unless you set this. Set it to leave cores for other applications.
       # cpus_per_replica: 4

@@ -138,6 +138,23 @@ def test_the_rayservice_passes_serves_schema_with_no_key_ignored():
     fill(application["args"], ModelOptions, ServeOptions)
 
 
+def test_every_pod_of_the_rayservice_mounts_the_models_and_loras_that_it_serves():
+    spec = load(KUBERAY / "rayservice.yaml")["spec"]
+    _, options = fill(yaml.safe_load(spec["serveConfigV2"])["applications"][0]["args"], ModelOptions, ServeOptions)
+    paths = [Path(path) for path in (options.lora_dir, *options.checkpoints().values()) if path.startswith("/")]
+    assert len(paths) == 2
+    for group in (spec["rayClusterConfig"]["headGroupSpec"], *spec["rayClusterConfig"]["workerGroupSpecs"]):
+        mounts = [mount["mountPath"] for mount in group["template"]["spec"]["containers"][0]["volumeMounts"]]
+        assert all(any(map(path.is_relative_to, mounts)) for path in paths)
+
+
+def test_the_settings_that_serve_config_yaml_leaves_commented_out_are_valid():
+    text = re.sub(r"^( {6})# (?=[a-z_]+:|  - )", r"\1", (ROOT / "serve_config.yaml").read_text(), flags=re.MULTILINE)
+    _, options = fill(yaml.safe_load(text)["applications"][0]["args"], ModelOptions, ServeOptions)
+    assert list(options.checkpoints()) == ["refiner", "anime"]
+    assert options.lora_dir and options.models_mb and options.cpus_per_replica
+
+
 def test_the_jobs_runtime_environment_is_one_that_ray_accepts(monkeypatch):
     from ray.runtime_env import RuntimeEnv
 

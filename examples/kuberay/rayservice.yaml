@@ -1,6 +1,6 @@
 # Runs the HTTP server. It needs KubeRay 1.6 or later. See docs/clusters.md.
 # This file is checked offline, but has not run on Kubernetes.
-# Fill in the image, and create the Secret hachimi-api-key.
+# Fill in the image, and create the Secret hachimi-api-key and the PersistentVolumeClaim hachimi-models.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -16,7 +16,12 @@ spec:
         route_prefix: /
         import_path: hachimi_ray.serve.app:build
         args:
-          model: stabilityai/stable-diffusion-xl-base-1.0
+          checkpoint: # Requests choose a model by name. The first is the default.
+            - base=stabilityai/stable-diffusion-xl-base-1.0
+            - refiner=stabilityai/stable-diffusion-xl-refiner-1.0
+            - anime=/models/checkpoints/anime.safetensors
+          lora_dir: /models/loras
+          models_mb: 8192 # per replica
           gpus_per_replica: 1
           cpus_per_replica: 4 # of a worker's 6
           min_replicas: 1
@@ -58,8 +63,11 @@ spec:
                 limits: {cpu: "2", memory: 8Gi}
               volumeMounts: &mounts
                 - {name: cache, mountPath: /cache}
+                - {name: models, mountPath: /models, readOnly: true}
           volumes: &volumes
             - {name: cache, emptyDir: {}}
+            # Every pod mounts it, so its access mode must be ReadOnlyMany or ReadWriteMany.
+            - {name: models, persistentVolumeClaim: {claimName: hachimi-models, readOnly: true}}
     workerGroupSpecs:
       - groupName: gpu
         replicas: 1
