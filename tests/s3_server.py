@@ -100,7 +100,12 @@ def _wait_until_writable(server, process, log):
 
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("s3")
+    with running_server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def running_server(folder):
     kind = "seaweedfs" if shutil.which("weed") else "moto"
     command, ports = _seaweedfs_command() if kind == "seaweedfs" else _moto_command()
     environment = {**os.environ, **CREDENTIALS, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}

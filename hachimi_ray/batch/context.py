@@ -141,6 +141,10 @@ class Run:
         family = family_named(self.checkpoint.family)
         return family.windower_for(self.checkpoint, self.model.dialect, self.model.max_windows)
 
+    @property
+    def storage(self) -> str:
+        return self.options.storage or (self.previous.storage if self.previous else "fp16")
+
     def previous_with(self, identity: str) -> Manifest | None:
         """The previous version, if this encoder wrote it."""
         return self.previous if self.previous and self.previous.encoder.identity == identity else None

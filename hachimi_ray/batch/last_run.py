@@ -78,7 +78,7 @@ def check_same_encoder(root: Location, stored: EncoderRecord, model: ModelOption
 def check_same_windows(
     root: Location, previous: Manifest, model: ModelOptions, fingerprint: str, *, append: bool
 ) -> None:
-    """`--append` tokenizes the existing rows again, so it must split them into the same windows as before."""
+    """`--append` keeps the existing rows, so it must split prompts into windows in the same way as before."""
     dialect = dialect_named(model.dialect)
     for flag, then, now in (
         ("--dialect", previous.dialect, dialect.name),

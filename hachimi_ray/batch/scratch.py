@@ -2,7 +2,8 @@
 
 They are Arrow files inside the store, so every node can read them and they survive the loss of a node. Work is
 divided in two ways: rows into *parts* (consecutive rows of one input), and window keys into *buckets* (by their
-leading bits). A file has numbered sections, so that a task reads only its own part or bucket of each file.
+leading bits). `shuffle.py` regroups rows from one to the other. A file may hold several *pieces*, which are Arrow
+streams that can be read separately.
 """
 
 import contextlib
@@ -10,11 +11,13 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from hachimi_ray.location import Location
+from hachimi_ray.store.keys import bucket_of
 from hachimi_ray.store.tables import INDEX, KEY, KEYS, PLACE, SKIPPED
 from hachimi_ray.store.unfinished import SCRATCH
 
@@ -50,17 +53,24 @@ LENGTHS = FileKind("lengths", {"windows": pa.int32(), "tokens": pa.int32(), "cut
 WINDOWS = FileKind("windows", {"key": KEY, "ids": None})
 # In a dialect with weights, one row per window: the weights of its ids, or an empty list if all are 1.
 WINDOW_WEIGHTS = FileKind("weights", {"weights": pa.list_(pa.float32())})
-# The keys of WINDOWS with their row numbers in it, in one section per bucket.
-WANTED_KEYS = FileKind("keys", {"key": KEY, "position": pa.int32()})
 
-# The plan step writes these.
-# For each group of shards that no manifest lists yet: their keys, in one section per bucket.
-UNLISTED_KEYS = FileKind("unlisted", _columns(KEYS))
-# For each part that --append keeps from a format 1 store: its new keys with their old places, one section per bucket.
-EXPECTED_KEYS = FileKind("expected", _columns(KEYS))
-# For each bucket, in one section per part: where each wanted key is stored (null if it is not), and whether this is
-# its first occurrence in the input.
-PLACES = FileKind("places", {**_columns(PLACE), "first": pa.bool_(), "position": pa.int32()})
+# These are shuffled. Their column `to` is the bucket or the part that a row is for.
+_TO = {"to": pa.int32()}
+# From each part: the keys of WINDOWS, with their row numbers in it.
+WANTED_KEYS = FileKind("keys", {"key": KEY, "part": pa.int32(), "position": pa.int32(), **_TO})
+# From each group of shards that no manifest lists yet: their keys.
+UNLISTED_KEYS = FileKind("unlisted", _columns(KEYS) | _TO)
+# From each part that --append keeps from a format 1 store: its new keys with their old places.
+EXPECTED_KEYS = FileKind("expected", {"key": KEY, **_columns(PLACE), **_TO})
+# From each bucket: where each wanted key is stored (null if it is not), and whether this is its first occurrence.
+PLACES = FileKind("places", {**_columns(PLACE), "first": pa.bool_(), "position": pa.int32(), **_TO})
+
+
+class Piece(NamedTuple):
+    name: str | int  # of its file
+    offset: int
+    size: int
+    rows: int
 
 
 @dataclass(frozen=True)
@@ -72,21 +82,33 @@ class Scratch:
         """A file that exists from the start of the run. A node that can't see it does not share the store."""
         return self.folder / "marker"
 
-    def put(self, kind: FileKind, name: str | int, sections: Sequence[pa.Table]) -> None:
-        sink, batches = pa.BufferOutputStream(), [kind.conform(section) for section in sections]
-        with pa.ipc.new_file(sink, batches[0].schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as writer:
-            for batch in batches:
+    def put(self, kind: FileKind, name: str | int, tables: Sequence[pa.Table]) -> list[Piece]:
+        sink, pieces = pa.BufferOutputStream(), []
+        for batch in map(kind.conform, tables):
+            start = sink.tell()
+            with pa.ipc.new_stream(sink, batch.schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as writer:
                 writer.write_batch(batch)
+            pieces.append(Piece(name, start, sink.tell() - start, len(batch)))
         self._file(kind, name).write(sink.getvalue(), durable=False)
+        return pieces
 
-    def get(self, kind: FileKind, name: str | int, section: int = 0) -> pa.Table:
-        return pa.table(self._file(kind, name).use(lambda file: pa.ipc.open_file(file).get_batch(section)))
+    def get(self, kind: FileKind, name: str | int) -> pa.Table:
+        """Read a file that has one piece."""
+        return pa.ipc.open_stream(self._file(kind, name).use(lambda file: file.read_buffer())).read_all()
 
-    def gather(self, kind: FileKind, names: Sequence[str | int], section: int) -> list[pa.Table]:
-        """Read the same section of many files. On object storage the requests run concurrently."""
+    def gather(self, kind: FileKind, pieces: Sequence[Piece]) -> pa.Table:
+        """Read and join pieces. On object storage the requests run concurrently."""
+
+        def read(piece: Piece) -> pa.Table:
+            def bytes_of(file: pa.NativeFile) -> pa.Buffer:
+                file.seek(piece.offset)
+                return file.read_buffer(piece.size)
+
+            return pa.ipc.open_stream(self._file(kind, piece.name).use(bytes_of)).read_all()
+
         with ThreadPoolExecutor(32) as threads:
-            each = map if self.folder.is_local else threads.map
-            return list(each(lambda name: self.get(kind, name, section), names))
+            tables = list((map if self.folder.is_local else threads.map)(read, pieces))
+        return pa.concat_tables(tables or [pa.schema(kind.columns).empty_table()])
 
     def _file(self, kind: FileKind, name: str | int) -> Location:
         return self.folder / f"{kind.prefix}-{name}"
@@ -107,22 +129,18 @@ def open_scratch(root: Location) -> Iterator[Scratch]:
                 (root / SCRATCH).delete_folder()
 
 
+def task_keys() -> int:
+    """The number of keys that one task can hold."""
+    return BUCKET_KEYS
+
+
 def bucket_count(keys: int) -> int:
     """A power of two, so that the buckets of one run nest inside those of another."""
     return 1 << (max(keys - 1, 0) // BUCKET_KEYS).bit_length()
 
 
-def bucket_of(keys: pa.ChunkedArray, buckets: int) -> np.ndarray:
-    prefixes = as_numpy(keys).view(">u4")[:, 0].astype(np.int64)
-    return prefixes * buckets >> 32
-
-
-def split_by_bucket(table: pa.Table, buckets: int) -> list[pa.Table]:
-    """One table per bucket. Rows keep their order."""
-    numbers = bucket_of(table["key"], buckets)
-    ordered = table.take(np.argsort(numbers, kind="stable"))
-    sizes = np.bincount(numbers, minlength=buckets)
-    return [ordered.slice(end - size, size) for size, end in zip(sizes, sizes.cumsum(), strict=True)]
+def to_buckets(table: pa.Table, buckets: int) -> pa.Table:
+    return table.append_column("to", pa.array(bucket_of(table["key"], buckets)))
 
 
 def fixed_width(values: np.ndarray) -> pa.Array:

@@ -92,6 +92,7 @@ class Manifest:
     index: list[TableFile]  # in row order
     keys: list[TableFile]  # split by the keys' leading bits, so their number is a power of two
     shards: TableFile
+    recent_keys: list[TableFile] = field(default_factory=list)  # what appends have added since `keys` was written
     skipped: list[TableFile] = field(default_factory=list)
     run: dict[str, Any] = field(default_factory=dict)  # encoded, reused, duplicate, seconds, steady_rate, hardware
     store_id: str = field(default_factory=lambda: uuid.uuid4().hex)  # kept by copies; see write/lineage.py
@@ -112,7 +113,7 @@ class Manifest:
 
     @property
     def table_paths(self) -> list[str]:
-        paths = [table.path for table in (*self.index, *self.keys, self.shards, *self.skipped)]
+        paths = [table.path for table in (*self.index, *self.keys, *self.recent_keys, self.shards, *self.skipped)]
         return paths + ([self.encoder.calibration] if self.encoder.calibration else [])
 
 
@@ -177,6 +178,7 @@ def _parse(data: dict[str, Any]) -> Manifest:
     data["shards"] = _record(TableFile, data["shards"])
     for name in ("index", "keys", "skipped"):
         data[name] = [_record(TableFile, table) for table in data[name]]
+    data["recent_keys"] = [_record(TableFile, table) for table in data.get("recent_keys", ())]
     return _record(Manifest, data)
 
 

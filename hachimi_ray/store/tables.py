@@ -1,7 +1,8 @@
 """The store's Parquet tables. Each file is named by the checksum of its content."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,8 @@ import xxhash
 from hachimi_ray.errors import DamageError, HachimiError
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import NO_REPAIR, REPAIR, TableFile, read_manifest
+
+T = TypeVar("T")
 
 KEY = pa.binary(16)
 PLACE = pa.struct([("shard", pa.int32()), ("offset", pa.int32())])
@@ -31,7 +34,7 @@ INDEX = pa.schema(
 # The index has this column too if the store's dialect has weights. By variant, then window: the weights of its ids,
 # encoder after encoder, or an empty list if all are 1.
 WEIGHTS = pa.field("weights", pa.list_(pa.list_(pa.list_(pa.float32()))))
-KEYS = pa.schema([("key", KEY), ("shard", pa.int32()), ("offset", pa.int32())])
+KEYS = pa.schema([("key", KEY), *PLACE, ("used", pa.bool_())])  # used: whether a row of the index has this key
 SHARDS = pa.schema(
     [
         ("shard", pa.int32()),  # ascending, with gaps where shards were lost or removed by `gc`
@@ -57,13 +60,14 @@ def write_named(root: Location, folder: str, suffix: str, data: bytes | pa.Buffe
     return f"{folder}/{digest}{suffix}"
 
 
-def write_table(root: Location, folder: str, table: pa.Table) -> TableFile:
+def write_table(root: Location, folder: str, table: pa.Table, *, row_group: int | None = None) -> TableFile:
     sink = pa.BufferOutputStream()
     pq.write_table(
         table.combine_chunks(),
         sink,
         compression="zstd",
-        row_group_size=INDEX_ROW_GROUP if folder == "index" else None,
+        row_group_size=INDEX_ROW_GROUP if folder == "index" else row_group,
+        use_dictionary=folder != "keys",  # keys are distinct, and sorting them scatters their places
         write_page_checksum=True,
     )
     return TableFile(write_named(root, folder, ".parquet", sink.getvalue()), table.num_rows)
@@ -78,6 +82,16 @@ def read_table(root: Location, table: TableFile, columns: Sequence[str] | None =
     if not table.path.endswith(xxhash.xxh3_128_hexdigest(data) + ".parquet"):
         raise damaged_table(root, table, "does not match its checksum")
     return pq.ParquetFile(pa.BufferReader(data)).read(columns)
+
+
+def use_table(root: Location, table: TableFile, reader: Callable[[pa.NativeFile], T]) -> T:
+    """Read part of a table. The file's checksum can't be checked, so `reader` must verify the pages that it reads."""
+    try:
+        return (root / table.path).use(reader)
+    except FileNotFoundError:
+        raise damaged_table(root, table, "is missing") from None
+    except (OSError, pa.ArrowException) as error:
+        raise damaged_table(root, table, f"can't be read ({str(error).strip()})") from None
 
 
 def hash_texts(texts: pa.Array) -> np.ndarray:

@@ -1,9 +1,11 @@
 import random
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
 from hachimi_ray.batch import scratch
+from hachimi_ray.batch.shuffle import shuffle
 from hachimi_ray.batch.steps import read
 from hachimi_ray.batch.steps.plan import place
 from hachimi_ray.location import Location
@@ -14,7 +16,7 @@ from tests.batch.fakes import Spelling, assert_spells
 
 def test_each_key_gets_its_first_stored_copy_and_first_occurrences_are_marked():
     a, b, c = (letter * 16 for letter in (b"a", b"b", b"c"))
-    stored = pa.table([[b, b, c], [7, 8, 9], [0, 1, 2]], KEYS)
+    stored = pa.table([[b, b, c], [7, 8, 9], [0, 1, 2], [True] * 3], KEYS)
     assert place(pa.chunked_array([[a, b], [a, c, b]], KEY), stored).to_pydict() == {
         "shard": [None, 7, None, 9, 7],
         "offset": [None, 0, None, 2, 0],
@@ -49,7 +51,38 @@ def test_a_large_source_is_cut_into_bounded_parts(run, tmp_path, monkeypatch, ou
 
 def test_a_scratch_file_holds_exactly_its_declared_columns(tmp_path):
     files = scratch.Scratch(Location(tmp_path))
-    files.put(scratch.WANTED_KEYS, "part", [pa.table({"position": [7], "key": [b"k" * 16], "other": [1]})])
-    assert files.get(scratch.WANTED_KEYS, "part").schema == pa.schema({"key": KEY, "position": pa.int32()})
-    with pytest.raises(KeyError, match="position"):
-        files.put(scratch.WANTED_KEYS, "part", [pa.table({"key": [b"k" * 16]})])
+    files.put(scratch.LENGTHS, "part", [pa.table({"cut": [7], "tokens": [2], "windows": [1], "other": [1]})])
+    assert files.get(scratch.LENGTHS, "part").schema == pa.schema(scratch.LENGTHS.columns)
+    with pytest.raises(KeyError, match="cut"):
+        files.put(scratch.LENGTHS, "part", [pa.table({"tokens": [2], "windows": [1]})])
+
+
+def shuffled(folder, sizes, count, seed=0):
+    """Shuffles files of these sizes, checks the result, and returns the number of pieces that were read."""
+    kind, files = scratch.FileKind("rows", {"number": pa.int32(), "to": pa.int32()}), scratch.Scratch(Location(folder))
+    to, reads = np.random.default_rng(seed).integers(count, size=sum(sizes)), []
+    table, starts = pa.table({"number": np.arange(len(to)), "to": to}), np.cumsum([0, *sizes])
+    pieces = [files.put(kind, name, [table.slice(starts[name], size)])[0] for name, size in enumerate(sizes)]
+
+    def mapper(step, tasks):
+        reads.extend(piece for task in tasks for piece in task.pieces)
+        return list(map(step, tasks))
+
+    for destination, its_pieces in enumerate(shuffle(mapper, files, kind, pieces, count)):
+        assert files.gather(kind, its_pieces)["number"].to_pylist() == np.flatnonzero(to == destination).tolist()
+        reads += its_pieces
+    return len(reads)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_shuffle_gives_each_destination_its_rows_in_order(tmp_path, monkeypatch, seed):
+    chance = random.Random(seed)
+    monkeypatch.setattr(scratch, "BUCKET_KEYS", chance.choice([3, 20, 1000]))
+    shuffled(tmp_path, [chance.randrange(12) for _ in range(chance.randrange(1, 20))], chance.randrange(1, 50), seed)
+
+
+def test_the_reads_of_a_shuffle_do_not_grow_with_parts_times_buckets(tmp_path, monkeypatch):
+    monkeypatch.setattr(scratch, "BUCKET_KEYS", 2000)
+    parts, buckets = 320, 16
+    assert shuffled(tmp_path, [100] * parts, buckets) <= 2 * parts
+    assert shuffled(tmp_path, [2000] * buckets, parts) <= 3 * parts

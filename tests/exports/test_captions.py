@@ -51,7 +51,7 @@ def test_every_kind_of_file_is_compared(extracted, tmp_path, caplog, name):
     assert "1 row(s) that are not in the store" in caplog.text
     for captions in (["a cat", "a fox"], ["a fox"]):
         write(file, captions)
-        with pytest.raises(InputError, match="has changed.*or was removed"):
+        with pytest.raises(InputError, match=r"has changed.*or was removed"):
             export(store, "files")
     file.unlink()
     assert export(store, "files")[0].unchanged == 3

@@ -29,7 +29,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from hachimi_ray import Store
-from hachimi_ray.batch.scratch import Scratch
+from hachimi_ray.batch.scratch import Piece, Scratch
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.encoder.request import plan_request
 from hachimi_ray.errors import DamageError, HachimiError
@@ -509,8 +509,19 @@ class Lifecycle(Dataset):
 def quick(monkeypatch):
     """Spares the runs what is not under test here and would take most of their time."""
     held = {}
-    monkeypatch.setattr(Scratch, "put", lambda _, kind, name, tables: held.update({(kind.prefix, name): tables}))
-    monkeypatch.setattr(Scratch, "get", lambda _, kind, name, at=0: pa.table(kind.conform(held[kind.prefix, name][at])))
+
+    def put(_, kind, name, tables):
+        pieces = [Piece(name, number, 0, len(table)) for number, table in enumerate(tables)]
+        held[kind.prefix, name] = [pa.table(kind.conform(table)) for table in tables]
+        return pieces
+
+    def gather(_, kind, pieces):
+        tables = [held[kind.prefix, piece.name][piece.offset] for piece in pieces]
+        return pa.concat_tables(tables or [pa.schema(kind.columns).empty_table()])
+
+    monkeypatch.setattr(Scratch, "put", put)
+    monkeypatch.setattr(Scratch, "get", lambda _, kind, name: held[kind.prefix, name][0])
+    monkeypatch.setattr(Scratch, "gather", gather)
     monkeypatch.setattr("hachimi_ray.batch.context.open_checkpoint", opened)
     monkeypatch.setattr(ThreadPoolExecutor, "map", lambda _, *arguments: map(*arguments))
     monkeypatch.setattr(pq.ParquetFile, "read", functools.partialmethod(pq.ParquetFile.read, use_threads=False))

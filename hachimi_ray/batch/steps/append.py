@@ -7,22 +7,21 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from hachimi_ray.batch.context import Run
-from hachimi_ray.batch.last_run import WITHOUT_APPEND, other_tokenizer_error, warn_about_input_options
-from hachimi_ray.batch.scratch import EXPECTED_KEYS, PART_ROWS, WINDOWS, Scratch, as_numpy, fixed_width, split_by_bucket
-from hachimi_ray.batch.steps.catalog import StoredKeys
+from hachimi_ray.batch.kept_types import KeptType
+from hachimi_ray.batch.last_run import WITHOUT_APPEND, warn_about_input_options
+from hachimi_ray.batch.scratch import PART_ROWS, Scratch
+from hachimi_ray.batch.steps.earlier_rows import can_stay
 from hachimi_ray.batch.steps.read import Input, Part, Rows, file_input, number_rows, read_parts, write_part
-from hachimi_ray.batch.steps.tokenize import Tokens
 from hachimi_ray.errors import DamageError, InputError, StoreError
 from hachimi_ray.location import Location, is_uri, locate
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.sources import sources_at
 from hachimi_ray.prompts.stamps import REQUESTS
+from hachimi_ray.store.kept import kept_schema
 from hachimi_ray.store.manifest import Manifest, SourceRecord, TableFile
-from hachimi_ray.store.tables import KEYS, read_table
+from hachimi_ray.store.tables import read_table
 from hachimi_ray.store.verify import checksum_problem
 
 logger = logging.getLogger(__name__)
@@ -34,10 +33,10 @@ def append_rows(run: Run, kept: Manifest, inputs: list[Input]) -> Rows:
     root, owners = run.root, _source_of_each_index(kept)
     lost, skipped = _lost_sources(root, kept, owners) if run.options.verify else (set(), kept.skipped)
     sources, parts = list(kept.sources), [list[Part]() for _ in kept.sources]
-    sound = [(number, table) for number, table in enumerate(kept.index) if owners[number] not in lost]
-    copies = run.session.mapper(prompts=kept.counts["rows"])(functools.partial(_copy_index, root, run.scratch), sound)
-    for (number, _), part in zip(sound, copies, strict=True):
-        parts[owners[number]].append(part)
+    types = {field.name: KeptType(field.type, field.nullable) for field in kept_schema(kept)}
+    for number, (owner, table) in enumerate(zip(owners, kept.index, strict=True)):
+        if owner not in lost:
+            parts[owner].append(Part(f"kept-{number}", table.rows, table.rows, kept=table, column_types=types))
 
     by_name = {source.name: number for number, source in enumerate(sources)}
     # A URI is recorded without its credentials and settings, so those of this run's locations are used to reach it.
@@ -61,7 +60,11 @@ def append_rows(run: Run, kept: Manifest, inputs: list[Input]) -> Rows:
             f"The tables of {root} are damaged where they hold the rows of {sources[min(lost)].name}, which is not "
             f"available to rebuild them from. Name it among the inputs, wherever it is now, or run {WITHOUT_APPEND}."
         )
-    return number_rows([*zip(sources, parts, strict=True), *added], skipped)
+    rows = number_rows([*zip(sources, parts, strict=True), *added], skipped)
+    if rows.kept_columns == kept_schema(kept) and can_stay(run, kept):
+        return dataclasses.replace(rows, parts=[part for part in rows.parts if not part.kept], settled=kept)
+    mapper = run.session.mapper(prompts=kept.counts["rows"])
+    return dataclasses.replace(rows, parts=mapper(functools.partial(_copy_index, root, run.scratch), rows.parts))
 
 
 def _source_of_each_index(kept: Manifest) -> list[int]:
@@ -78,10 +81,11 @@ def _lost_sources(root: Location, kept: Manifest, owners: list[int]) -> tuple[se
     return lost, [table for table in sound if read_table(root, table, ["source"])["source"][0].as_py() not in lost]
 
 
-def _copy_index(root: Location, scratch: Scratch, item: tuple[int, TableFile]) -> Part:
-    number, table = item
-    rows = read_table(root, table, [*PART_ROWS.columns, *PART_ROWS.optional])
-    return dataclasses.replace(write_part(scratch, f"kept-{number}", rows), kept=table)
+def _copy_index(root: Location, scratch: Scratch, part: Part) -> Part:
+    if not part.kept:
+        return part
+    rows = read_table(root, part.kept, [*PART_ROWS.columns, *PART_ROWS.optional])
+    return dataclasses.replace(part, prompts=write_part(scratch, part.name, rows).prompts)
 
 
 def _to_read(
@@ -148,38 +152,3 @@ def _changed(root: Location, name: str) -> StoreError:
         f"{name} has changed since it was added to {root}, or is now read with other options, and --append "
         f"keeps earlier rows as they are. Run {WITHOUT_APPEND}."
     )
-
-
-def check_kept_keys(root: Location, kept: Manifest, tokens: Tokens) -> None:
-    """Refuse another tokenizer when the store, being of format 1, has no fingerprint to compare.
-
-    Each kept window has been tokenized again. Its new key must be the one that is stored at its old place.
-    """
-    scratch, buckets = tokens.files.scratch, tokens.files.buckets
-    parts = [(part.name, part.kept) for part in tokens.rows.parts if part.kept]
-    shards = read_table(root, kept.shards, ["shard"])["shard"].to_numpy()
-    stored = StoredKeys(root, scratch, buckets, kept.keys, [], shards)
-    if not all(tokens.mapper(functools.partial(_write_expected_keys, root, scratch, buckets), parts)):
-        raise other_tokenizer_error(root)
-    if not all(tokens.mapper(functools.partial(_all_stored, stored, [name for name, _ in parts]), range(buckets))):
-        raise other_tokenizer_error(root)
-
-
-def _write_expected_keys(root: Location, scratch: Scratch, buckets: int, part: tuple[str, TableFile]) -> bool:
-    """Pair one part's new keys with its old places. Returns False if their numbers differ."""
-    name, index = part
-    keys = scratch.get(WINDOWS, name)["key"]
-    places = pc.list_flatten(pc.list_flatten(read_table(root, index, ["places"])["places"]))
-    if len(places) == len(keys):
-        scratch.put(EXPECTED_KEYS, name, split_by_bucket(pa.table([keys, *places.flatten()], KEYS), buckets))
-    return len(places) == len(keys)
-
-
-def _all_stored(stored: StoredKeys, names: list[str], bucket: int) -> bool:
-    expected = pa.concat_tables([KEYS.empty_table(), *stored.scratch.gather(EXPECTED_KEYS, names, bucket)])
-    return bool(pc.all(pc.is_in(_whole_rows(expected), _whole_rows(stored.read(bucket))), min_count=0).as_py())
-
-
-def _whole_rows(table: pa.Table) -> pa.Array:
-    places = np.stack([table[name].to_numpy() for name in ("shard", "offset")], axis=1)
-    return fixed_width(np.hstack([as_numpy(table["key"], np.int32), places]))

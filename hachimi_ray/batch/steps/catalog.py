@@ -10,10 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hachimi_ray.batch.context import Run
-from hachimi_ray.batch.scratch import UNLISTED_KEYS, Scratch, bucket_of, fixed_width, split_by_bucket
+from hachimi_ray.batch.scratch import UNLISTED_KEYS, Piece, Scratch, fixed_width, to_buckets
+from hachimi_ray.batch.shuffle import shuffle
 from hachimi_ray.batch.steps.tokenize import Tokens
 from hachimi_ray.errors import StoreError
 from hachimi_ray.location import Location
+from hachimi_ray.store.keys import bucket_of, read_keys
 from hachimi_ray.store.manifest import Manifest, TableFile
 from hachimi_ray.store.shard import PRECISIONS, STORAGES, list_shards, read_header, read_rows, shard_file
 from hachimi_ray.store.tables import KEYS, SHARDS, read_table
@@ -32,19 +34,28 @@ class StoredKeys:
 
     root: Location
     scratch: Scratch
-    buckets: int
     tables: list[TableFile]
-    unlisted: list[int]  # the names of the UNLISTED_KEYS scratch files
+    recent: list[TableFile]
+    unlisted: list[list[Piece]]  # of UNLISTED_KEYS, by the run's buckets
     intact: np.ndarray  # the numbers of the shards that can be used
 
-    def read(self, bucket: int) -> pa.Table:
-        first = bucket * len(self.tables) // self.buckets
-        end = -(-(bucket + 1) * len(self.tables) // self.buckets)
-        listed = [read_table(self.root, table) for table in self.tables[first:end]]
-        pieces = [table.filter(bucket_of(table["key"], self.buckets) == bucket) for table in listed]
-        pieces += self.scratch.gather(UNLISTED_KEYS, self.unlisted, bucket)
-        keys = pa.concat_tables([KEYS.empty_table(), *pieces])
+    def read(self, bucket: int, buckets: int, only: pa.ChunkedArray | None = None) -> pa.Table:
+        """One of `buckets`, which must be at least the run's number. `only` limits the keys read from tables."""
+        count, pieces = len(self.tables), [KEYS.empty_table()]
+        owners = None if only is None else bucket_of(only, count)
+        for number in range(bucket * count // buckets, -(-(bucket + 1) * count // buckets)):
+            some = None if only is None else only.filter(owners == number)
+            if some is None or len(some):
+                pieces.append(read_keys(self.root, self.tables[number], some))
+        pieces += [read_keys(self.root, table, only) for table in self.recent]
+        pieces.append(self.scratch.gather(UNLISTED_KEYS, share_of(self.unlisted, bucket, buckets)).select(KEYS.names))
+        keys = pa.concat_tables(piece.filter(bucket_of(piece["key"], buckets) == bucket) for piece in pieces)
         return keys.filter(pc.is_in(keys["shard"], pa.array(self.intact)))
+
+
+def share_of(by_bucket: list[list[Piece]], bucket: int, buckets: int) -> list[Piece]:
+    """The pieces that hold the keys of one of `buckets`, which may be more than the pieces were divided into."""
+    return by_bucket[bucket * len(by_bucket) // buckets]
 
 
 @dataclass(frozen=True)
@@ -55,45 +66,52 @@ class Catalog:
     lost: list[str]  # the shard files that it uses and that are missing or have the wrong size
     keys: StoredKeys
 
-    def error_ranks(self, precision: str, storage: str) -> np.ndarray:
-        """Each shard's typical error, indexed by shard number. It is -1 if the shard is less precise than requested."""
-        allowed = {
-            "precision": PRECISIONS[0 if precision == "auto" else PRECISIONS.index(precision) :],
-            "storage": STORAGES[STORAGES.index(storage) :],
-        }
-        numbers = self.shards["shard"].to_numpy()
-        total = np.zeros(len(numbers))
-        for column, names in allowed.items():
-            errors = pa.array([_ERRORS[column][name] for name in names])
-            total += errors.take(pc.index_in(self.shards[column], pa.array(names))).to_numpy()  # NaN if not allowed
-        ranks = np.full(numbers.max(initial=0) + 1, -1, np.int8)
-        ranks[numbers] = np.nan_to_num(total, nan=-1)
-        return ranks
+
+def error_ranks(shards: pa.Table, precision: str, storage: str) -> np.ndarray:
+    """Each shard's typical error, indexed by shard number. It is -1 if the shard is less precise than requested."""
+    allowed = {
+        "precision": PRECISIONS[0 if precision == "auto" else PRECISIONS.index(precision) :],
+        "storage": STORAGES[STORAGES.index(storage) :],
+    }
+    numbers = shards["shard"].to_numpy()
+    total = np.zeros(len(numbers))
+    for column, names in allowed.items():
+        errors = pa.array([_ERRORS[column][name] for name in names])
+        total += errors.take(pc.index_in(shards[column], pa.array(names))).to_numpy()  # NaN if not allowed
+    ranks = np.full(numbers.max(initial=0) + 1, -1, np.int8)
+    ranks[numbers] = np.nan_to_num(total, nan=-1)
+    return ranks
+
+
+def are_whole(shards: pa.Table, sizes: dict[str, int]) -> pa.Array:
+    """Which rows of a shard table have a file of the right size. Their files are removed from `sizes`."""
+    expected = zip(shards["checksum"].to_pylist(), shards["size"].to_pylist(), strict=True)
+    return pa.array([sizes.pop(checksum, None) == size for checksum, size in expected], pa.bool_())
 
 
 def scan_shards(
-    root: Location, identity: str, listed: Manifest | None, tokens: Tokens, ignore: Collection[str] = ()
+    run: Run, identity: str, listed: Manifest | None, tokens: Tokens, ignore: Collection[str] = ()
 ) -> Catalog:
     """List the encoder's shard folder once, and read the keys of each shard that `listed` does not include."""
-    scratch, buckets = tokens.files.scratch, tokens.files.buckets
+    root, scratch, buckets = run.root, run.scratch, len(tokens.wanted)
     sizes = {checksum: size for checksum, size in list_shards(root, identity).items() if checksum not in ignore}
     known = read_table(root, listed.shards) if listed else SHARDS.empty_table()
-    expected = zip(known["checksum"].to_pylist(), known["size"].to_pylist(), strict=True)
-    whole = pa.array([sizes.pop(checksum, None) == size for checksum, size in expected], pa.bool_())
+    whole = are_whole(known, sizes)
     lost = known.filter(pc.and_not(known["used"], whole))["checksum"].to_pylist()
     unlisted = list(enumerate(sizes.items(), start=int(known["shard"].to_numpy().max(initial=-1)) + 1))
     groups = [unlisted[start : start + _SHARDS_PER_TASK] for start in range(0, len(unlisted), _SHARDS_PER_TASK)]
     found = tokens.mapper(functools.partial(_read_unlisted, root, identity, scratch, buckets), groups)
-    shards = pa.concat_tables([known.filter(whole), *found])
-    names = [group[0][0] for group in groups]
-    keys = StoredKeys(root, scratch, buckets, listed.keys if listed else [], names, shards["shard"].to_numpy())
+    shards = pa.concat_tables([known.filter(whole), *(table for table, _ in found)])
+    pieces = shuffle(tokens.mapper, scratch, UNLISTED_KEYS, [piece for _, piece in found], buckets)
+    tables = (listed.keys, listed.recent_keys) if listed else ([], [])
+    keys = StoredKeys(root, scratch, *tables, pieces, shards["shard"].to_numpy())
     lost_files = [str(shard_file(root, identity, name)) for name in lost]
-    return Catalog(listed, shards, sum(map(len, found)), lost_files, keys)
+    return Catalog(listed, shards, sum(len(table) for table, _ in found), lost_files, keys)
 
 
 def _read_unlisted(
     root: Location, identity: str, scratch: Scratch, buckets: int, group: list[tuple[int, tuple[str, int]]]
-) -> pa.Table:
+) -> tuple[pa.Table, Piece]:
     def read(checksum: str, size: int, file: pa.NativeFile) -> tuple[dict[str, object], np.ndarray] | None:
         try:
             header = read_header(file.read_at)
@@ -118,9 +136,10 @@ def _read_unlisted(
         if shard := shard_file(root, identity, checksum).use(functools.partial(read, checksum, size)):
             description, keys = shard
             rows.append({"shard": number, "checksum": checksum, **description, "used": False})
-            pieces.append(pa.table([fixed_width(keys), np.full(len(keys), number), np.arange(len(keys))], KEYS))
-    scratch.put(UNLISTED_KEYS, group[0][0], split_by_bucket(pa.concat_tables(pieces), buckets))
-    return pa.Table.from_pylist(rows, SHARDS)
+            places = np.full(len(keys), number), np.arange(len(keys))
+            pieces.append(pa.table([fixed_width(keys), *places, np.zeros(len(keys), bool)], KEYS))
+    (piece,) = scratch.put(UNLISTED_KEYS, group[0][0], [to_buckets(pa.concat_tables(pieces), buckets)])
+    return pa.Table.from_pylist(rows, SHARDS), piece
 
 
 def discard_corrupt(run: Run, identity: str, listed: Manifest | None) -> tuple[Manifest | None, set[str]]:
@@ -139,7 +158,9 @@ def discard_corrupt(run: Run, identity: str, listed: Manifest | None) -> tuple[M
         logger.warning(f"{file} does not match its checksum. Its windows will be encoded again.")
         if delete:
             file.delete()
-    if listed and any(checksum_problem(root / table.path) for table in (*listed.keys, listed.shards)):
+    if listed and any(
+        checksum_problem(root / table.path) for table in (*listed.keys, *listed.recent_keys, listed.shards)
+    ):
         logger.warning(f"The key tables of {root} are damaged, and will be rebuilt from its shards.")
         listed = None
     return listed, set() if delete else corrupt

@@ -10,13 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hachimi_ray.batch.context import Run
-from hachimi_ray.batch.scratch import BAD_RECORDS, LENGTHS, PART_ROWS, WINDOW_WEIGHTS, Scratch
-from hachimi_ray.batch.steps.catalog import StoredKeys
+from hachimi_ray.batch.scratch import BAD_RECORDS, LENGTHS, PART_ROWS, WINDOW_WEIGHTS, Piece, Scratch
 from hachimi_ray.batch.steps.check_weights import check_weights, risky_rows
 from hachimi_ray.batch.steps.encode import EncodeResult
-from hachimi_ray.batch.steps.plan import RunPlan, places_of
+from hachimi_ray.batch.steps.key_tables import write_key_tables
+from hachimi_ray.batch.steps.plan import RunPlan, places_in
 from hachimi_ray.batch.steps.read import Part
-from hachimi_ray.batch.steps.tokenize import PartFiles
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.store.kept import kept_values, schema_text
@@ -57,25 +56,25 @@ class _PartTables:
 
 def commit(run: Run, plan: RunPlan, encoded: EncodeResult) -> Manifest:
     """Returns the new manifest, or the previous one if nothing has changed."""
-    rows, files = plan.tokens.rows, plan.tokens.files
-    has_weights = bool(plan.spec.dialect.syntax)
-    write_tables = functools.partial(_write_part_tables, run.root, files, rows.kept_columns, has_weights)
-    tables = plan.tokens.mapper(write_tables, range(len(rows.parts)))
+    rows, has_weights = plan.tokens.rows, bool(plan.spec.dialect.syntax)
+    write_tables = functools.partial(_write_part_tables, run.root, run.scratch, rows.kept_columns, has_weights)
+    tables = plan.tokens.mapper(write_tables, list(zip(rows.parts, plan.places[:-1], strict=True)))
     content = _Content(
         identity=plan.spec.identity,
         dialect=plan.spec.dialect.name,
         max_windows=plan.spec.max_windows,
         storage=plan.storage,
         sources=rows.sources,
-        index=[part.index for part in tables if part.index],
+        index=(rows.settled.index if rows.settled else []) + [part.index for part in tables if part.index],
         skipped=rows.kept_skipped + [part.skipped for part in tables if part.skipped],
-        empty=places_of(files, len(rows.parts)).select(["shard", "offset"]).to_pylist()[0],
+        empty=places_in(run.scratch, plan.places[-1]).select(["shard", "offset"]).to_pylist()[0],
     )
     if run.previous and _is_unchanged(run, run.previous, plan, content):
         manifest = run.previous
     else:
         used = np.concatenate([[content.empty["shard"]], *(part.shards for part in tables)])
-        manifest = _next_manifest(run, plan, encoded, content, used, sum(part.weighted for part in tables))
+        weighted = rows.settled_count("weighted") + sum(part.weighted for part in tables)
+        manifest = _next_manifest(run, plan, encoded, content, used, weighted)
         if risky := [row for part in tables for row in part.risky]:
             check_weights(run.root, manifest, risky)
         run.check_lock()
@@ -99,8 +98,10 @@ def _next_manifest(
 ) -> Manifest:
     """Also writes the tables of keys and shards. `used` holds the numbers of the shards that this version needs."""
     tokens, counts, seconds = plan.tokens, plan.counts, run.seconds()
-    shards = plan.catalog.shards.drop_columns("used")
-    shards = shards.append_column("used", pa.array(np.isin(shards["shard"].to_numpy(), used)))
+    shards = plan.catalog.shards
+    is_used = np.isin(shards["shard"].to_numpy(), used) | (shards["used"].to_numpy() & bool(tokens.rows.settled))
+    shards = shards.drop_columns("used").append_column("used", pa.array(is_used))
+    keys, recent_keys = write_key_tables(run, plan)
     store_id, former_ids = next_ids(run.root, run.base, content.sources, content.index)
     return Manifest(
         version=run.base.version + 1,
@@ -122,7 +123,8 @@ def _next_manifest(
         skipped=content.skipped,
         empty=content.empty,
         kept_schema=schema_text(tokens.rows.kept_columns),
-        keys=tokens.mapper(functools.partial(_write_keys, run.root, plan.catalog.keys), range(tokens.files.buckets)),
+        keys=keys,
+        recent_keys=recent_keys,
         shards=write_table(run.root, "keys", shards),
         counts={
             "rows": tokens.rows.count,
@@ -144,21 +146,17 @@ def _next_manifest(
     )
 
 
-def _write_keys(root: Location, stored: StoredKeys, bucket: int) -> TableFile:
-    return write_table(root, "keys", stored.read(bucket))
-
-
 def _write_part_tables(
-    root: Location, files: PartFiles, kept_columns: pa.Schema, has_weights: bool, number: int
+    root: Location, scratch: Scratch, kept_columns: pa.Schema, has_weights: bool, item: tuple[Part, list[Piece]]
 ) -> _PartTables:
-    part, places, skipped = files.parts[number], places_of(files, number), None
+    part, places, skipped = item[0], places_in(scratch, item[1]), None
     if part.skipped:
-        table = files.scratch.get(BAD_RECORDS, part.name)
+        table = scratch.get(BAD_RECORDS, part.name)
         table = table.append_column("source", pa.array(np.full(len(table), part.source)))
         skipped = write_table(root, "skipped", table.select(SKIPPED.names).cast(SKIPPED))
     index, weighted, risky = None, 0, []
     if part.rows:
-        table = _index(files.scratch, part, places, kept_columns, has_weights)
+        table = _index(scratch, part, places, kept_columns, has_weights)
         index = write_table(root, "index", table)
         if has_weights:
             ranges = weight_ranges(table[WEIGHTS.name])

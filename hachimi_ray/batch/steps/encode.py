@@ -36,7 +36,7 @@ def encode_missing(
     if not total:
         return EncodeResult(encoder, EncodeStats(), None)
     begin_run(run.root, run.base.version, plan.spec.identity, total, plan.window_bytes, command)
-    batches = functools.partial(missing_windows, plan.tokens.files)
+    batches = functools.partial(missing_windows, run.scratch, [part.name for part in plan.tokens.parts], plan.places)
     work = Work(run.root, plan.spec, plan.storage, plan.missing, batches, on_progress)
     if edits_in_process and _is_small_edit(run, total):
         on_progress(0, total)

@@ -10,6 +10,7 @@ import logging
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,10 +18,11 @@ import pyarrow.compute as pc
 from rich.filesize import decimal
 
 from hachimi_ray.batch.context import Run
-from hachimi_ray.batch.scratch import PLACES, WANTED_KEYS, WINDOWS
-from hachimi_ray.batch.steps.append import check_kept_keys
-from hachimi_ray.batch.steps.catalog import Catalog, StoredKeys, discard_corrupt, scan_shards
-from hachimi_ray.batch.steps.tokenize import PartFiles, Tokens
+from hachimi_ray.batch.scratch import PLACES, WANTED_KEYS, WINDOWS, Piece, Scratch
+from hachimi_ray.batch.shuffle import shuffle
+from hachimi_ray.batch.steps.catalog import Catalog, StoredKeys, discard_corrupt, error_ranks, scan_shards
+from hachimi_ray.batch.steps.earlier_rows import check_kept_keys
+from hachimi_ray.batch.steps.tokenize import Tokens
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import HachimiError, StoreError
 from hachimi_ray.location import Location
@@ -46,6 +48,12 @@ class RunPlan:
     catalog: Catalog
     counts: WindowCounts
     missing: np.ndarray  # the number of windows to encode in each part
+    found: list[Piece]  # of PLACES, one per bucket
+
+    @functools.cached_property
+    def places(self) -> list[list[Piece]]:
+        """The pieces of PLACES, by part. A dry run does not need them."""
+        return shuffle(self.tokens.mapper, self.catalog.keys.scratch, PLACES, self.found, len(self.tokens.parts))
 
     @property
     def window_bytes(self) -> int:
@@ -62,18 +70,16 @@ def make_plan(run: Run, spec: EncoderSpec, tokens: Tokens) -> RunPlan:
     if run.options.verify:
         listed, corrupt = discard_corrupt(run, spec.identity, listed)
     if run.appending_to and listed and not listed.tokenizers:
-        check_kept_keys(run.root, listed, tokens)
-    catalog = scan_shards(run.root, spec.identity, listed, tokens, ignore=corrupt)
+        check_kept_keys(run, listed, tokens)
+    catalog = scan_shards(run, spec.identity, listed, tokens, ignore=corrupt)
+    _check_unchanged(run, tokens, catalog)
     if catalog.lost and not run.options.verify:
         logger.warning(
             f"{len(catalog.lost)} of the store's shards are missing or cut short, such as {catalog.lost[0]}. "
             "Their windows will be encoded again."
         )
-    storage = run.options.storage or (run.previous.storage if run.previous else "fp16")
-    windows, distinct, missing = _look_up(tokens, catalog, run.model.precision, storage)
-    counts = WindowCounts(*(int(each[:-1].sum()) for each in (missing, distinct - missing, windows - distinct)))
-    plan = RunPlan(spec, storage, tokens, catalog, counts, missing)
-    _check_room(run.root, plan.bytes_needed, storage, refuse=not run.options.dry_run)
+    plan = RunPlan(spec, run.storage, tokens, catalog, *_look_up(run, tokens, catalog))
+    _check_room(run.root, plan.bytes_needed, plan.storage, refuse=not run.options.dry_run)
     return plan
 
 
@@ -81,14 +87,24 @@ def update_plan(run: Run, plan: RunPlan) -> RunPlan:
     """After encoding, find the new shards in the same way as those of a crashed run. No window may be missing now."""
     if not plan.missing.any():
         return plan
-    catalog = scan_shards(run.root, plan.spec.identity, plan.catalog.listed, plan.tokens)
-    _, _, missing = _look_up(plan.tokens, catalog, run.model.precision, plan.storage)
+    catalog = scan_shards(run, plan.spec.identity, plan.catalog.listed, plan.tokens)
+    _check_unchanged(run, plan.tokens, catalog)
+    _, missing, found = _look_up(run, plan.tokens, catalog)
     if missing.any():
         raise HachimiError(
             f"Shards that this run wrote are not in {run.root}. Check that nothing else removes files there, "
             "and run again."
         )
-    return dataclasses.replace(plan, catalog=catalog, missing=missing)
+    return dataclasses.replace(plan, catalog=catalog, missing=missing, found=found)
+
+
+def _check_unchanged(run: Run, tokens: Tokens, catalog: Catalog) -> None:
+    """Settled rows are not looked up, so a shard that they use must not be lost during the run."""
+    if tokens.rows.settled and catalog.lost:
+        raise HachimiError(
+            f"{catalog.lost[0]} was removed or changed during this run. Check that nothing else changes files in "
+            f"{run.root}, and run again."
+        )
 
 
 def place(keys: pa.ChunkedArray, stored: pa.Table) -> pa.Table:
@@ -98,37 +114,55 @@ def place(keys: pa.ChunkedArray, stored: pa.Table) -> pa.Table:
     return places.append_column("first", first)
 
 
-def places_of(files: PartFiles, part: int) -> pa.Table:
+def places_in(scratch: Scratch, pieces: list[Piece]) -> pa.Table:
     """The places of one part's windows, in order."""
-    return pa.concat_tables(files.scratch.gather(PLACES, range(files.buckets), part)).sort_by("position")
+    return scratch.gather(PLACES, pieces).sort_by("position")
 
 
-def missing_windows(files: PartFiles, part: int, block: int) -> Iterator[pa.Table]:
+def missing_windows(
+    scratch: Scratch, names: list[str], places: list[list[Piece]], part: int, block: int
+) -> Iterator[pa.Table]:
     """The keys and ids of one part's windows that must be encoded, `block` windows at a time."""
-    windows = files.scratch.get(WINDOWS, files.parts[part].name)
-    positions = np.flatnonzero(_is_missing(places_of(files, part)))
+    windows = scratch.get(WINDOWS, names[part])
+    positions = np.flatnonzero(_is_missing(places_in(scratch, places[part])))
     for start in range(0, len(positions), block):
         yield windows.take(positions[start : start + block])
 
 
-def _look_up(tokens: Tokens, catalog: Catalog, precision: str, storage: str) -> np.ndarray:
-    """Write the places of all keys. Returns the counts of all, distinct and missing windows, as [3, parts]."""
-    task = functools.partial(_look_up_bucket, tokens.files, catalog.keys, catalog.error_ranks(precision, storage))
-    return np.sum(tokens.mapper(task, range(tokens.files.buckets)), axis=0)
+class _Found(NamedTuple):
+    piece: Piece
+    missing: np.ndarray  # by part
+    windows: int  # without the empty prompt's, as is the next
+    distinct: int  # without those that settled rows have
 
 
-def _look_up_bucket(files: PartFiles, stored: StoredKeys, error_ranks: np.ndarray, bucket: int) -> np.ndarray:
-    held = stored.read(bucket)
+def _look_up(run: Run, tokens: Tokens, catalog: Catalog) -> tuple[WindowCounts, np.ndarray, list[Piece]]:
+    """Write the places of all keys. Returns the fields of the plan that depend on them."""
+    rows, ranks = tokens.rows, error_ranks(catalog.shards, run.model.precision, run.storage)
+    task = functools.partial(_look_up_bucket, catalog.keys, ranks, len(tokens.parts), bool(rows.settled))
+    found = tokens.mapper(task, list(enumerate(tokens.wanted)))
+    missing = np.sum([each.missing for each in found], axis=0)
+    windows = rows.settled_count("windows") + sum(each.windows for each in found)
+    distinct = rows.settled_count("distinct") + sum(each.distinct for each in found)
+    absent = int(missing[:-1].sum())
+    return WindowCounts(absent, distinct - absent, windows - distinct), missing, [each.piece for each in found]
+
+
+def _look_up_bucket(
+    stored: StoredKeys, ranks: np.ndarray, parts: int, settled: bool, item: tuple[int, list[Piece]]
+) -> _Found:
+    bucket, wanted = item[0], stored.scratch.gather(WANTED_KEYS, item[1])
+    held = stored.read(bucket, len(stored.unlisted), wanted["key"] if settled else None)
     shards = held["shard"].to_numpy()
-    best_first = np.lexsort((shards, error_ranks[shards]))
-    held = held.take(best_first[error_ranks[shards[best_first]] >= 0])
-    pieces = files.scratch.gather(WANTED_KEYS, [part.name for part in files.parts], bucket)
-    wanted = pa.concat_tables(pieces)
-    places = place(wanted["key"], held).append_column("position", wanted["position"])
-    ends = np.cumsum([len(piece) for piece in pieces])
-    by_part = [places.slice(end - len(piece), len(piece)) for piece, end in zip(pieces, ends, strict=True)]
-    files.scratch.put(PLACES, bucket, by_part)
-    return np.array([(len(p), p["first"].to_numpy().sum(), _is_missing(p).sum()) for p in by_part]).T  # [3, parts]
+    best_first = np.lexsort((shards, ranks[shards]))
+    places = place(wanted["key"], held.take(best_first[ranks[shards[best_first]] >= 0]))
+    places = places.append_column("position", wanted["position"]).append_column("to", wanted["part"])
+    (piece,) = stored.scratch.put(PLACES, bucket, [places])
+    part, is_new = wanted["part"].to_numpy(), places["first"]
+    if settled:
+        is_new = pc.and_not(is_new, pc.is_in(wanted["key"], held["key"].filter(held["used"])))
+    of_rows, missing = part < parts - 1, np.bincount(part[_is_missing(places)], minlength=parts).astype(np.int32)
+    return _Found(piece, missing, int(of_rows.sum()), int((is_new.to_numpy() & of_rows).sum()))
 
 
 def _is_missing(places: pa.Table) -> np.ndarray:

@@ -31,7 +31,7 @@ from hachimi_ray.prompts.repeats import COMPARED_IDS, warn_of_repeated_ids
 from hachimi_ray.prompts.rows import with_image_ids
 from hachimi_ray.prompts.sources import Source, find_sources
 from hachimi_ray.store.kept import as_text
-from hachimi_ray.store.manifest import SourceRecord, TableFile
+from hachimi_ray.store.manifest import Manifest, SourceRecord, TableFile
 from hachimi_ray.text.dialects.dialect import Dialect, Loaded
 
 logger = logging.getLogger(__name__)
@@ -77,10 +77,14 @@ class Rows:
     parts: list[Part]
     kept_skipped: list[TableFile]  # with --append, the previous version's tables of skipped records
     kept_columns: pa.Schema  # those of --keep-column
+    settled: Manifest | None = None  # with --append, a version whose index comes before `parts` and stays as it is
 
     @property
     def count(self) -> int:
-        return sum(part.rows for part in self.parts)
+        return self.settled_count("rows") + sum(part.rows for part in self.parts)
+
+    def settled_count(self, name: str) -> int:
+        return self.settled.counts.get(name, 0) if self.settled else 0
 
     @property
     def prompts(self) -> int:

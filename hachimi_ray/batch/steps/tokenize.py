@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,60 +17,59 @@ from hachimi_ray.batch.scratch import (
     WANTED_KEYS,
     WINDOW_WEIGHTS,
     WINDOWS,
+    Piece,
     Scratch,
     bucket_count,
     fixed_width,
-    split_by_bucket,
+    to_buckets,
 )
+from hachimi_ray.batch.shuffle import shuffle
 from hachimi_ray.batch.steps.read import Part, Rows, write_part
 from hachimi_ray.cluster.tasks import Mapper
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import InputError, PromptError
 from hachimi_ray.prompts.refusals import refusal
 from hachimi_ray.prompts.sizes import runs
+from hachimi_ray.store.keys import GROUP_KEYS
 from hachimi_ray.store.tables import INDEX
 from hachimi_ray.text.windows import Windower, Windows, window_keys
 
 logger = logging.getLogger(__name__)
 
 _PROMPTS_PER_CALL = 8192
-
-
-@dataclass(frozen=True)
-class PartFiles:
-    """Where a task finds the scratch files of the tokenized parts. It is small enough to send to every task."""
-
-    scratch: Scratch
-    parts: list[Part]  # the last one is the empty prompt, which every store holds
-    buckets: int
+KEYS_PER_PROMPT = 16  # reading this many stored keys takes no longer than tokenizing one prompt
 
 
 @dataclass(frozen=True)
 class Tokens:
     rows: Rows
-    files: PartFiles
+    parts: list[Part]  # those of the rows, and then the empty prompt, which every store holds
+    wanted: list[list[Piece]]  # of WANTED_KEYS, by bucket
     truncated: int  # rows
     mapper: Mapper  # runs this step's tasks, and the later ones per part or bucket
 
 
 class _PartResult(NamedTuple):
+    keys: Sequence[Piece] = ()
     truncated: int = 0  # rows
     notice: str | None = None  # about syntax that the dialect takes as text
     refused: tuple[int, str | None, PromptError] | None = None  # the first bad prompt's source row, id and error
 
 
 def tokenize(run: Run, rows: Rows, spec: EncoderSpec) -> Tokens:
-    """The buckets are sized for the input or for the keys that this encoder has stored, whichever is more."""
+    """The buckets are sized for the input or for the stored keys that the run will read, whichever is more."""
     previous = run.previous_with(spec.identity)
     stored = sum(table.rows for table in previous.keys) if previous else 0
+    if rows.settled:
+        stored = min(stored, rows.prompts * GROUP_KEYS)
     buckets = bucket_count(max(rows.prompts * min(spec.max_windows, 2), stored))
-    mapper = run.session.mapper(prompts=max(rows.prompts, stored))
+    mapper = run.session.mapper(prompts=max(rows.prompts, stored // KEYS_PER_PROMPT))
     if rows.prompts > SMALL_PROMPTS:
         logger.info(f"Planning {rows.prompts:,} prompts on Ray.")
     empty = write_part(run.scratch, "empty", pa.Table.from_pylist([{"prompts": [""]}], INDEX))
-    files = PartFiles(run.scratch, [*rows.parts, empty], buckets)
-    results = mapper(functools.partial(_tokenize_part, run.scratch, run.windower, buckets), files.parts)
-    for part, result in zip(files.parts, results, strict=True):
+    parts = [*rows.parts, empty]
+    results = mapper(functools.partial(_tokenize_part, run.scratch, run.windower, buckets), list(enumerate(parts)))
+    for part, result in zip(parts, results, strict=True):
         if result.refused:
             source = rows.sources[part.source]
             can_skip = not part.kept and source.options["on_error"] != "skip"
@@ -77,10 +77,13 @@ def tokenize(run: Run, rows: Rows, spec: EncoderSpec) -> Tokens:
             raise InputError(refusal(source.name, source.kind, *result.refused) + advice)
     if notice := next((result.notice for result in results if result.notice), None):
         logger.warning(notice)
-    return Tokens(rows, files, sum(result.truncated for result in results), mapper)
+    wanted = shuffle(mapper, run.scratch, WANTED_KEYS, [piece for result in results for piece in result.keys], buckets)
+    truncated = rows.settled_count("truncated") + sum(result.truncated for result in results)
+    return Tokens(rows, parts, wanted, truncated, mapper)
 
 
-def _tokenize_part(scratch: Scratch, windower: Windower, buckets: int, part: Part) -> _PartResult:
+def _tokenize_part(scratch: Scratch, windower: Windower, buckets: int, item: tuple[int, Part]) -> _PartResult:
+    number, part = item
     rows = scratch.get(PART_ROWS, part.name)
     prompts = pc.list_flatten(rows["prompts"])
     row_of_prompt = pc.list_parent_indices(rows["prompts"]).to_numpy()
@@ -103,13 +106,13 @@ def _tokenize_part(scratch: Scratch, windower: Windower, buckets: int, part: Par
             weight_tables.append(_weight_table(windows))
         notice = notice or windower.dialect.notice(texts)
     table, lengths = pa.concat_tables(window_tables), pa.concat_tables(length_tables)
-    keys = pa.table({"key": table["key"], "position": np.arange(len(table), dtype=np.int32)})
+    keys = pa.table({"key": table["key"], "part": np.full(len(table), number), "position": np.arange(len(table))})
     scratch.put(WINDOWS, part.name, [table])
     scratch.put(LENGTHS, part.name, [lengths])
-    scratch.put(WANTED_KEYS, part.name, split_by_bucket(keys, buckets))
+    pieces = scratch.put(WANTED_KEYS, part.name, [to_buckets(keys, buckets)])
     if weight_tables:
         scratch.put(WINDOW_WEIGHTS, part.name, [pa.concat_tables(weight_tables)])
-    return _PartResult(len(np.unique(row_of_prompt[lengths["cut"].to_numpy() >= 0])), notice)
+    return _PartResult(pieces, len(np.unique(row_of_prompt[lengths["cut"].to_numpy() >= 0])), notice)
 
 
 def _weight_table(windows: Windows) -> pa.Table:

@@ -17,7 +17,7 @@ import xxhash
 from hachimi_ray.location import Location
 from hachimi_ray.store.kept import kept_schema, kept_values
 from hachimi_ray.store.manifest import Manifest
-from hachimi_ray.store.tables import WEIGHTS, damaged_table, hash_texts
+from hachimi_ray.store.tables import WEIGHTS, damaged_table, hash_texts, use_table
 from hachimi_ray.store.verify import checksum_problem
 
 T = TypeVar("T")
@@ -189,10 +189,4 @@ class RowReader:
         return self._use(part, read)
 
     def _use(self, part: int, reader: Callable[[pa.NativeFile], T]) -> T:
-        table = self._manifest.index[part]
-        try:
-            return (self._root / table.path).use(reader)
-        except FileNotFoundError:
-            raise damaged_table(self._root, table, "is missing") from None
-        except (OSError, pa.ArrowException) as error:
-            raise damaged_table(self._root, table, f"can't be read ({str(error).strip()})") from None
+        return use_table(self._root, self._manifest.index[part], reader)
