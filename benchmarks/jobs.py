@@ -1,11 +1,15 @@
 """Times whole `hachimi` commands in subprocesses: extraction, start-up and memory."""
 
+import json
 import shutil
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from benchmarks.ceilings import window_bytes
 from benchmarks.contenders import Ours
@@ -22,6 +26,7 @@ from hachimi_ray.store.manifest import read_manifest
 
 CPU_JOB, GPU_JOB = 500, 60_000  # prompts
 _SMALL, _MEDIUM, _LARGE = 20, 5_000, 20_000
+_FEWEST_BLOCKS = 8  # an actor works on several at once, so with fewer the first would arrive too near the last
 _FLAT = 0.1  # growth that still counts as flat
 
 
@@ -74,6 +79,24 @@ def beside_encoder(model: str, file: Path | None, scratch: Path, seconds: float,
         after, setting = alone.rate(seconds), alone.describe()
     recorded, alone_path = finish(scratch / "extract", count), f"{setting['precision']}, batch {setting['batch']}"
     return Job(count, run, recorded["steady_rate"], "; ".join(recorded["hardware"]), before, after, alone_path)
+
+
+def dataset_beside_encoder(model: str, file: Path | None, scratch: Path, seconds: float, count: int) -> Job:
+    """Like `beside_encoder`, for `encode_dataset`. The steady rate runs from the first block's arrival to the last."""
+    source, result = scratch / "captions.parquet", scratch / "arrivals.json"
+    pq.write_table(pa.table({"caption": captions(file, count)}), source)
+    with closing(Worker(Ours, model, captions(file, PROMPTS))) as alone:
+        alone.configure({})
+        before = alone.rate(seconds)
+        run = run_python("-m", "benchmarks.dataset_job", model, source, result)
+        after, setting = alone.rate(seconds), alone.describe()
+    times, rows = zip(*json.loads(result.read_text()), strict=True)
+    if sum(rows) != count or len(rows) < _FEWEST_BLOCKS:
+        raise HachimiError(
+            f"{sum(rows)} of {count} rows came in {len(rows)} block(s). Raise --count for a steady rate."
+        )
+    path = f"{setting['precision']}, batch {setting['batch']}"
+    return Job(count, run, sum(rows[1:]) / (times[-1] - times[0]), f"blocks of {max(rows)}", before, after, path)
 
 
 def start_up(file: Path, scratch: Path) -> list[Target]:

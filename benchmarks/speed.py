@@ -6,6 +6,7 @@ Sections:
   quantized  on a CPU, our int8 with both back ends and OpenVINO's; on a GPU, our fp8 beside our fp16
   trained    the error of half precision on GPT-2, a trained model of the same architecture (550 MB)
   extract    `hachimi extract` as a command of its own, against the encoder alone just before and after
+  dataset    `encode_dataset` in a Ray Data pipeline, against the encoder alone just before and after
   start-up   a small job against an empty Ray Data job, and --help (tiny model)
   growth     memory against the number of prompts, and an unchanged rerun (tiny model)
 """
@@ -28,7 +29,7 @@ from benchmarks.targets import Target
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.hardware import detect_hardware_profile, recommend_batch_size
 
-SECTIONS = ("encoders", "compile", "quantized", "trained", "extract", "start-up", "growth")
+SECTIONS = ("encoders", "compile", "quantized", "trained", "extract", "dataset", "start-up", "growth")
 
 
 class Sections:
@@ -101,18 +102,31 @@ class Sections:
             yield targets.half_precision_error(precision, None if ours.skipped else trained.error_ratio(ours, theirs))
 
     def extract(self) -> Iterator[Target]:
-        count = self.arguments.count or (jobs.GPU_JOB if self.profile.has_cuda else jobs.CPU_JOB)
-        job = jobs.beside_encoder(self.model, self.arguments.prompts, self.scratch, 3 * self.seconds, lambda _: count)
-        rows = [
-            ("the encoder alone, before", job.alone_path, shown_rate(job.before)),
-            (f"`hachimi extract`, {job.count:,} prompts, steady", job.path, shown_rate(job.steady)),
-            (f"with start-up, {job.run.seconds:.0f} s in all", "", shown_rate(job.count / job.run.seconds)),
-            ("the encoder alone, after", job.alone_path, shown_rate(job.after)),
-        ]
-        print_table(["", "path", "prompts/s"], rows)
+        file, count = self.arguments.prompts, self._job_size()
+        job = jobs.beside_encoder(self.model, file, self.scratch, 3 * self.seconds, lambda _: count)
+        _print_job("`hachimi extract`", job)
         print(f"The job's processes held {job.run.peak_bytes / 1e9:.1f} GB at most.\n")
         yield targets.through_ray(self.profile.has_cuda, job.share)
         yield Target("The job's path", job.alone_path, job.path, job.path.endswith(job.alone_path))
+
+    def dataset(self) -> Iterator[Target]:
+        file, count = self.arguments.prompts, self._job_size()
+        job = jobs.dataset_beside_encoder(self.model, file, self.scratch, 3 * self.seconds, count)
+        _print_job("`encode_dataset`", job)
+        yield targets.at_least("`encode_dataset`, share of the encoder alone", 0.9, job.share)
+
+    def _job_size(self) -> int:
+        return self.arguments.count or (jobs.GPU_JOB if self.profile.has_cuda else jobs.CPU_JOB)
+
+
+def _print_job(name: str, job: jobs.Job) -> None:
+    rows = [
+        ("the encoder alone, before", job.alone_path, shown_rate(job.before)),
+        (f"{name}, {job.count:,} prompts, steady", job.path, shown_rate(job.steady)),
+        (f"with start-up, {job.run.seconds:.0f} s in all", "", shown_rate(job.count / job.run.seconds)),
+        ("the encoder alone, after", job.alone_path, shown_rate(job.after)),
+    ]
+    print_table(["", "path", "prompts/s"], rows)
 
 
 def _free_device_bytes(_: Ours) -> int:
@@ -124,14 +138,14 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS, metavar="SECTION")
     parser.add_argument("--rounds", type=int, default=5, help="How many times each contender is timed.")
     parser.add_argument("--seconds", type=float, default=3, help="The minimum duration of one timing.")
-    parser.add_argument("--count", type=int, help=f"Prompts to extract: {jobs.CPU_JOB}, or {jobs.GPU_JOB} on a GPU.")
+    parser.add_argument("--count", type=int, help=f"Prompts in a job: {jobs.CPU_JOB}, or {jobs.GPU_JOB} on a GPU.")
     parser.add_argument("--scratch", type=Path, help="A folder on the disk to write to. By default, the temporary one.")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1.")
     captions(arguments.prompts, 1)
     began, chosen, found = time.perf_counter(), set(arguments.only), []
-    if not chosen & {"encoders", "compile", "quantized", "extract"}:
+    if not chosen & {"encoders", "compile", "quantized", "extract", "dataset"}:
         arguments.model, arguments.size = None, "tiny"
     model = model_of(arguments)
     print_heading(model)
@@ -146,6 +160,8 @@ def main() -> None:
             found += sections.trained()
         if "extract" in chosen:
             found += sections.extract()
+        if "dataset" in chosen:
+            found += sections.dataset()
         if "start-up" in chosen:
             found += jobs.start_up(arguments.prompts, Path(folder))
         if "growth" in chosen:

@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hachimi_ray.batch.datasets.encode import encode_dataset
+    from hachimi_ray.batch.datasets.read import read_store
     from hachimi_ray.batch.run import extract
     from hachimi_ray.client import Client
     from hachimi_ray.encoder.encoder import Encoder
@@ -21,7 +23,9 @@ __all__ = [
     "Quantizer",
     "Store",
     "detect_hardware_profile",
+    "encode_dataset",
     "extract",
+    "read_store",
 ]
 
 # Each name is imported on first use, so that a client pays for neither Ray nor the encoder.
@@ -33,7 +37,9 @@ _MODULES = {
     "Quantizer": "quantization.quantizer",
     "Store": "store.read.dataset",
     "detect_hardware_profile": "hardware",
+    "encode_dataset": "batch.datasets.encode",
     "extract": "batch.run",
+    "read_store": "batch.datasets.read",
 }
 
 

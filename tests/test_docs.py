@@ -23,7 +23,7 @@ from tests.conftest import ROOT
 from tests.stores import encode_here
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NEEDS_MORE = re.compile(r"\b(pipe|unet|Client|openai|datasets|loader)\b")
+NEEDS_MORE = re.compile(r"\b(pipe|unet|Client|openai|datasets|encode_dataset|read_store|loader)\b")
 
 
 def blocks(page):

@@ -22,6 +22,7 @@ _SHARD_WINDOWS = 768  # 244 MB at SDXL's size
 _GPU_BATCH = 96
 _SHARD_SECONDS = 25  # an actor works on two shards at a time, so a crash loses under a minute of work
 _FLOPS_PER_THREAD = 50e9  # of a CPU without bf16
+_SPARE_CPUS = 4  # on each node, for the other stages of a pipeline
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,20 @@ def size_pool(
     if embedded:
         maximum = min(maximum, now)
     return Pool(minimum, int(max(minimum, min(now, maximum))), maximum, cpus, gpus, memory)
+
+
+def reserved_cpus(pool: Pool, present: Sequence[Nodes], possible: Sequence[Nodes] | None) -> int:
+    """The CPUs that an actor should request from Ray if other stages of a pipeline must be able to run beside it.
+
+    Actors that held every CPU would wait forever for their input. They therefore request a number that leaves some
+    free however Ray packs them, as it may after losing a node, and on small nodes that number is 0. They still run
+    `pool.cpus` threads, and the operating system shares the cores.
+    """
+    sizes = [nodes.cpus for nodes in (*present, *(possible or ())) if nodes.cpus >= 1]
+    now, most = (sum(nodes.cpus * nodes.count for nodes in group if nodes.cpus) for group in (present, possible or ()))
+    can_grow = possible is None or most >= max(now, pool.minimum * pool.cpus) + _SPARE_CPUS
+    leaving_room = (cpus for cpus in range(pool.cpus, 0, -1) if all(size % cpus >= _SPARE_CPUS for size in sizes))
+    return next(leaving_room, pool.cpus if can_grow else 0)  # an autoscaler adds nodes only for what is requested
 
 
 def cpu_actor_bytes(size: ModelSize) -> int:

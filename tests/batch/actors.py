@@ -61,3 +61,14 @@ class OutOfDisk(Logged):
 
 def events(folder, kind):
     return [json.loads(file.read_text()) for file in Path(folder).glob(f"*.{kind}")]
+
+
+class HeldInDataset(Logged):
+    """For `encode_dataset`. Once two calls are done it holds every further one until the file `go` exists."""
+
+    def encode(self, ids, on_batch=None):
+        if len(events(self.folder, "wrote")) >= 2:
+            self._log("held", ids)
+            self.meet_fault()
+        self._log("wrote", ids)
+        return super().encode(ids, on_batch)

@@ -9,17 +9,19 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
-from hachimi_ray import Store, extract
+from hachimi_ray import Store, encode_dataset, extract, read_store
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.batch import context, scratch
+from hachimi_ray.batch.datasets import encode as dataset_stage
 from hachimi_ray.batch.stage.pool import encode_on_ray
 from hachimi_ray.cluster.shared_paths import require_everywhere
 from hachimi_ray.errors import CheckpointError, HachimiError, InputError, StoreError
 from hachimi_ray.location import Location
-from tests.batch.actors import Logged, OutOfDisk, Poisoned, events
+from tests.batch.actors import HeldInDataset, Logged, OutOfDisk, Poisoned, events
+from tests.batch.cluster import Cluster
+from tests.batch.datasets import assert_as_diffusers, hold, losing_a_node
 from tests.batch.fakes import numbered, shard_files
 from tests.processes import quiet_ray_environment, wait_for
 from tests.stores import assert_same_rows, build_store
@@ -28,30 +30,6 @@ pytestmark = pytest.mark.ray
 
 PROMPTS = numbered(96)
 EARLIER = PROMPTS[:4]
-
-
-class Cluster:
-    def __init__(self):
-        from ray.cluster_utils import Cluster
-
-        self.ray = Cluster(
-            initialize_head=True,
-            head_node_args={"num_cpus": 0, "include_dashboard": False, "object_store_memory": 100 << 20},
-        )
-        self.workers = []
-
-    def grow(self, size=2):
-        while len(self.workers) < size:
-            self.workers.append(self.ray.add_node(num_cpus=1, num_gpus=1, object_store_memory=100 << 20, wait=False))
-        self.ray.wait_for_nodes()
-
-    def lose(self, node):
-        self.workers.remove(node)
-        processes = psutil.Process(node.all_processes["raylet"][0].process.pid).children(recursive=True)
-        self.ray.remove_node(node, allow_graceful=False)
-        for process in processes:  # they would outlive their raylet for a moment, as none does a lost machine
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
 
 
 @pytest.fixture(scope="module")
@@ -308,3 +286,29 @@ def test_a_dataset_is_planned_on_ray_and_encoded_on_shared_gpus_with_the_drivers
     build_store(dataset, actors=2, gpus_per_actor=0.5, **options)
     assert_same_rows(Store(job.out), job.undisturbed)
     assert {event["batch_size"] for event in events(job.folder, "wrote")} == {12}
+
+
+def test_read_store_gives_every_row_once_when_a_node_is_lost(cluster, out, tiny_model, tmp_path):
+    build_store(PROMPTS, out=out, model=tiny_model, precision="fp32")
+    dataset = read_store(out)
+    assert (dataset.count(), dataset.columns()[2]) == (len(PROMPTS), "text_embeds")
+    dataset.context.target_max_block_size = 300_000
+    # Ray runs this stage inside the read tasks, so they are under way when the node goes.
+    dataset = dataset.map_batches(hold, fn_args=[tmp_path])
+    assert_as_diffusers(losing_a_node(cluster, tmp_path, dataset.take_all), PROMPTS, tiny_model)
+
+
+def test_encode_dataset_gives_every_row_once_when_a_node_is_lost(cluster, tiny_model, tmp_path, monkeypatch):
+    import ray.data
+
+    held = functools.partial(dataset_stage.Stage, make_actor=functools.partial(HeldInDataset, folder=str(tmp_path)))
+    monkeypatch.setattr(dataset_stage, "Stage", held)
+    source = ray.data.from_items([{"id": n, "prompt": text} for n, text in enumerate(PROMPTS)], override_num_blocks=1)
+    source.context.target_max_block_size = 300_000
+    with pytest.raises(InputError, match="has no column 'text'"):
+        encode_dataset(source, model=tiny_model, column="text")
+    with pytest.raises(CheckpointError):
+        encode_dataset(source, model=tmp_path)
+    dataset = encode_dataset(source, model=tiny_model, precision="fp32")
+    assert not events(tmp_path, "wrote")
+    assert_as_diffusers(losing_a_node(cluster, tmp_path, dataset.take_all), PROMPTS, tiny_model)

@@ -7,7 +7,15 @@ from hachimi_ray.batch.stage import tracker
 from hachimi_ray.checkpoint.clip import clip_size
 from hachimi_ray.checkpoint.config import TowerConfig
 from hachimi_ray.cluster.connect import forwarded_environment
-from hachimi_ray.cluster.sizing import Nodes, Pool, cpu_actor_bytes, possible_nodes, shard_windows, size_pool
+from hachimi_ray.cluster.sizing import (
+    Nodes,
+    Pool,
+    cpu_actor_bytes,
+    possible_nodes,
+    reserved_cpus,
+    shard_windows,
+    size_pool,
+)
 from hachimi_ray.errors import InputError
 from tests.conftest import ROOT
 
@@ -22,6 +30,18 @@ SDXL = clip_size(
 
 def test_the_default_is_one_actor_a_gpu():
     assert size_pool([Nodes(8, 0), Nodes(32, 4), Nodes(4, 1)], [], embedded=True) == Pool(1, 5, 5, 0, 1)
+
+
+@pytest.mark.parametrize(("cores", "reserved"), [([1, 1], 0), ([0, 8], 0), ([16], 12), ([64, 64], 15), ([32, 48], 14)])
+def test_the_actors_of_a_pipelines_stage_leave_cpus_on_every_node(cores, reserved):
+    nodes = [Nodes(each, 0) for each in cores]
+    assert reserved_cpus(size_pool(nodes, []), nodes, []) == reserved
+
+
+@pytest.mark.parametrize(("count", "reserved"), [(1, 0), (3, 4)])
+def test_on_small_nodes_they_request_cpus_only_if_the_cluster_can_grow_past_them(count, reserved):
+    present, possible = [Nodes(0, 0)], [Nodes(0, 0), Nodes(4, 0, count=count)]
+    assert reserved_cpus(size_pool(present, possible), present, possible) == reserved
 
 
 def test_a_gpu_can_be_shared():

@@ -7,9 +7,12 @@ import sys
 from pathlib import Path
 
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import torch
 
-from hachimi_ray import Store
+from hachimi_ray import Encoder, Store
 from tests.batch.fakes import numbered, write_lines
 from tests.conftest import ROOT
 from tests.processes import free_port, quiet_ray_environment, wait_for
@@ -29,9 +32,9 @@ def submit(tmp_path_factory):
     start += ["--min-worker-port=0", "--max-worker-port=0", f"--ray-client-server-port={free_port()}"]
     log = home / "ray.log"
 
-    def submit(*arguments, **variables):
+    def submit(*arguments, script="jobs/extract.py", **variables):
         command = [RAY, "job", "submit", "--address", f"http://127.0.0.1:{dashboard}"]
-        command += ["--runtime-env", "jobs/runtime_env.yaml", "--", "python", "jobs/extract.py", *map(str, arguments)]
+        command += ["--runtime-env", "jobs/runtime_env.yaml", "--", "python", script, *map(str, arguments)]
         return subprocess.run(
             command, cwd=ROOT, env=environment | variables, capture_output=True, text=True, timeout=300
         )
@@ -54,6 +57,22 @@ def test_a_submitted_job_fills_the_store_and_logs_plain_lines(submit, tiny_model
     log = result.stdout[result.stdout.index("Encoding: ") : result.stdout.index("  time ")]
     assert "encoded     12" in log and not {"\x1b", "\r"} & set(log)
     assert Store(tmp_path / "store")[11]["prompt"] == numbered(12)[11]
+
+
+def test_the_pipeline_runs_on_one_cpu_and_its_parquet_files_collate(submit, tiny_model, tmp_path):
+    from ray.data.collate_fn import DefaultCollateFn
+
+    captions = ["a fox", None, "a dog in the snow, " * 20]
+    pq.write_table(pa.table({"row": [0, 1, 2], "caption": captions}), tmp_path / "in.parquet")
+    arguments = [tmp_path / "in.parquet", tmp_path / "out", "--model", tiny_model, "--max-windows", 2]
+    result = submit(*arguments, script="jobs/pipeline.py")
+    assert result.returncode == 0, result.stdout + result.stderr
+    table = pq.read_table(tmp_path / "out").sort_by("row")
+    assert table["caption"].to_pylist() == captions[::2]
+    batch = DefaultCollateFn(combine_chunks=True)(table.drop_columns("caption"))  # as in iter_torch_batches
+    expected = Encoder.load(tiny_model, max_windows=2).encode(captions[::2])
+    for name in ("text_embeds", "pooled_text_embeds", "windows"):
+        torch.testing.assert_close(batch[name], getattr(expected, name), rtol=2e-3, atol=1e-3)
 
 
 def test_a_job_with_a_relative_output_fails_and_names_the_fix(submit, tiny_model):

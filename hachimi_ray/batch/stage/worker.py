@@ -107,14 +107,21 @@ class ShardWorker:
         job = self._assignment
         with self._loading:
             if self._actor is None:
-                require_here(job.shared)
-                refuse_idle_gpu(job.spec.backend, job.pool.gpus, "actor")
-                try:
-                    self._actor = job.make_actor(job.spec, cpus=_cores(job.pool), gpu_share=job.pool.gpus)
-                except HachimiError as error:
-                    raise type(error)(f"On the node {socket.gethostname()}: {error}") from None
+                self._actor = load_actor(job.make_actor, job.spec, job.pool, job.shared)
                 self._tracker.ready.remote(self._actor.hardware)
         return self._actor
+
+
+def load_actor(
+    make_actor: Callable[..., EncoderActor], spec: EncoderSpec, pool: Pool, shared: list[SharedPath]
+) -> EncoderActor:
+    """Load the encoder in one of the pool's Ray actors. An error names the node."""
+    require_here(shared)
+    refuse_idle_gpu(spec.backend, pool.gpus, "actor")
+    try:
+        return make_actor(spec, cpus=_cores(pool), gpu_share=pool.gpus)
+    except HachimiError as error:
+        raise type(error)(f"On the node {socket.gethostname()}: {error}") from None
 
 
 def _cores(pool: Pool) -> int:
