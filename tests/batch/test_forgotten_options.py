@@ -1,6 +1,8 @@
 import pytest
+from safetensors.torch import save_file
 
 from tests.batch.fakes import assert_spells, other_tokenizer, write_lines
+from tests.checkpoint.test_inversion import inversion
 
 
 def warnings(caplog):
@@ -36,6 +38,23 @@ def test_each_input_is_compared_with_the_options_that_it_was_added_with(run, tmp
     run(first, second)
     (warning,) = warnings(caplog)
     assert "fox.txt" in warning and "--prefix 'ohwx '" in warning
+
+
+@pytest.mark.parametrize(
+    ("token", "prompts", "dialect", "expected"),
+    [
+        ("", ["a <s0><s1> dog"], "plain", "word 'dog_emb', apart"),
+        (":<s0><s1>", ["a fox", "a <s0><s1> dog"], "plain", None),
+        (":<s0><s1>", ["a <s0> dog", "dog, " * 80 + "<s1>"], "plain", "word '<s1>', apart"),
+        ("", ["a DOG_emb"], "a1111", None),
+        ("", ["a dog_emb"], "comfyui", "must say embedding:dog_emb."),
+    ],
+)
+def test_a_trigger_word_that_no_prompt_uses_is_a_warning(run, tmp_path, caplog, token, prompts, dialect, expected):
+    save_file(inversion(2), path := tmp_path / "dog_emb.safetensors")
+    run(prompts, embedding=f"{path}{token}", dialect=dialect, dry_run=True)
+    said = [warning for warning in warnings(caplog) if "trigger word" in warning]
+    assert [expected in warning for warning in said] == ([True] if expected else [])
 
 
 def test_a_tokenizer_that_is_left_out_is_named(run, tiny_model, tmp_path, caplog):

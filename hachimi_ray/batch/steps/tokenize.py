@@ -53,6 +53,7 @@ class _PartResult(NamedTuple):
     keys: Sequence[Piece] = ()
     truncated: int = 0  # rows
     notice: str | None = None  # about syntax that the dialect takes as text
+    triggered: frozenset[str] = frozenset()  # the textual inversions' words that some window holds
     refused: tuple[int, str | None, PromptError] | None = None  # the first bad prompt's source row, id and error
 
 
@@ -68,7 +69,8 @@ def tokenize(run: Run, rows: Rows, spec: EncoderSpec) -> Tokens:
         logger.info(f"Planning {rows.prompts:,} prompts on Ray.")
     empty = write_part(run.scratch, "empty", pa.Table.from_pylist([{"prompts": [""]}], INDEX))
     parts = [*rows.parts, empty]
-    results = mapper(functools.partial(_tokenize_part, run.scratch, run.windower, buckets), list(enumerate(parts)))
+    task = functools.partial(_tokenize_part, run.scratch, run.windower, run.checkpoint.triggers, buckets)
+    results = mapper(task, list(enumerate(parts)))
     for part, result in zip(parts, results, strict=True):
         if result.refused:
             source = rows.sources[part.source]
@@ -77,12 +79,27 @@ def tokenize(run: Run, rows: Rows, spec: EncoderSpec) -> Tokens:
             raise InputError(refusal(source.name, source.kind, *result.refused) + advice)
     if notice := next((result.notice for result in results if result.notice), None):
         logger.warning(notice)
+    unused = set(run.checkpoint.triggers).difference(*(result.triggered for result in results))
+    if unused and not rows.settled:  # rows that are not tokenized again may use them
+        logger.warning(_unused_notice(sorted(unused), spec))
     wanted = shuffle(mapper, run.scratch, WANTED_KEYS, [piece for result in results for piece in result.keys], buckets)
     truncated = rows.settled_count("truncated") + sum(result.truncated for result in results)
     return Tokens(rows, parts, wanted, truncated, mapper)
 
 
-def _tokenize_part(scratch: Scratch, windower: Windower, buckets: int, item: tuple[int, Part]) -> _PartResult:
+def _unused_notice(words: list[str], spec: EncoderSpec) -> str:
+    advice = "If your prompts use another word, pass --embedding FILE:TOKEN."
+    if (syntax := spec.dialect.syntax) and not syntax.bare_embeddings:
+        advice += f" In the {spec.dialect.name} dialect, a prompt must say embedding:{words[0]}."
+    return (
+        f"No prompt uses the trigger word {' or '.join(map(repr, words))}, apart from any truncated text, so those "
+        f"trained vectors have no effect. {advice}"
+    )
+
+
+def _tokenize_part(
+    scratch: Scratch, windower: Windower, triggers: dict[str, tuple[int, ...]], buckets: int, item: tuple[int, Part]
+) -> _PartResult:
     number, part = item
     rows = scratch.get(PART_ROWS, part.name)
     prompts = pc.list_flatten(rows["prompts"])
@@ -90,6 +107,7 @@ def _tokenize_part(scratch: Scratch, windower: Windower, buckets: int, item: tup
     has_second = rows["prompts_2"].null_count < len(rows)
     seconds = pc.list_flatten(pc.coalesce(rows["prompts_2"], rows["prompts"])) if has_second else None
     window_tables, length_tables, weight_tables, notice = [], [], [], None
+    unseen = {word: np.array(ids, np.int32)[:, None] for word, ids in triggers.items()}  # [encoders, 1]
     sizes = np.sum([pc.binary_length(column) for column in (prompts, seconds) if column is not None], axis=0)
     for chunk in list(runs(sizes, _PROMPTS_PER_CALL)) or [slice(0, 0)]:
         texts = prompts[chunk].to_pylist()
@@ -104,6 +122,7 @@ def _tokenize_part(scratch: Scratch, windower: Windower, buckets: int, item: tup
         length_tables.append(pa.table({"windows": windows.counts, "tokens": windows.tokens, "cut": windows.cut}))
         if windower.weighting:
             weight_tables.append(_weight_table(windows))
+        unseen = {word: ids for word, ids in unseen.items() if not (windows.ids == ids).any()}
         notice = notice or windower.dialect.notice(texts)
     table, lengths = pa.concat_tables(window_tables), pa.concat_tables(length_tables)
     keys = pa.table({"key": table["key"], "part": np.full(len(table), number), "position": np.arange(len(table))})
@@ -112,7 +131,8 @@ def _tokenize_part(scratch: Scratch, windower: Windower, buckets: int, item: tup
     pieces = scratch.put(WANTED_KEYS, part.name, [to_buckets(keys, buckets)])
     if weight_tables:
         scratch.put(WINDOW_WEIGHTS, part.name, [pa.concat_tables(weight_tables)])
-    return _PartResult(pieces, len(np.unique(row_of_prompt[lengths["cut"].to_numpy() >= 0])), notice)
+    truncated = len(np.unique(row_of_prompt[lengths["cut"].to_numpy() >= 0]))
+    return _PartResult(pieces, truncated, notice, frozenset(triggers.keys() - unseen.keys()))
 
 
 def _weight_table(windows: Windows) -> pa.Table:
