@@ -8,10 +8,8 @@ from pathlib import Path
 
 from hachimi_ray.checkpoint.checkpoint import Checkpoint
 from hachimi_ray.checkpoint.memo import digest, stamp
-from hachimi_ray.encoder.identity import require_same_encoder
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import CheckpointError, InputError
-from hachimi_ray.families.registry import open_checkpoint
 
 PREPARED_BYTES = 512 << 20  # the default bound on the adaptations that a loaded model keeps ready
 _REMEMBERED = 64
@@ -34,8 +32,9 @@ class Adaptation:
 class Adaptations:
     """Resolves the adaptations of one encoder, and remembers the recent ones. Threads may share it."""
 
-    def __init__(self, spec: EncoderSpec) -> None:
-        self._spec = spec
+    def __init__(self, spec: EncoderSpec, checkpoint: Checkpoint) -> None:
+        """`checkpoint` is the one that `spec` describes."""
+        self._spec, self._checkpoint = spec, checkpoint
         self._unchanged = Adaptation(spec.identity, spec.identity, spec.parts.get("layer"))
         self._remembered = functools.lru_cache(_REMEMBERED)(self._open)
 
@@ -68,12 +67,6 @@ class Adaptations:
                 f"This model {kind}, so a request can't choose {names}. Leave {names} out, or serve a model that is "
                 "not quantized, with --backend torch."
             )
-
-    @functools.cached_property
-    def _checkpoint(self) -> Checkpoint:
-        checkpoint = open_checkpoint(self._spec.options, self._spec.snapshots, self._spec.family)
-        require_same_encoder(self._spec, checkpoint)
-        return checkpoint
 
     def _open(self, loras: Loras, layer: int | None, stamps: object) -> Adaptation:
         """`stamps` is only part of the key under which the result is remembered."""

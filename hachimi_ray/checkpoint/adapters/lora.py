@@ -18,6 +18,7 @@ from hachimi_ray.checkpoint.notices import warn_once
 from hachimi_ray.errors import CheckpointError
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 
@@ -65,8 +66,10 @@ def in_merge_order(loras: Sequence[Lora]) -> list[Lora]:
     return [lora for commute, run in runs for lora in (sorted(run, key=lambda each: each.identity) if commute else run)]
 
 
-def low_rank_factors(loras: Sequence[Lora], tower: str, name: str, shape: Shape) -> "tuple[Tensor, Tensor] | None":
-    """fp32 `up` [out, rank] and `down` [rank, in] whose product is what all the LoRAs add to a matrix.
+def low_rank_factors(
+    loras: Sequence[Lora], tower: str, name: str, shape: Shape, dtype: "torch.dtype"
+) -> "tuple[Tensor, Tensor] | None":
+    """`up` [out, rank] and `down` [rank, in] whose product is what all the LoRAs add to a matrix.
 
     None if there are no such factors, or if they would be larger than the matrix.
     """
@@ -78,10 +81,10 @@ def low_rank_factors(loras: Sequence[Lora], tower: str, name: str, shape: Shape)
     ranks = [lora.file.shapes[update.keys["down"]][0] for lora, update in updates]
     if sum(ranks) * sum(shape) >= shape[0] * shape[1]:
         return None
-    up, down = torch.zeros(shape[0], sum(ranks)), torch.empty(sum(ranks), shape[1])
-    for (lora, update), columns, rows in zip(updates, up.split(ranks, dim=1), down.split(ranks), strict=True):
-        columns[update.rows].copy_(lora.file.read(update.keys["up"])).mul_(lora.scale * update.factor)
-        rows.copy_(lora.file.read(update.keys["down"]))
+    up, down = torch.zeros(shape[0], sum(ranks), dtype=dtype), torch.empty(sum(ranks), shape[1], dtype=dtype)
+    for (lora, update), rank, stop in zip(updates, ranks, itertools.accumulate(ranks), strict=True):
+        up[update.rows, stop - rank : stop] = lora.file.read(update.keys["up"]).float().mul_(lora.scale * update.factor)
+        down[stop - rank : stop] = lora.file.read(update.keys["down"])
     return up, down
 
 

@@ -1,7 +1,8 @@
 """The arithmetic of LoRA, LoHa, LoKr, plain differences and DoRA, on tensors that are named by their role."""
 
+import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from hachimi_ray.checkpoint.config import Shape
@@ -60,7 +61,8 @@ FORMS = (
 )
 
 
-def form_with(roles: Collection[str]) -> Form | None:
+@functools.cache
+def form_with(*roles: str) -> Form | None:
     """The first form that has all of these roles. Any form may come with an alpha and with DoRA's magnitude."""
     return next((form for form in FORMS if set(roles) <= {*form.roles, "alpha", "magnitude"}), None)
 

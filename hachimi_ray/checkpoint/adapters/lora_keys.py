@@ -44,7 +44,17 @@ _ROLES = {role: role for form in FORMS for role in form.roles} | {
 _ROLE = re.compile("|".join(f"(?P<{role}>{pattern})" for role, pattern in _ROLES.items()))
 _UNSUPPORTED = {"oft_": "an OFT adapter", "on_input": "an IA3 adapter", "ia3_": "an IA3 adapter"}
 ADAPTER_KEY = re.compile("|".join(["lora", "hada_", "lokr_", "dora_scale", r"\.diff(_b)?$", *_UNSUPPORTED]))
-_ON_AN_ENCODER = re.compile(r"text_model|text_encoder|^lora_te|clip_[lg][._]|self_attn|resblocks")
+_ON_AN_ENCODER = (
+    "text_model",
+    "text_encoder",
+    "lora_te",
+    "clip_l.",
+    "clip_l_",
+    "clip_g.",
+    "clip_g_",
+    "self_attn",
+    "resblocks",
+)
 BUNDLED = "bundle_emb."  # textual inversions that OneTrainer and A1111 keep inside a LoRA
 _OTHER_MODELS = {"double_blocks": "Flux", "single_transformer_blocks": "Flux", "joint_blocks": "Stable Diffusion 3"}
 
@@ -61,7 +71,7 @@ class LoraModule:
 
     @property
     def form(self) -> Form:
-        form = form_with(self.keys)
+        form = form_with(*self.keys)
         assert form is not None, "find_modules refuses such keys"
         return form
 
@@ -94,15 +104,16 @@ def find_modules(file: TensorFile) -> list[LoraModule]:
         hint = "a textual inversion, pass it as --embedding" if is_inversion else "a checkpoint, pass it as --model"
         raise CheckpointError(f"{file.name} is not a LoRA: it has no LoRA weights. If it is {hint}.")
     modules: dict[tuple[str, int | None, str, str], LoraModule] = {}
-    prefixes = tuple(_TOWERS)
-    for key in file.shapes:
-        for mark, model in _OTHER_MODELS.items():
-            if mark in key:
-                raise CheckpointError(f"{file.name} is a LoRA for {model}, not for SDXL.")
-        if not key.startswith(prefixes):
-            if _ON_AN_ENCODER.search(key) and not key.startswith(BUNDLED):
-                raise _unsupported(file, key)
-            continue
+    prefixes, known = tuple(_TOWERS), (*_TOWERS, BUNDLED)
+    # Most keys are the UNet's, and a server reads them for every new LoRA, so they are searched as one text.
+    others = "\n".join(key for key in file.shapes if not key.startswith(known))
+    for mark, model in _OTHER_MODELS.items():
+        if mark in others:
+            raise CheckpointError(f"{file.name} is a LoRA for {model}, not for SDXL.")
+    for mark in _ON_AN_ENCODER:
+        if mark in others:
+            raise _unsupported(file, next(key for key in others.split("\n") if mark in key))
+    for key in (key for key in file.shapes if key.startswith(prefixes)):
         found = _MODULE.search(key)
         named = found and _ROLE.fullmatch(found["rest"])
         if not found or not named:
@@ -112,7 +123,7 @@ def find_modules(file: TensorFile) -> list[LoraModule]:
         parameter, role = ("bias", "diff") if named["diff_b"] else ("weight", str(named.lastgroup))
         place = (tower, int(found["block"]) if found["block"] else None, layer, parameter)
         keys = modules.setdefault(place, LoraModule(*place)).keys
-        if keys.setdefault(role, key) != key or not form_with(keys):
+        if keys.setdefault(role, key) != key or not form_with(*keys):
             raise CheckpointError(f"{file.name} holds two LoRAs for one layer ({key}). Save them as separate files.")
     for module in modules.values():
         if lacking := [role for role in module.form.roles if role not in module.keys]:

@@ -69,8 +69,11 @@ def read_header(name: object, size: int, read: Callable[[int, int], bytes]) -> H
 
 def _check_entries(header: Header, position: int) -> None:
     """Tensors must follow each other without gaps or overlaps, or one would be read from another's bytes."""
-    for entry in sorted(header.tensors.values(), key=lambda entry: (entry.offset, entry.nbytes)):
-        sizes = (entry.offset, entry.nbytes, *entry.shape)
-        if entry.offset != position or not all(isinstance(size, int) and size >= 0 for size in sizes):
-            raise ValueError("the tensors' offsets or shapes are invalid")
-        position += entry.nbytes
+    entries = header.tensors.values()
+    sizes = [size for entry in entries for size in (entry.offset, entry.nbytes, *entry.shape)]
+    if not set(map(type, sizes)) <= {int} or min(sizes, default=0) < 0:
+        raise ValueError("an offset or a shape is invalid")
+    for offset, nbytes in sorted((entry.offset, entry.nbytes) for entry in entries):
+        if offset != position:
+            raise ValueError("the tensors' offsets are invalid")
+        position += nbytes

@@ -1,7 +1,7 @@
 """Builds a back end with more LoRAs or another layer, which shares a loaded one's weights and never writes to them.
 
 A plain LoRA stays unmerged, as two thin matrix multiplications beside the shared weight. Any other changed tensor is
-read from the checkpoint again, merged, and so is a block of CLIP-L that the loaded model lacks.
+read from the checkpoint again and merged. So is a block of CLIP-L that the loaded model lacks.
 """
 
 import copy
@@ -41,11 +41,13 @@ class AdaptedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2)
-        result = product(rows, self.weight, self.bias)
-        if self.factors:
-            up, down = self.factors  # [out, rank], [rank, in]
-            result.addmm_(F.linear(rows, down), up.T)
-        return result.unflatten(0, x.shape[:-1])
+        return product(rows, self.weight, self.bias, self.low_rank(rows)).unflatten(0, x.shape[:-1])
+
+    def low_rank(self, rows: Tensor) -> Tensor | None:
+        if not self.factors:
+            return None
+        up, down = self.factors  # [out, rank], [rank, in]
+        return F.linear(F.linear(rows.to(down.dtype), down), up)
 
 
 def adapt(base: Backend, checkpoint: ClipCheckpoint) -> Adapted:
@@ -123,7 +125,7 @@ class _Builder:
 
     def _linear(self, path: str, base: nn.Linear, trace: Trace | None) -> tuple[AdaptedLinear, Step]:
         name, weight, bias = f"{path}.weight", base.weight, base.bias
-        factors = low_rank_factors(self._loras, self._base.config.name, name, tuple(weight.shape))
+        factors = low_rank_factors(self._loras, self._base.config.name, name, tuple(weight.shape), self._dtype)
         is_loaded = trace is not None or bias is None  # the projection alone has neither a trace nor a bias
         if not is_loaded or (name in self._changed and not factors):
             merged, exact_bias = self._read(name), None if bias is None else self._read(f"{path}.bias")
@@ -131,21 +133,21 @@ class _Builder:
             kept_bias = None if exact_bias is None else self._keep(exact_bias, self._dtype)
             layer = AdaptedLinear(pack_weight(kept, ROWS - 1) if weight.is_mkldnn else kept, kept_bias)
             return layer, partial(F.linear, weight=merged, bias=exact_bias)
-        exact = [each.to(self._device) for each in factors or ()]
         shift = None
         if f"{path}.bias" in self._changed:
             new_bias = self._read(f"{path}.bias")
             shift, bias = new_bias - bias.float(), self._keep(new_bias, self._dtype)
+        layer = AdaptedLinear(
+            weight, bias, tuple(self._keep(each.to(self._device), self._dtype) for each in factors or ())
+        )
 
         def step(x: Tensor) -> Tensor:
             # The start row's huge values come from the fp32 trace. Only their change meets the rounded weights.
             assert trace is not None
-            result = trace[1] + product((x - trace[0]).to(self._dtype)[None], weight)[0]
-            if shift is not None:
-                result += shift
-            return result.addmv_(exact[0], exact[1] @ x) if exact else result
+            result = trace[1] + product((x - trace[0]).to(self._dtype)[None], weight, None, layer.low_rank(x[None]))[0]
+            return result if shift is None else result + shift
 
-        return AdaptedLinear(weight, bias, tuple(self._keep(each, self._dtype) for each in exact)), step
+        return layer, step
 
     def _changes(self, path: str) -> bool:
         return f"{path}.weight" in self._changed or f"{path}.bias" in self._changed

@@ -23,11 +23,15 @@ def pack_weight(weight: Tensor, rows: int) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` for a weight that may be prepacked."""
-    if weight.is_mkldnn:
+def product(x: Tensor, weight: Tensor, bias: Tensor | None, plus: Tensor | None) -> Tensor:
+    """`F.linear` on rows, for a weight that may be prepacked. `plus` is added before rounding, and may be reused."""
+    if not weight.is_mkldnn:
+        if plus is None:
+            return nn.functional.linear(x, weight, bias)
+        return (plus if bias is None else plus.add_(bias)).addmm_(x, weight.T)
+    if plus is None:
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return nn.functional.linear(x, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise.binary(x, plus, weight, bias, "add")
 
 
 class PackedLinear(nn.Module):

@@ -137,7 +137,8 @@ class Catalog:
                 raise Refusal(409, "model_changed", f"{message} Restart the server.", param="model") from None
             spec = resolve_spec(spec.options, checkpoint)
             logger.info("The files of the model %s have changed. Its identity is now %s.", name, spec.identity)
-        return Model(name, spec, checkpoint, Adaptations(spec), _windower(spec, checkpoint, None, ()), stamps)
+        adaptations = Adaptations(spec, checkpoint)
+        return Model(name, spec, checkpoint, adaptations, _windower(spec, checkpoint, None, ()), stamps)
 
 
 def unavailable(name: str, cause: object) -> Refusal:
