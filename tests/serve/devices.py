@@ -32,7 +32,7 @@ def model(name):
     """It takes 1 MiB."""
     options, size = ModelOptions(precision="fp32"), ModelSize(MIB // 4, 0)
     spec = SimpleNamespace(identity=name, options=options, size=size, method=None, backend="torch")
-    return Model(name, spec, None, None, WINDOWER, {})
+    return Model(name, spec, None, WINDOWER, {})
 
 
 def variant(name):

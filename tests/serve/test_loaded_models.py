@@ -1,7 +1,9 @@
 """Which models a replica keeps in memory. Each stand-in model takes 1 MiB."""
 
 import asyncio
+import platform
 
+import psutil
 import pytest
 
 from hachimi_ray.serve.options import MIB
@@ -26,6 +28,18 @@ async def test_the_least_recently_used_model_is_freed_before_the_next_one_loads(
     for number, name in enumerate("abacab", 1):
         assert await device.ask(name, number) == [number]
     assert (device.loads, device.most_alive, device.value("model_bytes")) == (list("abcb"), 2, 2 * MIB)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc that keeps freed memory")
+async def test_an_evicted_models_memory_goes_back_to_the_system():
+    device, survivors = Device(models_mb=1), []
+    await device.ask("b", 1)
+    for actor in device.alive:  # small objects that outlive a model lie between its weights
+        actor.weights = [(b"w" * 100_000, survivors.append(b"s" * (1000 + n)))[0] for n in range(2000)]
+    del actor
+    loaded = psutil.Process().memory_info().rss
+    await device.ask("c", 1)
+    assert loaded - psutil.Process().memory_info().rss > 100 * MIB
 
 
 async def test_a_model_that_is_larger_than_the_bound_is_loaded_alone():

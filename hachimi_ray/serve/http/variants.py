@@ -1,9 +1,13 @@
 """Which model, layer and LoRAs a request asks for, in its fields and in A1111's `<lora:name:scale>` tags."""
 
+import asyncio
+
 from hachimi_ray.serve.http.schemas import MAX_LORAS, EmbeddingsRequest, EncodeRequest, TokenizeRequest
 from hachimi_ray.serve.models.catalog import Catalog, Variant
 from hachimi_ray.serve.refusal import Refusal
 from hachimi_ray.text.dialects.a1111 import A1111, lora_tags
+
+_INLINE_CHARS = 16_000  # more text could hold enough tags to stall the event loop
 
 
 async def requested_variant(catalog: Catalog, body: EncodeRequest | TokenizeRequest | EmbeddingsRequest) -> Variant:
@@ -16,7 +20,9 @@ async def requested_variant(catalog: Catalog, body: EncodeRequest | TokenizeRequ
         dialect, layer, loras = body.dialect, body.layer, [(lora.name, lora.scale) for lora in body.loras or ()]
     model = await catalog.model(name)
     if catalog.loras.folder and (dialect or model.windower.dialect.name) == A1111.name:
-        loras += _tagged(prompts, {*model.checkpoint.lora_scales, *dict(loras)})
+        arguments = prompts, {*model.checkpoint.lora_scales, *dict(loras)}
+        is_short = sum(map(len, prompts)) <= _INLINE_CHARS
+        loras += _tagged(*arguments) if is_short else await asyncio.to_thread(_tagged, *arguments)
         if len(loras) > MAX_LORAS:
             message = f"This request asks for {len(loras)} LoRAs; the limit is {MAX_LORAS}."
             raise Refusal(422, "invalid_request", message, param="loras")

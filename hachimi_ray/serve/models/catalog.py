@@ -40,7 +40,6 @@ class Model:
     name: str
     spec: EncoderSpec
     checkpoint: Checkpoint
-    adaptations: Adaptations
     windower: Windower  # for the server's own dialect and LoRAs
     stamps: dict[str, Stamp]
     failed_to_load: bool = False  # the only sign that a model in object storage has changed
@@ -64,7 +63,7 @@ class Variant:
     identity: str  # covers the weights, the layer and the content of the LoRAs
     files: Sequence[LoraPath] = ()
 
-    def explain(self, error: InputError) -> Refusal:
+    def explain(self, error: Exception) -> Refusal:
         """Why the adaptation could not be read: a file has just been replaced, or the request is at fault."""
         if self.model.is_current() and all(file.is_current() for file in self.files):
             field = "loras" if self.files and not str(error).startswith("layer") else "layer"
@@ -91,7 +90,7 @@ class Catalog:
             return model
         try:
             model = self._models[name] = await self._opening.fresh(name, lambda: self._open(name))
-        except HachimiError as error:
+        except (HachimiError, OSError) as error:
             raise unavailable(name, error) from None
         return model
 
@@ -137,13 +136,17 @@ class Catalog:
                 raise Refusal(409, "model_changed", f"{message} Restart the server.", param="model") from None
             spec = resolve_spec(spec.options, checkpoint)
             logger.info("The files of the model %s have changed. Its identity is now %s.", name, spec.identity)
-        adaptations = Adaptations(spec, checkpoint)
-        return Model(name, spec, checkpoint, adaptations, _windower(spec, checkpoint, None, ()), stamps)
+        return Model(name, spec, checkpoint, _windower(spec, checkpoint, None, ()), stamps)
 
 
 def unavailable(name: str, cause: object) -> Refusal:
     message = f"The model {name!r} can't be loaded: {cause}"
     return Refusal(503, "model_unavailable", message, param="model", headers={"Retry-After": "1"})
+
+
+@functools.lru_cache(8)  # each remembers the headers of many LoRAs, so there can't be one for every model
+def _adaptations_of(model: Model) -> Adaptations:
+    return Adaptations(model.spec, model.checkpoint)
 
 
 def _resolve(model: Model, dialect: str | None, layer: int | None, loras: Loras, files: Sequence[LoraPath]) -> Variant:
@@ -154,8 +157,8 @@ def _resolve(model: Model, dialect: str | None, layer: int | None, loras: Loras,
     variant = Variant(model, windower, None, model.spec.identity, files)
     try:
         scaled = [(file.path, scale) for file, (_, scale) in zip(files, loras, strict=True)]
-        adaptation = model.adaptations.resolve(scaled, layer)
-    except InputError as error:
+        adaptation = _adaptations_of(model).resolve(scaled, layer)
+    except (InputError, OSError) as error:
         raise variant.explain(error) from None
     return dataclasses.replace(variant, adaptation=adaptation, identity=adaptation.identity)
 
