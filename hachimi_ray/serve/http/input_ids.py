@@ -22,12 +22,11 @@ def given_windows(input_ids: list[list[list[list[int]]]], variant: Variant) -> W
             )
         for encoder, windows in enumerate(prompt):
             for number, window in enumerate(windows):
+                place = f"[{row}][{encoder}][{number}]"
                 if len(window) != length:
-                    problem = f"has {len(window)} ids, but a window has {length}, counting start, end and padding"
-                else:
-                    problem = variant.windower.fault(encoder, window)
-                if problem:
-                    raise _invalid(f"[{row}][{encoder}][{number}] {problem}")
+                    raise _invalid(f"{place} has {len(window)} ids, but a window has {length}, with its padding")
+                if problem := variant.windower.fault(encoder, window):
+                    raise _invalid(f"{place} {problem}")
         prompts.append(np.array(prompt, np.int32).swapaxes(0, 1))  # [windows, encoders, length]
     lengths = np.array([len(prompt) for prompt in prompts], np.int32)
     # Padding is not told apart from text, so `tokens` is the most that the windows can hold.

@@ -40,19 +40,20 @@ def _pieces(tensor: Scattered) -> Iterator[Piece]:
 class Streamed(Response):
     def __init__(self, pieces: Iterable[Piece], length: int, media_type: str, headers: Mapping[str, str]) -> None:
         super().__init__(None, headers={**headers, "Content-Length": str(length)}, media_type=media_type)
-        self.pieces, self._length = pieces, length
+        self.pieces: Iterable[Piece] | None = pieces  # None once it has been sent
+        self._length = length
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
             left = self._length
-            for chunk in _chunks(self.pieces):
+            for chunk in _chunks(self.pieces or ()):
                 left -= len(chunk)
                 await send({"type": "http.response.body", "body": chunk, "more_body": left > 0})
                 if left:
                     await asyncio.sleep(0)  # `send` yields only when the reader is behind
         finally:
-            self.pieces = ()  # a traceback may keep this object alive
+            self.pieces = None  # a traceback may keep this object alive
 
 
 class WeightedReplies:
@@ -68,7 +69,7 @@ class WeightedReplies:
 
     async def build(self, reply: Callable[[], Streamed], windows: int) -> Streamed:
         async with self._one_at_a_time:
-            if sum(count for each, count in self._unsent.items() if each.pieces) >= self._most_windows:
+            if sum(count for each, count in self._unsent.items() if each.pieces is not None) >= self._most_windows:
                 message = "Too many replies with prompt weights are waiting to be read. Retry in 1 s."
                 raise Refusal(503, "overloaded", message, headers={"Retry-After": "1"})
             response = await asyncio.to_thread(reply)
