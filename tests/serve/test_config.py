@@ -53,6 +53,17 @@ def test_the_builder_refuses_a_misspelt_argument():
         build({"max_replica": 2})
 
 
+@pytest.mark.ray
+@pytest.mark.parametrize(("args", "names"), [({}, ["a", "b"]), ({"model": DEFAULT_MODEL}, ["default", "a", "b"])])
+def test_in_a_config_file_the_first_checkpoint_is_the_default_unless_there_is_a_model(monkeypatch, args, names):
+    from hachimi_ray.serve import app
+
+    monkeypatch.setattr(app.ray, "is_initialized", lambda: True)
+    monkeypatch.setattr(app.ray_private, "serve_http_host", lambda: None)
+    monkeypatch.setattr(app, "application", lambda model, options, embedded: named_models(model, options))
+    assert list(app.build(args | {"checkpoint": ["a=x", "b=y"]})) == names
+
+
 def test_by_default_there_is_one_cpu_replica_or_up_to_one_a_gpu():
     assert placed(LAPTOP) == (1, 1, 1, 8, 0)
     assert placed(BOX) == (1, 1, 2, 0, 1)

@@ -2,6 +2,7 @@
 
 import asyncio
 import platform
+import random
 
 import psutil
 import pytest
@@ -104,3 +105,19 @@ async def test_a_model_that_does_not_load_fails_only_its_own_requests_and_is_tri
     assert device.value("model_bytes") == 2 * MIB
     device.unloadable.clear()
     assert await device.ask("b", 1) == [1]
+
+
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+async def test_clients_that_come_and_go_at_any_moment_leave_nothing_stuck(kind):
+    device, draw, tasks = Device(kind=kind, models_mb=2, cache_mb=1, unloadable={"e"}), random.Random(0), {}
+    for _ in range(150):
+        request = [draw.choice("abcde") + draw.choice(["", "+ink"]), *draw.choices(range(1, 9), k=draw.randint(1, 5))]
+        tasks[asyncio.create_task(device.ask(*request))] = request
+        await asyncio.sleep(draw.choice([0, 0, 0.002]))
+        if draw.random() < 0.4:
+            draw.choice(list(tasks)[-5:]).cancel()
+    for result, (name, *numbers) in zip(await device.finish(tasks), tasks.values(), strict=True):
+        if not isinstance(result, asyncio.CancelledError):
+            assert result.code == "model_unavailable" if name[0] == "e" else result == numbers
+    assert await device.finish(await device.start(*[[name, 50] for name in "abcd"])) == [[50]] * 4
+    assert (device.most_alive, device.value("queued_requests")) == (2, 0)

@@ -148,14 +148,14 @@ class Batcher:
         del self._jobs[job.key]
         job.slot.release()
 
-    def _on_loaded(self, slot: Slot, error: Exception | None) -> None:
-        if error is not None:
-            if "CUDA error" in str(error):  # no other model may be left in memory to show that the device is lost
-                self._failure = str(error)
+    def _on_loaded(self, slot: Slot, failure: str | None) -> None:
+        if failure:
+            if "CUDA error" in failure:  # no other model may be left in memory to show that the device is lost
+                self._failure = failure
             for job in self._queue.waiting_for(slot):
                 self._queue.remove(job)
                 self._forget(job)
-                job.done.set_result(unavailable(slot.model.name, error))
+                job.done.set_result(unavailable(slot.model.name, failure))
         self._dispatch()
 
     def _dispatch(self) -> None:

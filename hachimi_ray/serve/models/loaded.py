@@ -10,6 +10,7 @@ import ctypes
 import logging
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,7 +54,7 @@ class Slot:
             self.drained.set()
 
 
-OnLoaded = Callable[[Slot, Exception | None], None]
+OnLoaded = Callable[[Slot, str | None], None]  # also takes the cause, if the model did not load
 
 
 class LoadedModels:
@@ -104,18 +105,14 @@ class LoadedModels:
             if not slot.windows:  # its clients have left
                 del self._accepting[slot.model.spec.identity]
                 return
-            failure = None
-            try:
-                slot.reserved = self._bytes_for(slot.model.spec)
-                while self._in_memory and self.size + slot.size > self.budget:
-                    await self._evict(min(self._in_memory, key=lambda other: (other.windows > 0, other.last_batch)))
-                self._in_memory = [*self._in_memory, slot]
-                if self.device.type == "cuda":
-                    await self._pause()
-                await asyncio.to_thread(self._fill, slot)
-            except Exception as error:
-                logger.exception("The model %s could not be loaded.", slot.model.name)
-                failure, slot.model.failed_to_load = error, True
+            slot.reserved = self._bytes_for(slot.model.spec)
+            while self._in_memory and self.size + slot.size > self.budget:
+                await self._evict(min(self._in_memory, key=lambda other: (other.windows > 0, other.last_batch)))
+            self._in_memory = [*self._in_memory, slot]
+            if self.device.type == "cuda":
+                await self._pause()
+            if failure := await asyncio.to_thread(self._try_to_fill, slot):
+                slot.model.failed_to_load = True
                 await self._remove(slot)
                 del self._accepting[slot.model.spec.identity]
             self.is_paused = False
@@ -139,6 +136,15 @@ class LoadedModels:
     async def _remove(self, slot: Slot) -> None:
         await asyncio.to_thread(_empty, slot)  # freeing gigabytes takes a while
         self._in_memory = [other for other in self._in_memory if other is not slot]
+
+    def _try_to_fill(self, slot: Slot) -> str | None:
+        """Only the text of a failure leaves this function, because its traceback holds the half-loaded model."""
+        try:
+            self._fill(slot)
+        except Exception as error:
+            logger.error("The model %s could not be loaded.\n%s", slot.model.name, traceback.format_exc())
+            return str(error) or type(error).__name__
+        return None
 
     def _fill(self, slot: Slot) -> None:
         started, spec = time.monotonic(), slot.model.spec
