@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from hachimi_ray.batch.context import Run, open_run, store_location
 from hachimi_ray.batch.last_run import command_arguments
+from hachimi_ray.batch.recipe import Inputs, groups_after, write_recipe
 from hachimi_ray.batch.stage.pool import OnProgress
 from hachimi_ray.batch.steps.append import append_rows
 from hachimi_ray.batch.steps.choose_encoder import choose_encoder
 from hachimi_ray.batch.steps.commit import commit
 from hachimi_ray.batch.steps.encode import encode_missing
 from hachimi_ray.batch.steps.plan import RunPlan, make_plan, update_plan
-from hachimi_ray.batch.steps.read import collect_inputs, read_rows, with_input_defaults
+from hachimi_ray.batch.steps.read import Input, collect_inputs, read_rows, with_input_defaults
 from hachimi_ray.batch.steps.tokenize import tokenize
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions, fill
@@ -46,24 +47,38 @@ def run_extract(
     inputs = collect_inputs(given, reading, root)
     model, reading = with_input_defaults(inputs, model, reading)
     with open_run(root, model, reading, options, started) as run:
-        rows = append_rows(run, run.appending_to, inputs) if run.appending_to else read_rows(run, inputs)
-        spec = choose_encoder(run, rows)
-        tokens = tokenize(run, rows, spec)
-        plan = make_plan(run, spec, tokens)
-        summary = _forecast(run, plan)
-        if options.dry_run:
-            return summary
         command = command_arguments(given, run.model, reading, options)
-        encoded = encode_missing(run, plan, command, on_progress, edits_in_process)
-        manifest = commit(run, update_plan(run, plan), encoded)
-        return dataclasses.replace(
-            summary,
-            bytes=encoded.stats.bytes,
-            seconds=run.seconds(),
-            steady_rate=encoded.rate,
-            version=manifest.version,
-            committed=manifest is not run.previous,
-        )
+        groups = groups_after(root, run.appending_to, given, reading)
+        return run_steps(run, inputs, Inputs(groups, options.append), command, on_progress, edits_in_process)
+
+
+def run_steps(
+    run: Run,
+    inputs: list[Input],
+    recorded: Inputs,
+    command: list[str] | None,
+    on_progress: OnProgress,
+    edits_in_process: bool,
+) -> Summary:
+    """`recorded` is what `hachimi update` will read, and `command` is what resumes this run if it is interrupted."""
+    rows = append_rows(run, run.appending_to, inputs) if run.appending_to else read_rows(run, inputs)
+    spec = choose_encoder(run, rows)
+    tokens = tokenize(run, rows, spec)
+    plan = make_plan(run, spec, tokens)
+    summary = _forecast(run, plan)
+    if run.options.dry_run:
+        return summary
+    encoded = encode_missing(run, plan, command, on_progress, edits_in_process)
+    manifest = commit(run, update_plan(run, plan), encoded)
+    write_recipe(run.root, manifest, recorded, run.model, run.options)
+    return dataclasses.replace(
+        summary,
+        bytes=encoded.stats.bytes,
+        seconds=run.seconds(),
+        steady_rate=encoded.rate,
+        version=manifest.version,
+        committed=manifest is not run.previous,
+    )
 
 
 def extract(*inputs: Any, out: str | os.PathLike[str], **options: Any) -> Store:

@@ -10,7 +10,7 @@ import typer
 import hachimi_ray
 from hachimi_ray.cli.console import run_guarded
 
-COMMANDS = ("extract", "serve", "inspect", "export", "quantize", "check", "hardware", "gc")
+COMMANDS = ("extract", "update", "serve", "inspect", "export", "quantize", "check", "hardware", "gc")
 
 
 def _show_version(asked: bool) -> None:

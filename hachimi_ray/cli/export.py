@@ -1,10 +1,17 @@
 """`hachimi export`."""
 
-from typing import Annotated
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from hachimi_ray.cli.console import stop_signals_interrupt
 from hachimi_ray.cli.flags import one_of
+
+if TYPE_CHECKING:
+    from hachimi_ray.exports.plan import ExportPlan
+    from hachimi_ray.exports.writer import ExportResult, ProgressCallback
 
 
 def command(
@@ -14,22 +21,22 @@ def command(
         typer.Option(
             "--format",
             help="The trainer or file format to export for.",
-            **one_of(("files", "kohya", "simpletuner", "webdataset", "parquet")),
+            **one_of(("files", "kohya", "ai-toolkit", "simpletuner", "webdataset", "parquet")),
         ),
     ],
     out: Annotated[
         str | None,
         typer.Option(
             metavar="DIR",
-            help="The folder or URI to write to. The default is STORE/exports/FORMAT, except that kohya's files go "
-            "next to the images.",
+            help="The folder or URI to write to. The default is STORE/exports/FORMAT, except that the files of "
+            "kohya and ai-toolkit go next to the images.",
         ),
     ] = None,
     max_tokens: Annotated[
         int | None,
         typer.Option(
-            help="Truncate or pad every caption to this many tokens. The default is 75 for kohya and SimpleTuner. "
-            "Other formats keep the stored length.",
+            help="Truncate or pad every caption to this many tokens. The default is 75 for kohya, ai-toolkit and "
+            "SimpleTuner. Other formats keep the stored length.",
             **one_of((75, 150, 225)),
         ),
     ] = None,
@@ -44,32 +51,47 @@ def command(
             help="Export what the store holds, without checking whether the captions have been edited since.",
         ),
     ] = False,
+    address: Annotated[
+        str | None,
+        typer.Option(
+            "--address",
+            metavar="ADDRESS",
+            help="Write the files on this Ray cluster. `auto` finds the one on this machine, and `local` starts one. "
+            "By default, this process writes them.",
+        ),
+    ] = None,
 ) -> None:
     """Export a store in the format that your trainer reads.
 
-    If you run it again, it writes only the files that have changed.
+    If you run it again, it writes only the files that have changed. `hachimi update` runs it again for you.
     """
-    from rich.console import Console
-    from rich.filesize import decimal
-    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
+    from hachimi_ray.batch.export import run_export
 
-    from hachimi_ray.exports.export import export
+    with stop_signals_interrupt(), show_progress() as progress:
+        options = {"max_tokens": max_tokens, "overwrite": overwrite, "as_stored": as_stored, "progress": progress}
+        result, plan = run_export(store, format, out, address=address, **options)
+    typer.echo(describe(result, plan))
+    typer.echo(plan.settings)
+
+
+@contextlib.contextmanager
+def show_progress() -> Iterator["ProgressCallback"]:
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
     console = Console(stderr=True)
     columns = ("Exporting", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("", total=None)
-        outcome, plan = export(
-            store,
-            format,
-            out,
-            max_tokens=max_tokens,
-            overwrite=overwrite,
-            as_stored=as_stored,
-            progress=lambda done, total: bar.update(task, completed=done, total=total),
-        )
-    typer.echo(
-        f"{outcome.written:,} written ({decimal(outcome.bytes)}), {outcome.unchanged:,} unchanged, "
-        f"{outcome.removed:,} removed in {', '.join(map(str, plan.folders))}"
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def describe(result: "ExportResult", plan: "ExportPlan") -> str:
+    from rich.filesize import decimal
+
+    from hachimi_ray.exports.plan import examples
+
+    return (
+        f"{result.written:,} written ({decimal(result.bytes)}), {result.unchanged:,} unchanged, "
+        f"{result.removed:,} removed in {examples(plan.folders)}"
     )
-    typer.echo(plan.settings)

@@ -38,10 +38,10 @@ def command(
             summary = run_extract(inputs, out, model, reading, run, on_progress=on_progress, edits_in_process=True)
     except KeyboardInterrupt:
         raise KeyboardInterrupt("Stopped. The finished shards are kept. Run the same command to resume.") from None
-    print(_describe(summary))
+    print(describe(summary))
 
 
-def _describe(summary: "Summary") -> str:
+def describe(summary: "Summary") -> str:
     from rich.filesize import decimal
 
     dry = summary.version is None

@@ -17,11 +17,12 @@ def one_of(choices: Sequence[object]) -> dict[str, Any]:
     return {"metavar": "|".join(words), "autocompletion": lambda: words}
 
 
-def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
+def _parameter(field: dataclasses.Field[Any], *, hidden: bool = False) -> inspect.Parameter:
     repeated = get_origin(field.type) is tuple
     flag = typer.Option(
         flag_name(field.name),
         help=field.metadata["help"],
+        hidden=hidden,
         show_default=bool(field.default),
         **(one_of(choices) if (choices := field.metadata["choices"]) else {"metavar": field.metadata["metavar"]}),
     )
@@ -51,6 +52,30 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
             flags[name] = cls(**{field.name: flags.pop(field.name) for field in dataclasses.fields(cls)})
         command(**flags)
 
-    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return expanded
+    return _with_parameters(expanded, parameters)
+
+
+def with_changes(*groups: type[Options]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Replace the parameter `changes` by the groups' flags. It receives the values of those that the user typed."""
+    fields = [field for group in groups for field in dataclasses.fields(group)]
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def expanded(context: typer.Context, **flags: Any) -> None:
+            values = {field.name: flags.pop(field.name) for field in fields}
+            sources = {name: context.get_parameter_source(name) for name in values}
+            typed = [name for name, source in sources.items() if source and source.name == "COMMANDLINE"]
+            command(**flags, changes={name: values[name] for name in typed})
+
+        own = [each for each in inspect.signature(command, eval_str=True).parameters.values() if each.name != "changes"]
+        own.append(inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
+        parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in own]
+        return _with_parameters(expanded, parameters + [_parameter(field, hidden=True) for field in fields])
+
+    return decorate
+
+
+def _with_parameters(command: Callable[..., None], parameters: list[inspect.Parameter]) -> Callable[..., None]:
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command

@@ -3,14 +3,15 @@
 import dataclasses
 import itertools
 import logging
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.plan import IN_MEMORY, Stored, examples
+from hachimi_ray.exports.disk_dict import DiskDict
+from hachimi_ray.exports.plan import Tally, examples
+from hachimi_ray.exports.stored import IN_MEMORY, Stored
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.read import read_source
@@ -24,7 +25,10 @@ from hachimi_ray.text.dialects.registry import dialect_named
 log = logging.getLogger(__name__)
 
 _SLICE_ROWS = 1024
-_ADVICE = "Run `hachimi extract` again first, or pass --as-stored to export the store's captions as they are."
+_ADVICE = (
+    "Run `hachimi extract` again first, or `hachimi update` on the store. "
+    "To export the store's captions as they are, pass --as-stored."
+)
 
 Caption = tuple[list[str], list[str] | None]  # the prompts and the second prompts, without shuffled variants
 CaptionRow = tuple[str, Caption]  # an id and its caption
@@ -130,42 +134,61 @@ def _is_unchanged_tar(source: SourceRecord, location: Location) -> bool:
 def _compare(
     where: Location, rows: Iterator[CaptionRow], entries: Iterator[CaptionRow], done: Collection[str], ordered: bool
 ) -> None:
-    """Compares the two streams row by row. Only if their ids diverge is the rest of both held in memory."""
-    changed, before, now = [], {}, {}
+    """Compares the two streams row by row. Only if their ids diverge is the rest of both matched by id."""
+    changed = Tally()
     for row, entry in itertools.zip_longest(rows, entries):
         if not row or not entry or row[0] != entry[0]:
-            before = _by_id(itertools.chain([row] if row else [], rows))
-            now = _by_id(itertools.chain([entry] if entry else [], entries))
+            rest = itertools.chain([row] if row else [], rows), itertools.chain([entry] if entry else [], entries)
+            _compare_by_id(where, *rest, done, ordered, changed)
             break
-        if row != entry:
-            changed.append(row[0])
-    changed += [key[0] for key in before if now.get(key) != before[key]]
-    refuse_changed([id for id in changed if id not in done], where)
-    if ordered and [key for key in now if key in before] != list(before):
+        if row != entry and row[0] not in done:
+            changed.add(row[0])
+    refuse_changed(changed, where)
+
+
+def _compare_by_id(
+    where: Location,
+    rows: Iterator[CaptionRow],
+    entries: Iterator[CaptionRow],
+    done: Collection[str],
+    ordered: bool,
+    changed: Tally,
+) -> None:
+    now, before = DiskDict[tuple[str, int, CaptionRow]](), DiskDict[bool]()
+    for position, (key, entry) in enumerate(_keyed(entries)):
+        now[key] = key, position, entry
+    last, is_reordered = -1, False
+    for key, row in _keyed(rows):
+        before[key] = True
+        _, position, found = now.get(key) or (key, -1, None)
+        if found != row and row[0] not in done:
+            changed.add(row[0])
+        last, is_reordered = position, is_reordered or position <= last
+    refuse_changed(changed, where)
+    if ordered and is_reordered:
         raise InputError(f"The rows of {where} are in another order than when the store was made. {_ADVICE}")
-    if added := [key[0] for key in now if key not in before]:
+    if added := Tally(entry[0] for key, _, entry in now.values() if key not in before):
         log.warning(
             "%s has %s row(s) that are not in the store: %s. Run `hachimi extract` again to add them.",
             where,
             f"{len(added):,}",
-            examples(added),
+            added,
         )
 
 
-def _by_id(rows: Iterable[CaptionRow]) -> dict[tuple[str, int], Caption]:
-    """An id may repeat, so the key also holds the number of its occurrence."""
-    seen: Counter[str] = Counter()
-    captions = {}
-    for id, caption in rows:
-        seen[id] += 1
-        captions[id, seen[id]] = caption
-    return captions
+def _keyed(rows: Iterable[CaptionRow]) -> Iterator[tuple[str, CaptionRow]]:
+    """An id may repeat, so a row's key also holds the number of its occurrence."""
+    seen = DiskDict[int]()
+    for row in rows:
+        if earlier := seen.add(row[0], 1):
+            seen[row[0]] = earlier + 1
+        yield f"{earlier or 0}:{row[0]}", row
 
 
-def refuse_changed(ids: list[str], where: Location) -> None:
+def refuse_changed(ids: Tally, where: Location) -> None:
     if ids:
-        more = f" So have {len(ids) - 1:,} more." if ids[1:] else ""
+        more = f" So have {len(ids) - 1:,} more." if len(ids) > 1 else ""
         raise InputError(
-            f"The caption of {ids[0]!r} has changed in {where} since the store was made, or was removed.{more} "
+            f"The caption of {ids.first[0]!r} has changed in {where} since the store was made, or was removed.{more} "
             + _ADVICE
         )

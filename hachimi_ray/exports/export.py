@@ -1,5 +1,6 @@
 """The entry point of an export, and the checks that all formats share."""
 
+import functools
 import logging
 import os
 
@@ -7,8 +8,12 @@ import pyarrow.compute as pc
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.captions import check_captions
-from hachimi_ray.exports.formats import files, kohya, parquet, simpletuner, webdataset
-from hachimi_ray.exports.plan import ExportPlan, Stored
+from hachimi_ray.exports.changes import find_changes
+from hachimi_ray.exports.formats import ai_toolkit, files, kohya, parquet, simpletuner, webdataset
+from hachimi_ray.exports.plan import ExportPlan
+from hachimi_ray.exports.record import record_export
+from hachimi_ray.exports.stored import Stored
+from hachimi_ray.exports.workers import Workers, in_threads
 from hachimi_ray.exports.writer import ExportResult, ProgressCallback, carry_out
 from hachimi_ray.location import Location, is_uri
 from hachimi_ray.store.read.windows import damage_error
@@ -16,30 +21,41 @@ from hachimi_ray.text.clip import WINDOW_TOKENS
 
 log = logging.getLogger(__name__)
 
-FORMATS = {"files": files, "kohya": kohya, "simpletuner": simpletuner, "webdataset": webdataset, "parquet": parquet}
+FORMATS = {
+    "files": files,
+    "kohya": kohya,
+    "ai-toolkit": ai_toolkit,
+    "simpletuner": simpletuner,
+    "webdataset": webdataset,
+    "parquet": parquet,
+}
 MAX_TOKENS = (75, 150, 225)
-_CACHES = ("kohya", "simpletuner")  # a trainer reads these instead of encoding captions, and expects a fixed length
+BESIDE_IMAGES = ("kohya", "ai-toolkit")  # where their files go by default
+_CACHES = (*BESIDE_IMAGES, "simpletuner")  # a trainer reads these in place of encoding, and expects a fixed length
 _ORDERED = ("webdataset", "parquet")  # their rows are paired with images by position
 
 
 def export(
-    store: str | os.PathLike[str],
+    store: str | os.PathLike[str] | Location,
     format: str,
-    out: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | Location | None = None,
     *,
     max_tokens: int | None = None,
     overwrite: bool = False,
     as_stored: bool = False,
     progress: ProgressCallback | None = None,
+    workers: Workers = in_threads,
+    address: str | None = None,
 ) -> tuple[ExportResult, ExportPlan]:
+    """All checks precede the first change. `address` is that of the workers' cluster, and is only recorded."""
     if format not in FORMATS:
         raise InputError(f"--format takes one of {', '.join(FORMATS)}, not {format!r}.")
     if max_tokens not in (None, *MAX_TOKENS):
         raise InputError(f"--max-tokens takes 75, 150 or 225, not {max_tokens}.")
     if out == "":  # probably an unset shell variable; it would otherwise mean the working folder
         raise InputError("--out is empty. Name a folder, or leave the option out.")
-    folder = None if out is None else Location(out)
-    stored = Stored(Location(store), out=folder)
+    folder = None if out is None else _location(out)
+    stored = Stored(_location(store), out=folder)
     if stored.manifest.encoder.family:
         raise InputError(
             f"--format {format} is for SDXL, and this store holds {stored.manifest.encoder.family_name} embeddings. "
@@ -48,19 +64,26 @@ def export(
     if absent := stored.windows.absent():
         raise damage_error(absent[0])
     stored.rows.verify()
-    if folder is None and format != "kohya":
+    if folder is None and format not in BESIDE_IMAGES:
         folder = stored.root / "exports" / format
     if folder is not None and folder.info().is_file:
         raise InputError(f"{folder} is a file. --out takes a folder.")
-    if format == "kohya":  # it checks the captions itself, because those in `folder` take precedence
-        plan = kohya.plan(stored, folder, max_tokens, as_stored=as_stored)
+    if format in BESIDE_IMAGES:  # they check the captions themselves, because those in `folder` take precedence
+        plan = FORMATS[format].plan(stored, folder, max_tokens, as_stored=as_stored)
     else:
         if not as_stored:
             check_captions(stored, stored.reachable_sources, ordered=format in _ORDERED)
         plan = FORMATS[format].plan(stored, folder, max_tokens)
     _protect_originals(stored, plan)
     _log_notices(stored, format, max_tokens or (WINDOW_TOKENS if format in _CACHES else None))
-    return carry_out(plan, stored, overwrite=overwrite, keep_current=not overwrite, progress=progress), plan
+    changes = find_changes(plan, stored, workers, overwrite=overwrite, keep_current=not overwrite)
+    # It is recorded first, so that `hachimi update` also finishes an export that was interrupted.
+    record_export(stored.root, stored.manifest, format, folder, max_tokens, address)
+    return carry_out(changes, plan, stored, workers, progress), plan
+
+
+def _location(where: str | os.PathLike[str] | Location) -> Location:
+    return where if isinstance(where, Location) else Location(where)
 
 
 def _real(location: Location) -> str:
@@ -69,11 +92,17 @@ def _real(location: Location) -> str:
 
 def _protect_originals(stored: Stored, plan: ExportPlan) -> None:
     """Never replace an input or the store's own files. A WebDataset export has the same name as its input."""
-    names = (source.name for source in stored.manifest.sources if source.kind != "images")
-    inputs = {name if is_uri(name) else os.path.realpath(name) for name in names}
+    real_folder = functools.lru_cache(1024)(os.path.realpath)
+
+    def entry(path: str) -> str:
+        """Replacing a file that is a link replaces the link, so only its folder is resolved."""
+        return path if is_uri(path) else os.path.join(real_folder(os.path.dirname(path)), os.path.basename(path))
+
+    names = [source.name for source in stored.manifest.sources if source.kind != "images"]
+    inputs = {*map(entry, names), *(os.path.realpath(name) for name in names if not is_uri(name))}
     own = tuple(_real(stored.root / name) + "/" for name in ("index", "keys", "manifests", "shards"))
-    for output in plan.outputs:
-        path = _real(output.file)
+    for output in plan.outputs.values():
+        path = entry(str(output.file))
         if path in inputs:
             raise InputError(f"The export would replace its input {output.file}. Choose another folder with --out.")
         if path.startswith(own):
@@ -94,7 +123,8 @@ def _log_notices(stored: Stored, format: str, max_tokens: int | None) -> None:
             "This format holds one embedding per row, that of the unchanged caption. Use `Store` for the variants."
         )
     if longer:
-        fix = "" if format == "simpletuner" or max_tokens == MAX_TOKENS[-1] else " A higher --max-tokens keeps more."
+        is_longest = format in ("simpletuner", "ai-toolkit") or max_tokens == MAX_TOKENS[-1]
+        fix = "" if is_longest else " A higher --max-tokens keeps more."
         log.warning(
             "%s caption(s) are cut at %d tokens, though the store holds more.%s", f"{longer:,}", max_tokens, fix
         )

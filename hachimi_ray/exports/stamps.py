@@ -17,6 +17,7 @@ import pyarrow as pa
 import xxhash
 
 from hachimi_ray.location import Location
+from hachimi_ray.safetensors_header import Header, decode_header
 
 ReadStamp = Callable[[pa.NativeFile], str | None]  # may raise on a file of another kind
 
@@ -54,3 +55,12 @@ def stamp_of(file: Location, read_stamp: ReadStamp) -> Stamp | None:
 def read_zip_comment(file: pa.NativeFile) -> str:
     with zipfile.ZipFile(file) as archive:
         return archive.comment.decode()
+
+
+def read_safetensors_header(file: pa.NativeFile) -> Header:
+    """The header, or an empty one unless this is a complete safetensors file whose header fits in 4 KB."""
+    start = file.read(4096)
+    with contextlib.suppress(ValueError):
+        if (header := decode_header(start)).file_size == file.size():
+            return header
+    return Header({}, {}, 0)

@@ -1,14 +1,18 @@
 """Writes and removes files until a folder matches a plan."""
 
+import functools
+import itertools
 import os
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hachimi_ray.errors import HachimiError, InputError
-from hachimi_ray.exports.changes import Changes, find_changes
-from hachimi_ray.exports.plan import ExportPlan, Output, Stored, in_parallel
+from hachimi_ray.errors import HachimiError
+from hachimi_ray.exports.changes import Changes
+from hachimi_ray.exports.plan import ExportPlan, Write
 from hachimi_ray.exports.stamps import Stamp
+from hachimi_ray.exports.stored import Output, Stored
+from hachimi_ray.exports.workers import Workers, in_threads
+from hachimi_ray.location import Location
 
 ProgressCallback = Callable[[int, int], None]  # takes the bytes written so far, and the total
 
@@ -22,56 +26,32 @@ class ExportResult:
 
 
 def carry_out(
-    plan: ExportPlan, stored: Stored, *, overwrite: bool, keep_current: bool, progress: ProgressCallback | None = None
+    changes: Changes, plan: ExportPlan, stored: Stored, workers: Workers, progress: ProgressCallback | None = None
 ) -> ExportResult:
-    """Writes missing and outdated files, and removes those of deleted rows. All checks precede the first change."""
-    changes = find_changes(plan, stored, overwrite=overwrite, keep_current=keep_current)
-    work, manifest = changes.write, stored.manifest
-    _check_disk_space(stored, changes)
-    stored.windows.verify(place for output in work for place in output.places)
-
-    def write(output: Output) -> int:
-        return _write(
-            output, Stamp(manifest.store_id, output.digest, manifest.encoder.identity, plan.depth(output.file))
-        )
-
+    """Writes missing and outdated files, and removes those of deleted rows."""
     # Remove first: once the other legacy files are rewritten, a leftover one could no longer be recognised as ours.
-    for file in [*changes.temporary, *changes.remove]:
-        file.delete()
-    done, total, written = 0, sum(map(stored.size, work)), 0
-    for output, size in zip(work, in_parallel(write, work), strict=True):
+    for _ in in_threads(Location.delete, itertools.chain(changes.temporary, changes.remove.values())):
+        pass
+    store, encoder = stored.manifest.store_id, stored.manifest.encoder.identity
+    work = (
+        (output, Stamp(store, output.digest, encoder, plan.depth(output.file))) for output in changes.write.values()
+    )
+    write = functools.partial(_write, plan.write, stored)
+    done = written = 0
+    for (output, _), size in workers(write, work, size=lambda item: stored.size(item[0]), folders=plan.folders):
         done, written = done + stored.size(output), written + size
         if progress:
-            progress(done, total)
-    return ExportResult(len(work), len(plan.outputs) - len(work), len(changes.remove), written)
+            progress(done, changes.bytes)
+    count = len(changes.write)
+    return ExportResult(count, len(plan.outputs) - count, len(changes.remove), written)
 
 
-def _check_disk_space(stored: Stored, changes: Changes) -> None:
-    needs: dict[str, int] = {}
-    for output in changes.write:
-        if output.file.is_local:
-            folder = os.path.dirname(output.file.path)
-            needs[folder] = needs.get(folder, 0) + stored.size(output) - changes.sizes.get(output.file, 0)
-    disks: dict[int, int] = {}
-    for folder, need in needs.items():
-        while not os.path.exists(folder):
-            folder = os.path.dirname(folder)
-        if not os.path.isdir(folder) or not os.access(folder, os.W_OK | os.X_OK):
-            raise InputError(f"{folder} is not a folder that can be written to. Choose another with --out.")
-        disk, free = os.stat(folder).st_dev, shutil.disk_usage(folder).free
-        disks[disk] = disks.get(disk, 0) + need
-        if disks[disk] > free:
-            raise InputError(
-                f"The export needs {sum(needs.values()) / 1e9:,.2f} GB, and {folder} has {free / 1e9:,.2f} GB free. "
-                "Make room, or choose another disk with --out."
-            )
-
-
-def _write(output: Output, stamp: Stamp) -> int:
+def _write(write: Write, stored: Stored, item: tuple[Output, Stamp]) -> int:
     """Returns the file's size."""
+    output, stamp = item
     try:
         with output.file.writing() as stream:
-            output.write(stream, str(stamp))
+            write(stored, output.content, stream, str(stamp))
             return stream.seek(0, os.SEEK_END)
     except OSError as error:
         raise HachimiError(f"Can't write {output.file}: {error}. Run the export again to resume it.") from None

@@ -23,7 +23,7 @@ _HIDDEN = re.compile(r"(?:^|/)(?:\.|(?:__MACOSX|lost\+found)(?:/|$))")
 STORE_FILE = (
     r"(?:index|keys|skipped)/[0-9a-f]+\.parquet|manifests/[0-9]{6,}\.json|leases/[0-9a-f]+\.lease"
     r"|encoders/[0-9a-f]+\.(?:json|safetensors)|shards/(?:unfinished\.json|[0-9a-f]+/[0-9a-f]+\.safetensors)"
-    r"|exports/.+\.(?:parquet|tar|pt|safetensors)"
+    r"|exports/.+\.(?:parquet|tar|pt|safetensors)|commands/(?:extract|export-[a-z0-9-]+)\.json"
 )
 _SIGN_OF_STORE = re.compile(r"(.*/)?(?:manifests/[0-9]{6,}\.json|shards/unfinished\.json)")
 

@@ -29,9 +29,10 @@ def export_as_then(store, format, out=None):
     """It checked no shard, and its stamps named a store by a hash of its path."""
     name = xxhash.xxh3_64_hexdigest(os.path.realpath(store).encode())
 
-    def write(output, stamp):
+    def write(write, stored, item):
+        output, _ = item
         with output.file.writing() as stream:
-            output.write(stream, f"hachimi-ray:{name}:{output.digest}")
+            write(stored, output.content, stream, f"hachimi-ray:{name}:{output.digest}")
         return 0
 
     with pytest.MonkeyPatch.context() as patch:

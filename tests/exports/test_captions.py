@@ -9,8 +9,8 @@ import pytest
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.captions import check_captions
-from hachimi_ray.exports.export import FORMATS, export
-from hachimi_ray.exports.plan import Stored
+from hachimi_ray.exports.export import BESIDE_IMAGES, FORMATS, export
+from hachimi_ray.exports.stored import Stored
 from hachimi_ray.location import Location
 from tests.batch.fakes import Spelling
 from tests.exports.test_pairing import table
@@ -109,7 +109,7 @@ def test_an_input_is_reached_with_the_settings_of_the_store(spelled_uri, flaky_s
     tar = tar_bytes({"a.txt": "a hen"})
     for name, content in {"set/a.png": b"pixels", "set/a.txt": b"a fox", "b.tar": tar}.items():
         (bucket / name).write(content)
-    inputs = [spelled_uri("set")] + [spelled_uri("b.tar")] * (format != "kohya")
+    inputs = [spelled_uri("set")] + [spelled_uri("b.tar")] * (format not in BESIDE_IMAGES)
     build_store(*inputs, out=store, model=tiny_model, encode=Spelling())
     assert export(store, format)[0].written
     (bucket / "set/a.txt").write(b"a dog")

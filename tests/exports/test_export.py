@@ -24,7 +24,7 @@ def store(tiny_model, tmp_path_factory):
 
 
 def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -33,7 +33,7 @@ def test_a_second_export_writes_only_what_is_missing(store, tmp_path, format):
     assert first.bytes == sum(map(len, contents(tmp_path).values()))
     second, _ = export(store, format, tmp_path)
     assert (second.written, second.unchanged) == (0, first.written)
-    min(tmp_path.iterdir()).unlink()
+    (tmp_path / min(contents(tmp_path))).unlink()
     assert export(store, format, tmp_path)[0].written == 1
 
 
@@ -42,8 +42,8 @@ def test_a_second_export_writes_only_what_is_missing(store, tmp_path, format):
 @pytest.mark.parametrize("content", [b"", b"mine", b"\0" * 3000, bytes(range(256)) * 40], ids=len)
 def test_a_file_that_we_did_not_write_is_replaced_only_with_overwrite(store, tmp_path, format, content):
     _, plan = export(store, format, tmp_path / "first")
-    name = plan.outputs[-1].file.name
-    (tmp_path / "out").mkdir()
+    name = os.path.relpath(list(plan.outputs.values())[-1].file.path, tmp_path / "first")
+    (tmp_path / "out" / name).parent.mkdir(parents=True)
     (tmp_path / "out" / name).write_bytes(content)
     with pytest.raises(InputError, match=f"{name}.*--overwrite"):
         export(store, format, tmp_path / "out")
@@ -55,7 +55,7 @@ def test_a_file_that_we_did_not_write_is_replaced_only_with_overwrite(store, tmp
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_file_cut_short_is_not_taken_for_current(store, tmp_path, format):
     _, plan = export(store, format, tmp_path)
-    file = plan.outputs[-1].file.path
+    file = list(plan.outputs.values())[-1].file.path
     os.truncate(file, os.path.getsize(file) // 2)
     with pytest.raises(InputError, match="--overwrite"):
         export(store, format, tmp_path)
@@ -126,7 +126,8 @@ def test_every_format_exports_to_object_storage(store, s3, tmp_path):
         export(store, format, tmp_path / format)
         export(store, format, f"{s3}/{format}")
         out = Location(f"{s3}/{format}")
-        assert {info.base_name: (out / info.base_name).read() for info in out.list()} == contents(tmp_path / format)
+        names = [info.path.removeprefix(f"{out.path}/") for info in out.list(recursive=True)]
+        assert {name: (out / name).read() for name in names} == contents(tmp_path / format)
         assert export(store, format, f"{s3}/{format}")[0].written == 0
 
 

@@ -47,7 +47,7 @@ def test_overwrite_rewrites_a_file_whose_stamp_is_current(extracted, tmp_path, f
     store, out = extracted(CAPTIONS), tmp_path / "out"
     export(store, format, out)
     sound = contents(out)
-    damage(max(out.iterdir()))
+    damage(max(out.rglob("*")))
     assert export(store, format, out, overwrite=True)[0].unchanged == 0
     assert contents(out) == sound
 

@@ -19,6 +19,7 @@ import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +30,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from hachimi_ray import Store
+from hachimi_ray.batch.refresh import exports_to_refresh, refresh_export
 from hachimi_ray.batch.scratch import Piece, Scratch
+from hachimi_ray.batch.update import update_store
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.encoder.request import plan_request
 from hachimi_ray.errors import DamageError, HachimiError
@@ -51,8 +54,8 @@ pytestmark = pytest.mark.slow
 CAPTIONS = ["a fox", "a dog", "a cat", "a hen", "A FOX", "a red boat", "a (cat:2)", "[dog]!", "(fox:3) " * 79 + "dog"]
 IDS = ["a.png", "b.png", "cats/a.png", "cats/c.png"]
 FOLDERS, TABLES = ["one", "two", "three"], ["first.jsonl", "second.jsonl"]
-STORE_FOLDERS = ["manifests", "index", "keys", "exports", "shards"]
-FOLLOW_UPS = ["append", "append", None, "files", "kohya", "extract", "gc"]
+STORE_FOLDERS = ["manifests", "index", "keys", "exports", "shards", "commands"]
+FOLLOW_UPS = ["append", "append", None, "files", "kohya", "extract", "gc", "update", "update"]
 
 STEPS = []
 
@@ -220,6 +223,8 @@ class Lifecycle(Dataset):
         self.harmed = False  # whether anything was ever damaged, or left by an interrupted run
         self.flipped = set()  # the identities with a changed byte in a shard, which only --verify must find
         self.strangers = False  # whether another store may have left exports
+        self.appended = False  # whether the last run kept the earlier rows
+        self.exports = set()  # the format and folder of each export that `update` must refresh
         self.models = set()  # those that the store has been extracted with
 
     # Hypothesis gives only the seed. Its own draws vary earlier sequences, so that a short run would try few things.
@@ -233,6 +238,8 @@ class Lifecycle(Dataset):
         if is_old:
             note("The store is in format 1.")
             to_format_1(self.store)
+            shutil.rmtree(self.store / "commands")
+            self.appended = len(self.held) > 1
 
     @rule()
     def step(self):
@@ -240,7 +247,10 @@ class Lifecycle(Dataset):
         arguments = {name: self.random.choice(values) for name, values in choices.items()}
         note(f"  {step.__name__} {arguments}")
         then = arguments.pop("then", None)
+        store = self.store
         step(self, **arguments)
+        if self.store != store:  # a copy leaves the exports of its original alone
+            self.exports = {(format, out) for format, out in self.exports if out is None and format != "kohya"}
         self.follow_up(then)
 
     def follow_up(self, command):
@@ -250,6 +260,8 @@ class Lifecycle(Dataset):
             self.extract_again()
         elif command == "kohya":
             self.export_for_kohya(0, beside=True)
+        elif command == "update":
+            self.update(verify=False)
         elif command == "gc":
             self.gc(keep=1)
         elif command:
@@ -289,9 +301,10 @@ class Lifecycle(Dataset):
     def committed(self, names, options, append):
         before, self.held, self.options = self.held, self.listed_after(names, options["prefix"], append), options
         self.models.add(options["model"])
+        self.appended = append
         # A store that keeps no source and no row becomes another store. After damage, its rows may be unknown.
         if before and not traits(before, not self.harmed) & traits(self.held, not self.harmed):
-            self.strangers = True
+            self.strangers, self.exports = True, set()
 
     def newest_manifest(self):
         return max(self.store.glob("manifests/*.json")).read_text(errors="replace")
@@ -366,11 +379,48 @@ class Lifecycle(Dataset):
     @command(source=picks, option=changes)
     def start_another_store(self, source, option):
         self.store, self.strangers, self.flipped = Path(tempfile.mkdtemp(dir=self.top)), True, set()
+        self.exports = set()
         self.extract_as_advised(self.named([source]), self.changed(option))
 
     def extract_again(self, **flags):
         present = [held.name for held in self.held if held.name in self.today]
         self.extract_as_advised(present or self.named([0]), self.options, **flags)
+
+    # Updating
+
+    @command(verify=rarely)
+    def update(self, verify):
+        gone = [held for held in self.held if held.name not in self.today]
+        today = [h if h in gone else Held(h.name, h.prefix, self.rows(h.name, h.prefix)) for h in self.held]
+        try:
+            with mock.patch("hachimi_ray.batch.steps.encode.encode_on_ray", Spelling(2)):
+                root, store_id, _ = update_store(self.store, {"verify": verify})
+        except HachimiError as error:
+            is_stuck = gone and (not self.appended or today != self.held or gone == self.held)
+            assert self.harmed if isinstance(error, DamageError) else is_stuck or (gone and self.harmed), error
+            self.seen["update refused"] += 1
+            return
+        assert not gone or self.appended, "The rows of an input that has gone were kept."
+        self.held = today
+        if verify:
+            self.flipped.discard(read_manifest(root).encoder.identity)
+        self.assert_store_holds([row for held in self.held for row in held.rows])
+        self.seen["update"] += 1
+        due = set(self.exports)
+        for record in exports_to_refresh(root, store_id):
+            out = None if record.out is None or record.is_inside else Path(record.out)
+            due.discard((record.format, out))
+            try:
+                refresh_export(root, record, {})
+            except HachimiError:  # the exports' own steps check that a refusal is due
+                self.seen["refresh refused"] += 1
+                continue
+            if record.format != "kohya":
+                self.assert_exported(record.format, out)
+            elif not {held.name for held in self.held} & set(TABLES) and (not out or out.name in self.today):
+                self.assert_kohya_caches(out and out.name)
+            self.seen[f"refresh {record.format}"] += 1
+        assert not [out for _, out in due if out is None or out.exists()], "An export was left outdated."
 
     # Damage and `gc`
 
@@ -436,6 +486,7 @@ class Lifecycle(Dataset):
         for _ in range(6):
             try:
                 export(self.store, format, out, overwrite=overwrite)
+                self.exports.add((format, out))
                 self.seen[f"export {format}"] += 1
                 return
             except HachimiError as error:
@@ -465,6 +516,9 @@ class Lifecycle(Dataset):
     def export(self, format, inside):
         out = None if inside else self.top / f"{format}-export"
         self.export_as_advised(format, out, self.extract_again)
+        self.assert_exported(format, out)
+
+    def assert_exported(self, format, out):
         found = getattr(exported, format)(out or self.store / "exports" / format)
         rows = [row for held in self.held for row in self.todays_rows(held)]
         if format == "files" and len(dict(rows)) < len(rows):  # a table's image ids then give way to row numbers
@@ -492,8 +546,11 @@ class Lifecycle(Dataset):
         if set(names) & set(TABLES) or (beside and set(names) - self.today.keys()) or (not beside and names[1:]):
             again()
         self.export_as_advised("kohya", None if beside else self.top / folder, again)
+        self.assert_kohya_caches(None if beside else folder)
+
+    def assert_kohya_caches(self, folder):
         for held in self.held:
-            name = held.name if beside else folder
+            name = folder or held.name
             # The caption beside an image is the one that counts, wherever the store read its own.
             rows = dict(self.rows(name, held.prefix))
             found = exported.kohya(self.top / name)
@@ -502,7 +559,7 @@ class Lifecycle(Dataset):
                 if id in rows:
                     assert np.array_equal(text, encoded(rows[id], self.options)[:77]), "An image has the wrong cache."
                 else:
-                    assert self.strangers or (not beside and id in dict(held.rows)), "A cache of no row was left."
+                    assert self.strangers or (folder and id in dict(held.rows)), "A cache of no row was left."
 
 
 @pytest.fixture

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import logging
 import os
 import re
-from collections import Counter
 from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING
 from urllib.parse import quote
@@ -16,21 +13,15 @@ import pyarrow as pa
 import safetensors.numpy
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.plan import (
-    IN_MEMORY,
-    TABLES,
-    ExportPlan,
-    Output,
-    Stored,
-    inside,
-    is_too_long,
-    refuse_repeats,
-    stays_inside,
-)
+from hachimi_ray.exports.changes import find_changes
+from hachimi_ray.exports.disk_dict import DiskDict
+from hachimi_ray.exports.plan import ExportPlan, are_distinct, inside, is_too_long, refuse_repeats, stays_inside
+from hachimi_ray.exports.stamps import read_safetensors_header
+from hachimi_ray.exports.stored import IN_MEMORY, TABLES, Output, Stored
+from hachimi_ray.exports.workers import in_threads
 from hachimi_ray.exports.writer import carry_out
 from hachimi_ray.location import Location
 from hachimi_ray.prompts.rows import is_image
-from hachimi_ray.safetensors_header import Header, decode_header
 from hachimi_ray.store.read.rows import Place, Row
 
 if TYPE_CHECKING:
@@ -42,11 +33,12 @@ SUFFIX = ".safetensors"
 
 
 def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
-    join, numbered = inside(out), not _ids_can_name_files(stored)
-    refuse_repeats(_rows(stored, numbered))
-    outputs = [_output(stored, join(_name(row.id)), stored.places(row, max_tokens)) for row in _rows(stored, numbered)]
-    for file, count in Counter(output.file for output in outputs).most_common(1):
-        if count > 1:
+    join, numbered, outputs = inside(out), not _ids_can_name_files(stored), DiskDict[Output]()
+    if numbered:
+        refuse_repeats(_rows(stored, numbered))
+    for row in _rows(stored, numbered):
+        file = join(_name(row.id))
+        if outputs.add(file, stored.output(file, stored.places(row, max_tokens))):
             raise InputError(f"An id and its percent-encoded form would both become {file}. Change one of them.")
     if numbered:
         log.warning(
@@ -58,12 +50,15 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
         f"Load a row with safetensors.torch.load_file({stem} + {SUFFIX!r}). In diffusers, text_embeds is "
         "`prompt_embeds` and pooled_text_embeds is `pooled_prompt_embeds`."
     )
-    return ExportPlan([out], outputs, SUFFIX, _read_stamp, settings, Stored.row_digests, nested=True)
+    return ExportPlan([out], outputs, _write, SUFFIX, _read_stamp, settings, nested=True)
 
 
 def _ids_can_name_files(stored: Stored) -> bool:
-    ids = [id for table in stored.rows.tables(["id"]) for id in table["id"].to_pylist()]
-    return len(set(ids)) == len(ids) and not any(is_too_long(_name(id)) for id in ids)
+    def ids() -> Iterator[str]:
+        return (id for table in stored.rows.tables(["id"]) for id in table["id"].to_pylist())
+
+    # Percent-encoding turns a character into at most 12 bytes, so short ids need no closer look.
+    return not any(len(id) > 20 and is_too_long(_name(id)) for id in ids()) and are_distinct(ids())
 
 
 def _rows(stored: Stored, numbered: bool) -> Iterator[Row]:
@@ -87,24 +82,23 @@ def write_numbered(store: Store | str | os.PathLike[str], out_dir: str | os.Path
     def name(number: int) -> str:
         return f"{number:0{pad_width}d}{SUFFIX}"
 
-    outputs = [_output(stored, out / name(row.number), row.places[0]) for row in stored.rows]
+    outputs, count = DiskDict[Output](), len(stored.rows)
+    for row in stored.rows:
+        outputs[out / name(row.number)] = stored.output(out / name(row.number), row.places[0])
     # This function owns only the numbered names. Other exported files stay, even those of this store.
-    numbered = ExportPlan([out], outputs, SUFFIX, _read_stamp, "", Stored.row_digests, removes_old=False)
-    carry_out(numbered, stored, overwrite=True, keep_current=True)
+    numbered = ExportPlan([out], outputs, _write, SUFFIX, _read_stamp, "", removes_old=False)
+    changes = find_changes(numbered, stored, in_threads, overwrite=True, keep_current=True)
+    carry_out(changes, numbered, stored, in_threads)
     for file in (out / info.base_name for info in out.list()):
         number = re.match("[0-9]+", file.name)
-        if number and int(number[0]) >= len(outputs) and file.name == name(int(number[0])) and _is_embedding(file):
+        if number and int(number[0]) >= count and file.name == name(int(number[0])) and _is_embedding(file):
             file.delete()
-    return len(outputs)
+    return count
 
 
 def _name(id: str) -> str:
     """Ids such as URLs and absolute paths become one percent-encoded name."""
     return (id if stays_inside(id) else quote(id, safe="")) + SUFFIX
-
-
-def _output(stored: Stored, file: Location, places: list[Place]) -> Output:
-    return Output(file, stored.digest(places), places, functools.partial(_write, stored, places))
 
 
 def _write(stored: Stored, places: list[Place], stream: IO[bytes], stamp: str) -> None:
@@ -113,18 +107,9 @@ def _write(stored: Stored, places: list[Place], stream: IO[bytes], stamp: str) -
     stream.write(safetensors.numpy.save(tensors, {"hachimi": stamp}))
 
 
-def _header(file: pa.NativeFile) -> Header:
-    """The header, or an empty one unless this is a complete safetensors file whose header fits in 4 KB."""
-    start = file.read(4096)
-    with contextlib.suppress(ValueError):
-        if (header := decode_header(start)).file_size == file.size():
-            return header
-    return Header({}, {}, 0)
-
-
 def _read_stamp(file: pa.NativeFile) -> str | None:
-    return _header(file).metadata.get("hachimi")
+    return read_safetensors_header(file).metadata.get("hachimi")
 
 
 def _is_embedding(file: Location) -> bool:
-    return file.use(_header).tensors.keys() == {"text_embeds", "pooled_text_embeds"}
+    return file.use(read_safetensors_header).tensors.keys() == {"text_embeds", "pooled_text_embeds"}

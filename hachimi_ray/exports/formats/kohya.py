@@ -1,116 +1,117 @@
 """The text encoder cache of kohya's sd-scripts: `<image without extension>_te_outputs.npz`."""
 
 import contextlib
-import functools
 import io
 import logging
+import posixpath
+import re
+import shlex
 import zipfile
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import IO
 
 import numpy as np
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.captions import check_captions
-from hachimi_ray.exports.folder_captions import check_folder, find_tables
-from hachimi_ray.exports.pairing import check_ids, image_finder, require_a_match
-from hachimi_ray.exports.plan import ExportPlan, Output, Stored, examples, inside, refuse_repeats
+from hachimi_ray.exports.disk_dict import DiskDict
+from hachimi_ray.exports.formats.kohya_arrays import kohya_arrays
+from hachimi_ray.exports.images import Images, find_images
+from hachimi_ray.exports.plan import ExportPlan, Tally, examples, is_too_long
 from hachimi_ray.exports.stamps import read_zip_comment, stamp_of
-from hachimi_ray.families.sdxl import REFINER
-from hachimi_ray.location import Location, is_uri, spelled_out
-from hachimi_ray.prompts.listing import files_under
+from hachimi_ray.exports.stored import Output, Stored
+from hachimi_ray.location import Location, spelled_out
+from hachimi_ray.prompts.formats.kohya import IMAGE_SUFFIXES
+from hachimi_ray.prompts.image_paths import is_mask
 from hachimi_ray.prompts.rows import image_stem
-from hachimi_ray.store.read.rows import Place
-from hachimi_ray.text.clip import ROWS, WINDOW_TOKENS
+from hachimi_ray.store.read.rows import Place, Row
+from hachimi_ray.text.clip import WINDOW_TOKENS
+from hachimi_ray.text.dialects.kohya import differs_from_plain
 
 log = logging.getLogger(__name__)
 
 SUFFIX = "_te_outputs.npz"
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl")  # those that kohya looks for
+_LATENTS = re.compile(r"(.+)_[0-9]+x[0-9]+_sdxl\.npz")
+_SYNTAX = re.compile(r"[()[\]]|\bBREAK\b|<lora:|embedding:")
 
 
 def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_stored: bool) -> ExportPlan:
-    stored.require_default_layer("kohya")
-    if stored.manifest.encoder.family_name == REFINER.name:
-        raise InputError(
-            "kohya needs both of SDXL's encoders, and this store is a refiner's. Extract with a base model."
-        )
-    max_tokens = max_tokens or WINDOW_TOKENS
-    folders = _image_folders(stored) if out is None else [out]
-    listed = {folder: files_under(folder).keys() for folder in folders}
-    if out is None:
-        _require_images(stored, [listed[folder] for folder in folders])
-        if not as_stored:
-            check_captions(stored, stored.reachable_sources)
-        # These ids are the paths that the images were found at.
-        files = [folders[row.source] / _cache_name(row.id) for row in stored.rows]
-    else:
-        files = _caches_in(stored, out, listed[out], as_stored=as_stored)
+    stored.require_base_model("kohya")
+    max_tokens, outputs = max_tokens or WINDOW_TOKENS, DiskDict[Output]()
+    images = find_images(stored, out, as_stored=as_stored)
+    latents, follows_latents = _latent_caches(images), False
+    for row in stored.rows:
+        image = images.of(row)
+        names = [_cache_name(image.name)]
+        if _may_follow_latents(stored, images, row):
+            follows_latents = True
+            names += [name.removesuffix(".npz") + SUFFIX for name in latents.get(image_stem(image.path), ())]
+        for name in names:
+            if is_too_long(name):
+                raise InputError(f"The name of {row.id!r} is too long for kohya to name its cache. Shorten it.")
+            output = stored.output(image.parent / name, stored.places(row, max_tokens))
+            if (outputs.add(output.file, output) or output).digest != output.digest:
+                raise _shared_cache(stored, row, output.file)
 
-    outputs: dict[Location, Output] = {}
-    for row, file in zip(stored.rows, files, strict=True):
-        places = stored.places(row, max_tokens)
-        output = Output(file, stored.digest(places), places, functools.partial(_write, stored, places))
-        if outputs.setdefault(file, output).digest != output.digest:
-            raise InputError(f"{row.id!r} and an image with another caption would share {file}. Rename one of them.")
-    reserved = [cache for folder, names in listed.items() for cache in _other_caches(folder, names, outputs)]
-    present = {folder / name for folder, names in listed.items() for name in names if name.endswith(SUFFIX)}
-    _warn_of_another_length((file for file in outputs if file in present), max_tokens)
-    settings = _settings(max_tokens, beside=out is None)
-    planned = list(outputs.values())
+    listed = images.names.items()
+    reserved = [cache for f, names in listed if f in images.whole for cache in _other_caches(f, names, outputs)]
+    present = (folder / name for folder, names in listed for name in names if name.endswith(SUFFIX))
+    _warn_of_another_length((file for file in present if file in outputs), max_tokens)
+    _warn_of_another_dialect(stored)
+    settings = _settings(stored, max_tokens, beside=out is None, follows_latents=follows_latents)
     return ExportPlan(
-        folders, planned, SUFFIX, read_zip_comment, settings, Stored.row_digests, nested=True, reserved=reserved
+        images.folders, outputs, _write, SUFFIX, read_zip_comment, settings, nested=True, reserved=reserved
     )
-
-
-def _caches_in(stored: Stored, out: Location, names: Collection[str], *, as_stored: bool) -> list[Location]:
-    """Returns each row's cache file in `out`, after checking that it pairs the right caption with the right image."""
-    refuse_repeats(stored.rows, "kohya reads one cache per image, so extract a table that has one row per image.")
-    tables = find_tables(stored, out)
-    finders = [
-        image_finder([source.name, str(tables.get(number, source.name))], out, names)
-        for number, source in enumerate(stored.manifest.sources)
-    ]
-    join, paths = inside(out), [finders[row.source](row.id) for row in stored.rows]
-    files = [join(_cache_name(path)) for path in paths]
-    substitutes = [] if as_stored else check_folder(stored, out, names, tables, finders)
-    check_ids(stored, names, {} if as_stored else stored.reachable_sources | tables, as_stored=as_stored)
-    require_a_match(stored, out, names, paths)
-    if substitutes:
-        log.warning(
-            "No captions in %s could be checked, so the store was checked against %s instead.",
-            out,
-            examples(substitutes),
-        )
-    return files
 
 
 def _cache_name(image: str) -> str:
     return image_stem(image) + SUFFIX
 
 
-def _image_folders(stored: Stored) -> list[Location]:
-    for number, source in enumerate(stored.manifest.sources):
-        if source.kind != "images":
-            raise InputError(
-                f"{source.name} is not a folder of images, so the images can't be located. Pass --out with the "
-                "images' folder; the rows' ids (--id-column) must be the images' paths in it."
-            )
-        if number not in stored.reachable_sources and is_uri(source.name):
-            raise InputError(
-                f"The images can't be reached at {source.name}. Pass --out with the URI of their folder, "
-                "including any credentials and settings."
-            )
-        if number not in stored.reachable_sources:
-            raise InputError(f"The images are no longer at {source.name}. Pass --out with the folder that holds them.")
-    return list(stored.reachable_sources.values())
+def _may_follow_latents(stored: Stored, images: Images, row: Row) -> bool:
+    """If a metadata file names an image by its absolute path, kohya names its cache after its cached latents."""
+    source = stored.manifest.sources[row.source]
+    if source.kind == "images" or not posixpath.isabs(row.id):
+        return False
+    if source.kind != "kohya":
+        return True
+    return images.of(row).parent not in images.whole and any(subset["metadata_file"] for subset in source.subsets)
 
 
-def _require_images(stored: Stored, by_source: list[Collection[str]]) -> None:
-    if gone := [row.id for row in stored.rows if row.id not in by_source[row.source]]:
-        raise InputError(
-            f"{len(gone):,} image(s) were moved or deleted since the store was made: {examples(gone)}. "
-            "Run `hachimi extract` again first."
+def _latent_caches(images: Images) -> dict[str, list[str]]:
+    """The names of kohya's files of latents, by the path of their image without its extension."""
+    found = defaultdict(list)
+    for folder, names in images.names.items():
+        for match in filter(None, map(_LATENTS.fullmatch, names)):
+            found[f"{folder.path}/{match[1]}"].append(posixpath.basename(match[0]))
+    return found
+
+
+def _shared_cache(stored: Stored, row: Row, file: Location) -> InputError:
+    if stored.manifest.sources[row.source].kind == "kohya" and re.search("#[0-9]+$", row.id):
+        return InputError(
+            f"Two subsets give {row.id.rpartition('#')[0]!r} different captions, and kohya has one cache per image, "
+            f"{file}. Give one of the subsets its own copy of the images."
+        )
+    return InputError(f"{row.id!r} and an image with another caption would share {file}. Rename one of them.")
+
+
+def _warn_of_another_dialect(stored: Stored) -> None:
+    if (dialect := stored.manifest.dialect) == "kohya":
+        return
+    differing = Tally()
+    for row in stored.rows:
+        # A dialect with weights also takes brackets and BREAK out of the text, and ends its windows at other places.
+        has_syntax = stored.manifest.has_weights and (_SYNTAX.search(row.prompts[0]) or len(row.places[0]) > 1)
+        if has_syntax or differs_from_plain(row.prompts[0]):
+            differing.add(row.id)
+    if differing:
+        log.warning(
+            "kohya would tokenize %s caption(s) differently from this store, whose dialect is %s: %s. "
+            "To match it, extract with --dialect kohya, which encodes only those captions again.",
+            f"{len(differing):,}",
+            dialect,
+            differing,
         )
 
 
@@ -130,9 +131,9 @@ def _warn_of_another_length(caches: Iterable[Location], max_tokens: int) -> None
         )
 
 
-def _other_caches(folder: Location, names: Collection[str], outputs: dict[Location, Output]) -> list[Location]:
+def _other_caches(folder: Location, names: Collection[str], outputs: DiskDict[Output]) -> list[Location]:
     """The caches of images that are not in the store. kohya uses any cache that it finds, and creates the others."""
-    images = [name for name in names if name.lower().endswith(IMAGE_SUFFIXES)]
+    images = [name for name in names if name.lower().endswith(IMAGE_SUFFIXES) and not is_mask(name)]
     others = sorted(name for name in images if folder / _cache_name(name) not in outputs)
     if others:
         log.warning(
@@ -146,11 +147,7 @@ def _other_caches(folder: Location, names: Collection[str], outputs: dict[Locati
 
 
 def _write(stored: Stored, places: list[Place], stream: IO[bytes], stamp: str) -> None:
-    text, pooled = stored.read(places)
-    inner = text.reshape(len(places), ROWS, -1)[:, 1:-1].reshape(-1, text.shape[1])  # [75n, D]
-    joined = np.concatenate([text[:1], inner, text[-1:]])  # [75n + 2, D]
-    split = stored.manifest.encoder.widths[0]
-    arrays = {"hidden_state1": joined[:, :split], "hidden_state2": joined[:, split:], "pool2": pooled}
+    arrays = kohya_arrays(stored.windows.read(places), stored.windows.layout)
     with zipfile.ZipFile(stream, "w") as archive:  # np.savez has no way to set the comment
         archive.comment = stamp.encode()
         for name, array in arrays.items():
@@ -158,7 +155,7 @@ def _write(stored: Stored, places: list[Place], stream: IO[bytes], stamp: str) -
                 np.save(member, np.ascontiguousarray(array))
 
 
-def _settings(max_tokens: int, *, beside: bool) -> str:
+def _settings(stored: Stored, max_tokens: int, *, beside: bool, follows_latents: bool) -> str:
     length = "Leave --max_token_length unset" if max_tokens == WINDOW_TOKENS else f"--max_token_length {max_tokens}"
     lines = [
         "kohya reads these files only with:",
@@ -166,7 +163,20 @@ def _settings(max_tokens: int, *, beside: bool) -> str:
         "  --network_train_unet_only (for a LoRA)",
         f"  {length}: kohya does not check a cache's length.",
         "Turn off shuffle_caption, caption_dropout_rate, caption_tag_dropout_rate and token_warmup_step.",
-        "kohya's caption_prefix, caption_suffix and wildcards have no effect on a cache.",
-        "After editing captions, run `hachimi extract` and this export again, each with the same options.",
     ]
-    return "\n".join(lines if beside else [*lines, "Each file must be in the same folder as its image."])
+    if all(source.kind == "kohya" for source in stored.manifest.sources):
+        lines.append("The files include the config's prefix and suffix, and the first choice of each wildcard.")
+    else:
+        lines.append("kohya's caption_prefix, caption_suffix and wildcards have no effect on a cache.")
+    lines += [
+        "Export every image that you train on. From a single-file checkpoint, kohya computes a pooled vector that is",
+        "unrelated to this one (cosine 0.03), because it does not transpose text_projection as diffusers does.",
+    ]
+    if follows_latents:
+        lines += [
+            "If a metadata file has absolute paths, kohya looks for other file names once it has cached the latents.",
+            "Run this export again after that, or give each image its image_size in the metadata file.",
+        ]
+    if not beside:
+        lines.append("Each file must be in the same folder as its image.")
+    return "\n".join([*lines, f"After editing captions, run: {shlex.join(['hachimi', 'update', str(stored.root)])}"])

@@ -1,6 +1,5 @@
 """Parquet files for Hugging Face `datasets`, with the columns of diffusers' SDXL trainer."""
 
-import functools
 import itertools
 from typing import IO, NamedTuple
 
@@ -8,7 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hachimi_ray.exports.plan import ExportPlan, Output, Stored
+from hachimi_ray.exports.disk_dict import DiskDict
+from hachimi_ray.exports.plan import ExportPlan
+from hachimi_ray.exports.stored import Output, Stored
 from hachimi_ray.location import Location
 from hachimi_ray.store.kept import as_text, kept_columns
 from hachimi_ray.store.read.rows import Place
@@ -25,26 +26,36 @@ class _Record(NamedTuple):
     kept: pa.StructScalar | None
 
 
+class _Part(NamedTuple):
+    rows: range
+    max_tokens: int | None
+
+
 def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
-    outputs: list[Output] = []
-    remaining = (_Record(row.id, row.prompts[0], stored.places(row, max_tokens), row.kept) for row in stored.rows)
-    while records := list(itertools.islice(remaining, FILE_ROWS)):
+    outputs, rows = DiskDict[Output](), range(len(stored.rows))
+    for number, start in enumerate(rows[::FILE_ROWS]):
+        records = _records(stored, part := _Part(rows[start : start + FILE_ROWS], max_tokens))
         places = [place for record in records for place in record.places]
         kept = [as_text([r.kept.type, r.kept.as_py()]) for r in records if r.kept is not None]
-        digest = stored.digest(places, *(f"{r.id}\0{r.prompt}\0{len(r.places)}" for r in records), *kept)
-        file = out / f"part-{len(outputs):05d}{SUFFIX}"
-        outputs.append(Output(file, digest, places, functools.partial(_write, stored, records)))
+        texts = (f"{r.id}\0{r.prompt}\0{len(r.places)}" for r in records)
+        file = out / f"part-{number:05d}{SUFFIX}"
+        outputs[file] = stored.output(file, places, *texts, *kept, content=part)
     settings = (
         f"Load them with datasets.load_dataset('parquet', data_files={str(out / 'part-*.parquet')!r}, split='train').\n"
         "The columns are id, prompt, prompt_embeds and pooled_prompt_embeds, in the store's order. The last two are "
-        "those that diffusers' SDXL trainer computes at start-up: join them to your images in place of that step."
+        "those that diffusers' SDXL trainer computes at start-up: look them up by caption in place of that step."
         + (f" The kept columns follow them: {', '.join(stored.rows.kept.names)}." if stored.rows.kept else "")
     )
 
     def digests(version: Stored, max_tokens: int | None) -> list[str]:
-        return [output.digest for output in plan(version, out, max_tokens).outputs]
+        return [output.digest for output in plan(version, out, max_tokens).outputs.values()]
 
-    return ExportPlan([out], outputs, SUFFIX, _read_stamp, settings, digests, exclusive=True)
+    return ExportPlan([out], outputs, _write, SUFFIX, _read_stamp, settings, digests, exclusive=True)
+
+
+def _records(stored: Stored, part: _Part) -> list[_Record]:
+    rows = stored.rows.between(part.rows.start, part.rows.stop)
+    return [_Record(row.id, row.prompts[0], stored.places(row, part.max_tokens), row.kept) for row in rows]
 
 
 def _table(stored: Stored, records: list[_Record]) -> pa.Table:
@@ -62,7 +73,8 @@ def _table(stored: Stored, records: list[_Record]) -> pa.Table:
     )
 
 
-def _write(stored: Stored, records: list[_Record], stream: IO[bytes], stamp: str) -> None:
+def _write(stored: Stored, part: _Part, stream: IO[bytes], stamp: str) -> None:
+    records = _records(stored, part)
     schema = _table(stored, records[:1]).schema
     # Embeddings gain nothing from compression or dictionary encoding.
     with pq.ParquetWriter(stream, schema, compression="none", use_dictionary=False, write_statistics=["id"]) as writer:

@@ -1,6 +1,5 @@
 """SimpleTuner's text embed cache: `<md5 of the caption>-sdxl.pt`."""
 
-import functools
 import hashlib
 import io
 import json
@@ -11,8 +10,10 @@ import zipfile
 from typing import IO
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.plan import ExportPlan, Output, Stored, examples
+from hachimi_ray.exports.disk_dict import DiskDict
+from hachimi_ray.exports.plan import ExportPlan, Tally
 from hachimi_ray.exports.stamps import read_zip_comment
+from hachimi_ray.exports.stored import Output, Stored
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import SourceRecord
 from hachimi_ray.store.read.rows import Place, Row
@@ -30,12 +31,19 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
     stored.require_default_layer("SimpleTuner")
     if max_tokens not in (None, WINDOW_TOKENS):
         raise InputError(f"SimpleTuner reads {WINDOW_TOKENS} tokens of an SDXL caption. Leave out --max-tokens.")
-    places, missed = {"": stored.windows.empty}, []
+    outputs, missed, lines = DiskDict[Output](), Tally(), 0
+    empty = _output(stored, out, "", stored.windows.empty)
+    outputs[empty.file] = empty._replace(trainer_rewrites=True)  # SimpleTuner writes it again every time it starts
     for row in stored.rows:
-        for caption, variant in _captions(stored, row).items():
+        captions = _captions(stored, row)
+        if lacking := list(captions.values()).count(None):
+            missed.add(row.id)
+            lines += lacking
+        for caption, variant in captions.items():
             if variant is None:
-                missed.append(row.id)
-            elif places.setdefault(caption, row.places[variant][0]) != row.places[variant][0]:
+                continue
+            output = _output(stored, out, caption, row.places[variant][0])
+            if (outputs.add(output.file, output) or output).content != output.content:
                 raise InputError(
                     f"The caption of {row.id!r} has two embeddings in the store, and SimpleTuner finds an embedding "
                     "by its caption alone. Extract without --column-2."
@@ -45,29 +53,21 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
             "SimpleTuner will ask for %s caption line(s) that the store lacks, and encode them itself (%s). "
             "It takes every line of a caption file as it is now: run `hachimi extract` again, "
             "with --caption-lines variants and no --suffix.",
-            f"{len(missed):,}",
-            examples(list(dict.fromkeys(missed))),
+            f"{lines:,}",
+            missed,
         )
-    outputs = [
-        Output(
-            out / (hashlib.md5(caption.encode(), usedforsecurity=False).hexdigest() + SUFFIX),
-            stored.digest([place]),
-            [place],
-            functools.partial(_write, stored, place),
-            trainer_rewrites=caption == "",  # SimpleTuner writes this file again every time it starts
-        )
-        for caption, place in places.items()
-    ]
-    same = functools.partial(_has_our_values, stored)
-    return ExportPlan(
-        [out], outputs, SUFFIX, read_zip_comment, _settings(stored, out), Stored.row_digests, has_our_values=same
-    )
+    settings = _settings(stored, out)
+    return ExportPlan([out], outputs, _write, SUFFIX, read_zip_comment, settings, has_our_values=_has_our_values)
+
+
+def _output(stored: Stored, out: Location, caption: str, place: Place) -> Output:
+    return stored.output(out / (hashlib.md5(caption.encode(), usedforsecurity=False).hexdigest() + SUFFIX), [place])
 
 
 def _has_our_values(stored: Stored, output: Output) -> bool:
     import torch
 
-    ours = torch.from_numpy(stored.read(output.places)[0])[1:].float()  # row 0 would dominate the norm
+    ours = torch.from_numpy(stored.read(output.content)[0])[1:].float()  # row 0 would dominate the norm
     try:
         theirs = torch.load(io.BytesIO(output.file.read()), weights_only=True)["prompt_embeds"][0, 1:].float()
         error = theirs - ours
@@ -86,7 +86,8 @@ def _captions(stored: Stored, row: Row) -> dict[str, int | None]:
     variants: dict[str, int | None] = {prompt: row.prompts.index(prompt) for prompt in row.prompts}
     source = stored.manifest.sources[row.source]
     if source.kind != "images" or row.source not in stored.reachable_sources:
-        return variants
+        # Recent releases strip a caption first.
+        return {prompt.strip(): variant for prompt, variant in variants.items() if prompt.strip()} | variants
     try:
         text = (stored.reachable_sources[row.source] / (posixpath.splitext(row.id)[0] + ".txt")).read().decode()
     except (FileNotFoundError, UnicodeDecodeError):  # SimpleTuner can't read it either
@@ -106,10 +107,10 @@ def _instance_prompt(source: SourceRecord) -> str:
     return source.options.get("prefix", "").removesuffix(" ")
 
 
-def _write(stored: Stored, place: Place, stream: IO[bytes], stamp: str) -> None:
+def _write(stored: Stored, places: list[Place], stream: IO[bytes], stamp: str) -> None:
     import torch
 
-    text, pooled = map(torch.from_numpy, stored.read([place]))
+    text, pooled = map(torch.from_numpy, stored.read(places))
     buffer = io.BytesIO()
     torch.save({"prompt_embeds": text[None], "pooled_prompt_embeds": pooled}, buffer)
     with zipfile.ZipFile(buffer, "a") as archive:  # a .pt file is a zip archive; its dict may hold only tensors

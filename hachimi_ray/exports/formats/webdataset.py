@@ -1,8 +1,6 @@
 """WebDataset tars: one per input tar, with the same keys in the same order."""
 
-import functools
 import io
-import itertools
 import posixpath
 import re
 import tarfile
@@ -13,9 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.plan import ExportPlan, Output, Stored, inside, refuse_repeats, stays_inside
+from hachimi_ray.exports.disk_dict import DiskDict
+from hachimi_ray.exports.plan import ExportPlan, are_distinct, inside, refuse_repeats, stays_inside
+from hachimi_ray.exports.stored import Output, Stored
 from hachimi_ray.location import Location
-from hachimi_ray.store.read.rows import Place, Row
+from hachimi_ray.store.read.rows import Place
 
 SUFFIX = ".tar"
 TAR_ROWS = 10_000  # rows per tar for other kinds of source, as in img2dataset
@@ -28,17 +28,21 @@ class _Sample(NamedTuple):
     places: list[Place]
 
 
+class _Tar(NamedTuple):
+    rows: range
+    by_id: bool  # whether the keys are ids, or row numbers
+    max_tokens: int | None
+
+
 def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
-    join, stems, outputs = inside(out), _stems(stored), {}
-    for number, rows in itertools.groupby(stored.rows, key=lambda row: row.source):
-        source = stored.manifest.sources[number]
-        for part, samples in _tars(stored, list(rows), max_tokens, is_tar=source.kind == "webdataset"):
-            file = join(stems[number] + part + SUFFIX)
-            if file in outputs:
-                raise InputError(f"{source.name} and another source would both become {file}. Rename one of them.")
+    join, stems, outputs = inside(out), _stems(stored), DiskDict[Output]()
+    for number, source in enumerate(stored.manifest.sources):
+        for part, tar in _tars(stored, number, max_tokens) if source.rows else ():
+            file, samples = join(stems[number] + part + SUFFIX), list(_samples(stored, tar))
             places = [place for sample in samples for place in sample.places]
-            digest = stored.digest(places, *(f"{s.key}\0{s.id}\0{s.prompt}\0{len(s.places)}" for s in samples))
-            outputs[file] = Output(file, digest, places, functools.partial(_write, stored, samples))
+            texts = (f"{s.key}\0{s.id}\0{s.prompt}\0{len(s.places)}" for s in samples)
+            if outputs.add(file, stored.output(file, places, *texts, content=tar)):
+                raise InputError(f"{source.name} and another source would both become {file}. Rename one of them.")
     settings = (
         "Read them with webdataset.WebDataset(urls, shardshuffle=False).decode(). A sample has text_embeds.npy, "
         "pooled_text_embeds.npy, prompt.txt and id.txt.\n"
@@ -46,9 +50,9 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
     )
 
     def digests(version: Stored, max_tokens: int | None) -> list[str]:
-        return [output.digest for output in plan(version, out, max_tokens).outputs]
+        return [output.digest for output in plan(version, out, max_tokens).outputs.values()]
 
-    return ExportPlan([out], list(outputs.values()), SUFFIX, _read_stamp, settings, digests, nested=True)
+    return ExportPlan([out], outputs, _write, SUFFIX, _read_stamp, settings, digests, nested=True)
 
 
 def _stems(stored: Stored) -> list[str]:
@@ -61,25 +65,31 @@ def _stems(stored: Stored) -> list[str]:
     return [re.sub(r"\.\w+(\.(gz|bz2|xz|zst))?$", "", name) for name in names]
 
 
-def _tars(
-    stored: Stored, rows: list[Row], max_tokens: int | None, *, is_tar: bool
-) -> Iterator[tuple[str, list[_Sample]]]:
+def _tars(stored: Stored, number: int, max_tokens: int | None) -> Iterator[tuple[str, _Tar]]:
+    """The tars of source `number`, each with what its name adds to the source's."""
+
+    def ids() -> Iterator[str]:
+        return (id.as_py() for batch in stored.source_batches(number, ["id"]) for id in batch["id"])
+
+    rows, is_tar = range(*stored.first_rows[number : number + 2]), stored.manifest.sources[number].kind == "webdataset"
     # A reader takes a member's name up to its first dot for the key.
-    unfit = [row.id for row in rows if not stays_inside(row.id.removeprefix("./")) or "." in posixpath.basename(row.id)]
+    unfit = next((id for id in ids() if not stays_inside(id.removeprefix("./")) or "." in posixpath.basename(id)), None)
     if is_tar:
-        refuse_repeats(rows, "Rename one of the samples in its tar.")
-        if unfit:
-            raise InputError(f"The key {unfit[0]!r} is not a plain relative path. Rename that sample in its tar.")
-    by_id = not unfit and len({row.id for row in rows}) == len(rows)
-    samples = [
-        _Sample(row.id if by_id else f"{row.number:09d}", row.id, row.prompts[0], stored.places(row, max_tokens))
-        for row in rows
-    ]
-    if is_tar or len(samples) <= TAR_ROWS:
-        yield "", samples
+        refuse_repeats(stored.rows.between(rows.start, rows.stop), "Rename one of the samples in its tar.")
+        if unfit is not None:
+            raise InputError(f"The key {unfit!r} is not a plain relative path. Rename that sample in its tar.")
+    by_id = is_tar or (unfit is None and are_distinct(ids()))
+    if is_tar or len(rows) <= TAR_ROWS:
+        yield "", _Tar(rows, by_id, max_tokens)
     else:
-        for start in range(0, len(samples), TAR_ROWS):
-            yield f"-{start // TAR_ROWS:05d}", samples[start : start + TAR_ROWS]
+        for start in range(0, len(rows), TAR_ROWS):
+            yield f"-{start // TAR_ROWS:05d}", _Tar(rows[start : start + TAR_ROWS], by_id, max_tokens)
+
+
+def _samples(stored: Stored, tar: _Tar) -> Iterator[_Sample]:
+    for row in stored.rows.between(tar.rows.start, tar.rows.stop):
+        key = row.id if tar.by_id else f"{row.number:09d}"
+        yield _Sample(key, row.id, row.prompts[0], stored.places(row, tar.max_tokens))
 
 
 def _npy(array: np.ndarray) -> bytes:
@@ -88,9 +98,9 @@ def _npy(array: np.ndarray) -> bytes:
     return buffer.getvalue()
 
 
-def _write(stored: Stored, samples: list[_Sample], stream: IO[bytes], stamp: str) -> None:
+def _write(stored: Stored, content: _Tar, stream: IO[bytes], stamp: str) -> None:
     with tarfile.open(fileobj=stream, mode="w", format=tarfile.PAX_FORMAT, pax_headers={"comment": stamp}) as tar:
-        for sample in samples:
+        for sample in _samples(stored, content):
             text, pooled = stored.read(sample.places)
             members = {
                 "id.txt": sample.id.encode(),

@@ -122,6 +122,14 @@ class RowReader:
             group = self._group(*key)
             yield from map(group.row, range(group.first, group.first + group.rows))
 
+    def between(self, start: int, stop: int) -> Iterator[Row]:
+        """The rows from `start` up to `stop`. Like iterating over all rows, it bypasses the cache."""
+        while start < stop:
+            part = bisect.bisect_right(self._starts, start) - 1
+            group = self._group(part, bisect.bisect_right(self._layout(part)[1], start) - 1)
+            yield from map(group.row, range(start, min(stop, group.first + group.rows)))
+            start = group.first + group.rows
+
     def verify(self) -> None:
         """Raise unless the index matches its checksums. Ordinary reads check only the Parquet pages."""
         for table in self._manifest.index:

@@ -1,0 +1,142 @@
+"""The store as an export format sees it."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from hachimi_ray.errors import InputError
+from hachimi_ray.exports.workers import Workers
+from hachimi_ray.families.family import POOLED, TEXT
+from hachimi_ray.families.sdxl import REFINER
+from hachimi_ray.location import Location, is_uri, locate
+from hachimi_ray.prompts.formats.registry import FORMATS
+from hachimi_ray.store.manifest import Manifest, read_manifest
+from hachimi_ray.store.read.rows import Place, Row, RowReader
+from hachimi_ray.store.read.windows import WindowReader
+from hachimi_ray.store.shard import window_bytes
+from hachimi_ray.store.tables import read_table
+from hachimi_ray.text.clip import WINDOW_TOKENS
+
+IN_MEMORY = ("list", "dataset")  # the kinds of source that can't be read again
+TABLES = [kind for kind, format in FORMATS.items() if "id_column" in format.options]  # files with columns
+_SHARD_BYTES = 128 << 20  # a typical size, for dividing the work
+
+
+class Output(NamedTuple):
+    """One file that the export should contain. It is small, and can be pickled."""
+
+    file: Location
+    digest: str  # a hash of everything that its content depends on
+    content: Any  # tells the format's write function what to put in it
+    windows: int  # how many it holds
+    shards: set[int]  # that it is copied from
+    trainer_rewrites: bool = False  # the trainer writes this file too, and its version is left in place
+
+
+def reachable_sources(manifest: Manifest, given: Sequence[Location]) -> dict[int, Location]:
+    """By number, the sources that are still where they were read.
+
+    A URI is recorded without its credentials and settings. Those of a `given` location are used if it is in the same
+    bucket, and otherwise the environment's, unless the URI is known to need its own.
+    """
+    found, unreachable = {}, set()
+    for number, source in enumerate(manifest.sources):
+        bucket = tuple(source.name.split("/")[:3])
+        if source.kind in IN_MEMORY or bucket in unreachable:
+            continue
+        try:
+            location = locate(source.name, given) or (None if source.has_settings else Location(source.name))
+            if location and location.exists():
+                found[number] = location
+        except (OSError, InputError, pa.ArrowException):
+            if is_uri(source.name):
+                unreachable.add(bucket)  # every further attempt would take as long to fail
+    return found
+
+
+class Stored:
+    """One version of a store, opened without torch."""
+
+    def __init__(self, root: Location, version: int | None = None, *, out: Location | None = None) -> None:
+        self.root, self.manifest = root, read_manifest(root, version)
+        self.rows, self.windows = RowReader(root, self.manifest), WindowReader(root, self.manifest)
+        self.first_rows = [0, *itertools.accumulate(source.rows for source in self.manifest.sources)]
+        self._index_starts = [0, *itertools.accumulate(table.rows for table in self.manifest.index)]
+        self._given = [root, out] if out else [root]
+
+    def source_batches(self, number: int, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """Streams the index rows of source `number`."""
+        row, end = self.first_rows[number : number + 2]
+        while row < end:
+            part = bisect.bisect_right(self._index_starts, row) - 1
+            table = read_table(self.root, self.manifest.index[part], columns)
+            yield from table.slice(row - self._index_starts[part], end - row).to_batches()
+            row = self._index_starts[part + 1]
+
+    @functools.cached_property
+    def reachable_sources(self) -> dict[int, Location]:
+        return reachable_sources(self.manifest, self._given)
+
+    def places(self, row: Row, max_tokens: int | None, variant: int = 0) -> list[Place]:
+        """The positions of a caption's windows. With `max_tokens`, they are cut or padded with the empty window."""
+        places = row.places[variant]
+        if max_tokens is None:
+            return places
+        count = max_tokens // WINDOW_TOKENS
+        if len(places) < count and row.truncated[variant]:
+            raise InputError(
+                f"The store cut {row.id!r} off at {len(places) * WINDOW_TOKENS} tokens, so --max-tokens {max_tokens} "
+                f"would train on half a caption. Run `hachimi extract` again with --max-windows {count}: "
+                "only the missing windows will be encoded."
+            )
+        return places[:count] + [self.windows.empty] * (count - len(places))
+
+    def read(self, places: Sequence[Place]) -> tuple[np.ndarray, np.ndarray]:
+        """A caption's joined hidden states and its pooled vector."""
+        outputs = self.windows.read(places)
+        return outputs[TEXT], outputs[POOLED]
+
+    def digest(self, places: Iterable[Place], *texts: str) -> str:
+        named = [self.windows.content(place) for place in places]
+        return xxhash.xxh3_128_hexdigest(ascii((named, texts)).encode())
+
+    def output(self, file: Location, places: list[Place], *texts: str, content: Any = None) -> Output:
+        """The file of these windows. `texts` are whatever else it depends on. `content` defaults to the places."""
+        shards = {
+            used.shard for place in places for used in ((place, self.windows.empty) if place.weights else [place])
+        }
+        return Output(file, self.digest(places, *texts), places if content is None else content, len(places), shards)
+
+    def row_digests(self, max_tokens: int | None) -> Iterator[str]:
+        """The digests of the files, in a format that has one file per row."""
+        return (self.digest(self.places(row, max_tokens)) for row in self.rows)
+
+    def size(self, output: Output) -> int:
+        """The approximate size of the file in bytes."""
+        return output.windows * window_bytes(self.windows.layout, "fp16")
+
+    def verify(self, shards: Iterable[int], workers: Workers) -> None:
+        """Raises unless these shards match their checksums."""
+        places = ([Place(shard, 0)] for shard in sorted(shards))
+        for _ in workers(self.windows.verify, places, size=lambda _: _SHARD_BYTES):
+            pass
+
+    def require_default_layer(self, trainer: str) -> None:
+        if (layer := self.manifest.encoder.parts["layer"]) != -2:
+            raise InputError(
+                f"The store holds layer {layer}, but {trainer} always conditions SDXL on layer -2 and would not "
+                "notice the difference. Extract another store without --layer."
+            )
+
+    def require_base_model(self, trainer: str) -> None:
+        self.require_default_layer(trainer)
+        if self.manifest.encoder.family_name == REFINER.name:
+            raise InputError(
+                f"{trainer} needs both of SDXL's encoders, and this store is a refiner's. Extract with a base model."
+            )
