@@ -5,15 +5,20 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
+from hachimi_ray.encoder.backends.adapted import adapt
 from hachimi_ray.encoder.backends.cuda import FusedTowers
 from hachimi_ray.encoder.check.comparison import half_precision_error, relative_error
 from hachimi_ray.encoder.engine import DTYPES, Engine
 from hachimi_ray.hardware import detect_hardware_profile
+from hachimi_ray.models.clip import Towers
+from tests.checkpoint.test_lora import LINEARS
+from tests.encoder.test_adaptation import adaptations_of
 from tests.encoder.test_engine import spec_of
 from tests.encoder.test_kernels import run
-from tests.encoder.towers import half_towers
-from tests.encoder.trained import Encoded, fused_encode, transformers_encode, variant_of, windows
+from tests.encoder.towers import cpu_towers, half_towers
+from tests.encoder.trained import Encoded, LikeCublas, fused_encode, transformers_encode, variant_of, windows
 from tests.standin import standin_or_skip
 
 pytestmark = pytest.mark.download
@@ -85,6 +90,23 @@ def test_the_tanh_form_of_gelu_would_fail(model):
     for block in towers[0].layers():
         block.activation = "gelu_new"  # which cuBLAS fuses
     assert min(ratios(fused(model("gelu"), towers), model("gelu"), "fp16")) > 1.2
+
+
+@torch.no_grad()
+def test_a_lora_that_is_added_to_a_loaded_model_is_about_as_accurate_as_a_merged_one(model, tmp_path):
+    folder, lora, tensors = model("gelu"), tmp_path / "lora", {}
+    torch.manual_seed(0)
+    for name in (f"text_encoder_2.text_model.encoder.layers.{n}.{linear}" for n in range(4) for linear in LINEARS):
+        tensors[f"{name}.lora_A.weight"] = 0.05 * torch.randn(8, 3072 if "fc2" in name else 768)
+        tensors[f"{name}.lora_B.weight"] = 0.05 * torch.randn(3072 if "fc1" in name else 768, 8)
+    save_file(tensors, lora)
+    ids, checkpoint = windows(folder)[:4], adaptations_of(spec_of(folder)).resolve([(lora, 1)]).checkpoint
+    exact = Towers(cpu_towers(folder, torch.float32, lora=lora))(ids)[0]
+    base, merged = (FusedTowers(half_towers(folder, torch.float16, lora=each), NO_TRITON) for each in ((), lora))
+    with LikeCublas():
+        ours, theirs = adapt(base, checkpoint).backend(ids)[0], merged(ids)[0]
+    assert relative_error(ours[:, 1:], exact[:, 1:]) <= 1.25 * relative_error(theirs[:, 1:], exact[:, 1:])
+    assert relative_error(ours[:, :1], exact[:, :1]) < 1e-3
 
 
 @pytest.fixture(scope="module")

@@ -2,10 +2,11 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hachimi_ray.checkpoint.adapters.lora_file import LoraFile, read_lora
 from hachimi_ray.checkpoint.adapters.lora_forms import LORA, Form, apply, magnitude_shapes
@@ -18,7 +19,6 @@ from hachimi_ray.checkpoint.notices import warn_once
 from hachimi_ray.errors import CheckpointError
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
 
@@ -34,6 +34,15 @@ class Update:
     @property
     def is_low_rank(self) -> bool:
         return self.form == LORA and "magnitude" not in self.keys
+
+
+class LowRank(NamedTuple):
+    """Adds `scale * up @ down` to some rows of a matrix."""
+
+    rows: slice
+    up: "Tensor"  # [rows, rank]
+    down: "Tensor"  # [rank, columns]
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -66,26 +75,18 @@ def in_merge_order(loras: Sequence[Lora]) -> list[Lora]:
     return [lora for commute, run in runs for lora in (sorted(run, key=lambda each: each.identity) if commute else run)]
 
 
-def low_rank_factors(
-    loras: Sequence[Lora], tower: str, name: str, shape: Shape, dtype: "torch.dtype"
-) -> "tuple[Tensor, Tensor] | None":
-    """`up` [out, rank] and `down` [rank, in] whose product is what all the LoRAs add to a matrix.
-
-    None if there are no such factors, or if they would be larger than the matrix.
-    """
-    import torch
-
+def low_rank_terms(loras: Sequence[Lora], tower: str, name: str, shape: Shape) -> list[LowRank]:
+    """All that the LoRAs add to a matrix. Empty if it is not of that form, or if it would be larger than the matrix."""
     updates = [(lora, update) for lora in loras for update in lora.updates.get((tower, name), ())]
-    if not updates or not all(update.is_low_rank for _, update in updates):
-        return None
-    ranks = [lora.file.shapes[update.keys["down"]][0] for lora, update in updates]
-    if sum(ranks) * sum(shape) >= shape[0] * shape[1]:
-        return None
-    up, down = torch.zeros(shape[0], sum(ranks), dtype=dtype), torch.empty(sum(ranks), shape[1], dtype=dtype)
-    for (lora, update), rank, stop in zip(updates, ranks, itertools.accumulate(ranks), strict=True):
-        up[update.rows, stop - rank : stop] = lora.file.read(update.keys["up"]).float().mul_(lora.scale * update.factor)
-        down[stop - rank : stop] = lora.file.read(update.keys["down"])
-    return up, down
+    if not all(update.is_low_rank for _, update in updates):
+        return []
+    sizes = (math.prod(lora.file.shapes[update.keys[role]]) for lora, update in updates for role in LORA.roles)
+    if sum(sizes) >= math.prod(shape):
+        return []
+    return [
+        LowRank(each.rows, lora.file.read(each.keys["up"]), lora.file.read(each.keys["down"]), lora.scale * each.factor)
+        for lora, each in updates
+    ]
 
 
 def place_lora(opened: LoraFile, scale: float, towers: Sequence[TowerConfig], depths: Sequence[int]) -> Lora:

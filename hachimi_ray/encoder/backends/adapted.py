@@ -5,7 +5,7 @@ read from the checkpoint again and merged. So is a block of CLIP-L that the load
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar, cast
 
@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hachimi_ray.checkpoint.adapters.lora import low_rank_factors
+from hachimi_ray.checkpoint.adapters.lora import LowRank, low_rank_terms
 from hachimi_ray.checkpoint.clip import ClipCheckpoint
 from hachimi_ray.encoder.backends.cpu import pack_weight, product
 from hachimi_ray.encoder.backends.cuda import FusedTowers
@@ -35,19 +35,21 @@ class Adapted(NamedTuple):
 
 
 class AdaptedLinear(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor | None, factors: tuple[Tensor, ...] = ()) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, terms: Sequence[LowRank] = ()) -> None:
         super().__init__()
-        self.weight, self.bias, self.factors = weight, bias, factors
+        self.weight, self.bias, self.terms = weight, bias, terms
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2)
         return product(rows, self.weight, self.bias, self.low_rank(rows)).unflatten(0, x.shape[:-1])
 
     def low_rank(self, rows: Tensor) -> Tensor | None:
-        if not self.factors:
+        if not self.terms:
             return None
-        up, down = self.factors  # [out, rank], [rank, in]
-        return F.linear(F.linear(rows.to(down.dtype), down), up)
+        result = rows.new_zeros(len(rows), self.weight.shape[0])
+        for outputs, up, down, scale in self.terms:
+            result[:, outputs].addmm_(F.linear(rows, down), up.T, alpha=scale)
+        return result
 
 
 def adapt(base: Backend, checkpoint: ClipCheckpoint) -> Adapted:
@@ -125,9 +127,9 @@ class _Builder:
 
     def _linear(self, path: str, base: nn.Linear, trace: Trace | None) -> tuple[AdaptedLinear, Step]:
         name, weight, bias = f"{path}.weight", base.weight, base.bias
-        factors = low_rank_factors(self._loras, self._base.config.name, name, tuple(weight.shape), self._dtype)
+        terms = low_rank_terms(self._loras, self._base.config.name, name, tuple(weight.shape))
         is_loaded = trace is not None or bias is None  # the projection alone has neither a trace nor a bias
-        if not is_loaded or (name in self._changed and not factors):
+        if not is_loaded or (name in self._changed and not terms):
             merged, exact_bias = self._read(name), None if bias is None else self._read(f"{path}.bias")
             kept = self._keep(merged, self._dtype)
             kept_bias = None if exact_bias is None else self._keep(exact_bias, self._dtype)
@@ -138,13 +140,19 @@ class _Builder:
             new_bias = self._read(f"{path}.bias")
             shift, bias = new_bias - bias.float(), self._keep(new_bias, self._dtype)
         layer = AdaptedLinear(
-            weight, bias, tuple(self._keep(each.to(self._device), self._dtype) for each in factors or ())
+            weight,
+            bias,
+            [
+                each._replace(up=self._keep(each.up, self._dtype), down=self._keep(each.down, self._dtype))
+                for each in terms
+            ],
         )
 
         def step(x: Tensor) -> Tensor:
             # The start row's huge values come from the fp32 trace. Only their change meets the rounded weights.
             assert trace is not None
-            result = trace[1] + product((x - trace[0]).to(self._dtype)[None], weight, None, layer.low_rank(x[None]))[0]
+            change, whole = (each.to(self._dtype)[None] for each in (x - trace[0], x))
+            result = trace[1] + product(change, weight, None, layer.low_rank(whole))[0]
             return result if shift is None else result + shift
 
         return layer, step
@@ -157,7 +165,7 @@ class _Builder:
 
     def _keep(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         self.nbytes += tensor.numel() * dtype.itemsize
-        return tensor.to(dtype)
+        return tensor.to(self._device, dtype)
 
 
 def _sharing(module: Module) -> Module:
