@@ -14,7 +14,7 @@ _MARKUP = [
     (
         r"\|\|\||;;;|\{[^{}]*\|[^{}]*\}",
         "encoded |||, ;;; or {a|b} as text; for kohya's meaning, extract a dataset config that sets "
-        "keep_tokens_separator, secondary_separator or enable_wildcard",
+        "keep_tokens_separator with shuffle_caption, secondary_separator or enable_wildcard",
     ),
 ]
 _ANY = "|".join(f"({pattern})" for pattern, _ in _MARKUP)

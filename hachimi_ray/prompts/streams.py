@@ -78,11 +78,8 @@ def text_chunks(location: Location, encoding: str) -> Iterator[str]:
 
 
 def text_start(location: Location, encoding: str) -> str:
-    """The first chunk of the file's text, to recognize its layout by. Its reader will report any error."""
-    try:
-        return next(text_chunks(location, encoding))
-    except InputError:
-        return ""
+    """The first chunk of the file's text, to recognize its layout by."""
+    return next(text_chunks(location, encoding))
 
 
 def _line_ends_before(error: UnicodeError) -> int:

@@ -66,6 +66,11 @@ def test_a_table_named_txt_is_read_with_column_and_refused_without(file, saved):
     assert prompts(path, no_header=True) == LISTED.splitlines()
 
 
+def test_a_table_named_txt_in_another_encoding_is_refused_for_that(file):
+    with pytest.raises(InputError, match=r"line 2: .*save the file again as UTF-8"):
+        prompts(file("captions.txt", b"image,caption\na.jpg,caf\xe9\n"), column="caption")
+
+
 def test_a_headerless_table_named_txt_is_refused_with_advice_that_works(file, saved):
     path = file("tokens.txt", saved("a.jpg#0\tA fox .\na.jpg#1\tA fox , asleep .\n"))
     with pytest.raises(InputError, match=r"without a header\. Add --no-header, and --column.*2: 'A fox \.'"):

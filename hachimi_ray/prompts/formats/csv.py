@@ -8,12 +8,7 @@ import pyarrow as pa
 
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts.columns import (
-    FAILED_DOWNLOAD,
-    choose,
-    choose_kept,
-    image_name,
-)
+from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, choose, choose_kept, image_name
 from hachimi_ray.prompts.formats.csv_fields import Row, listed_captions
 from hachimi_ray.prompts.formats.csv_header import Header, find_header, positions, read_head, stated_delimiter
 from hachimi_ray.prompts.notices import Notices

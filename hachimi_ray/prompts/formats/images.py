@@ -65,7 +65,7 @@ def _records(folder: Location, options: InputOptions, notices: Notices) -> Itera
     texts = fetch_each(folder, files, [own[0] if own else None for own in pairs.values()])
     objects = fetch_each(folder, files, [jsons.get(image) for image in pairs])
     for number, ((image, own), text, data) in enumerate(zip(pairs.items(), texts, objects, strict=True), 1):
-        name = (folder / image).parent.name
+        name = posixpath.basename(posixpath.dirname(image)) or folder.name
         try:
             if not is_utf8(image):
                 raise BadRecord(NOT_UTF8)

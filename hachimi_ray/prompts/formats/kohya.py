@@ -129,7 +129,7 @@ def _entries(place: Location, subset: Subset, options: InputOptions, notices: No
 def _pair(files: dict[str, pafs.FileInfo], extension: str) -> dict[str, str | None]:
     """Each image's caption file. As on Windows, the case of the extension does not matter."""
     by_stem = {name[: len(name) - len(extension)]: name for name in files if name.lower().endswith(extension.lower())}
-    pairs = {}
+    pairs: dict[str, str | None] = {}
     for name in files:
         if name.lower().endswith(IMAGE_SUFFIXES):
             stem = posixpath.splitext(name)[0]
