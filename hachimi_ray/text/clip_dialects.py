@@ -132,8 +132,8 @@ def _bracketed(data: TokenizerData) -> list[Token]:
 
 def _matching(data: TokenizerData, embeddings: Sequence[Token]) -> TokenizerData:
     """A tokenizer that matches only the markers and these embeddings whole, and so not "!", which bigG pads with."""
-    kept = {data.start, data.end, data.unknown, *embeddings}
-    return dataclasses.replace(data, added=tuple(token for token in data.added if token in kept))
+    end = dataclasses.replace(data.end, normalized=False)  # as CLIP-L's tokenizer has it: only in lower case
+    return dataclasses.replace(data, added=(data.start, end, *embeddings))
 
 
 def _id_lists(words: Words, index: int) -> list[list[int]]:

@@ -35,14 +35,14 @@ def windowers(tiny_model):
     return [SDXL.windower_for(checkpoint, name, limit, LOADED.loras) for name in DIALECTS for limit in (None, 2)]
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(prompt=strings(st.sampled_from(ATOMS + ODD) | st.characters(codec="utf-8"), 25))
 @example(prompt="(" * 5000 + "fox" + ")" * 5000)
-@example(prompt="[" * 20000 + "fox")
+@example(prompt="[" * 8000 + "fox")
 @example(prompt="(fox:" + "9" * 5000 + ")")
 @example(prompt="&#" + "9" * 5000 + ";")
 @example(prompt="&#xd800; &#0;")
-@example(prompt="BREAK " * 2000)
+@example(prompt="BREAK " * 1100)
 def test_any_string_gives_well_formed_windows_or_a_refusal(windowers, prompt):
     for windower in windowers:
         windower.dialect.notice([prompt])

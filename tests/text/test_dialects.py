@@ -191,6 +191,13 @@ def test_trigger_words_in_angle_brackets_are_matched_anywhere(tiny_model, tmp_pa
     assert tokens(SDXL.windower_for(checkpoint, dialect, None), "a (<s0><s1>:2), fox") == [(ids, [1, 2, 2, 1, 1])]
 
 
+@pytest.mark.parametrize(("dialect", "ends"), [("kohya", 2), ("comfyui", 1)])
+def test_both_encoders_read_an_end_marker_in_capitals_alike(windower, dialect, ends):
+    clip_l, big_g = windower(dialect)(["a <|ENDOFTEXT|> fox"]).ids[0]
+    assert (big_g == clip_l[-1]).sum() == ends
+    assert (big_g == clip_l)[big_g != 0].all()
+
+
 def test_a_second_prompt_has_its_own_weights_and_windows(windower):
     comfyui = windower("comfyui")
     windows = comfyui(["(fox:2)"], ["dog " * 75 + "(cat:3)"])

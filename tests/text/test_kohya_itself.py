@@ -29,6 +29,7 @@ CAPTIONS = [
     "(masterpiece:1.2), star_\\(sky\\) BREAK :3",
     "\U0001f98a in \u2744\ufe0f, 10\u00bd",
     "a fox <|endoftext|> it\u2019s over",
+    "a fox <|ENDOFTEXT|> in capitals",
     "",
     "cat " * 75,
     "k-on! \u201cred\u201d fox &amp; dog, " * 20,  # 220 tokens

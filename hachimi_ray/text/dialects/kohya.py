@@ -12,7 +12,7 @@ _MARKER = re.compile(r"(<\|(?:start|end)oftext\|>)")
 
 
 def repair(text: str) -> str:
-    if needs_no_repair(text):
+    if needs_no_repair(text) and "<|" not in text:
         return text
     # The markers are split off first. Python lowers a final sigma differently from the tokenizers library.
     return "".join(fix_text(part).lower() for part in _MARKER.split(text))
@@ -20,7 +20,7 @@ def repair(text: str) -> str:
 
 def differs_from_plain(caption: str) -> bool:
     """Whether kohya gives this caption other token ids than the plain dialect does."""
-    if "!" in caption:
+    if "!" in caption or len(_MARKER.findall(caption.lower())) > len(_MARKER.findall(caption)):
         return True
     if needs_no_repair(caption):
         return False
