@@ -28,8 +28,8 @@ def check_encoder(
     for match in (matches[0], max(matches, key=lambda match: len(match.text))):
         stored = read_outputs(captions.windows, match.variants[0], length)
         with torch.no_grad():
-            computed = [output[0].float().cpu().numpy() for output in encode(match.text)]
-        for ours, theirs in zip(stored[:2], computed[:2], strict=True):
+            computed = [output[0].float().cpu().numpy() for output in encode(match.text)[:2]]
+        for ours, theirs in zip(stored[:2], computed, strict=True):
             if ours.shape != theirs.shape:
                 difference = f"has the shape {list(ours.shape)}, where kohya's has {list(theirs.shape)}"
             # Row 0 is the same for every caption, and so large that it would hide any difference.

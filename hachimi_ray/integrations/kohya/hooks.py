@@ -139,8 +139,8 @@ class Hooks:
             in_bf16 = accelerator.mixed_precision == "bf16" or models[0].dtype == torch.bfloat16
             check_encoder(captions, matches, encode, self._length, in_bf16=in_bf16)
         self._datasets.append(dataset)
-        variants = sum(len(match.variants) for match in matches)
-        accelerator.print(f"hachimi: {len(matches):,} images draw from {variants:,} captions in {captions.root}")
+        if variants := sum(len(match.variants) for match in matches):
+            accelerator.print(f"hachimi: {len(matches):,} images draw from {variants:,} captions in {captions.root}")
 
     def _connect(
         self, original: Callable[..., Any], accelerator: Any, data_loader: Any, *rest: Any, **more: Any

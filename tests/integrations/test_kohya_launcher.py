@@ -1,0 +1,221 @@
+"""The launcher, around a stand-in that has the shape of sd-scripts. test_kohya_training.py runs the real one."""
+
+import argparse
+import random
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from hachimi_ray import Store
+from hachimi_ray.integrations.kohya.__main__ import main
+from hachimi_ray.prompts.kohya.captions import CaptionSettings, caption_variants
+from tests.exports.expected import long_caption
+from tests.stores import build_store
+
+FOX = "fox, {red|white}, snow, night, trees, moon"
+SHUFFLED = {"shuffle_caption": True, "enable_wildcard": True, "keep_tokens": 1}
+VARIANTS = caption_variants(FOX, CaptionSettings(**SHUFFLED), 8, 0)
+
+
+@pytest.fixture(scope="module")
+def stores(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("launcher")
+    (folder / "images").mkdir()
+    for name, caption in {"fox": FOX, "long": long_caption(tiny_model, 90)}.items():
+        (folder / "images" / f"{name}.png").write_bytes(b"image")
+        (folder / "images" / f"{name}.txt").write_text(caption)
+    (folder / "dataset.toml").write_text(
+        f"[[datasets]]\n[[datasets.subsets]]\nimage_dir = '{folder / 'images'}'\ncaption_extension = '.txt'\n"
+        "shuffle_caption = true\nenable_wildcard = true\nkeep_tokens = 1\n"
+    )
+    options = {"model": tiny_model, "precision": "fp32"}
+    build_store(folder / "dataset.toml", out=folder / "config", **options)
+    build_store(folder / "images", out=folder / "folder", variants=3, shuffle_tags=True, dialect="kohya", **options)
+    return folder
+
+
+class Kohya:
+    """Trains on one image, and keeps the hidden states of each step. Tests change its attributes before `launch`."""
+
+    def __init__(self, store):
+        self.store, self.steps, self.epoch = store, [], SimpleNamespace(value=0)
+        self.args = argparse.Namespace(cache_text_encoder_outputs=False, network_train_unet_only=True)
+        self.info = SimpleNamespace(caption=FOX, num_repeats=1)
+        dropout = {"caption_dropout_rate": 0.0, "caption_dropout_every_n_epochs": 0}
+        self.subset = SimpleNamespace(**vars(CaptionSettings(**SHUFFLED)), **dropout)
+        self.max_length, self.drift = 77, 1.0
+        kohya = self
+
+        class BaseDataset:
+            def __init__(self):
+                self.image_data, self.image_to_subset = {"fox.png": kohya.info}, {"fox.png": kohya.subset}
+
+            def is_text_encoder_output_cacheable(self):
+                return False
+
+            def new_cache_text_encoder_outputs(self, models, accelerator):
+                raise AssertionError("kohya would encode the captions itself")
+
+            def __len__(self):
+                return 1
+
+            def __getitem__(self, _):
+                arrays = self.text_encoder_output_caching_strategy.load_outputs_npz(kohya.info.text_encoder_outputs_npz)
+                return {"text_encoder_outputs_list": [torch.FloatTensor(array)[None] for array in arrays]}
+
+        class Accelerator:
+            process_index, num_processes, mixed_precision, print = 0, 1, "no", print
+
+            def prepare_data_loader(self, data_loader):
+                return data_loader
+
+        class SdxlTextEncodingStrategy:
+            def encode_tokens(self, _, models, text):
+                hidden = Store(kohya.store).by_prompt(text)["text_embeds"][None] * kohya.drift
+                return [hidden[..., :64], hidden[..., 64:], None]
+
+        tokenizing = SimpleNamespace(get_strategy=lambda: SimpleNamespace(max_length=self.max_length, tokenize=str))
+        self.modules = {
+            "accelerate": SimpleNamespace(Accelerator=Accelerator),
+            "library.train_util": SimpleNamespace(
+                BaseDataset=BaseDataset, read_config_from_file=lambda args, parser: args
+            ),
+            "library.strategy_base": SimpleNamespace(
+                TokenizeStrategy=tokenizing, TextEncodingStrategy=SimpleNamespace(get_strategy=SdxlTextEncodingStrategy)
+            ),
+            "stand_in": self,
+        }
+        self.Dataset = BaseDataset
+
+    def train(self):
+        args = self.modules["library.train_util"].read_config_from_file(self.args, None)
+        dataset, accelerator = self.Dataset(), self.modules["accelerate"].Accelerator()
+        assert args.cache_text_encoder_outputs and dataset.is_text_encoder_output_cacheable()
+        dataset.new_cache_text_encoder_outputs([torch.zeros(1)], accelerator)
+        group = torch.utils.data.ConcatDataset([dataset])
+        accelerator.prepare_data_loader(
+            SimpleNamespace(dataset=group, collate_fn=SimpleNamespace(current_epoch=self.epoch))
+        )
+        random.seed(0)
+        for self.epoch.value in range(1, 9):
+            for _ in range(self.info.num_repeats):
+                self.steps.append(torch.cat(dataset[0]["text_encoder_outputs_list"][:2], -1)[0])
+
+    def launch(self, *flags, among=VARIANTS):
+        """Returns the text of each step."""
+        Path("train.py").write_text("import stand_in\nstand_in.train()")
+        with pytest.MonkeyPatch.context() as patch:
+            for name, module in self.modules.items():
+                patch.setitem(sys.modules, name, module)
+            patch.setattr(sys, "path", sys.path.copy())
+            patch.setattr(sys, "argv", [])
+            main([*flags, str(self.store), "train.py"])
+        known = {text: Store(self.store).by_prompt(text)["text_embeds"] for text in ["", *among]}
+        return [next(text for text in known if np.array_equal(known[text], step)) for step in self.steps]
+
+
+@pytest.fixture
+def kohya(stores, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Kohya(stores / "config")
+
+
+@pytest.fixture
+def refusal(kohya, capsys):
+    def launch():
+        with pytest.raises(SystemExit) as stop:
+            kohya.launch()
+        assert stop.value.code and not kohya.steps
+        return capsys.readouterr().err
+
+    return launch
+
+
+def test_an_image_gets_each_variant_once_in_as_many_epochs(kohya):
+    assert sorted(kohya.launch()) == sorted(VARIANTS)
+
+
+def test_an_image_that_is_repeated_gets_several_variants_in_one_epoch_and_loses_its_caption_at_the_rate(kohya):
+    kohya.info.num_repeats, kohya.subset.caption_dropout_rate = 50, 0.25
+    texts = kohya.launch()
+    assert set(texts[:50]) == {"", *VARIANTS} and 75 < texts.count("") < 125
+
+
+def test_every_nth_epoch_has_no_captions(kohya):
+    kohya.subset.caption_dropout_every_n_epochs = 3
+    assert [epoch for epoch, text in enumerate(kohya.launch(), 1) if not text] == [3, 6]
+
+
+def test_a_store_of_a_folder_gives_its_own_variants_unless_kohya_is_set_to_make_others(kohya, stores, refusal):
+    kohya.store = stores / "folder"
+    kohya.subset.enable_wildcard = False
+    assert "was not made from a dataset config" in refusal()
+    kohya = Kohya(stores / "folder")
+    vars(kohya.subset).update(vars(CaptionSettings()))
+    store, variants = Store(kohya.store), []
+    for epoch in range(3):
+        store.set_epoch(epoch)
+        variants.append(store.by_id("fox.png")["prompt"])
+    assert set(kohya.launch(among=variants)) == set(variants) and len(set(variants)) == 3
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "message"),
+    [
+        ("info", {"caption": FOX.replace("snow", "rain")}, "hachimi update"),
+        ("info", {"caption": FOX.replace("white", "grey")}, "hachimi update"),  # its first variant stays the same
+        ("subset", {"keep_tokens": 3}, "hachimi update"),
+        ("subset", {"shuffle_caption": False}, "hachimi update"),
+        ("subset", {"caption_tag_dropout_rate": 0.3}, "hachimi update"),
+        ("subset", {"caption_prefix": "zorp,"}, "hachimi update"),
+        ("subset", {"token_warmup_step": 10}, "token_warmup_step"),
+        ("args", {"network_train_unet_only": False}, "Add --network_train_unet_only"),
+        ("args", {"train_text_encoder": True}, "Remove --train_text_encoder"),
+        ("args", {"weighted_captions": True}, "--weighted_captions"),
+        ("args", {"base_weights": ["ink.safetensors"]}, "--lora"),
+    ],
+    ids=str,
+)
+def test_a_caption_or_setting_that_the_store_does_not_fit_stops_the_launcher(kohya, refusal, part, change, message):
+    vars(getattr(kohya, part)).update(change)
+    assert message in refusal()
+
+
+def test_a_caption_that_the_store_cut_shorter_than_kohya_would_stops_the_launcher(kohya, refusal, stores):
+    kohya.info.caption, kohya.max_length = (stores / "images" / "long.txt").read_text(), 152
+    assert "--max-windows 2" in refusal()
+
+
+def test_embeddings_that_differ_from_kohyas_own_need_a_flag(kohya, refusal):
+    kohya.drift = 1.05
+    assert "differs by 5%" in refusal()
+    kohya = Kohya(kohya.store)
+    kohya.drift = 1.05
+    assert len(kohya.launch("--skip-encoder-check")) == 8
+
+
+def test_a_damaged_shard_stops_the_launcher(kohya, refusal, tmp_path):
+    kohya.store = shutil.copytree(kohya.store, tmp_path / "copy")
+    for shard in kohya.store.rglob("*.safetensors"):
+        shard.write_bytes(shard.read_bytes()[:-2] + b"\xff\xfe")
+    assert "hachimi extract --verify" in refusal()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda kohya: delattr(kohya.Dataset, "is_text_encoder_output_cacheable"),
+        lambda kohya: setattr(kohya.Dataset, "new_cache_text_encoder_outputs", lambda self, accelerator, models: None),
+        lambda kohya: setattr(kohya.Dataset, "__getitem__", lambda self, _: {"text_encoder_outputs_list": None}),
+        lambda kohya: delattr(kohya.subset, "shuffle_caption"),
+    ],
+    ids=["a function is gone", "its parameters differ", "batches bypass the cache", "a setting is renamed"],
+)
+def test_a_change_in_kohyas_code_stops_the_launcher(kohya, refusal, change):
+    change(kohya)
+    assert "This version of sd-scripts does not fit the launcher" in refusal()
