@@ -3,8 +3,8 @@
 hachimi extract examples/prompts.txt --out out/
 python examples/ray_train.py out/
 
-The latents here are random noise instead of a VAE's output. Keep a column with the path of each image
-(--keep-column), and load yours in a stage after `read_store`.
+The latents here are random noise instead of a VAE's output. To use your images, ask `read_store` for the
+"image_path" column, and load them in a `map_batches` stage after it.
 """
 
 import argparse
@@ -25,16 +25,14 @@ def train(config: dict) -> None:
     """Each worker runs this on its own share of the rows."""
     shard, rank = ray.train.get_dataset_shard("train"), ray.train.get_context().get_world_rank()
     torch.manual_seed(rank)
-    unet = small_unet(config["item"])
-    model = prepare_model(unet)  # DistributedDataParallel, which gives every worker the first one's weights
-    model.device, model.dtype = unet.device, unet.dtype
+    unet = prepare_model(small_unet(config["item"]))  # every worker starts from the first one's weights
     scheduler = DDPMScheduler(beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear")
-    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
+    optimizer = torch.optim.AdamW(unet.parameters(), lr=2e-3)
     for epoch in range(config["epochs"]):
         losses, rows = [], 0
         for batch in shard.iter_torch_batches(batch_size=config["batch_size"], local_shuffle_buffer_size=256):
             count = len(batch["text_embeds"])
-            loss = loss_of(model, scheduler, batch | {"latents": torch.randn(count, 4, LATENT, LATENT)})
+            loss = loss_of(unet, scheduler, batch | {"latents": torch.randn(count, 4, LATENT, LATENT)})
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -54,7 +52,7 @@ def main() -> None:
 
     if "RAY_ADDRESS" not in os.environ:
         # Each worker holds one of Ray's CPUs throughout, so a small machine must declare more for the read tasks.
-        ray.init(num_cpus=max(os.cpu_count() or 1, args.workers + 2))
+        ray.init(address="local", num_cpus=max(os.cpu_count() or 1, args.workers + 2))
     try:
         dataset = read_store(args.store, columns=["text_embeds", "pooled_text_embeds"])
     except HachimiError as error:

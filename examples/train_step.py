@@ -46,12 +46,11 @@ def small_unet(item: dict) -> UNet2DConditionModel:
     )
 
 
-def loss_of(unet: UNet2DConditionModel, scheduler: DDPMScheduler, batch: dict) -> torch.Tensor:
-    latents, text, pooled = (
-        batch[key].to(unet.device, unet.dtype) for key in ("latents", "text_embeds", "pooled_text_embeds")
-    )
+def loss_of(unet: torch.nn.Module, scheduler: DDPMScheduler, batch: dict) -> torch.Tensor:
+    weight = next(unet.parameters())  # for its device and dtype
+    latents, text, pooled = (batch[key].to(weight) for key in ("latents", "text_embeds", "pooled_text_embeds"))
     noise = torch.randn_like(latents)
-    steps = torch.randint(scheduler.config.num_train_timesteps, (len(latents),), device=unet.device)
+    steps = torch.randint(scheduler.config.num_train_timesteps, (len(latents),), device=weight.device)
     side = 8 * LATENT
     time_ids = latents.new_tensor([side, side, 0, 0, side, side]).expand(len(latents), -1)  # size, crop, target size
     predicted = unet(

@@ -19,7 +19,7 @@ from hachimi_ray.errors import DamageError, InputError, StoreError
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions, ModelOptions, fill
-from tests.batch.fakes import numbered, shard_files
+from tests.batch.fakes import captioned, numbered, shard_files
 from tests.reference import reference_encode, reference_pipeline, worst_row_error
 from tests.stores import build_store
 
@@ -159,6 +159,13 @@ def test_blocks_are_sized_by_the_bytes_of_the_columns_asked_for_and_others_are_n
         blocks(out)
     with pytest.raises(InputError, match=r"has no column 'url'. Choose among 'id', 'prompt', 'text_embeds'"):
         read_store(out, columns=["id", "url"])
+
+
+def test_a_store_on_s3_is_read_with_the_paths_of_its_images(run, s3, tmp_path):
+    run(captioned(tmp_path / "train", {"dog": "a dog", "fox": "a fox"}), out=s3)
+    (block,) = blocks(s3, columns=["image_path", "text_embeds"])
+    assert block["image_path"].to_pylist() == [str(tmp_path / "train" / name) for name in ("dog.png", "fox.png")]
+    assert torch.equal(tensors(block, "text_embeds")[1], Store(s3)[1]["text_embeds"])
 
 
 def test_a_variant_is_chosen_by_number_and_wraps_around(run, out):

@@ -31,6 +31,7 @@ from hachimi_ray.store.tables import read_table
 if TYPE_CHECKING:
     from ray.data import Dataset
 
+_IMAGE_PATH = "image_path"
 _REMOTE_READS = 16  # in flight in one task, to hide object storage's latency
 _TEXT_BYTES = 128  # a guess at one row's value in a column that is not a tensor
 
@@ -45,8 +46,8 @@ def read_store(
 ) -> Dataset:
     """A lazy Dataset of the store's rows: "id", "prompt", the embeddings as fp16 tensor columns, and any kept columns.
 
-    `columns` chooses among those. The Dataset stays at the version that was opened (by default the newest).
-    A row with several captions gives the one numbered `variant`, counting from 0 and wrapping around.
+    `columns` chooses among those and "image_path". The Dataset stays at the version that was opened (by default the
+    newest). A row with several captions gives the one numbered `variant`, counting from 0 and wrapping around.
 
     In a store that allows several windows per prompt, "windows" counts each prompt's own, and the empty prompt's
     window pads "text_embeds" to the longest in the store. With `pad=False`, each row keeps its own length.
@@ -86,11 +87,11 @@ class Scan:
             for row in map(rows.__getitem__, range(start, stop)):
                 own = _row_bytes(self.tensors, list(self.fields), len(self._places(row)))
                 if held and size + own > block_bytes:
-                    yield self._table(held, windows)
+                    yield self._table(held, manifest, windows)
                     held, size = [], 0
                 held.append(row)
                 size += own
-            yield self._table(held, windows)
+            yield self._table(held, manifest, windows)
 
     def _manifest(self) -> Manifest:
         if self.root.is_local:
@@ -103,13 +104,15 @@ class Scan:
     def _places(self, row: Row) -> list[Place]:
         return row.places[self.variant % len(row.places)]
 
-    def _table(self, rows: list[Row], windows: WindowReader) -> pa.Table:
+    def _table(self, rows: list[Row], manifest: Manifest, windows: WindowReader) -> pa.Table:
         columns = {
             "id": [row.id for row in rows],
             "prompt": [row.prompts[self.variant % len(row.prompts)] for row in rows],
             WINDOWS: [len(self._places(row)) for row in rows],
             **kept_columns([row.kept for row in rows]),
         }
+        if _IMAGE_PATH in self.fields:
+            columns[_IMAGE_PATH] = [manifest.sources[row.source].image_path(row.id) for row in rows]
         if outputs := [name for name in self.tensors.layout.outputs if name in self.fields]:
             count = None if TEXT in outputs else 1  # any other output comes from a prompt's first window
             empty, *prompts = self._read([[windows.empty], *(self._places(row)[:count] for row in rows)], windows)
@@ -132,12 +135,15 @@ def plan_scan(root: Location, version: int | None, columns: Sequence[str] | None
     fields = {"id": pa.string(), "prompt": pa.string(), **dict.fromkeys(tensors.names)}
     fields |= zip(kept.names, kept.types, strict=True)
     if columns is not None:
-        asked, known = [columns] if isinstance(columns, str) else list(columns), fields | {WINDOWS: None}
+        asked, known = (
+            [columns] if isinstance(columns, str) else list(columns),
+            fields | {WINDOWS: None, _IMAGE_PATH: pa.string()},
+        )
         if not asked or set(asked) - known.keys():
             problem = next(
                 (f"{root} has no column {name!r}" for name in asked if name not in known), "columns is empty"
             )
-            raise InputError(f"{problem}. Choose among {quoted_names(list(fields))}.")
+            raise InputError(f"{problem}. Choose among {quoted_names(list(known))}.")
         fields = {name: known[name] for name in asked}
     if pad and tensors.length is None and TEXT in fields:
         tensors = TensorColumns(layout, _most_windows(root, manifest))
