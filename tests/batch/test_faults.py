@@ -15,14 +15,16 @@ from hachimi_ray import Store, encode_dataset, extract, read_store
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.batch import context, scratch
 from hachimi_ray.batch.datasets import encode as dataset_stage
+from hachimi_ray.batch.export import run_export
 from hachimi_ray.batch.stage.pool import encode_on_ray
 from hachimi_ray.cluster.shared_paths import require_everywhere
-from hachimi_ray.errors import CheckpointError, HachimiError, InputError, StoreError
+from hachimi_ray.errors import CheckpointError, DamageError, HachimiError, InputError, StoreError
 from hachimi_ray.location import Location
 from tests.batch.actors import HeldInDataset, Logged, OutOfDisk, Poisoned, events
 from tests.batch.cluster import Cluster
 from tests.batch.datasets import assert_as_diffusers, hold, losing_a_node
-from tests.batch.fakes import numbered, shard_files
+from tests.batch.fakes import Spelling, flip, numbered, shard_files
+from tests.exports.test_export import contents
 from tests.processes import quiet_ray_environment, wait_for
 from tests.stores import assert_same_rows, build_store
 
@@ -261,6 +263,26 @@ def test_a_path_that_the_workers_do_not_share_is_refused(cluster, tmp_path):
     with pytest.raises(InputError, match=r"can't see the output folder.*every node"):
         # Only this process has it.
         require_everywhere([(Location(f"/proc/self/task/{os.getpid()}"), "the output folder")], {})
+
+
+def test_an_export_outlives_a_node_and_keeps_its_checks(cluster, out, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("hachimi_ray.batch.export.TASK_ITEMS", 2)
+    build_store(PROMPTS, out=out, model=tiny_model, encode=Spelling(32))
+    on_cluster = functools.partial(run_export, str(out), "files", address=cluster.ray.address)
+    doomed = cluster.workers[:1]
+    result, _ = on_cluster(str(tmp_path / "there"), progress=lambda *_: doomed and cluster.lose(doomed.pop()))
+    assert (result.written, len(cluster.workers)) == (len(PROMPTS), 1)
+    assert on_cluster(str(tmp_path / "there"))[0].unchanged == len(PROMPTS)  # it also clears a killed task's leftovers
+    run_export(str(out), "files", str(tmp_path / "here"), address=None)
+    assert contents(tmp_path / "there") == contents(tmp_path / "here")
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="can't see the output folder"):
+        patch.setattr(Location, "write", lambda *_, **__: None)  # as if the driver wrote to a disk of its own
+        on_cluster(str(tmp_path / "unshared"))
+    flip(shard_files(out)[0])
+    with pytest.raises(DamageError, match="does not match its checksum"):
+        on_cluster(str(tmp_path / "damaged"))
+    assert not (tmp_path / "unshared").exists() and not (tmp_path / "damaged").exists()
 
 
 def test_a_bucket_that_refuses_the_workers_is_named_with_the_node_and_the_fix(cluster, s3, flaky_s3):

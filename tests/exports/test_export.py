@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+import tracemalloc
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ from hachimi_ray.errors import DamageError, HachimiError, InputError
 from hachimi_ray.exports.export import FORMATS, export
 from hachimi_ray.exports.formats import files
 from hachimi_ray.location import Location
+from tests.batch.fakes import Spelling
 from tests.stores import build_store
 
 CAPTIONS = [f"fox number {n}" for n in range(6)]
@@ -97,6 +99,30 @@ def test_an_export_that_cannot_fit_is_refused(store, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="free"):
         export(store, "files", tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_the_plan_is_not_held_in_memory(extracted, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    monkeypatch.setattr(files, "_write", lambda stored, places, stream, stamp: None)
+    monkeypatch.setattr("hachimi_ray.exports.workers.THREADS", 1)
+    monkeypatch.setattr("hachimi_ray.store.verify.file_checksum", lambda file: file.name)  # it has a large buffer
+    store = extracted(["a fox"] * 3000, encode=Spelling())
+    tracemalloc.start()
+    try:
+        assert export(store, "files", tmp_path / "out")[0].written == 3000
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 200 * 3000
+
+
+def test_a_store_that_cannot_be_written_to_is_still_exported(extracted, tmp_path, caplog):
+    store = extracted(["a fox"], encode=Spelling())
+    shutil.rmtree(store / "commands")
+    (store / "commands").touch()  # permissions would not stop root
+    assert export(store, "files", tmp_path / "out")[0].written == 1
+    assert "will not refresh it" in caplog.text
 
 
 def test_bad_arguments_are_refused_by_name(store, tmp_path):

@@ -2,6 +2,7 @@
 
 import io
 import tarfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.exports.export import export
 from hachimi_ray.exports.formats import parquet
 from hachimi_ray.exports.formats import webdataset as tars
+from tests.conftest import ROOT
 from tests.exports.expected import assert_encodes, long_caption
+from tests.test_docs import blocks
 
 pytestmark = pytest.mark.slow
 
@@ -106,6 +109,21 @@ def test_datasets_loads_the_parquet_export(
     for row, count in zip(dataset, windows, strict=True):
         text, pooled = (np.array(row[name], np.float16) for name in ("prompt_embeds", "pooled_prompt_embeds"))
         assert_encodes(tiny_model, row["prompt"], text, pooled, count)
+
+
+def test_the_documented_patch_gives_diffusers_trainer_each_captions_embedding(
+    extracted, tiny_model, tmp_path, load_parquet
+):
+    import datasets
+
+    export(extracted(["a fox", "a lake", "old trees"]), "parquet", tmp_path / "out", max_tokens=75)
+    (patch,) = (code for _, code in blocks(ROOT / "docs" / "exports.md") if "def compute_embeddings_fn" in code)
+    loader = SimpleNamespace(load_dataset=lambda *_, **__: load_parquet(tmp_path / "out"))
+    exec(patch, script := {"datasets": loader, "args": SimpleNamespace(caption_column="text")})
+    captions = datasets.Dataset.from_dict({"text": ["old trees", "a fox", "a fox"]})
+    for row in captions.map(script["compute_embeddings_fn"], batched=True, new_fingerprint="0"):
+        text, pooled = (np.array(row[name], np.float16) for name in ("prompt_embeds", "pooled_prompt_embeds"))
+        assert_encodes(tiny_model, row["text"], text, pooled)
 
 
 def test_a_store_that_shrank_leaves_no_old_part_for_datasets_to_load(extracted, tmp_path, monkeypatch, load_parquet):

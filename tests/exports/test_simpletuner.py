@@ -62,3 +62,9 @@ def test_one_caption_with_two_second_prompts_is_refused(extracted, tmp_path):
     (tmp_path / "rows.csv").write_text("prompt,style\na fox,oil\na fox,ink\n")
     with pytest.raises(InputError, match="--column-2"):
         export(extracted(tmp_path / "rows.csv", column_2="style"), "simpletuner")
+
+
+def test_a_tables_caption_is_written_under_its_stripped_name_too(with_ids, tiny_model, tmp_path):
+    export(with_ids([("a", " a red fox\n")]), "simpletuner", tmp_path / "out")
+    for key in (" a red fox\n", "a red fox"):
+        assert_cached(tmp_path / "out", tiny_model, key, "a red fox")

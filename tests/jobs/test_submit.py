@@ -13,9 +13,14 @@ import pytest
 import torch
 
 from hachimi_ray import Encoder, Store
-from tests.batch.fakes import numbered, write_lines
+from hachimi_ray.exports.export import export
+from hachimi_ray.exports.record import recorded_exports
+from hachimi_ray.location import Location
+from tests.batch.fakes import Spelling, numbered, write_lines
 from tests.conftest import ROOT
+from tests.exports.test_export import contents
 from tests.processes import free_port, quiet_ray_environment, wait_for
+from tests.stores import build_store
 
 pytestmark = pytest.mark.ray
 
@@ -57,6 +62,15 @@ def test_a_submitted_job_fills_the_store_and_logs_plain_lines(submit, tiny_model
     log = result.stdout[result.stdout.index("Encoding: ") : result.stdout.index("  time ")]
     assert "encoded     12" in log and not {"\x1b", "\r"} & set(log)
     assert Store(tmp_path / "store")[11]["prompt"] == numbered(12)[11]
+
+
+def test_a_submitted_export_runs_on_the_jobs_cluster(submit, tiny_model, tmp_path):
+    build_store(numbered(3), out=(store := tmp_path / "store"), model=tiny_model, encode=Spelling())
+    result = submit(store, "--format", "files", "--out", tmp_path / "out", script="jobs/export.py")
+    assert result.returncode == 0 and "3 written" in result.stdout, result.stdout + result.stderr
+    assert recorded_exports(Location(store))[0].address
+    export(store, "files", tmp_path / "here")
+    assert contents(tmp_path / "out") == contents(tmp_path / "here")
 
 
 def test_the_pipeline_runs_on_one_cpu_and_its_parquet_files_collate(submit, tiny_model, tmp_path):
