@@ -82,3 +82,25 @@ def actor(tiny_model):
 def http(actor):
     with api_over(actor) as http:
         yield http
+
+
+@pytest.fixture(scope="module")
+def one_thread():
+    """Threads that wait for each other make the tiny model much slower on a busy machine."""
+    import torch
+
+    threads = torch.get_num_threads()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HACHIMIMT_THREADS", "1")
+        yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def models(tiny_model, tmp_path_factory):
+    from hachimi_ray.checkpoint.generate import generate_checkpoint
+
+    folder = tmp_path_factory.mktemp("models")
+    return {"base": tiny_model} | {
+        name: generate_checkpoint(folder / name, seed=seed) for seed, name in enumerate(("anime", "photo"), 1)
+    }

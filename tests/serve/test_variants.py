@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import os
 import random
 import shutil
 import threading
@@ -12,51 +11,18 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
-from hachimi_ray import Client, Encoder
-from hachimi_ray.checkpoint.generate import generate_checkpoint
+from hachimi_ray import Client
 from hachimi_ray.errors import InputError
 from hachimi_ray.serve.http.schemas import EncodeRequest
 from hachimi_ray.serve.refusal import Refusal
-from tests.processes import wait_for
 from tests.serve.conftest import api_for, api_of, load_on_cpu, service_for, service_over, write_lora
+from tests.serve.references import assert_same, reference
 
 LONG = "a red fox, " * 25
-OUTPUTS = ("text_embeds", "pooled_text_embeds", "negative_text_embeds", "negative_pooled_text_embeds")
 
-
-def assert_same(served, expected):
-    """Equal but for the rounding to fp16."""
-    assert (served.identity, served.windows.tolist()) == (expected.identity, expected.windows.tolist())
-    assert served.truncated.tolist() == expected.truncated.tolist()
-    for name in OUTPUTS:
-        if (tensor := getattr(expected, name)) is None:
-            assert getattr(served, name) is None
-        else:
-            torch.testing.assert_close(getattr(served, name).float(), tensor.float(), rtol=1e-3, atol=2e-3)
-
-
-def reference(model, **options):
-    """An encoder that is loaded with these options, and so has its LoRAs merged."""
-    return Encoder.load(model, precision="fp32", **options)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _one_thread():
-    """Threads that wait for each other make the tiny model much slower on a busy machine."""
-    threads = torch.get_num_threads()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HACHIMIMT_THREADS", "1")
-        yield
-    torch.set_num_threads(threads)
-
-
-@pytest.fixture(scope="module")
-def models(tiny_model, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    return {"base": tiny_model} | {
-        name: generate_checkpoint(folder / name, seed=seed) for seed, name in enumerate(("anime", "photo"), 1)
-    }
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 @pytest.fixture(scope="module")
@@ -254,55 +220,17 @@ def test_a_quantized_model_refuses_loras_and_a_layer(tiny_model, loras):
         assert http.post("/v1/encode", json={"prompts": "a", "layer": -2, "loras": []}).status_code == 200
 
 
-def overwrite(source, target):
-    """In place, and with the same size and modification time."""
-    before = target.stat()
-    target.write_bytes(source.read_bytes())
-    os.utime(target, ns=(before.st_atime_ns, before.st_mtime_ns))
-
-
-def test_a_lora_that_is_added_replaced_or_removed_counts_from_the_next_request(tiny_model, tmp_path):
-    versions, served = [write_lora(tmp_path / f"{seed}.safetensors", seed) for seed in range(3)], tmp_path / "loras"
-    served.mkdir()
-    with api_for({"model": tiny_model}, lora_dir=served) as http:
+def test_checkpoints_that_share_their_encoders_each_give_their_own_last_layer(tiny_model, tmp_path):
+    twin = shutil.copytree(tiny_model, tmp_path / "twin")
+    tensors = load_file(path := twin / "text_encoder" / "model.safetensors")
+    save_file({name: tensor * (-1 if "layers.2.mlp.fc2" in name else 1) for name, tensor in tensors.items()}, path)
+    with api_for({}, checkpoint=[f"base={tiny_model}", f"twin={twin}"]) as http:
         client = Client(str(http.base_url), retries=0)
-        for version, place in zip(versions, (shutil.copy, overwrite, os.replace), strict=True):
-            expected = reference(tiny_model, lora=version).encode("a fox")
-            place(version, served / "ink.safetensors")
-            assert_same(client.encode("a fox", loras="ink"), expected)
-        (served / "ink.safetensors").unlink()
-        with pytest.raises(InputError, match="no LoRA 'ink'"):
-            client.encode("a fox", loras="ink")
-
-
-def test_a_lora_that_is_replaced_while_its_request_waits_never_enters_the_cache_as_the_old_one(tiny_model, tmp_path):
-    old, new = (write_lora(tmp_path / f"{seed}.safetensors", seed) for seed in range(2))
-    ink, release = write_lora(tmp_path / "ink.safetensors", 0), threading.Event()
-    service = service_for({"model": tiny_model}, lora_dir=tmp_path)
-    actor = service.loaded.actor(service.catalog.first.spec)
-    actor.encode = lambda *ids, encode=actor.encode, **keywords: release.wait(60) and encode(*ids, **keywords)
-    with api_of(service) as http, ThreadPoolExecutor() as pool:
-        waiting = pool.submit(http.post, "/v1/encode", json={"prompts": "a fox", "loras": [{"name": "ink"}]})
-        wait_for(lambda: service.metrics.registry.get_sample_value("hachimi_queued_requests"))
-        overwrite(new, ink)
-        release.set()
-        assert (waiting.result().status_code, waiting.result().json()["error"]["code"]) == (503, "file_changed")
-        for name, file in (("ink", new), ("0", old)):
-            served = Client(str(http.base_url)).encode("a fox", loras=name)
-            assert_same(served, reference(tiny_model, lora=file).encode("a fox"))
-
-
-def test_a_replaced_checkpoint_is_served_and_a_broken_one_hides_no_other(models, tmp_path, caplog):
-    copy = shutil.copytree(models["anime"], tmp_path / "copy")
-    with api_for({"model": models["base"]}, checkpoint=[f"mine={copy}"]) as http:
-        client = Client(str(http.base_url), retries=0)
-        client.encode("a fox", model="mine")
-        (copy / "text_encoder" / "model.safetensors").write_bytes(b"")
-        assert http.post("/v1/encode", json={"prompts": "a fox", "model": "mine"}).status_code == 503
-        assert ["error" in model for model in client.models()["data"]] == [False, True]
-        shutil.copytree(models["photo"], copy, dirs_exist_ok=True)
-        assert_same(client.encode("a fox", model="mine"), reference(models["photo"]).encode("a fox"))
-    assert "another encoder" in caplog.text
+        assert client.info("base")["identity"] == client.info("twin")["identity"]
+        base, other = (client.encode("a fox", model=name, layer=-1) for name in ("base", "twin"))
+    assert base.identity != other.identity
+    assert_same(base, reference(tiny_model, layer=-1).encode("a fox"))
+    assert_same(other, reference(twin, layer=-1).encode("a fox"))
 
 
 def tensor_bytes():

@@ -42,6 +42,7 @@ class Model:
     checkpoint: Checkpoint
     windower: Windower  # for the server's own dialect and LoRAs
     stamps: dict[str, Stamp]
+    follows_files: bool = True
     failed_to_load: bool = False  # the only sign that a model in object storage has changed
 
     @functools.cached_property
@@ -50,7 +51,10 @@ class Model:
         return {name: np.zeros(shape, np.float16) for name, shape in self.spec.layout.outputs.items()}
 
     def is_current(self) -> bool:
-        return not self.failed_to_load and all(stamp_of(path) == stamp for path, stamp in self.stamps.items())
+        return not self.failed_to_load and not (self.follows_files and self.files_changed())
+
+    def files_changed(self) -> bool:
+        return any(stamp_of(path) != stamp for path, stamp in self.stamps.items())
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,11 +69,17 @@ class Variant:
 
     def explain(self, error: Exception) -> Refusal:
         """Why the adaptation could not be read: a file has just been replaced, or the request is at fault."""
-        if self.model.is_current() and all(file.is_current() for file in self.files):
-            field = "loras" if self.files and not str(error).startswith("layer") else "layer"
-            return Refusal(422, "invalid_request", str(error), param=field)
-        message = f"A file that this request needs has just changed. Retry. The cause: {error}"
-        return Refusal(503, "file_changed", message, headers={"Retry-After": "1"})
+        if not self.model.is_current() or not all(file.is_current() for file in self.files):
+            message = f"A file that this request needs has just changed. Retry. The cause: {error}"
+            return Refusal(503, "file_changed", message, headers={"Retry-After": "1"})
+        if self.model.files_changed():
+            message = (
+                "The model's files have changed since the server started, and a layer or a LoRA may need them. Restart "
+                f"the server, or serve the model with --checkpoint, which follows such changes. The cause: {error}"
+            )
+            return Refusal(409, "model_changed", message, param="model")
+        field = "loras" if self.files and not str(error).startswith("layer") else "layer"
+        return Refusal(422, "invalid_request", str(error), param=field)
 
 
 class Catalog:
@@ -123,7 +133,7 @@ class Catalog:
     def _open(self, name: str) -> Model:
         spec = self._specs[name]
         # The stamps come first, so that a change during the reading is noticed afterwards.
-        stamps = {path: stamp_of(path) for path in model_files(spec.options)} if self._follows_files else {}
+        stamps = {path: stamp_of(path) for path in model_files(spec.options)}
         checkpoint = open_checkpoint(spec.options, spec.snapshots, spec.family)
         try:
             require_same_encoder(spec, checkpoint)
@@ -136,7 +146,7 @@ class Catalog:
                 raise Refusal(409, "model_changed", f"{message} Restart the server.", param="model") from None
             spec = resolve_spec(spec.options, checkpoint)
             logger.info("The files of the model %s have changed. Its identity is now %s.", name, spec.identity)
-        return Model(name, spec, checkpoint, _windower(spec, checkpoint, None, ()), stamps)
+        return Model(name, spec, checkpoint, _windower(spec, checkpoint, None, ()), stamps, self._follows_files)
 
 
 def unavailable(name: str, cause: object) -> Refusal:

@@ -13,7 +13,7 @@ from hachimi_ray.serve.refusal import Refusal
 
 _LORA_SUFFIX = ".safetensors"
 
-Stamp = tuple[int, int, int] | None  # None if there is no such file
+Stamp = tuple[int, ...] | None  # None if there is no such file
 _Paths = dict[str, list[str]]  # by a LoRA's name, the files that have it
 
 
@@ -31,7 +31,8 @@ def stamp_of(path: str) -> Stamp:
         status = os.stat(path)
     except OSError:
         return None
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    # Two versions of a LoRA have the same size, and the same times if they were copied together to a mounted bucket.
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 def model_files(options: ModelOptions) -> list[str]:
