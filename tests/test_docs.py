@@ -57,7 +57,10 @@ def files(tmp_path_factory, tiny_model):
     lora = {f"{layer}.lora_down.weight": torch.full((1, 64), 0.01), f"{layer}.lora_up.weight": torch.ones(256, 1)}
     for name in ("ink.safetensors", "models/faces.safetensors"):
         save_file(lora, folder / name)
-    save_file({"clip_l": torch.ones(1, 64), "clip_g": torch.ones(1, 128)}, folder / "zorp.safetensors")
+    vectors = {"clip_l": torch.ones(2, 64), "clip_g": torch.ones(2, 128)}
+    for name in ("zorp.safetensors", "dog_emb.safetensors"):
+        save_file(vectors, folder / name)
+    save_file(lora | {f"bundle_emb.oilpaint.{key}": each for key, each in vectors.items()}, folder / "oil.safetensors")
     return folder
 
 

@@ -198,7 +198,7 @@ def _folder(folder: Location, options: InputOptions) -> list[Source]:
         jsons = set(json_files(files, pairs, options).values())
         if metadata:
             logger.info("%s: reading the caption files. To read %s instead, name that file.", folder, metadata[0])
-        elif not (captions or jsons) and (others := tables or _named_like_prompts(files)):
+        elif not captions and (others := tables or (not jsons and _named_like_prompts(files))):
             logger.warning("%s: no image has a caption file. If %s holds the captions, name it.", folder, others[0])
         read = {path: info for path, info in files.items() if path in captions or path in jsons}
         size = sum(info.size for info in read.values()) + sum(map(len, pairs))

@@ -61,7 +61,7 @@ def test_a_table_named_txt_is_read_with_column_and_refused_without(file, saved):
     path = file("captions.txt", saved(LISTED))
     expected = [("a.jpg", ["A fox ."]), ("a.jpg", ["A red fox , asleep ."]), ("b.jpg", ["A dog ."])]
     assert stored_pairs(path, column="caption") == expected
-    with pytest.raises(InputError, match=r"header of a table\. Add --column Caption"):
+    with pytest.raises(InputError, match=r"table with the header .*\. Add --column Caption"):
         prompts(path)
     assert prompts(path, no_header=True) == LISTED.splitlines()
 
@@ -85,7 +85,45 @@ def test_a_headerless_table_named_txt_is_refused_with_advice_that_works(file, sa
         ("IMG_0001.jpg, a fox\nIMG_0002.jpg, a dog", False),
         ("https://example.com/a.png a fox | ink", False),
         ("text\na fox\tred", False),
+        ("text, photo, sign\n1, red", True),
+        ("https://example.com/a.png | a fox\nhttps://example.com/b.png | a dog", True),
+        ("a.jpg,A fox\nb.jpg,A dog, wet", True),
+        ("1\tA fox\n2\tA dog", True),
+        ("prompt,category\na fox,animal", True),
+        ("sign, text\na fox, red", False),
+        ("a fox,red\na dog,wet", False),
     ],
 )
 def test_prompts_that_resemble_a_table_are_still_read_as_lines(file, notices, content, warned):
     assert prompts(file("p.txt", content)) == content.split("\n") and bool(warnings(notices)) == warned
+
+
+@pytest.mark.parametrize(
+    ("content", "column"),
+    [
+        ("image_name| comment_number| comment\na.jpg| 0| A fox\na.jpg| 1| A dog, wet", "comment"),
+        ('image_name,comment_number,comment\na.jpg,0,A fox\na.jpg,1,"A dog, wet"', "comment"),
+        ("Prompt\tCategory\nA fox\tanimal\nA dog, wet\tanimal", "Prompt"),
+        ('caption,url\nA fox,https://example.com/a\n"A dog, wet",https://example.com/b', "caption"),
+        ("id;text\n1;A fox\n2;A dog, wet", "text"),
+    ],
+)
+def test_a_table_named_txt_is_refused_whatever_its_columns_are_called(file, content, column):
+    with pytest.raises(InputError, match=r"is a table with the header .* Add --column"):
+        prompts(file("p.txt", content))
+    assert prompts(file("p.txt", content), column=column) == ["A fox", "A dog, wet"]
+
+
+def test_a_column_for_another_input_does_not_turn_tags_into_a_table(file):
+    tags = ["sign, text, night", "a fox", "a dog, wet"]
+    assert prompts(file("p.txt", "\n".join(tags)), file("p.csv", "text\na cat"), column="text") == [*tags, "a cat"]
+
+
+def test_a_header_may_name_a_column_like_an_image(file):
+    assert prompts(file("p.csv", "caption,mask.png\na fox,yes"), column="caption") == ["a fox"]
+
+
+@pytest.mark.parametrize(("content", "column", "warned"), [(LINKS, "1", 0), (LINKS, "2", 1), (LISTED, "2", 1)])
+def test_a_position_that_gives_an_address_or_a_header_is_a_warning(file, notices, content, column, warned):
+    prompts(file("p.tsv", content), no_header=True, column=column)
+    assert len(warnings(notices)) == warned

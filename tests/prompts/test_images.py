@@ -83,16 +83,20 @@ def test_join_keeps_a_file_of_several_paragraphs_as_one_caption(folder, saved, n
     assert pairs(path, caption_lines="join") == [("a.png", ["In this picture: A fox sleeps. Snow falls."])]
 
 
-def test_a_json_file_beside_an_image_holds_its_caption_as_in_a_tar(folder, saved):
+def test_a_json_file_beside_an_image_holds_its_caption_as_in_a_tar(folder, saved, notices):
     files = {"a.png": "", "a.json": saved('{\n"caption": "a red fox",\n"short": "fox"}'), "b.jpg": "", "c.png": ""}
     files |= {"b.JSON": saved('{"Text": ["one", "two"], "Short": "1"}'), "c.txt": "own", "c.json": '{"short": "o"}'}
     assert pairs(folder(files)) == [("a.png", ["a red fox"]), ("b.jpg", ["one", "two"]), ("c.png", ["own"])]
+    assert not warnings(notices)
     assert prompts(folder(files), column="short") == ["fox", "1", "o"]
+    assert "'short' instead of the caption files" in warnings(notices)[0] and "(c.png)" in warnings(notices)[0]
 
 
-def test_a_json_file_without_a_caption_lists_its_keys(folder):
+@pytest.mark.parametrize("caption", ["", ', "caption": " "'])
+def test_a_json_file_without_a_caption_lists_its_keys_and_a_table_is_pointed_out(folder, notices, caption):
     with pytest.raises(InputError, match=r"a\.json has no prompt.*--column.*'title', 'width'"):
-        prompts(folder({"a.png": "", "a.json": '{"title": "a fox", "width": 3}'}))
+        prompts(folder({"a.png": "", "a.json": f'{{"title": "a fox", "width": 3{caption}}}', "t.csv": "text"}))
+    assert "If t.csv holds the captions" in warnings(notices)[0]
 
 
 def test_a_column_that_a_json_file_lacks_is_never_passed_over_in_silence(folder, notices):
@@ -121,7 +125,13 @@ def test_onetrainers_masks_are_left_out_with_a_notice(folder, notices, parent):
 
 @pytest.mark.parametrize(
     ("name", "caption", "warned"),
-    [("2023_11_30", "11_30", True), ("002_scans", "scans", True), ("30_11", "11", True), ("100_1girl", "1girl", False)],
+    [
+        ("2023_11_30", "11_30", True),
+        ("002_scans", "scans", True),
+        ("30_11", "11", True),
+        ("23_11_30 trip", "11_30 trip", True),
+        ("100_1girl", "1girl", False),
+    ],
 )
 def test_a_caption_from_a_folders_name_is_quoted_and_a_dated_one_is_a_warning(folder, notices, name, caption, warned):
     assert prompts(folder({f"{name}/a.png": ""})) == [caption]

@@ -55,6 +55,7 @@ def test_column_options_keep_kohyas_tags_apart(file):
         ("p.jsonl", '{"file_name": "a.png", "caption": "a fox", "tags": "red"}'),
         ("p.jsonl", '{"image_path": "a.png", "caption": "a fox", "tags": ["red"]}'),
         ("p.jsonl", '{"image_path": "a.png", "caption": "a fox", "tags": "red", "score": 5}'),
+        ("p.jsonl", '{"image_path": "a.png", "caption": "a fox", "tags": {"red": 0.9}}'),
         ("p.json", '[{"image_path": "a.png", "caption": "a fox", "tags": "red"}]'),
         ("p.csv", "image_path,caption,tags\na.png,a fox,red"),
     ],
@@ -133,6 +134,7 @@ def test_records_that_resemble_a_layout_stay_records(file):
     ("document", "message"),
     [
         ([{"id": 1, "conversations": [{"from": "gpt", "value": "A fox."}]}], "first record is.*'A fox.'.*nested"),
+        ({"train": {"caption": ["A fox.", "A dog."]}}, "keys 'train'.*'A fox.'"),
         ({"version": 2, "data": [{"sentence": "A fox."}]}, "keys 'version', 'data'.*'sentence': 'A fox.'"),
     ],
 )

@@ -64,7 +64,7 @@ def find_header(head: Sequence[Line], usual_delimiter: str, options: InputOption
     found.sort(key=lambda header: (header.line, -_filled(header.names)))
     for header in found:
         if not any(_is_title_of(header, later, tables[later.delimiter]) for later in found):
-            if options.column is not None and _is_data(header.names):
+            if wanted[0] not in PROMPT_NAMES and _is_data(header.names):  # --column gave a cell of the first row
                 break
             return header
     if any("\0" in (text or "") for _, text in head):
@@ -105,7 +105,7 @@ def _first_row(head: Sequence[Line], usual_delimiter: str, needs_two: bool) -> t
         for width, count in collections.Counter(map(len, rows)).most_common(1):
             first = next(cells for cells in rows if len(cells) == width)
             # Captions are full of commas, so those need more evidence than a separator that captions rarely hold.
-            is_prose = delimiter == "," and ", " in (head[0][1] or "")
+            is_prose = _is_prose(delimiter, head[0][1])
             is_plausible = delimiter in (usual_delimiter, "\t") or needs_two or _is_data(first) or not is_prose
             if width > 1 and 2 * count > len(rows) and is_plausible:
                 is_certain = delimiter != "," and delimiter in (usual_delimiter, "\t")
@@ -126,7 +126,14 @@ def positions(head: Sequence[Line], usual_delimiter: str, options: InputOptions,
             f"With --no-header, --column and the other column options take a position. The first row of "
             f"{notices.source} is: {_numbered(first)}."
         )
-    notices.say(f"read without a header. The first row is: {_numbered(first)}.")
+    prompt = first[names.index(options.column or "1")]
+    if len(first) > 1 and (_is_data([prompt]) or normalized(prompt) in PROMPT_NAMES):
+        notices.warn(
+            f"read {prompt!r} as the first prompt. Check --no-header and --column against the first row: "
+            f"{_numbered(first)}."
+        )
+    else:
+        notices.say(f"read without a header. The first row is: {_numbered(first)}.")
     return Header(0, names, delimiter, len(names))
 
 
@@ -137,27 +144,54 @@ def header_in(start: str, options: InputOptions) -> Header | None:
         header = find_header(head, "\t", options, "") if head else None
     except InputError:
         return None
-    return header if header and header.width > 1 else None
+    if not header or header.width == 1:
+        return None
+    # A list of tags may include the word that --column gives for another input.
+    widths = [len(cells) for line, cells in _table(head, header.delimiter) if line > header.line and _filled(cells)]
+    is_tags = _is_prose(header.delimiter, dict(head)[header.line]) and not any(map(is_label, header.names))
+    return None if is_tags and 2 * widths.count(header.width) <= len(widths) else header
 
 
 def refuse_table(start: str, notices: Notices) -> None:
-    """Stop if a text file is clearly a table, since its header and image names would be encoded as prompts."""
-    escape = "If every line is a prompt, add only --no-header."
-    head = [text for text in start[: 1 << 16].split("\n")[:HEAD_LINES] if text.strip()]
-    for delimiter in _DELIMITERS if head else ():
-        names, *rows = ([cell.strip(' "') for cell in text.split(delimiter)] for text in head[:5])
-        column = next((name for name in names if normalized(name) in PROMPT_NAMES), None)
-        if column and any(map(is_label, names)) and all(len(name) < 40 for name in names):
-            advice = f"is the header of a table. Add --column {shlex.quote(column)} to read that column. {escape}"
-            if rows and all(_is_data(row) or row[0].isdigit() for row in rows):
-                raise InputError(f"The first line of {notices.source}, {head[0]!r}, {advice}")
-            notices.warn(f"its first line, {head[0]!r}, was read as a prompt, but probably {advice}")
+    """Stop if a text file is clearly a table, and warn if it probably is: its other cells would be encoded too."""
+    head = [line for line in enumerate(start[: 1 << 16].split("\n")[:HEAD_LINES], 1) if line[1].strip()][:5]
+    for delimiter in _delimiters("\t"):
+        table = _table(head, delimiter)
+        if not table or table[0][0] != head[0][0] or _filled(table[0][1]) < 2:
+            continue
+        if found := _table_advice(head[0][1], delimiter, *([cell.strip() for cell in cells] for _, cells in table)):
+            is_certain, advice = found
+            advice += " If every line is a prompt, add only --no-header."
+            if is_certain:
+                raise InputError(f"{notices.source} is {advice}")
+            notices.warn(f"each line was read as a prompt, but the file is probably {advice}")
             return
-        if delimiter in "\t|" and all(len(row) > 1 and _is_data(row) for row in (names, *rows)):
-            raise InputError(
-                f"{notices.source} is a table without a header. Add {_BY_POSITION}. Its first row is: "
-                f"{_numbered(names)}. {escape}"
-            )
+
+
+def _table_advice(line: str, delimiter: str, first: list[str], *rows: list[str]) -> tuple[bool, str] | None:
+    """If a file that starts with this line looks like a table: whether that is certain, and how to read it."""
+    is_prose, is_even = _is_prose(delimiter, line), {len(row) for row in rows} == {len(first)}
+    holds_data = bool(rows) and all(len(row) > 1 and _is_data(row) for row in rows)
+    is_tabbed = is_even and delimiter == "\t"
+    if not _is_data(first) and all(len(name) < 40 for name in first):
+        column = next((name for name in first if normalized(name) in PROMPT_NAMES), None)
+        has_label = any(map(is_label, first))
+        is_numbered = is_even and all(row[0].isdigit() for row in rows)
+        is_certain = bool(
+            (holds_data and (column or has_label)) or (column and (is_tabbed or (has_label and is_numbered)))
+        )
+        if is_certain or (column and (has_label or (is_even and not is_prose))):
+            option = f"--column {shlex.quote(column)}" if column else "--column with the name of the prompts' column"
+            return is_certain, f"a table with the header {line!r}. Add {option}."
+    is_data = _is_data(first) and (holds_data or not rows)
+    if is_tabbed or (is_data and not is_prose):
+        advice = f"a table without a header. Add {_BY_POSITION}. Its first row is: {_numbered(first)}."
+        return is_data and delimiter == "\t", advice
+    return None
+
+
+def _is_prose(delimiter: str, line: str | None) -> bool:
+    return delimiter == "," and ", " in (line or "")
 
 
 def _split(lines: Iterator[Line], delimiter: str, on_doubt: Callable[[int], None] | None = None) -> Iterator[Row]:

@@ -24,8 +24,8 @@ from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import BadRecord, Record, bad_record, batches
 
 _KOHYA_FOLDER = re.compile(r"[0-9]+_(.*\S.*)")  # the number of repeats, then the caption
-# Folders that only look like kohya's: a padded number or a year comes first, or no letter follows.
-_NUMBERED_FOLDER = re.compile(r"(0[0-9]*|[0-9]{4,})_.*|[\W\d_]*")
+# Folders that only look like kohya's: a padded number, a year or a date comes first, or no letter follows.
+_NUMBERED_FOLDER = re.compile(r"(0[0-9]*|[0-9]{4,})_.*|[0-9]+_[0-9]+[-_.][0-9]{2}.*|[\W\d_]*")
 
 
 def split_extension(path: str) -> tuple[str, str]:
@@ -80,6 +80,13 @@ def _records(folder: Location, options: InputOptions, notices: Notices) -> Itera
                 notices.count(
                     f"ignored --column for images without the JSON key {options.column!r}", image, warning=True
                 )
+            elif captions and own:  # in a run with several inputs, --column may be meant for a table
+                notices.count(
+                    f"read the JSON key {options.column!r} instead of the caption files; to read those, extract this "
+                    "folder without --column",
+                    image,
+                    warning=True,
+                )
             yield Record(image, number, captions or _from_text(image, name, own, text, options, notices))
         except BadRecord as error:
             yield bad_record(number, error, spelled_out(image))
@@ -99,10 +106,12 @@ def _from_json(name: str, data: bytes | BadRecord, options: InputOptions, *, req
         raise data
     fields = json_fields(data, name, options.encoding)
     captions = json_captions(fields, name, options.column, options)
+    if captions and not "".join(captions).strip():
+        captions = None
     if required and not captions:
         what = "prompt, caption or text" if options.column is None else repr(options.column)
         raise BadRecord(
-            f"it has no caption file, and {name} has no {what}; "
+            f"it has no caption file, and {name} has no {what}, or an empty one; "
             f"--column chooses among its keys ({quoted_names(list(fields))})"
         )
     return captions

@@ -24,7 +24,9 @@ def is_keyed(members: dict[str, Any], options: InputOptions) -> bool:
     """Whether these members of a JSON object are images with their captions."""
     wanted = {*prompt_names(options), "tags"}
     entries = [value for value in members.values() if isinstance(value, dict)]
-    has_captions = len(entries) == len(members) and any(wanted & by_name(entry).keys() for entry in entries)
+    # Under keys that name no image, lists could be the columns of splits, as in {"train": {"caption": [...]}}.
+    texts = (value for entry in entries for key, value in by_name(entry).items() if key in wanted)
+    has_captions = len(entries) == len(members) and any(isinstance(text, str) for text in texts)
     return has_captions or (any(map(is_image, members)) and not wanted & by_name(members).keys())
 
 
@@ -51,7 +53,8 @@ def line_records(items: Iterator[Item], options: InputOptions, notices: Notices)
     ahead, found = objects.look_ahead(items)
     items, names = itertools.chain(ahead, items), set(map(normalized, found))
     tags = (by_name(value).get("tags") for _, value, _ in ahead if isinstance(value, dict))
-    if options.column is None and "image_path" in names and not any(isinstance(each, list) for each in tags):
+    are_text = (isinstance(each, str) or objects.is_null(each) for each in tags)
+    if options.column is None and "image_path" in names and all(are_text):
         if names <= _LINE_KEYS:
             items = _with_tags(items, options, notices, "line")
         elif {"caption", "tags"} <= names:

@@ -63,7 +63,7 @@ FORMATS = {
         (),
         "image {id}",
         options=("column", "caption_lines"),
-        no_columns="an image folder's ids are its images' paths, and only --column can name a key of their JSON files",
+        no_columns="an image folder has no columns, except that --column selects a key if its images have JSON files",
     ),
     "kohya": Format(
         kohya.read, ("toml",), "{id}", options=("base_dir",), no_columns="a dataset config says where its captions are"
