@@ -45,7 +45,7 @@ def guess_recipe(root: Location, manifest: Manifest, changes: Mapping[str, Any])
         model |= {"quantize": (encoder.fidelity or {}).get("requested", encoder.method), "backend": encoder.backend}
     # Whether there was an --append is unknown. Assuming so keeps the rows of an input that is gone.
     appended = len(manifest.sources) > 1
-    return Recipe(groups_of_sources(manifest), appended, model, [], {}, manifest.version, manifest.store_id)
+    return Recipe(groups_of_sources(manifest), appended, model, [], {}, manifest.version, manifest.store_id, str(root))
 
 
 def _is_quantized_folder(model: ModelOptions, changes: Mapping[str, Any]) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypedDict
 from hachimi_ray.exports.stored import IN_MEMORY
 from hachimi_ray.location import Location, is_uri
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
+from hachimi_ray.prompts.listing import expand_ranges, matches
 from hachimi_ray.store.commands import command_file, read_command, write_command
 from hachimi_ray.store.manifest import Manifest
 
@@ -38,6 +39,7 @@ class Recipe:
     run: dict[str, Any]
     version: int  # of the store after that run
     store_id: str
+    store: str  # where it was at the time
 
 
 def read_recipe(root: Location, manifest: Manifest) -> Recipe | None:
@@ -57,8 +59,27 @@ def write_recipe(root: Location, manifest: Manifest, inputs: Inputs, model: Mode
         run={name: value for name, value in dataclasses.asdict(run).items() if name not in ONE_OFF},
         version=manifest.version,
         store_id=manifest.store_id,
+        store=str(root),
     )
     write_command(command_file(root, "extract"), dataclasses.asdict(recipe))
+
+
+def describe_copied_input(root: Location) -> str | None:
+    """Notices a store that was copied or moved together with an input, and still refers to the original.
+
+    Edits to the input that is now beside the store would otherwise go unseen.
+    """
+    recipe = read_command(command_file(root, "extract"), Recipe) if root.is_local else None
+    if not recipe or is_uri(recipe.store) or recipe.store == str(root):
+        return None
+    for name in (name for group in recipe.groups for name in group["inputs"] if not is_uri(name)):
+        copy = Location(os.path.normpath(os.path.join(root.path, os.path.relpath(name, recipe.store))))
+        if os.path.realpath(copy.path) != os.path.realpath(name) and any(map(matches, expand_ranges(copy) or [copy])):
+            return (
+                f"{root} was copied or moved from {recipe.store}. Its input is still {name}, and not {copy}. "
+                "Run `hachimi extract` once on the one that you mean, with the same options as before."
+            )
+    return None
 
 
 def _may_be_secret(value: object) -> bool:

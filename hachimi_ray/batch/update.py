@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from hachimi_ray.batch.context import open_run, store_location
 from hachimi_ray.batch.older_store import guess_recipe, require_same_tokenizer
-from hachimi_ray.batch.recipe import InputGroup, Inputs, Recipe, read_recipe
+from hachimi_ray.batch.recipe import InputGroup, Inputs, Recipe, describe_copied_input, read_recipe
 from hachimi_ray.batch.run import Summary, run_steps
 from hachimi_ray.batch.stage.pool import OnProgress
 from hachimi_ray.batch.steps.read import Input, file_input, with_input_defaults
@@ -51,6 +51,8 @@ def update_store(
         raise StoreError(
             f"{root} was made from a Python list or a Ray Dataset, which can't be read again. Call `extract()` again."
         )
+    if problem := describe_copied_input(root):
+        raise InputError(problem)
     recorded = read_recipe(root, manifest)
     recipe = recorded or guess_recipe(root, manifest, changes)
     if missing := [flag_name(name) for name in recipe.withheld if name not in changes]:

@@ -1,6 +1,7 @@
 """`hachimi export`."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
@@ -66,12 +67,18 @@ def command(
     If you run it again, it writes only the files that have changed. `hachimi update` runs it again for you.
     """
     from hachimi_ray.batch.export import run_export
+    from hachimi_ray.batch.recipe import describe_copied_input
+    from hachimi_ray.exports.export import BESIDE_IMAGES
+    from hachimi_ray.location import Location
 
     with stop_signals_interrupt(), show_progress() as progress:
         options = {"max_tokens": max_tokens, "overwrite": overwrite, "as_stored": as_stored, "progress": progress}
         result, plan = run_export(store, format, out, address=address, **options)
     typer.echo(describe(result, plan))
     typer.echo(plan.settings)
+    checks_own_folder = out is not None and format in BESIDE_IMAGES
+    if not (as_stored or checks_own_folder) and (problem := describe_copied_input(Location(store))):
+        logging.getLogger(__name__).warning(problem)
 
 
 @contextlib.contextmanager

@@ -161,6 +161,22 @@ def test_exports_move_with_a_store_but_a_copy_leaves_the_originals_alone(hachimi
     assert not (tmp_path / "deleted").exists() and not (tmp_path / "store").exists()
 
 
+@pytest.mark.parametrize("given", ["images", "*.txt"])
+def test_a_store_that_was_copied_with_its_input_does_not_silently_follow_the_original(hachimi, tmp_path, given):
+    for project, caption in (("one", "a fox"), ("two", "a lake")):
+        (tmp_path / project).mkdir()
+        captioned(tmp_path / project / "images", {"a": caption})
+        write_lines(tmp_path / project / "a.txt", [caption])
+    hachimi(f"extract one/{given} --out one/store")
+    copy = shutil.copytree(tmp_path / "one/store", tmp_path / "two/store")
+    problem = f"Its input is still {tmp_path}/one/{given}, and not {tmp_path}/two/{given}."
+    assert problem in hachimi(f"update {copy}", 2) and problem in hachimi(f"export {copy} --format files")
+    (tmp_path / "link").symlink_to("one")
+    assert "unchanged" in hachimi(f"update {tmp_path}/link/store")
+    hachimi(f"extract two/{given} --out {copy}")
+    assert "Its input" not in hachimi(f"update {copy}") and prompts(copy) == ["a lake"]
+
+
 @pytest.mark.parametrize("older", [to_format_1, lambda store: None], ids=["format 1", "format 2"])
 def test_an_older_store_says_what_it_did_not_record_and_asks_for_what_matters(hachimi, tmp_path, tiny_model, older):
     write_lines(tmp_path / "a.txt", ["a fox"])

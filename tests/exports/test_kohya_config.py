@@ -69,10 +69,20 @@ def test_an_absolute_path_in_a_metadata_file_gets_a_cache_under_the_name_of_its_
         assert_cache(folder / name, tiny_model, "a lake")
 
 
-@pytest.mark.parametrize(("dialect", "named"), [("plain", "b.png, c.png."), ("comfyui", "a.png, b.png, c.png.")])
-def test_captions_that_kohya_would_tokenize_differently_are_a_warning(images, extracted, caplog, dialect, named):
+@pytest.mark.parametrize(
+    ("format", "own", "dialect", "named"),
+    [
+        ("kohya", "kohya", "plain", "b.png, c.png."),
+        ("kohya", "kohya", "comfyui", "a.png, b.png, c.png."),
+        ("ai-toolkit", "plain", "kohya", "b.png, c.png."),
+        ("simpletuner", "plain", "a1111", "a.png, b.png, c.png."),
+    ],
+)
+def test_captions_that_the_trainer_would_tokenize_differently_are_a_warning(
+    images, extracted, caplog, format, own, dialect, named
+):
     folder = images({"a.png": "a (red) fox", "b.png": "k-on!", "c.png": "“fox” &amp; hen", "d.png": "café"})
-    export(extracted(folder, dialect="kohya"), "kohya")
+    export(extracted(folder, dialect=own), format)
     assert "tokenize" not in caplog.text
-    export(extracted(folder, dialect=dialect), "kohya")
-    assert f"whose dialect is {dialect}: {named}" in caplog.text
+    export(extracted(folder, dialect=dialect), format)
+    assert f"whose dialect is {dialect}: {named} To match it, extract with --dialect {own}" in caplog.text

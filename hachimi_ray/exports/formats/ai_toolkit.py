@@ -14,6 +14,7 @@ import pyarrow as pa
 import safetensors.numpy
 
 from hachimi_ray.errors import InputError
+from hachimi_ray.exports.dialects import warn_of_another_dialect
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.images import Images, find_images
 from hachimi_ray.exports.plan import ExportPlan, Tally, is_too_long
@@ -64,6 +65,7 @@ def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_sto
             missed,
             _MISMATCH,
         )
+    warn_of_another_dialect(stored, "ai-toolkit", "plain")
     return ExportPlan(images.folders, outputs, _write, SUFFIX, _read_stamp, _settings(stored), nested=True)
 
 

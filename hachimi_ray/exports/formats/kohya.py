@@ -14,10 +14,11 @@ from typing import IO
 import numpy as np
 
 from hachimi_ray.errors import InputError
+from hachimi_ray.exports.dialects import warn_of_another_dialect
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.formats.kohya_arrays import kohya_arrays
 from hachimi_ray.exports.images import Images, find_images
-from hachimi_ray.exports.plan import ExportPlan, Tally, examples, is_too_long
+from hachimi_ray.exports.plan import ExportPlan, examples, is_too_long
 from hachimi_ray.exports.stamps import read_zip_comment, stamp_of
 from hachimi_ray.exports.stored import Output, Stored
 from hachimi_ray.location import Location, spelled_out
@@ -26,13 +27,11 @@ from hachimi_ray.prompts.image_paths import is_mask
 from hachimi_ray.prompts.rows import image_stem
 from hachimi_ray.store.read.rows import Place, Row
 from hachimi_ray.text.clip import WINDOW_TOKENS
-from hachimi_ray.text.dialects.kohya import differs_from_plain
 
 log = logging.getLogger(__name__)
 
 SUFFIX = "_te_outputs.npz"
 _LATENTS = re.compile(r"(.+)_[0-9]+x[0-9]+_sdxl\.npz")
-_SYNTAX = re.compile(r"[()[\]]|\bBREAK\b|<lora:|embedding:")
 
 
 def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_stored: bool) -> ExportPlan:
@@ -57,7 +56,7 @@ def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_sto
     reserved = [cache for f, names in listed if f in images.whole for cache in _other_caches(f, names, outputs)]
     present = (folder / name for folder, names in listed for name in names if name.endswith(SUFFIX))
     _warn_of_another_length((file for file in present if file in outputs), max_tokens)
-    _warn_of_another_dialect(stored)
+    warn_of_another_dialect(stored, "kohya", "kohya")
     settings = _settings(stored, max_tokens, beside=out is None, follows_latents=follows_latents)
     return ExportPlan(
         images.folders, outputs, _write, SUFFIX, read_zip_comment, settings, nested=True, reserved=reserved
@@ -94,25 +93,6 @@ def _shared_cache(stored: Stored, row: Row, file: Location) -> InputError:
             f"{file}. Give one of the subsets its own copy of the images."
         )
     return InputError(f"{row.id!r} and an image with another caption would share {file}. Rename one of them.")
-
-
-def _warn_of_another_dialect(stored: Stored) -> None:
-    if (dialect := stored.manifest.dialect) == "kohya":
-        return
-    differing = Tally()
-    for row in stored.rows:
-        # A dialect with weights also takes brackets and BREAK out of the text, and ends its windows at other places.
-        has_syntax = stored.manifest.has_weights and (_SYNTAX.search(row.prompts[0]) or len(row.places[0]) > 1)
-        if has_syntax or differs_from_plain(row.prompts[0]):
-            differing.add(row.id)
-    if differing:
-        log.warning(
-            "kohya would tokenize %s caption(s) differently from this store, whose dialect is %s: %s. "
-            "To match it, extract with --dialect kohya, which encodes only those captions again.",
-            f"{len(differing):,}",
-            dialect,
-            differing,
-        )
 
 
 def _warn_of_another_length(caches: Iterable[Location], max_tokens: int) -> None:
@@ -163,6 +143,7 @@ def _settings(stored: Stored, max_tokens: int, *, beside: bool, follows_latents:
         "  --network_train_unet_only (for a LoRA)",
         f"  {length}: kohya does not check a cache's length.",
         "Turn off shuffle_caption, caption_dropout_rate, caption_tag_dropout_rate and token_warmup_step.",
+        "To keep shuffling and dropout, train through the launcher instead: see docs/kohya.md.",
     ]
     if all(source.kind == "kohya" for source in stored.manifest.sources):
         lines.append("The files include the config's prefix and suffix, and the first choice of each wildcard.")

@@ -10,6 +10,7 @@ import zipfile
 from typing import IO
 
 from hachimi_ray.errors import InputError
+from hachimi_ray.exports.dialects import warn_of_another_dialect
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.plan import ExportPlan, Tally
 from hachimi_ray.exports.stamps import read_zip_comment
@@ -56,6 +57,7 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
             f"{lines:,}",
             missed,
         )
+    warn_of_another_dialect(stored, "SimpleTuner", "plain", every_variant=True)
     settings = _settings(stored, out)
     return ExportPlan([out], outputs, _write, SUFFIX, read_zip_comment, settings, has_our_values=_has_our_values)
 
