@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--gpu", action="store_true", help="give each worker a GPU")
     args = parser.parse_args()
 
-    if "RAY_ADDRESS" not in os.environ:
+    if os.environ.get("RAY_ADDRESS", "local") == "local":
         # Each worker holds one of Ray's CPUs throughout, so a small machine must declare more for the read tasks.
         ray.init(address="local", num_cpus=max(os.cpu_count() or 1, args.workers + 2))
     try:

@@ -279,7 +279,7 @@ def test_an_export_outlives_a_node_and_keeps_its_checks(cluster, out, tiny_model
     with monkeypatch.context() as patch, pytest.raises(InputError, match="can't see the output folder"):
         patch.setattr(Location, "write", lambda *_, **__: None)  # as if the driver wrote to a disk of its own
         on_cluster(str(tmp_path / "unshared"))
-    flip(shard_files(out)[0])
+    flip(max(shard_files(out), key=os.path.getsize))  # no row uses the smallest, which holds the empty prompt
     with pytest.raises(DamageError, match="does not match its checksum"):
         on_cluster(str(tmp_path / "damaged"))
     assert not (tmp_path / "unshared").exists() and not (tmp_path / "damaged").exists()

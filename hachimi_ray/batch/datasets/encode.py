@@ -122,6 +122,12 @@ def _prepare(model: ModelOptions, reading: InputOptions, run: RunOptions, pad: b
             spec = resolve_spec(model, checkpoint)
         pool = session.pool(spec.size, spec.backend)
     tensors = TensorColumns.up_to(spec.layout, spec.max_windows, pad=pad)
+    if pad and tensors.length is None:
+        logger.warning(
+            f"The {spec.dialect.name} dialect keeps all of a prompt's windows, so there is no length to pad to, and "
+            "iter_torch_batches can't batch long prompts with short ones. Pass max_windows=N to pad every row to N "
+            "windows, or pad=False to keep each row's own length."
+        )
     return Stage(spec, reading, tensors, pool, session.shared, session.environment)
 
 

@@ -84,7 +84,7 @@ class Scan:
             rows, windows = RowReader(self.root, manifest), WindowReader(self.root, manifest)
             held: list[Row] = []
             size = 0
-            for row in map(rows.__getitem__, range(start, stop)):
+            for row in rows.between(start, stop):
                 own = _row_bytes(self.tensors, list(self.fields), len(self._places(row)))
                 if held and size + own > block_bytes:
                     yield self._table(held, manifest, windows)
