@@ -39,7 +39,7 @@ def guess_recipe(root: Location, manifest: Manifest, changes: Mapping[str, Any])
         "files were found by, --tokenizer, --precision, --batch-size, --max-error, where the run took place, and the "
         "exports. Options take their defaults unless you pass them. To add files, run `hachimi extract` once."
     )
-    model = {"model": encoder.model, "max_windows": manifest.max_windows, "dialect": manifest.dialect}
+    model: dict[str, Any] = {"model": encoder.model, "max_windows": manifest.max_windows, "dialect": manifest.dialect}
     model |= {"layer": encoder.parts["layer"]} if "layer" in encoder.parts else {}
     if encoder.method and not _is_quantized_folder(ModelOptions(**model), changes):
         model |= {"quantize": (encoder.fidelity or {}).get("requested", encoder.method), "backend": encoder.backend}

@@ -122,7 +122,8 @@ def _merged(groups: list[InputGroup]) -> list[InputGroup]:
     """Joins neighbours that have the same options, so that a daily `--append` of one pattern adds nothing."""
     merged = []
     for options, same in itertools.groupby((group for group in groups if group["inputs"]), lambda g: g["options"]):
-        inputs, with_settings = {}, {}
+        inputs: dict[str, None] = {}
+        with_settings: dict[str, None] = {}
         for group in same:
             inputs |= dict.fromkeys(group["inputs"])
             with_settings |= dict.fromkeys(group["with_settings"])

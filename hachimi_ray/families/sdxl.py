@@ -63,7 +63,8 @@ def _dialect_windower(checkpoint: ClipCheckpoint, dialect: Dialect, max_windows:
 
     if not dialect.syntax:
         return RepairingWindower(checkpoint.tokenizers, dialect, max_windows)
-    tokenizers = {tower.name: data for tower, data in zip(checkpoint.towers, checkpoint.tokenizers, strict=True)}
+    names: list[str] = [tower.name for tower in checkpoint.towers]
+    tokenizers = dict(zip(names, checkpoint.tokenizers, strict=True))
     return WeightingWindower(tokenizers, _layout(checkpoint).widths, dialect, max_windows, loras)
 
 

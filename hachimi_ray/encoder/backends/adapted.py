@@ -126,7 +126,8 @@ class _Builder:
         return norm, partial(F.layer_norm, normalized_shape=weight.shape, weight=weight, bias=bias, eps=base.eps)
 
     def _linear(self, path: str, base: nn.Linear, trace: Trace | None) -> tuple[AdaptedLinear, Step]:
-        name, weight, bias = f"{path}.weight", base.weight, base.bias
+        name, weight = f"{path}.weight", base.weight
+        bias: Tensor | None = base.bias
         terms = low_rank_terms(self._loras, self._base.config.name, name, tuple(weight.shape))
         is_loaded = trace is not None or bias is None  # the projection alone has neither a trace nor a bias
         if not is_loaded or (name in self._changed and not terms):
@@ -136,7 +137,7 @@ class _Builder:
             layer = AdaptedLinear(pack_weight(kept, ROWS - 1) if weight.is_mkldnn else kept, kept_bias)
             return layer, partial(F.linear, weight=merged, bias=exact_bias)
         shift = None
-        if f"{path}.bias" in self._changed:
+        if bias is not None and f"{path}.bias" in self._changed:
             new_bias = self._read(f"{path}.bias")
             shift, bias = new_bias - bias.float(), self._keep(new_bias, self._dtype)
         layer = AdaptedLinear(

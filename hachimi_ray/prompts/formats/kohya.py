@@ -142,9 +142,9 @@ def _pair(files: dict[str, pafs.FileInfo], extension: str) -> dict[str, str | No
 def _from_folder(folder: Location, subset: Subset, options: InputOptions, notices: Notices) -> Iterator[_Entry]:
     files = files_in(folder)
     pairs = _pair(files, subset.caption_extension)
-    for name in files:
-        if name not in pairs and is_image(name):
-            notices.count("left out images in formats that kohya does not read", spelled_out(name))
+    for file in files:
+        if file not in pairs and is_image(file):
+            notices.count("left out images in formats that kohya does not read", spelled_out(file))
     fetched = fetch_each(folder, files, list(pairs.values()))
     for (image, name), data in zip(pairs.items(), fetched, strict=True):
         id = spelled_out(joined(subset.path, image))

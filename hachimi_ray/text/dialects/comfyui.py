@@ -147,7 +147,7 @@ def _negative(text: str | None) -> str:
 def _notice(prompts: Iterable[str | None]) -> str | None:
     text = joined(prompts)
     breaks = "BREAK is encoded as a word, as in ComfyUI: it starts a new window only with --dialect a1111."
-    return " ".join(filter(None, [has_break(text) and breaks, lora_notice(text)])) or None
+    return " ".join(filter(None, [breaks if has_break(text) else None, lora_notice(text)])) or None
 
 
 COMFYUI = Dialect("comfyui", _notice, MOST_WINDOWS, _negative, syntax=Syntax(parse, split, weigh))
