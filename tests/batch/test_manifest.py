@@ -148,6 +148,6 @@ def test_additions_are_ignored_unless_the_manifest_says_that_they_must_be_unders
         with pytest.raises(StoreError, match=r"kept-columns.*Upgrade hachimi-ray"):
             write()
 
-    commit_with(out, reader_features=["weights"])
-    with pytest.raises(StoreError, match=r"weights.*Upgrade hachimi-ray"):
+    commit_with(out, reader_features=["holograms"])
+    with pytest.raises(StoreError, match=r"holograms.*Upgrade hachimi-ray"):
         Store(out)

@@ -238,7 +238,7 @@ def test_a_store_on_object_storage_works_the_same(run, s3, tiny_model):
     assert counts(run(numbered(6), out=out)) == (1, 5, 0)
     assert_spells(out, numbered(6), tiny_model)
     folders = {info.path.split("/")[2] for info in Location(out).list(recursive=True)}
-    assert folders == {"index", "keys", "manifests", "shards"}
+    assert folders == {"commands", "index", "keys", "manifests", "shards"}
 
 
 @pytest.mark.parametrize(

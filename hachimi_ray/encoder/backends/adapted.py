@@ -46,10 +46,11 @@ class AdaptedLinear(nn.Module):
     def low_rank(self, rows: Tensor) -> Tensor | None:
         if not self.terms:
             return None
-        result = rows.new_zeros(len(rows), self.weight.shape[0])
+        inputs = rows.to(self.terms[0].down.dtype)
+        result = inputs.new_zeros(len(rows), self.weight.shape[0])
         for outputs, up, down, scale in self.terms:
-            result[:, outputs].addmm_(F.linear(rows, down), up.T, alpha=scale)
-        return result
+            result[:, outputs].addmm_(F.linear(inputs, down), up.T, alpha=scale)
+        return result.to(rows.dtype)
 
 
 def adapt(base: Backend, checkpoint: ClipCheckpoint) -> Adapted:
@@ -140,14 +141,9 @@ class _Builder:
         if bias is not None and f"{path}.bias" in self._changed:
             new_bias = self._read(f"{path}.bias")
             shift, bias = new_bias - bias.float(), self._keep(new_bias, self._dtype)
-        layer = AdaptedLinear(
-            weight,
-            bias,
-            [
-                each._replace(up=self._keep(each.up, self._dtype), down=self._keep(each.down, self._dtype))
-                for each in terms
-            ],
-        )
+        # Rounding both factors and their product to bf16 would add a quarter to the encoder's error.
+        keep = partial(self._keep, dtype=torch.float32 if self._dtype == torch.bfloat16 else self._dtype)
+        layer = AdaptedLinear(weight, bias, [each._replace(up=keep(each.up), down=keep(each.down)) for each in terms])
 
         def step(x: Tensor) -> Tensor:
             # The start row's huge values come from the fp32 trace. Only their change meets the rounded weights.
