@@ -1,5 +1,6 @@
 """Plain text: one prompt per line."""
 
+import itertools
 from collections.abc import Iterator
 
 import pyarrow as pa
@@ -22,14 +23,16 @@ from hachimi_ray.prompts.streams import line_blocks, text_chunks
 
 
 def read(location: Location, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
-    line = 1
-    for block in line_blocks(text_chunks(location, options.encoding), MAX_PROMPT_BYTES):
+    line, blocks = 1, line_blocks(text_chunks(location, options.encoding), MAX_PROMPT_BYTES)
+    head = list(itertools.islice(blocks, 1))
+    if any(head) and not options.no_header:
+        head += itertools.islice(blocks, 1)  # a last line without a newline is a block of its own
+        refuse_table("\n".join(filter(None, head)), notices)
+    for block in itertools.chain(head, blocks):
         if block is None:
             yield from batches([bad_record(line, PROMPT_TOO_LONG)])
             line += 1
             continue
-        if line == 1 and not options.no_header:
-            refuse_table(block, notices)
         try:
             prompts = pc.split_pattern(pa.array([block], pa.string()), "\n").flatten()
         except UnicodeEncodeError:  # utf-7 and unicode_escape can produce lone surrogates
