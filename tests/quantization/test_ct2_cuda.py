@@ -14,7 +14,7 @@ import torch
 from hachimi_ray.batch import context
 from hachimi_ray.cluster.connect import forwarded_environment
 from hachimi_ray.cluster.encoder_setup import refuse_idle_gpu
-from hachimi_ray.cluster.sizing import Nodes
+from hachimi_ray.cluster.sizing import Nodes, Pool
 from hachimi_ray.encoder.backends import ct2_cuda
 from hachimi_ray.encoder.backends.ct2_cuda import ct2_device
 from hachimi_ray.encoder.engine import Engine
@@ -119,8 +119,9 @@ def test_a_driver_without_a_gpu_sizes_jobs_and_servers_by_what_a_gpu_node_says(
         return lambda function: SimpleNamespace(remote=functools.partial(on_a_gpu_node, function))
 
     machine(None, {})
-    metrics = app.metrics_actor()  # made with the real ray.remote
+    metrics, reporter = app.metrics_actor(), app.wait_reporter(Pool(1, 1, 1, 1, 0))  # made with the real ray.remote
     monkeypatch.setattr(app, "metrics_actor", lambda: metrics)
+    monkeypatch.setattr(app, "wait_reporter", lambda pool: reporter)
     monkeypatch.setattr(ray, "remote", remote)
     monkeypatch.setattr(ray, "get", lambda answer: answer)
     monkeypatch.setattr(ray, "available_resources", lambda: {"GPU": 1})
