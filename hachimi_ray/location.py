@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import copy
 import functools
 import mmap
 import os
@@ -112,17 +111,18 @@ class Location:
         return hash((self._root, self.path))
 
     def __truediv__(self, name: str) -> Location:
-        child = copy.copy(self)
-        child.path = f"{self.path.rstrip('/')}/{name}"
-        return child
+        return self._with_path(f"{self.path.rstrip('/')}/{name}")
+
+    def _with_path(self, path: str) -> Location:
+        other = object.__new__(Location)  # copy.copy takes ten times as long, and a folder can hold millions of files
+        other._root, other.path = self._root, path
+        return other
 
     def reach(self, uri: str) -> Location | None:
         """The location of `uri` with this location's credentials and settings, or None if it is in another bucket."""
         if self.is_local or uri.split("/")[:3] != str(self).split("/")[:3]:
             return None
-        other = copy.copy(self)
-        other.path = uri.partition("://")[2]
-        return other
+        return self._with_path(uri.partition("://")[2])
 
     @property
     def is_local(self) -> bool:
@@ -139,9 +139,7 @@ class Location:
 
     @property
     def parent(self) -> Location:
-        parent = copy.copy(self)
-        parent.path = self.path.rpartition("/")[0] or "/"
-        return parent
+        return self._with_path(self.path.rpartition("/")[0] or "/")
 
     @property
     def fs(self) -> pafs.FileSystem:

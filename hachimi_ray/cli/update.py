@@ -1,5 +1,6 @@
 """`hachimi update`."""
 
+import gc
 import sys
 from typing import Annotated, Any
 
@@ -28,6 +29,7 @@ def command(
     It also takes every option of `hachimi extract`, such as --dry-run, --verify, --model or --address. One that you
     pass replaces the recorded value.
     """
+    gc.set_threshold(50_000)  # at the default, a tenth of a small update goes to collections that free nothing
     from hachimi_ray.batch.refresh import exports_to_refresh, refresh_export
     from hachimi_ray.batch.update import update_store
     from hachimi_ray.cli.progress import show_progress

@@ -36,6 +36,10 @@ def in_threads(
     size: Callable[[T], int] | None = None,
     folders: Sequence[Location] = (),
 ) -> Iterator[tuple[T, R]]:
+    if size is None and folders and all(folder.is_local for folder in folders):
+        # Steps that move almost nothing on a local disk would spend most of their time waiting for the GIL.
+        yield from ((item, step(item)) for item in items)
+        return
     pool, running = ThreadPoolExecutor(THREADS), deque[tuple[T, Future[R]]]()
     try:
         for item in items:

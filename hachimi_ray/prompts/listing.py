@@ -117,8 +117,9 @@ def _scan(folder: str) -> Iterator[tuple[str, pafs.FileInfo]]:
     """List a local folder without pyarrow, which raises on a name that is not UTF-8."""
     kinds = {stat.S_IFREG: pafs.FileType.File, stat.S_IFDIR: pafs.FileType.Directory}
     top = folder.encode(errors="surrogateescape")  # as bytes, so that names are UTF-8 in any locale, as pyarrow's are
+    prefix = os.path.join(top, b"")
     for name in os.listdir(top) if os.path.isdir(top) else ():
-        path = os.path.join(top, name)
+        path = prefix + name
         try:
             found = os.stat(path)
         except OSError as error:
