@@ -20,6 +20,8 @@ StateTracker.set_args(SimpleNamespace(output_dir=os.getcwd(), model_family="sdxl
 model = SDXL.__new__(SDXL)  # without weights, so that it can't encode a caption whose cache is missing
 model.accelerator, model.config = accelerator, StateTracker.get_args()
 images, embeds = (LocalDataBackend(accelerator, id=name) for name in ("images", "text-embeds"))
+# As the trainer does first. Without this list, SimpleTuner leaves out the subfolders.
+StateTracker.set_image_files(images.list_files(["png"], folder), "images")
 settings = {"prepend_instance_prompt": bool(instance_prompt), "instance_prompt": instance_prompt}
 captions, _ = PromptHandler.get_all_captions(folder, True, data_backend=images, caption_strategy="textfile", **settings)
 cache = TextEmbeddingCache(
