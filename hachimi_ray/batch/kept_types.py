@@ -1,10 +1,12 @@
 """Chooses one type per kept column, for all of a run's inputs."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from hachimi_ray.batch.last_run import WITHOUT_APPEND
@@ -20,15 +22,20 @@ class KeptType(NamedTuple):
     type: pa.DataType
     has_nulls: bool
     is_inferred: bool = False  # the values are still text, and can stay text if other rows need that
+    has_long_integers: bool = False  # a float would round them
 
 
 def types_of(rows: pa.Table, *, infer: bool = False) -> dict[str, KeptType]:
     if "kept" not in rows.column_names:
         return {}
-    return {
-        name: KeptType(literal_type(values) if infer else values.type, values.null_count > 0, infer)
-        for name, values in zip(rows["kept"].type.names, rows["kept"].flatten(), strict=True)
-    }
+    columns = zip(rows["kept"].type.names, rows["kept"].flatten(), strict=True)
+    return {name: _type_of(values, infer) for name, values in columns}
+
+
+def _type_of(values: pa.ChunkedArray, infer: bool) -> KeptType:
+    type = literal_type(values) if infer else values.type
+    extremes = pc.min_max(values.cast(type)).as_py().values() if pa.types.is_integer(type) else ()
+    return KeptType(type, values.null_count > 0, infer, any(abs(value or 0) > 1 << 53 for value in extremes))
 
 
 def choose_types(parts: Sequence[tuple[str, dict[str, KeptType]]], *, appending: bool) -> pa.Schema:
@@ -49,10 +56,9 @@ def choose_types(parts: Sequence[tuple[str, dict[str, KeptType]]], *, appending:
 def _common(name: str, found: dict[KeptType, str], appending: bool) -> pa.DataType:
     as_text = [pa.string() if each.is_inferred else each.type for each in found]
     for types in ([each.type for each in found], as_text):
-        try:
-            return common_type(types)
-        except pa.ArrowException:
-            continue
+        with contextlib.suppress(pa.ArrowException):
+            if not (pa.types.is_floating(type := common_type(types)) and any(each.has_long_integers for each in found)):
+                return type
     sources = {each.type: source for each, source in found.items() if not pa.types.is_null(each.type)}
     holds = " and ".join(f"{type} in {source}" for type, source in sources.items())
     as_csv = f" If the earlier inputs are CSV files, run {WITHOUT_APPEND}." if appending else ""

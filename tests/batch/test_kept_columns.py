@@ -88,6 +88,7 @@ def test_a_column_collates_to_the_same_form_whichever_rows_are_in_the_batch(run,
         (["True", "false"], [True, False]),
         (["007", "8"], ["007", "8"]),
         (["12345678901234567890", "8"], ["12345678901234567890", "8"]),
+        (["123456789012345678", "1.5"], ["123456789012345678", "1.5"]),
         (["5.10", "NA"], ["5.10", "NA"]),
         (["", ""], [None, None]),
     ],
@@ -96,6 +97,16 @@ def test_csv_cells_become_numbers_only_if_those_of_all_files_are(run, out, tmp_p
     files = [save(tmp_path / f"{n}.csv", f"caption, Value\nfox {n},{cell}\n") for n, cell in enumerate(cells)]
     run(*files, keep_column="value")
     assert list(map(repr, column(out, "value"))) == list(map(repr, values))
+
+
+@pytest.mark.parametrize("append", [False, True])
+def test_long_integers_are_never_rounded_to_fit_another_inputs_floats(run, out, tmp_path, append):
+    first = jsonl(tmp_path / "a.jsonl", [{"text": "a", "key": 2**60 + 1}])
+    second = jsonl(tmp_path / "b.jsonl", [{"text": "b", "key": 0.5}])
+    run(first, keep_column="key")
+    with pytest.raises(InputError, match="Give it one type in all inputs"):
+        run(*([] if append else [first]), second, keep_column="key", append=append)
+    assert column(out, "key") == [2**60 + 1]
 
 
 def test_json_values_get_one_type_over_all_batches_and_bad_records_are_left_out(run, out, tmp_path, monkeypatch):
