@@ -20,7 +20,7 @@ from hachimi_ray.exports.stored import IN_MEMORY, reachable_sources
 from hachimi_ray.location import Location, locate
 from hachimi_ray.options import InputOptions, ModelOptions, Options, RunOptions, flag_name
 from hachimi_ray.prompts.listing import STORE_FILE, expand_ranges, is_pattern, matches
-from hachimi_ray.prompts.sources import sources_at
+from hachimi_ray.prompts.sources import Source, check_options, sources_at
 from hachimi_ray.store.manifest import Manifest, read_manifest
 
 logger = logging.getLogger(__name__)
@@ -109,13 +109,17 @@ def _find_inputs(
     inputs: dict[str, Input] = {}
     groups: list[InputGroup] = []
     for group in recipe.groups:
-        reading, found = _options(InputOptions, group["options"], changes), []
+        reading = _options(InputOptions, group["options"], changes)
+        sources: list[tuple[Source, InputOptions]] = []
         for location in _locations(root, group, skip_missing=recipe.appended):
             options = reading
             if str(location) in known and not reading.base_dir:  # the configs of one run may each have their own
                 options = dataclasses.replace(reading, base_dir=known[str(location)][1].options.get("base_dir"))
             if not own.fullmatch(str(location)):
-                found += [file_input(source, options) for source in sources_at(location, options)]
+                sources += [(source, options) for source in sources_at(location, options)]
+        if sources and any(field.name in changes for field in dataclasses.fields(InputOptions)):
+            check_options([source for source, _ in sources], reading)
+        found = [file_input(*each) for each in sources]
         for each in found:
             # --append does not add a file again that it finds through a link.
             is_local = recipe.appended and each.location and each.location.is_local and each.name not in known

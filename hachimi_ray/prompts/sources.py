@@ -79,11 +79,12 @@ def find_sources(
             if sources.setdefault(source.name, source) is not source:
                 logger.warning("%s is named twice among the inputs, and is read once.", source.name)
     if whole_run:
-        _check_options(list(sources.values()), options)
+        check_options(list(sources.values()), options)
     return list(sources.values())
 
 
-def _check_options(sources: list[Source], options: InputOptions) -> None:
+def check_options(sources: list[Source], options: InputOptions) -> None:
+    """Raise if an option was given that applies to none of these sources."""
     kinds = sorted({source.kind for source in sources})
     where = sources[0].name if len(kinds) == 1 else "any of these inputs"
     used = {option for source in sources for option in FORMATS[source.kind].options if option not in source.ignores}

@@ -95,6 +95,27 @@ def test_a_pattern_is_matched_again_and_a_flag_replaces_its_recorded_value_for_g
     assert prompts(tmp_path / "store") == ["ohwx a lake"]
 
 
+@pytest.mark.parametrize(
+    ("given", "flags", "error"),
+    [
+        ("dataset.toml", "--prefix ohwx", "Set caption_prefix in the config"),
+        ("images", "--variants 8", "--variants needs --shuffle-tags"),
+        ("images", "--column text", "--column doesn't apply"),
+    ],
+)
+def test_a_flag_that_extract_refuses_for_these_inputs_is_refused_and_not_recorded(
+    hachimi, tmp_path, given, flags, error
+):
+    captioned(tmp_path / "images", {"a": "fox, red"})
+    (tmp_path / "dataset.toml").write_text(
+        '[[datasets]]\n[[datasets.subsets]]\nimage_dir = "images"\nclass_tokens = "a"'
+    )
+    hachimi(f"extract {given}")
+    recorded = (tmp_path / "store/commands/extract.json").read_text()
+    assert error in hachimi(f"update STORE {flags}", status=2)
+    assert (tmp_path / "store/commands/extract.json").read_text() == recorded
+
+
 def test_a_run_that_changes_no_row_is_still_the_last_run(hachimi, tmp_path):
     write_lines(tmp_path / "a.txt", ["a fox"])
     hachimi("extract a.txt")
