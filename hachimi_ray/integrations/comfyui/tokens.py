@@ -37,8 +37,8 @@ def tokenize(text: str, embedding_ids: Callable[[str], dict[str, list[int]]], **
             raise NodeError("The prompt has `embedding:` without a name straight after it. Add the name, or remove it.")
         rows = {key: torch.tensor([[id_, number] for id_ in ids]) for key, ids in embedding_ids(names[-1]).items()}
         Path(folder.name).mkdir(mode=0o700, exist_ok=True)  # the system may have removed it as unused
-        save_file(rows, Path(folder.name, f"{number}.safetensors"))
-        return f"embedding:{number}"
+        save_file(rows, Path(folder.name, f"e{number}.safetensors"))
+        return f"embedding:e{number}"  # before a closing bracket, a bare number would be read as a weight
 
     tokens = tokenizer.tokenize_with_weights(_MENTION.sub(stand_in, text), **options)
     placed = {int(token[1]) for window in tokens["g"] for token, *_ in window if torch.is_tensor(token)}

@@ -30,6 +30,7 @@ PROMPTS = {
     "unusual": "(16:9) :) (a (b:1.5) BREAK [c] <lora:ink:1> café 狐 <|endoftext|> after",
     "long": LONG,
     "embedding": "embedding:zorp, a (embedding:zorp.safetensors:1.3) fox\nembedding:zorp at night",
+    "embedding_in_brackets": "(embedding:zorp), a fox, (worst quality, embedding:zorp)",
     "embedding_at_a_window_edge": "fox " * 73 + "embedding:zorp fox",
 }
 LORAS = {
