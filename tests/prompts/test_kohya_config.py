@@ -109,6 +109,15 @@ def test_wildcards_choose_among_lines_and_tag_dropout_keeps_the_order(subset):
     assert set(pairs(path, variants=40)[0][1]) == {"a", "a, b", "a, c", "a, b, c"}
 
 
+@pytest.mark.parametrize(("caption", "needed"), [("\n".join("abcdefghi"), 9), ("{a|b|c|d|e} {{x|y}}\nf", 10)])
+def test_wildcard_choices_that_may_not_fit_in_the_variants_are_named(subset, notices, caption, needed):
+    path = subset("enable_wildcard = true", caption)
+    covered = set(pairs(path, variants=needed)[0][1])
+    assert covered == set(pairs(path, variants=99)[0][1]) and "--variants" not in str(warnings(notices))
+    pairs(path)
+    assert f"--variants {needed} " in str(warnings(notices))
+
+
 def test_an_image_in_two_datasets_has_distinct_ids_and_subsets_that_kohya_ignores_are_left_out(config):
     dogs = '[[datasets.subsets]]\nimage_dir = "dogs"\nclass_tokens = "again"\n'
     ignored = dogs + '[[datasets.subsets]]\nimage_dir = "foxes"\nnum_repeats = 0\n'

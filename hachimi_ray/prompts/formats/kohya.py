@@ -18,7 +18,7 @@ from hachimi_ray.prompts.formats.captions import CAPTION_EXTENSIONS, NOT_UTF8, d
 from hachimi_ray.prompts.formats.json_cursor import Cursor
 from hachimi_ray.prompts.formats.objects import by_name, excerpt
 from hachimi_ray.prompts.image_paths import is_mask, joined
-from hachimi_ray.prompts.kohya.captions import CaptionSettings, caption_variants
+from hachimi_ray.prompts.kohya.captions import CaptionSettings, caption_variants, variants_needed
 from hachimi_ray.prompts.kohya.config import Subset, choose_base_dir, read_subsets, resolve
 from hachimi_ray.prompts.listing import files_in
 from hachimi_ray.prompts.notices import Notices
@@ -69,6 +69,8 @@ def read(config: Location, options: InputOptions, notices: Notices) -> Iterator[
     for subset in subsets:
         count = (options.variants or DEFAULT_VARIANTS) if subset.captions.varies else 1
         entries = _entries(resolve(config, base_dir, subset.path), subset, options, notices)
+        if count > 1:
+            entries = _naming_lost_choices(entries, subset, count, notices)
         hashes = [earlier]
         for batch in batches(_record(next(numbers), *entry, subset.captions, count, options.seed) for entry in entries):
             ids = batch["id"]
@@ -90,6 +92,19 @@ def _record(number: int, id: str, caption: str | BadRecord, settings: CaptionSet
             number, f"its {count} variants would take over {MAX_ROW_BYTES >> 20} MB; lower --variants", id
         )
     return Record(id, number, caption_variants(caption, settings, count, seed))
+
+
+def _naming_lost_choices(entries: Iterator[_Entry], subset: Subset, count: int, notices: Notices) -> Iterator[_Entry]:
+    most, example = count, ""
+    for id, caption in entries:
+        if isinstance(caption, str) and (needed := variants_needed(caption, subset.captions)) > most:
+            most, example = needed, id
+        yield id, caption
+    if most > count:
+        notices.warn(
+            f"in subset {subset.number}, {count} variants may leave out some lines or wildcard choices of a caption "
+            f"({example}). Pass --variants {most} to keep them all."
+        )
 
 
 def _name_unapplied_settings(subsets: list[Subset], options: InputOptions, notices: Notices) -> None:

@@ -70,6 +70,23 @@ def caption_variants(caption: str, settings: CaptionSettings, count: int, seed: 
     return made
 
 
+def variants_needed(caption: str, settings: CaptionSettings) -> int:
+    """How many variants are enough for every line and every choice of each wildcard to occur."""
+    if not settings.enable_wildcard:
+        return 1
+    lines = _with_affixes(caption, settings).split("\n")
+    most = 1
+
+    def count(wildcard: object, choices: list[str]) -> str:
+        nonlocal most
+        most = max(most, len(choices))
+        return choices[0]
+
+    for line in lines:
+        _expanded([line], count)
+    return len(lines) * most
+
+
 def _with_affixes(caption: str, settings: CaptionSettings) -> str:
     """kohya adds them before it picks a line, so only the first line has the prefix and only the last the suffix."""
     before, after = settings.caption_prefix, settings.caption_suffix
