@@ -1,5 +1,6 @@
 import functools
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -94,6 +95,23 @@ def test_a_state_is_refused_by_a_stream_with_another_order(path):
     forgetful.load_state_dict(state)
     with pytest.raises(InputError, match=r"set_epoch\(2\)"):
         iter(forgetful)
+
+
+def test_a_state_that_was_loaded_before_the_workers_started_is_refused_by_them(path, monkeypatch):
+    stream = Store(path).stream()
+    next(iter(stream))
+    stream.load_state_dict(stream.state_dict())
+    monkeypatch.setattr(streaming, "get_worker_info", lambda: SimpleNamespace(id=1, num_workers=2))
+    with pytest.raises(InputError, match="num_workers=0, not 2"):
+        iter(stream)
+
+
+def test_an_epoch_that_was_never_set_can_be_restored(path):
+    store, fresh = Store(path), Store(path)
+    store.set_epoch(1)
+    store.set_epoch(fresh.epoch)
+    assert store.epoch is None
+    assert [item["prompt"] for item in store] == [item["prompt"] for item in fresh]
 
 
 def test_each_repeat_of_a_row_gets_its_next_variant(path):

@@ -107,11 +107,11 @@ class Store(Dataset[Item]):
         epoch = int(self._epoch)
         return None if epoch == _NO_EPOCH else epoch
 
-    def set_epoch(self, epoch: int) -> None:
+    def set_epoch(self, epoch: int | None) -> None:
         """Call this before each epoch, so that rows cycle through their variants. Until then, each has its first."""
-        if operator.index(epoch) < 0:
+        if epoch is not None and operator.index(epoch) < 0:
             raise InputError(f"Epochs count from 0, so {epoch} is not one.")
-        self._epoch.fill_(epoch)
+        self._epoch.fill_(_NO_EPOCH if epoch is None else epoch)
 
     def __len__(self) -> int:
         return len(self._rows)

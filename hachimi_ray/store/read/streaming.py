@@ -73,13 +73,16 @@ class Stream(IterableDataset[dict[str, Any]]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iteration continue from `state`, without reading the earlier rows. Later ones start over."""
+        self._require_same_settings(state)
+        self._loaded = dict(state)
+
+    def _require_same_settings(self, state: Mapping[str, Any]) -> None:
         for name, value in self._identify().items():
             if state.get(name) != value:
                 raise InputError(
                     f"This state was saved from a stream with {name}={state.get(name)!r}, not {value!r}, so it would "
                     "repeat or skip rows. Resume with the same settings, or start the epoch again."
                 )
-        self._loaded = dict(state)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         # Not a generator: torchdata uses up a finished epoch's state by making an iterator that it never advances.
@@ -96,6 +99,7 @@ class Stream(IterableDataset[dict[str, Any]]):
     def _resume_at(self, length: int) -> int:
         if self._loaded is None:
             return 0
+        self._require_same_settings(self._loaded)  # this may be a worker of the process that loaded it
         epoch, yielded = self._loaded["epoch"], self._loaded["yielded"]
         if epoch == self._order().epoch:
             return yielded
