@@ -22,6 +22,7 @@ from safetensors.torch import save_file
 from benchmarks.setup import captions, make_parser, model_of, print_heading, print_table
 from benchmarks.targets import at_most, print_targets
 from hachimi_ray.actor import EncoderActor
+from hachimi_ray.checkpoint.adapters.lora import _recently_placed
 from hachimi_ray.checkpoint.clip import ClipCheckpoint
 from hachimi_ray.checkpoint.config import tensor_shapes
 from hachimi_ray.checkpoint.formats.tensor_names import TRANSFORMERS_BLOCK
@@ -103,7 +104,8 @@ def time_round(options: ModelOptions, lora: Path, dora: Path, changes: Timings, 
     )
     with changes.of(FIRST_CHANGE):
         first = change(actor, adaptations.resolve([(lora, 0.8)]))
-    with changes.of(CHANGE):  # nothing that was prepared for another scale is reused
+    _recently_placed.cache_clear()  # so that only the file's hash is known, as for one that was last used long ago
+    with changes.of(CHANGE):
         change(actor, adaptations.resolve([(lora, 0.5)]))
     with changes.of("Change back to a LoRA that is still prepared"):
         change(actor, adaptations.resolve([(lora, 0.8)]))
