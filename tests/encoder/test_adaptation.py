@@ -91,6 +91,7 @@ def assert_same(ours, loaded):
     assert max(map(worst_row_error, ours, loaded)) < 2e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_call_equals_loading_with_its_options(tiny_model, files, ids, monkeypatch, case):
     own, own_layer, more, layer = CASES[case]
@@ -124,6 +125,7 @@ def test_in_half_precision_it_is_about_as_accurate_as_loading(tiny_model, files,
         assert error(ours, want) < 1.25 * error(loaded, want)
 
 
+@pytest.mark.slow
 def test_the_model_never_drifts_and_old_adaptations_are_freed(tiny_model, files, ids):
     actor = EncoderActor(spec := spec_of(tiny_model), cpus=2, gpu_share=0, adaptation_bytes=500_000)
     adaptations, size, built = adaptations_of(spec), actor.nbytes, []

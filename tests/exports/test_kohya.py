@@ -25,6 +25,7 @@ def caches(folder):
     return {str(file.relative_to(folder)): file.stat().st_ino for file in folder.rglob("*_te_outputs.npz")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_tokens", [None, 150, 225])
 def test_caches_beside_the_images_equal_transformers_in_each_layout(images, extracted, tiny_model, max_tokens):
     captions = {

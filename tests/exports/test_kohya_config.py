@@ -69,6 +69,7 @@ def test_an_absolute_path_in_a_metadata_file_gets_a_cache_under_the_name_of_its_
         assert_cache(folder / name, tiny_model, "a lake")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "own", "dialect", "named"),
     [

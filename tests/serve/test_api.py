@@ -117,6 +117,7 @@ def test_the_openai_client_gets_pooled_vectors(http, encoder, encoding):
         client.embeddings.create(model="sdxl", input="a fox", dimensions=16)
 
 
+@pytest.mark.slow
 def test_tokenize_gives_the_real_ids_and_the_lost_text(tiny_clip_model):
     prompts = ["a photo of a cat!", "cat " * 75 + "and a dog"]
     with api_over(load_actor(tiny_clip_model)) as http:

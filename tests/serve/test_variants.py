@@ -102,6 +102,7 @@ def test_a1111s_tags_load_loras_from_the_folder(client):
     assert expected.identity != client.info()["identity"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", ["plain", "comfyui"])
 def test_each_prompt_comes_at_its_own_length_as_if_it_had_been_sent_alone(tiny_model, dialect):
     prompts, negatives = ["a (red:1.3) fox", LONG, "a cat", LONG * 9], ["blurry", None, LONG, ""]

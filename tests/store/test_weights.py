@@ -29,6 +29,7 @@ def extract(tiny_model, tmp_path, monkeypatch):
     return lambda *inputs, **options: build_store(*inputs, **defaults | options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dialect", "storage", "error"), [("comfyui", "fp16", 2e-3), ("a1111", "fp16", 5e-3), ("comfyui", "int8", 0.03)]
 )
@@ -46,6 +47,7 @@ def test_a_store_gives_what_the_encoder_gives(extract, tiny_model, tmp_path, dia
             assert (tensor - expected[name]).norm() <= error * expected[name].norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["files", "parquet", "webdataset", "simpletuner", "kohya"])
 def test_a_changed_weight_encodes_nothing_and_refreshes_an_export(extract, tmp_path, format):
     store = tmp_path / "store"

@@ -35,6 +35,7 @@ def windowers(tiny_model):
     return [SDXL.windower_for(checkpoint, name, limit, LOADED.loras) for name in DIALECTS for limit in (None, 2)]
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(prompt=strings(st.sampled_from(ATOMS + ODD) | st.characters(codec="utf-8"), 25))
 @example(prompt="(" * 5000 + "fox" + ")" * 5000)
@@ -80,6 +81,7 @@ LINEAR = 4.6
 SHORT = strings(st.sampled_from(ATOMS), 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["plain", "comfyui", "a1111"])
 @settings(max_examples=40)
 @given(parts=st.tuples(*[SHORT] * 5))
