@@ -181,8 +181,12 @@ def test_bytes_after_the_last_tensor_are_ignored_unless_the_download_restarted(s
     path.write_bytes(content + b"a signature")
     assert opened(path, tokenizer=tiny_model).identity_parts == opened(tiny_model).identity_parts
     assert "has 11 bytes after its last tensor" in caplog.text
-    path.write_bytes(content[:100_000] + content)
-    refused(path, "starts again after 100,000 bytes")
+    most = len(content) * 3 // 10 * 2
+    for pieces in ([100_000, None], [most, most, None], [most, most]):
+        path.write_bytes(b"".join(content[:length] for length in pieces))
+        refused(path, f"starts again after {pieces[0]:,} bytes")
+    path.write_bytes(content + content)
+    assert opened(path, tokenizer=tiny_model).identity_parts == opened(tiny_model).identity_parts
 
 
 @pytest.mark.parametrize("change", [{"data_offsets": [0, 4]}, {"shape": [3]}, {"shape": [-1]}, {"dtype": "F4"}])

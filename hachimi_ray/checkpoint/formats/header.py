@@ -8,6 +8,8 @@ from hachimi_ray.safetensors_header import Header, decode_header, header_size
 
 _LFS_POINTER = b"version https://git-lfs"
 _LONGEST_HEADER = 100_000_000
+_LONGEST_SIGNATURE = 4096
+_SEARCH_BYTES = 16 << 20
 
 
 def is_lfs_pointer(start: bytes) -> bool:
@@ -57,14 +59,24 @@ def read_header(name: object, size: int, read: Callable[[int, int], bytes]) -> H
             "The download is incomplete; download it again."
         )
     if extra := size - needed:
-        # A download that restarts but keeps appending leaves a partial copy, followed by a whole one.
-        if extra < needed and read(extra, len(start)) == start:
+        if restart := _find_restart(start, needed, extra, read):
             raise CheckpointError(
-                f"{name} starts again after {extra:,} bytes, as if a download had restarted. Delete it, and "
+                f"{name} starts again after {restart:,} bytes, as if a download had restarted. Delete it, and "
                 "download it again."
             )
         warn_once(f"{name} has {extra:,} bytes after its last tensor, which are ignored.")
     return header
+
+
+def _find_restart(start: bytes, needed: int, extra: int, read: Callable[[int, int], bytes]) -> int | None:
+    """Where the file's first bytes occur again before its last tensor ends, as after a download that restarted."""
+    if extra <= _LONGEST_SIGNATURE:  # not worth reading the whole file for, each time that it is opened
+        return extra if extra < needed and read(extra, len(start)) == start else None
+    for offset in range(1, needed, _SEARCH_BYTES):
+        found = read(offset, min(_SEARCH_BYTES, needed - offset) + len(start) - 1).find(start)
+        if found >= 0:
+            return offset + found
+    return None
 
 
 def _check_entries(header: Header, position: int) -> None:
