@@ -21,15 +21,14 @@ _ANY = "|".join(f"({pattern})" for pattern, _ in _MARKUP)
 
 
 def note_doubtful(batch: pa.RecordBatch, notices: Notices, unit: str) -> None:
-    """Looks at the first caption of each row."""
+    captions, owners = pc.list_flatten(batch["prompts"]), pc.list_parent_indices(batch["prompts"])
 
     def note(found: pa.Array, message: str, warning: bool) -> None:
-        if found.true_count:
-            row = batch.slice(pc.index(found, True).as_py(), 1).to_pylist()[0]
-            notices.count(message, unit.format(row=row["source_row"], id=row["id"]), found.true_count, warning=warning)
+        if rows := pc.unique(owners.filter(found)):
+            row = batch.slice(rows[0].as_py(), 1).to_pylist()[0]
+            notices.count(message, unit.format(row=row["source_row"], id=row["id"]), len(rows), warning=warning)
 
-    first = pc.list_element(batch["prompts"], 0)
-    note(pc.or_(pc.equal(first, ""), pc.utf8_is_space(first)), "kept blank captions as the empty prompt", False)
-    if pc.match_substring_regex(first, _ANY).true_count:
+    note(pc.or_(pc.equal(captions, ""), pc.utf8_is_space(captions)), "kept blank captions as the empty prompt", False)
+    if pc.match_substring_regex(captions, _ANY).true_count:
         for pattern, message in _MARKUP:
-            note(pc.match_substring_regex(first, pattern), message, True)
+            note(pc.match_substring_regex(captions, pattern), message, True)

@@ -39,6 +39,7 @@ _KOHYA_NAMES = {
     "tag_dropout": "caption_tag_dropout_rate",
 }
 _DEFAULTS = InputOptions()
+_SPLIT = re.compile(r"(train|test|val|dev|eval)[^/]*/", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -203,6 +204,7 @@ def _folder(folder: Location, options: InputOptions) -> list[Source]:
             logger.warning("%s: no image has a caption file. If %s holds the captions, name it.", folder, others[0])
         read = {path: info for path, info in files.items() if path in captions or path in jsons}
         size = sum(info.size for info in read.values()) + sum(map(len, pairs))
+        _name_what_is_left_out(folder, files, pairs)
         ignores = () if jsons else ("column",)
         return [Source(str(folder), "images", size, folder_stamp(folder, pairs, read), folder, ignores=ignores)]
     # Tars come before Parquet: img2dataset writes each caption to both.
@@ -211,9 +213,29 @@ def _folder(folder: Location, options: InputOptions) -> list[Source]:
         others = _named_like_prompts(files)
         hint = f" To read files such as {others[0]} as prompts, name them, or give a pattern." if others else ""
         raise InputError(f"{folder} holds no images, tars or tables.{hint}")
+    _name_what_is_left_out(folder, files, chosen)
     sources = [_file(folder / path, files[path], options, part=len(chosen) > 1) for path in chosen]
     logger.info("%s: reading %s%s.", folder, chosen[0], f" and {len(chosen) - 1:,} more like it" * (len(chosen) > 1))
     return sources
+
+
+def _name_what_is_left_out(folder: Location, files: Collection[str], read: Collection[str]) -> None:
+    """Warn about a split, or a dataset from `save_to_disk`, that is in another layout than the files to `read`."""
+    tops = {path.partition("/")[0] if "/" in path else "" for path in read}
+    reads_arrow = any(path.lower().endswith(".arrow") for path in read)
+    left_out = {}
+    for path in files:
+        top = path.partition("/")[0]
+        if "" not in tops and top not in tops and _SPLIT.match(path) and (is_image(path) or kind_of(path)):
+            left_out[top] = top
+        elif path.endswith(".arrow") and not reads_arrow and _state_beside(path) in files:
+            left_out.setdefault(top if "/" in path else "", path)
+    for path in left_out.values():
+        logger.warning("%s was left out, because its layout differs from the rest. To read it, name it.", folder / path)
+
+
+def _state_beside(path: str) -> str:
+    return posixpath.join(posixpath.dirname(path), "state.json")
 
 
 def _named_like_prompts(files: Iterable[str]) -> list[str]:

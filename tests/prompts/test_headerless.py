@@ -127,3 +127,20 @@ def test_a_header_may_name_a_column_like_an_image(file):
 def test_a_position_that_gives_an_address_or_a_header_is_a_warning(file, notices, content, column, warned):
     prompts(file("p.tsv", content), no_header=True, column=column)
     assert len(warnings(notices)) == warned
+
+
+@pytest.mark.parametrize(
+    ("text", "column"),
+    [("1girl,solo,red\n1boy,hat,blue\n", "1"), ("a.jpg,A dog, running\nb.jpg,A cat, sitting\n", "2")],
+)
+def test_splitting_a_text_file_at_commas_that_may_belong_to_its_captions_is_a_warning(file, notices, text, column):
+    assert prompts(file("sure.txt", 'a.jpg,"A dog, wet"\n'), no_header=True, column="2") == ["A dog, wet"]
+    assert not warnings(notices)
+    prompts(file("p.txt", text), no_header=True, column=column)
+    assert "split at commas" in str(warnings(notices))
+
+
+def test_lines_that_start_with_an_image_are_a_warning_even_if_the_captions_have_commas(file, notices):
+    text = "a.jpg,A dog, running\nb.jpg,A cat\n"
+    assert prompts(file("p.txt", text)) == text.splitlines()
+    assert "probably a table without a header" in str(warnings(notices))

@@ -193,3 +193,44 @@ def test_splits_that_repeat_an_id_are_stored_with_a_warning(folder, tiny_model, 
     assert build_store(path, out=tmp_path / "store", model=tiny_model, dry_run=True).rows == 2
     (warning,) = [text for text in warnings(notices) if "'1.png'" in text]
     assert "test/metadata.jsonl and" in warning and "export" in warning
+
+
+def test_a_split_that_has_lost_its_only_file_is_refused(folder):
+    files = {f"{split}/state.json": '{"_data_files": [{"filename": "d.arrow"}]}' for split in ("train", "test")}
+    with pytest.raises(InputError, match=r"train/d\.arrow is listed in state\.json, but is missing"):
+        prompts(folder(files | {"dataset_dict.json": "{}", "test/d.arrow": arrow_bytes("t")}))
+
+
+@pytest.mark.parametrize(
+    ("files", "left_out"),
+    [
+        ({"train/a.csv": "text\nb\n", "test/b.jsonl": '"a"'}, "train"),
+        ({"train/metadata.csv": "file_name,text\n1.png,a\n", "train/1.png": "", "test/2.png": ""}, "test"),
+        ({"train/1.png": "", "train/1.txt": "a", "validation/b.jsonl": '"b"'}, "validation"),
+        ({"train/1.png": "", "train/1.txt": "a", "logs/b.jsonl": '"b"'}, None),
+        ({"metadata.csv": "file_name,text\ntrain/1.png,a\n", "train/1.png": ""}, None),
+        ({"sample.csv": "text\na\n", "state.json": "{}", "d.arrow": ""}, "d.arrow"),
+    ],
+)
+def test_a_split_or_dataset_in_another_layout_than_the_one_that_is_read_is_named(folder, notices, files, left_out):
+    path = folder(files)
+    assert prompts(path) == ["a"]
+    assert [f"{path / left_out} was left out" in each for each in warnings(notices)] == [True] * bool(left_out)
+
+
+@pytest.mark.parametrize(("name", "other_tags"), [("m.jsonl", []), ("m.json", "u")])
+def test_tags_that_are_not_added_in_a_file_that_is_almost_kohyas_are_a_warning(file, notices, name, other_tags):
+    lines = [json.dumps({"image_path": "a.png", "caption": "c", "tags": tags}) for tags in ("t", other_tags)]
+    assert prompts(file(name, "\n".join(lines))) == ["c", "c"]
+    assert "its tags were left out" in str(warnings(notices))
+
+
+def test_captions_keyed_by_names_without_an_extension_are_refused_with_both_fixes(file):
+    with pytest.raises(InputError, match=r"add their extensions.*--column"):
+        prompts(file("m.json", '{"0001": "a fox", "0002": "a dog"}'))
+
+
+def test_later_variants_that_are_blank_or_hold_markup_are_noticed_once_per_row(file, notices):
+    prompts(file("m.json", '[["a"], ["a", "", " "], ["a", "{b|c}"]]'))
+    assert "empty prompt (record 2)." in notices.text
+    assert "enable_wildcard (record 3)." in str(warnings(notices))

@@ -1,4 +1,6 @@
 import gzip
+import os
+import tarfile
 
 import pyarrow as pa
 import pytest
@@ -110,3 +112,21 @@ def test_a_repeated_name_is_a_bad_record_unless_the_captions_agree(file):
     assert prompts(file("s.tar", first + first)) == ["one"]
     with pytest.raises(InputError, match=r"sample a: the tar has different files named a\.txt"):
         prompts(file("s.tar", first + tar_bytes({"a.png": "", "a.txt": "two"})))
+
+
+@pytest.mark.parametrize("extension", ["json", "text"])
+def test_a_dotted_file_like_the_one_that_gave_the_caption_is_named(file, notices, extension):
+    content = '{"caption": "a"}' if extension == "json" else "a"
+    assert prompts(file("t.tar", tar_bytes({f"s.{extension}": content, f"s.v2.{extension}": content}))) == ["a"]
+    assert f"s.v2.{extension}" in str(warnings(notices))
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_a_caption_that_is_a_link_is_a_bad_record_whose_advice_works(file, tmp_path, link):
+    link(file("a.txt", "a fox"), tmp_path / "b.txt")
+    for name, dereference in (("links.tar", False), ("copies.tar", True)):
+        with tarfile.open(tmp_path / name, "w", dereference=dereference) as tar:
+            for member in ("a.txt", "b.txt"):
+                tar.add(tmp_path / member, member)
+    assert "b.txt is a link" in rows(tmp_path / "links.tar", on_error="skip")[1]["error"]
+    assert prompts(tmp_path / "copies.tar") == ["a fox", "a fox"]

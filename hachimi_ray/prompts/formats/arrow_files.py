@@ -53,6 +53,9 @@ def data_files(folder: Location, files: Collection[str], arrows: list[str]) -> l
     by_parent: dict[str, list[str]] = {}
     for path in arrows:
         by_parent.setdefault(posixpath.dirname(path), []).append(path)
+    for parent, name in map(posixpath.split, files):  # a split may have lost all of its Arrow files
+        if name == "state.json" and posixpath.join(posixpath.dirname(parent), "dataset_dict.json") in files:
+            by_parent.setdefault(parent, [])
     chosen = []
     for parent, paths in by_parent.items():
         if (state := posixpath.join(parent, "state.json")) in files:

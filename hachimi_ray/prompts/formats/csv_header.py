@@ -132,6 +132,11 @@ def positions(head: Sequence[Line], usual_delimiter: str, options: InputOptions,
             f"read {prompt!r} as the first prompt. Check --no-header and --column against the first row: "
             f"{_numbered(first)}."
         )
+    elif delimiter == "," != usual_delimiter and sum(not _is_data([cell]) for cell in first) > 1:
+        notices.warn(
+            f"its lines were split at commas, which may cut captions short. The first row is: {_numbered(first)}. "
+            "If every line is a prompt, add the file with --append and without --column."
+        )
     else:
         notices.say(f"read without a header. The first row is: {_numbered(first)}.")
     return Header(0, names, delimiter, len(names))
@@ -184,7 +189,9 @@ def _table_advice(line: str, delimiter: str, first: list[str], *rows: list[str])
             option = f"--column {shlex.quote(column)}" if column else "--column with the name of the prompts' column"
             return is_certain, f"a table with the header {line!r}. Add {option}."
     is_data = _is_data(first) and (holds_data or not rows)
-    if is_tabbed or (is_data and not is_prose):
+    # Prompts may start with a made-up file name, as in "IMG_0001.jpg, a fox", but they have a space after it.
+    starts_with_image = is_image(first[0]) and not line.startswith(f"{first[0]}, ")
+    if is_tabbed or (is_data and (starts_with_image or not is_prose)):
         advice = f"a table without a header. Add {_BY_POSITION}. Its first row is: {_numbered(first)}."
         return is_data and delimiter == "\t", advice
     return None

@@ -9,7 +9,7 @@ import pyarrow as pa
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts.columns import quoted_names
+from hachimi_ray.prompts.columns import prompt_names, quoted_names
 from hachimi_ray.prompts.formats import coco, metadata, objects
 from hachimi_ray.prompts.formats.json_cursor import Cursor, parse
 from hachimi_ray.prompts.notices import Notices
@@ -23,7 +23,7 @@ _Layout = Callable[[Cursor, InputOptions, Notices], Iterator[Record]]
 
 def read_lines(location: Location, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
     items = line_items(text_chunks(location, options.encoding), notices.source)
-    yield from batches(metadata.line_records(items, options, notices))
+    yield from batches(metadata.table_records(items, options, notices, "line"))
 
 
 def read(location: Location, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
@@ -59,7 +59,8 @@ def line_items(chunks: Iterable[str], source: str) -> Iterator[objects.Item]:
 
 
 def _records(cursor: Cursor, options: InputOptions, notices: Notices) -> Iterator[Record]:
-    return objects.records(_items(cursor), options, notices, "record")
+    records = objects.records if cursor.peek() == "[" else metadata.table_records
+    return records(_items(cursor), options, notices, "record")
 
 
 def _items(cursor: Cursor) -> Iterator[objects.Item]:
@@ -100,6 +101,12 @@ def _layout(cursor: Cursor, options: InputOptions) -> _Layout:
     if metadata.is_keyed(outline, options):
         return metadata.keyed_records
     if not any(isinstance(value, list | dict) for value in outline.values()):
+        names = objects.by_name(outline).keys()
+        if options.column is None and len(names) > 1 and not names & set(prompt_names(options)):
+            raise InputError(
+                f"{cursor.source} holds one object with the keys {quoted_names(list(outline))}. If they are images, "
+                "add their extensions. If this is one record, choose its prompt with --column."
+            )
         return _records
     # {"prompts": [...]} could be many rows, or one row's variants.
     raise _unknown(cursor.source, f"an object with the keys {quoted_names(list(outline))}, {objects.excerpt(outline)}")

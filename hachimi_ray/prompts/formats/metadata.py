@@ -48,21 +48,21 @@ def keyed_records(cursor: Cursor, options: InputOptions, notices: Notices) -> It
     return objects.records(items, options, notices, "record")
 
 
-def line_records(items: Iterator[Item], options: InputOptions, notices: Notices) -> Iterator[Record]:
-    """Any JSON Lines. Tags are added only if the file has no keys but kohya's: elsewhere they are just a column."""
+def table_records(items: Iterator[Item], options: InputOptions, notices: Notices, unit: str) -> Iterator[Record]:
+    """Tags are added only in JSON Lines that have no keys but kohya's. Elsewhere they are just a column."""
     ahead, found = objects.look_ahead(items)
     items, names = itertools.chain(ahead, items), set(map(normalized, found))
-    tags = (by_name(value).get("tags") for _, value, _ in ahead if isinstance(value, dict))
-    are_text = (isinstance(each, str) or objects.is_null(each) for each in tags)
-    if options.column is None and "image_path" in names and all(are_text):
-        if names <= _LINE_KEYS:
-            items = _with_tags(items, options, notices, "line")
-        elif {"caption", "tags"} <= names:
+    if options.column is None and "image_path" in names:
+        tags = [by_name(value).get("tags") for _, value, _ in ahead if isinstance(value, dict)]
+        are_text = [isinstance(each, str) for each in tags if not objects.is_null(each)]
+        if unit == "line" and names <= _LINE_KEYS and all(are_text):
+            items = _with_tags(items, options, notices, unit)
+        elif "caption" in names and any(are_text):
             notices.warn(
-                "its tags were left out, because it has keys that kohya's metadata does not. To add them to the "
-                "captions, make it the metadata_file of a dataset config. --column caption hides this warning."
+                "its tags were left out, because it is not a .jsonl file with only kohya's keys and with text as tags. "
+                "To add them to the captions, make it one. --column caption hides this warning."
             )
-    return objects.records(items, options, notices, "line")
+    return objects.records(items, options, notices, unit)
 
 
 def _peek(items: Iterator[Item]) -> tuple[Iterator[Item], set[str]]:

@@ -25,9 +25,11 @@ from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, BadRecord, Record, bad_record, batches, is_image
 from hachimi_ray.prompts.streams import CHUNK_BYTES, compression, error_text, opened
 
+_TEXT_EXTENSIONS = (*CAPTION_EXTENSIONS, *PROMPT_NAMES)
 _NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
 _METADATA = re.compile(r"__[^/]*__($|/)|__MACOSX/")
 _DOTS = "the first dot ends a sample's name; rename the files without that dot, or name an extension with --column"
+_WITHOUT_LINKS = "pack the tar again with --dereference --hard-dereference"
 
 # By extension: a file's content, None if it was not read, or why it could not be.
 Files = dict[str, bytes | BadRecord | None]
@@ -60,12 +62,7 @@ def read(location: Location, options: InputOptions, notices: Notices) -> Iterato
 
 
 def _records(location: Location, options: InputOptions, notices: Notices) -> Iterator[Record]:
-    wanted = {
-        *CAPTION_EXTENSIONS,
-        *PROMPT_NAMES,
-        "json",
-        *(normalized(c) for c in (options.column, options.column_2) if c),
-    }
+    wanted = {*_TEXT_EXTENSIONS, "json", *(normalized(c) for c in (options.column, options.column_2) if c)}
     samples = itertools.groupby(_members(location, wanted), key=lambda member: member[0])
     seconds = number = 0
     kept, seen = kept_names(options), set[str]()
@@ -113,15 +110,15 @@ def _is_caption(extension: str) -> bool:
 
 def _note_unread(key: str, files: Files, options: InputOptions, notices: Notices) -> None:
     """Name the caption files that were left out. `a.v2.txt` may be meant as the caption of another sample."""
-    default = next((extension for extension in CAPTION_EXTENSIONS if extension in files), "")
+    default = next((extension for extension in (*_TEXT_EXTENSIONS, "json") if extension in files), "")
     used = {normalized(options.column or default), normalized(options.column_2 or "")}
     for extension in files:
         if extension in used:
             continue
         stem, dot, kind = extension.rpartition(".")
-        if dot and kind in (*CAPTION_EXTENSIONS, "json"):
+        if dot and kind in (*_TEXT_EXTENSIONS, "json"):
             has_image = any(is_image(other) and other.rpartition(".")[0] == stem for other in files)
-            if has_image or (kind != "json" and options.column is None):
+            if has_image or ((kind != "json" or default == "json") and options.column is None):
                 notices.count(f"left out caption files, because {_DOTS}", f"{key}.{extension}", warning=True)
         elif kind in CAPTION_EXTENSIONS and options.column is None:
             notices.count("left out the other caption files of samples that have a .txt file", f"{key}.{extension}")
@@ -142,8 +139,13 @@ def _members(location: Location, wanted: set[str]) -> Iterator[tuple[str, str, b
                 while member := tar.next():
                     tar.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
                     name = _NAME.fullmatch(member.name)
-                    if name and member.isfile() and not _METADATA.match(member.name):
-                        yield name[1], name[2].lower(), _content(tar, member) if name[2].lower() in wanted else None
+                    if not name or _METADATA.match(member.name):
+                        continue
+                    key, extension = name[1], name[2].lower()
+                    if member.isfile():
+                        yield key, extension, _content(tar, member) if extension in wanted else None
+                    elif extension in wanted and (member.islnk() or member.issym()):
+                        yield key, extension, BadRecord(f"{member.name} is a link; {_WITHOUT_LINKS}")
         except tarfile.TarError as error:
             raise InputError(f"Can't read {location} as a tar: {error_text(error)}. Is it a whole tar file?") from None
 
@@ -159,7 +161,7 @@ def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes | BadRecord
 
 def _captions(key: str, files: Files, column: str | None, options: InputOptions, notices: Notices) -> list[str] | None:
     """Read the sample's file whose extension is `column`, or else that key of its JSON file."""
-    extensions = (*CAPTION_EXTENSIONS, *PROMPT_NAMES) if column is None else (normalized(column),)
+    extensions = _TEXT_EXTENSIONS if column is None else (normalized(column),)
     for extension in extensions:
         if extension in files and extension != "json":
             return caption_lines(_bytes(files[extension]), f"{key}.{extension}", options, notices)
