@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -37,6 +38,17 @@ def pytest_addoption(parser):
     parser.addoption("--all-prompts", action="store_true", help="compare all real prompts with diffusers, not a sample")
     parser.addoption("--sequences", type=int, default=25, help="how many sequences the stateful test of a store runs")
     parser.addoption("--trained-layers", type=int, default=4, help="of GPT-2's 12, in the half-precision tests")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports create millions of objects that stay. Keeping the garbage collector off them saves several seconds."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)

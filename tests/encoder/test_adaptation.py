@@ -106,6 +106,7 @@ def test_a_call_equals_loading_with_its_options(tiny_model, files, ids, monkeypa
             assert_same(ours, loaded.encode_windows(ids, torch.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
 @torch.no_grad()
 def test_in_half_precision_it_is_about_as_accurate_as_loading(tiny_model, files, backend):

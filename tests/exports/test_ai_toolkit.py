@@ -23,6 +23,7 @@ def test_a_cache_is_named_by_the_caption_as_ai_toolkit_rewrites_it(images, extra
     assert 'trigger_word: "ohwx"' in plan.settings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("caption", ["a fox\nin snow", "(fox),(snow)", "a [trigger] fox", "a fox of ohwx"])
 def test_a_caption_that_ai_toolkit_would_encode_differently_is_left_to_it(images, extracted, caplog, caption):
     folder = images({"a.png": caption})

@@ -115,6 +115,7 @@ def test_an_object_is_read_across_chunks_and_refused_wherever_it_is_cut(file, do
             pairs(file("p.json", text[:cut]), on_error="skip")
 
 
+@pytest.mark.slow
 def test_a_long_object_yields_rows_before_its_end_is_read(file):
     entries = ",\n".join(f'"{number}": {{"caption": "{"a fox " * 10}"}}' for number in range(40_000))
     (source,) = find_sources([file("p.json", f"{{{entries}, broken")], InputOptions())

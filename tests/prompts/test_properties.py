@@ -68,6 +68,7 @@ def test_a_table_comes_back(folder, texts, delimiter, quoting, chunk):
         assert pairs(save(folder / "p.csv", table_bytes(texts, delimiter, quoting=quoting))) == numbered(texts)
 
 
+@pytest.mark.slow
 @quick
 @given(TEXTS, st.booleans(), st.sampled_from([None, 1]), CHUNKS)
 def test_json_comes_back(folder, texts, ascii, indent, chunk):

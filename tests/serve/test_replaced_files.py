@@ -84,6 +84,7 @@ def test_a_link_that_is_pointed_at_a_lora_of_the_same_size_and_age_is_followed(t
             assert_same(served, reference(tiny_model, lora=version).encode("a fox"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_replaced", [True, False], ids=["replaced", "removed"])
 def test_a_server_without_checkpoints_keeps_its_weights_and_says_when_it_needs_the_files(models, tmp_path, is_replaced):
     copy, ink = shutil.copytree(models["anime"], tmp_path / "copy"), write_lora(tmp_path / "ink.safetensors", 0)

@@ -51,6 +51,7 @@ def client(http):
         yield client
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "choices",
     [

@@ -36,6 +36,7 @@ def windower(tiny_model, tmp_path_factory):
     return lambda dialect, max_windows=None: SDXL.windower_for(checkpoint, dialect, max_windows, {"ink": 0.8})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", REFUSED)
 def test_ids_and_weights_equal_the_recorded_cases(dialect, real, tiny_clip_model, shared_data):
     cases = [json.loads(line) for line in (shared_data / "dialect_cases.jsonl").read_bytes().splitlines()]

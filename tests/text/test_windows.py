@@ -49,6 +49,7 @@ def test_any_text_gives_transformers_tokens_and_loses_none_unreported(tokenizers
     assert result.truncated.tolist() == [tokens > 75 * max_windows for _, tokens in expected]
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(prompts=st.lists(PROMPTS, min_size=1, max_size=4))
 def test_the_cut_is_where_the_first_lost_token_starts(tokenizers, references, prompts):
