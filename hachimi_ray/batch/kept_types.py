@@ -1,6 +1,5 @@
 """Chooses one type per kept column, for all of a run's inputs."""
 
-import contextlib
 import logging
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -56,9 +55,13 @@ def choose_types(parts: Sequence[tuple[str, dict[str, KeptType]]], *, appending:
 def _common(name: str, found: dict[KeptType, str], appending: bool) -> pa.DataType:
     as_text = [pa.string() if each.is_inferred else each.type for each in found]
     for types in ([each.type for each in found], as_text):
-        with contextlib.suppress(pa.ArrowException):
-            if not (pa.types.is_floating(type := common_type(types)) and any(each.has_long_integers for each in found)):
-                return type
+        try:
+            type = common_type(types)
+        except pa.ArrowException:
+            continue
+        would_round = pa.types.is_floating(type) and any(each.has_long_integers for each in found)
+        if not would_round:
+            return type
     sources = {each.type: source for each, source in found.items() if not pa.types.is_null(each.type)}
     holds = " and ".join(f"{type} in {source}" for type, source in sources.items())
     as_csv = f" If the earlier inputs are CSV files, run {WITHOUT_APPEND}." if appending else ""

@@ -29,11 +29,6 @@ class Request:
     weights: Sequence[tuple[int, np.ndarray]] = ()  # of each weighted window: its row, and weights [encoders, length]
     weighting: Weighting | None = None
 
-    @property
-    def is_weighted(self) -> bool:
-        """Whether answering takes arithmetic, and not only references to the encoded windows."""
-        return bool(self.weights)
-
     def first_windows(self) -> "Request":
         """The same request with only each prompt's first window, for a caller that does not want `text_embeds`."""
         row = [*range(len(self.ids)), *(row for row, _ in self.weights)]

@@ -132,7 +132,7 @@ def positions(head: Sequence[Line], usual_delimiter: str, options: InputOptions,
             f"read {prompt!r} as the first prompt. Check --no-header and --column against the first row: "
             f"{_numbered(first)}."
         )
-    elif delimiter == "," != usual_delimiter and sum(not _is_data([cell]) for cell in first) > 1:
+    elif delimiter == "," and usual_delimiter != "," and sum(not _is_data([cell]) for cell in first) > 1:
         notices.warn(
             f"its lines were split at commas, which may cut captions short. The first row is: {_numbered(first)}. "
             "If every line is a prompt, add the file with --append and without --column."
