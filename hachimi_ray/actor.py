@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -12,14 +13,14 @@ from hachimi_ray.errors import HachimiError
 from hachimi_ray.hardware import HardwareProfile, detect_hardware_profile
 from hachimi_ray.hardware.probe import unusable_gpu_advice
 from hachimi_ray.location import Location
-from hachimi_ray.store.shard import Int8Text, write_shard
+from hachimi_ray.store.shard import SHARD_BYTES, Int8Text, window_bytes, write_shard
 
 logger = logging.getLogger(__name__)
 
 
 def estimated_bytes(spec: EncoderSpec, profile: HardwareProfile) -> int:
     """What `EncoderActor.nbytes` will be once this encoder has loaded."""
-    from hachimi_ray.encoder.engine import model_bytes  # it imports torch
+    from hachimi_ray.encoder.memory import model_bytes  # it imports torch
 
     return model_bytes(spec, profile)
 
@@ -62,10 +63,9 @@ class EncoderActor:
 
     def encode(
         self, ids: np.ndarray, on_batch: Callable[[int], None] | None = None, adaptation: Adaptation | None = None
-    ) -> dict[str, np.ndarray]:
-        """Encode ids [N, encoders, length] into the family's outputs [N, ...] in fp16. Any thread may call this."""
-        outputs = self.engine.encode_windows(ids, on_batch=on_batch, adaptation=adaptation)
-        return {name: output.numpy() for name, output in zip(self.spec.layout.outputs, outputs, strict=True)}
+    ) -> dict[str, Any]:
+        """Encode ids [N, encoders, length] into the family's outputs, each with N entries. Any thread may call this."""
+        return self.engine.encode(ids, self.spec.layout.dtype, on_batch, adaptation)
 
     def _encode_int8(self, ids: np.ndarray, on_batch: Callable[[int], None] | None) -> dict[str, np.ndarray | Int8Text]:
         row0, scales, values, *others, _ = (out.numpy() for out in self.engine.encode_int8(ids, on_batch))
@@ -84,7 +84,15 @@ class EncoderActor:
         ids: np.ndarray,  # [N, encoders, length]
         on_batch: Callable[[int], None] | None = None,
     ) -> int:
-        """Encode windows into one shard and return its size. While one thread writes, the next encodes."""
+        """Encode windows into a shard and return its size. While one thread writes, the next encodes.
+
+        Trimmed windows are handed out by their average length, so a run of long ones makes several shards.
+        """
+        layout = self.spec.layout
+        size = window_bytes(layout, storage, layout.rows_in(ids)).sum() if layout.trimmed else 0
+        if size > 2 * SHARD_BYTES and (half := len(ids) // 2):
+            halves = slice(half), slice(half, None)
+            return sum(self.write_shard(root, storage, keys[part], ids[part], on_batch) for part in halves)
         outputs = self._encode_int8(ids, on_batch) if storage == "int8" else self.encode(ids, on_batch)
         try:
             return write_shard(root, self.spec.identity, self.engine.precision, storage, keys, outputs)

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import httpx2
 import tenacity
 
-from hachimi_ray.conditioning import Conditioning, as_conditioning, as_conditionings
+from hachimi_ray.conditioning import Conditioning, Origin, as_conditioning, as_conditionings
 from hachimi_ray.errors import HachimiError, InputError
-from hachimi_ray.families.family import POOLED
+from hachimi_ray.families.family import POOLED, length_flag
 from hachimi_ray.safetensors_header import decode_header
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class _Transient(Exception):
 
 
 class Client:
-    """Gets SDXL conditioning from a server. Threads may share one, and processes may inherit or unpickle it.
+    """Gets a model's text conditioning from a server. Threads may share one, and processes may inherit or unpickle it.
 
     `api_key` defaults to HACHIMIMT_API_KEY. `timeout` is how many seconds an attempt waits for the
     server's next byte. A lost connection, a time-out, a full queue or a replica's death is
@@ -166,8 +166,8 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _encode(self, body: dict[str, Any]) -> tuple[dict[str, Tensor], Tensor, str, str | None]:
-        """The reply's tensors, which prompts were truncated, the identity and the family."""
+    def _encode(self, body: dict[str, Any]) -> tuple[dict[str, Tensor], Tensor, Origin]:
+        """The reply's tensors, which prompts were truncated, and what encoded them."""
         import torch
         from safetensors import SafetensorError
         from safetensors.torch import load
@@ -186,13 +186,13 @@ class Client:
         for notice in set(json.loads(facts["notices"])) - self._said:
             self._said.add(notice)
             logger.warning(notice)
+        origin = Origin(facts["identity"], facts.get("family"), int(facts.get("max_length", 0)))
         if cut := json.loads(facts["truncated"]):
-            logger.warning(
-                "%d prompt(s) were cut. Start the server with a higher --max-windows to keep more.", len(cut)
-            )
+            flag = length_flag(origin.max_length)
+            logger.warning("%d prompt(s) were cut. Start the server with a higher %s to keep more.", len(cut), flag)
         truncated = torch.zeros(len(tensors["windows"]), dtype=torch.bool)
         truncated[cut] = True
-        return tensors, truncated, facts["identity"], facts.get("family")
+        return tensors, truncated, origin
 
     def _json(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         reply = self._request(path, body)

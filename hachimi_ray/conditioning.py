@@ -8,22 +8,24 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from hachimi_ray.errors import WeightError
-from hachimi_ray.families.family import OUTPUT_NAMES, TEXT
+from hachimi_ray.errors import InputError, WeightError
+from hachimi_ray.families.family import LENGTHS, OUTPUT_NAMES, TEXT
 from hachimi_ray.families.registry import family_named
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
     from hachimi_ray.text.dialects.dialect import Weighting
 
 NEGATIVE = "negative_"  # the prefix that names an output of the negative prompts
+_BATCHED = (*OUTPUT_NAMES, LENGTHS)
 
 Window = Mapping[str, Any]  # one encoded window: its outputs by name, as numpy arrays (or for `assemble`, tensors)
 
 
 class Scattered(NamedTuple):
-    """A tensor that has not been copied together yet. Stacking `parts` and reshaping to `shape` gives it."""
+    """A tensor that has not been copied together yet. Concatenating `parts` and reshaping to `shape` gives it."""
 
     shape: tuple[int, ...]
     parts: list[Any]
@@ -73,6 +75,27 @@ def assemble(
     return batch
 
 
+def assemble_trimmed(prompts: Sequence[Sequence[Window] | None], zeros: Window, rows: int = 0) -> dict[str, Scattered]:
+    """Like `assemble`, for a trimmed layout: each prompt's one window is padded with zeros, to the longest or to `rows`."""
+    texts = [own[0][TEXT] for own in prompts if own]
+    lengths = np.array([len(text) for text in texts], np.int32)
+    rows, blank = rows or int(lengths.max()), zeros[TEXT]
+    parts = [part for text in texts for part in (text, blank[: rows - len(text)]) if len(part)]
+    return {TEXT: Scattered((len(prompts), rows, blank.shape[1]), parts), LENGTHS: Scattered(lengths.shape, [lengths])}
+
+
+def converted(
+    tensors: Mapping[str, Tensor], device: torch.device | str | None, dtype: torch.dtype | None
+) -> dict[str, Tensor]:
+    """A batch on a pipeline's device, with the embeddings in its precision."""
+    batch = {
+        name: tensor.to(device=device, dtype=None if name == LENGTHS else dtype) for name, tensor in tensors.items()
+    }
+    if batch[TEXT].itemsize < tensors[TEXT].itemsize and not batch[TEXT].isfinite().all():
+        raise InputError(f"These embeddings have values that are too large for {dtype}. Use torch.bfloat16.")
+    return batch
+
+
 @dataclass(frozen=True, eq=False)
 class Conditioning:
     """The embeddings of B prompts, all padded to the same number of windows.
@@ -80,6 +103,9 @@ class Conditioning:
     For SDXL, a window has 77 rows of width 2048, and the pooled vector has width 1280.
     `windows` counts each prompt's own windows, and `truncated` says which prompts lost text.
     `identity` names the encoder: equal identities give interchangeable embeddings.
+
+    In a family that ignores padding, prompts are padded with zeros to the longest, and `text_lengths` counts each
+    prompt's own rows.
     """
 
     text_embeds: Tensor  # [B, rows * longest, width]
@@ -90,30 +116,44 @@ class Conditioning:
     negative_text_embeds: Tensor | None = None  # like text_embeds
     negative_pooled_text_embeds: Tensor | None = None  # like pooled_text_embeds
     family: str | None = field(default=None, kw_only=True)  # None for SDXL and its refiner
+    max_length: int = field(default=0, kw_only=True)  # 0 in a family that has no such option
+    text_lengths: Tensor | None = field(default=None, kw_only=True)  # [B] int32
+    negative_text_lengths: Tensor | None = field(default=None, kw_only=True)
 
-    def pipeline_kwargs(self, refiner: bool = False) -> dict[str, Tensor]:
+    def pipeline_kwargs(
+        self, refiner: bool = False, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None
+    ) -> dict[str, Any]:
         """Keyword arguments for the model's diffusers pipeline: `pipe(**out.pipeline_kwargs())`.
 
-        SDXL's refiner reads only bigG's channels. Its pipeline also encodes "" as the default negative
+        `device` and `dtype` convert the tensors, which most pipelines leave to their caller. SDXL's refiner reads only
+        bigG's channels. Its pipeline, like those of SD 1.5, SD3, Wan and Z-Image, encodes "" as the default negative
         prompt, so encode with `negative_prompts=""` if that pipeline has no text encoder of its own.
         """
         prompts, negatives = (
-            {name: tensor for name in OUTPUT_NAMES if (tensor := getattr(self, prefix + name)) is not None}
+            {name: tensor for name in _BATCHED if (tensor := getattr(self, prefix + name)) is not None}
             for prefix in ("", NEGATIVE)
         )
         return family_named(self.family, refiner=refiner).pipeline_kwargs(
-            prompts, negatives if TEXT in negatives else None
+            converted(prompts, device, dtype),
+            converted(negatives, device, dtype) if TEXT in negatives else None,
+            self.max_length,
         )
 
 
-def as_conditioning(
-    tensors: Mapping[str, Tensor], truncated: Tensor, identity: str, family: str | None
-) -> Conditioning:
+class Origin(NamedTuple):
+    """What a `Conditioning` knows about its encoder."""
+
+    identity: str
+    family: str | None
+    max_length: int
+
+
+def as_conditioning(tensors: Mapping[str, Tensor], truncated: Tensor, origin: Origin) -> Conditioning:
     """`tensors` holds `windows` and the outputs, under the names that a server's reply uses."""
     outputs: dict[str, Any] = {
-        prefix + name: tensors.get(prefix + name) for prefix in ("", NEGATIVE) for name in OUTPUT_NAMES
+        prefix + name: tensors.get(prefix + name) for prefix in ("", NEGATIVE) for name in _BATCHED
     }
-    return Conditioning(windows=tensors["windows"], truncated=truncated, identity=identity, family=family, **outputs)
+    return Conditioning(windows=tensors["windows"], truncated=truncated, **origin._asdict(), **outputs)
 
 
 def numbered(each: Sequence[Mapping[str, Scattered]]) -> dict[str, Scattered]:
@@ -121,13 +161,11 @@ def numbered(each: Sequence[Mapping[str, Scattered]]) -> dict[str, Scattered]:
     return {f"{name}.{row}": tensor for row, own in enumerate(each) for name, tensor in own.items()}
 
 
-def as_conditionings(
-    tensors: Mapping[str, Tensor], truncated: Tensor, identity: str, family: str | None
-) -> list[Conditioning]:
+def as_conditionings(tensors: Mapping[str, Tensor], truncated: Tensor, origin: Origin) -> list[Conditioning]:
     """Like `as_conditioning`, for outputs that are `numbered`."""
     each = [{"windows": windows} for windows in tensors["windows"].split(1)]
     for key, tensor in tensors.items():
         name, _, row = key.partition(".")
         if row:
             each[int(row)][name] = tensor
-    return [as_conditioning(own, cut, identity, family) for own, cut in zip(each, truncated.split(1), strict=True)]
+    return [as_conditioning(own, cut, origin) for own, cut in zip(each, truncated.split(1), strict=True)]

@@ -13,6 +13,7 @@ from hachimi_ray.errors import InputError
 
 DEFAULT_MODEL = "stabilityai/stable-diffusion-xl-base-1.0"
 DIALECTS = ("plain", "kohya", "comfyui", "a1111")
+FAMILY_NAMES = ("sdxl", "sd15", "sd3", "flux1", "wan", "z-image", "qwen-image")
 MOST_WINDOWS = 1024
 
 
@@ -89,32 +90,33 @@ class ModelOptions(Options):
 
     model: str = option(
         DEFAULT_MODEL,
-        "The checkpoint: a Hugging Face Hub id, a diffusers folder, a .safetensors or .ckpt file, or the "
-        "output of `hachimi quantize`.",
+        "The checkpoint: a Hugging Face Hub id, a diffusers folder, a .safetensors, .ckpt or .pth file, a "
+        "folder of encoder files, or the output of `hachimi quantize`.",
         metavar="MODEL",
     )
     tokenizer: str | None = option(
         None,
-        "A folder or Hub id that contains tokenizer/ and tokenizer_2/. Without this option, a single-file "
-        "checkpoint uses the default model's tokenizers.",
+        "A folder or Hub id that contains tokenizer/, tokenizer_2/ and so on. Without this option, a checkpoint "
+        "that has no tokenizers gets its family's from the Hub.",
         metavar="DIR",
     )
     precision: str = option(
         "auto",
-        "The precision to compute in. auto means fp16 on a GPU, bf16 on a CPU with native support for it, and "
-        "otherwise fp32. With CTranslate2, or int8 on a CPU, it means fp32.",
+        "The precision to compute in. On a GPU, auto means fp16, or bf16 for a model with T5 or Qwen. On a CPU it "
+        "means bf16 if that has native support, and otherwise fp32. With CTranslate2, or int8 on a CPU, it means fp32.",
         choices=("auto", "fp32", "fp16", "bf16"),
     )
     batch_size: int | None = option(
         None,
-        "The number of windows (77-token encoder inputs) per batch. The default depends on the hardware: see "
+        "The number of windows (encoder inputs) per batch. The default depends on the model and the hardware: see "
         "`hachimi hardware`.",
         least=1,
     )
-    layer: int = option(
-        -2,
-        "The hidden layer to take the embeddings from. For diffusers' clip_skip=k, use -(k+2). ComfyUI's "
-        "clip skip node has the same values as this option. A1111 uses -2 for SDXL, whatever its Clip skip setting.",
+    layer: int | None = option(
+        None,
+        "The hidden layer to take the embeddings from. The default is -2 for SDXL and -1 for SD 1.5, and diffusers' "
+        "clip_skip=k is k less than that. ComfyUI's clip skip node has the same values as this option. A1111 uses -2 "
+        "for SDXL, whatever its Clip skip setting.",
         most=-1,  # a family may narrow this
     )
     dialect: str | None = option(
@@ -153,6 +155,23 @@ class ModelOptions(Options):
         "Add a textual inversion, or those that are bundled in a LoRA. TOKEN is the trigger word in your prompts, "
         "such as '<s0><s1>'. It defaults to the one in the file, or else the file's name. You can repeat this option.",
         metavar="FILE[:TOKEN]",
+    )
+    family: str | None = option(
+        None,
+        "The kind of model. It is needed only where the checkpoint does not show it, as in a folder of encoder files.",
+        choices=FAMILY_NAMES,
+    )
+    max_length: int | None = option(
+        None,
+        "The most tokens that T5 or Qwen gives embeddings for, like diffusers' max_sequence_length. The default is "
+        "the pipeline's: 256 for SD3, and otherwise 512.",
+        least=16,
+        most=2048,
+    )
+    encoder_file: tuple[str, ...] = option(
+        (),
+        "Take an encoder from this file, in place of any that --model has. You can repeat this option.",
+        metavar="FILE",
     )
 
 

@@ -80,7 +80,7 @@ def toy_layout(checkpoint):
     return Layout(ids=(1, LENGTH), tokens=LENGTH, widths=(WIDTH,), outputs={"text_embeds": (LENGTH, WIDTH)})
 
 
-def toy_kwargs(prompts, negatives):
+def toy_kwargs(prompts, negatives, max_length):
     return {"context": prompts["text_embeds"], "negative_context": negatives and negatives["text_embeds"]}
 
 
@@ -93,7 +93,7 @@ TOY = Family(
     windower=ByteWindower,
     load=ToyModel,
     pipeline_kwargs=toy_kwargs,
-    options=("layer",),
+    options=("layer", "max_windows"),
 )
 
 TABLE = np.random.default_rng(0).integers(-9, 10, (128, WIDTH)).tolist()

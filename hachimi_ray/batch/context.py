@@ -33,6 +33,7 @@ from hachimi_ray.hardware.recommend import WORKER_RANGE, recommend_tokenize_work
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
 from hachimi_ray.store.manifest import Manifest
+from hachimi_ray.store.shard import suits_int8
 from hachimi_ray.store.write.base_version import BaseVersion, read_base_version
 from hachimi_ray.store.write.lock import writer_lock
 from hachimi_ray.text.windows import Windower
@@ -89,7 +90,7 @@ class Session:
         checked = functools.partial(_with_paths_checked, [] if self.embedded else paths, step)
         return on_ray(checked, items, workers=workers, environment=self.environment)
 
-    def pool(self, size: ModelSize, backend: str = "torch") -> Pool:
+    def pool(self, size: ModelSize, backend: str = "torch", method: str | None = None) -> Pool:
         """Size the pool of encoder actors. If the back end can't use the GPUs, the session switches to CPUs."""
         self.start()
         pool = size_pool(
@@ -97,12 +98,12 @@ class Session:
             actors=self.options.actor_range(),
             gpus_per_actor=self.options.gpus_per_actor,
             threads=overridden("HACHIMIMT_THREADS", WORKER_RANGE[1], *WORKER_RANGE),
-            actor_bytes=cpu_actor_bytes(size),
+            actor_bytes=cpu_actor_bytes(size, method),
             embedded=self.embedded,
         )
         if would_idle_gpus(backend, pool.gpus, self.environment):
             self.options = dataclasses.replace(self.options, gpus_per_actor=0)
-            return self.pool(size)
+            return self.pool(size, method=method)
         return pool
 
 
@@ -165,9 +166,17 @@ def store_location(out: str | os.PathLike[str]) -> Location:
 
 @contextlib.contextmanager
 def open_run(
-    root: Location, model: ModelOptions, reading: InputOptions, options: RunOptions, started: float
+    root: Location,
+    model: ModelOptions,
+    reading: InputOptions,
+    options: RunOptions,
+    started: float,
+    dialect: str | None = None,
 ) -> Iterator[Run]:
-    """Lock the store, open the checkpoint, and refuse options that conflict with the store."""
+    """Lock the store, open the checkpoint, and refuse options that conflict with the store.
+
+    `dialect` is the default that the inputs ask for. It applies if the model has dialects.
+    """
     with contextlib.ExitStack() as stack:
         if options.dry_run and not uses_existing_cluster(options.address):
             scratch = stack.enter_context(open_scratch(Location(stack.enter_context(tempfile.TemporaryDirectory()))))
@@ -179,15 +188,21 @@ def open_run(
         base = read_base_version(root, repair=(options.verify or options.overwrite) and not options.append)
         continued = None if options.overwrite else base.manifest
         if continued:
-            warn_about_model(root, continued, model, options)
+            warn_about_model(root, continued, model)
         checkpoint = open_checkpoint(model)
-        model = with_absolute_paths(model)
+        model, family = with_absolute_paths(model), family_named(checkpoint.family)
+        if family.dialect_windower:
+            model = dataclasses.replace(model, dialect=model.dialect or dialect)
+        layout = family.layout(checkpoint)
         if continued:
             check_same_encoder(root, continued.encoder, model, checkpoint)
-            check_same_windows(root, continued, model, checkpoint.tokenizer_fingerprint, append=options.append)
+            check_same_windows(root, continued, model, layout, checkpoint.tokenizer_fingerprint, append=options.append)
         # The session is last on the stack, so Ray stops before the scratch files and the lock are released.
         session = Session(options, [(scratch.marker, f"the output folder {root}"), *model_paths(model)], stack)
+        run = Run(root, base, check_lock, model, reading, options, checkpoint, scratch, session, started)
+        if run.storage == "int8" and not suits_int8(layout):
+            raise InputError(f"--storage int8 does not apply to a {family.name} model. Pass --storage fp16.")
         try:
-            yield Run(root, base, check_lock, model, reading, options, checkpoint, scratch, session, started)
+            yield run
         except OSError as error:
             raise HachimiError(f"{error}. Once that is fixed, run again: finished shards are kept.") from error

@@ -10,8 +10,9 @@ from typing import Any
 from hachimi_ray.checkpoint.checkpoint import Checkpoint
 from hachimi_ray.encoder.identity import parts_before_calibration
 from hachimi_ray.errors import StoreError
+from hachimi_ray.families.family import Layout
 from hachimi_ray.location import Location, is_uri
-from hachimi_ray.options import DEFAULT_MODEL, InputOptions, ModelOptions, Options, RunOptions, flag_name
+from hachimi_ray.options import DEFAULT_MODEL, InputOptions, ModelOptions, Options, flag_name
 from hachimi_ray.store.manifest import EncoderRecord, Manifest
 from hachimi_ray.store.write.encoder_record import refuse_other_encoder
 from hachimi_ray.text.dialects.registry import dialect_named
@@ -22,13 +23,20 @@ logger = logging.getLogger(__name__)
 WITHOUT_APPEND = "without --append, naming all inputs: only what the store lacks is encoded"
 
 
-def warn_about_model(root: Location, previous: Manifest, model: ModelOptions, options: RunOptions) -> None:
-    """Point out a model option that the last run had and that the user may have forgotten."""
+def warn_about_model(root: Location, previous: Manifest, model: ModelOptions) -> None:
+    """Point out a forgotten --model, before the default one is downloaded."""
     if model.model == DEFAULT_MODEL and not previous.encoder.model.endswith(DEFAULT_MODEL):
         logger.info(f"{root} was made from {previous.encoder.model}. Without --model, this run uses {DEFAULT_MODEL}.")
-    if options.append:
-        return  # `check_same_windows` refuses any difference
-    dialect = dialect_named(model.dialect)
+
+
+def _warn_about_windows(root: Location, previous: Manifest, model: ModelOptions, layout: Layout) -> None:
+    """Point out an option that the last run had and that the user may have forgotten."""
+    dialect, max_length = dialect_named(model.dialect), previous.encoder.layout.max_length
+    if max_length != layout.max_length:
+        logger.warning(
+            f"{root} was made with --max-length {max_length}, and this run has {layout.max_length}. "
+            "Pass the same value to reuse its embeddings."
+        )
     if dialect.name != previous.dialect:
         logger.warning(
             f"{root} was made with --dialect {previous.dialect}, and this run reads its prompts as {dialect.name}. "
@@ -76,19 +84,21 @@ def check_same_encoder(root: Location, stored: EncoderRecord, model: ModelOption
 
 
 def check_same_windows(
-    root: Location, previous: Manifest, model: ModelOptions, fingerprint: str, *, append: bool
+    root: Location, previous: Manifest, model: ModelOptions, layout: Layout, fingerprint: str, *, append: bool
 ) -> None:
     """`--append` keeps the existing rows, so it must split prompts into windows in the same way as before."""
     dialect = dialect_named(model.dialect)
     for flag, then, now in (
         ("--dialect", previous.dialect, dialect.name),
         ("--max-windows", previous.max_windows, dialect.window_limit(model.max_windows)),
+        ("--max-length", previous.encoder.layout.max_length, layout.max_length),
     ):
         if append and then != now:
             raise StoreError(
                 f"{root} was made with {flag} {then}, and --append keeps its rows as they "
                 "are. Pass the same value, or run without --append, naming all inputs."
             )
+    _warn_about_windows(root, previous, model, layout)
     if previous.tokenizers not in (None, fingerprint):
         if append:
             raise other_tokenizer_error(root)

@@ -41,6 +41,7 @@ def guess_recipe(root: Location, manifest: Manifest, changes: Mapping[str, Any])
     )
     model: dict[str, Any] = {"model": encoder.model, "max_windows": manifest.max_windows, "dialect": manifest.dialect}
     model |= {"layer": encoder.parts["layer"]} if "layer" in encoder.parts else {}
+    model |= {"family": encoder.family_name, "max_length": encoder.layout.max_length or None} if encoder.family else {}
     if encoder.method and not _is_quantized_folder(ModelOptions(**model), changes):
         model |= {"quantize": (encoder.fidelity or {}).get("requested", encoder.method), "backend": encoder.backend}
     # Whether there was an --append is unknown. Assuming so keeps the rows of an input that is gone.

@@ -18,9 +18,10 @@ from hachimi_ray.batch.steps.choose_encoder import choose_encoder
 from hachimi_ray.batch.steps.commit import commit
 from hachimi_ray.batch.steps.encode import encode_missing
 from hachimi_ray.batch.steps.plan import RunPlan, make_plan, update_plan
-from hachimi_ray.batch.steps.read import Input, collect_inputs, read_rows, with_input_defaults
+from hachimi_ray.batch.steps.read import Input, collect_inputs, default_dialect, read_rows, with_input_defaults
 from hachimi_ray.batch.steps.tokenize import tokenize
 from hachimi_ray.errors import InputError
+from hachimi_ray.families.family import length_flag
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions, fill
 
 if TYPE_CHECKING:
@@ -45,8 +46,8 @@ def run_extract(
     started = time.monotonic()
     root = store_location(out)
     inputs = collect_inputs(given, reading, root)
-    model, reading = with_input_defaults(inputs, model, reading)
-    with open_run(root, model, reading, options, started) as run:
+    reading = with_input_defaults(inputs, reading)
+    with open_run(root, model, reading, options, started, default_dialect(inputs)) as run:
         command = command_arguments(given, run.model, reading, options)
         groups = groups_after(root, run.appending_to, given, reading)
         return run_steps(run, inputs, Inputs(groups, options.append), command, on_progress, edits_in_process)
@@ -110,6 +111,7 @@ class Summary:
     skipped: int  # bad records
     bytes: int  # written, or needed in a dry run
     max_tokens: int  # the length at which rows were truncated
+    length_flag: str  # the option that raises it
     seconds: float = 0.0
     version: int | None = None  # None in a dry run
     committed: bool = False  # False if nothing changed
@@ -128,4 +130,5 @@ def _forecast(run: Run, plan: RunPlan) -> Summary:
         skipped=rows.skipped,
         bytes=plan.bytes_needed,
         max_tokens=plan.spec.max_tokens,
+        length_flag=length_flag(plan.spec.layout.max_length),
     )

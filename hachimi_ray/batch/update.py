@@ -124,7 +124,7 @@ def _find_inputs(
             # --append does not add a file again that it finds through a link.
             is_local = recipe.appended and each.location and each.location.is_local and each.name not in known
             inputs.setdefault(os.path.realpath(each.name or "") if is_local else each.name or "", each)
-        groups.append({**group, "options": dataclasses.asdict(with_input_defaults(found, model, reading)[1])})
+        groups.append({**group, "options": dataclasses.asdict(with_input_defaults(found, reading))})
     if not inputs:
         raise InputError(f"None of the inputs of {root} is where it was. Run `hachimi extract` on them once.")
     if not recipe.appended:

@@ -7,12 +7,19 @@ from typing import Any, NamedTuple
 
 from hachimi_ray.checkpoint.fetch.hub import Snapshot
 
+_QUANTIZED_BYTES = {"int8": 1.0, "fp8": 1.0, "int4": 0.6}  # per parameter
+
 
 class ModelSize(NamedTuple):
     """Estimates that decide how many actors fit on a node and how many windows go in a shard."""
 
     parameters: int
-    window_flops: int
+    window_flops: int  # of a window of full length
+    token_bytes: int = 0  # the working memory per token of a language model, whose batches are sized in tokens
+    unquantized: int = 0  # the parameters that --quantize leaves in 16 bits
+
+    def quantized_bytes(self, method: str) -> int:
+        return round((self.parameters - self.unquantized) * _QUANTIZED_BYTES[method]) + 2 * self.unquantized
 
 
 @dataclass(frozen=True, kw_only=True)

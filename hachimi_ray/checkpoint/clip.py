@@ -1,4 +1,4 @@
-"""Opening a checkpoint of SDXL's CLIP encoders, with its tokenizers and adapters."""
+"""Opening a checkpoint of CLIP encoders, with its tokenizers and adapters."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 from hachimi_ray.checkpoint.adapters.inversion import Inversion, add_tokens, open_inversions, warn_about_bundles
 from hachimi_ray.checkpoint.adapters.lora import Lora, in_merge_order, open_local_lora, place_lora
 from hachimi_ray.checkpoint.adapters.lora_file import LoraFile, open_lora_option
+from hachimi_ray.checkpoint.blueprint import TITLES
 from hachimi_ray.checkpoint.checkpoint import Checkpoint, ModelSize
 from hachimi_ray.checkpoint.clip_tokenizers import read_tokenizers, tokenizer_source, warn_about_tokenizers
-from hachimi_ray.checkpoint.config import RANDOM_MARK, TITLES, TowerConfig
+from hachimi_ray.checkpoint.config import RANDOM_MARK, TowerConfig
 from hachimi_ray.checkpoint.fetch.hub import Snapshot
 from hachimi_ray.checkpoint.fetch.locate import Fetched
 from hachimi_ray.checkpoint.formats.files import TensorFile, read_json
@@ -33,10 +34,12 @@ from hachimi_ray.text.clip import ROWS, TokenizerData
 if TYPE_CHECKING:
     from torch import Tensor
 
+SDXL_LAYER = -2
+
 
 @dataclass(frozen=True, kw_only=True)
 class ClipCheckpoint(Checkpoint):
-    """CLIP-L and bigG, or for the refiner bigG alone. A tower is one of these encoders."""
+    """CLIP-L, bigG or both. A tower is one of these encoders."""
 
     towers: tuple[TowerConfig, ...]
     layer: int
@@ -103,15 +106,39 @@ def _stored_towers(model: Fetched) -> list[StoredTower]:
     return read_single_file(TensorFile(model.path, model.name))
 
 
-def _depths(stored: Sequence[StoredTower], layer: int, option: str) -> list[int]:
-    """Each tower's depth at this layer, after checking that the files have the tensors for it."""
-    depths = [_depth(tower.config, layer) for tower in stored]
+def bare_clip(
+    stored: Sequence[StoredTower], layer: int, tokenizers: Sequence[TokenizerData], source: Path
+) -> ClipCheckpoint:
+    """The CLIP encoders within another family's checkpoint, which takes no adapters."""
+    towers, depths = tuple(tower.config for tower in stored), _depths(stored, layer, "--layer")
+    return ClipCheckpoint(
+        towers=towers,
+        size=clip_size(towers),
+        layer=layer,
+        tokenizers=tuple(tokenizers),
+        tokenizer_fingerprint=fingerprint(tuple(tokenizers)),
+        identity_parts=_weight_parts(stored, layer),
+        source=source,
+        tokenizer_source=source,
+        _weights=tuple(TowerWeights(tower, depth, (), ()) for tower, depth in zip(stored, depths, strict=True)),
+    )
+
+
+def clip_depths(towers: Sequence[TowerConfig], layer: int, option: str) -> list[int]:
+    """The number of each tower's blocks that run before this layer's hidden state is taken."""
+    depths = [_depth(tower, layer) for tower in towers]
     if min(depths) < 1:
-        shortest = min((tower.config for tower in stored), key=lambda tower: tower.layers)
+        shortest = min(towers, key=lambda tower: tower.layers)
         raise CheckpointError(
             f"{option} {layer} is out of range: this model's {TITLES[shortest.name]} encoder has "
             f"{shortest.layers} layers, so the lowest is -{shortest.layers}."
         )
+    return depths
+
+
+def _depths(stored: Sequence[StoredTower], layer: int, option: str) -> list[int]:
+    """Each tower's depth at this layer, after checking that the files have the tensors for it."""
+    depths = clip_depths([tower.config for tower in stored], layer, option)
     for tower, depth in zip(stored, depths, strict=True):
         tower.check(depth)
     return depths
@@ -122,8 +149,8 @@ def _weight_parts(stored: Sequence[StoredTower], layer: int) -> dict[str, object
 
 
 def _open_plain(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot]) -> ClipCheckpoint:
-    stored = _stored_towers(model)
-    towers, depths = [tower.config for tower in stored], _depths(stored, options.layer, "--layer")
+    stored, layer = _stored_towers(model), options.layer or SDXL_LAYER
+    towers, depths = [tower.config for tower in stored], _depths(stored, layer, "--layer")
     inversions = open_inversions(options.embedding, towers)
     given = tuple(open_lora_option(spec, towers) for spec in options.lora)
     loras = in_merge_order([place_lora(*each, towers, depths) for each in given])
@@ -137,11 +164,11 @@ def _open_plain(model: Fetched, options: ModelOptions, snapshots: Sequence[Snaps
     return ClipCheckpoint(
         towers=tuple(towers),
         size=clip_size(towers),
-        layer=options.layer,
+        layer=layer,
         tokenizers=tokenizers,
         tokenizer_fingerprint=fingerprint(tokenizers),
         identity_parts={
-            **_weight_parts(stored, options.layer),
+            **_weight_parts(stored, layer),
             "lora": [lora.identity for lora in loras],
             "embedding": [inversion.fingerprint for inversion in inversions],
         },
@@ -171,7 +198,7 @@ def _open_quantized(model: Fetched, options: ModelOptions) -> ClipCheckpoint:
         "--lora": options.lora,
         "--embedding": options.embedding,
         "--tokenizer": options.tokenizer,
-        "--layer": options.layer not in (ModelOptions.layer, layer),
+        "--layer": options.layer not in (None, SDXL_LAYER, layer),
     }
     for flag, given in fixed.items():
         if given:

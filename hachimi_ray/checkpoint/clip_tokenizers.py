@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hachimi_ray.checkpoint.config import TITLES, TowerConfig
+from hachimi_ray.checkpoint.blueprint import TITLES
+from hachimi_ray.checkpoint.config import TowerConfig
 from hachimi_ray.checkpoint.fetch.hub import HubUnavailableError, Snapshot
 from hachimi_ray.checkpoint.fetch.locate import Fetched, fetch_model
 from hachimi_ray.checkpoint.formats.folder_layout import TOKENIZER_FOLDERS
@@ -37,19 +38,23 @@ def read_tokenizers(source: Fetched, towers: Sequence[TowerConfig]) -> tuple[Tok
         raise CheckpointError(f"{source.name} is one tokenizer. Give --tokenizer the folder that holds both.")
     tokenizers: list[TokenizerData] = []
     for folder, tower in zip(folders, towers, strict=True):
-        name = f"{source.name.rstrip('/')}/{folder}"
-        data = read_tokenizer(source.path / folder, name)
-        if data.size > tower.vocab:
-            raise CheckpointError(
-                f"{name} has {data.size:,} tokens, but the model's {TITLES[tower.name]} encoder knows only "
-                f"{tower.vocab:,}. Give --tokenizer the tokenizers that belong to this model."
-            )
+        data = read_tower_tokenizer(Fetched(source.path / folder, f"{source.name.rstrip('/')}/{folder}"), tower)
         # If the tokenizers share one string object, it is pickled only once.
         for part in ("vocab", "merges"):
             if tokenizers and getattr(data, part) == (shared := getattr(tokenizers[0], part)):
                 data = replace(data, **{part: shared})
         tokenizers.append(data)
     return tuple(tokenizers)
+
+
+def read_tower_tokenizer(folder: Fetched, tower: TowerConfig) -> TokenizerData:
+    data = read_tokenizer(folder.path, folder.name)
+    if data.size > tower.vocab:
+        raise CheckpointError(
+            f"{folder.name} has {data.size:,} tokens, but the model's {TITLES[tower.name]} encoder knows only "
+            f"{tower.vocab:,}. Give --tokenizer the tokenizers that belong to this model."
+        )
+    return data
 
 
 def warn_about_tokenizers(

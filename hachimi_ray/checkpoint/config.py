@@ -12,8 +12,6 @@ TowerName = Literal["clip_l", "clip_g"]
 Activation = Literal["quick_gelu", "gelu", "gelu_new"]
 Shape = tuple[int, ...]
 
-TITLES = {"clip_l": "CLIP-L", "clip_g": "bigG"}
-
 
 @dataclass(frozen=True)
 class TowerConfig:

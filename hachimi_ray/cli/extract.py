@@ -49,7 +49,9 @@ def describe(summary: "Summary") -> str:
         "dry run, nothing written" if dry else f"version {summary.version}{'' if summary.committed else ', unchanged'}"
     )
     rate = f", {summary.steady_rate:,.2f} windows per second while encoding" if summary.steady_rate else ""
-    cut = f"  (over {summary.max_tokens} tokens; a higher --max-windows keeps more)" if summary.truncated else ""
+    cut = (
+        f"  (over {summary.max_tokens} tokens; a higher {summary.length_flag} keeps more)" if summary.truncated else ""
+    )
     lines = {
         "rows": f"{summary.rows:,}",
         "to encode" if dry else "encoded": f"{summary.encoded:,}",

@@ -42,7 +42,7 @@ def command(
     ] = "utf-8-sig",
     max_error: Annotated[float | None, _model_flag("max_error")] = None,
     tokenizer: Annotated[str | None, _model_flag("tokenizer")] = None,
-    layer: Annotated[int, _model_flag("layer")] = _DEFAULTS.layer,
+    layer: Annotated[int | None, _model_flag("layer")] = _DEFAULTS.layer,
     lora: Annotated[list[str] | None, _model_flag("lora")] = None,
     embedding: Annotated[list[str] | None, _model_flag("embedding")] = None,
 ) -> None:

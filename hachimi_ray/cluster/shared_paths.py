@@ -46,6 +46,7 @@ def with_absolute_paths(options: ModelOptions) -> ModelOptions:
         options,
         model=unless_hub_id(options.model),
         tokenizer=options.tokenizer and unless_hub_id(options.tokenizer),
+        encoder_file=tuple(map(absolute, options.encoder_file)),
         lora=tuple(map(absolute, options.lora)),
         embedding=tuple(map(before_token, options.embedding)),
     )
@@ -54,7 +55,7 @@ def with_absolute_paths(options: ModelOptions) -> ModelOptions:
 def model_paths(model: ModelOptions) -> list[SharedPath]:
     """The local paths that every actor opens. After `with_absolute_paths`, all else is a hub id or a URI."""
     adapters = [split_scale(lora)[0] for lora in model.lora] + [split_token(each)[0] for each in model.embedding]
-    paths = (model.model, model.tokenizer or "", *adapters)
+    paths = (model.model, model.tokenizer or "", *model.encoder_file, *adapters)
     return [(Location(path), path) for path in paths if os.path.isabs(path)]
 
 

@@ -5,20 +5,22 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from hachimi_ray.checkpoint.checkpoint import ModelSize
+from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import InputError
-from hachimi_ray.hardware.recommend import WINDOWS_PER_CPU_THREAD
+from hachimi_ray.hardware.recommend import WINDOW_ROWS, WINDOWS_PER_CPU_THREAD
+from hachimi_ray.store.shard import SHARD_BYTES, window_bytes
 
 # Without this quota, Ray's autoscaler retries forever and the job is not told why.
 GPU_QUOTA_HINT = (
     'If no node starts on AWS, check the EC2 quota "All G and VT Spot Instance Requests", which is 0 in a new account.'
 )
 
-_SHARD_WINDOWS = 768  # 244 MB at SDXL's size
+_SHARD_ROWS = 768 * WINDOW_ROWS  # which at SDXL's width is SHARD_BYTES
 _GPU_BATCH = 96
 _SHARD_SECONDS = 25  # an actor works on two shards at a time, so a crash loses under a minute of work
 _FLOPS_PER_THREAD = 50e9  # of a CPU without bf16
@@ -161,15 +163,29 @@ def reserved_cpus(pool: Pool, present: Sequence[Nodes], possible: Sequence[Nodes
     return next(leaving_room, pool.cpus if can_grow else 0)  # an autoscaler adds nodes only for what is requested
 
 
-def cpu_actor_bytes(size: ModelSize) -> int:
-    """An actor's memory: the fp32 weights, plus room for torch, a batch and the shards being written."""
-    return 4 * size.parameters + (1 << 30)
+def cpu_actor_bytes(size: ModelSize, method: str | None = None) -> int:
+    """An actor's memory: the weights, in fp32 unless quantized, and room for torch, a batch and the shards being written."""
+    return (size.quantized_bytes(method) + (1 << 30) if method and size.token_bytes else 4 * size.parameters) + (
+        1 << 30
+    )
 
 
-def shard_windows(pool: Pool, size: ModelSize, total: int, batch_size: int | None) -> int:
+class WindowCost(NamedTuple):
+    rows: float
+    flops: float
+    bytes: float
+
+
+def window_cost(spec: EncoderSpec, rows: float) -> WindowCost:
+    """Of a window with this many rows, which only in a trimmed layout are fewer than all."""
+    return WindowCost(rows, spec.size.window_flops * rows / spec.layout.rows, window_bytes(spec.layout, "fp16", rows))
+
+
+def shard_windows(pool: Pool, cost: WindowCost, total: int, batch_size: int | None) -> int:
     """Windows per shard: whole batches, only seconds of work, and few enough to keep every actor busy to the end."""
-    batch = batch_size or (_GPU_BATCH if pool.gpus else WINDOWS_PER_CPU_THREAD * pool.cpus)
-    most = min(_SHARD_WINDOWS, total / (8 * pool.initial))
+    batch_rows = WINDOW_ROWS * (_GPU_BATCH if pool.gpus else WINDOWS_PER_CPU_THREAD * pool.cpus)
+    batch = batch_size or max(1, int(batch_rows // cost.rows))
+    most = min(_SHARD_ROWS / cost.rows, SHARD_BYTES / cost.bytes, total / (8 * pool.initial))
     if not pool.gpus:
-        most = min(most, _SHARD_SECONDS * pool.cpus * _FLOPS_PER_THREAD / size.window_flops)
+        most = min(most, _SHARD_SECONDS * pool.cpus * _FLOPS_PER_THREAD / cost.flops)
     return batch * max(1, int(most // batch))

@@ -57,12 +57,11 @@ class Adaptations:
 
     def _require_support(self, loras: str | None, layer: str | None) -> None:
         spec = self._spec
-        for name, option in ((loras, "lora"), (layer, "layer")):
-            if name and option not in spec.family.options:
-                raise InputError(f"{name} does not apply to a {spec.family.name} model. Leave {name} out.")
+        names = " and ".join(filter(None, (loras, layer)))
+        if not spec.family.adaptable:
+            raise InputError(f"{names} can't be chosen in a request to a {spec.family.name} model. Leave {names} out.")
         if spec.method or spec.backend != "torch":
             kind = f"is quantized to {spec.method}" if spec.method else "runs on CTranslate2"
-            names = " and ".join(filter(None, (loras, layer)))
             raise InputError(
                 f"This model {kind}, so a request can't choose {names}. Leave {names} out, or serve a model that is "
                 "not quantized, with --backend torch."

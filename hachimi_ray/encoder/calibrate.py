@@ -12,8 +12,9 @@ from hachimi_ray.checkpoint.checkpoint import Checkpoint
 from hachimi_ray.checkpoint.clip import ClipCheckpoint
 from hachimi_ray.encoder.backends.choose import Trial, candidate_backends, choose_backend
 from hachimi_ray.encoder.backends.load import build_tower, load_backend
-from hachimi_ray.encoder.engine import DTYPES, explaining_out_of_memory, resolve_precision
 from hachimi_ray.encoder.identity import make_spec, recorded_spec
+from hachimi_ray.encoder.memory import explaining_out_of_memory
+from hachimi_ray.encoder.precision import DTYPES, precision_of
 from hachimi_ray.encoder.quantize import folder
 from hachimi_ray.encoder.quantize.calibration import run_calibration
 from hachimi_ray.encoder.quantize.fidelity import HeldOutOutputs, check_fidelity, measure
@@ -116,7 +117,7 @@ def _measured(
 
     def trial(spec: EncoderSpec) -> Trial:
         log.info("Comparing %s on %s with the unquantized encoder.", spec.method, spec.backend)
-        dtype = DTYPES[resolve_precision(spec.options.precision, device, spec.backend, spec.method)]
+        dtype = DTYPES[precision_of(spec, device)]
         backend = load_backend(spec, checkpoint, device, dtype, threads)
         if len(specs) > 1:  # the first call prepares the weights, which must not be timed
             backend(reference.ids[:1].to(device))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hachimi_ray.conditioning import Conditioning, as_conditioning, as_conditionings, numbered
+from hachimi_ray.conditioning import Conditioning, Origin, as_conditioning, as_conditionings, numbered
 from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.encoder.request import Request, plan_request
 from hachimi_ray.encoder.selection import resolve_spec
@@ -30,7 +30,7 @@ def _without_autocast() -> Iterator[None]:
 
 
 class Encoder:
-    """Turns prompts into SDXL conditioning on this machine. Threads may share one."""
+    """Turns prompts into a model's text conditioning on this machine. Threads may share one."""
 
     def __init__(self, engine: Engine) -> None:
         """Use `Encoder.load`."""
@@ -64,11 +64,11 @@ class Encoder:
         prompts_2: str | Iterable[str | None] | None = None,
         negative_prompts: str | Iterable[str | None] | None = None,
     ) -> Conditioning:
-        """Encode prompts into CPU tensors: fp32 if `precision="fp32"` was asked for, else fp16.
+        """Encode prompts into CPU tensors: fp32 if `precision="fp32"` was asked for or for Z-Image, else fp16.
 
-        `prompts_2` go to bigG in place of the prompts, except where they are None or "". A negative
-        prompt of None gives zeros, and "" is encoded, except that the comfyui dialect encodes both and
-        a1111 gives zeros for both. In either list, a single item applies to all prompts.
+        `prompts_2` go to the second encoder in place of the prompts, except where they are None or "". For SDXL, a
+        negative prompt of None gives zeros and "" is encoded, except that the comfyui dialect encodes both and a1111
+        gives zeros for both. Other families encode both. In either list, a single item applies to all prompts.
         """
         request = plan_request(self._engine.windower, prompts, prompts_2, negative_prompts)
         return as_conditioning(*self._encode(request, padded=True))
@@ -84,23 +84,24 @@ class Encoder:
         return as_conditionings(*self._encode(request, padded=False))
 
     @_without_autocast()
-    def _encode(self, request: Request, padded: bool) -> tuple[dict[str, torch.Tensor], torch.Tensor, str, str | None]:
+    def _encode(self, request: Request, padded: bool) -> tuple[dict[str, torch.Tensor], torch.Tensor, Origin]:
         engine, spec = self._engine, self._engine.spec
         if cut := int(request.truncated.sum()) + request.negatives_truncated:
             log.warning(
-                "%d prompt(s) were cut at %d tokens. Raise max_windows to keep more.",
-                cut,
-                spec.max_tokens,
+                "%d prompt(s) were cut at %d tokens. Raise %s to keep more.", cut, spec.max_tokens, spec.length_option
             )
-        dtype = torch.float32 if spec.options.precision == "fp32" else torch.float16
-        arrays = (output.numpy() for output in engine.encode_windows(request.ids, dtype))
-        outputs = dict(zip(spec.layout.outputs, arrays, strict=True))
+        dtype = "float32" if spec.options.precision == "fp32" else spec.layout.dtype
+        outputs = engine.encode(request.ids, dtype)
         encoded = [dict(zip(outputs, window, strict=True)) for window in zip(*outputs.values(), strict=True)]
-        zeros = {name: np.zeros_like(output[0]) for name, output in outputs.items()}
+        zeros = {name: np.zeros(shape, dtype) for name, shape in spec.layout.outputs.items()}
         answer = request.answer(encoded, zeros) if padded else numbered(request.answer_each(encoded, zeros))
-        # Stacking copies, so the returned tensors share no memory with each other.
+        # Concatenating copies, so the returned tensors share no memory with each other.
         tensors = {
-            name: torch.stack([*map(torch.from_numpy, parts)]).view(shape) for name, (shape, parts) in answer.items()
+            name: torch.cat([*map(torch.from_numpy, parts)]).view(shape) for name, (shape, parts) in answer.items()
         }
         tensors["windows"] = torch.tensor(request.windows)
-        return tensors, torch.tensor(request.truncated), spec.identity, recorded_name(spec.family)
+        return (
+            tensors,
+            torch.tensor(request.truncated),
+            Origin(spec.identity, recorded_name(spec.family), spec.layout.max_length),
+        )

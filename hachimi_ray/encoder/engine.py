@@ -1,10 +1,9 @@
 """An encoder loaded on this node's device. It runs windows in batches and checks the results."""
 
-import contextlib
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from functools import partial
 
@@ -17,20 +16,22 @@ from hachimi_ray.encoder.backends.load import load_backend, make_runner, usable_
 from hachimi_ray.encoder.backends.outputs import Int8Outputs, Outputs
 from hachimi_ray.encoder.backends.prepared import Prepared
 from hachimi_ray.encoder.backends.runners import Wait
+from hachimi_ray.encoder.batches import NOMINAL_ROWS, batch_size_for, trimmed_batch
 from hachimi_ray.encoder.identity import require_same_encoder
+from hachimi_ray.encoder.memory import explaining_out_of_memory, is_out_of_memory, model_bytes, require_room, too_small
+from hachimi_ray.encoder.precision import DTYPES, precision_of
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import HachimiError, InputError
-from hachimi_ray.families.family import Backend
+from hachimi_ray.families.family import TEXT, Backend
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import HardwareProfile
-from hachimi_ray.hardware.probe import native_bf16
-from hachimi_ray.hardware.profile import default_batch_size
 
 log = logging.getLogger(__name__)
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _MOST_PINNED_BYTES = 1 << 30  # torch keeps page-locked memory for reuse, so it is never returned
-_QUANTIZED_BYTES = {"int8": 1.0, "fp8": 1.0, "int4": 0.6}  # per parameter
+
+# From the number of windows that are done to the next batch's ids and the buffers for its results.
+_NextBatch = Callable[[int], tuple[Tensor, Outputs]]
 
 
 class Engine:
@@ -53,21 +54,38 @@ class Engine:
         self.device = torch.device("cpu")
         if profile.has_cuda:
             self.device = torch.device("cuda", torch.cuda.current_device())
-        self.precision = resolve_precision(spec.options.precision, self.device, spec.backend, spec.method)
-        self.batch_size = spec.options.batch_size or default_batch_size(profile)
+        self.precision = precision_of(spec, self.device)
+        self._model_bytes = model_bytes(spec, profile)
+        self.batch_size = batch_size_for(spec, profile, self._model_bytes)
+        require_room(spec, profile)
         self._lock = threading.Lock()
-        with explaining_out_of_memory(_too_small("the text encoders")):
+        with explaining_out_of_memory(too_small("the text encoders")):
             backend = load_backend(spec, checkpoint, self.device, DTYPES[self.precision], threads, self.batch_size)
-        self._runner = make_runner(spec, backend, self.device, threads, torch.tensor(self.windower.empty))
+        filler = self.windower.empty
+        if spec.layout.trimmed:  # of the length that a batch size counts in
+            filler = filler[:, : spec.layout.ids[1] - spec.layout.rows + NOMINAL_ROWS]
+        self._runner = make_runner(spec, backend, self.device, threads, torch.tensor(filler))
         while not self._fits(lambda: self._runner.prepare(self.batch_size)):
             self._halve()
         self._prepared = Prepared(backend, adaptation_bytes)
-        self._model_bytes = model_bytes(spec, profile)
 
     @property
     def nbytes(self) -> int:
         """The size of the model's weights, and of the adaptations that are prepared for it."""
         return self._model_bytes + self._prepared.nbytes
+
+    def encode(
+        self,
+        ids: np.ndarray,
+        dtype: str,
+        on_batch: Callable[[int], None] | None = None,
+        adaptation: Adaptation | None = None,
+    ) -> dict[str, np.ndarray | list[np.ndarray]]:
+        """Each output by name, with an entry per window: an array, or for a trimmed layout a list of arrays."""
+        if self.spec.layout.trimmed:
+            return {TEXT: self._encode_trimmed(ids, getattr(torch, dtype), on_batch)}
+        outputs = self.encode_windows(ids, dtype=getattr(torch, dtype), on_batch=on_batch, adaptation=adaptation)
+        return {name: output.numpy() for name, output in zip(self.spec.layout.outputs, outputs, strict=True)}
 
     def encode_windows(
         self,
@@ -76,7 +94,7 @@ class Engine:
         on_batch: Callable[[int], None] | None = None,
         adaptation: Adaptation | None = None,
     ) -> tuple[Tensor, ...]:
-        """Encode ids [N, encoders, length] into one contiguous CPU tensor [N, ...] per output of the layout.
+        """Encode ids [N, encoders, length] into one contiguous CPU tensor [N, ...] per output of a fixed layout.
 
         `on_batch` is called with the size of each finished batch. Calls from several threads run one
         after another, not interleaved, so that one thread can write its result while the next computes.
@@ -97,9 +115,31 @@ class Engine:
         self._fill(result, ids, on_batch)
         return result
 
-    def _allocator(self, count: int, text_dtype: torch.dtype) -> Callable[..., Tensor]:
+    def _encode_trimmed(
+        self, ids: np.ndarray, dtype: torch.dtype, on_batch: Callable[[int], None] | None
+    ) -> list[np.ndarray]:
+        """Windows of similar length share a batch, which is only as long as its longest."""
+        layout, streams = self.spec.layout, 1 if self.profile.has_cuda else self.profile.ct2_threads
+        own_rows = layout.rows_in(ids)
+        order = np.argsort(-own_rows, kind="stable")
+        rows: Sequence[int] = own_rows[order].tolist()
+        texts: dict[int, np.ndarray] = {}
+
+        def next_batch(done: int) -> tuple[Tensor, Outputs]:
+            chosen, longest = order[trimmed_batch(rows, done, self.batch_size, streams)], rows[done]
+            new, length = self._allocator(len(chosen), dtype, longest), layout.ids[1] - layout.rows + longest
+            source = new(torch.int32, layout.ids[0], length)
+            source.numpy()[:] = ids[chosen, :, :length]
+            into = Outputs(new(dtype, longest, layout.width), new(torch.float32))
+            texts.update((n, text[: own_rows[n]]) for n, text in zip(chosen.tolist(), into[0].numpy(), strict=True))
+            return source, into
+
+        self._run(len(ids), next_batch, dtype, on_batch, None)
+        return [texts[n] for n in range(len(ids))]
+
+    def _allocator(self, count: int, text_dtype: torch.dtype, rows: int = 0) -> Callable[..., Tensor]:
         """Returns a function that allocates a host tensor for `count` windows, given a dtype and one window's shape."""
-        size = count * self.spec.layout.rows * self.spec.layout.width * text_dtype.itemsize
+        size = count * (rows or self.spec.layout.rows) * self.spec.layout.width * text_dtype.itemsize
         pin = self.device.type == "cuda" and 0 < size <= _MOST_PINNED_BYTES
         return lambda dtype, *shape: torch.empty(count, *shape, dtype=dtype, pin_memory=pin)
 
@@ -113,11 +153,25 @@ class Engine:
         count, dtype = len(ids), result[0].dtype
         source = self._allocator(count, dtype)(torch.int32, *ids.shape[1:])
         source.numpy()[:] = ids
+
+        def next_batch(done: int) -> tuple[Tensor, Outputs]:
+            rows = slice(done, done + self.batch_size)
+            return source[rows], result.rows(rows)
+
+        self._run(count, next_batch, dtype, on_batch, adaptation)
+
+    def _run(
+        self,
+        count: int,
+        next_batch: _NextBatch,
+        dtype: torch.dtype,
+        on_batch: Callable[[int], None] | None,
+        adaptation: Adaptation | None,
+    ) -> None:
         pending: deque[tuple[Wait, Tensor]] = deque()
 
-        def submit(rows: slice, adapted: Backend | None) -> None:
-            part = result.rows(rows)
-            pending.append((self._runner.submit(source[rows], part, adapted), part.sums))
+        def submit(ids: Tensor, into: Outputs, adapted: Backend | None) -> None:
+            pending.append((self._runner.submit(ids, into, adapted), into.sums))
 
         def finish_oldest() -> None:
             wait, sums = pending.popleft()
@@ -135,9 +189,9 @@ class Engine:
             with self._lock:
                 done, adapted = 0, self._adapted(adaptation) if adaptation else None
                 while done < count:
-                    rows = slice(done, min(done + self.batch_size, count))
-                    if self._fits(partial(submit, rows, adapted)):
-                        done = rows.stop
+                    ids, into = next_batch(done)
+                    if self._fits(partial(submit, ids, into, adapted)):
+                        done += len(ids)
                     else:
                         self._halve()
                     while len(pending) > self._runner.batches_in_flight:
@@ -164,14 +218,14 @@ class Engine:
         try:
             step()
         except RuntimeError as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             return False
         return True
 
     def _halve(self) -> None:
         if self.batch_size == 1:
-            raise _too_small("a single prompt")
+            raise too_small("a single prompt")
         self.batch_size //= 2
         log.warning("Out of GPU memory. Continuing with batches of %d.", self.batch_size)
         self._runner.shrink(self.batch_size)
@@ -184,50 +238,3 @@ class Engine:
         else:
             advice = "The weights or an adapter are damaged."
         return f"{self.spec.options.model} gave NaN or infinity in {self.precision}. {advice}"
-
-
-def model_bytes(spec: EncoderSpec, profile: HardwareProfile) -> int:
-    """The size of the encoder's weights on this hardware, estimated from their number."""
-    if spec.method:
-        return round(spec.size.parameters * _QUANTIZED_BYTES[spec.method])
-    precision = spec.options.precision
-    if precision == "auto":
-        precision = resolve_precision(precision, torch.device("cuda" if profile.has_cuda else "cpu"), spec.backend)
-    return spec.size.parameters * DTYPES[precision].itemsize
-
-
-def resolve_precision(asked: str, device: torch.device, backend: str = "torch", method: str | None = None) -> str:
-    """Resolve `auto` for this device. Any other choice is kept, with a warning if it is slow."""
-    if device.type == "cuda":
-        fastest = "fp16" if backend == "torch" else "fp32"
-        emulated = asked == "bf16" and torch.cuda.get_device_capability(device) < (8, 0)
-    else:
-        # An int8 matmul scales its input in fp32 and returns fp32, so bf16 in between would only add conversions.
-        fastest = "bf16" if backend == "torch" and method != "int8" and native_bf16() else "fp32"
-        emulated = asked not in ("auto", "fp32", fastest)
-    if emulated:
-        log.warning("%s is slow on this device. --precision auto would use %s.", asked, fastest)
-    return fastest if asked == "auto" else asked
-
-
-@contextlib.contextmanager
-def explaining_out_of_memory(explanation: HachimiError) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not _is_out_of_memory(error):
-            raise
-        raise explanation from None
-
-
-def _is_out_of_memory(error: RuntimeError) -> bool:
-    # cuBLAS, the CUDA runtime and CTranslate2 each use their own wording.
-    words = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words)
-
-
-def _too_small(what: str) -> HachimiError:
-    return HachimiError(
-        f"The GPU has too little free memory for {what}. Stop other programs that use it, "
-        "or pass --quantize int8 or int4."
-    )

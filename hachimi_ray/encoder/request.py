@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hachimi_ray.conditioning import NEGATIVE, Scattered, Window, apply_weights, assemble
+from hachimi_ray.conditioning import NEGATIVE, Scattered, Window, apply_weights, assemble, assemble_trimmed
 from hachimi_ray.errors import InputError
 from hachimi_ray.text.dialects.dialect import Weighting
 from hachimi_ray.text.windows import Windower, Windows
@@ -28,6 +28,7 @@ class Request:
     negatives_truncated: int
     weights: Sequence[tuple[int, np.ndarray]] = ()  # of each weighted window: its row, and weights [encoders, length]
     weighting: Weighting | None = None
+    trimmed: bool = False
 
     def first_windows(self) -> "Request":
         """The same request with only each prompt's first window, for a caller that does not want `text_embeds`."""
@@ -73,7 +74,9 @@ class Request:
         return {
             prefix + name: tensor
             for prefix, prompts in sides.items()
-            for name, tensor in assemble(prompts, zeros, empty, length).items()
+            for name, tensor in (
+                assemble_trimmed(prompts, zeros) if self.trimmed else assemble(prompts, zeros, empty, length)
+            ).items()
         }
 
 
@@ -128,7 +131,18 @@ def plan_windows(
         weights.append((row, each))
     ids = np.frombuffer(bytearray().join(seen), np.int32).reshape(-1, *windower.empty.shape)
     cut = int(given[NEGATIVE][0].truncated.sum()) if NEGATIVE in given else 0
-    return Request(ids, sides, longest, empty, positive.counts, positive.truncated, cut, weights, windower.weighting)
+    return Request(
+        ids,
+        sides,
+        longest,
+        empty,
+        positive.counts,
+        positive.truncated,
+        cut,
+        weights,
+        windower.weighting,
+        windower.trimmed,
+    )
 
 
 def _one_or_each(name: str, given: object, prompts: int) -> list[Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from hachimi_ray.checkpoint.checkpoint import ModelSize
 from hachimi_ray.checkpoint.fetch.hub import Snapshot
-from hachimi_ray.families.family import Family, Layout
+from hachimi_ray.families.family import Family, Layout, length_flag
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.dialects.dialect import Dialect
 from hachimi_ray.text.dialects.registry import dialect_named
@@ -40,6 +40,11 @@ class EncoderSpec:
     def max_tokens(self) -> int:
         """Prompts are truncated to this many tokens."""
         return self.layout.tokens * self.max_windows
+
+    @property
+    def length_option(self) -> str:
+        """The keyword argument that raises `max_tokens`."""
+        return length_flag(self.layout.max_length).removeprefix("--").replace("-", "_")
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from hachimi_ray.errors import InputError
 from hachimi_ray.text.dialects.dialect import Dialect, Loras
 from hachimi_ray.text.dialects.plain import PLAIN
 from hachimi_ray.text.dialects.registry import dialect_named
+from hachimi_ray.text.windows import ABSENT
 
 if TYPE_CHECKING:
     import torch
@@ -25,10 +28,14 @@ if TYPE_CHECKING:
 TEXT = "text_embeds"
 POOLED = "pooled_text_embeds"
 OUTPUT_NAMES = (TEXT, POOLED)
+LENGTHS = "text_lengths"  # in a padded batch of a trimmed layout, the number of each prompt's own rows
 
 # Encodes a batch of windows: ids [B, encoders, length] to one [B, ...] tensor per output, in the layout's order.
 Backend = Callable[["Tensor"], tuple["Tensor", ...]]
 Tensors = Mapping[str, "Tensor"]
+Outputs = dict[str, tuple[int, ...]]  # the shape of each output of one window
+# The arguments of a diffusers pipeline, from a batch of prompts, one of negative prompts, and `Layout.max_length`.
+PipelineKwargs = Callable[[Tensors, Tensors | None, int], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,11 @@ class Layout:
     ids: tuple[int, ...]  # [encoders, length]
     tokens: int  # how many of a prompt's tokens fit in a window
     widths: tuple[int, ...]  # of each encoder's hidden state
-    outputs: dict[str, tuple[int, ...]]
+    outputs: Outputs
+    max_length: int = 0  # the value of --max-length, in a family that has a language model
+    # Whether the model ignores padding, so that a window has only its real rows, and `rows` is the most it can have.
+    trimmed: bool = False
+    dtype: str = "float16"  # of the outputs as a store or a server gives them
 
     def __post_init__(self) -> None:
         if list(self.outputs)[:1] != [TEXT] or not self.outputs.keys() <= set(OUTPUT_NAMES):
@@ -61,6 +72,25 @@ class Layout:
         """The width of the pooled vector, or 0 if there is none."""
         return self.outputs.get(POOLED, (0,))[0]
 
+    def rows_for(self, tokens: np.ndarray) -> np.ndarray:
+        """The rows of the first window of prompts with these numbers of tokens."""
+        if not self.trimmed:
+            return np.full_like(tokens, self.rows)
+        return np.minimum(tokens + self.rows - self.tokens, self.rows)
+
+    def rows_in(self, ids: np.ndarray) -> np.ndarray:
+        """The rows of the windows with these ids [..., encoders, length]."""
+        return self.rows - self.trimmed * (ids[..., -1, :] == ABSENT).sum(-1)
+
+    def zeros(self) -> dict[str, np.ndarray]:
+        """The outputs of a window of full length, as zeros."""
+        return {name: np.zeros(shape, self.dtype) for name, shape in self.outputs.items()}
+
+
+def length_flag(max_length: int) -> str:
+    """The option that keeps more of a long prompt, in a layout with this `max_length`."""
+    return "--max-length" if max_length else "--max-windows"
+
 
 @dataclass(frozen=True)
 class Family:
@@ -77,9 +107,11 @@ class Family:
     layout: Callable[[Any], Layout]
     windower: Callable[[Any, int], Windower]  # for the plain dialect: (checkpoint, max_windows)
     load: Callable[[Any, torch.dtype, torch.device], Backend]
-    pipeline_kwargs: Callable[[Tensors, Tensors | None], dict[str, Tensor]]  # (prompts' outputs, negatives' outputs)
+    pipeline_kwargs: PipelineKwargs
     default_negative: str | None = ""  # what its pipeline uses when given no negative prompt; None means zeros
+    needs_negative: bool = True  # False if its pipeline uses a negative prompt only when it is given one
     options: tuple[str, ...] = ()  # which of FAMILY_OPTIONS it supports
+    adaptable: bool = False  # whether a request to a server can choose the layer and LoRAs
     # For the other dialects, if it has them: (checkpoint, dialect, max_windows, loras)
     dialect_windower: Callable[[Any, Dialect, int, Loras], Windower] | None = None
 
@@ -100,4 +132,14 @@ class Family:
 
 
 # The model options that only some families support.
-FAMILY_OPTIONS = ("tokenizer", "layer", "lora", "embedding", "quantize", "backend")
+FAMILY_OPTIONS = (
+    "tokenizer",
+    "layer",
+    "lora",
+    "embedding",
+    "quantize",
+    "backend",
+    "max_windows",
+    "max_length",
+    "encoder_file",
+)

@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from hachimi_ray.checkpoint.blueprint import TITLES
 from hachimi_ray.errors import CheckpointError, HachimiError, InputError
 from hachimi_ray.families.family import FAMILY_OPTIONS, Family, Layout
+from hachimi_ray.families.flux1 import FLUX1
+from hachimi_ray.families.qwen_image import QWEN_IMAGE
+from hachimi_ray.families.sd3 import SD3
+from hachimi_ray.families.sd15 import SD15
 from hachimi_ray.families.sdxl import REFINER, SDXL, layout_of
-from hachimi_ray.options import ModelOptions, flag_name
+from hachimi_ray.families.wan import WAN
+from hachimi_ray.families.z_image import Z_IMAGE
+from hachimi_ray.options import DEFAULT_MODEL, ModelOptions, flag_name
 
 if TYPE_CHECKING:
     from hachimi_ray.checkpoint.checkpoint import Checkpoint
     from hachimi_ray.checkpoint.fetch.hub import Snapshot
+    from hachimi_ray.checkpoint.fetch.locate import Fetched
 
-FAMILIES = {family.name: family for family in (SDXL, REFINER)}
+FAMILIES = {family.name: family for family in (SDXL, REFINER, SD15, SD3, FLUX1, WAN, Z_IMAGE, QWEN_IMAGE)}
+
+_NEUTRAL = {"backend": "torch", "max_windows": 1}  # values of FAMILY_OPTIONS that suit every family
+_OPTIONAL_FIELDS = ("max_length", "trimmed", "dtype")  # of a layout, which a record has only if they are set
 
 
 def open_checkpoint(
@@ -28,10 +40,13 @@ def open_checkpoint(
     """
     from hachimi_ray.checkpoint.fetch.locate import fetch_model  # not in the light distribution
 
-    model = fetch_model(options.model, "--model", snapshots)
+    if options.model == DEFAULT_MODEL and (options.encoder_file or options.family not in (None, SDXL.name)):
+        raise InputError(
+            "The default model is SDXL. With --family or --encoder-file, also name a file or folder as --model."
+        )
+    model = fetch_model(options.model, "--model", snapshots, vet=functools.partial(_vet_index, options))
     try:
-        # If no family recognises the files, SDXL's reader explains what they are or what is wrong with them.
-        family = family or next((each for each in FAMILIES.values() if each.recognizes(model)), SDXL)
+        family = family or _family_of(model, options)
         _refuse_unsupported(options, family)
         checkpoint = family.open(model, options, snapshots)
     except PermissionError as error:
@@ -40,12 +55,44 @@ def open_checkpoint(
     return dataclasses.replace(checkpoint, family=family.name, identity_parts=parts)
 
 
+def _family_of(model: Fetched, options: ModelOptions) -> Family:
+    """--family chooses where the files don't tell, and is refused if they say that they are of another family."""
+    from hachimi_ray.checkpoint.encoders.find import encoders_in, is_collection
+
+    found = next((each for each in FAMILIES.values() if each.recognizes(model)), None)
+    if options.family and options.family != (found and (recorded_name(found) or SDXL.name)):
+        if found and not is_collection(model):
+            raise InputError(f"{model.name} is a {found.name} model, not {options.family}. Leave --family out.")
+        return FAMILIES[options.family]
+    if found in (None, SDXL) and not options.family:
+        kinds = set(encoders_in(model))
+        if (others := kinds - set(SDXL.encoders)) or (options.encoder_file and not found):
+            names = [
+                each.name
+                for each in FAMILIES.values()
+                if recorded_name(each) and (not others or others & {*each.encoders})
+            ]
+            held = f"holds {' and '.join(sorted(TITLES[kind] for kind in kinds))}, and " if kinds else ""
+            message = f"{model.name} {held}does not say which kind of model it is for."
+            raise InputError(f"{message} Pass --family: {' or '.join([SDXL.name] * bool(found) + names)}.")
+    return found or SDXL  # its reader explains what the files are, or what is wrong with them
+
+
+def _vet_index(options: ModelOptions, model: Fetched) -> None:
+    """Refuse what the index of a model on the hub already rules out, before its weights are downloaded."""
+    from hachimi_ray.checkpoint.formats.folder import read_model_index
+
+    if (family := _family_of(model, options)) in (SDXL, REFINER):
+        read_model_index(model.path, model.name)
+    else:
+        _refuse_unsupported(options, family)
+
+
 def _refuse_unsupported(options: ModelOptions, family: Family) -> None:
     family.check_dialect(options.dialect)
     for name in FAMILY_OPTIONS:
         value, flag = getattr(options, name), flag_name(name)
-        is_default = value == getattr(ModelOptions, name) or (name, value) == ("backend", "torch")
-        if not is_default and name not in family.options:
+        if value not in (getattr(ModelOptions, name), _NEUTRAL.get(name)) and name not in family.options:
             raise InputError(f"{flag} does not apply to {options.model}, a {family.name} model. Leave {flag} out.")
 
 
@@ -68,7 +115,8 @@ def family_record(family: Family, layout: Layout) -> dict[str, Any] | None:
     if not recorded_name(family):
         return None
     outputs = [{"name": name, "shape": list(shape)} for name, shape in layout.outputs.items()]
-    return {"name": family.name, "ids": list(layout.ids), "tokens": layout.tokens, "outputs": outputs}
+    optional = {name: value for name in _OPTIONAL_FIELDS if (value := getattr(layout, name)) != getattr(Layout, name)}
+    return {"name": family.name, "ids": list(layout.ids), "tokens": layout.tokens, "outputs": outputs} | optional
 
 
 def read_family_record(
@@ -78,4 +126,5 @@ def read_family_record(
     if record is None:
         return (REFINER if len(widths) == len(REFINER.encoders) else SDXL).name, layout_of(widths, pooled_width)
     outputs = {output["name"]: tuple(output["shape"]) for output in record["outputs"]}
-    return record["name"], Layout(tuple(record["ids"]), record["tokens"], tuple(widths), outputs)
+    optional = {name: record[name] for name in _OPTIONAL_FIELDS if name in record}
+    return record["name"], Layout(tuple(record["ids"]), record["tokens"], tuple(widths), outputs, **optional)

@@ -9,9 +9,9 @@ import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from pathlib import PurePath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from hachimi_ray.families.family import FAMILY_OPTIONS, POOLED, TEXT, Backend, Family, Layout, Tensors
+from hachimi_ray.families.family import POOLED, TEXT, Backend, Family, Layout, Tensors
 from hachimi_ray.text.clip import ROWS, WINDOW_TOKENS
 
 if TYPE_CHECKING:
@@ -75,7 +75,9 @@ def _load(checkpoint: ClipCheckpoint, dtype: torch.dtype, device: torch.device) 
     return Towers([load_tower(checkpoint, i, dtype, device) for i in range(len(checkpoint.towers))])
 
 
-def _pipeline_kwargs(prompts: Tensors, negatives: Tensors | None, *, refiner: bool = False) -> dict[str, torch.Tensor]:
+def _pipeline_kwargs(
+    prompts: Tensors, negatives: Tensors | None, max_length: int, *, refiner: bool = False
+) -> dict[str, Any]:
     # The refiner also takes the base model's embeddings. bigG's channels come last, as many as the pooled vector has.
     first = -prompts[POOLED].shape[-1] if refiner else 0
     kwargs = {"prompt_embeds": prompts[TEXT][..., first:], "pooled_prompt_embeds": prompts[POOLED]}
@@ -95,7 +97,8 @@ SDXL = Family(
     load=_load,
     pipeline_kwargs=_pipeline_kwargs,
     default_negative=None,
-    options=FAMILY_OPTIONS,
+    options=("tokenizer", "layer", "lora", "embedding", "quantize", "backend", "max_windows"),
+    adaptable=True,
     dialect_windower=_dialect_windower,
 )
 REFINER = dataclasses.replace(

@@ -2,6 +2,7 @@
 
 BATCH_SIZE_RANGE = (4, 128)
 WORKER_RANGE = (1, 16)
+WINDOW_ROWS = 77  # batch sizes are for windows of this length, and scale for a model with others
 # Each thread reads all the weights, and this many windows amortize that. A multiple of 3 also fills oneDNN's tiles of
 # 6 rows.
 WINDOWS_PER_CPU_THREAD = 6

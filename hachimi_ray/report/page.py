@@ -29,6 +29,7 @@ def render(root: Location, manifest: Manifest, summary: dict[str, Any]) -> str:
         store=summary,
         limit=limit,
         window=window,
+        max_length=manifest.encoder.layout.max_length,
         has_weights=manifest.has_weights,
         weighted=strongest_weights(rows) if manifest.has_weights else [],
         family=family_title(manifest),

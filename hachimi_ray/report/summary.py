@@ -61,14 +61,16 @@ def encoder_facts(manifest: Manifest, summary: dict[str, Any]) -> list[tuple[str
     arithmetic = ", ".join(summary["precisions"]) or "unknown"
     random = f" (random weights: meaningless to {family_title(manifest)})" if encoder["random_weights"] else ""
     text, *others = (f"{name} {list(shape)}" for name, shape in manifest.encoder.layout.outputs.items())
+    extent = "at most, without padding" if manifest.encoder.layout.trimmed else "per window"
     weights = f", with prompt weights in {summary['weighted']:,} row(s)" if manifest.has_weights else ""
     facts = [
         ("Model", encoder["model"] + random),
         ("Identity", encoder["identity"]),
         *([("Layer", str(encoder["parts"]["layer"]))] if "layer" in encoder["parts"] else []),
+        *([("Family", encoder["family"]["name"])] if manifest.encoder.family else []),
         ("Dialect", manifest.dialect + weights),
         ("Arithmetic", f"{encoder['method']} on {encoder['backend']}" if encoder["method"] else arithmetic),
-        ("Tensors", ", ".join([f"{text} per window", *others])),
+        ("Tensors", ", ".join([f"{text} {extent}", *others])),
     ]
     adapters = [f"{len(encoder['parts'][key])} {key}" for key in ("lora", "embedding") if encoder["parts"].get(key)]
     return [*facts, ("Adapters", ", ".join(adapters))] if adapters else facts

@@ -1,5 +1,6 @@
 """One shard: a safetensors file of windows, named by its checksum."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -20,15 +21,23 @@ from hachimi_ray.safetensors_header import (
     encode_header,
     header_size,
 )
+from hachimi_ray.store import trimmed
 
-SHARD_FORMAT = 1  # it is part of a shard's checksum, so raise it only for shards that need a newer reader
+# It is part of a shard's checksum, so a shard has the lowest that it can: 2 for trimmed windows, and otherwise 1.
+SHARD_FORMAT = 2
+SHARD_BYTES = 245_000_000  # the size to aim for
 PRECISIONS = ("bf16", "fp16", "fp32")  # from worst to best
 STORAGES = ("int8", "fp16")
 SHARD_NAME = re.compile(r"([0-9a-f]{32})\.safetensors")
 
-_DTYPES: dict[str, np.dtype] = {"F16": np.dtype("<f2"), "I8": np.dtype("i1"), "U8": np.dtype("u1")}
-_REQUIRED = {"fp16": {"keys", TEXT}, "int8": {"keys", f"{TEXT}_row0", f"{TEXT}_scales", f"{TEXT}_int8"}}
-_OPTIONAL = set(OUTPUT_NAMES) - {TEXT}
+_DTYPES: dict[str, np.dtype] = {
+    code: np.dtype(name) for code, name in {"F16": "<f2", "F32": "<f4", "I8": "i1", "I64": "<i8", "U8": "u1"}.items()
+}
+_TEXT_FORMS = {  # the tensors that may hold `text_embeds`
+    "fp16": ({TEXT}, {trimmed.ROWS, trimmed.STARTS}, {trimmed.ROWS, trimmed.STARTS, trimmed.SCALES}),
+    "int8": ({f"{TEXT}_row0", f"{TEXT}_scales", f"{TEXT}_int8"},),
+}
+_NOT_TEXT = {"keys", *OUTPUT_NAMES} - {TEXT}
 _MAX_HEADER_BYTES = 1 << 16
 
 ReadAt = Callable[[int, int], Any]  # (size, offset) -> a buffer, like pyarrow's NativeFile.read_at
@@ -61,10 +70,17 @@ def list_shards(root: Location, identity: str) -> dict[str, int]:
     return {name[1]: file.size for file in files if (name := SHARD_NAME.fullmatch(file.base_name))}
 
 
-def window_bytes(layout: Layout, storage: str) -> int:
-    """The bytes that one window takes in a shard, including its key."""
+def window_bytes(layout: Layout, storage: str, rows: Any = None) -> Any:
+    """The bytes that one window takes in a shard, including its key. A trimmed one has `rows`, which may be an array."""
+    if layout.trimmed:
+        return (layout.rows if rows is None else rows) * (2 * layout.width + 4 * (layout.dtype == "float32")) + 8 + 16
     text = 2 * layout.rows * layout.width if storage == "fp16" else (layout.rows - 1 + 2 * 2) * layout.width
     return text + sum(2 * math.prod(shape) for name, shape in layout.outputs.items() if name != TEXT) + 16
+
+
+def suits_int8(layout: Layout) -> bool:
+    """int8 storage has a scale per channel for all rows but the first, which is measured only for CLIP's outputs."""
+    return not layout.max_length
 
 
 class Int8Text(NamedTuple):
@@ -75,7 +91,9 @@ class Int8Text(NamedTuple):
     int8: np.ndarray  # [N, rows - 1, D]
 
 
-def _text_tensors(text: np.ndarray | Int8Text, storage: str) -> dict[str, np.ndarray]:
+def _text_tensors(text: np.ndarray | list[np.ndarray] | Int8Text, storage: str) -> dict[str, np.ndarray]:
+    if isinstance(text, list):
+        return trimmed.pack(text)
     if not isinstance(text, Int8Text):
         if storage == "fp16":
             return {TEXT: text}
@@ -93,13 +111,14 @@ def write_shard(
     precision: str,
     storage: str,
     keys: np.ndarray,  # [N, 16], uint8
-    outputs: Mapping[str, Any],  # fp16 arrays [N, ...]; for int8 storage, `text_embeds` may already be an Int8Text
+    outputs: Mapping[str, Any],  # fp16 arrays [N, ...]. `text_embeds` may be an Int8Text, or a list of trimmed windows
 ) -> int:
     """Write a shard atomically, and return its size."""
     # Keys come first, so that they are next to the header when an unlisted shard is scanned.
     tensors = {"keys": keys} | {name: output for name, output in outputs.items() if name != TEXT}
     tensors |= _text_tensors(outputs[TEXT], storage)
-    metadata = {"format_version": str(SHARD_FORMAT), "identity": identity, "precision": precision, "storage": storage}
+    version = SHARD_FORMAT if trimmed.ROWS in tensors else 1
+    metadata = {"format_version": str(version), "identity": identity, "precision": precision, "storage": storage}
     entries = {name: array_entry(tensor.dtype, tensor.shape, tensor.nbytes) for name, tensor in tensors.items()}
     if unknown := {entry.dtype for entry in entries.values()} - _DTYPES.keys():
         raise TypeError(f"A shard can't hold tensors of type {', '.join(sorted(unknown))}.")
@@ -124,7 +143,8 @@ def read_header(read_at: ReadAt) -> ShardHeader:
         if int(metadata["format_version"]) > SHARD_FORMAT:
             raise StoreError("The store holds shards of a later format than this release reads. Upgrade hachimi-ray.")
         if (
-            tensors.keys() - _OPTIONAL != _REQUIRED[metadata["storage"]]
+            tensors.keys() - _NOT_TEXT not in _TEXT_FORMS[metadata["storage"]]
+            or "keys" not in tensors
             or metadata["precision"] not in PRECISIONS
             or any(entry.dtype not in _DTYPES for entry in tensors.values())
         ):
@@ -135,7 +155,7 @@ def read_header(read_at: ReadAt) -> ShardHeader:
 
 
 def read_rows(read_at: ReadAt, header: ShardHeader, name: str, start: int, count: int) -> np.ndarray:
-    """Windows `start` to `start + count` of one tensor, as a view of the buffer that `read_at` returned."""
+    """Entries `start` to `start + count` of one tensor, as a view of the buffer that `read_at` returned."""
     code, shape, _, offset = header.tensors[name]
     dtype = _DTYPES[code]
     stride = math.prod(shape[1:]) * dtype.itemsize
@@ -144,7 +164,7 @@ def read_rows(read_at: ReadAt, header: ShardHeader, name: str, start: int, count
 
 
 def window_reader(read_at: ReadAt, header: ShardHeader, layout: Layout) -> Callable[[int], dict[str, np.ndarray]]:
-    """A function from an offset to that window's outputs in fp16, which may be read-only views.
+    """A function from an offset to that window's outputs, which may be read-only views.
 
     Raises ValueError if the shard's tensors do not fit the layout. The work that all windows share is done here, once.
     """
@@ -171,6 +191,10 @@ def window_reader(read_at: ReadAt, header: ShardHeader, layout: Layout) -> Calla
 
         return restore
 
+    if layout.trimmed:
+        shapes = {name: entry.shape for name, entry in header.tensors.items()}
+        text = trimmed.reader(functools.partial(read_rows, read_at, header), shapes, layout)
+        return lambda offset: {TEXT: text(offset)}
     readers = {
         name: int8_text(*shape) if name == TEXT and header.storage == "int8" else tensor(name, *shape)
         for name, shape in layout.outputs.items()

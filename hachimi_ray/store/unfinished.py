@@ -6,12 +6,13 @@ It tells `inspect` how far the run got, and `gc` which shards belong to the run,
 import dataclasses
 import json
 import shlex
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from rich.filesize import decimal
 
 from hachimi_ray.location import Location
-from hachimi_ray.store.shard import SHARD_NAME, list_shards
+from hachimi_ray.store.shard import SHARD_NAME, list_shards, read_header, shard_file
 from hachimi_ray.text.display import escaped
 
 SCRATCH = ".hachimi-scratch"  # the folder of a run's temporary files
@@ -23,7 +24,7 @@ class UnfinishedRun:
     identity: str
     earlier: list[str]  # the checksums of the shards that existed before the run
     windows: int  # the total that the run has to write
-    window_bytes: int
+    window_bytes: int | None  # None if windows differ in size
     arguments: list[str] | None  # of `hachimi extract`, without --out; None if no command can repeat the run
 
     def written(self, root: Location) -> dict[str, int]:
@@ -32,11 +33,23 @@ class UnfinishedRun:
         return {name: size for name, size in list_shards(root, self.identity).items() if name not in earlier}
 
     def encoded(self, root: Location) -> int:
+        if self.window_bytes is None:
+            with ThreadPoolExecutor(32) as pool:
+                return sum(
+                    pool.map(_windows_in, [shard_file(root, self.identity, name) for name in self.written(root)])
+                )
         # A shard's header is smaller than a window, so the file sizes give the count without opening any file.
         return sum(size // self.window_bytes for size in self.written(root).values())
 
     def command(self, root: Location) -> str | None:
         return shlex.join(["hachimi", "extract", *self.arguments, f"--out={root}"]) if self.arguments else None
+
+
+def _windows_in(shard: Location) -> int:
+    try:
+        return shard.use(lambda file: read_header(file.read_at).windows)
+    except (FileNotFoundError, ValueError):
+        return 0
 
 
 def _file(root: Location) -> Location:
@@ -47,13 +60,13 @@ def read_unfinished(root: Location, version: int) -> UnfinishedRun | None:
     """The run that began at the store's current `version`. A damaged record is ignored: no row depends on it."""
     try:
         run = UnfinishedRun(**json.loads(_file(root).read()))
-        return run if run.after == version and run.window_bytes > 0 else None
+        return run if run.after == version and (run.window_bytes is None or run.window_bytes > 0) else None
     except (FileNotFoundError, ValueError, TypeError):
         return None
 
 
 def begin_run(
-    root: Location, version: int, identity: str, missing: int, window_bytes: int, arguments: list[str] | None
+    root: Location, version: int, identity: str, missing: int, window_bytes: int | None, arguments: list[str] | None
 ) -> None:
     """Write the record. A run that resumes another one takes over its shards and its progress."""
     earlier, last = set(list_shards(root, identity)), read_unfinished(root, version)

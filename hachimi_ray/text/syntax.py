@@ -14,6 +14,17 @@ _REACH = 200
 def weighting_notice(prompts: Iterable[str | None]) -> str | None:
     """What to tell the user of the plain dialect if any prompt holds ComfyUI's or A1111's syntax."""
     text = joined(prompts)
+    found = _syntax_notice(text)
+    notices = [found and f"{found} To interpret it, use --dialect comfyui or --dialect a1111.", lora_notice(text)]
+    return " ".join(filter(None, notices)) or None
+
+
+def unsupported_syntax_notice(prompts: Iterable[str | None]) -> str | None:
+    """The same for a model that has no other dialect."""
+    return _syntax_notice(joined(prompts))
+
+
+def _syntax_notice(text: str) -> str | None:
     forms = {
         "weights such as (red:1.3)": has_weight(text),
         "((double brackets))": "((" in text and _DOUBLE_BRACKETS.search(text),
@@ -21,14 +32,8 @@ def weighting_notice(prompts: Iterable[str | None]) -> str | None:
         "embedding:name": "embedding:" in text,
         "escaped brackets": "\\" in text and any(f"\\{bracket}" in text for bracket in "()[]"),
     }
-    notices = [lora_notice(text)]
-    if found := [form for form, is_present in forms.items() if is_present]:
-        notices.insert(
-            0,
-            f"Prompt syntax is encoded as plain text, as in diffusers (found: {', '.join(found)}). "
-            "To interpret it, use --dialect comfyui or --dialect a1111.",
-        )
-    return " ".join(filter(None, notices)) or None
+    found = ", ".join(form for form, is_present in forms.items() if is_present)
+    return f"Prompt syntax is encoded as plain text, as in diffusers (found: {found})." if found else None
 
 
 def joined(prompts: Iterable[str | None]) -> str:

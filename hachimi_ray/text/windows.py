@@ -18,6 +18,8 @@ from hachimi_ray.text.dialects.plain import PLAIN
 if TYPE_CHECKING:
     from typing_extensions import Self  # noqa: UP035 - Python 3.10 lacks it
 
+ABSENT = -1  # in place of an id, after the last one that an encoder gets
+
 # Prompts are tokenized about this many characters at a time, which keeps the words in the CPU's cache.
 _STEP = 200_000
 
@@ -39,6 +41,7 @@ class Windower(ABC):
     """Turns prompts into windows. A family subclasses this, and it is pickled to the tasks that tokenize."""
 
     dialect: Dialect = PLAIN
+    trimmed = False  # whether the padding of its windows gives no rows
     weighting: Weighting | None = None  # set if its windows can have weights
     loaded = Loaded({}, ())  # set if its prompts can name adapters
 

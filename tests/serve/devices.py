@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from hachimi_ray.checkpoint.checkpoint import ModelSize
+from hachimi_ray.families.sdxl import layout_of
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.serve.batching.batcher import Batcher
@@ -31,7 +32,7 @@ WINDOWER = SimpleNamespace(empty=windows(0)[0])
 def model(name):
     """It takes 1 MiB."""
     options, size = ModelOptions(precision="fp32"), ModelSize(MIB // 4, 0)
-    spec = SimpleNamespace(identity=name, options=options, size=size, method=None, backend="torch")
+    spec = SimpleNamespace(identity=name, options=options, size=size, method=None, backend="torch", layout=layout_of([768, 1280], 1280))
     return Model(name, spec, None, WINDOWER, {})
 
 

@@ -22,7 +22,7 @@ from hachimi_ray.batch.datasets.tensors import WINDOWS, TensorColumns
 from hachimi_ray.batch.stage.worker import load_actor
 from hachimi_ray.cluster.encoder_setup import resolve_on_cluster
 from hachimi_ray.cluster.shared_paths import SharedPath, model_paths, with_absolute_paths
-from hachimi_ray.cluster.sizing import Pool, cluster_nodes, reserved_cpus, shard_windows
+from hachimi_ray.cluster.sizing import Pool, cluster_nodes, reserved_cpus, shard_windows, window_cost
 from hachimi_ray.conditioning import Window
 from hachimi_ray.encoder.request import plan_request
 from hachimi_ray.encoder.selection import needs_device, resolve_spec
@@ -51,11 +51,12 @@ def encode_dataset(
     peek: bool = True,
     **options: Any,
 ) -> Dataset:
-    """A lazy Dataset with the same rows and columns, and the embeddings of `column` as fp16 tensor columns.
+    """A lazy Dataset with the same rows and columns, and the embeddings of `column` as tensor columns.
 
     For SDXL those are "text_embeds" [77 * max_windows, 2048] and "pooled_text_embeds" [1280]. If a prompt may have
     several windows, "windows" counts its own, and the empty prompt's window fills the rest. With `pad=False`, or
-    without a limit on the windows, each row keeps its own length.
+    without a limit on the windows, each row keeps its own length. In a family that ignores padding,
+    "text_lengths" counts each prompt's own rows, and zeros fill the rest up to `max_length` unless `pad=False`.
 
     `options` are the model options of `hachimi extract`, such as `model=...` or `max_windows=3`. The model and
     the columns are checked now. If Ray does not know the dataset's schema yet, that computes its first block;
@@ -120,7 +121,7 @@ def _prepare(model: ModelOptions, reading: InputOptions, run: RunOptions, pad: b
             spec = resolve_on_cluster(model, checkpoint.snapshots, gpus, session.environment)
         else:
             spec = resolve_spec(model, checkpoint)
-        pool = session.pool(spec.size, spec.backend)
+        pool = session.pool(spec.size, spec.backend, spec.method)
     tensors = TensorColumns.up_to(spec.layout, spec.max_windows, pad=pad)
     if pad and tensors.length is None:
         logger.warning(
@@ -170,7 +171,8 @@ def _block_rows(stage: Stage, block_bytes: int | None) -> int:
     """Seconds of work for an actor, and no more than fills one block with embeddings."""
     spec, tensors = stage.spec, stage.tensors
     most = sys.maxsize if block_bytes is None else max(1, block_bytes // tensors.row_bytes(tensors.names))
-    return min(most, shard_windows(stage.pool, spec.size, 8 * stage.pool.initial * most, spec.options.batch_size))
+    cost = window_cost(spec, tensors.rows)
+    return min(most, shard_windows(stage.pool, cost, 8 * stage.pool.initial * most, spec.options.batch_size))
 
 
 class EncodePrompts:
@@ -195,8 +197,9 @@ class EncodePrompts:
         windower, tensors = actor.engine.windower, self._stage.tensors
         request = plan_request(windower, *texts)
         if request.truncated.any():
+            spec = actor.spec
             self._warn(
-                "cut", f"Some prompts were cut at {actor.spec.max_tokens} tokens. Raise max_windows to keep more."
+                "cut", f"Some prompts were cut at {spec.max_tokens} tokens. Raise {spec.length_option} to keep more."
             )
         if notice := windower.dialect.notice(texts[0]):
             self._warn("syntax", notice)

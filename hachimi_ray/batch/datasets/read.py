@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -19,7 +20,7 @@ from hachimi_ray.cluster.connect import forwarded_environment, temporary_environ
 from hachimi_ray.cluster.shared_paths import require_here
 from hachimi_ray.conditioning import Window
 from hachimi_ray.errors import InputError, StoreError
-from hachimi_ray.families.family import TEXT
+from hachimi_ray.families.family import LENGTHS, TEXT
 from hachimi_ray.location import Location
 from hachimi_ray.prompts.columns import quoted_names
 from hachimi_ray.store.kept import kept_columns, kept_schema
@@ -44,13 +45,14 @@ def read_store(
     variant: int = 0,
     pad: bool = True,
 ) -> Dataset:
-    """A lazy Dataset of the store's rows: "id", "prompt", the embeddings as fp16 tensor columns, and any kept columns.
+    """A lazy Dataset of the store's rows: "id", "prompt", the embeddings as tensor columns, and any kept columns.
 
     `columns` chooses among those and "image_path". The Dataset stays at the version that was opened (by default the
     newest). A row with several captions gives the one numbered `variant`, counting from 0 and wrapping around.
 
     In a store that allows several windows per prompt, "windows" counts each prompt's own, and the empty prompt's
-    window pads "text_embeds" to the longest in the store. With `pad=False`, each row keeps its own length.
+    window pads "text_embeds" to the longest in the store. With `pad=False`, each row keeps its own length. In a
+    family that ignores padding, "text_lengths" counts each prompt's own rows, and the padding is zeros.
     """
     scan = plan_scan(Location(path), version, columns, variant, pad)
     import ray.data
@@ -109,6 +111,9 @@ class Scan:
             "id": [row.id for row in rows],
             "prompt": [row.prompts[self.variant % len(row.prompts)] for row in rows],
             WINDOWS: [len(self._places(row)) for row in rows],
+            LENGTHS: self.tensors.layout.rows_for(
+                np.array([row.tokens[self.variant % len(row.tokens)] for row in rows])
+            ),
             **kept_columns([row.kept for row in rows]),
         }
         if _IMAGE_PATH in self.fields:
@@ -146,7 +151,10 @@ def plan_scan(root: Location, version: int | None, columns: Sequence[str] | None
             raise InputError(f"{problem}. Choose among {quoted_names(list(known))}.")
         fields = {name: known[name] for name in asked}
     if pad and tensors.length is None and TEXT in fields:
-        tensors = TensorColumns(layout, _most_windows(root, manifest))
+        if layout.trimmed:
+            tensors = TensorColumns(layout, 1, _most_rows(root, manifest))
+        else:
+            tensors = TensorColumns(layout, _most_windows(root, manifest), layout.rows)
     rows = manifest.counts["rows"]
     windows = min(manifest.max_windows, manifest.counts["windows"] / rows)  # too many if rows have variants
     row_bytes, environment = _row_bytes(tensors, list(fields), windows), forwarded_environment(cpu_only=False)
@@ -159,6 +167,11 @@ def _row_bytes(tensors: TensorColumns, names: list[str], windows: float) -> int:
 
 def _content(manifest: Manifest) -> str:
     return digest([manifest.encoder.identity, manifest.table_paths])
+
+
+def _most_rows(root: Location, manifest: Manifest) -> int:
+    tokens = (pc.list_flatten(read_table(root, part, ["tokens"])["tokens"]) for part in manifest.index)
+    return int(manifest.encoder.layout.rows_for(np.array([pc.max(each).as_py() for each in tokens])).max())
 
 
 def _most_windows(root: Location, manifest: Manifest) -> int:

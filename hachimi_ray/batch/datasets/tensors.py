@@ -7,11 +7,12 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from hachimi_ray.conditioning import Window, assemble
-from hachimi_ray.families.family import TEXT, Layout
+from hachimi_ray.conditioning import Window, assemble, assemble_trimmed
+from hachimi_ray.families.family import LENGTHS, TEXT, Layout
 from hachimi_ray.options import MOST_WINDOWS
 
 WINDOWS = "windows"  # the column that counts each prompt's own windows, as in a `Store` batch
+TYPICAL_ROWS = 64  # a guess at a trimmed window's length, for sizing blocks
 
 
 @dataclass(frozen=True)
@@ -20,41 +21,53 @@ class TensorColumns:
 
     layout: Layout
     length: int | None  # every `text_embeds` is padded to this many windows; None leaves each at its own length
+    rows: int  # of a window. Trimmed windows are padded to this many, or if they are not padded, it is a guess
 
     @classmethod
     def up_to(cls, layout: Layout, max_windows: int, *, pad: bool) -> Self:
         """Padded to `max_windows`, unless that is only the limit of a dialect that keeps all windows."""
-        return cls(layout, max_windows if max_windows == 1 or (pad and max_windows < MOST_WINDOWS) else None)
+        if layout.trimmed:
+            return cls(layout, 1, layout.rows) if pad else cls(layout, None, min(layout.rows, TYPICAL_ROWS))
+        return cls(
+            layout, max_windows if max_windows == 1 or (pad and max_windows < MOST_WINDOWS) else None, layout.rows
+        )
 
     @property
     def names(self) -> list[str]:
-        return [*self.layout.outputs, *[WINDOWS] * (self.length != 1)]
+        return [*self.layout.outputs, *([LENGTHS] if self.layout.trimmed else [WINDOWS] * (self.length != 1))]
 
     def shape(self, name: str, windows: float) -> tuple[int, ...]:
         """Of one row's output, if its prompt has this many windows."""
         if name != TEXT:
             return self.layout.outputs[name]
-        return round((self.length or windows) * self.layout.rows), self.layout.width
+        return round((self.length or windows) * self.rows), self.layout.width
 
     def row_bytes(self, names: Iterable[str], windows: float = 1) -> int:
-        return sum(2 * int(np.prod(self.shape(name, windows))) for name in names if name in self.layout.outputs)
+        size = np.dtype(self.layout.dtype).itemsize
+        return sum(size * int(np.prod(self.shape(name, windows))) for name in names if name in self.layout.outputs)
 
     def type(self, name: str) -> pa.DataType:
         from ray.data.extensions import ArrowVariableShapedTensorType, create_arrow_fixed_shape_tensor_type
 
-        if name == WINDOWS:
+        if name in (WINDOWS, LENGTHS):
             return pa.int32()
+        values = pa.from_numpy_dtype(np.dtype(self.layout.dtype))
         if name == TEXT and self.length is None:
-            return ArrowVariableShapedTensorType(pa.float16(), 2)
-        return create_arrow_fixed_shape_tensor_type(self.shape(name, 1), pa.float16())
+            return ArrowVariableShapedTensorType(values, 2)
+        return create_arrow_fixed_shape_tensor_type(self.shape(name, 1), values)
 
     def column(self, name: str, prompts: Sequence[Sequence[Window]], empty: Window) -> pa.Array:
         """One output, from each prompt's own windows. `empty` is the empty prompt's window, which pads them."""
         from ray.data.extensions import ArrowTensorArray, ArrowVariableShapedTensorArray
 
+        if name == LENGTHS:
+            return pa.array([len(own[0][TEXT]) for own in prompts], pa.int32())
         if name == TEXT and self.length is None:
             joined = np.concatenate([window[TEXT] for own in prompts for window in own])
-            ends = np.cumsum([len(own) * self.layout.rows for own in prompts])
+            ends = np.cumsum([sum(len(window[TEXT]) for window in own) for own in prompts])
             return ArrowVariableShapedTensorArray.from_numpy(np.split(joined, ends[:-1]))
-        shape, parts = assemble(prompts, {name: empty[name]}, empty, self.length or 1)[name]
-        return ArrowTensorArray.from_numpy(np.stack(parts).reshape(shape))
+        if self.layout.trimmed:
+            shape, parts = assemble_trimmed(prompts, self.layout.zeros(), self.rows)[name]
+        else:
+            shape, parts = assemble(prompts, {name: empty[name]}, empty, self.length or 1)[name]
+        return ArrowTensorArray.from_numpy(np.concatenate(parts).reshape(shape))

@@ -19,7 +19,7 @@ from hachimi_ray.batch.context import Session
 from hachimi_ray.batch.stage.tracker import BatchTracker, EncodeStats
 from hachimi_ray.batch.stage.worker import Assignment, ShardWorker
 from hachimi_ray.cluster import ray_private
-from hachimi_ray.cluster.sizing import GPU_QUOTA_HINT, Pool, shard_windows
+from hachimi_ray.cluster.sizing import GPU_QUOTA_HINT, Pool, shard_windows, window_cost
 from hachimi_ray.cluster.tasks import quiet_datasets, ray_errors, task_results
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.location import Location
@@ -40,10 +40,11 @@ class Work:
     missing: np.ndarray  # the number of windows to encode in each part
     batches: Batches
     on_progress: OnProgress
+    mean_rows: float  # of the missing windows
 
 
 def encode_on_ray(work: Work, session: Session, make_actor: Callable[..., EncoderActor] = EncoderActor) -> EncodeStats:
-    pool, total = session.pool(work.spec.size, work.spec.backend), int(work.missing.sum())
+    pool, total = session.pool(work.spec.size, work.spec.backend, work.spec.method), int(work.missing.sum())
     import ray
 
     if not session.embedded:
@@ -69,7 +70,9 @@ def _pipeline(work: Work, assignment: Assignment, tracker: Any, driver_node: dic
     import ray.data
 
     pool, parts = assignment.pool, np.flatnonzero(work.missing).tolist()
-    block = shard_windows(pool, work.spec.size, int(work.missing.sum()), work.spec.options.batch_size)
+    block = shard_windows(
+        pool, window_cost(work.spec, work.mean_rows), int(work.missing.sum()), work.spec.options.batch_size
+    )
     blocks = max(pool.minimum, int(np.ceil(work.missing / block).sum()))
     # Slightly less than one shard's keys and ids, so that Ray neither merges nor splits the blocks that `_load` yields.
     context.target_max_block_size = int(0.9 * block * (16 + 4 * math.prod(work.spec.layout.ids)))

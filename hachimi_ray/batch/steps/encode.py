@@ -18,7 +18,7 @@ from hachimi_ray.store.manifest import EncoderRecord
 from hachimi_ray.store.unfinished import begin_run
 from hachimi_ray.store.write.encoder_record import record_encoder
 
-FEW_WINDOWS = 32  # one shard, which takes under a minute on any CPU
+FEW_WINDOWS = 32  # one shard, which CLIP encodes in under a minute on any CPU
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,10 @@ def encode_missing(
     encoder, total = record_encoder(run.root, plan.spec), int(plan.missing.sum())
     if not total:
         return EncodeResult(encoder, EncodeStats(), None)
-    begin_run(run.root, run.base.version, plan.spec.identity, total, plan.window_bytes, command)
+    size = None if plan.spec.layout.trimmed else int(plan.window_bytes)
+    begin_run(run.root, run.base.version, plan.spec.identity, total, size, command)
     batches = functools.partial(missing_windows, run.scratch, [part.name for part in plan.tokens.parts], plan.places)
-    work = Work(run.root, plan.spec, plan.storage, plan.missing, batches, on_progress)
+    work = Work(run.root, plan.spec, plan.storage, plan.missing, batches, on_progress, plan.mean_rows)
     if edits_in_process and _is_small_edit(run, total):
         on_progress(0, total)
         stats = encode_in_process(work, EncoderActor(plan.spec, shared=False), FEW_WINDOWS)

@@ -18,15 +18,16 @@ import pyarrow.compute as pc
 from rich.filesize import decimal
 
 from hachimi_ray.batch.context import Run
-from hachimi_ray.batch.scratch import PLACES, WANTED_KEYS, WINDOWS, Piece, Scratch
+from hachimi_ray.batch.scratch import LENGTHS, PLACES, WANTED_KEYS, WINDOWS, Piece, Scratch
 from hachimi_ray.batch.shuffle import shuffle
 from hachimi_ray.batch.steps.catalog import Catalog, StoredKeys, discard_corrupt, error_ranks, scan_shards
 from hachimi_ray.batch.steps.earlier_rows import check_kept_keys
 from hachimi_ray.batch.steps.tokenize import Tokens
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import HachimiError, StoreError
+from hachimi_ray.families.family import Layout
 from hachimi_ray.location import Location
-from hachimi_ray.store.shard import window_bytes
+from hachimi_ray.store.shard import suits_int8, window_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -52,16 +53,27 @@ class RunPlan:
 
     @functools.cached_property
     def places(self) -> list[list[Piece]]:
-        """The pieces of PLACES, by part. A dry run does not need them."""
+        """The pieces of PLACES, by part. Most dry runs do not need them."""
         return shuffle(self.tokens.mapper, self.catalog.keys.scratch, PLACES, self.found, len(self.tokens.parts))
 
+    @functools.cached_property
+    def mean_rows(self) -> float:
+        """Of the windows to encode."""
+        layout, parts = self.spec.layout, np.flatnonzero(self.missing).tolist()
+        if not layout.trimmed or not parts:
+            return layout.rows
+        task = functools.partial(_missing_rows, self.catalog.keys.scratch, layout)
+        items = [(self.tokens.parts[part].name, self.places[part]) for part in parts]
+        return sum(self.tokens.mapper(task, items)) / int(self.missing.sum())
+
     @property
-    def window_bytes(self) -> int:
-        return window_bytes(self.spec.layout, self.storage)
+    def window_bytes(self) -> float:
+        """On average."""
+        return window_bytes(self.spec.layout, self.storage, self.mean_rows)
 
     @property
     def bytes_needed(self) -> int:
-        return int(self.missing.sum()) * self.window_bytes
+        return round(int(self.missing.sum()) * self.window_bytes)
 
 
 def make_plan(run: Run, spec: EncoderSpec, tokens: Tokens) -> RunPlan:
@@ -79,7 +91,9 @@ def make_plan(run: Run, spec: EncoderSpec, tokens: Tokens) -> RunPlan:
             "Their windows will be encoded again."
         )
     plan = RunPlan(spec, run.storage, tokens, catalog, *_look_up(run, tokens, catalog))
-    _check_room(run.root, plan.bytes_needed, plan.storage, refuse=not run.options.dry_run)
+    _check_room(
+        run.root, plan.bytes_needed, plan.storage == "fp16" and suits_int8(spec.layout), refuse=not run.options.dry_run
+    )
     return plan
 
 
@@ -129,6 +143,12 @@ def missing_windows(
         yield windows.take(positions[start : start + block])
 
 
+def _missing_rows(scratch: Scratch, layout: Layout, part: tuple[str, list[Piece]]) -> int:
+    """For a trimmed layout, in which a prompt is one window."""
+    tokens = scratch.get(LENGTHS, part[0])["tokens"].to_numpy()
+    return int(layout.rows_for(tokens[_is_missing(places_in(scratch, part[1]))]).sum())
+
+
 class _Found(NamedTuple):
     piece: Piece
     missing: np.ndarray  # by part
@@ -169,13 +189,13 @@ def _is_missing(places: pa.Table) -> np.ndarray:
     return pc.and_(places["first"], places["shard"].is_null()).to_numpy()
 
 
-def _check_room(root: Location, needed: int, storage: str, *, refuse: bool) -> None:
+def _check_room(root: Location, needed: int, can_halve: bool, *, refuse: bool) -> None:
     if not root.is_local:
         return
     while not root.exists():
         root = root.parent
     if needed > (free := shutil.disk_usage(root.path).free):
-        half = ", pass --storage int8 for half the size" if storage == "fp16" else ""
+        half = ", pass --storage int8 for half the size" if can_halve else ""
         message = (
             f"This run needs {decimal(needed)}, and the disk of {root} has {decimal(free)} free. "
             f"Make room{half}, or choose another --out."

@@ -21,7 +21,7 @@ from hachimi_ray.batch.last_run import warn_about_input_options
 from hachimi_ray.batch.scratch import BAD_RECORDS, PART_ROWS, Scratch
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
-from hachimi_ray.options import InputOptions, ModelOptions
+from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.formats.registry import FORMATS
 from hachimi_ray.prompts.kept import KeptError, join_batches
 from hachimi_ray.prompts.listing import STORE_FILE
@@ -38,6 +38,7 @@ logger = logging.getLogger(__name__)
 
 PART_PROMPTS = 100_000
 PART_BYTES = 32 << 20
+_PART_IDS = 32 << 20  # a part has fewer prompts if their first windows have more ids than this
 # These are recorded only if they are set, so that a source's record equals the one that an earlier release wrote.
 _LATER_OPTIONS = ("keep_column", "no_header", "base_dir")
 
@@ -120,14 +121,16 @@ def file_input(source: Source, options: InputOptions) -> Input:
     return Input(source.kind, read, options, source.name, source.size, source.stamp, source.location, source.subsets)
 
 
-def with_input_defaults(
-    inputs: Sequence[Input], model: ModelOptions, reading: InputOptions
-) -> tuple[ModelOptions, InputOptions]:
+def with_input_defaults(inputs: Sequence[Input], reading: InputOptions) -> InputOptions:
     """Fill in what a dataset config decides, so that the options repeat this run from any folder."""
     configs = [found for found in inputs if found.kind == "kohya"]
     if len(folders := {found.options.base_dir for found in configs} - {None}) == 1:
         reading = dataclasses.replace(reading, base_dir=folders.pop())
-    return (dataclasses.replace(model, dialect=model.dialect or "kohya") if configs else model), reading
+    return reading
+
+
+def default_dialect(inputs: Sequence[Input]) -> str | None:
+    return "kohya" if any(found.kind == "kohya" for found in inputs) else None
 
 
 def _is_path(item: Any) -> bool:
@@ -187,7 +190,10 @@ def read_parts(run: Run, inputs: list[Input]) -> list[SourceParts]:
     files = [(found.location, found.name or "") for found in inputs if found.location and found.location.is_local]
     mapper = run.session.mapper(size=size, reads=files)
     windower, most_ids = run.windower, COMPARED_IDS // max(len(inputs), 1) + 1
-    read = functools.partial(_read_input, run.scratch, run.base.image_ids, windower.dialect, windower.loaded, most_ids)
+    most_prompts = min(PART_PROMPTS, _PART_IDS // windower.empty.size)
+    read = functools.partial(
+        _read_input, run.scratch, run.base.image_ids, windower.dialect, windower.loaded, most_ids, most_prompts
+    )
     results = mapper(read, list(enumerate(inputs)))
     sources = [
         (_record(found, digest, parts), parts) for found, (digest, parts, _) in zip(inputs, results, strict=True)
@@ -219,7 +225,13 @@ def number_rows(sources: list[SourceParts], kept_skipped: Sequence[TableFile] = 
 
 
 def _read_input(
-    scratch: Scratch, image_ids: bool, dialect: Dialect, loaded: Loaded, most_ids: int, item: tuple[int, Input]
+    scratch: Scratch,
+    image_ids: bool,
+    dialect: Dialect,
+    loaded: Loaded,
+    most_ids: int,
+    most_prompts: int,
+    item: tuple[int, Input],
 ) -> tuple[str, list[Part], pa.Array]:
     """Returns the digest of the input's rows, its parts, and its first ids."""
     number, found = item
@@ -228,7 +240,7 @@ def _read_input(
     ids, batches = pa.array([], pa.string()), found.read()
     if dialect.syntax and found.options.on_error == "skip":
         batches = skip_refused(batches, found.name, found.kind, found.options.tag_variants, dialect.syntax, loaded)
-    for table in _tables(found, batches, image_ids):
+    for table in _tables(found, batches, image_ids, most_prompts):
         name = f"{number}-{len(parts)}"
         good, bad = table.filter(table["error"].is_null()), table.filter(table["error"].is_valid())
         digest.update(_content(good))
@@ -239,9 +251,9 @@ def _read_input(
     return digest.hexdigest(), parts, ids
 
 
-def _tables(found: Input, batches: Iterator[pa.RecordBatch], image_ids: bool) -> Iterator[pa.Table]:
+def _tables(found: Input, batches: Iterator[pa.RecordBatch], image_ids: bool, most_prompts: int) -> Iterator[pa.Table]:
     try:
-        yield from _part_sized(map(with_image_ids, batches) if image_ids else batches)
+        yield from _part_sized(map(with_image_ids, batches) if image_ids else batches, most_prompts)
     except KeptError as error:
         raise InputError(f"In {found.name or f'the {found.kind}'}, {error}") from None
 
@@ -251,13 +263,13 @@ def write_part(scratch: Scratch, name: str, table: pa.Table, *, infer: bool = Fa
     return Part(name, table.num_rows, len(pc.list_flatten(table["prompts"])), column_types=types_of(table, infer=infer))
 
 
-def _part_sized(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
+def _part_sized(batches: Iterator[pa.RecordBatch], most_prompts: int) -> Iterator[pa.Table]:
     held, prompts, size = [], 0, 0
     for batch in batches:
         held.append(batch)
         prompts += max(batch.num_rows, len(batch["prompts"].flatten()))
         size += batch.nbytes
-        if prompts >= PART_PROMPTS or size >= PART_BYTES:
+        if prompts >= most_prompts or size >= PART_BYTES:
             yield join_batches(held)
             held, prompts, size = [], 0, 0
     if held:

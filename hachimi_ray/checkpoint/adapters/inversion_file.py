@@ -7,8 +7,8 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from hachimi_ray.checkpoint.adapters.lora_keys import ADAPTER_KEY, BUNDLED
-from hachimi_ray.checkpoint.config import TITLES
-from hachimi_ray.checkpoint.fetch.locate import WEIGHT_SUFFIXES, fetch_adapter
+from hachimi_ray.checkpoint.blueprint import TITLES
+from hachimi_ray.checkpoint.fetch.locate import WEIGHT_SUFFIXES, fetch_file_option
 from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.errors import CheckpointError
 
@@ -75,7 +75,7 @@ def find_inversions(text: str, towers: Sequence[str]) -> list[StoredInversion]:
 
 
 def _open(text: str) -> TensorFile:
-    fetched = fetch_adapter(text, "--embedding")
+    fetched = fetch_file_option(text, "--embedding")
     return TensorFile(fetched.path, fetched.name)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from hachimi_ray.checkpoint.adapters.lora_keys import LoraModule, find_modules
 from hachimi_ray.checkpoint.config import TowerConfig
-from hachimi_ray.checkpoint.fetch.locate import WEIGHT_SUFFIXES, fetch_adapter
+from hachimi_ray.checkpoint.fetch.locate import WEIGHT_SUFFIXES, fetch_file_option
 from hachimi_ray.checkpoint.formats.files import TensorFile, read_json
 from hachimi_ray.checkpoint.notices import warn_once
 from hachimi_ray.errors import CheckpointError
@@ -69,7 +69,7 @@ def split_scale(spec: str) -> tuple[str, float]:
 
 def open_lora_option(spec: str, towers: Sequence[TowerConfig]) -> tuple[LoraFile, float]:
     text, scale = split_scale(spec)
-    fetched = fetch_adapter(text, "--lora")
+    fetched = fetch_file_option(text, "--lora")
     return read_lora(TensorFile(fetched.path, fetched.name), text, towers), scale
 
 
@@ -92,7 +92,7 @@ def _peft_settings(
         for module in modules:
             module.tower = tower
         beside = text[: text.rfind("/") + 1] + "adapter_config.json"
-        return {tower: read_json(fetch_adapter(beside, "This PEFT adapter's").path)}
+        return {tower: read_json(fetch_file_option(beside, "This PEFT adapter's").path)}
     try:
         metadata = dict(json.loads(file.metadata.get("lora_adapter_metadata", "{}")))
     except (ValueError, TypeError) as error:

@@ -10,8 +10,7 @@ from typing import TypeVar
 
 import tenacity
 
-from hachimi_ray.checkpoint.formats.folder import read_model_index
-from hachimi_ray.checkpoint.formats.folder_layout import MODEL_INDEX, QUANTIZED_INDEX, files_to_fetch
+from hachimi_ray.checkpoint.formats.folder_layout import MODEL_INDEX, QUANTIZED_INDEX, WAN_ENCODER, files_to_fetch
 from hachimi_ray.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
@@ -21,8 +20,15 @@ T = TypeVar("T")
 _TIMEOUT_SECONDS = 10  # seconds
 _RETRY_SECONDS = 60
 _NODE_RETRY_SECONDS = 330  # the hub's rate limit resets every five minutes, and a failure ends the job
-_MARKER_FILES = (MODEL_INDEX, QUANTIZED_INDEX, "tokenizer_2/tokenizer_config.json")
-_LAST_FETCHED = ("text_encoder_2/*.safetensors", "text_encoder_2/*.bin", "*.safetensors")
+_MARKER_FILES = (
+    MODEL_INDEX,
+    QUANTIZED_INDEX,
+    WAN_ENCODER,
+    "tokenizer/tokenizer_config.json",
+    "tokenizer_2/tokenizer_config.json",
+    "tokenizer_config.json",
+)
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth")
 
 
 class HubUnavailableError(CheckpointError):
@@ -39,7 +45,7 @@ class Snapshot:
     paths: tuple[str, ...]
 
 
-def fetch_from_hub(name: str, *, tokenizers_only: bool) -> tuple[Path, Snapshot]:
+def fetch_from_hub(name: str, tokenizers_only: bool, vet_index: Callable[[Path], None]) -> tuple[Path, Snapshot]:
     """Download `owner/repo` or `owner/repo@revision`, and return its local folder and its snapshot."""
     from huggingface_hub import HfApi
 
@@ -61,8 +67,8 @@ def fetch_from_hub(name: str, *, tokenizers_only: bool) -> tuple[Path, Snapshot]
     paths = files_to_fetch(listed, tokenizers_only=tokenizers_only)
     if not paths:
         raise CheckpointError(
-            f"{name} on the hub is not an SDXL model in diffusers' layout: it has no text_encoder_2/ or tokenizer_2/. "
-            "If it holds a single-file checkpoint, download that file and give its path."
+            f"{name} on the hub is not in diffusers' layout: it has no text_encoder/ or tokenizer/. "
+            "If it holds a single-file checkpoint or loose encoders, download those and give their path."
         )
     folder = Path()
     # The index comes first, so that another kind of model is refused before its weights are fetched.
@@ -70,7 +76,7 @@ def fetch_from_hub(name: str, *, tokenizers_only: bool) -> tuple[Path, Snapshot]
         # Download by branch and not by commit, so that the cache can resolve the name when the hub is down.
         folder = _download(name, path, info.sha, revision or None, _RETRY_SECONDS)
         if path == MODEL_INDEX:
-            read_model_index(folder, name)
+            vet_index(folder)
     return folder, Snapshot(name, tokenizers_only, folder.name, tuple(paths))
 
 
@@ -145,7 +151,8 @@ def _cached_folder(repo: str, revision: str | None, tokenizers_only: bool) -> Pa
     for path in _MARKER_FILES:
         if isinstance(cached := try_to_load_from_cache(repo, path, revision=revision), str):
             snapshot = Path(cached).parents[path.count("/")]
-            if tokenizers_only or any(any(snapshot.glob(pattern)) for pattern in _LAST_FETCHED):
+            last = max(snapshot.glob("text_encoder*"), default=snapshot)  # the folder that is fetched last
+            if tokenizers_only or any(file.suffix in _WEIGHT_SUFFIXES for file in last.iterdir()):
                 return snapshot
     return None
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +21,15 @@ class Fetched:
     snapshot: Snapshot | None = None  # if it came from the hub
 
 
-def fetch_model(text: str, flag: str, snapshots: Sequence[Snapshot] = (), *, tokenizers_only: bool = False) -> Fetched:
+def fetch_model(
+    text: str,
+    flag: str,
+    snapshots: Sequence[Snapshot] = (),
+    *,
+    tokenizers_only: bool = False,
+    vet: Callable[[Fetched], None] = lambda model: None,
+) -> Fetched:
+    """`vet` sees a hub model once its index has arrived, and may raise to save the download of its weights."""
     for snapshot in snapshots:
         if (snapshot.name, snapshot.tokenizers_only) == (text, tokenizers_only):
             return Fetched(fetch_snapshot(snapshot), text, snapshot)
@@ -38,14 +46,15 @@ def fetch_model(text: str, flag: str, snapshots: Sequence[Snapshot] = (), *, tok
     if os.path.exists(path := os.path.expanduser(text)):
         return Fetched(Path(path).absolute(), text)
     if _HUB_ID.fullmatch(text) and not text.endswith(WEIGHT_SUFFIXES):
-        folder, snapshot = fetch_from_hub(text, tokenizers_only=tokenizers_only)
+        folder, snapshot = fetch_from_hub(text, tokenizers_only, lambda folder: vet(Fetched(folder, text)))
         return Fetched(folder, text, snapshot)
     raise CheckpointError(
         f"{flag} {text} does not exist. Give a path, a URI such as s3://bucket/key, or a hub id (owner/name)."
     )
 
 
-def fetch_adapter(text: str, flag: str) -> Fetched:
+def fetch_file_option(text: str, flag: str) -> Fetched:
+    """For an option that names one file: a path or a URI."""
     _refuse_web_address(text, flag)
     if "://" in text:
         from hachimi_ray.checkpoint.fetch.object_storage import fetch_file

@@ -1,6 +1,7 @@
 """Copies the needed parts of a checkpoint or an adapter from object storage, once per node."""
 
 import logging
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from hachimi_ray.cache import cache_dir
 from hachimi_ray.checkpoint.formats.folder_layout import files_to_fetch
 from hachimi_ray.checkpoint.formats.header import is_pickle, read_header
 from hachimi_ray.checkpoint.formats.single_file import refuse_other_kinds
-from hachimi_ray.checkpoint.formats.tensor_names import ENCODER_PREFIXES
+from hachimi_ray.checkpoint.formats.tensor_names import BUNDLED_PREFIXES, ENCODER_PREFIXES
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.location import Location
@@ -24,6 +25,7 @@ from hachimi_ray.safetensors_header import encode_header
 logger = logging.getLogger(__name__)
 
 _CHUNK = 64 << 20
+_LOOSE_ENCODER = re.compile(r"(^|\.)(shared|embed_tokens|token_embedding)\.weight$")
 
 Copier = Callable[[Location, int, BinaryIO], None]
 
@@ -112,9 +114,13 @@ def _copy_encoders(file: Location, size: int, out: BinaryIO) -> None:
         _copy_all(file, size, out)
         return
     header = read_header(file, size, lambda offset, length: _read(file, offset, length))
-    refuse_other_kinds(str(file), header.tensors)
+    prefixes: tuple[str, ...] = (*ENCODER_PREFIXES, *BUNDLED_PREFIXES)
+    if not any(key.startswith(prefixes) for key in header.tensors):
+        if not any(map(_LOOSE_ENCODER.search, header.tensors)):
+            refuse_other_kinds(str(file), header.tensors)
+        prefixes = ("",)
     in_file_order = sorted(header.tensors.items(), key=lambda item: (item[1].offset, item[1].nbytes))
-    kept = {key: entry for key, entry in in_file_order if key.startswith(ENCODER_PREFIXES)}
+    kept = {key: entry for key, entry in in_file_order if key.startswith(prefixes)}
     ranges: list[list[int]] = []
     for entry in kept.values():
         start, stop = entry.offset, entry.offset + entry.nbytes

@@ -41,7 +41,9 @@ def read_model_index(folder: Path, name: str) -> dict[str, Any]:
     """The folder's index, if it has one. Refuses other models than SDXL by name."""
     index = read_json(folder / MODEL_INDEX) if (folder / MODEL_INDEX).exists() else {}
     if kind := other_pipeline(index):
-        raise CheckpointError(f"{name} is {kind}, not SDXL.")
+        raise CheckpointError(
+            f"{name} is {kind}, not SDXL. If it encodes text as one of hachimi's families does, pass --family."
+        )
     return index
 
 
@@ -49,6 +51,8 @@ def read_folder(folder: Path, name: str) -> list[StoredTower]:
     index = read_model_index(folder, name)
     if holds_loose_files(folder):
         return read_loose_files(folder, name)
+    if (folder / "text_encoder_3").is_dir():
+        raise CheckpointError(f"{name} is not an SDXL checkpoint: it has a text_encoder_3/. Pass --family.")
     first, second = (
         (folder / part).is_dir() or index.get(part) not in (None, [None, None]) for part in ENCODER_FOLDERS
     )
@@ -61,7 +65,7 @@ def read_folder(folder: Path, name: str) -> list[StoredTower]:
     elif first:
         raise CheckpointError(
             f"{name} is not an SDXL checkpoint: it has text_encoder/ but no text_encoder_2/, "
-            "like Stable Diffusion 1.5 or 2."
+            "like Stable Diffusion 1.5 or 2. For a model of another family, pass --family."
         )
     else:
         files = sorted(p.name for p in folder.iterdir() if p.suffix in (".safetensors", ".ckpt"))
@@ -70,19 +74,29 @@ def read_folder(folder: Path, name: str) -> list[StoredTower]:
             f"{name} is not an SDXL checkpoint: it has neither a text_encoder_2/ folder nor the files "
             f"clip_l.safetensors and clip_g.safetensors.{hint}"
         )
-    return [_tower(folder / part, f"{name.rstrip('/')}/{part}", tower) for part, tower in towers]
+    return [read_tower_folder(folder / part, f"{name.rstrip('/')}/{part}", tower) for part, tower in towers]
 
 
-def _tower(folder: Path, origin: str, name: TowerName) -> StoredTower:
+def read_tower_folder(folder: Path, origin: str, name: TowerName) -> StoredTower:
+    config = _config(_DEFAULTS | read_encoder_config(folder, origin), origin, name)
+    files = encoder_files(folder, origin)
+    prefix = "text_model." if any(key.startswith("text_model.") for key in files) else ""
+    return StoredTower(config, Naming("transformers", prefix, "text_projection.weight"), files, origin)
+
+
+def read_encoder_config(folder: Path, origin: str) -> dict[str, Any]:
     if not (folder / "config.json").exists():
         raise CheckpointError(f"{origin}/config.json is missing. Download the checkpoint again.")
-    config = _config({**_DEFAULTS, **read_json(folder / "config.json")}, origin, name)
+    return read_json(folder / "config.json")
+
+
+def encoder_files(folder: Path, origin: str) -> dict[str, TensorFile]:
+    """The file that holds each tensor, by its key."""
     files: dict[str, TensorFile] = {}
     for shard in _weight_files(folder, origin):
         file = TensorFile(folder / shard, f"{origin}/{shard}")
         files.update(dict.fromkeys(file.shapes, file))
-    prefix = "text_model." if any(key.startswith("text_model.") for key in files) else ""
-    return StoredTower(config, Naming("transformers", prefix, "text_projection.weight"), files, origin)
+    return files
 
 
 def _weight_files(folder: Path, origin: str) -> list[str]:
@@ -101,7 +115,7 @@ def _weight_files(folder: Path, origin: str) -> list[str]:
 
 def _config(values: dict[str, Any], origin: str, name: TowerName) -> TowerConfig:
     if (kind := values.get("model_type", "clip_text_model")) != "clip_text_model":
-        raise CheckpointError(f"{origin} is a {kind} model, not one of SDXL's CLIP text encoders.")
+        raise CheckpointError(f"{origin} is a {kind} model, where a CLIP text encoder should be.")
     if (activation := str(values["hidden_act"])) not in _ACTIVATIONS:
         raise CheckpointError(f"{origin} uses the activation {activation}; supported are {', '.join(_ACTIVATIONS)}.")
     for key, default in _DEFAULTS.items():

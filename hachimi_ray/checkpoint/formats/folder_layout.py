@@ -5,6 +5,9 @@ from collections.abc import Collection
 
 ENCODER_FOLDERS = ("text_encoder", "text_encoder_2")
 TOKENIZER_FOLDERS = ("tokenizer", "tokenizer_2")
+_ALL_ENCODER_FOLDERS = (*ENCODER_FOLDERS, "text_encoder_3")
+# Where Wan's original repositories keep its encoder and tokenizer.
+WAN_ENCODER, WAN_TOKENIZER = "models_t5_umt5-xxl-enc-bf16.pth", "google/umt5-xxl"
 TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
@@ -26,6 +29,7 @@ _OTHER_PIPELINES = (
     (r"Flux", "a Flux model"),
     (r"StableDiffusion3", "a Stable Diffusion 3 model"),
     (r"StableDiffusion(?!XL)", "a Stable Diffusion 1.5 or 2 model"),
+    (r"Wan|QwenImage|ZImage", "a model of another family"),
 )
 
 
@@ -64,21 +68,23 @@ def loose_files(paths: Collection[str]) -> dict[str, str]:
 
 
 def files_to_fetch(paths: Collection[str], *, tokenizers_only: bool) -> list[str]:
-    """The paths worth copying from a remote folder: never the UNet or the VAE."""
-    wanted = [f"{folder}/{name}" for folder in TOKENIZER_FOLDERS for name in TOKENIZER_FILES]
+    """The paths worth copying from a remote folder: never the denoiser or the VAE."""
+    folders = (*TOKENIZER_FOLDERS, "tokenizer_3", WAN_TOKENIZER)
+    wanted = [f"{folder}/{name}" for folder in folders for name in TOKENIZER_FILES]
     if tokenizers_only:
-        return [path for path in wanted if path in paths]
+        return [path for path in (*wanted, *TOKENIZER_FILES) if path in paths]
     if QUANTIZED_INDEX in paths:
         return sorted(paths)
-    wanted += [MODEL_INDEX, *loose_files(paths).values()]
-    for folder in ENCODER_FOLDERS:
+    wanted += [MODEL_INDEX, WAN_ENCODER, *loose_files(paths).values()]
+    for folder in _ALL_ENCODER_FOLDERS:
         names = [path.removeprefix(f"{folder}/") for path in paths if path.startswith(f"{folder}/")]
         weights = next(iter(weight_sets(names)), [])
-        wanted += [f"{folder}/{name}" for name in ("config.json", *weights)]
+        indexes = [name for name in names if re.search(r"\.index\.(\w+\.)?json$", name)]  # `hachimi check` needs one
+        wanted += [f"{folder}/{name}" for name in ("config.json", *indexes, *weights)]
     return [path for path in wanted if path in paths]
 
 
 def other_pipeline(model_index: dict[str, object]) -> str | None:
     """What a folder's index says it is, if that is a known model other than SDXL."""
     pipeline = str(model_index.get("_class_name"))
-    return next((kind for pattern, kind in _OTHER_PIPELINES if re.match(pattern, pipeline)), None)
+    return next((f"{kind} ({pipeline})" for pattern, kind in _OTHER_PIPELINES if re.match(pattern, pipeline)), None)

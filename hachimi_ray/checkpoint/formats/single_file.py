@@ -3,7 +3,8 @@
 import re
 from collections.abc import Collection
 
-from hachimi_ray.checkpoint.config import HEAD_WIDTH, TITLES, TowerConfig, TowerName
+from hachimi_ray.checkpoint.blueprint import TITLES
+from hachimi_ray.checkpoint.config import HEAD_WIDTH, TowerConfig, TowerName
 from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.checkpoint.formats.stored_tower import StoredTower, missing_tensor
 from hachimi_ray.checkpoint.formats.tensor_names import (
@@ -18,6 +19,7 @@ from hachimi_ray.errors import CheckpointError
 # The number of layers in SDXL's real encoders, by width.
 _LAYERS = {768: 12, 1280: 32}
 
+_NAME_ENCODERS = "Give --model the folder that holds their files, and pass --family"
 _OTHER_KINDS = (
     (r"lora[_.]|\.hada_|\.lokr_|\.diff(_b)?$", "a LoRA, not a checkpoint. Pass it as --lora"),
     (
@@ -25,14 +27,15 @@ _OTHER_KINDS = (
         "a textual inversion, not a checkpoint. Pass it as --embedding",
     ),
     (r"^positional_embedding_res$", "a Long-CLIP encoder, which is not supported. Give an SDXL checkpoint"),
-    (r"double_blocks\.|single_transformer_blocks\.", "a Flux model, not SDXL"),
-    (r"joint_blocks\.", "a Stable Diffusion 3 model, not SDXL"),
-    (r"^cond_stage_model\.transformer\.", "a Stable Diffusion 1.5 checkpoint, not SDXL"),
-    (r"^cond_stage_model\.model\.", "a Stable Diffusion 2 checkpoint, not SDXL"),
+    (r"double_blocks\.|single_transformer_blocks\.", "a Flux model without its text encoders. " + _NAME_ENCODERS),
+    (r"joint_blocks\.", "a Stable Diffusion 3 model without its text encoders. " + _NAME_ENCODERS),
+    (r"^cond_stage_model\.transformer\.", "a Stable Diffusion 1.5 checkpoint with an incomplete text encoder"),
+    (r"^cond_stage_model\.model\.", "a Stable Diffusion 2 checkpoint, which is not supported"),
     (
         r"^(text_model\.)?encoder\.layers\.|^transformer\.resblocks\.",
         "one text encoder alone, not an SDXL checkpoint. Give a folder that holds both encoders, either as "
-        "clip_l.safetensors and clip_g.safetensors or as text_encoder/ and text_encoder_2/",
+        "clip_l.safetensors and clip_g.safetensors or as text_encoder/ and text_encoder_2/. "
+        "For another family, pass --family",
     ),
     (
         r"^(model\.diffusion_model|down_blocks|input_blocks)\.",
@@ -92,7 +95,7 @@ def tower_from_shapes(file: TensorFile, name: TowerName, naming: Naming) -> Stor
     mlp_width = matrix("blocks.0.fc1.weight")[0]
     if not width or width % HEAD_WIDTH:
         raise CheckpointError(
-            f"{file.name}: {TITLES[name]} is {width} wide, which is not a multiple of SDXL's head "
+            f"{file.name}: {TITLES[name]} is {width} wide, which is not a multiple of CLIP's head "
             f"width, {HEAD_WIDTH}. Use a diffusers folder, which states the number of heads."
         )
     block = re.compile(re.escape(naming.block_prefix) + r"(\d+)\.")

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xxhash
 
-from hachimi_ray.checkpoint.config import TITLES, TowerConfig, tensor_shapes
+from hachimi_ray.checkpoint.blueprint import TITLES
+from hachimi_ray.checkpoint.config import TowerConfig, tensor_shapes
 from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.checkpoint.formats.tensor_names import Naming
 from hachimi_ray.checkpoint.memo import digest, remembered
@@ -49,6 +50,8 @@ class StoredTower:
             if key.startswith(self.naming.prefix) and key.endswith(_SCALES):
                 raise CheckpointError(f"{self.origin} holds scaled, quantized weights ({key}). Use the fp16 file.")
         for name, (rows, *rest) in tensor_shapes(self.config, depth).items():
+            if self._is_identity(name):
+                continue
             keys = self.naming.file_keys(name)
             shape = [rows // len(keys), *rest]
             if self.naming.is_transposed(name):
@@ -65,13 +68,15 @@ class StoredTower:
                     )
                 if found != shape:
                     raise CheckpointError(
-                        f"{self.origin}: the tensor {key} has shape {found}, where SDXL's "
+                        f"{self.origin}: the tensor {key} has shape {found}, where the "
                         f"{TITLES[self.config.name]} encoder of this size has {shape}."
                     )
 
     def read(self, name: str) -> "Tensor":
         import torch
 
+        if self._is_identity(name):
+            return torch.eye(self.config.width)
         parts = [self.files[key].read(key) for key in self.naming.file_keys(name)]
         # torch supports few operations in fp8, and bf16 represents every fp8 value exactly.
         parts = [p.bfloat16() if p.is_floating_point() and p.itemsize == 1 else p for p in parts]
@@ -88,10 +93,14 @@ class StoredTower:
             return digest([config.width, config.heads, config.activation, config.eps, tensors])
 
         files = set(self.files.values())
-        found = remembered(["tower", asdict(config), names], (file.path for file in files), compute)
+        question = ["tower", asdict(config), names, asdict(self.naming)]
+        found = remembered(question, (file.path for file in files), compute)
         for file in files:
             file.require_unchanged()  # or the cached hash could be that of the file which replaced it
         return str(found)
+
+    def _is_identity(self, name: str) -> bool:
+        return name == "projection.weight" and not self.naming.projection
 
     def _title(self, name: str) -> str:
         return f"{self.origin}: the tensor {' or '.join(self.naming.file_keys(name))}"

@@ -7,6 +7,7 @@ CLIP_L_PREFIX = "conditioner.embedders.0.transformer."
 CLIP_G_PREFIX = "conditioner.embedders.1.model."
 REFINER_PREFIX = "conditioner.embedders.0.model."
 ENCODER_PREFIXES = (CLIP_L_PREFIX, CLIP_G_PREFIX, REFINER_PREFIX)
+BUNDLED_PREFIXES = ("cond_stage_model.transformer.", "text_encoders.")  # of the other families' whole checkpoints
 
 TRANSFORMERS_BLOCK = {
     "norm1": ("layer_norm1",),
@@ -43,7 +44,7 @@ class Naming:
 
     dialect: Literal["transformers", "open_clip"]
     prefix: str
-    projection: str
+    projection: str  # its key. A tower that pools without one uses the identity
 
     def file_keys(self, name: str) -> tuple[str, ...]:
         """The file's keys for our tensor `name`. If there are several, their tensors are concatenated by rows."""

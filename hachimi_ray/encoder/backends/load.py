@@ -9,11 +9,13 @@ from torch import Tensor
 
 from hachimi_ray.checkpoint.checkpoint import Checkpoint
 from hachimi_ray.checkpoint.clip import ClipCheckpoint
+from hachimi_ray.checkpoint.encoders.encoder_set import EncoderSet
 from hachimi_ray.encoder.backends import ct2, ct2_cuda
 from hachimi_ray.encoder.backends.choose import has_ctranslate2
 from hachimi_ray.encoder.backends.cpu import pack_int8, tune_for_cpu
 from hachimi_ray.encoder.backends.cpu_streams import cpu_runner
 from hachimi_ray.encoder.backends.cuda import FusedTowers
+from hachimi_ray.encoder.backends.encoder_set import load_encoder_set
 from hachimi_ray.encoder.backends.fp8 import fuse_fp8
 from hachimi_ray.encoder.backends.runners import CpuRunner, CudaRunner
 from hachimi_ray.encoder.quantize import folder
@@ -54,6 +56,8 @@ def load_backend(
 ) -> Backend:
     """Load exactly the spec's method and back end. There is no fallback here, because a job's actors must agree."""
     _require_support(spec, device)
+    if isinstance(checkpoint, EncoderSet):
+        return load_encoder_set(spec, checkpoint, device, dtype, batch_size // threads)
     if spec.method or spec.backend == "ctranslate2":
         assert isinstance(checkpoint, ClipCheckpoint), "only families of CLIP encoders take these options"
         return _converted_clip(spec, checkpoint, device, dtype, threads)

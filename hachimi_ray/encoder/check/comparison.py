@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from hachimi_ray.checkpoint.blueprint import TITLES
 from hachimi_ray.checkpoint.clip import ClipCheckpoint
-from hachimi_ray.checkpoint.config import TITLES, TowerConfig
+from hachimi_ray.checkpoint.config import TowerConfig
 from hachimi_ray.encoder.check.diffusers_reference import DiffusersReference
 from hachimi_ray.encoder.check.sampling_noise import extra_prompts, noise_factor
 from hachimi_ray.encoder.engine import DTYPES, Engine, explaining_out_of_memory

@@ -36,11 +36,11 @@ class DiffusersReference:
     """
 
     def __init__(self, options: ModelOptions, dtype: torch.dtype, device: torch.device | str) -> None:
-        # diffusers takes layer -(clip_skip + 2), so a clip_skip of -1 gives the last one.
-        self._clip_skip = -options.layer - 2 or None
         checkpoint = open_checkpoint(options)
         bare = open_checkpoint(replace(options, embedding=(), lora=())) if options.embedding else checkpoint
         assert isinstance(checkpoint, ClipCheckpoint) and isinstance(bare, ClipCheckpoint)
+        # diffusers takes layer -(clip_skip + 2), so a clip_skip of -1 gives the last one.
+        self._clip_skip = -checkpoint.layer - 2 or None
         _silence_libraries()
         try:
             with warnings.catch_warnings(action="ignore"):

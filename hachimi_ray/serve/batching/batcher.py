@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hachimi_ray.encoder.batches import batch_share
 from hachimi_ray.errors import InputError
 from hachimi_ray.serve.batching.cache import Encoded, WindowCache
 from hachimi_ray.serve.batching.queue import Job, WindowQueue
@@ -138,7 +139,8 @@ class Batcher:
         else:
             self._metrics.cache_misses.inc()
             slot = self._models.slot(variant.model, self._on_loaded)
-            job = self._jobs[key] = Job(key, window, variant, slot, asyncio.get_running_loop().create_future())
+            done, share = asyncio.get_running_loop().create_future(), batch_share(variant.model.spec.layout, window)
+            job = self._jobs[key] = Job(key, window, variant, slot, done, share)
             slot.hold()
             self._queue.add(job)
         job.waiters += 1

@@ -27,6 +27,7 @@ class Job:
     variant: Variant
     slot: Slot
     done: asyncio.Future[Encoded | Refusal]
+    share: float  # how much it counts towards a batch size
     queued: float = field(default_factory=time.monotonic)
     started: float = 0.0
     waiters: int = 0
@@ -65,7 +66,8 @@ class WindowQueue:
         identity, jobs = next(iter(self._slots[slot].items()))
         self._slots[slot].move_to_end(identity)
         slot.last_batch = time.monotonic()
-        batch = list(itertools.islice(jobs, slot.actor.engine.batch_size))
+        filled, room = itertools.accumulate(job.share for job in jobs), slot.actor.engine.batch_size
+        batch = list(itertools.islice(jobs, max(1, sum(1 for _ in itertools.takewhile(lambda n: n <= room, filled)))))
         for job in batch:
             self.remove(job)
         return batch

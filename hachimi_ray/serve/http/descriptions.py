@@ -5,9 +5,10 @@ from typing import Any
 
 import hachimi_ray
 from hachimi_ray.checkpoint.memo import digest
-from hachimi_ray.encoder.engine import resolve_precision
+from hachimi_ray.encoder.batches import batch_size_for
+from hachimi_ray.encoder.memory import model_bytes
+from hachimi_ray.encoder.precision import precision_of
 from hachimi_ray.families.registry import recorded_name
-from hachimi_ray.hardware.profile import default_batch_size
 from hachimi_ray.serve.http.service import Service
 from hachimi_ray.serve.options import MIB
 from hachimi_ray.serve.refusal import Refusal
@@ -45,8 +46,8 @@ async def describe_server(service: Service, name: str | None) -> dict[str, Any]:
     if actor := loaded.actor(spec):
         precision, batch_size = actor.engine.precision, actor.engine.batch_size
     else:
-        precision = resolve_precision(spec.options.precision, loaded.device, spec.backend, spec.method)
-        batch_size = spec.options.batch_size or default_batch_size(loaded.profile)
+        precision = precision_of(spec, loaded.device)
+        batch_size = batch_size_for(spec, loaded.profile, model_bytes(spec, loaded.profile))
     return {
         "version": hachimi_ray.__version__,
         "identity": spec.identity,
@@ -71,6 +72,7 @@ async def describe_server(service: Service, name: str | None) -> dict[str, Any]:
             "max_prompts": options.max_prompts,
             "max_prompt_chars": options.max_prompt_chars,
             "max_windows": spec.max_windows,
+            **({"max_length": spec.layout.max_length} if spec.layout.max_length else {}),
             "max_tokens": spec.max_tokens,
             "max_reply_windows": options.max_reply_windows,
             "max_queue": options.max_queue,

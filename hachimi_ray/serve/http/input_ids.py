@@ -10,6 +10,8 @@ from hachimi_ray.text.windows import Windows
 def given_windows(input_ids: list[list[list[list[int]]]], variant: Variant) -> Windows:
     """`input_ids` is nested by prompt, encoder and window."""
     encoders, length = variant.model.spec.family.encoders, variant.windower.empty.shape[1]
+    if variant.model.spec.layout.max_length:
+        raise _invalid(f" does not apply to a {variant.model.spec.family.name} model. Send prompts")
     prompts = []
     for row, prompt in enumerate(input_ids):
         if len(prompt) != len(encoders):

@@ -27,7 +27,7 @@ from hachimi_ray.serve.models.catalog import Catalog, Variant
 from hachimi_ray.serve.models.loaded import Load, LoadedModels
 from hachimi_ray.serve.options import ServeOptions
 from hachimi_ray.serve.refusal import Refusal
-from hachimi_ray.text.windows import Windower, Windows
+from hachimi_ray.text.windows import ABSENT, Windower, Windows
 
 logger = logging.getLogger(__name__)
 
@@ -162,6 +162,8 @@ class Service:
         facts: dict[str, Any] = {"identity": variant.identity, "truncated": truncated, "notices": notices}
         if family := recorded_name(variant.model.spec.family):
             facts["family"] = family
+        if max_length := variant.model.spec.layout.max_length:
+            facts["max_length"] = max_length
         return facts, headers
 
 
@@ -185,6 +187,9 @@ def _tokenized(prompts: list[str], windows: Windows, encoders: tuple[str, ...]) 
     def by_encoder(values: np.ndarray) -> dict[str, Any]:  # [windows, encoders, length]
         return dict(zip(encoders, values.swapaxes(0, 1).tolist(), strict=True))
 
+    def given_ids(ids: np.ndarray) -> dict[str, Any]:
+        return {name: [window[window != ABSENT].tolist() for window in ids[:, n]] for n, name in enumerate(encoders)}
+
     results = []
     for row, end in enumerate(np.cumsum(windows.counts)):
         own, truncated = slice(end - windows.counts[row], end), bool(windows.cut[row] >= 0)
@@ -193,7 +198,7 @@ def _tokenized(prompts: list[str], windows: Windows, encoders: tuple[str, ...]) 
             "windows": int(windows.counts[row]),
             "truncated": truncated,
             "lost_text": prompts[row][windows.cut[row] :] if truncated else "",
-            "ids": by_encoder(windows.ids[own]),
+            "ids": given_ids(windows.ids[own]),
         }
         if windows.weights is not None and (windows.weights[own] != 1).any():
             result["weights"] = by_encoder(windows.weights[own])

@@ -47,8 +47,8 @@ class Model:
 
     @functools.cached_property
     def zeros(self) -> dict[str, np.ndarray]:
-        """The outputs for a negative prompt of None."""
-        return {name: np.zeros(shape, np.float16) for name, shape in self.spec.layout.outputs.items()}
+        """The outputs for a negative prompt of None, and the padding of trimmed windows."""
+        return self.spec.layout.zeros()
 
     def is_current(self) -> bool:
         return not self.failed_to_load and not (self.follows_files and self.files_changed())

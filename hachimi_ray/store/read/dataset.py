@@ -14,9 +14,9 @@ import torch
 import xxhash
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
-from hachimi_ray.conditioning import assemble
+from hachimi_ray.conditioning import assemble, converted
 from hachimi_ray.errors import InputError, WeightError
-from hachimi_ray.families.family import TEXT
+from hachimi_ray.families.family import LENGTHS, TEXT
 from hachimi_ray.families.registry import family_named
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import read_manifest
@@ -40,8 +40,9 @@ class Store(Dataset[Item]):
     """The rows of a store, in input order.
 
     An item has "id", "prompt", any kept columns and the model's outputs in fp16. For SDXL those are "text_embeds"
-    [77 * windows, 2048] and "pooled_text_embeds" [1280]. A `Store` stays at the version that it
-    opened (by default the newest) while later runs commit. Prompt weights are already applied.
+    [77 * windows, 2048] and "pooled_text_embeds" [1280]. In a family that ignores padding, "text_embeds" has only the
+    prompt's own rows, and Z-Image's is fp32. A `Store` stays at the version that it opened (by default the newest)
+    while later runs commit. Prompt weights are already applied.
 
     With `dropout`, that fraction of the rows loses its caption in each epoch, and gets the empty
     prompt's embedding, or zeros with `dropout_to="zeros"`. `seed` fixes which rows those are,
@@ -160,6 +161,7 @@ class Store(Dataset[Item]):
         """A `collate_fn` that pads prompts to the longest with the empty prompt's window, and adds `windows` [B].
 
         With `windows`, prompts are padded or cut to that many instead, so that all batches have the same length.
+        In a family that ignores padding, the padding is zeros, and `text_lengths` [B] counts each prompt's own rows.
         Keys that a wrapping dataset added to the items are collated with torch's `default_collate`.
         """
         if windows is not None and operator.index(windows) < 1:
@@ -175,8 +177,12 @@ class Store(Dataset[Item]):
             if key != TEXT and key not in kept
         }
         batch |= {name: collate_kept([item[name] for item in items], field) for name, field in kept.items()}
-        batch[TEXT] = default_collate(texts) if set(map(len, texts)) == {length} else self._padded(texts, length)
-        batch["windows"] = torch.tensor([len(text) // rows for text in texts], dtype=torch.int32)
+        if self._layout.trimmed:
+            batch[TEXT] = default_collate([torch.nn.functional.pad(t, (0, 0, 0, length - len(t))) for t in texts])
+            batch[LENGTHS] = torch.tensor([len(text) for text in texts], dtype=torch.int32)
+        else:
+            batch[TEXT] = default_collate(texts) if set(map(len, texts)) == {length} else self._padded(texts, length)
+        batch["windows"] = torch.tensor([-(-len(text) // rows) for text in texts], dtype=torch.int32)
         return batch
 
     def stream(
@@ -197,12 +203,15 @@ class Store(Dataset[Item]):
         negative: Choice | Sequence[Choice | None] | None = None,
         *,
         refiner: bool = False,
-    ) -> dict[str, torch.Tensor]:
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> dict[str, Any]:
         """Keyword arguments for the model's diffusers pipeline: `pipe(**store.pipeline_kwargs("a red fox"))`.
 
         Prompts and negatives are row numbers, stored prompts or items; a single negative applies to all prompts.
-        A missing negative gets the pipeline's default: zeros for SDXL's base model, and "" for its refiner.
-        In the comfyui dialect it is always "", and in a1111 both a missing negative and "" give zeros.
+        A missing negative gets the pipeline's default: zeros for SDXL's base model, none for FLUX.1 and Qwen-Image,
+        and otherwise "". In the comfyui dialect it is always "", and in a1111 both a missing negative and "" give
+        zeros. `device` and `dtype` convert the tensors, which most pipelines leave to their caller.
         """
         positives, negatives = _listed(prompts), _listed(negative)
         if not positives or len(negatives) not in (1, len(positives)):
@@ -210,11 +219,18 @@ class Store(Dataset[Item]):
                 f"Give some prompts, and one negative or one per prompt, not {len(positives)} and {len(negatives)}."
             )
         family = family_named(self._manifest.encoder.family_name, refiner=refiner)
-        count = len(positives)
+        count, layout = len(positives), self._layout
         against = [self._negative(family.default_negative if choice is None else choice) for choice in negatives]
-        names, items = self._layout.outputs, [*map(self._chosen, positives), *against * (count // len(against))]
-        batch = self.collate([{name: item[name] for name in names} for item in items])
-        return family.pipeline_kwargs({n: batch[n][:count] for n in names}, {n: batch[n][count:] for n in names})
+        sides = [[*map(self._chosen, positives)], against * (count // len(against))]
+        # Both sides have the same number of windows. Trimmed prompts are padded only within their own side.
+        windows = None if layout.trimmed else max(len(item[TEXT]) for side in sides for item in side) // layout.rows
+
+        def batch(items: list[Item]) -> dict[str, torch.Tensor]:
+            tensors = self.collate([{name: item[name] for name in layout.outputs} for item in items], windows=windows)
+            return converted({name: tensor for name, tensor in tensors.items() if name != "windows"}, device, dtype)
+
+        has_negatives = negative is not None or family.needs_negative
+        return family.pipeline_kwargs(batch(sides[0]), batch(sides[1]) if has_negatives else None, layout.max_length)
 
     def _row(self, number: int) -> Row:
         number = operator.index(number)

@@ -93,7 +93,7 @@ class WindowReader:
             shard: (checksum, size) for shard, checksum, size, used in zip(*table.values(), strict=True) if used
         }
         self._pid: int | None = None
-        self._zeros = {name: np.zeros(shape, np.float16) for name, shape in self.layout.outputs.items()}
+        self._zeros = self.layout.zeros()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pid": None, "_open": None}
@@ -136,6 +136,8 @@ class WindowReader:
         """A copy of one prompt's outputs, with its windows weighted and joined. None gives one window of zeros."""
         if places and len(places) == 1:  # the usual case, with nothing to join
             return {name: output.copy() for name, output in self._weighted(places[0]).items()}
+        if self.layout.trimmed:
+            return {name: np.zeros_like(output) for name, output in self._empty_window.items()}
         windows = None if places is None else [self._weighted(place) for place in places]
         batch = assemble([windows], self._zeros, length=len(places) if places else 1)
         return {name: np.concatenate(parts) for name, (_, parts) in batch.items()}

@@ -1,0 +1,118 @@
+"""Makes a `Family` of a `Blueprint`. Every family but SDXL is one, and runs on the same readers and models.
+
+The light distribution has this module but no checkpoint readers or models, so the functions import what they need.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from hachimi_ray.families.family import TEXT, Backend, Family, Layout, Outputs, PipelineKwargs, Tensors
+from hachimi_ray.text.dialects.plain import PLAIN_ONLY
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from hachimi_ray.checkpoint.blueprint import Blueprint, Encoded
+    from hachimi_ray.checkpoint.encoders.encoder_set import EncoderSet
+    from hachimi_ray.checkpoint.fetch.hub import Snapshot
+    from hachimi_ray.checkpoint.fetch.locate import Fetched
+    from hachimi_ray.options import ModelOptions
+    from hachimi_ray.text.windows import Windower
+
+
+def family_from(
+    name: str,
+    blueprint: Blueprint,
+    outputs: Callable[[EncoderSet], Outputs],
+    pipeline_kwargs: PipelineKwargs,
+    *,
+    dtype: str = "float16",
+    needs_negative: bool = True,
+) -> Family:
+    """`outputs` gives the shapes of what `blueprint.join` returns."""
+    own = ("max_length", "quantize") if blueprint.language_kind else ("layer", "max_windows")
+    return Family(
+        name=name,
+        encoders=blueprint.encoders,
+        recognizes=partial(_recognizes, blueprint),
+        open=partial(_open, blueprint),
+        layout=partial(_layout, outputs, dtype),
+        windower=_windower,
+        load=_load,
+        pipeline_kwargs=pipeline_kwargs,
+        needs_negative=needs_negative,
+        options=("tokenizer", "encoder_file", *own),
+    )
+
+
+def language_alone(encoded: Encoded) -> tuple[Tensor]:
+    """The `join` of a family whose only encoder is a language model."""
+    assert encoded.language is not None
+    return (encoded.language,)
+
+
+def language_outputs(checkpoint: EncoderSet) -> Outputs:
+    return {TEXT: (checkpoint.max_length, checkpoint.widths[-1])}
+
+
+def both_sides(
+    prompts: Tensors, negatives: Tensors | None, named: Callable[[Tensors], dict[str, Any]]
+) -> dict[str, Any]:
+    """diffusers names each argument for the negative prompts after that for the prompts."""
+    return named(prompts) | {
+        f"negative_{name}": value for name, value in (named(negatives) if negatives else {}).items()
+    }
+
+
+def _recognizes(blueprint: Blueprint, model: Fetched) -> bool:
+    from hachimi_ray.checkpoint.encoders.find import recognizes
+
+    return recognizes(blueprint, model)
+
+
+def _open(blueprint: Blueprint, model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot]) -> EncoderSet:
+    from hachimi_ray.checkpoint.encoders.encoder_set import open_encoder_set
+
+    return open_encoder_set(blueprint, model, options, snapshots)
+
+
+def _layout(outputs: Callable[[EncoderSet], Outputs], dtype: str, checkpoint: EncoderSet) -> Layout:
+    from hachimi_ray.text.clip import ROWS, WINDOW_TOKENS
+    from hachimi_ray.text.language_windows import window_shape
+
+    blueprint, length, shapes = checkpoint.blueprint, checkpoint.max_length, outputs(checkpoint)
+    if not blueprint.language_kind:
+        return Layout((len(blueprint.encoders), ROWS), WINDOW_TOKENS, checkpoint.widths, shapes)
+    template, tokenizer = blueprint.template, checkpoint.tokenizer
+    return Layout(
+        ids=window_shape(len(blueprint.encoders) - 1, template, length),
+        tokens=length - tokenizer.overhead(template) if tokenizer else WINDOW_TOKENS,
+        widths=checkpoint.widths,
+        outputs=shapes,
+        max_length=length,
+        trimmed=not template.attends_to_padding,
+        dtype=dtype,
+    )
+
+
+def _windower(checkpoint: EncoderSet, max_windows: int) -> Windower:
+    from hachimi_ray.text.clip_windows import ClipWindower
+    from hachimi_ray.text.language_windows import LanguageWindower
+
+    blueprint, clip = checkpoint.blueprint, checkpoint.clip.tokenizers if checkpoint.clip else ()
+    if blueprint.language_kind:
+        second = blueprint.encoders.index(blueprint.second_prompt) if blueprint.second_prompt else None
+        return LanguageWindower(clip, checkpoint.tokenizer, blueprint.template, checkpoint.max_length, second)
+    windower = ClipWindower(clip, max_windows)
+    windower.dialect = PLAIN_ONLY
+    return windower
+
+
+def _load(checkpoint: EncoderSet, dtype: torch.dtype, device: torch.device) -> Backend:
+    from hachimi_ray.models.encoder_set import Encoders  # only the processes that encode pay for importing torch
+
+    return Encoders(checkpoint, dtype, device)
