@@ -12,7 +12,7 @@ import torch
 
 from hachimi_ray.checkpoint.config import TowerConfig
 from hachimi_ray.encoder.backends.cpu import can_pack
-from hachimi_ray.encoder.engine import DTYPES
+from hachimi_ray.encoder.precision import DTYPES
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import HardwareProfile, detect_hardware_profile
 from hachimi_ray.options import ModelOptions

@@ -19,7 +19,8 @@ from benchmarks.ceilings import calls_per_second
 from benchmarks.processes import in_fresh_process, peak_host_bytes
 from hachimi_ray import Encoder
 from hachimi_ray.encoder.check.diffusers_reference import DiffusersReference
-from hachimi_ray.encoder.engine import DTYPES, Engine
+from hachimi_ray.encoder.engine import Engine
+from hachimi_ray.encoder.precision import DTYPES
 from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.families.registry import open_checkpoint

@@ -90,8 +90,8 @@ def narrow_store(file: Path, store: Path) -> None:
         return EncodeStats()
 
     logging.disable()
-    clip_l, clip_g = (dataclasses.replace(tower, width=2, heads=1) for tower in generate._SIZES["tiny"])
-    with mock.patch.dict(generate._SIZES, tiny=(clip_l, dataclasses.replace(clip_g, projection=2))):
+    clip_l, clip_g = (dataclasses.replace(tower, width=2, heads=1) for tower in generate.SIZES["tiny"])
+    with mock.patch.dict(generate.SIZES, tiny=(clip_l, dataclasses.replace(clip_g, projection=2))):
         model = generate.generate_checkpoint(store.with_name("model"))
     with mock.patch("hachimi_ray.batch.steps.encode.encode_on_ray", encode):
         run_extract([file], store, ModelOptions(model=str(model)), InputOptions(), RunOptions())

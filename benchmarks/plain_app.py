@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from safetensors.torch import save
 
 from hachimi_ray.encoder.check.diffusers_reference import DiffusersReference
-from hachimi_ray.encoder.engine import DTYPES, resolve_precision
+from hachimi_ray.encoder.precision import DTYPES, resolve_precision
 from hachimi_ray.options import ModelOptions
 
 

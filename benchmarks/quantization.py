@@ -20,8 +20,9 @@ from benchmarks.targets import Target, at_most, print_targets
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.encoder.backends import ct2
 from hachimi_ray.encoder.backends.load import build_tower
-from hachimi_ray.encoder.engine import DTYPES, Engine
+from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.encoder.identity import make_spec
+from hachimi_ray.encoder.precision import DTYPES
 from hachimi_ray.encoder.quantize.calibration import run_calibration
 from hachimi_ray.encoder.quantize.fidelity import HeldOutOutputs, measure
 from hachimi_ray.encoder.quantize.samples import choose_sample

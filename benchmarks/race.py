@@ -45,7 +45,7 @@ from benchmarks.setup import (
 )
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.cli.console import run_guarded
-from hachimi_ray.encoder.engine import DTYPES, resolve_precision
+from hachimi_ray.encoder.precision import DTYPES, resolve_precision
 from hachimi_ray.errors import InputError
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.hardware.probe import native_bf16

@@ -76,7 +76,7 @@ def assemble(
 
 
 def assemble_trimmed(prompts: Sequence[Sequence[Window] | None], zeros: Window, rows: int = 0) -> dict[str, Scattered]:
-    """Like `assemble`, for a trimmed layout: each prompt's one window is padded with zeros, to the longest or to `rows`."""
+    """Like `assemble`, for a trimmed layout: prompts are padded with zeros, to the longest or to `rows`."""
     texts = [own[0][TEXT] for own in prompts if own]
     lengths = np.array([len(text) for text in texts], np.int32)
     rows, blank = rows or int(lengths.max()), zeros[TEXT]

@@ -1,7 +1,9 @@
+import functools
 import gc
 import os
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -76,6 +78,28 @@ def tiny_clip_model(tmp_path_factory, shared_data):
     from hachimi_ray.checkpoint.generate import generate_checkpoint
 
     return generate_checkpoint(tmp_path_factory.mktemp("tiny_clip") / "model", tokenizer=shared_data / "sdxl-config")
+
+
+@pytest.fixture(scope="session")
+def family_configs(tmp_path_factory, shared_data):
+    """A folder with the real configs and tokenizers of each family but SDXL."""
+    folder = tmp_path_factory.mktemp("configs")
+    with tarfile.open(shared_data / "families.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "families"
+
+
+@pytest.fixture(scope="session")
+def family_model(tmp_path_factory, request):
+    """Gives a tiny diffusers folder of a family other than SDXL. Tests must not change it."""
+    from benchmarks.checkpoints import generate_family
+
+    @functools.cache
+    def model(name, real_tokenizers=False):
+        tokenizers = request.getfixturevalue("family_configs") / name if real_tokenizers else None
+        return generate_family(tmp_path_factory.mktemp(name) / "model", name, tokenizers=tokenizers)
+
+    return model
 
 
 @pytest.fixture(scope="session")

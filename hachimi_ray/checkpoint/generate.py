@@ -15,7 +15,7 @@ from hachimi_ray.checkpoint.small_tokenizer import small_tokenizers
 from hachimi_ray.checkpoint.tokenizer import read_tokenizer, write_tokenizer
 from hachimi_ray.text.clip import ROWS
 
-_SIZES = {
+SIZES = {
     "tiny": (
         TowerConfig("clip_l", 64, 1, 256, 3, "quick_gelu", 1e-5, 0, None),
         TowerConfig("clip_g", 128, 2, 512, 4, "gelu", 1e-5, 0, 128),
@@ -25,7 +25,7 @@ _SIZES = {
         TowerConfig("clip_g", 1280, 20, 5120, 32, "gelu", 1e-5, 0, 1280),
     ),
 }
-_METADATA = {"format": "pt", RANDOM_MARK: "true"}
+METADATA = {"format": "pt", RANDOM_MARK: "true"}
 _CLASSES = {"clip_l": "CLIPTextModel", "clip_g": "CLIPTextModelWithProjection"}
 
 
@@ -52,15 +52,15 @@ def generate_checkpoint(
     single: dict[str, torch.Tensor] = {}
     for index in (1,) if refiner else (0, 1):
         write_tokenizer(tokenizers[index], out / TOKENIZER_FOLDERS[index])
-        config = replace(_SIZES[size][index], vocab=tokenizers[index].size)
+        config = replace(SIZES[size][index], vocab=tokenizers[index].size)
         naming = _naming(config, layout, refiner)
-        tensors = _random_tensors(config, naming, seed=2 * seed + index)
+        tensors = random_tensors(config, naming, seed=2 * seed + index)
         if layout == "single":
             single |= tensors
         else:
-            _write_encoder(out / ENCODER_FOLDERS[index], config, tensors)
+            write_encoder(out / ENCODER_FOLDERS[index], config, tensors)
     if layout == "single":
-        save_file(single, out / "model.safetensors", _METADATA)
+        save_file(single, out / "model.safetensors", METADATA)
         return out / "model.safetensors"
     _write_index(out, refiner)
     return out
@@ -75,7 +75,7 @@ def _naming(config: TowerConfig, layout: str, refiner: bool) -> Naming:
     return Naming("open_clip", prefix, prefix + "text_projection")
 
 
-def _random_tensors(config: TowerConfig, naming: Naming, seed: int) -> dict[str, torch.Tensor]:
+def random_tensors(config: TowerConfig, naming: Naming, seed: int) -> dict[str, torch.Tensor]:
     generator = torch.Generator().manual_seed(seed)
     shapes = tensor_shapes(config, config.layers)
     shapes["final_norm.weight"] = shapes["final_norm.bias"] = (config.width,)
@@ -99,9 +99,9 @@ def _random_tensors(config: TowerConfig, naming: Naming, seed: int) -> dict[str,
     return tensors
 
 
-def _write_encoder(folder: Path, config: TowerConfig, tensors: dict[str, torch.Tensor]) -> None:
+def write_encoder(folder: Path, config: TowerConfig, tensors: dict[str, torch.Tensor]) -> None:
     values = {
-        "architectures": [_CLASSES[config.name]],
+        "architectures": [_CLASSES["clip_g" if config.projection else "clip_l"]],
         "model_type": "clip_text_model",
         "hidden_size": config.width,
         "num_attention_heads": config.heads,
@@ -120,7 +120,7 @@ def _write_encoder(folder: Path, config: TowerConfig, tensors: dict[str, torch.T
     }
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(values, indent=2))
-    save_file(tensors, folder / "model.safetensors", _METADATA)
+    save_file(tensors, folder / "model.safetensors", METADATA)
 
 
 def _write_index(out: Path, refiner: bool) -> None:

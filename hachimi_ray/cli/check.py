@@ -22,12 +22,13 @@ def command(options: ModelOptions) -> None:
     typer.echo(f"Hardware: {result.hardware}")
     typer.echo(f"Precision: {result.precision}{f', with hachimi in {result.method}' if result.method else ''}")
     typer.echo(f"\nError against diffusers in fp32 on the CPU ({result.measure}, {result.prompts} prompts):")
-    typer.echo(f"  {'':10}{'hachimi':>10}{'diffusers':>11}{'limit':>10}")
+    typer.echo(f"  {'':11}{'hachimi':>10}{'diffusers':>11}{'limit':>10}")
     for error in result.errors:
         limit = "none" if error.limit is None else f"{error.limit:.2e}"
         verdict = "  too large" if error.too_large else ""
-        typer.echo(f"  {error.part:10}{error.ours:10.2e}{error.theirs:11.2e}{limit:>10}{verdict}")
-    typer.echo(f"\nPrompts per second, in batches of {result.batch_size}:")
+        typer.echo(f"  {error.part:11}{error.ours:10.2e}{error.theirs:11.2e}{limit:>10}{verdict}")
+    theirs = "" if result.their_batch_size == result.batch_size else f" ({result.their_batch_size} for diffusers)"
+    typer.echo(f"\nPrompts per second, in batches of {result.batch_size}{theirs}:")
     typer.echo(f"  {'hachimi':10}{result.our_rate:10,.2f}  ({result.our_rate / result.their_rate:.2f} times)")
     typer.echo(f"  {'diffusers':10}{result.their_rate:10,.2f}")
     if failed := [error.part for error in result.errors if error.too_large]:

@@ -164,10 +164,10 @@ def reserved_cpus(pool: Pool, present: Sequence[Nodes], possible: Sequence[Nodes
 
 
 def cpu_actor_bytes(size: ModelSize, method: str | None = None) -> int:
-    """An actor's memory: the weights, in fp32 unless quantized, and room for torch, a batch and the shards being written."""
-    return (size.quantized_bytes(method) + (1 << 30) if method and size.token_bytes else 4 * size.parameters) + (
-        1 << 30
-    )
+    """An actor's memory: the fp32 or quantized weights, and room for torch, a batch and the shards being written."""
+    if method and size.token_bytes:
+        return size.quantized_bytes(method) + (2 << 30)
+    return 4 * size.parameters + (1 << 30)
 
 
 class WindowCost(NamedTuple):

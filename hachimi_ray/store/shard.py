@@ -71,7 +71,7 @@ def list_shards(root: Location, identity: str) -> dict[str, int]:
 
 
 def window_bytes(layout: Layout, storage: str, rows: Any = None) -> Any:
-    """The bytes that one window takes in a shard, including its key. A trimmed one has `rows`, which may be an array."""
+    """The bytes that one window takes in a shard, with its key. A trimmed one has `rows`, which may be an array."""
     if layout.trimmed:
         return (layout.rows if rows is None else rows) * (2 * layout.width + 4 * (layout.dtype == "float32")) + 8 + 16
     text = 2 * layout.rows * layout.width if storage == "fp16" else (layout.rows - 1 + 2 * 2) * layout.width

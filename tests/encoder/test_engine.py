@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from hachimi_ray.encoder import engine as engine_module
 from hachimi_ray.encoder.backends.cuda import Kernels, choose_kernels
-from hachimi_ray.encoder.engine import Engine, resolve_precision
+from hachimi_ray.encoder.engine import Engine
+from hachimi_ray.encoder.precision import resolve_precision
 from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.errors import CheckpointError, HachimiError
 from hachimi_ray.families.registry import open_checkpoint

@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 from hachimi_ray.encoder.backends.adapted import adapt
 from hachimi_ray.encoder.backends.cuda import FusedTowers
 from hachimi_ray.encoder.check.comparison import half_precision_error, relative_error
-from hachimi_ray.encoder.engine import DTYPES, Engine
+from hachimi_ray.encoder.engine import Engine
+from hachimi_ray.encoder.precision import DTYPES
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.models.clip import Towers
 from tests.checkpoint.test_lora import LINEARS

@@ -32,7 +32,9 @@ WINDOWER = SimpleNamespace(empty=windows(0)[0])
 def model(name):
     """It takes 1 MiB."""
     options, size = ModelOptions(precision="fp32"), ModelSize(MIB // 4, 0)
-    spec = SimpleNamespace(identity=name, options=options, size=size, method=None, backend="torch", layout=layout_of([768, 1280], 1280))
+    spec = SimpleNamespace(
+        identity=name, options=options, size=size, method=None, backend="torch", layout=layout_of([768, 1280], 1280)
+    )
     return Model(name, spec, None, WINDOWER, {})
 
 

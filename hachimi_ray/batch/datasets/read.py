@@ -20,7 +20,7 @@ from hachimi_ray.cluster.connect import forwarded_environment, temporary_environ
 from hachimi_ray.cluster.shared_paths import require_here
 from hachimi_ray.conditioning import Window
 from hachimi_ray.errors import InputError, StoreError
-from hachimi_ray.families.family import LENGTHS, TEXT
+from hachimi_ray.families.family import TEXT
 from hachimi_ray.location import Location
 from hachimi_ray.prompts.columns import quoted_names
 from hachimi_ray.store.kept import kept_columns, kept_schema
@@ -111,14 +111,11 @@ class Scan:
             "id": [row.id for row in rows],
             "prompt": [row.prompts[self.variant % len(row.prompts)] for row in rows],
             WINDOWS: [len(self._places(row)) for row in rows],
-            LENGTHS: self.tensors.layout.rows_for(
-                np.array([row.tokens[self.variant % len(row.tokens)] for row in rows])
-            ),
             **kept_columns([row.kept for row in rows]),
         }
         if _IMAGE_PATH in self.fields:
             columns[_IMAGE_PATH] = [manifest.sources[row.source].image_path(row.id) for row in rows]
-        if outputs := [name for name in self.tensors.layout.outputs if name in self.fields]:
+        if outputs := [name for name in self.tensors.names if name in self.fields and name != WINDOWS]:
             count = None if TEXT in outputs else 1  # any other output comes from a prompt's first window
             empty, *prompts = self._read([[windows.empty], *(self._places(row)[:count] for row in rows)], windows)
             columns |= {name: self.tensors.column(name, prompts, empty[0]) for name in outputs}

@@ -88,6 +88,12 @@ class LanguageConfig:
             shapes |= {f"blocks.{index}.{name}": shape for name, shape in self.block_shapes(index).items()}
         return shapes if penultimate else shapes | {"final_norm.weight": (self.width,)}
 
+    def as_transformers(self) -> dict[str, Any]:
+        """The settings by their names in config.json."""
+        is_t5 = self.kind in T5_KINDS
+        values = {key: getattr(self, name) for name, (key, _) in (_T5_SETTINGS if is_t5 else _QWEN_SETTINGS).items()}
+        return values | {"feed_forward_proj": "gated-gelu"} if is_t5 else values
+
     @property
     def block_parameters(self) -> int:
         return sum(map(math.prod, self.block_shapes(0).values()))

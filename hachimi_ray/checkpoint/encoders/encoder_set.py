@@ -29,7 +29,9 @@ class EncoderSet(Checkpoint):
     language: StoredLanguageModel | None = field(repr=False)
     tokenizer: LanguageTokenizer | None  # the language model's
     max_length: int  # 0 in a family that has no language model
-    tokenizer_folders: dict[str, Path]  # by the kind of encoder
+    # These are by the kind of encoder, for `hachimi check`.
+    stored: dict[str, StoredTower | StoredLanguageModel] = field(repr=False)
+    tokenizer_folders: dict[str, Path]
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -81,6 +83,7 @@ def open_encoder_set(
         language=language,
         tokenizer=tokenizer,
         max_length=max_length,
+        stored=found | {tower.config.name: tower for tower in towers},
         tokenizer_folders={kind: folder.path for kind, folder in folders.items()},
     )
 

@@ -67,7 +67,7 @@ class StoredLanguageModel:
         return self.keys.files
 
     def check(self, penultimate: bool) -> None:
-        """Raise an error unless every needed tensor is present and has the right shape, and the blocks have no other."""
+        """Raise unless every needed tensor is present and has the right shape, and the blocks have no other."""
         title, shapes = TITLES[self.config.kind], self.config.tensor_shapes(penultimate)
         known = {self.keys.key(name) for name in self.config.tensor_shapes(False)}
         for key in self.files:

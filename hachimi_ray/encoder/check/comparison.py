@@ -8,20 +8,29 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
+from rich.filesize import decimal
 from torch import Tensor
 
 from hachimi_ray.checkpoint.blueprint import TITLES
 from hachimi_ray.checkpoint.clip import ClipCheckpoint
-from hachimi_ray.checkpoint.config import TowerConfig
+from hachimi_ray.checkpoint.encoders.encoder_set import EncoderSet
+from hachimi_ray.encoder.batches import NOMINAL_ROWS
 from hachimi_ray.encoder.check.diffusers_reference import DiffusersReference
+from hachimi_ray.encoder.check.family_reference import FamilyReference
 from hachimi_ray.encoder.check.sampling_noise import extra_prompts, noise_factor
-from hachimi_ray.encoder.engine import DTYPES, Engine, explaining_out_of_memory
+from hachimi_ray.encoder.engine import Engine
+from hachimi_ray.encoder.memory import explaining_out_of_memory
+from hachimi_ray.encoder.parts import START, text_parts
+from hachimi_ray.encoder.precision import DTYPES
 from hachimi_ray.encoder.quantize.samples import BUILT_IN, choose_sample
 from hachimi_ray.encoder.selection import resolve_spec
-from hachimi_ray.errors import InputError
+from hachimi_ray.errors import HachimiError, InputError
+from hachimi_ray.families.family import Layout
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
+from hachimi_ray.hardware.probe import available_memory
 from hachimi_ray.options import ModelOptions
 
 log = logging.getLogger(__name__)
@@ -30,6 +39,7 @@ FP32_LIMIT = 2e-3  # the largest relative error of any row
 HALF_ALLOWANCE = 1.1  # times diffusers' own error at that precision
 HALF_LIMIT = 2e-2  # used if diffusers overflows; bf16's error on trained weights is about 1.2e-2
 _EXTRA_PROMPTS = 224  # added when the built-in prompts are inconclusive
+_LANGUAGE_STEP = 3  # a language model gets every third of them
 _TIMING_SECONDS = 2.0
 
 Embeddings = tuple[Tensor, ...]
@@ -61,6 +71,7 @@ class Comparison:
     measure: str
     errors: list[PartError]
     batch_size: int
+    their_batch_size: int
     our_rate: float  # prompts per second, including tokenizing and the copy to host memory
     their_rate: float
 
@@ -68,8 +79,8 @@ class Comparison:
 def compare(options: ModelOptions) -> Comparison:
     """Compare on the built-in prompts, and again on many more if the result could be due to chance."""
     checkpoint = open_checkpoint(options)
-    if not isinstance(checkpoint, ClipCheckpoint):
-        raise InputError(f"`hachimi check` supports only SDXL, and {options.model} is a {checkpoint.family} model.")
+    if not isinstance(checkpoint, ClipCheckpoint | EncoderSet):
+        raise InputError(f"diffusers has no pipeline for {options.model}, a {checkpoint.family} model.")
     if checkpoint.quantized:
         raise InputError(
             f"{options.model} is already quantized, and diffusers can't read it. "
@@ -79,7 +90,7 @@ def compare(options: ModelOptions) -> Comparison:
         log.info("diffusers reads prompts as plain text, so the plain dialect is compared.")
     if (options.max_windows or 1) > 1:
         log.info("diffusers reads only a prompt's first window, so that is what is compared.")
-    if checkpoint.lora_files:
+    if isinstance(checkpoint, ClipCheckpoint) and checkpoint.lora_files:
         log.info("Both encoders use hachimi's merged LoRA weights, so the merge itself is not compared.")
     options = replace(options, dialect=None, max_windows=1)
     result = _compare_on(options, checkpoint, [])
@@ -89,31 +100,47 @@ def compare(options: ModelOptions) -> Comparison:
     return result
 
 
-def _compare_on(options: ModelOptions, checkpoint: ClipCheckpoint, further: list[str]) -> Comparison:
+def _compare_on(options: ModelOptions, checkpoint: ClipCheckpoint | EncoderSet, further: list[str]) -> Comparison:
     """Run one encoder after the other, so that the device never holds both."""
     log.info("Running hachimi's encoder.")
     spec = resolve_spec(options, checkpoint)
     engine = Engine(spec, detect_hardware_profile())
     prompts = choose_sample(engine.windower, (), len(BUILT_IN)).prompts if spec.method else list(BUILT_IN)
+    if spec.layout.max_length:  # diffusers computes hundreds of rows for each, in fp32 on the CPU
+        prompts = prompts[::-_LANGUAGE_STEP]
     prompts += [f"a photo of {token.lower()} by a river" for token in checkpoint.triggers] + further
     ours, our_rate = _run(_encoder_of(engine), prompts, engine.batch_size)
     profile, precision, device, batch_size = engine.profile, engine.precision, engine.device, engine.batch_size
+    # diffusers pads every prompt, so a batch of as many tokens has fewer prompts.
+    their_batch = max(1, batch_size * NOMINAL_ROWS // spec.layout.rows) if spec.layout.trimmed else batch_size
+    ids = engine.windower(prompts).ids
     del engine
     torch.cuda.empty_cache()
 
     log.info("Running diffusers.")
-    reference = DiffusersReference(options, torch.float32, "cpu")
+    reference: DiffusersReference | FamilyReference
+    if isinstance(checkpoint, EncoderSet):
+        _require_room(checkpoint)
+        reference = FamilyReference(checkpoint, torch.float32, "cpu")
+    else:
+        reference = DiffusersReference(options, torch.float32, "cpu")
     exact = None
     if (precision, device.type) != ("fp32", "cpu"):
-        exact = _in_batches(reference.encode, prompts, batch_size)
+        exact = _in_batches(reference.encode, prompts, their_batch)
     with explaining_out_of_memory(InputError("diffusers ran out of GPU memory. Pass a smaller --batch-size.")):
-        reference.to(DTYPES[precision], device)
-        theirs, their_rate = _run(reference.encode, prompts, batch_size)
+        if exact:
+            reference.to(DTYPES[precision], device)
+        theirs, their_rate = _run(reference.encode, prompts, their_batch)
+    if ours[0].shape != theirs[0].shape:
+        raise HachimiError(
+            f"diffusers gives embeddings of shape {list(theirs[0].shape)}, and hachimi {list(ours[0].shape)}. "
+            "Check that the tokenizer belongs to this model, and if it does, please report this."
+        )
 
     by_row = precision == "fp32" and not spec.method
     measure = worst_row_error if by_row else relative_error
     errors = []
-    parts = (split_parts(each, checkpoint.towers) for each in (ours, theirs, exact or theirs))
+    parts = (split_parts(each, checkpoint, spec.layout, ids) for each in (ours, theirs, exact or theirs))
     our_parts, their_parts, exact_parts = parts
     for name, wanted in exact_parts.items():
         limit = FP32_LIMIT if by_row and options.max_error is None else options.max_error
@@ -130,6 +157,7 @@ def _compare_on(options: ModelOptions, checkpoint: ClipCheckpoint, further: list
         measure="relative L2 of the worst row" if by_row else "relative L2",
         errors=errors,
         batch_size=batch_size,
+        their_batch_size=their_batch,
         our_rate=our_rate,
         their_rate=their_rate,
     )
@@ -149,12 +177,28 @@ def half_precision_error(part: str, ours: Tensor, theirs: Tensor, exact: Tensor)
     return PartError(part, our_error, their_error, allowed * noise, in_doubt=allowed < our_error <= allowed * noise**2)
 
 
-def split_parts(embeddings: Embeddings, towers: Sequence[TowerConfig]) -> dict[str, Tensor]:
+def _require_room(checkpoint: EncoderSet) -> None:
+    if (needed := 4 * checkpoint.size.parameters) > (free := available_memory()):
+        raise HachimiError(
+            f"The reference runs in fp32 on the CPU, which needs {decimal(needed)} of memory, and {decimal(free)} is "
+            "free. Use a larger machine. With --quantize, the fidelity report above needs no such memory."
+        )
+
+
+def split_parts(
+    embeddings: Embeddings, checkpoint: ClipCheckpoint | EncoderSet, layout: Layout, ids: np.ndarray
+) -> dict[str, Tensor]:
     """Split the output into named parts. The start row is separate, since its size would hide errors elsewhere."""
-    text, pooled = embeddings
+    if isinstance(checkpoint, EncoderSet):
+        rows, held = embeddings[0].flatten(0, -2), np.arange(layout.rows) < layout.rows_in(ids)[:, None]
+        parts = {
+            name: rows[part.rows[held], part.channels] for name, part in text_parts(checkpoint, layout, ids).items()
+        }
+        return parts | dict(zip(["pooled"], embeddings[1:], strict=False))
+    (text, pooled), towers = embeddings, checkpoint.towers
     rest = text[:, 1:].split([tower.width for tower in towers], dim=-1)
     named = {TITLES[tower.name]: rows for tower, rows in zip(towers, rest, strict=True)}
-    return {"start row": text[:, 0], **named, "pooled": pooled}
+    return {START: text[:, 0], **named, "pooled": pooled}
 
 
 def relative_error(actual: Tensor, exact: Tensor) -> float:
@@ -170,13 +214,18 @@ def _or_infinity(error: Tensor) -> float:
 
 
 def _encoder_of(engine: Engine) -> Encode:
-    dtype = torch.float32 if engine.precision == "fp32" else torch.float16
-    return lambda prompts: engine.encode_windows(engine.windower(prompts).ids, dtype)
+    dtype = "float32" if engine.precision == "fp32" else engine.spec.layout.dtype
+
+    def encode(prompts: Sequence[str]) -> Embeddings:
+        outputs = engine.encode(engine.windower(prompts).ids, dtype).values()
+        return tuple(torch.from_numpy(np.concatenate(each) if isinstance(each, list) else each) for each in outputs)
+
+    return encode
 
 
 def _in_batches(encode: Encode, prompts: list[str], size: int) -> Embeddings:
-    text, pooled = zip(*(encode(prompts[n : n + size]) for n in range(0, len(prompts), size)), strict=True)
-    return torch.cat(text), torch.cat(pooled)
+    batches = (encode(prompts[n : n + size]) for n in range(0, len(prompts), size))
+    return tuple(map(torch.cat, zip(*batches, strict=True)))
 
 
 def _run(encode: Encode, prompts: list[str], batch_size: int) -> tuple[Embeddings, float]:

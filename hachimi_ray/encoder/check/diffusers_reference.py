@@ -41,7 +41,7 @@ class DiffusersReference:
         assert isinstance(checkpoint, ClipCheckpoint) and isinstance(bare, ClipCheckpoint)
         # diffusers takes layer -(clip_skip + 2), so a clip_skip of -1 gives the last one.
         self._clip_skip = -checkpoint.layer - 2 or None
-        _silence_libraries()
+        silence_libraries()
         try:
             with warnings.catch_warnings(action="ignore"):
                 self.pipeline = _load_pipeline(bare, dtype)
@@ -95,7 +95,7 @@ class DiffusersReference:
                     parameter.data = part[: len(parameter)].to(parameter.dtype, copy=True)  # without inversions
 
 
-def _silence_libraries() -> None:
+def silence_libraries() -> None:
     os.environ.setdefault("USE_HUB_KERNELS", "0")  # otherwise loading may wait for the hub
     with contextlib.suppress(ImportError):
         import_bitsandbytes()  # diffusers' own import would let it request a kernel from the hub
@@ -148,20 +148,24 @@ def _part(root: Path, name: str) -> Path:
 
 def _write_config(folder: Path, pipeline: str, towers: Sequence[TowerConfig]) -> None:
     """Write the configs that a single file lacks. Without them, diffusers would request them from the hub."""
-    from transformers import CLIPTextConfig
-
     index: dict[str, object] = {"_class_name": pipeline}
     for name, tower in zip(ENCODER_FOLDERS[-len(towers) :], towers, strict=True):
         index[name] = ["transformers", _CLASSES[tower.name]]
-        CLIPTextConfig(
-            vocab_size=tower.vocab,
-            hidden_size=tower.width,
-            intermediate_size=tower.mlp_width,
-            num_hidden_layers=tower.layers,
-            num_attention_heads=tower.heads,
-            hidden_act=tower.activation,
-            projection_dim=tower.projection or tower.width,
-            bos_token_id=0,  # as in SDXL's own configs
-            eos_token_id=2,
-        ).save_pretrained(folder / name)
+        clip_config(tower).save_pretrained(folder / name)
     (folder / MODEL_INDEX).write_text(json.dumps(index))
+
+
+def clip_config(tower: TowerConfig) -> Any:
+    from transformers import CLIPTextConfig
+
+    return CLIPTextConfig(
+        vocab_size=tower.vocab,
+        hidden_size=tower.width,
+        intermediate_size=tower.mlp_width,
+        num_hidden_layers=tower.layers,
+        num_attention_heads=tower.heads,
+        hidden_act=tower.activation,
+        projection_dim=tower.projection or tower.width,
+        bos_token_id=0,  # as in SDXL's own configs
+        eos_token_id=2,
+    )

@@ -1,0 +1,145 @@
+"""Seeded random checkpoints of the families other than SDXL, as diffusers folders, for tests and benchmarks."""
+
+import json
+import shutil
+import string
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from safetensors.torch import save_file
+
+from hachimi_ray.checkpoint.blueprint import CLIP_KINDS
+from hachimi_ray.checkpoint.config import RANDOM_MARK
+from hachimi_ray.checkpoint.encoders.config import T5_KINDS, LanguageConfig
+from hachimi_ray.checkpoint.encoders.stored import LanguageKeys
+from hachimi_ray.checkpoint.formats.tensor_names import Naming
+from hachimi_ray.checkpoint.generate import METADATA, SIZES, random_tensors, write_encoder
+from hachimi_ray.checkpoint.small_tokenizer import small_tokenizers
+from hachimi_ray.checkpoint.tokenizer import read_tokenizer, write_tokenizer
+from hachimi_ray.encoder.quantize.samples import BUILT_IN
+from hachimi_ray.families.registry import FAMILIES
+
+PIPELINES = {
+    "sd15": "StableDiffusionPipeline",
+    "sd3": "StableDiffusion3Pipeline",
+    "flux1": "FluxPipeline",
+    "wan": "WanPipeline",
+    "z-image": "ZImagePipeline",
+    "qwen-image": "QwenImagePipeline",
+}
+# Width, heads, key heads, head width, feed-forward width, layers and vocabulary. A tiny one's is its tokenizer's.
+LANGUAGE_SIZES = {
+    "tiny": {
+        "t5": (192, 2, 2, 16, 128, 2, 0),
+        "umt5": (32, 2, 2, 16, 96, 2, 0),
+        "qwen3": (48, 4, 2, 16, 96, 3, 0),
+        "qwen2_5_vl": (256, 2, 1, 128, 96, 2, 0),
+    },
+    "full": {
+        "t5": (4096, 64, 64, 64, 10240, 24, 32128),
+        "umt5": (4096, 64, 64, 64, 10240, 24, 256384),
+        "qwen3": (2560, 32, 8, 128, 9728, 36, 151936),
+        "qwen2_5_vl": (3584, 28, 4, 128, 18944, 28, 152064),
+    },
+}
+_CHAT = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant{{ '\\n' }}"
+)
+
+
+def generate_family(
+    out: Path,
+    family: str,
+    *,
+    tokenizers: Path | None = None,
+    size: Literal["tiny", "full"] = "tiny",
+    layers: int | None = None,
+    seed: int = 0,
+) -> Path:
+    """`tokenizers` is a folder of this family with its real ones. `layers` shortens the language model."""
+    index: dict[str, Any] = {"_class_name": PIPELINES[family]}
+    for position, kind in enumerate(FAMILIES[family].encoders):
+        suffix = f"_{position + 1}" if position else ""
+        encoder, tokenizer = out / f"text_encoder{suffix}", out / f"tokenizer{suffix}"
+        if tokenizers:
+            shutil.copytree(tokenizers / tokenizer.name, tokenizer, copy_function=shutil.copyfile)
+        if kind in CLIP_KINDS:
+            if not tokenizers:
+                write_tokenizer(small_tokenizers()[position], tokenizer)
+            tower = SIZES[size][position]
+            projection = tower.width if family == "sd3" else None
+            tower = replace(tower, vocab=read_tokenizer(tokenizer, "").size, projection=projection)
+            naming = Naming("transformers", "text_model.", "text_projection.weight")
+            write_encoder(encoder, tower, random_tensors(tower, naming, 3 * seed + position))
+        else:
+            config = LanguageConfig(kind, *LANGUAGE_SIZES[size][kind])
+            vocab = config.vocab or LANGUAGE_SIZES["full"][kind][-1]
+            config = replace(
+                config, layers=layers or config.layers, vocab=vocab if tokenizers else _small(kind, tokenizer)
+            )
+            _write_language_model(encoder, config, 3 * seed + 2)
+        index |= {folder.name: ["transformers", "AutoModel"] for folder in (encoder, tokenizer)}
+    (out / "model_index.json").write_text(json.dumps(index))
+    return out
+
+
+def _small(kind: str, folder: Path) -> int:
+    """Write a tokenizer that knows the words of the built-in prompts, and return its size."""
+    from transformers import Qwen2Tokenizer, T5Tokenizer
+
+    if kind in T5_KINDS:
+        words = sorted({word for prompt in BUILT_IN for word in prompt.split() if word.isascii() and word.isalpha()})
+        pieces = ["▁", *string.ascii_letters, *string.digits, *string.punctuation, *("▁" + word for word in words)]
+        special = [(token, 0.0) for token in ("<pad>", "</s>", "<unk>")]
+        tokenizer = T5Tokenizer(vocab=special + [(piece, -1.0) for piece in pieces], extra_ids=0)
+    else:
+        chat = ["<|im_start|>", "<|im_end|>"]
+        tokenizer = Qwen2Tokenizer().train_new_from_iterator(
+            BUILT_IN, 1500, new_special_tokens=chat, show_progress=False
+        )
+        tokenizer.chat_template = _CHAT
+    tokenizer.save_pretrained(folder)
+    return len(tokenizer)
+
+
+def _write_language_model(folder: Path, config: LanguageConfig, seed: int) -> None:
+    """In bf16, with a file per layer, so that a full-size model is never in memory."""
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(_settings(config) | {RANDOM_MARK: True}))
+    keys = LanguageKeys("t5", "", {}) if config.kind in T5_KINDS else LanguageKeys("qwen", "model.", {})
+    generator, shapes, count = torch.Generator().manual_seed(seed), config.tensor_shapes(False), config.layers + 1
+    weight_map = {}
+    for n in range(count):
+        start, file = (
+            f"blocks.{n}." if n < config.layers else ("embedding", "final"),
+            f"model-{n + 1:05}-of-{count:05}.safetensors",
+        )
+        tensors = {
+            keys.key(name): _random(name, shapes[name], config, generator) for name in shapes if name.startswith(start)
+        }
+        save_file(tensors, folder / file, METADATA)
+        weight_map |= dict.fromkeys(tensors, file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+
+
+def _random(name: str, shape: tuple[int, ...], config: LanguageConfig, generator: torch.Generator) -> torch.Tensor:
+    values = torch.empty(shape, dtype=torch.bfloat16)
+    if "norm" in name:
+        return values.normal_(1, 0.1, generator=generator)
+    if len(shape) == 1 or "embedding" in name or "relative_attention_bias" in name:
+        return values.normal_(0, 0.5, generator=generator)
+    inputs = shape[1] * (
+        config.head_width if name.endswith("SelfAttention.q.weight") else 1
+    )  # T5 does not scale scores
+    return values.normal_(0, inputs**-0.5, generator=generator)
+
+
+def _settings(config: LanguageConfig) -> dict[str, Any]:
+    settings = config.as_transformers() | {"model_type": config.kind, "tie_word_embeddings": True}
+    if config.kind != "qwen2_5_vl":
+        return settings
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": config.width}
+    return settings | {"rope_scaling": {"type": "default", "mrope_section": [16, 24, 24]}, "vision_config": vision}

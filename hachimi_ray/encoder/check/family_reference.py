@@ -1,0 +1,179 @@
+"""diffusers' `encode_prompt` on transformers' own models, as the reference for every family but SDXL."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hachimi_ray.checkpoint.config import tensor_shapes
+from hachimi_ray.checkpoint.encoders.config import T5_KINDS
+from hachimi_ray.checkpoint.encoders.encoder_set import EncoderSet
+from hachimi_ray.checkpoint.encoders.stored import LanguageKeys, StoredLanguageModel
+from hachimi_ray.checkpoint.formats.folder_layout import variant_of
+from hachimi_ray.checkpoint.formats.stored_tower import StoredTower
+from hachimi_ray.checkpoint.formats.tensor_names import Naming
+from hachimi_ray.encoder.check.diffusers_reference import clip_config, silence_libraries
+from hachimi_ray.errors import HachimiError
+
+Embeddings = tuple[Tensor, ...]
+
+
+def _sd15(pipeline: Any, prompts: list[str], device: torch.device, checkpoint: EncoderSet) -> Embeddings:
+    skip = -checkpoint.identity_parts["layer"] - 1 or None
+    vars(pipeline.text_encoder).setdefault("text_model", pipeline.text_encoder)  # clip_skip needs transformers 4's name
+    return pipeline.encode_prompt(prompts, device, 1, False, clip_skip=skip)[:1]
+
+
+def _sd3(pipeline: Any, prompts: list[str], device: torch.device, checkpoint: EncoderSet) -> Embeddings:
+    arguments = {"do_classifier_free_guidance": False, "max_sequence_length": checkpoint.max_length}
+    return pipeline.encode_prompt(prompts, None, None, device, **arguments)[::2]
+
+
+def _flux1(pipeline: Any, prompts: list[str], device: torch.device, checkpoint: EncoderSet) -> Embeddings:
+    return pipeline.encode_prompt(prompts, None, device, max_sequence_length=checkpoint.max_length)[:2]
+
+
+def _wan(pipeline: Any, prompts: list[str], device: torch.device, checkpoint: EncoderSet) -> Embeddings:
+    text, _ = pipeline.encode_prompt(prompts, None, False, max_sequence_length=checkpoint.max_length, device=device)
+    return (text[text.any(-1)],)
+
+
+def _z_image(pipeline: Any, prompts: list[str], device: torch.device, checkpoint: EncoderSet) -> Embeddings:
+    return (torch.cat(pipeline.encode_prompt(prompts, device, False, max_sequence_length=checkpoint.max_length)[0]),)
+
+
+def _qwen_image(pipeline: Any, prompts: list[str], device: torch.device, checkpoint: EncoderSet) -> Embeddings:
+    text, mask = pipeline.encode_prompt(prompts, device, max_sequence_length=checkpoint.max_length)
+    return (text.flatten(0, 1) if mask is None else text[mask.bool()],)
+
+
+class _Pipeline(NamedTuple):
+    name: str
+    encode: Callable[[Any, list[str], torch.device, EncoderSet], Embeddings]
+    unused: tuple[str, ...] = ("transformer",)  # beside the VAE and the scheduler
+
+
+_PIPELINES = {
+    "sd15": _Pipeline("StableDiffusionPipeline", _sd15, ("unet", "safety_checker", "feature_extractor")),
+    "sd3": _Pipeline("StableDiffusion3Pipeline", _sd3),
+    "flux1": _Pipeline("FluxPipeline", _flux1),
+    "wan": _Pipeline("WanPipeline", _wan),
+    "z-image": _Pipeline("ZImagePipeline", _z_image),
+    "qwen-image": _Pipeline("QwenImagePipeline", _qwen_image),
+}
+_MODELS = {  # the class for a diffusers folder, and that for the tensors of a loose file
+    "t5": ("T5EncoderModel", "T5EncoderModel"),
+    "umt5": ("UMT5EncoderModel", "UMT5EncoderModel"),
+    "qwen3": ("Qwen3Model", "Qwen3Model"),
+    "qwen2_5_vl": ("Qwen2_5_VLForConditionalGeneration", "Qwen2Model"),  # which is the same on text
+}
+
+
+class FamilyReference:
+    """A pipeline with only its text encoders.
+
+    transformers reads a diffusers folder itself. It can't read loose files, so it is given their tensors.
+    """
+
+    def __init__(self, checkpoint: EncoderSet, dtype: torch.dtype, device: torch.device | str) -> None:
+        self._checkpoint, self._recipe = checkpoint, _PIPELINES[checkpoint.family or ""]
+        self.pipeline: Any = None
+        self.to(dtype, device)
+
+    def to(self, dtype: torch.dtype, device: torch.device | str) -> None:
+        """Load the encoders again, since transformers keeps some layers in fp32 only while loading."""
+        silence_libraries()
+        import diffusers
+
+        self.pipeline, self.device = None, torch.device(device)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                parts = dict.fromkeys(("vae", "scheduler", *self._recipe.unused)) | _components(self._checkpoint, dtype)
+                self.pipeline = getattr(diffusers, self._recipe.name)(**parts)
+        except HachimiError:
+            raise
+        except Exception as error:  # three libraries raise many types of error here
+            source = self._checkpoint.source
+            raise HachimiError(
+                f"diffusers can't load {source}, so there is nothing to compare with: {error}"
+            ) from error
+        if self._checkpoint.blueprint.language_kind and not self._checkpoint.language:
+            self.pipeline.transformer = _WithoutT5(dtype)
+        self.pipeline.to(self.device)
+
+    @torch.inference_mode()
+    def encode(self, prompts: Sequence[str]) -> Embeddings:
+        """The family's outputs on the CPU. Trimmed ones are all prompts' real rows, one after another."""
+        outputs = self._recipe.encode(self.pipeline, list(prompts), self.device, self._checkpoint)
+        return tuple(output.cpu() for output in outputs)
+
+
+class _WithoutT5:
+    """SD3's pipeline asks its transformer for the width of the zeros."""
+
+    class config:
+        joint_attention_dim = 4096
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+
+def _components(checkpoint: EncoderSet, dtype: torch.dtype) -> dict[str, Any]:
+    import transformers
+
+    blueprint, parts = checkpoint.blueprint, {}
+    for kind in blueprint.encoders:
+        encoder = tokenizer = None
+        if isinstance(stored := checkpoint.stored.get(kind), StoredTower):
+            encoder = _clip(stored, blueprint.clip_projected, dtype)
+            tokenizer = transformers.CLIPTokenizer.from_pretrained(
+                checkpoint.tokenizer_folders[kind], model_max_length=77
+            )
+        elif stored:
+            encoder = _language_model(stored, blueprint.penultimate, dtype)
+            loader = transformers.T5Tokenizer if kind in T5_KINDS else transformers.Qwen2Tokenizer
+            tokenizer = loader.from_pretrained(checkpoint.tokenizer_folders[kind])
+        parts |= {blueprint.folder(kind): encoder, blueprint.folder(kind, "tokenizer"): tokenizer}
+    return parts
+
+
+def _from_folder(name: str, stored: StoredTower | StoredLanguageModel, dtype: torch.dtype) -> Any:
+    """The model, or None if its tensors are not those of a diffusers folder."""
+    import transformers
+
+    file = next(iter(stored.files.values()))
+    if stored.origin == file.name:
+        return None
+    return getattr(transformers, name).from_pretrained(
+        file.path.parent, variant=variant_of(file.path.name), dtype=dtype
+    )
+
+
+def _clip(stored: StoredTower, projected: bool, dtype: torch.dtype) -> Any:
+    import transformers
+
+    name, config = "CLIPTextModelWithProjection" if projected else "CLIPTextModel", stored.config
+    if model := _from_folder(name, stored, dtype):
+        return model
+    naming, state = Naming("transformers", "text_model.", "text_projection.weight"), {}
+    for own in tensor_shapes(config, config.layers):
+        keys = naming.file_keys(own)
+        state |= zip(keys, stored.read(own).chunk(len(keys)), strict=True)
+    return getattr(transformers, name).from_pretrained(None, config=clip_config(config), state_dict=state, dtype=dtype)
+
+
+def _language_model(stored: StoredLanguageModel, penultimate: bool, dtype: torch.dtype) -> Any:
+    import transformers
+
+    config, (for_folder, for_tensors) = stored.config, _MODELS[stored.config.kind]
+    if model := _from_folder(for_folder, stored, dtype):
+        return model
+    keys = LanguageKeys("t5" if config.kind in T5_KINDS else "qwen", "", {})
+    state = {keys.key(name): stored.read(name) for name in config.tensor_shapes(penultimate)}
+    loader = getattr(transformers, for_tensors)
+    settings = loader.config_class(**config.as_transformers())
+    return loader.from_pretrained(None, config=settings, state_dict=state, dtype=dtype)
