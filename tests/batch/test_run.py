@@ -337,6 +337,7 @@ def test_options_that_the_store_was_made_with_are_named_when_they_are_left_out(
 ):
     caplog.set_level("INFO", "hachimi_ray")
     run(["a fox"], max_windows=3)
+    run(["a fox"])
     monkeypatch.setattr("hachimi_ray.batch.context.open_checkpoint", mock.Mock(side_effect=InputError("no hub")))
     with pytest.raises(InputError, match="no hub"):
         build_store(["a fox"], out=out)

@@ -10,6 +10,7 @@ from hachimi_ray.cluster.connect import forwarded_environment
 from hachimi_ray.cluster.sizing import (
     Nodes,
     Pool,
+    WindowCost,
     cpu_actor_bytes,
     possible_nodes,
     reserved_cpus,
@@ -79,9 +80,16 @@ def test_a_request_that_can_never_be_met_is_refused(possible, options, message):
 
 
 def test_shards_are_large_on_a_gpu_and_small_where_the_encoder_is_slow():
-    assert shard_windows(Pool(1, 1, 1, 0, 1), SDXL, 10**6, None) == 768
-    assert shard_windows(Pool(1, 8, 8, 0, 1), SDXL, 5000, None) == 96
-    assert shard_windows(Pool(1, 1, 1, 2, 0), SDXL, 10**6, None) == 12
+    sdxl = WindowCost(77, SDXL.window_flops, 2 * (77 * 2048 + 1280))
+    assert shard_windows(Pool(1, 1, 1, 0, 1), sdxl, 10**6, None) == 768
+    assert shard_windows(Pool(1, 8, 8, 0, 1), sdxl, 5000, None) == 96
+    assert shard_windows(Pool(1, 1, 1, 2, 0), sdxl, 10**6, None) == 12
+
+
+@pytest.mark.parametrize("rows", [15, 512])
+def test_a_shard_of_a_wide_model_has_about_the_usual_size(rows):
+    cost = WindowCost(rows, rows * 9e9, rows * 8192)
+    assert 200e6 < shard_windows(Pool(1, 1, 1, 0, 1), cost, 10**6, None) * cost.bytes < 250e6
 
 
 def test_a_lost_node_never_counts_against_a_batch(monkeypatch):

@@ -13,7 +13,7 @@ from hachimi_ray.checkpoint.fetch import hub as hub_module
 from hachimi_ray.checkpoint.fetch.hub import HubUnavailableError
 from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.encoder.selection import resolve_spec
-from hachimi_ray.errors import CheckpointError
+from hachimi_ray.errors import CheckpointError, InputError
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
@@ -115,10 +115,25 @@ def test_a_single_file_fetches_the_default_models_tokenizers_alone(hub, single, 
 
 
 def test_another_model_is_refused_before_its_weights_are_fetched(hub):
-    (hub.folder / "model_index.json").write_text('{"_class_name": "FluxPipeline"}')
+    (hub.folder / "model_index.json").write_text('{"_class_name": "Flux2Pipeline"}')
     with pytest.raises(CheckpointError, match="studio/model is a Flux model"):
         identity("studio/model")
     assert set(hub.fetched) == {"model_index.json"}
+
+
+@pytest.mark.slow
+def test_only_the_encoders_of_another_family_are_fetched_and_work_when_the_hub_is_down(hub, family_model):
+    shutil.rmtree(hub.folder)
+    shutil.copytree(family_model("sd3"), hub.folder)
+    (hub.folder / "transformer").mkdir()
+    (hub.folder / "transformer" / "diffusion_pytorch_model.safetensors").write_text("transformer")
+    with pytest.raises(InputError, match="--lora does not apply"):
+        identity("studio/model", lora=("ink.safetensors",))
+    assert set(hub.fetched) == {"model_index.json"}
+    assert identity("studio/model") == identity(family_model("sd3"))
+    assert not any(name.startswith("transformer") for name in hub.fetched)
+    hub.refusal = 503, {}
+    assert identity("studio/model") == identity(family_model("sd3"))
 
 
 @pytest.mark.parametrize(

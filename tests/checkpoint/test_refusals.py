@@ -97,7 +97,7 @@ def test_scaled_fp8_weights_are_refused_and_not_misread(tensors, save):
 @pytest.mark.parametrize(
     ("path", "content", "message"),
     [
-        ("model_index.json", b'{"_class_name": "FluxPipeline"}', "Flux"),
+        ("model_index.json", b'{"_class_name": "Flux2Pipeline"}', "Flux"),
         ("model_index.json", b'{"_class_name": "StableDiffusionPipeline"}', "Stable Diffusion 1.5"),
         ("text_encoder/model.safetensors", POINTER, "text_encoder/model.safetensors is a Git LFS pointer"),
         ("text_encoder/model.safetensors", None, "text_encoder holds no weights"),

@@ -66,7 +66,7 @@ def test_a_missing_second_prompt_is_the_first_and_a_lone_one_serves_all(encoder)
 def test_equal_windows_are_encoded_once(encoder, monkeypatch):
     engine, counts = encoder._engine, []
     encode = engine.encode_windows
-    monkeypatch.setattr(engine, "encode_windows", lambda ids, dtype: counts.append(len(ids)) or encode(ids, dtype))
+    monkeypatch.setattr(engine, "encode_windows", lambda ids, **rest: counts.append(len(ids)) or encode(ids, **rest))
     encoder.encode(["a fox", "A  fox", ""], negative_prompts=["", None, "a fox"])
     assert counts == [2]
 

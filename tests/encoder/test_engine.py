@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hachimi_ray.encoder import engine as engine_module
+from hachimi_ray.encoder import precision as precision_module
 from hachimi_ray.encoder.backends.cuda import Kernels, choose_kernels
 from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.encoder.precision import resolve_precision
@@ -144,14 +144,20 @@ def test_a_loaded_encoder_is_independent_of_its_files(tiny_model, tmp_path, ids)
 
 
 def test_auto_precision_follows_the_hardware(monkeypatch, caplog):
-    monkeypatch.setattr(engine_module, "native_bf16", lambda: True)
+    monkeypatch.setattr(precision_module, "native_bf16", lambda: True)
     assert [resolve_precision("auto", device) for device in (CPU, GPU)] == ["bf16", "fp16"]
     assert resolve_precision("auto", CPU, "ctranslate2") == "fp32"
-    monkeypatch.setattr(engine_module, "native_bf16", lambda: False)
+    monkeypatch.setattr(precision_module, "native_bf16", lambda: False)
     assert resolve_precision("auto", CPU) == "fp32"
     assert not caplog.records
     assert resolve_precision("bf16", CPU) == "bf16"
     assert "bf16 is slow on this device" in caplog.text
+
+
+@pytest.mark.parametrize(("capability", "precision"), [((7, 5), "fp16"), ((8, 0), "bf16")])
+def test_a_language_model_runs_in_bf16_on_a_gpu_that_has_it(monkeypatch, capability, precision):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert resolve_precision("auto", GPU, language_model=True) == precision
 
 
 def test_without_triton_torchs_kernels_are_used_and_the_user_is_told(tiny_model, monkeypatch, caplog):

@@ -50,7 +50,7 @@ def test_a_result_does_not_depend_on_its_batch_or_its_side(encoders, dialect):
 def test_prompts_that_differ_only_in_weights_are_encoded_once(encoders, monkeypatch):
     engine, counts = encoders["comfyui"]._engine, []
     encode = engine.encode_windows
-    monkeypatch.setattr(engine, "encode_windows", lambda ids, dtype: counts.append(len(ids)) or encode(ids, dtype))
+    monkeypatch.setattr(engine, "encode_windows", lambda ids, **rest: counts.append(len(ids)) or encode(ids, **rest))
     encoders["comfyui"].encode([f"a (red:{n / 10}) fox" for n in range(20)])
     assert counts == [2]  # and the empty prompt
 

@@ -113,7 +113,7 @@ def read_config(values: dict[str, Any], origin: str) -> LanguageConfig:
         raise CheckpointError(f"{origin}/config.json is incomplete ({error!r}). Download it again.") from None
     except ValueError as error:
         raise CheckpointError(f"{origin} uses {error}, which is not supported. Use the standard encoder.") from None
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, (key, default) in (_T5_SETTINGS if kind in T5_KINDS else _QWEN_SETTINGS).items():
         value, is_real = values.get(key, default), name in ("eps", "rope_theta")
         if type(value) not in ((int, float) if is_real else (int,)) or not value > 0:

@@ -30,7 +30,8 @@ def recognizes(blueprint: Blueprint, model: Fetched) -> bool:
             is_whole = kinds == needed or (blueprint.language_optional and kinds == needed - {blueprint.language_kind})
             return is_whole and any(each.bundled or each.kind not in CLIP_KINDS for each in found)
         if pipeline := _index(model).get("_class_name"):
-            return bool(re.fullmatch(blueprint.pipelines, str(pipeline)))
+            has_more = (model.path / f"text_encoder_{len(blueprint.encoders) + 1}").is_dir()
+            return bool(re.fullmatch(blueprint.pipelines, str(pipeline))) and not has_more
         if (kind := blueprint.language_kind) == "umt5" and (model.path / WAN_ENCODER).exists():
             return True
         if kind:
@@ -56,9 +57,9 @@ def find_encoders(blueprint: Blueprint, model: Fetched, named_files: Sequence[st
     named = [each for text in named_files for each in _named(blueprint, text)]
     index, is_folder = _index(model), model.path.is_dir()
     is_diffusers = is_folder and any((model.path / blueprint.folder(kind)).is_dir() for kind in blueprint.encoders)
-    if is_diffusers or {each.kind for each in named} == set(blueprint.encoders):
-        own, unread = [], []
-    else:
+    own: list[Candidate] = []
+    unread: list[str] = []
+    if not is_diffusers and {each.kind for each in named} != set(blueprint.encoders):
         own, unread = _loose(model) if is_folder else (scan(TensorFile(model.path, model.name)), [])
     found: dict[str, Stored] = {}
     for kind in blueprint.encoders:

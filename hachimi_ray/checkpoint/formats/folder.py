@@ -42,7 +42,8 @@ def read_model_index(folder: Path, name: str) -> dict[str, Any]:
     index = read_json(folder / MODEL_INDEX) if (folder / MODEL_INDEX).exists() else {}
     if kind := other_pipeline(index):
         raise CheckpointError(
-            f"{name} is {kind}, not SDXL. If it encodes text as one of hachimi's families does, pass --family."
+            f"{name} is {kind} whose text encoding is not known. If that is the same as in a supported family, "
+            "pass --family."
         )
     return index
 

@@ -125,7 +125,8 @@ class _WithoutT5:
 def _components(checkpoint: EncoderSet, dtype: torch.dtype) -> dict[str, Any]:
     import transformers
 
-    blueprint, parts = checkpoint.blueprint, {}
+    blueprint = checkpoint.blueprint
+    parts: dict[str, Any] = {}
     for kind in blueprint.encoders:
         encoder = tokenizer = None
         if isinstance(stored := checkpoint.stored.get(kind), StoredTower):
@@ -159,7 +160,8 @@ def _clip(stored: StoredTower, projected: bool, dtype: torch.dtype) -> Any:
     name, config = "CLIPTextModelWithProjection" if projected else "CLIPTextModel", stored.config
     if model := _from_folder(name, stored, dtype):
         return model
-    naming, state = Naming("transformers", "text_model.", "text_projection.weight"), {}
+    naming = Naming("transformers", "text_model.", "text_projection.weight")
+    state: dict[str, Tensor] = {}
     for own in tensor_shapes(config, config.layers):
         keys = naming.file_keys(own)
         state |= zip(keys, stored.read(own).chunk(len(keys)), strict=True)

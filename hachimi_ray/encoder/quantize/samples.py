@@ -8,7 +8,7 @@ import xxhash
 
 from hachimi_ray.text.windows import Windower
 
-# Few windows are enough: each has 76 rows, and calibration needs only a few statistics per channel.
+# Few windows are enough: each has many rows, and calibration needs only a few statistics per channel.
 CALIBRATION_WINDOWS = 16
 
 BUILT_IN = (
@@ -56,8 +56,8 @@ BUILT_IN = (
 
 @dataclass(frozen=True)
 class Sample:
-    calibration: np.ndarray  # int32 [16, towers, 77]
-    held_out: np.ndarray  # int32 [N, towers, 77]
+    calibration: np.ndarray  # int32 [16, encoders, length]
+    held_out: np.ndarray  # int32 [N, encoders, length]
     prompts: list[str]  # the prompt of each held-out window
 
     @property

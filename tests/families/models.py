@@ -1,0 +1,49 @@
+"""What the tests of the families share."""
+
+import numpy as np
+import torch
+
+from hachimi_ray import Encoder
+from hachimi_ray.families.registry import open_checkpoint
+from hachimi_ray.options import ModelOptions
+
+FAMILIES = ["sd15", "sd3", "flux1", "wan", "z-image", "qwen-image"]
+TRIMMED = ["wan", "z-image", "qwen-image"]
+PROMPTS = [
+    "a lighthouse",
+    "",
+    "two children flying a kite on a windy beach",
+    "a kite, " * 400,
+    "\n a  &amp;amp; cafÃ© 雨 ",
+]
+LIMIT = 2e-3
+
+
+def opened(model, **options):
+    return open_checkpoint(ModelOptions(model=model, **options))
+
+
+def reference(model, dtype=torch.float32, device="cpu", **options):
+    from hachimi_ray.encoder.check.family_reference import FamilyReference
+
+    return FamilyReference(opened(model, **options), dtype, device)
+
+
+def load(model, **options):
+    return Encoder.load(model, **{"precision": "fp32"} | options)
+
+
+def real_rows(out):
+    """A `Conditioning` in the form that `FamilyReference.encode` gives."""
+    text = out.text_embeds
+    if out.text_lengths is not None:
+        text = text[torch.arange(text.shape[1]) < out.text_lengths[:, None]]
+    return (text,) if out.pooled_text_embeds is None else (text, out.pooled_text_embeds)
+
+
+def assert_close(got, wanted, limit=LIMIT):
+    """Each row is within `limit` of its length, so a row of zeros must be exact."""
+    for ours, theirs in zip(got, wanted, strict=True):
+        assert ours.shape == theirs.shape
+        misses, sizes = (ours.float() - theirs.float()).norm(dim=-1), theirs.float().norm(dim=-1)
+        assert (misses <= limit * sizes).all(), np.nanmax((misses / sizes).numpy())

@@ -1,0 +1,122 @@
+"""Every family beside diffusers' own `encode_prompt`."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from benchmarks.setup import read_prompts
+from hachimi_ray.encoder.check import comparison
+from hachimi_ray.options import ModelOptions
+from tests.families.models import FAMILIES, PROMPTS, assert_close, load, real_rows, reference
+
+pytestmark = pytest.mark.slow
+
+SETS = ["coco.tsv", "parti.tsv", "dense.jsonl", "non_english.jsonl", "tags_synthetic.jsonl"]
+AWKWARD = [
+    "  ",
+    "\n\nfox",
+    "a </s> <pad> <extra_id_0> <|im_end|> <|endoftext|> b",
+    "\x00\u200b\U0001f98a\ue000",
+    "{} {0}",
+]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_row_of_real_prompts_matches_with_the_real_tokenizers(family_model, shared_data, family, request):
+    prompts = PROMPTS + AWKWARD
+    for name in SETS:
+        found = read_prompts(shared_data / "prompts" / name)
+        prompts += found[:: 1 if request.config.getoption("--all-prompts") else len(found) // 5]
+    model = family_model(family, real_tokenizers=True)
+    ours, theirs = load(model), reference(model)
+    for start in range(0, len(prompts), 16):
+        some = prompts[start : start + 16]
+        assert_close(real_rows(ours.encode(some)), theirs.encode(some))
+
+
+def encode_prompt(family, pipeline, prompts, negatives, length):
+    """The arguments that the pipeline would make for itself, with guidance."""
+    cpu, length = torch.device("cpu"), {"max_sequence_length": length}
+    if family in ("flux1", "qwen-image"):
+        name = "pooled_prompt_embeds" if family == "flux1" else "prompt_embeds_mask"
+        sides = {"": prompts, "negative_": negatives}
+        outputs = {side: pipeline.encode_prompt(texts, device=cpu, **length) for side, texts in sides.items()}
+        return {
+            side + key: value
+            for side in sides
+            for key, value in zip(("prompt_embeds", name), outputs[side][:2], strict=True)
+        }
+    arguments = {"sd15": {"num_images_per_prompt": 1}, "sd3": {"prompt_2": None, "prompt_3": None} | length}.get(
+        family, length
+    )
+    outputs = pipeline.encode_prompt(
+        list(prompts), device=cpu, do_classifier_free_guidance=True, negative_prompt=list(negatives), **arguments
+    )
+    names = ["prompt_embeds", "negative_prompt_embeds", "pooled_prompt_embeds", "negative_pooled_prompt_embeds"]
+    return dict(zip(names, outputs, strict=False))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.inference_mode()
+def test_pipeline_arguments_are_diffusers_own_with_padding_masks_and_negatives(family_model, family):
+    options, negatives = {} if family == "sd15" else {"max_length": 96}, ["blurry", "", "low quality", "", "a"]
+    got = (
+        load(family_model(family), **options)
+        .encode(PROMPTS, negative_prompts=[n or None for n in negatives])
+        .pipeline_kwargs()
+    )
+    wanted = encode_prompt(family, reference(family_model(family)).pipeline, PROMPTS, negatives, 96)
+    assert got.keys() == wanted.keys()
+    for name, value in wanted.items():
+        if name.endswith("mask"):
+            assert torch.equal(got[name], value)
+        else:
+            assert type(got[name]) is type(value)
+            assert_close(got[name], value)
+
+
+@pytest.mark.parametrize("family", ["sd3", "flux1"])
+@torch.inference_mode()
+def test_a_second_prompt_goes_to_the_encoder_that_diffusers_gives_it_to(family_model, family):
+    pipeline, seconds = reference(family_model(family)).pipeline, PROMPTS[2::-2]
+    arguments = {"prompt_3": None, "do_classifier_free_guidance": False} if family == "sd3" else {}
+    wanted = pipeline.encode_prompt(PROMPTS[:3:2], seconds, device="cpu", max_sequence_length=32, **arguments)
+    got = load(family_model(family), max_length=32).encode(PROMPTS[:3:2], seconds)
+    assert_close(real_rows(got), wanted[::2] if family == "sd3" else wanted[:2])
+
+
+def test_sd15_takes_an_earlier_layer_as_clip_skip_does(family_model):
+    model = family_model("sd15")
+    got = load(model, layer=-2).encode(PROMPTS)
+    assert_close(real_rows(got), reference(model, layer=-2).encode(PROMPTS))
+    assert not torch.allclose(got.text_embeds, load(model).encode(PROMPTS).text_embeds, atol=0.1)
+
+
+def test_sd3_without_t5_has_zeros_in_its_place(family_model, tmp_path, caplog):
+    model = shutil.copytree(family_model("sd3"), tmp_path / "model", ignore=shutil.ignore_patterns("*_3"))
+    (model / "model_index.json").write_text(json.dumps({"_class_name": "StableDiffusion3Pipeline"}))
+    got = load(model).encode(PROMPTS)
+    assert got.text_embeds.shape == (len(PROMPTS), 77 + 256, 4096) and "has no T5 encoder" in caplog.text
+    assert_close(real_rows(got), reference(model).encode(PROMPTS))
+
+
+@pytest.mark.parametrize(
+    ("family", "precision", "parts"),
+    [
+        ("sd3", "fp32", "start row,CLIP-L,bigG,T5,padding,pooled"),
+        ("wan", "bf16", "umT5"),
+        ("z-image", "bf16", "start row,Qwen3"),
+    ],
+)
+def test_check_measures_each_part_and_fails_a_wrong_encoder(family_model, family, precision, parts, monkeypatch):
+    from hachimi_ray.models.language import LanguageModel
+
+    monkeypatch.setattr(comparison, "_TIMING_SECONDS", 0)
+    options = ModelOptions(model=family_model(family), precision=precision, max_length=48, batch_size=4)
+    errors = comparison.compare(options).errors
+    assert [error.part for error in errors] == parts.split(",") and not any(error.too_large for error in errors)
+    embed = LanguageModel.embed
+    monkeypatch.setattr(LanguageModel, "embed", lambda self, ids: embed(self, ids) + 0.05)
+    assert any(error.too_large for error in comparison.compare(options).errors)

@@ -1,0 +1,97 @@
+"""Half precision and quantization of the language models, mostly on trained weights."""
+
+import pytest
+import torch
+
+from benchmarks.standins import T5_SMALL, trained_flux, trained_qwen_image
+from hachimi_ray import HachimiError, Store
+from hachimi_ray.encoder.check.comparison import relative_error
+from hachimi_ray.encoder.quantize.samples import BUILT_IN
+from hachimi_ray.models import language_loading
+from tests.encoder.trained import LikeCublas
+from tests.families.models import FAMILIES, PROMPTS, assert_close, load, real_rows, reference
+from tests.stores import build_store
+
+pytestmark = pytest.mark.slow
+
+SOME = list(BUILT_IN[1:9])
+
+
+@pytest.fixture(scope="module", params=["t5", "qwen"])
+def trained(request, tmp_path_factory):
+    """A model, and its exact embeddings of SOME."""
+    folder = tmp_path_factory.mktemp("trained") / "model"
+    try:
+        model = trained_flux(folder, T5_SMALL) if request.param == "t5" else trained_qwen_image(folder, layers=4)
+    except HachimiError as error:
+        pytest.skip(str(error))
+    return model, reference(model, max_length=48).encode(SOME)
+
+
+def error_of(encoder, exact):
+    return relative_error(real_rows(encoder.encode(SOME))[0], exact[0])
+
+
+@pytest.mark.download
+def test_trained_weights_match_in_fp32(trained):
+    assert_close(real_rows(load(trained[0], max_length=48).encode(SOME)), trained[1])
+
+
+@pytest.mark.download
+@pytest.mark.parametrize(("precision", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
+def test_half_precision_errs_at_most_a_tenth_more_than_diffusers(trained, precision, dtype, monkeypatch):
+    (model, exact), device = trained, "cuda" if torch.cuda.is_available() else "cpu"
+    monkeypatch.setenv("HACHIMIMT_THREADS", "1")
+    monkeypatch.setattr("hachimi_ray.encoder.backends.encoder_set.can_pack", lambda dtype: False)
+    with LikeCublas():  # which is also far faster than a CPU's own fp16
+        ours = error_of(load(model, max_length=48, precision=precision), exact)
+        theirs = relative_error(reference(model, dtype, device, max_length=48).encode(SOME)[0], exact[0])
+    assert 0 < ours <= 1.1 * theirs
+
+
+@pytest.mark.download
+def test_int8_is_close_on_trained_weights_and_the_report_says_how_close(trained):
+    encoder = load(trained[0], max_length=48, quantize="int8")
+    error, reported = error_of(encoder, trained[1]), encoder._engine.spec.fidelity["error"]
+    assert error < 0.05 and error / 2 < reported < 2 * error
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "parts"),
+    [("sd3", "int8", ["T5", "padding"]), ("wan", "int4", ["umT5"]), ("z-image", "fp8", ["Qwen3"])],
+)
+def test_a_quantized_store_keeps_its_calibration_and_report(family_model, tmp_path, family, method, parts, monkeypatch):
+    monkeypatch.setenv("HACHIMIMT_SIMULATE_FP8", "1")
+    options = {"out": tmp_path / "store", "model": family_model(family), "quantize": method, "max_length": 48}
+    with pytest.raises(HachimiError, match="above --max-error"):
+        build_store(PROMPTS, **options, max_error=1e-4)
+    build_store(PROMPTS, **options)
+    assert build_store([*PROMPTS, "a hen"], **options).encoded == 1
+    store = Store(tmp_path / "store")
+    fidelity = store._manifest.encoder.fidelity
+    assert (fidelity["method"], list(fidelity["outputs"])) == (method, parts)
+    exact = load(family_model(family), max_length=48).encode(PROMPTS[2]).text_embeds[0]
+    assert 1e-3 < relative_error(store[2]["text_embeds"], exact) < 2 * fidelity["error"] < 0.4
+
+
+def test_each_block_is_quantized_before_the_next_is_read(family_model, monkeypatch):
+    load_blocks, unconverted = language_loading.load_blocks, []
+
+    def watched(model, *arguments):
+        for item in load_blocks(model, *arguments):
+            linears = [[m for m in block.modules() if isinstance(m, torch.nn.Linear)] for block in model.blocks]
+            unconverted.append(sum(any(not linear.weight.is_meta for linear in each) for each in linears))
+            yield item
+
+    monkeypatch.setattr(language_loading, "load_blocks", watched)
+    load(family_model("wan"), quantize="int8")
+    assert set(unconverted) == {1}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_gpu_matches_diffusers(family_model, family):
+    model = family_model(family)
+    exact = reference(model).encode(PROMPTS)
+    assert_close(real_rows(load(model).encode(PROMPTS)), exact)
+    assert relative_error(real_rows(load(model, precision="auto").encode(PROMPTS))[0], exact[0]) < 0.02

@@ -1,0 +1,189 @@
+"""Stores, datasets and servers of every family give what `Encoder` does."""
+
+import json
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.numpy import load_file
+from safetensors.torch import load_file as load_tensors
+from safetensors.torch import save_file
+from typer.testing import CliRunner
+
+from hachimi_ray import Client, HachimiError, Store
+from hachimi_ray.actor import EncoderActor
+from hachimi_ray.cli import build_app
+from hachimi_ray.encoder.batches import NOMINAL_ROWS, trimmed_batch
+from hachimi_ray.models.language import LanguageModel
+from tests.families.models import FAMILIES, PROMPTS, TRIMMED, assert_close, load
+from tests.serve.conftest import api_over, load_actor
+from tests.stores import build_store
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def extract(family_model, out):
+    def extract(family, prompts=PROMPTS, **options):
+        return build_store(prompts, **{"out": out, "model": family_model(family), "precision": "fp32"} | options)
+
+    return extract
+
+
+def short(family):
+    return {} if family == "sd15" else {"max_length": 96}
+
+
+def assert_same_arguments(got, wanted):
+    assert got.keys() == wanted.keys()
+    for name in wanted:
+        assert_close(got[name], wanted[name], limit=0 if name.endswith("mask") else 1e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_store_and_a_server_give_the_encoders_pipeline_arguments(extract, family_model, out, family):
+    forecast, summary = extract(family, dry_run=True, **short(family)), extract(family, **short(family))
+    assert (summary.encoded, summary.truncated) == (len(PROMPTS), 1)
+    assert 0 < summary.bytes - forecast.bytes < 1000  # the shards' headers
+    encoder, store, negatives = load(family_model(family), **short(family)), Store(out), PROMPTS[1:3]
+    wanted = encoder.encode(PROMPTS[::3], negative_prompts=negatives).pipeline_kwargs()
+    assert_same_arguments(store.pipeline_kwargs(PROMPTS[::3], negatives), wanted)
+    default = None if family in ("flux1", "qwen-image") else ""
+    assert_same_arguments(store.pipeline_kwargs(0), encoder.encode(PROMPTS[0], None, default).pipeline_kwargs())
+    with api_over(load_actor(family_model(family), **short(family))) as http, Client(str(http.base_url)) as client:
+        assert_same_arguments(client.encode(PROMPTS[::3], None, negatives).pipeline_kwargs(), wanted)
+        for got, alone in zip(client.encode_each(PROMPTS), encoder.encode_each(PROMPTS), strict=True):
+            assert_same_arguments(got.pipeline_kwargs(), alone.pipeline_kwargs())
+        with pytest.raises(HachimiError, match="layer can't be chosen"):
+            client.encode("a fox", layer=-3)
+
+
+@pytest.mark.parametrize("family", TRIMMED)
+def test_only_real_rows_are_computed_and_stored(extract, out, family, monkeypatch):
+    computed, forward = [], LanguageModel.forward
+    monkeypatch.setattr(LanguageModel, "forward", lambda self, ids: computed.append(ids) or forward(self, ids))
+    extract(family)
+    store = Store(out)
+    lengths = [len(item["text_embeds"]) for item in store]
+    assert lengths[3] == 512 and sum(ids.numel() for ids in computed) < 2 * 512
+    assert sum(len(load_file(file)["text_embeds_rows"]) for file in out.glob("shards/*/*")) == sum(lengths)
+    batch = store.collate([store[0], store[2]])
+    assert batch["text_lengths"].tolist() == lengths[:3:2] and batch["text_embeds"].shape[1] == lengths[2]
+    assert not batch["text_embeds"][0, lengths[0] :].any()
+    assert store.collate([store[0]], windows=1)["text_embeds"].shape[1] == 512
+    dropped = Store(out, dropout=1, dropout_to="zeros")[0]["text_embeds"]
+    assert len(dropped) == lengths[1] and not dropped.any()
+
+
+@given(st.lists(st.integers(1, 512), min_size=1, max_size=200), st.integers(1, 64), st.integers(1, 4))
+def test_a_batch_of_trimmed_windows_keeps_to_its_tokens_and_has_little_padding(rows, batch_size, streams):
+    rows, start = sorted(rows, reverse=True), 0
+    while start < len(rows):
+        batch = rows[trimmed_batch(rows, start, batch_size, streams)]
+        assert batch and (len(batch) == 1 or len(batch) * batch[0] <= batch_size * NOMINAL_ROWS)
+        assert len(batch) * batch[0] - sum(batch) <= batch_size * NOMINAL_ROWS / 8
+        start += len(batch)
+
+
+def test_values_beyond_fp16_survive_in_z_images_store(extract, family_model, tmp_path, out):
+    model = shutil.copytree(family_model("z-image"), tmp_path / "model")
+    tensors = load_tensors(file := min(model.glob("text_encoder/*.safetensors")))
+    tensors["model.layers.0.mlp.down_proj.weight"][0] *= 1e6
+    save_file(tensors, file)
+    extract("z-image", model=model)
+    store, wanted = Store(out), load(model).encode(PROMPTS[2]).text_embeds[0]
+    assert wanted.abs().max() > 1e5
+    torch.testing.assert_close(store[2]["text_embeds"], wanted, rtol=1e-3, atol=1e-3)
+    assert store.pipeline_kwargs(2, dtype=torch.bfloat16)["prompt_embeds"][0].dtype == torch.bfloat16
+    with pytest.raises(HachimiError, match=r"too large for torch\.float16"):
+        store.pipeline_kwargs(2, dtype=torch.float16)
+
+
+@pytest.mark.parametrize("family", ["flux1", "wan"])
+def test_another_max_length_is_never_served_from_the_old_embeddings(extract, out, family, caplog):
+    extract(family, max_length=32)
+    with pytest.raises(HachimiError, match="made with --max-length 32, and --append"):
+        extract(family, ["a fox"], append=True)
+    assert extract(family, max_length=48).reused == 0 and "--max-length 32, and this run has 48" in caplog.text
+    assert [len(Store(out, version)[3]["text_embeds"]) for version in (1, 2)] == [32, 48]
+    assert extract(family, max_length=32).encoded == 0 and len(Store(out)[3]["text_embeds"]) == 32
+
+
+def test_an_interrupted_run_reports_its_progress_and_resumes(extract, out, monkeypatch):
+    write, calls = EncoderActor.write_shard, iter(range(1))
+    with monkeypatch.context() as patch, pytest.raises(StopIteration):
+        patch.setattr(EncoderActor, "write_shard", lambda *arguments: next(calls) + write(*arguments))
+        extract("wan", shard_windows=4)
+    with pytest.raises(HachimiError, match="stored 4 of 5 windows"):
+        Store(out)
+    assert extract("wan").encoded == 1
+
+
+def test_a_run_of_long_prompts_is_split_into_shards_of_the_usual_size(extract, out, monkeypatch):
+    monkeypatch.setattr("hachimi_ray.actor.SHARD_BYTES", 20_000)
+    extract("wan", [f"{n} " + "kite " * 600 for n in range(4)])
+    assert sorted(len(load_file(file)["keys"]) for file in out.glob("shards/*/*")) == [1] * 5
+
+
+def test_a_shard_whose_rows_do_not_add_up_is_damaged(extract, out):
+    extract("wan")
+    (shard,) = out.glob("shards/*/*")
+    starts = load_file(shard)["text_embeds_starts"]
+    shard.write_bytes(shard.read_bytes().replace(starts.tobytes(), np.roll(starts, 1).tobytes()))
+    with pytest.raises(HachimiError, match="damaged"):
+        Store(out)[0]
+
+
+def test_inspect_names_the_family_and_the_option_that_keeps_long_prompts(extract, out, tmp_path):
+    assert extract("wan", max_length=32).length_flag == "--max-length"
+    result = CliRunner().invoke(build_app(), ["inspect", str(out), "--html", str(tmp_path / "page.html")])
+    assert "truncated at 31 tokens" in result.stdout and "[32, 32] at most, without padding" in result.stdout
+    assert "--max-length 1201<" in (page := (tmp_path / "page.html").read_text()) and "--max-windows" not in page
+    assert extract("wan", max_length=1201).truncated == 0 and extract("wan", max_length=1200).truncated == 1
+
+
+def test_what_does_not_apply_is_refused(extract, family_model, tmp_path):
+    with pytest.raises(HachimiError, match="--storage int8 does not apply"):
+        extract("wan", storage="int8")
+    with pytest.raises(HachimiError, match="takes no second prompt"):
+        load(family_model("wan")).encode("a fox", "a hen")
+    with api_over(load_actor(family_model("wan"))) as http, Client(str(http.base_url)) as client:
+        ((ids,),) = client.tokenize("a lighthouse")[0]["ids"].values()
+        assert len(ids) == 3 and client.info()["limits"]["max_length"] == 512
+        with pytest.raises(HachimiError, match="input_ids does not apply"):
+            client.encode_ids([[[ids]]])
+
+
+def test_kohyas_dataset_config_is_read_in_the_plain_dialect(extract, out, tmp_path):
+    (tmp_path / "images").mkdir()
+    (tmp_path / "images" / "a.png").touch()
+    (tmp_path / "images" / "a.caption").write_text("a lighthouse")
+    (tmp_path / "set.toml").write_text(
+        f"[[datasets]]\n[[datasets.subsets]]\nimage_dir = {json.dumps(str(tmp_path / 'images'))}"
+    )
+    extract("flux1", tmp_path / "set.toml", max_length=32)
+    assert Store(out)[0]["prompt"] == "a lighthouse"
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize("pad", [True, False])
+@pytest.mark.parametrize("family", ["flux1", "z-image"])
+def test_datasets_have_the_stores_rows(extract, family_model, out, family, pad):
+    from tests.batch.test_datasets import blocks, tensors, worker
+
+    extract(family, PROMPTS[:3], max_length=96)
+    wanted = [item["text_embeds"] for item in Store(out)]
+    encoded = worker(family_model(family), pad=pad, precision="fp32", max_length=96)(pa.table({"prompt": PROMPTS[:3]}))
+    for table, padded in ((encoded, 96), (blocks(out, pad=pad)[0], max(map(len, wanted)))):
+        texts = [torch.nn.functional.pad(text, (0, 0, 0, pad * (padded - len(text)))) for text in wanted]
+        assert_close(tensors(table, "text_embeds"), texts)
+        assert family == "flux1" or table["text_lengths"].to_pylist() == [*map(len, wanted)]
