@@ -23,9 +23,12 @@ log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def _without_autocast() -> Iterator[None]:
-    """A training loop's autocast would otherwise lower the precision of the embeddings without notice."""
-    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+def _in_default_modes() -> Iterator[None]:
+    """A training loop's autocast would otherwise lower the precision of the embeddings without notice.
+
+    Tensors that are made in the caller's inference mode could not be filled by the encoder's other threads.
+    """
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         yield
 
 
@@ -37,7 +40,7 @@ class Encoder:
         self._engine = engine
 
     @classmethod
-    @_without_autocast()
+    @_in_default_modes()
     def load(cls, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> Encoder:
         """Load the encoders of a hub id, a diffusers folder, a single file or a quantized folder.
 
@@ -83,7 +86,7 @@ class Encoder:
         request = plan_request(self._engine.windower, prompts, prompts_2, negative_prompts)
         return as_conditionings(*self._encode(request, padded=False))
 
-    @_without_autocast()
+    @_in_default_modes()
     def _encode(self, request: Request, padded: bool) -> tuple[dict[str, torch.Tensor], torch.Tensor, Origin]:
         engine, spec = self._engine, self._engine.spec
         if cut := int(request.truncated.sum()) + request.negatives_truncated:

@@ -94,7 +94,7 @@ class QuantizedLinear(nn.Module, ABC):
         if not len(rows):
             return input.new_empty(*input.shape[:-1], self.out_features)
         if self.gain is None or self.offset is None:
-            rows = rows.to(torch.float32, copy=True)
+            rows = rows.to(torch.float32, copy=not self.overwrites_input)
         else:
             in_place = self.overwrites_input and rows.dtype == torch.float32
             rows = torch.addcmul(self.offset, rows, self.gain, out=rows if in_place else None)

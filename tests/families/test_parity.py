@@ -31,6 +31,8 @@ def test_every_row_of_real_prompts_matches_with_the_real_tokenizers(family_model
         prompts += found[:: 1 if request.config.getoption("--all-prompts") else len(found) // 5]
     model = family_model(family, real_tokenizers=True)
     ours, theirs = load(model), reference(model)
+    if family == "qwen-image":  # diffusers computes logits that it does not use, which would take most of the time
+        theirs.pipeline.text_encoder.lm_head = torch.nn.Identity()
     for start in range(0, len(prompts), 16):
         some = prompts[start : start + 16]
         assert_close(real_rows(ours.encode(some)), theirs.encode(some))

@@ -18,9 +18,10 @@ from hachimi_ray.errors import CheckpointError
 from hachimi_ray.models.language import LanguageModel
 from hachimi_ray.models.language_loading import Convert, empty_language_model, linear_names, load_blocks
 from hachimi_ray.quantization.calibration import Observer
-from hachimi_ray.quantization.int8 import Int8Linear, has_onednn
+from hachimi_ray.quantization.int8 import has_onednn
 from hachimi_ray.quantization.linear import Smoothing, column_sizes
 from hachimi_ray.quantization.methods import LINEARS
+from hachimi_ray.quantization.rotation import RotatedInt8Linear
 from hachimi_ray.text.windows import ABSENT
 
 if TYPE_CHECKING:
@@ -132,9 +133,11 @@ def quantizing(method: str, calibration: bytes) -> Convert:
 
     def convert(name: str, linear: nn.Linear, dtype: torch.dtype) -> nn.Module:
         smoothing = Smoothing(figures[f"{name}.shift"], figures[f"{name}.scale"])
-        quantized = LINEARS[method].from_float(linear.weight, linear.bias, smoothing)
-        if isinstance(quantized, Int8Linear) and linear.weight.device.type == "cpu" and has_onednn():
-            quantized.pack()
+        if method != "int8":
+            return LINEARS[method].from_float(linear.weight, linear.bias, smoothing)
+        quantized = RotatedInt8Linear(linear.weight, linear.bias, smoothing)
+        if linear.weight.device.type == "cpu" and has_onednn():
+            quantized.int8.pack()
         return quantized
 
     return convert
