@@ -37,6 +37,8 @@ STEPS = {
 }
 # These share the time that is left at the end.
 OPTIONAL_STEPS = {"to-memory": (80, 20), "openvino": (20, 150), "trained": (60, 80), "compiled": (100, 60)}
+# The other families need about as long again, so they run only with --families or --only.
+FAMILY_STEPS = {"wan": (100, 100), "z-image": (100, 100), "flux1": (100, 100), "t5-int8": (100, 150)}
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "RAY_USAGE_STATS_ENABLED": "0", "PYTHONUNBUFFERED": "1"}
 
 
@@ -61,6 +63,10 @@ def evaluate_targets(record: Record, on_gpu: bool) -> Iterator[targets.Target]:
     yield targets.through_ray(on_gpu, in_memory or on_disk, "to memory" if in_memory else "to disk")
     for precision in ("fp16", "bf16") if on_gpu else ("bf16",):
         yield targets.half_precision_error(precision, record.value("trained", f"{precision} error over diffusers'"))
+    family_leads = {name: record.value(name, "ours over diffusers") for name in FAMILY_STEPS}
+    yield from targets.families(
+        family_leads, record.value("wan", "stored share"), record.value("t5-int8", "peak memory")
+    )
 
 
 def drive(arguments: argparse.Namespace) -> None:
@@ -74,7 +80,7 @@ def drive(arguments: argparse.Namespace) -> None:
         command = [sys.executable, "-m", "benchmarks.bench", *sys.argv[1:], "--out", str(folder), "--scratch", scratch]
         steps = [
             Step(name, [*command, "--step", name], shares[0 if on_gpu else 1], name in OPTIONAL_STEPS)
-            for name, shares in (STEPS | OPTIONAL_STEPS).items()
+            for name, shares in (STEPS | FAMILY_STEPS | OPTIONAL_STEPS).items()
             if name in arguments.only
         ]
         environment = {"RAY_TMPDIR": tempfile.gettempdir(), **os.environ, **_OFFLINE, "TMPDIR": temporary}
@@ -94,12 +100,20 @@ def main() -> None:
     names = [*STEPS, *OPTIONAL_STEPS]
     parser = make_parser(__doc__)
     parser.set_defaults(prompts=None)
-    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="STEP", help=", ".join(names))
+    every = [*names, *FAMILY_STEPS]
+    parser.add_argument("--only", nargs="+", choices=every, default=names, metavar="STEP", help=", ".join(every))
+    parser.add_argument(
+        "--families",
+        action="store_const",
+        const=list(FAMILY_STEPS),
+        dest="only",
+        help="Measure Wan, Z-Image and FLUX.1 in place of SDXL.",
+    )
     parser.add_argument("--minutes", type=float, default=9.4, help="The time for all steps together.")
     parser.add_argument("--seconds", type=float, default=2, help="The minimum duration of one timing.")
     parser.add_argument("--out", type=Path, default=Path("bench-results"), help="Each run adds a folder here.")
     parser.add_argument("--scratch", type=Path, help="A folder on the disk to write to. By default, the temporary one.")
-    parser.add_argument("--step", choices=names, help=argparse.SUPPRESS)
+    parser.add_argument("--step", choices=every, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if not arguments.step:
         return drive(arguments)

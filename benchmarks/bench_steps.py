@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from benchmarks.race import Result
 
 _ROUNDS = 3
+_CPU_LAYERS = 2  # of a language model. More would not finish in time.
 _JOB_START_UP = 40  # seconds to allow for starting Ray and its actor, and for the timing after the job
 _MEMORY = Path("/dev/shm")
 _MIN_MEMORY_BYTES = (8e9, 0.5e9)  # on a GPU and on a CPU: the job may fill half, and has to last some seconds
@@ -183,6 +184,33 @@ class Measurements:
 
     def compiled(self) -> None:
         self._race(f"compiled-{self._precision}")
+
+    def wan(self) -> None:
+        self._family("wan")
+
+    def z_image(self) -> None:
+        self._family("z-image")
+
+    def flux1(self) -> None:
+        self._family("flux1")
+
+    def _family(self, name: str) -> None:
+        from benchmarks import families
+
+        size = self._arguments.size
+        layers = families.layers_that_fit(name, size) if self._on_gpu else _CPU_LAYERS
+        speed = families.speed(name, size, layers, self._prompts, self._seconds)
+        self._add("ours", speed.ours, "prompts/s", f"random weights, {speed.setting}")
+        self._add("diffusers", speed.theirs, "prompts/s")
+        self._add("ours over diffusers", speed.lead, note="timed in turns")
+        self._add("stored share", speed.stored_share, note="of the padded size")
+
+    def t5_int8(self) -> None:
+        from benchmarks.families import int8_peak_bytes
+
+        if not self._on_gpu:
+            return self._add("int8", note="skipped: on a CPU, run python -m benchmarks.families --only int8")
+        self._add("peak memory", int8_peak_bytes(self._arguments.size, None, self._prompts) / 1e9, "GB", "on the GPU")
 
 
 def _may_hold_gpu_tests(file: Path) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from safetensors.torch import save_file
 
+from benchmarks.setup import CAPTION_PARTS
 from hachimi_ray.checkpoint.blueprint import CLIP_KINDS
 from hachimi_ray.checkpoint.config import RANDOM_MARK
 from hachimi_ray.checkpoint.encoders.config import T5_KINDS, LanguageConfig
@@ -44,6 +45,7 @@ LANGUAGE_SIZES = {
         "qwen2_5_vl": (3584, 28, 4, 128, 18944, 28, 152064),
     },
 }
+_MOST_DRAWN = 1_000_003  # a prime, so that rows don't repeat
 _CHAT = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant{{ '\\n' }}"
@@ -87,19 +89,18 @@ def generate_family(
 
 
 def _small(kind: str, folder: Path) -> int:
-    """Write a tokenizer that knows the words of the built-in prompts, and return its size."""
+    """Write a tokenizer that knows the words of the built-in and generated prompts, and return its size."""
     from transformers import Qwen2Tokenizer, T5Tokenizer
 
+    texts = [*BUILT_IN, *(part for parts in CAPTION_PARTS for part in parts)]
     if kind in T5_KINDS:
-        words = sorted({word for prompt in BUILT_IN for word in prompt.split() if word.isascii() and word.isalpha()})
+        words = sorted({word for prompt in texts for word in prompt.split() if word.isascii() and word.isalpha()})
         pieces = ["▁", *string.ascii_letters, *string.digits, *string.punctuation, *("▁" + word for word in words)]
         special = [(token, 0.0) for token in ("<pad>", "</s>", "<unk>")]
         tokenizer = T5Tokenizer(vocab=special + [(piece, -1.0) for piece in pieces], extra_ids=0)
     else:
         chat = ["<|im_start|>", "<|im_end|>"]
-        tokenizer = Qwen2Tokenizer().train_new_from_iterator(
-            BUILT_IN, 1500, new_special_tokens=chat, show_progress=False
-        )
+        tokenizer = Qwen2Tokenizer().train_new_from_iterator(texts, 1500, new_special_tokens=chat, show_progress=False)
         tokenizer.chat_template = _CHAT
     tokenizer.save_pretrained(folder)
     return len(tokenizer)
@@ -130,11 +131,20 @@ def _random(name: str, shape: tuple[int, ...], config: LanguageConfig, generator
     if "norm" in name:
         return values.normal_(1, 0.1, generator=generator)
     if len(shape) == 1 or "embedding" in name or "relative_attention_bias" in name:
-        return values.normal_(0, 0.5, generator=generator)
+        return _normal(values, 0.5, generator)
     inputs = shape[1] * (
         config.head_width if name.endswith("SelfAttention.q.weight") else 1
     )  # T5 does not scale scores
-    return values.normal_(0, inputs**-0.5, generator=generator)
+    return _normal(values, inputs**-0.5, generator)
+
+
+def _normal(values: torch.Tensor, deviation: float, generator: torch.Generator) -> torch.Tensor:
+    """A large tensor repeats its first values, since drawing billions would take a minute."""
+    flat = values.view(-1)
+    drawn = flat[:_MOST_DRAWN].normal_(0, deviation, generator=generator)
+    for part in flat.split(_MOST_DRAWN)[1:]:
+        part.copy_(drawn[: len(part)])
+    return values
 
 
 def _settings(config: LanguageConfig) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from hachimi_ray.options import InputOptions, ModelOptions
 ROOT = Path(__file__).parent.parent
 DATA = ROOT.parent / "shared" / "data"
 # Short enough to fit one window even at a token per character.
-_CAPTION_PARTS = (
+CAPTION_PARTS = (
     ("a red fox", "two sailors", "an old robot", "a tall giraffe", "a young baker", "three geese", "a grey horse"),
     ("waits", "sleeps", "dances", "eats lunch", "looks up", "takes shelter", "plays chess", "paints"),
     ("in the snow", "on a pier", "by a barn", "under a bridge", "in a kitchen", "at a station", "on the moon"),
@@ -26,9 +26,10 @@ _CAPTION_PARTS = (
 )
 
 
-def make_parser(description: str | None) -> argparse.ArgumentParser:
+def make_parser(description: str | None, *, with_model: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", help="A checkpoint. By default, a generated one with random weights.")
+    if with_model:
+        parser.add_argument("--model", help="A checkpoint. By default, a generated one with random weights.")
     parser.add_argument("--size", choices=("tiny", "full"), default="full", help="The generated checkpoint's size.")
     parser.add_argument(
         "--prompts",
@@ -83,7 +84,7 @@ def read_prompts(file: Path) -> list[str]:
 
 
 def _generated_captions() -> list[str]:
-    made = [" ".join(parts) for parts in itertools.product(*_CAPTION_PARTS)]
+    made = [" ".join(parts) for parts in itertools.product(*CAPTION_PARTS)]
     return random.Random(0).sample(made, len(made))
 
 

@@ -68,6 +68,14 @@ def half_precision_error(precision: str, ratio: float | None) -> Target:
     return at_most(f"Error in {precision} on trained weights, over diffusers' own", 1.1, ratio)
 
 
+def families(leads: dict[str, float | None], wan_share: float | None, int8_gb: float | None) -> Iterator[Target]:
+    """`leads` holds the ratio of our rate to diffusers' best, by family."""
+    for family, least in (("wan", 20), ("z-image", 12), ("flux1", 1)):
+        yield at_least(f"{family}, over diffusers' best", least, leads.get(family))
+    yield at_most("wan, the store's share of the padded size", 1 / 20, wan_share)
+    yield at_most("T5-XXL in int8, peak memory in GB", 8, int8_gb)
+
+
 def print_targets(targets: Iterable[Target]) -> None:
     verdicts = {True: "yes", False: "NO", None: ""}
     print_table(["", "target", "measured", "holds"], [(*row, verdicts[holds]) for *row, holds in targets])

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from benchmarks import bench_steps, contenders, race, serving, targets
-from benchmarks.bench import OPTIONAL_STEPS, STEPS, evaluate_targets
+from benchmarks.bench import FAMILY_STEPS, OPTIONAL_STEPS, STEPS, evaluate_targets
 from benchmarks.bench_steps import Measurements
 from benchmarks.setup import captions
 from benchmarks.steps import Record, Row, Step, run_steps
@@ -61,7 +61,7 @@ def test_an_optional_step_that_runs_out_of_time_is_skipped_and_no_failure(tmp_pa
 
 def test_every_step_has_a_measurement():
     methods = {name.replace("_", "-") for name in vars(Measurements) if not name.startswith("_")}
-    assert methods == {*STEPS, *OPTIONAL_STEPS}
+    assert methods == {*STEPS, *OPTIONAL_STEPS, *FAMILY_STEPS}
 
 
 def test_gpu_targets_are_judged_from_the_rows_that_exist(tmp_path):

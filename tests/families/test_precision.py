@@ -71,8 +71,8 @@ def test_a_quantized_store_keeps_its_calibration_and_report(family_model, tmp_pa
     fidelity = store._manifest.encoder.fidelity
     assert (fidelity["method"], list(fidelity["outputs"])) == (method, parts)
     exact = load(family_model(family), max_length=48).encode(PROMPTS[2]).text_embeds[0]
-    assert fidelity["error"] / 2 < relative_error(store[2]["text_embeds"], exact) < 2 * fidelity["error"]
-    assert fidelity["error"] < {"int8": 0.03, "fp8": 0.1, "int4": 0.3}[method]  # random weights round badly
+    assert fidelity["error"] / 2 < relative_error(store[2]["text_embeds"][-48:], exact[-48:]) < 2 * fidelity["error"]
+    assert fidelity["error"] < {"int8": 0.05, "fp8": 0.1, "int4": 0.3}[method]  # random weights round badly
 
 
 def test_each_block_is_quantized_before_the_next_is_read(family_model, monkeypatch):

@@ -109,7 +109,7 @@ def _compare_on(options: ModelOptions, checkpoint: ClipCheckpoint | EncoderSet, 
     if spec.layout.max_length:  # diffusers computes hundreds of rows for each, in fp32 on the CPU
         prompts = prompts[::-_LANGUAGE_STEP]
     prompts += [f"a photo of {token.lower()} by a river" for token in checkpoint.triggers] + further
-    ours, our_rate = _run(_encoder_of(engine), prompts, engine.batch_size)
+    ours, our_rate = _run(encoder_of(engine), prompts, engine.batch_size)
     profile, precision, device, batch_size = engine.profile, engine.precision, engine.device, engine.batch_size
     # diffusers pads every prompt, so a batch of as many tokens has fewer prompts.
     their_batch = max(1, batch_size * NOMINAL_ROWS // spec.layout.rows) if spec.layout.trimmed else batch_size
@@ -126,7 +126,7 @@ def _compare_on(options: ModelOptions, checkpoint: ClipCheckpoint | EncoderSet, 
         reference = DiffusersReference(options, torch.float32, "cpu")
     exact = None
     if (precision, device.type) != ("fp32", "cpu"):
-        exact = _in_batches(reference.encode, prompts, their_batch)
+        exact = in_batches(reference.encode, prompts, their_batch)
     with explaining_out_of_memory(InputError("diffusers ran out of GPU memory. Pass a smaller --batch-size.")):
         if exact:
             reference.to(DTYPES[precision], device)
@@ -213,7 +213,7 @@ def _or_infinity(error: Tensor) -> float:
     return float(error) if error.isfinite() else math.inf
 
 
-def _encoder_of(engine: Engine) -> Encode:
+def encoder_of(engine: Engine) -> Encode:
     dtype = "float32" if engine.precision == "fp32" else engine.spec.layout.dtype
 
     def encode(prompts: Sequence[str]) -> Embeddings:
@@ -223,14 +223,14 @@ def _encoder_of(engine: Engine) -> Encode:
     return encode
 
 
-def _in_batches(encode: Encode, prompts: list[str], size: int) -> Embeddings:
+def in_batches(encode: Encode, prompts: list[str], size: int) -> Embeddings:
     batches = (encode(prompts[n : n + size]) for n in range(0, len(prompts), size))
     return tuple(map(torch.cat, zip(*batches, strict=True)))
 
 
 def _run(encode: Encode, prompts: list[str], batch_size: int) -> tuple[Embeddings, float]:
     """Return the prompts' embeddings, and the prompts per second on full batches."""
-    embeddings = _in_batches(encode, prompts, batch_size)
+    embeddings = in_batches(encode, prompts, batch_size)
     batch = [prompts[n % len(prompts)] for n in range(batch_size)]
     if batch_size > len(prompts):
         encode(batch)  # a warm-up, since the first batch of each shape is slow
