@@ -215,7 +215,7 @@ def test_what_only_sdxl_has_is_refused_by_name(extract, tmp_path):
         with pytest.raises(HachimiError, match=f"--{option} does not apply"):
             extract(**{option: value})
     extract()
-    with pytest.raises(HachimiError, match="--format kohya is for SDXL"):
+    with pytest.raises(HachimiError, match="--format kohya is for sdxl"):
         export(tmp_path / "store", "kohya")
     with pytest.raises(HachimiError, match="no refiner"):
         Store(tmp_path / "store").pipeline_kwargs(0, refiner=True)

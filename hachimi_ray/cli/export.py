@@ -22,7 +22,7 @@ def command(
         typer.Option(
             "--format",
             help="The trainer or file format to export for.",
-            **one_of(("files", "kohya", "ai-toolkit", "simpletuner", "webdataset", "parquet")),
+            **one_of(("files", "kohya", "musubi", "ai-toolkit", "simpletuner", "webdataset", "parquet")),
         ),
     ],
     out: Annotated[
@@ -36,8 +36,8 @@ def command(
     max_tokens: Annotated[
         int | None,
         typer.Option(
-            help="Truncate or pad every caption to this many tokens. The default is 75 for kohya, ai-toolkit and "
-            "SimpleTuner. Other formats keep the stored length.",
+            help="For SDXL and SD 1.5, truncate or pad every caption to this many tokens. The default is 75 for "
+            "kohya, ai-toolkit and SimpleTuner. Other formats keep the stored length.",
             **one_of((75, 150, 225)),
         ),
     ] = None,

@@ -52,9 +52,9 @@ def stored_captions(stored: Stored, number: int) -> Iterator[CaptionRow]:
 
 
 def read_entries(
-    stored: Stored, number: int, location: Location, kind: str | None = None, **changes: None
+    stored: Stored, number: int, location: Location, kind: str | None = None, **changes: str | None
 ) -> Iterator[Entry]:
-    """Reads `location` with the options of source `number`. `changes` names the options to unset."""
+    """Reads `location` with the options of source `number`. `changes` replaces some of them."""
     source, row = stored.manifest.sources[number], stored.first_rows[number]
     found = Source(str(location), kind or source.kind, 1, "", location, part=True)
     batches = read_source(found, _options(source, changes), quiet=True)

@@ -66,8 +66,8 @@ def find_changes(plan: ExportPlan, stored: Stored, workers: Workers, *, overwrit
         if output.file not in keep:
             write[output.file] = output
             shards.update(output.shards)
-            size += stored.size(output)
-    _check_disk_space(stored, write.values(), existing)
+            size += output.size
+    _check_disk_space(write.values(), existing)
     stored.verify(shards, workers)
     return Changes(write, remove, temporary, size)
 
@@ -103,7 +103,7 @@ def _warn_of_others(strangers: Tally, unchecked: Tally) -> None:
         )
 
 
-def _check_disk_space(stored: Stored, outputs: Iterator[Output], existing: DiskDict[Existing]) -> None:
+def _check_disk_space(outputs: Iterator[Output], existing: DiskDict[Existing]) -> None:
     needs, folders = Counter[int](), dict[int, str]()
 
     @functools.lru_cache(1024)
@@ -118,7 +118,7 @@ def _check_disk_space(stored: Stored, outputs: Iterator[Output], existing: DiskD
     for output in outputs:
         if output.file.is_local:
             old = existing.get(output.file)
-            needs[disk_of(os.path.dirname(output.file.path))] += stored.size(output) - (old.size if old else 0)
+            needs[disk_of(os.path.dirname(output.file.path))] += output.size - (old.size if old else 0)
     for disk, need in needs.items():
         if need > (free := shutil.disk_usage(folders[disk]).free):
             raise InputError(

@@ -3,13 +3,14 @@
 import functools
 import logging
 import os
+from collections.abc import Sequence
 
 import pyarrow.compute as pc
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.captions import check_captions
 from hachimi_ray.exports.changes import find_changes
-from hachimi_ray.exports.formats import ai_toolkit, files, kohya, parquet, simpletuner, webdataset
+from hachimi_ray.exports.formats import ai_toolkit, files, kohya, musubi, parquet, simpletuner, webdataset
 from hachimi_ray.exports.plan import ExportPlan
 from hachimi_ray.exports.record import record_export
 from hachimi_ray.exports.stored import Stored
@@ -21,9 +22,11 @@ from hachimi_ray.text.clip import WINDOW_TOKENS
 
 log = logging.getLogger(__name__)
 
+# Each module has a function `plan`, and the names of the `FAMILIES` that it is for, where None means all.
 FORMATS = {
     "files": files,
     "kohya": kohya,
+    "musubi": musubi,
     "ai-toolkit": ai_toolkit,
     "simpletuner": simpletuner,
     "webdataset": webdataset,
@@ -32,6 +35,7 @@ FORMATS = {
 MAX_TOKENS = (75, 150, 225)
 BESIDE_IMAGES = ("kohya", "ai-toolkit")  # where their files go by default
 _CACHES = (*BESIDE_IMAGES, "simpletuner")  # a trainer reads these in place of encoding, and expects a fixed length
+_CHECK_OWN_CAPTIONS = (*BESIDE_IMAGES, "musubi")  # they compare more than the inputs as they were read
 _ORDERED = ("webdataset", "parquet")  # their rows are paired with images by position
 
 
@@ -56,11 +60,7 @@ def export(
         raise InputError("--out is empty. Name a folder, or leave the option out.")
     folder = None if out is None else _location(out)
     stored = Stored(_location(store), out=folder)
-    if stored.manifest.encoder.family:
-        raise InputError(
-            f"--format {format} is for SDXL, and this store holds {stored.manifest.encoder.family_name} embeddings. "
-            "Read it with hachimi_ray.Store."
-        )
+    _refuse_what_does_not_apply(stored, format, max_tokens)
     if absent := stored.windows.absent():
         raise damage_error(absent[0])
     stored.rows.verify()
@@ -68,7 +68,7 @@ def export(
         folder = stored.root / "exports" / format
     if folder is not None and folder.info().is_file:
         raise InputError(f"{folder} is a file. --out takes a folder.")
-    if format in BESIDE_IMAGES:  # they check the captions themselves, because those in `folder` take precedence
+    if format in _CHECK_OWN_CAPTIONS:
         plan = FORMATS[format].plan(stored, folder, max_tokens, as_stored=as_stored)
     else:
         if not as_stored:
@@ -80,6 +80,25 @@ def export(
     # It is recorded first, so that `hachimi update` also finishes an export that was interrupted.
     record_export(stored.root, stored.manifest, format, folder, max_tokens, address)
     return carry_out(changes, plan, stored, workers, progress), plan
+
+
+def _refuse_what_does_not_apply(stored: Stored, format: str, max_tokens: int | None) -> None:
+    family = stored.family
+    usable = [name for name, module in FORMATS.items() if module.FAMILIES is None or family in module.FAMILIES]
+    if format not in usable:
+        raise InputError(
+            f"--format {format} is for {_listed(FORMATS[format].FAMILIES, 'and')}, and this store holds {family} "
+            f"embeddings. Export it with --format {_listed(usable, 'or')}."
+        )
+    if max_tokens and (stored.layout.max_length or stored.layout.tokens != WINDOW_TOKENS):
+        fix = " `hachimi extract --max-length` sets the length." if stored.layout.max_length else ""
+        raise InputError(
+            f"--max-tokens counts CLIP's windows, so it does not apply to {family} embeddings. Leave it out.{fix}"
+        )
+
+
+def _listed(names: Sequence[str], conjunction: str) -> str:
+    return f" {conjunction} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def _location(where: str | os.PathLike[str] | Location) -> Location:
@@ -111,7 +130,7 @@ def _protect_originals(stored: Stored, plan: ExportPlan) -> None:
 
 def _log_notices(stored: Stored, format: str, max_tokens: int | None) -> None:
     if stored.manifest.encoder.random_weights:
-        log.warning("This store was made with random weights, so its embeddings are meaningless to SDXL.")
+        log.warning("This store was made with random weights, so its embeddings are meaningless.")
     varied = longer = 0
     for table in stored.rows.tables(["places"]):
         varied += pc.sum(pc.greater(pc.list_value_length(table["places"]), 1)).as_py()

@@ -90,7 +90,7 @@ def _compare_shared(
                 unsure[output.file] = output
     stored.verify({shard for output in unsure.values() for shard in output.shards}, workers)
     compare = functools.partial(plan.has_our_values, stored)
-    for output, is_same in workers(compare, unsure.values(), size=stored.size, folders=plan.folders):
+    for output, is_same in workers(compare, unsure.values(), size=lambda output: output.size, folders=plan.folders):
         if not is_same:
             differing[output.file] = True
     # A legacy stamp names no encoder, so a store's encoder is judged by the first file that both stores have.

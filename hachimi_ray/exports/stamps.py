@@ -17,11 +17,12 @@ import pyarrow as pa
 import xxhash
 
 from hachimi_ray.location import Location
-from hachimi_ray.safetensors_header import Header, decode_header
+from hachimi_ray.safetensors_header import Header, decode_header, header_size
 
 ReadStamp = Callable[[pa.NativeFile], str | None]  # may raise on a file of another kind
 
 _STAMP = re.compile(r"hachimi-ray:([0-9a-f]+):([0-9a-f]{32})(?::([0-9a-f]+):([0-9]+))?")
+_MOST_HEADER_BYTES = 8 << 20  # enough for the longest caption, which musubi-tuner keeps in the header
 _ANOTHER_KIND = (ValueError, EOFError, struct.error, tarfile.TarError, zipfile.BadZipFile, pa.ArrowException)
 
 
@@ -58,8 +59,10 @@ def read_zip_comment(file: pa.NativeFile) -> str:
 
 
 def read_safetensors_header(file: pa.NativeFile) -> Header:
-    """The header, or an empty one unless this is a complete safetensors file whose header fits in 4 KB."""
+    """The header, or an empty one unless this is a complete safetensors file."""
     start = file.read(4096)
+    if len(start) < (size := header_size(start)) <= _MOST_HEADER_BYTES:
+        start += file.read(size - len(start))
     with contextlib.suppress(ValueError):
         if (header := decode_header(start)).file_size == file.size():
             return header

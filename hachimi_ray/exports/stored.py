@@ -8,23 +8,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.workers import Workers
 from hachimi_ray.families.family import POOLED, TEXT
-from hachimi_ray.families.sdxl import REFINER
 from hachimi_ray.location import Location, is_uri, locate
 from hachimi_ray.prompts.formats.registry import FORMATS
 from hachimi_ray.store.manifest import Manifest, read_manifest
 from hachimi_ray.store.read.rows import Place, Row, RowReader
 from hachimi_ray.store.read.windows import WindowReader
-from hachimi_ray.store.shard import window_bytes
 from hachimi_ray.store.tables import read_table
 from hachimi_ray.text.clip import WINDOW_TOKENS
 
 IN_MEMORY = ("list", "dataset")  # the kinds of source that can't be read again
 TABLES = [kind for kind, format in FORMATS.items() if "id_column" in format.options]  # files with columns
+DIFFUSERS_NAMES = {TEXT: "prompt_embeds", POOLED: "pooled_prompt_embeds"}
 _SHARD_BYTES = 128 << 20  # a typical size, for dividing the work
 
 
@@ -34,7 +34,7 @@ class Output(NamedTuple):
     file: Location
     digest: str  # a hash of everything that its content depends on
     content: Any  # tells the format's write function what to put in it
-    windows: int  # how many it holds
+    size: int  # the bytes of its embeddings, which is nearly that of the file
     shards: set[int]  # that it is copied from
     trainer_rewrites: bool = False  # the trainer writes this file too, and its version is left in place
 
@@ -66,9 +66,11 @@ class Stored:
     def __init__(self, root: Location, version: int | None = None, *, out: Location | None = None) -> None:
         self.root, self.manifest = root, read_manifest(root, version)
         self.rows, self.windows = RowReader(root, self.manifest), WindowReader(root, self.manifest)
+        self.family, self.layout = self.manifest.encoder.family_name, self.windows.layout
         self.first_rows = [0, *itertools.accumulate(source.rows for source in self.manifest.sources)]
         self._index_starts = [0, *itertools.accumulate(table.rows for table in self.manifest.index)]
         self._given = [root, out] if out else [root]
+        self._token_counts: tuple[int, list[int]] = -1, []  # of one file of the index
 
     def source_batches(self, number: int, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         """Streams the index rows of source `number`."""
@@ -82,6 +84,18 @@ class Stored:
     @functools.cached_property
     def reachable_sources(self) -> dict[int, Location]:
         return reachable_sources(self.manifest, self._given)
+
+    def tokens(self, row: Row) -> int:
+        """The token count of the row's unchanged caption, before truncation. It is fast for rows in their order."""
+        part = bisect.bisect_right(self._index_starts, row.number) - 1
+        if (held := self._token_counts)[0] != part:
+            column = read_table(self.root, self.manifest.index[part], ["tokens"])["tokens"]
+            held = self._token_counts = part, pc.list_element(column, 0).to_pylist()
+        return held[1][row.number - self._index_starts[part]]
+
+    def real_rows(self, row: Row) -> int:
+        """The length of the row's `text_embeds` in a family that stores no padding."""
+        return int(self.layout.rows_for(np.array(self.tokens(row))))
 
     def places(self, row: Row, max_tokens: int | None, variant: int = 0) -> list[Place]:
         """The positions of a caption's windows. With `max_tokens`, they are cut or padded with the empty window."""
@@ -98,7 +112,7 @@ class Stored:
         return places[:count] + [self.windows.empty] * (count - len(places))
 
     def read(self, places: Sequence[Place]) -> tuple[np.ndarray, np.ndarray]:
-        """A caption's joined hidden states and its pooled vector."""
+        """A caption's joined hidden states and its pooled vector, in a family that has one."""
         outputs = self.windows.read(places)
         return outputs[TEXT], outputs[POOLED]
 
@@ -106,20 +120,32 @@ class Stored:
         named = [self.windows.content(place) for place in places]
         return xxhash.xxh3_128_hexdigest(ascii((named, texts)).encode())
 
-    def output(self, file: Location, places: list[Place], *texts: str, content: Any = None) -> Output:
-        """The file of these windows. `texts` are whatever else it depends on. `content` defaults to the places."""
+    def output(
+        self, file: Location, places: list[Place], *texts: str, rows: Iterable[Row], content: Any = None
+    ) -> Output:
+        """The file of these windows, which belong to `rows`.
+
+        `texts` are whatever else the file depends on. `content` defaults to the places.
+        """
         shards = {
             used.shard for place in places for used in ((place, self.windows.empty) if place.weights else [place])
         }
-        return Output(file, self.digest(places, *texts), places if content is None else content, len(places), shards)
+        if self.layout.trimmed:
+            size = sum(self._bytes(self.real_rows(row)) for row in rows)
+        else:
+            size = len(places) * self._bytes(self.layout.rows)
+        return Output(file, self.digest(places, *texts), places if content is None else content, size, shards)
+
+    def rows_per_file(self, most: int, most_bytes: int) -> int:
+        """`most`, or fewer if the family pads its windows so much that they would exceed `most_bytes`."""
+        return most if self.layout.trimmed else max(1, min(most, most_bytes // self._bytes(self.layout.rows)))
+
+    def _bytes(self, text_rows: int) -> int:
+        return np.dtype(self.layout.dtype).itemsize * (text_rows * self.layout.width + self.layout.pooled_width)
 
     def row_digests(self, max_tokens: int | None) -> Iterator[str]:
         """The digests of the files, in a format that has one file per row."""
         return (self.digest(self.places(row, max_tokens)) for row in self.rows)
-
-    def size(self, output: Output) -> int:
-        """The approximate size of the file in bytes."""
-        return output.windows * window_bytes(self.windows.layout, "fp16")
 
     def verify(self, shards: Iterable[int], workers: Workers) -> None:
         """Raises unless these shards match their checksums."""
@@ -132,11 +158,4 @@ class Stored:
             raise InputError(
                 f"The store holds layer {layer}, but {trainer} always conditions SDXL on layer -2 and would not "
                 "notice the difference. Extract another store without --layer."
-            )
-
-    def require_base_model(self, trainer: str) -> None:
-        self.require_default_layer(trainer)
-        if self.manifest.encoder.family_name == REFINER.name:
-            raise InputError(
-                f"{trainer} needs both of SDXL's encoders, and this store is a refiner's. Extract with a base model."
             )

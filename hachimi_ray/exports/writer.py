@@ -38,8 +38,8 @@ def carry_out(
     )
     write = functools.partial(_write, plan.write, stored)
     done = written = 0
-    for (output, _), size in workers(write, work, size=lambda item: stored.size(item[0]), folders=plan.folders):
-        done, written = done + stored.size(output), written + size
+    for (output, _), size in workers(write, work, size=lambda item: item[0].size, folders=plan.folders):
+        done, written = done + output.size, written + size
         if progress:
             progress(done, changes.bytes)
     count = len(changes.write)

@@ -2,7 +2,10 @@ import json
 
 import pytest
 
+from hachimi_ray.exports.export import FORMATS
 from tests.stores import build_store
+
+SDXL_FORMATS = [name for name in FORMATS if name != "musubi"]
 
 
 @pytest.fixture

@@ -9,10 +9,11 @@ import pytest
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.captions import check_captions
-from hachimi_ray.exports.export import BESIDE_IMAGES, FORMATS, export
+from hachimi_ray.exports.export import BESIDE_IMAGES, export
 from hachimi_ray.exports.stored import Stored
 from hachimi_ray.location import Location
 from tests.batch.fakes import Spelling
+from tests.exports.conftest import SDXL_FORMATS
 from tests.exports.test_pairing import table
 from tests.prompts.reading import save, tar_bytes
 from tests.stores import build_store
@@ -27,7 +28,7 @@ def write(file, captions):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", SDXL_FORMATS)
 def test_swapped_caption_files_of_one_size_and_time_are_refused(images, extracted, format):
     folder = images({"a.png": "a fox", "b.png": "a cat"})
     for name in ("a.txt", "b.txt"):
@@ -103,7 +104,7 @@ def spelled_uri(s3, s3_server, flaky_s3):
     return lambda path: f"{s3}/{path}?endpoint_override=127.0.0.1:{s3_server.port}&scheme=http&region=us-east-1"
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", SDXL_FORMATS)
 def test_an_input_is_reached_with_the_settings_of_the_store(spelled_uri, flaky_s3, tiny_model, format):
     bucket, store = Location(spelled_uri("")), spelled_uri("store")
     tar = tar_bytes({"a.txt": "a hen"})

@@ -9,10 +9,11 @@ from types import SimpleNamespace
 import pytest
 
 from hachimi_ray.errors import DamageError, HachimiError, InputError
-from hachimi_ray.exports.export import FORMATS, export
+from hachimi_ray.exports.export import export
 from hachimi_ray.exports.formats import files
 from hachimi_ray.location import Location
 from tests.batch.fakes import Spelling
+from tests.exports.conftest import SDXL_FORMATS
 from tests.stores import build_store
 
 CAPTIONS = [f"fox number {n}" for n in range(6)]
@@ -29,7 +30,7 @@ def contents(folder):
     return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", SDXL_FORMATS)
 def test_a_second_export_writes_only_what_is_missing(store, tmp_path, format):
     first, _ = export(store, format, tmp_path)
     assert first.bytes == sum(map(len, contents(tmp_path).values()))
@@ -40,7 +41,7 @@ def test_a_second_export_writes_only_what_is_missing(store, tmp_path, format):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", SDXL_FORMATS)
 @pytest.mark.parametrize("content", [b"", b"mine", b"\0" * 3000, bytes(range(256)) * 40], ids=len)
 def test_a_file_that_we_did_not_write_is_replaced_only_with_overwrite(store, tmp_path, format, content):
     _, plan = export(store, format, tmp_path / "first")
@@ -54,7 +55,7 @@ def test_a_file_that_we_did_not_write_is_replaced_only_with_overwrite(store, tmp
     assert contents(tmp_path / "out") == contents(tmp_path / "first")
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", SDXL_FORMATS)
 def test_a_file_cut_short_is_not_taken_for_current(store, tmp_path, format):
     _, plan = export(store, format, tmp_path)
     file = list(plan.outputs.values())[-1].file.path
@@ -148,7 +149,7 @@ def test_a_damaged_store_is_refused_before_anything_is_written(extracted, tmp_pa
 
 
 def test_every_format_exports_to_object_storage(store, s3, tmp_path):
-    for format in FORMATS:
+    for format in SDXL_FORMATS:
         export(store, format, tmp_path / format)
         export(store, format, f"{s3}/{format}")
         out = Location(f"{s3}/{format}")

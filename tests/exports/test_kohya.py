@@ -211,6 +211,6 @@ def test_a_length_other_than_the_last_exports_is_a_warning(images, extracted, ca
     store = extracted(images({"a.png": "a fox"}))
     for _ in range(2):
         export(store, "kohya", max_tokens=225)
-    assert "last export" not in caplog.text
+    assert "existing files" not in caplog.text
     export(extracted(images({"0.png": "a new first image"})), "kohya")
-    assert "was for 225 tokens, and this one is for 75" in caplog.text
+    assert "are for 225 tokens, and this export is for 75" in caplog.text

@@ -5,7 +5,8 @@ import pytest
 from hachimi_ray import Store
 from hachimi_ray.cli import main
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.export import FORMATS, export
+from hachimi_ray.exports.export import export
+from tests.exports.conftest import SDXL_FORMATS
 
 LATIN = "caf\udce9"  # as Python spells the bytes b"caf\xe9"
 
@@ -25,7 +26,7 @@ def run(*arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", SDXL_FORMATS)
 def test_an_export_leaves_them_alone(images, extracted, tmp_path, format):
     store = extracted(folder := images({"a.png": "a fox"}))
     files = litter(folder) + litter(tmp_path / "out")

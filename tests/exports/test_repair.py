@@ -3,9 +3,10 @@
 import pytest
 
 from hachimi_ray.errors import DamageError
-from hachimi_ray.exports.export import FORMATS, export
+from hachimi_ray.exports.export import export
 from hachimi_ray.store import verify
 from tests.batch.fakes import shard_files
+from tests.exports.conftest import SDXL_FORMATS
 from tests.exports.first_release import export_as_then
 from tests.exports.test_export import CAPTIONS, contents
 
@@ -18,7 +19,7 @@ def damage(file):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", SDXL_FORMATS)
 def test_a_changed_shard_is_refused_and_the_advice_repairs_it(extracted, tmp_path, format):
     store = extracted(CAPTIONS)
     export(store, format, tmp_path / "sound")
@@ -31,7 +32,7 @@ def test_a_changed_shard_is_refused_and_the_advice_repairs_it(extracted, tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", SDXL_FORMATS)
 def test_a_repair_reaches_what_the_first_release_exported_from_a_damaged_shard(extracted, tmp_path, format):
     store = extracted(CAPTIONS)
     export(store, format, tmp_path / "sound")
@@ -42,7 +43,7 @@ def test_a_repair_reaches_what_the_first_release_exported_from_a_damaged_shard(e
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", SDXL_FORMATS)
 def test_overwrite_rewrites_a_file_whose_stamp_is_current(extracted, tmp_path, format):
     store, out = extracted(CAPTIONS), tmp_path / "out"
     export(store, format, out)

@@ -30,6 +30,7 @@ from hachimi_ray.text.clip import WINDOW_TOKENS
 
 log = logging.getLogger(__name__)
 
+FAMILIES = ("sdxl",)
 SUFFIX = ".safetensors"
 FOLDER = "_t_e_cache"
 _STAMP = "hachimi-ai-toolkit"  # not the key of `--format files`, or each would remove the other's files as outdated
@@ -41,7 +42,7 @@ _MISMATCH = (
 
 
 def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_stored: bool) -> ExportPlan:
-    stored.require_base_model("ai-toolkit")
+    stored.require_default_layer("ai-toolkit")
     if max_tokens not in (None, WINDOW_TOKENS):
         raise InputError(f"ai-toolkit caches {WINDOW_TOKENS} tokens of an SDXL caption. Leave out --max-tokens.")
     images, outputs, missed = find_images(stored, out, as_stored=as_stored), DiskDict[Output](), Tally()
@@ -53,7 +54,7 @@ def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_sto
         file = image.parent / FOLDER / f"{image_stem(image.name)}_{_hash(caption)}{SUFFIX}"
         if is_too_long(file.name):
             raise InputError(f"The name of {row.id!r} is too long for ai-toolkit to name its cache. Shorten it.")
-        output = stored.output(file, stored.places(row, WINDOW_TOKENS))
+        output = stored.output(file, stored.places(row, WINDOW_TOKENS), rows=[row])
         if (outputs.add(file, output) or output).digest != output.digest:
             raise InputError(f"{row.id!r} and an image with another second prompt would share {file}. Rename one.")
     if not len(outputs) and not as_stored:

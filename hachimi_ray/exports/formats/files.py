@@ -1,4 +1,4 @@
-"""One safetensors file per row, with fp16 `text_embeds` [1, 77n, D] and `pooled_text_embeds` [1, P]."""
+"""One safetensors file per row, with `text_embeds` [1, L, D] and, if the family has it, `pooled_text_embeds` [1, P]."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from hachimi_ray.exports.changes import find_changes
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.plan import ExportPlan, are_distinct, inside, is_too_long, refuse_repeats, stays_inside
 from hachimi_ray.exports.stamps import read_safetensors_header
-from hachimi_ray.exports.stored import IN_MEMORY, TABLES, Output, Stored
+from hachimi_ray.exports.stored import DIFFUSERS_NAMES, IN_MEMORY, TABLES, Output, Stored
 from hachimi_ray.exports.workers import in_threads
 from hachimi_ray.exports.writer import carry_out
 from hachimi_ray.location import Location
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+FAMILIES = None
 SUFFIX = ".safetensors"
 
 
@@ -38,7 +39,7 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
         refuse_repeats(_rows(stored, numbered))
     for row in _rows(stored, numbered):
         file = join(_name(row.id))
-        if outputs.add(file, stored.output(file, stored.places(row, max_tokens))):
+        if outputs.add(file, stored.output(file, stored.places(row, max_tokens), rows=[row])):
             raise InputError(f"An id and its percent-encoded form would both become {file}. Change one of them.")
     if numbered:
         log.warning(
@@ -46,10 +47,8 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
             "an image are named by row number. To name them by id, extract with an --id-column that is unique."
         )
     stem = "<row number>" if numbered else "<id>"
-    settings = (
-        f"Load a row with safetensors.torch.load_file({stem} + {SUFFIX!r}). In diffusers, text_embeds is "
-        "`prompt_embeds` and pooled_text_embeds is `pooled_prompt_embeds`."
-    )
+    names = " and ".join(f"{name} is `{DIFFUSERS_NAMES[name]}`" for name in stored.layout.outputs)
+    settings = f"Load a row with safetensors.torch.load_file({stem} + {SUFFIX!r}). In diffusers, {names}."
     return ExportPlan([out], outputs, _write, SUFFIX, _read_stamp, settings, nested=True)
 
 
@@ -84,14 +83,14 @@ def write_numbered(store: Store | str | os.PathLike[str], out_dir: str | os.Path
 
     outputs, count = DiskDict[Output](), len(stored.rows)
     for row in stored.rows:
-        outputs[out / name(row.number)] = stored.output(out / name(row.number), row.places[0])
+        outputs[out / name(row.number)] = stored.output(out / name(row.number), row.places[0], rows=[row])
     # This function owns only the numbered names. Other exported files stay, even those of this store.
     numbered = ExportPlan([out], outputs, _write, SUFFIX, _read_stamp, "", removes_old=False)
     changes = find_changes(numbered, stored, in_threads, overwrite=True, keep_current=True)
     carry_out(changes, numbered, stored, in_threads)
     for file in (out / info.base_name for info in out.list()):
         number = re.match("[0-9]+", file.name)
-        if number and int(number[0]) >= count and file.name == name(int(number[0])) and _is_embedding(file):
+        if number and int(number[0]) >= count and file.name == name(int(number[0])) and _is_embedding(stored, file):
             file.delete()
     return count
 
@@ -102,8 +101,7 @@ def _name(id: str) -> str:
 
 
 def _write(stored: Stored, places: list[Place], stream: IO[bytes], stamp: str) -> None:
-    text, pooled = stored.read(places)
-    tensors = {"text_embeds": text[None], "pooled_text_embeds": pooled[None]}
+    tensors = {name: output[None] for name, output in stored.windows.read(places).items()}
     stream.write(safetensors.numpy.save(tensors, {"hachimi": stamp}))
 
 
@@ -111,5 +109,5 @@ def _read_stamp(file: pa.NativeFile) -> str | None:
     return read_safetensors_header(file).metadata.get("hachimi")
 
 
-def _is_embedding(file: Location) -> bool:
-    return file.use(read_safetensors_header).tensors.keys() == {"text_embeds", "pooled_text_embeds"}
+def _is_embedding(stored: Stored, file: Location) -> bool:
+    return file.use(read_safetensors_header).tensors.keys() == stored.layout.outputs.keys()

@@ -1,4 +1,4 @@
-"""Parquet files for Hugging Face `datasets`, with the columns of diffusers' SDXL trainer."""
+"""Parquet files for Hugging Face `datasets`, with the embeddings under the names that diffusers gives them."""
 
 import itertools
 from typing import IO, NamedTuple
@@ -9,21 +9,21 @@ import pyarrow.parquet as pq
 
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.plan import ExportPlan
-from hachimi_ray.exports.stored import Output, Stored
+from hachimi_ray.exports.stored import DIFFUSERS_NAMES, Output, Stored
+from hachimi_ray.families.family import POOLED, TEXT
 from hachimi_ray.location import Location
 from hachimi_ray.store.kept import as_text, kept_columns
-from hachimi_ray.store.read.rows import Place
+from hachimi_ray.store.read.rows import Place, Row
 
+FAMILIES = None
 SUFFIX = ".parquet"
-FILE_ROWS = 1024  # 325 MB of one-window prompts
-GROUP_ROWS = 32  # readers decode a whole row group at a time
+FILE_ROWS, FILE_BYTES = 1024, 512 << 20
+GROUP_ROWS, GROUP_BYTES = 32, 16 << 20  # readers decode a whole row group at a time
 
 
 class _Record(NamedTuple):
-    id: str
-    prompt: str
+    row: Row
     places: list[Place]
-    kept: pa.StructScalar | None
 
 
 class _Part(NamedTuple):
@@ -32,19 +32,18 @@ class _Part(NamedTuple):
 
 
 def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
-    outputs, rows = DiskDict[Output](), range(len(stored.rows))
-    for number, start in enumerate(rows[::FILE_ROWS]):
-        records = _records(stored, part := _Part(rows[start : start + FILE_ROWS], max_tokens))
+    outputs, rows, count = DiskDict[Output](), range(len(stored.rows)), stored.rows_per_file(FILE_ROWS, FILE_BYTES)
+    for number, start in enumerate(rows[::count]):
+        records = _records(stored, part := _Part(rows[start : start + count], max_tokens))
         places = [place for record in records for place in record.places]
-        kept = [as_text([r.kept.type, r.kept.as_py()]) for r in records if r.kept is not None]
-        texts = (f"{r.id}\0{r.prompt}\0{len(r.places)}" for r in records)
+        kept = [as_text([row.kept.type, row.kept.as_py()]) for row, _ in records if row.kept is not None]
+        texts = (f"{row.id}\0{row.prompts[0]}\0{len(own)}" for row, own in records)
         file = out / f"part-{number:05d}{SUFFIX}"
-        outputs[file] = stored.output(file, places, *texts, *kept, content=part)
+        outputs[file] = stored.output(file, places, *texts, *kept, rows=(row for row, _ in records), content=part)
+    columns = ["id", "prompt", *(DIFFUSERS_NAMES[name] for name in stored.layout.outputs), *stored.rows.kept.names]
     settings = (
         f"Load them with datasets.load_dataset('parquet', data_files={str(out / 'part-*.parquet')!r}, split='train').\n"
-        "The columns are id, prompt, prompt_embeds and pooled_prompt_embeds, in the store's order. The last two are "
-        "those that diffusers' SDXL trainer computes at start-up: look them up by caption in place of that step."
-        + (f" The kept columns follow them: {', '.join(stored.rows.kept.names)}." if stored.rows.kept else "")
+        f"The rows are in the store's order, and the columns are {', '.join(columns)}."
     )
 
     def digests(version: Stored, max_tokens: int | None) -> list[str]:
@@ -55,31 +54,34 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
 
 def _records(stored: Stored, part: _Part) -> list[_Record]:
     rows = stored.rows.between(part.rows.start, part.rows.stop)
-    return [_Record(row.id, row.prompts[0], stored.places(row, part.max_tokens), row.kept) for row in rows]
+    return [_Record(row, stored.places(row, part.max_tokens)) for row in rows]
 
 
 def _table(stored: Stored, records: list[_Record]) -> pa.Table:
-    texts, pooled = zip(*(stored.read(record.places) for record in records), strict=True)
-    rows = pa.FixedSizeListArray.from_arrays(pa.array(np.concatenate(texts).reshape(-1)), stored.windows.layout.width)
-    bounds = pa.array(itertools.accumulate(map(len, texts), initial=0), pa.int32())
-    return pa.table(
-        {
-            "id": [record.id for record in records],
-            "prompt": [record.prompt for record in records],
-            "prompt_embeds": pa.ListArray.from_arrays(bounds, rows),  # [77n, D]
-            "pooled_prompt_embeds": pa.FixedSizeListArray.from_arrays(pa.array(np.concatenate(pooled)), len(pooled[0])),
-            **kept_columns([record.kept for record in records]),
-        }
-    )
+    outputs = [stored.windows.read(record.places) for record in records]
+
+    def vectors(name: str) -> pa.Array:
+        values = np.concatenate([each[name].reshape(-1) for each in outputs])
+        return pa.FixedSizeListArray.from_arrays(pa.array(values), stored.layout.outputs[name][-1])
+
+    bounds = pa.array(itertools.accumulate((len(each[TEXT]) for each in outputs), initial=0), pa.int32())
+    columns = {
+        "id": [row.id for row, _ in records],
+        "prompt": [row.prompts[0] for row, _ in records],
+        DIFFUSERS_NAMES[TEXT]: pa.ListArray.from_arrays(bounds, vectors(TEXT)),  # [L, D]
+    }
+    if POOLED in stored.layout.outputs:
+        columns[DIFFUSERS_NAMES[POOLED]] = vectors(POOLED)
+    return pa.table(columns | kept_columns([row.kept for row, _ in records]))
 
 
 def _write(stored: Stored, part: _Part, stream: IO[bytes], stamp: str) -> None:
-    records = _records(stored, part)
+    records, count = _records(stored, part), stored.rows_per_file(GROUP_ROWS, GROUP_BYTES)
     schema = _table(stored, records[:1]).schema
     # Embeddings gain nothing from compression or dictionary encoding.
     with pq.ParquetWriter(stream, schema, compression="none", use_dictionary=False, write_statistics=["id"]) as writer:
-        for start in range(0, len(records), GROUP_ROWS):
-            writer.write_table(_table(stored, records[start : start + GROUP_ROWS]))
+        for start in range(0, len(records), count):
+            writer.write_table(_table(stored, records[start : start + count]))
         writer.add_key_value_metadata({"hachimi": stamp})
 
 

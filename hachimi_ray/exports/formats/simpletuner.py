@@ -22,6 +22,7 @@ from hachimi_ray.text.clip import WINDOW_TOKENS
 
 log = logging.getLogger(__name__)
 
+FAMILIES = ("sdxl", "sdxl-refiner")
 SUFFIX = "-sdxl.pt"
 # The relative errors within which an encoder agrees with itself in any precision and storage type.
 ROUNDING = 0.03  # over a whole embedding
@@ -63,7 +64,8 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
 
 
 def _output(stored: Stored, out: Location, caption: str, place: Place) -> Output:
-    return stored.output(out / (hashlib.md5(caption.encode(), usedforsecurity=False).hexdigest() + SUFFIX), [place])
+    name = hashlib.md5(caption.encode(), usedforsecurity=False).hexdigest() + SUFFIX
+    return stored.output(out / name, [place], rows=[])
 
 
 def _has_our_values(stored: Stored, output: Output) -> bool:

@@ -15,16 +15,16 @@ from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.plan import ExportPlan, are_distinct, inside, refuse_repeats, stays_inside
 from hachimi_ray.exports.stored import Output, Stored
 from hachimi_ray.location import Location
-from hachimi_ray.store.read.rows import Place
+from hachimi_ray.store.read.rows import Place, Row
 
+FAMILIES = None
 SUFFIX = ".tar"
-TAR_ROWS = 10_000  # rows per tar for other kinds of source, as in img2dataset
+TAR_ROWS, TAR_BYTES = 10_000, 4 << 30  # for other kinds of source; img2dataset writes as many rows per tar
 
 
 class _Sample(NamedTuple):
     key: str
-    id: str
-    prompt: str
+    row: Row
     places: list[Place]
 
 
@@ -40,12 +40,13 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
         for part, tar in _tars(stored, number, max_tokens) if source.rows else ():
             file, samples = join(stems[number] + part + SUFFIX), list(_samples(stored, tar))
             places = [place for sample in samples for place in sample.places]
-            texts = (f"{s.key}\0{s.id}\0{s.prompt}\0{len(s.places)}" for s in samples)
-            if outputs.add(file, stored.output(file, places, *texts, content=tar)):
+            texts = (f"{s.key}\0{s.row.id}\0{s.row.prompts[0]}\0{len(s.places)}" for s in samples)
+            if outputs.add(file, stored.output(file, places, *texts, rows=(s.row for s in samples), content=tar)):
                 raise InputError(f"{source.name} and another source would both become {file}. Rename one of them.")
+    arrays = "".join(f"{name}.npy, " for name in stored.layout.outputs)
     settings = (
-        "Read them with webdataset.WebDataset(urls, shardshuffle=False).decode(). A sample has text_embeds.npy, "
-        "pooled_text_embeds.npy, prompt.txt and id.txt.\n"
+        "Read them with webdataset.WebDataset(urls, shardshuffle=False).decode(). "
+        f"A sample has {arrays}prompt.txt and id.txt.\n"
         "They hold no images: pair each tar with the input of the same name by __key__, before shuffling samples."
     )
 
@@ -79,17 +80,18 @@ def _tars(stored: Stored, number: int, max_tokens: int | None) -> Iterator[tuple
         if unfit is not None:
             raise InputError(f"The key {unfit!r} is not a plain relative path. Rename that sample in its tar.")
     by_id = is_tar or (unfit is None and are_distinct(ids()))
-    if is_tar or len(rows) <= TAR_ROWS:
+    count = stored.rows_per_file(TAR_ROWS, TAR_BYTES)
+    if is_tar or len(rows) <= count:
         yield "", _Tar(rows, by_id, max_tokens)
     else:
-        for start in range(0, len(rows), TAR_ROWS):
-            yield f"-{start // TAR_ROWS:05d}", _Tar(rows[start : start + TAR_ROWS], by_id, max_tokens)
+        for start in range(0, len(rows), count):
+            yield f"-{start // count:05d}", _Tar(rows[start : start + count], by_id, max_tokens)
 
 
 def _samples(stored: Stored, tar: _Tar) -> Iterator[_Sample]:
     for row in stored.rows.between(tar.rows.start, tar.rows.stop):
         key = row.id if tar.by_id else f"{row.number:09d}"
-        yield _Sample(key, row.id, row.prompts[0], stored.places(row, tar.max_tokens))
+        yield _Sample(key, row, stored.places(row, tar.max_tokens))
 
 
 def _npy(array: np.ndarray) -> bytes:
@@ -101,13 +103,9 @@ def _npy(array: np.ndarray) -> bytes:
 def _write(stored: Stored, content: _Tar, stream: IO[bytes], stamp: str) -> None:
     with tarfile.open(fileobj=stream, mode="w", format=tarfile.PAX_FORMAT, pax_headers={"comment": stamp}) as tar:
         for sample in _samples(stored, content):
-            text, pooled = stored.read(sample.places)
-            members = {
-                "id.txt": sample.id.encode(),
-                "prompt.txt": sample.prompt.encode(),
-                "text_embeds.npy": _npy(text),
-                "pooled_text_embeds.npy": _npy(pooled),
-            }
+            outputs = stored.windows.read(sample.places)
+            members = {"id.txt": sample.row.id.encode(), "prompt.txt": sample.row.prompts[0].encode()}
+            members |= {f"{name}.npy": _npy(outputs[name]) for name in stored.layout.outputs}
             for extension, data in members.items():
                 member = tarfile.TarInfo(f"{sample.key}.{extension}")
                 member.size = len(data)

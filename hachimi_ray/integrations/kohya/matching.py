@@ -40,7 +40,10 @@ class StoredCaptions:
         self.root = Location(path)
         self.manifest = manifest = read_manifest(self.root)
         if (family := manifest.encoder.family_name) != SDXL.name:
-            raise InputError(f"The launcher trains SDXL's base model, and this store is for {family}. Extract another.")
+            raise InputError(
+                f"The launcher trains only SDXL's base model, and this store holds {family} embeddings. kohya can "
+                "train FLUX.1 and SD3 without the launcher, after `hachimi export --format kohya`."
+            )
         if (layer := manifest.encoder.parts["layer"]) != -2:
             raise InputError(
                 f"The store holds layer {layer}, but kohya uses -2. Extract another store without --layer."

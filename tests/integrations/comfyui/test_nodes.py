@@ -246,3 +246,9 @@ def test_the_example_workflow_fills_in_every_input_of_the_nodes():
         kind = NODE_CLASS_MAPPINGS[node["type"]]
         assert len(node["inputs"]) + len(node["widgets_values"]) == len(kind.INPUT_TYPES()["required"])
         assert tuple(output["type"] for output in node["outputs"]) == kind.RETURN_TYPES
+
+
+def test_a_model_of_another_family_is_refused(family_model):
+    refused = pytest.raises(NodeError, match=r"only for SDXL.*'other'.*Name an SDXL model")
+    with api_for({}, checkpoint=[f"other={family_model('sd3')}"]) as http, refused:
+        ClipLoader().load("other", str(http.base_url))

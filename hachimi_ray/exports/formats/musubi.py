@@ -1,0 +1,206 @@
+"""musubi-tuner's text encoder cache: `<name of the image or video>_<architecture>_te.safetensors`."""
+
+import functools
+import json
+import logging
+import posixpath
+import re
+import shlex
+from typing import IO, NamedTuple
+
+import pyarrow as pa
+
+from hachimi_ray.errors import InputError
+from hachimi_ray.exports.captions import check_captions, read_entries
+from hachimi_ray.exports.disk_dict import DiskDict
+from hachimi_ray.exports.plan import ExportPlan, Tally, inside, is_too_long
+from hachimi_ray.exports.stamps import read_safetensors_header
+from hachimi_ray.exports.stored import Output, Stored
+from hachimi_ray.families.family import TEXT
+from hachimi_ray.location import Location, spelled_out
+from hachimi_ray.safetensors_header import array_entry, encode_header
+from hachimi_ray.store.read.rows import Place, Row
+
+log = logging.getLogger(__name__)
+
+
+class _Architecture(NamedTuple):
+    code: str  # in file names
+    name: str  # in a file's metadata
+    script: str  # how the names of its scripts start
+    key: str  # of the tensor, without the dtype
+    max_length: int  # which musubi-tuner has no option to change
+    keeps_spacing: bool  # whether line breaks and the spaces around a caption reach the encoder
+
+    @property
+    def suffix(self) -> str:
+        return f"_{self.code}_te.safetensors"
+
+
+_ARCHITECTURES = {
+    "wan": _Architecture("wan", "wan", "wan", "varlen_t5", 512, keeps_spacing=False),
+    "z-image": _Architecture("zi", "z_image", "zimage", "varlen_llm_embed", 512, keeps_spacing=True),
+    "qwen-image": _Architecture("qi", "qwen_image", "qwen_image", "varlen_vl_embed", 1024, keeps_spacing=True),
+}
+FAMILIES = tuple(_ARCHITECTURES)
+_STAMP = "hachimi-musubi"  # not the key of `--format files`, or each would remove the other's files as outdated
+_PATH_KEYS = ("image_path", "video_path")  # of its JSONL files
+_EXTENSION = re.compile(r"\.[A-Za-z][A-Za-z0-9]{2,3}(#[0-9]+)?$")  # kohya's dataset config may add a subset's number
+
+
+def plan(stored: Stored, out: Location, max_tokens: None, *, as_stored: bool) -> ExportPlan:
+    architecture, join, outputs = _ARCHITECTURES[stored.family], inside(out), DiskDict[Output]()
+    if not as_stored:
+        check_captions(stored, stored.reachable_sources)
+        for number, location in stored.reachable_sources.items():
+            if (kind := stored.manifest.sources[number].kind) == "images":
+                _check_lines(stored, number, location)
+            elif kind == "jsonl":
+                _check_ids(stored, number, location)
+    _check_lengths(stored, architecture)
+    for row in stored.rows:
+        if is_too_long(name := _stem(_path(stored, row)) + architecture.suffix):
+            raise InputError(f"The name of {row.id!r} is too long for musubi-tuner to name its cache. Shorten it.")
+        file, content = join(name), (row.places[0], row.prompts[0])
+        output = stored.output(file, *content, rows=[row], content=content)
+        if (outputs.add(file, output) or output).digest != output.digest:
+            raise _shared_cache(stored, row, file)
+    read_stamp, reserved = functools.partial(_read_stamp, _key(stored)), _other_caches(out, architecture, outputs)
+    settings = _settings(stored, out, architecture)
+    return ExportPlan([out], outputs, _write, architecture.suffix, read_stamp, settings, reserved=reserved)
+
+
+def _stem(path: str) -> str:
+    return posixpath.splitext(re.split(r"[/\\]", path)[-1])[0]  # a table may come from Windows
+
+
+def _path(stored: Stored, row: Row) -> str:
+    """The path of the row's image or video, or of its caption file, which has the same stem."""
+    source = stored.manifest.sources[row.source]
+    if source.kind == "text":
+        if source.rows == 1 and not _ARCHITECTURES[stored.family].keeps_spacing:
+            return source.name
+        raise InputError(
+            f"musubi-tuner names a cache after its image or video, but {source.name} was read as a list of prompts. "
+            "Extract the folder of the images, or the dataset's JSONL file. For Wan, you can also extract caption "
+            "files that have one line each, with no blank line after it."
+        )
+    # A video may be a folder of frames, so an id without an extension is a path too if the user chose it.
+    if not (_EXTENSION.search(row.id) or source.options.get("id_column")):
+        raise InputError(
+            f"musubi-tuner names a cache after its image or video, but the id {row.id!r} in {source.name} is not the "
+            "path of one. Extract a table with --id-column naming the column of paths, such as video_path, which "
+            "encodes nothing again."
+        )
+    return row.id
+
+
+def _shared_cache(stored: Stored, row: Row, file: Location) -> InputError:
+    path = _path(stored, row)
+    first = next(other for each in stored.rows if _stem(other := _path(stored, each)) == _stem(path))
+    return InputError(
+        f"{first!r} and {path!r} have different captions and would share {file}, because musubi-tuner ignores folders "
+        "and extensions. Rename one of them. If they are in different datasets, extract each dataset into a store of "
+        "its own."
+    )
+
+
+def _check_lengths(stored: Stored, architecture: _Architecture) -> None:
+    """These models mask their padding, so another --max-length matters only to the captions that reach a limit."""
+    layout, limit = stored.layout, architecture.max_length
+    if layout.max_length == limit:
+        return
+    rows = (row for row in stored.rows if row.truncated[0] or stored.real_rows(row) > limit)
+    if differing := Tally(_path(stored, row) for row in rows):
+        raise InputError(
+            f"musubi-tuner cuts a caption at {limit:,} tokens and this store at {layout.max_length:,}, which changes "
+            f"{len(differing):,} caption(s): {differing}. Extract another store with --max-length {limit}."
+        )
+
+
+def _check_lines(stored: Stored, number: int, folder: Location) -> None:
+    """musubi-tuner encodes a caption file as a whole."""
+    entries = read_entries(stored, number, folder, caption_lines="variants")
+    if not (longer := Tally(entry.id for entry in entries if entry.caption and len(entry.caption[0]) > 1)):
+        return
+    if stored.manifest.sources[number].options["caption_lines"] != "join":
+        raise InputError(
+            "musubi-tuner encodes all lines of a caption file, but only the first would be exported for "
+            f"{len(longer):,} caption(s) in {folder}: {longer}. Run `hachimi extract` again with --caption-lines join."
+        )
+    if _ARCHITECTURES[stored.family].keeps_spacing:
+        log.warning(
+            "%s caption(s) in %s have line breaks, which musubi-tuner would encode and this store has replaced with "
+            "spaces: %s. To keep them, extract a JSONL file of the captions.",
+            f"{len(longer):,}",
+            folder,
+            longer,
+        )
+
+
+def _check_ids(stored: Stored, number: int, table: Location) -> None:
+    """Ids from another column, such as 1 for 2.png, could give a caption to another image."""
+    if stored.manifest.sources[number].options.get("id_column") in _PATH_KEYS:
+        return
+    for key in _PATH_KEYS:
+        pairs = zip(
+            read_entries(stored, number, table), read_entries(stored, number, table, id_column=key), strict=True
+        )
+        paths = ((own.id or "", named.id or "") for own, named in pairs if own.caption and named.caption)
+        try:
+            differing = next(((id, path) for id, path in paths if _stem(id) != _stem(path)), None)
+        except InputError:  # the file has no such key
+            continue
+        if differing:
+            raise InputError(
+                f"musubi-tuner names a cache after {key}, but the row for {differing[1]!r} in {table} has the id "
+                f"{differing[0]!r}. Run `hachimi extract` again with --id-column {key}, which encodes nothing."
+            )
+
+
+def _other_caches(out: Location, architecture: _Architecture, outputs: DiskDict[Output]) -> list[Location]:
+    """The caches of what is not in the store. musubi-tuner trains on all latents in the folder that have one."""
+    latents = re.compile(rf"((.*?)(?:_[0-9]{{5,}}-[0-9]{{3,}})?)_[0-9]+x[0-9]+_{architecture.code}\.safetensors")
+    names, others = {info.base_name for info in out.list()}, set()
+    for match in filter(None, map(latents.fullmatch, names)):
+        # What looks like a video's range of frames may be the end of an image's name.
+        if not any(out / (stem + architecture.suffix) in outputs for stem in match.groups()):
+            others.add(match[2])
+    if others:
+        log.warning(
+            "%s has latents of %s image(s) or video(s) that are not in the store: %s. musubi-tuner leaves out those "
+            "that have no text cache. Run `hachimi extract` again to add them.",
+            out,
+            f"{len(others):,}",
+            spelled_out(str(Tally(sorted(others)))),
+        )
+    return [out / name for stem in sorted(others) if (name := stem + architecture.suffix) in names]
+
+
+def _key(stored: Stored) -> str:
+    return f"{_ARCHITECTURES[stored.family].key}_{stored.layout.dtype}"
+
+
+def _write(stored: Stored, content: tuple[list[Place], str], stream: IO[bytes], stamp: str) -> None:
+    places, caption = content
+    text, name = stored.windows.read(places)[TEXT], _ARCHITECTURES[stored.family].name  # [L, D]
+    metadata = {"architecture": name, "caption1": caption, "format_version": "1.0.1", _STAMP: stamp}
+    # The safetensors library would write the metadata in a different order each time.
+    stream.write(encode_header({_key(stored): array_entry(text.dtype, text.shape, text.nbytes)}, metadata))
+    stream.write(text.tobytes())
+
+
+def _read_stamp(key: str, file: pa.NativeFile) -> str | None:
+    """When musubi-tuner encodes a caption again, it keeps our metadata, but its tensor's key ends in bfloat16."""
+    header = read_safetensors_header(file)
+    return header.metadata.get(_STAMP) if header.tensors.keys() == {key} else None
+
+
+def _settings(stored: Stored, out: Location, architecture: _Architecture) -> str:
+    script = architecture.script
+    lines = [
+        f"In musubi-tuner's dataset config, set cache_directory = {json.dumps(str(out), ensure_ascii=False)}",
+        f"Run {script}_cache_latents.py as usual, and skip {script}_cache_text_encoder_outputs.py.",
+        f"After editing captions, run: {shlex.join(['hachimi', 'update', str(stored.root)])}",
+    ]
+    return "\n".join(lines)
