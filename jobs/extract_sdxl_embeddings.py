@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace) -> None:
     )
     store = os.path.join(arguments.out_dir, STORE_NAME)
     with as_text(arguments.prompts_txt) as prompts, show_progress() as on_progress:
-        options = model, InputOptions(), RunOptions(overwrite=True)
+        options = model, InputOptions(no_header=True), RunOptions(overwrite=True)  # even if it looks like a table
         summary = run_extract([prompts], store, *options, on_progress=on_progress)
     count = write_numbered(store, arguments.out_dir, arguments.pad_width)
     Location(store).delete_folder()

@@ -8,11 +8,11 @@ from tests.reference import reference_encode, reference_pipeline, worst_row_erro
 pytestmark = pytest.mark.ray
 
 SCRIPT = "extract_sdxl_embeddings.py"
-PROMPTS = ["a red fox", "", 'one, "two", three', "a red fox", "a very long caption " * 40]
+PROMPTS = ["id,prompt", "", '1,"two, three"', "2,a red fox", "2,a red fox", "3," + "a very long caption " * 40]
 
 
 def test_each_line_becomes_one_numbered_file_and_nothing_else_is_left(run_job, tiny_model, tmp_path):
-    # The extension must not turn the first line into a header, or commas into columns.
+    # Neither the extension nor the look of a table may turn the first line into a header, or commas into columns.
     (tmp_path / "prompts.csv").write_text("\n".join(PROMPTS) + "\n")
     out = tmp_path / "output_embeddings"
     out.mkdir()
@@ -22,7 +22,7 @@ def test_each_line_becomes_one_numbered_file_and_nothing_else_is_left(run_job, t
     done = run_job(SCRIPT, "--sdxl_checkpoint", tiny_model, "--prompts_txt", "prompts.csv", cwd=tmp_path)
 
     assert done.returncode == 0, done.stderr
-    assert "5 file(s) to output_embeddings; 1 prompt(s) were cut" in done.stdout
+    assert "6 file(s) to output_embeddings; 1 prompt(s) were cut" in done.stdout
     names = [f"0000{number}.safetensors" for number in range(len(PROMPTS))]
     assert sorted(path.name for path in out.iterdir()) == [*names, "notes.txt"]
     text, pooled = reference_encode(reference_pipeline(tiny_model), PROMPTS)
