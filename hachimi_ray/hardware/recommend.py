@@ -12,7 +12,10 @@ def clamp(value: int, low: int, high: int) -> int:
 
 
 def recommend_batch_size(cpu_logical: int, *, has_cuda: bool, vram_gb: float | None) -> int:
-    """Windows per batch: 8 per GiB of GPU memory, up to 96, or one per CPU core."""
+    """The profile's batch size: 8 per GiB of GPU memory, up to 96, or one per CPU core, rounded to a multiple of 4.
+
+    On a CPU, the encoder uses `default_batch_size` instead.
+    """
     if not has_cuda:
         size = cpu_logical
     elif vram_gb:

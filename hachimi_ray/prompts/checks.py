@@ -7,7 +7,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.prompts.rows import CAPTIONS, MAX_PROMPT_BYTES, PROMPT_TOO_LONG, with_columns
+from hachimi_ray.prompts.rows import (
+    CAPTIONS,
+    MAX_PROMPT_BYTES,
+    PROMPT_TOO_LONG,
+    caption_counts,
+    with_columns,
+    with_errors,
+)
 
 NUL = "the prompt holds a NUL character (if the file is UTF-16, add --encoding utf-16-le)"
 
@@ -26,16 +33,14 @@ def checked(
             errors[row] = f"{place(batch['source_row'][row].as_py(), batch['id'][row].as_py())}: {faults[row]}."
             if not skip:
                 raise InputError(f"{errors[row]} Correct it, or add --on-error skip to leave bad records out.")
-        good = pa.array(np.arange(len(batch)), mask=np.array([error is not None for error in errors]))
-        prompts, prompts_2 = batch["prompts"].take(good), batch["prompts_2"].take(good)
-        batch = with_columns(batch, prompts=prompts, prompts_2=prompts_2, error=pa.array(errors, pa.string()))
-    return with_columns(batch, prompts_2=_aligned(batch["prompts_2"], _lengths(batch["prompts"])))
+        batch = with_errors(batch, errors)
+    return with_columns(batch, prompts_2=_aligned(batch["prompts_2"], caption_counts(batch["prompts"])))
 
 
 def _faults(batch: pa.RecordBatch) -> Iterator[tuple[np.ndarray, str | None]]:
     """Row numbers with what is wrong with them. The reason is None if the reader put it in the `error` column."""
     prompts, prompts_2 = batch["prompts"], batch["prompts_2"]
-    counts, counts_2 = _lengths(prompts), _lengths(prompts_2)
+    counts, counts_2 = caption_counts(prompts), caption_counts(prompts_2)
     yield _where(batch["error"].is_valid()), None
     yield _where(prompts.is_null()), "the prompt is null"
     yield np.flatnonzero(counts == 0), "the list of captions is empty"
@@ -51,15 +56,11 @@ def _where(mask: pa.Array) -> np.ndarray:
     return pc.indices_nonzero(mask).to_numpy()
 
 
-def _lengths(column: pa.Array) -> np.ndarray:
-    return pc.list_value_length(column).fill_null(0).to_numpy()
-
-
 def _aligned(prompts_2: pa.Array, counts: np.ndarray) -> pa.Array:
     """Repeat a single second prompt for each of the row's captions. An empty second prompt counts as missing."""
     if prompts_2.null_count == len(prompts_2):
         return prompts_2
-    texts, lengths = prompts_2.flatten(), _lengths(prompts_2)
+    texts, lengths = prompts_2.flatten(), caption_counts(prompts_2)
     rows = np.arange(len(counts))
     present = np.zeros(len(counts), bool)
     present[np.repeat(rows, lengths)[_where(pc.not_equal(texts, ""))]] = True

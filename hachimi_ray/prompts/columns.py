@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions
+from hachimi_ray.prompts.image_paths import is_image
 from hachimi_ray.prompts.kept import kept_names
-from hachimi_ray.prompts.rows import is_image
 from hachimi_ray.prompts.streams import BOM
 
 COLUMN_OPTIONS = ("column", "column_2", "id_column", "keep_column")

@@ -29,6 +29,10 @@ def image_path(kind: str, source: str, id: str, base_dir: str | None) -> str | N
     return joined(source if kind == "images" else posixpath.dirname(source), id)
 
 
+def is_relative(path: str) -> bool:
+    return not (path.startswith("/") or is_uri(path))
+
+
 def joined(folder: str, path: str) -> str:
     """`path` as seen from `folder`, without `.` and `..`. Either may be a URI."""
     if is_uri(path):

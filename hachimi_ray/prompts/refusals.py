@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from hachimi_ray.errors import PromptError
 from hachimi_ray.prompts.formats.registry import FORMATS
-from hachimi_ray.prompts.rows import with_columns
+from hachimi_ray.prompts.rows import with_errors
 from hachimi_ray.text.dialects.dialect import Loaded, Syntax
 
 
@@ -30,10 +30,4 @@ def skip_refused(
                         syntax.pieces(prompt, loaded)
             except PromptError as error:
                 errors[row] = refusal(name, kind, source_row, id, error)
-        good = pa.array([None if error else row for row, error in enumerate(errors)], pa.int64())
-        yield with_columns(
-            batch,
-            prompts=batch["prompts"].take(good),
-            prompts_2=batch["prompts_2"].take(good),
-            error=pa.array(errors, pa.string()),
-        )
+        yield with_errors(batch, errors)

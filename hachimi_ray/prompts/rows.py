@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hachimi_ray.prompts.image_paths import IMAGE_EXTENSIONS as IMAGE_EXTENSIONS
+from hachimi_ray.prompts.image_paths import IMAGE_EXTENSIONS
 from hachimi_ray.prompts.image_paths import is_image as is_image
 from hachimi_ray.prompts.kept import from_values
 
@@ -130,12 +130,11 @@ def numbered(
     *,
     ids: pa.Array | None = None,
     prompts_2: pa.Array | None = None,
-    errors: pa.Array | None = None,
     images: pa.Array | None = None,
 ) -> pa.RecordBatch:
     """A batch of consecutive rows, built from whole columns."""
     count = len(prompts)
-    columns = [ids, pa.array(np.arange(first, first + count)), prompts, prompts_2, errors, images]
+    columns = [ids, pa.array(np.arange(first, first + count)), prompts, prompts_2, None, images]
     return pa.record_batch(
         [
             pa.nulls(count, type) if column is None else column
@@ -147,3 +146,14 @@ def numbered(
 
 def with_columns(batch: pa.RecordBatch, **columns: pa.Array) -> pa.RecordBatch:
     return pa.record_batch([columns.get(name, batch[name]) for name in batch.schema.names], schema=batch.schema)
+
+
+def with_errors(batch: pa.RecordBatch, errors: list[str | None]) -> pa.RecordBatch:
+    """Turn each row that has an error into a bad record."""
+    good = pa.array([None if error else row for row, error in enumerate(errors)], pa.int64())
+    prompts, prompts_2 = batch["prompts"].take(good), batch["prompts_2"].take(good)
+    return with_columns(batch, prompts=prompts, prompts_2=prompts_2, error=pa.array(errors, pa.string()))
+
+
+def caption_counts(column: pa.Array) -> np.ndarray:
+    return pc.list_value_length(column).fill_null(0).to_numpy()

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts.rows import BATCH_BYTES, BATCH_ROWS
+from hachimi_ray.prompts.rows import BATCH_BYTES, BATCH_ROWS, caption_counts
 
 # Every step of a run keeps several copies of a whole row in memory, and so does a reader of the store.
 MAX_ROW_BYTES = 64 << 20
@@ -56,7 +56,7 @@ def _variant_bytes(batch: pa.RecordBatch, options: InputOptions) -> np.ndarray:
 
 def _measure(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """Each row's number of captions, and their bytes."""
-    counts = pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64)
+    counts = caption_counts(column).astype(np.int64)
     totals = np.concatenate([[0], pc.binary_length(column.flatten()).fill_null(0).to_numpy().cumsum(dtype=np.int64)])
     ends = counts.cumsum()
     return counts, totals[ends] - totals[ends - counts]

@@ -30,12 +30,10 @@ logger = logging.getLogger(__name__)
 _NAME = "hachimi"
 _ROUTING_SECONDS = 60
 _SETTINGS = {
-    "RAY_worker_niceness": "0",  # by default Ray's workers have a lower priority than other programs
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",  # a busy machine needs more than the default 5 s
-    # Ray's housekeeping interrupts the encoder's threads, and nobody can scrape a private Ray.
+    # Serve's housekeeping interrupts the encoder's threads, and nobody can scrape a private Ray.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
-    "RAY_enable_metrics_collection": "0",
 }
 
 

@@ -22,7 +22,7 @@ def gpu_obstacle() -> str | None:
     """Why CTranslate2 must stay on the CPU here, or None if it can use a GPU."""
     import ctranslate2
 
-    if os.environ.get("HACHIMIMT_FORCE_CT2_CUDA") != "1":
+    if not _is_forced():
         if not probe.cuda_device_count():
             if not _user_chose_gpu():
                 return "torch can't use a GPU"
@@ -37,17 +37,21 @@ def gpu_obstacle() -> str | None:
 
 def ct2_device(device: torch.device) -> str:
     """The device for CTranslate2, "cuda" or "cpu", given the device that torch uses."""
-    wanted = device.type == "cuda" or _user_chose_gpu() or os.environ.get("HACHIMIMT_FORCE_CT2_CUDA") == "1"
+    wanted = device.type == "cuda" or _user_chose_gpu() or _is_forced()
     return "cuda" if wanted and gpu_obstacle() is None else "cpu"
 
 
 def usable_profile(profile: HardwareProfile) -> HardwareProfile:
     """Return a CPU profile if CTranslate2 can't use the profile's GPU, so that torch stays off it too."""
-    asked = profile.has_cuda or os.environ.get("HACHIMIMT_FORCE_CT2_CUDA") == "1"
+    asked = profile.has_cuda or _is_forced()
     if not asked or (obstacle := gpu_obstacle()) is None:
         return profile
     log.warning("CTranslate2 runs on the CPU: %s.", obstacle)
     return detect_hardware_profile(cpus=profile.cpu_logical, gpu_share=0) if profile.has_cuda else profile
+
+
+def _is_forced() -> bool:
+    return os.environ.get("HACHIMIMT_FORCE_CT2_CUDA") == "1"
 
 
 def _user_chose_gpu() -> bool:

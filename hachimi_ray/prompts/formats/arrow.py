@@ -13,7 +13,7 @@ from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, Columns, choose, choose
 from hachimi_ray.prompts.formats.objects import identifier
 from hachimi_ray.prompts.kept import from_arrays
 from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.rows import CAPTIONS, numbered, rows_per_batch, singletons
+from hachimi_ray.prompts.rows import CAPTIONS, numbered, rows_per_batch, singletons, with_columns
 from hachimi_ray.prompts.streams import undecodable
 
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
@@ -66,7 +66,7 @@ def rows(
     if kept:
         batch = batch.append_column("kept", from_arrays(kept))
     if errors:
-        batch = batch.set_column(4, "error", pa.array(map(errors.get, range(len(batch))), pa.string()))
+        batch = with_columns(batch, error=pa.array(map(errors.get, range(len(batch))), pa.string()))
     if status is not None:
         failed = pc.starts_with(_plain(status).cast(pa.binary()), "fail").fill_null(False)
         if failed.true_count:

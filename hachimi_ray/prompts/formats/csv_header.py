@@ -11,8 +11,9 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.columns import ID_NAMES, PROMPT_NAMES, is_label, normalized, prompt_names, quoted_names
 from hachimi_ray.prompts.formats.csv_fields import Line, Row, split
+from hachimi_ray.prompts.image_paths import is_image
 from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, is_image
+from hachimi_ray.prompts.rows import MAX_RECORD_BYTES
 from hachimi_ray.prompts.streams import lines
 
 HEAD_LINES = 60

@@ -11,18 +11,18 @@ import pyarrow.compute as pc
 import pyarrow.fs as pafs
 import xxhash
 
-from hachimi_ray.location import Location, is_uri, is_utf8, spelled_out
+from hachimi_ray.location import Location, is_utf8, spelled_out
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.formats import json, metadata
 from hachimi_ray.prompts.formats.captions import CAPTION_EXTENSIONS, NOT_UTF8, decode, fetch_each
 from hachimi_ray.prompts.formats.json_cursor import Cursor
 from hachimi_ray.prompts.formats.objects import by_name, excerpt
-from hachimi_ray.prompts.image_paths import is_mask, joined
+from hachimi_ray.prompts.image_paths import is_image, is_mask, is_relative, joined
 from hachimi_ray.prompts.kohya.captions import CaptionSettings, caption_variants, variants_needed
 from hachimi_ray.prompts.kohya.config import Subset, choose_base_dir, read_subsets, resolve
 from hachimi_ray.prompts.listing import files_in
 from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.rows import BadRecord, Record, bad_record, batches, is_image, with_columns
+from hachimi_ray.prompts.rows import BadRecord, Record, bad_record, batches, with_columns
 from hachimi_ray.prompts.sizes import MAX_ROW_BYTES
 from hachimi_ray.prompts.stamps import file_stamp, folder_stamp, joined_stamp
 from hachimi_ray.prompts.streams import text_chunks
@@ -128,8 +128,7 @@ def _name_unapplied_settings(subsets: list[Subset], options: InputOptions, notic
 def _entries(place: Location, subset: Subset, options: InputOptions, notices: Notices) -> Iterator[_Entry]:
     key, kind = ("metadata_file", "file") if subset.metadata_file else ("image_dir", "folder")
     if place.info().type != (pafs.FileType.File if subset.metadata_file else pafs.FileType.Directory):
-        is_relative = not (subset.path.startswith("/") or is_uri(subset.path))
-        hint = " (--base-dir names the folder that relative paths start from)" * is_relative
+        hint = " (--base-dir names the folder that relative paths start from)" * is_relative(subset.path)
         yield subset.path, BadRecord(f"subset {subset.number} has this {key}, but there is no {kind} {place}{hint}")
         return
     is_empty = True
@@ -218,7 +217,7 @@ def _from_metadata(file: Location, subset: Subset, options: InputOptions, notice
             if not (isinstance(path := fields.get(path_key), str) and path):
                 raise BadRecord(f"it has no {path_key}: {excerpt(value)}")
             id = joined(subset.image_dir or "", path)
-            if subset.image_dir is None and not (path.startswith("/") or is_uri(path)):
+            if subset.image_dir is None and is_relative(path):
                 raise BadRecord(f"the path is relative, so subset {subset.number} needs an image_dir")
             yield id, _metadata_caption(id, fields, subset.captions, notices)
         except BadRecord as error:

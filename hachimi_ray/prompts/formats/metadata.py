@@ -13,8 +13,9 @@ from hachimi_ray.prompts.columns import normalized, prompt_names
 from hachimi_ray.prompts.formats import objects
 from hachimi_ray.prompts.formats.json_cursor import Cursor
 from hachimi_ray.prompts.formats.objects import Item, by_name
+from hachimi_ray.prompts.image_paths import is_image
 from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.rows import BadRecord, Record, is_image
+from hachimi_ray.prompts.rows import BadRecord, Record
 
 IMAGE_KEY = "image_key"  # the column that holds an entry's key
 _LINE_KEYS = {"image_path", "caption", "tags", "image_size", "train_resolution"}

@@ -20,9 +20,10 @@ from hachimi_ray.prompts.formats.captions import (
     json_captions,
     json_fields,
 )
+from hachimi_ray.prompts.image_paths import is_image
 from hachimi_ray.prompts.kept import kept_names
 from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, BadRecord, Record, bad_record, batches, is_image
+from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, BadRecord, Record, bad_record, batches
 from hachimi_ray.prompts.streams import CHUNK_BYTES, compression, error_text, opened
 
 _TEXT_EXTENSIONS = (*CAPTION_EXTENSIONS, *PROMPT_NAMES)

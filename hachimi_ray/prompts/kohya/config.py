@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.location import Location, is_uri, locate
-from hachimi_ray.prompts.image_paths import joined
+from hachimi_ray.location import Location, locate
+from hachimi_ray.prompts.image_paths import is_relative, joined
 from hachimi_ray.prompts.kohya.captions import CaptionSettings
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import printable
@@ -183,7 +183,7 @@ def choose_base_dir(config: Location, subsets: list[Subset], given: str | None) 
     kohya starts from the current folder. The config's own folder is used only if more of the paths exist there.
     """
     paths = (path for subset in subsets for path in (subset.image_dir, subset.metadata_file) if path is not None)
-    relative = [path for path in paths if not (path.startswith("/") or is_uri(path))]
+    relative = [path for path in paths if is_relative(path)]
     if not relative:
         return None
     if given is not None:

@@ -96,7 +96,7 @@ class RowReader:
 
     @functools.cached_property
     def _groups(self) -> MutableMapping[tuple[int, int], _Group]:
-        import cachetools  # only random access needs it, so `extract` and `make bench` run where it is not installed
+        import cachetools  # only random access needs it, so `make bench` runs where it is not installed
 
         # A group that is larger than the cache counts as filling it, so that it is still kept.
         return cachetools.LRUCache(CACHE_BYTES, getsizeof=lambda group: min(group.nbytes, CACHE_BYTES))
@@ -108,8 +108,7 @@ class RowReader:
         return self._starts[-1]
 
     def __getitem__(self, number: int) -> Row:
-        part = bisect.bisect_right(self._starts, number) - 1
-        key = part, bisect.bisect_right(self._layout(part)[1], number) - 1
+        key = self._group_key(number)
         if self._pid != os.getpid():  # another thread may have held the lock at the fork
             self._pid, self._lock = os.getpid(), threading.Lock()
         with self._lock:
@@ -118,15 +117,12 @@ class RowReader:
             return self._groups[key].row(number)
 
     def __iter__(self) -> Iterator[Row]:
-        for key in self._group_keys():
-            group = self._group(*key)
-            yield from map(group.row, range(group.first, group.first + group.rows))
+        return self.between(0, len(self))
 
     def between(self, start: int, stop: int) -> Iterator[Row]:
         """The rows from `start` up to `stop`. Like iterating over all rows, it bypasses the cache."""
         while start < stop:
-            part = bisect.bisect_right(self._starts, start) - 1
-            group = self._group(part, bisect.bisect_right(self._layout(part)[1], start) - 1)
+            group = self._group(*self._group_key(start))
             yield from map(group.row, range(start, min(stop, group.first + group.rows)))
             start = group.first + group.rows
 
@@ -169,6 +165,10 @@ class RowReader:
         joined = np.concatenate(hashes)
         order = joined.argsort(kind="stable")
         return joined[order], np.concatenate(rows)[order]
+
+    def _group_key(self, number: int) -> tuple[int, int]:
+        part = bisect.bisect_right(self._starts, number) - 1
+        return part, bisect.bisect_right(self._layout(part)[1], number) - 1
 
     def _group_keys(self) -> Iterator[tuple[int, int]]:
         for part, table in enumerate(self._manifest.index):
