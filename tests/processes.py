@@ -1,6 +1,7 @@
 """For tests that start processes, such as a Ray of their own."""
 
 import contextlib
+import os
 import secrets
 import time
 
@@ -8,6 +9,14 @@ import psutil
 
 from hachimi_ray.serve.deploy.proxy import reserve_address
 from tests.conftest import ROOT
+from tests.fast.plugin import STARTUP
+
+# Each process of a cluster would spend time on these, and only dashboards read them.
+WITHOUT_REPORTS = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+}
 
 _RESERVED = contextlib.ExitStack()
 
@@ -21,17 +30,17 @@ def quiet_ray_environment(home):
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     return {
         "HOME": str(home),
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": os.pathsep.join(map(str, [STARTUP, ROOT])),
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
 
 
-def wait_for(condition, seconds=180):
+def wait_for(condition, seconds=180, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 

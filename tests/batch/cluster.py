@@ -9,16 +9,14 @@ class Cluster:
     def __init__(self):
         from ray.cluster_utils import Cluster
 
-        self.ray = Cluster(
-            initialize_head=True,
-            head_node_args={"num_cpus": 0, "include_dashboard": False, "object_store_memory": 100 << 20},
-        )
+        head = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 100 << 20}
+        self.ray = Cluster(initialize_head=True, head_node_args=head | {"include_log_monitor": False})
         self.workers = []
 
-    def grow(self, size=2):
+    def grow(self, size):
         while len(self.workers) < size:
             self.workers.append(self.ray.add_node(num_cpus=1, num_gpus=1, object_store_memory=100 << 20, wait=False))
-        self.ray.wait_for_nodes()
+        self.ray.wait_for_nodes(timeout=180)
 
     def lose(self, node):
         self.workers.remove(node)

@@ -1,4 +1,4 @@
-"""Faults in the middle of real runs, on a cluster of a head and two workers with a pretended GPU each."""
+"""Faults in the middle of real runs, on a cluster of a head and one or two workers with a pretended GPU each."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ from tests.batch.cluster import Cluster
 from tests.batch.datasets import assert_as_diffusers, hold, losing_a_node
 from tests.batch.fakes import Spelling, flip, numbered, shard_files
 from tests.exports.test_export import contents
-from tests.processes import quiet_ray_environment, wait_for
+from tests.processes import WITHOUT_REPORTS, quiet_ray_environment, wait_for
 from tests.stores import assert_same_rows, build_store
 
 pytestmark = pytest.mark.ray
@@ -39,7 +39,8 @@ def running(tmp_path_factory, s3_server):
     import ray
 
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in (s3_server.environment | quiet_ray_environment(tmp_path_factory.mktemp("home"))).items():
+        environment = s3_server.environment | quiet_ray_environment(tmp_path_factory.mktemp("home")) | WITHOUT_REPORTS
+        for name, value in environment.items():
             patch.setenv(name, value)
         for name, value in {"initial_delay_ms": 0, "period_ms": 300, "timeout_ms": 30_000}.items():
             patch.setenv(f"RAY_health_check_{name}", str(value))  # a lost node is noticed sooner
@@ -54,9 +55,10 @@ def running(tmp_path_factory, s3_server):
 
 @pytest.fixture
 def cluster(running):
+    """At least one worker. A node takes seconds to start, so only the tests that need a second one add it."""
     import ray
 
-    running.grow()
+    running.grow(1)
     yield running
     # However a job ended, it gave its GPUs back.
     wait_for(lambda: ray.available_resources().get("GPU", 0) == len(running.workers), seconds=60)
@@ -86,7 +88,8 @@ class Job:
         (self.folder / "go").touch()
 
     def _read_until(self, stop):
-        while not stop.wait(0.3):
+        # Starting the actors takes most of a run, and little changes in the store until then.
+        while not stop.wait(0.3 if any(self.folder.iterdir()) else 1.5):
             store = Store(self.out)
             assert (store.version, len(store)) in [(1, len(EARLIER)), (2, len(PROMPTS))]
             last = len(store) - 1
@@ -141,6 +144,7 @@ def test_a_killed_actor_is_replaced_and_a_second_writer_is_refused(job):
 
 
 def test_the_job_outlives_one_of_three_nodes(job, cluster):
+    cluster.grow(2)
     with job.running() as result:
         wait_for(lambda: len({event["node"] for event in job.held()}) == 2)
         job.settle()
@@ -159,7 +163,7 @@ def test_the_job_waits_and_says_so_when_every_worker_is_lost_until_others_join(j
         job.release()
         wait_for(lambda: "Waiting for GPUs" in caplog.text)
         assert "All G and VT Spot Instance Requests" in caplog.text
-        cluster.grow()
+        cluster.grow(1)
         result.result()
     job.assert_whole()
 
@@ -254,8 +258,9 @@ def test_ctranslate2_leaves_gpus_that_it_cannot_use_free(cluster, out, tiny_mode
 
 
 def test_a_request_for_more_gpus_than_there_can_be_fails_at_once(cluster, out, tiny_model):
-    with pytest.raises(InputError, match="can never hold 3 actors"):
-        extract(PROMPTS, out=out, model=tiny_model, actors=3)
+    too_many = len(cluster.workers) + 1
+    with pytest.raises(InputError, match=f"can never hold {too_many} actors"):
+        extract(PROMPTS, out=out, model=tiny_model, actors=too_many)
 
 
 def test_a_path_that_the_workers_do_not_share_is_refused(cluster, tmp_path):
@@ -266,6 +271,7 @@ def test_a_path_that_the_workers_do_not_share_is_refused(cluster, tmp_path):
 
 
 def test_an_export_outlives_a_node_and_keeps_its_checks(cluster, out, tiny_model, tmp_path, monkeypatch):
+    cluster.grow(2)
     monkeypatch.setattr("hachimi_ray.batch.export.TASK_ITEMS", 2)
     build_store(PROMPTS, out=out, model=tiny_model, encode=Spelling(32))
     on_cluster = functools.partial(run_export, str(out), "files", address=cluster.ray.address)
@@ -300,7 +306,8 @@ def test_a_dataset_is_planned_on_ray_and_encoded_on_shared_gpus_with_the_drivers
     monkeypatch.setattr(context, "SMALL_PROMPTS", 0)
     monkeypatch.setattr(scratch, "BUCKET_KEYS", 50)
     monkeypatch.setenv("HACHIMIMT_BATCH_SIZE", "12")
-    cluster.lose(cluster.workers[0])
+    for node in cluster.workers[1:]:
+        cluster.lose(node)
     dataset = ray.data.from_items([{"caption": prompt} for prompt in PROMPTS], override_num_blocks=5)
     encode = functools.partial(encode_on_ray, make_actor=functools.partial(Logged, folder=str(job.folder)))
     job.release()
@@ -311,6 +318,7 @@ def test_a_dataset_is_planned_on_ray_and_encoded_on_shared_gpus_with_the_drivers
 
 
 def test_read_store_gives_every_row_once_when_a_node_is_lost(cluster, out, tiny_model, tmp_path):
+    cluster.grow(2)
     build_store(PROMPTS, out=out, model=tiny_model, precision="fp32")
     dataset = read_store(out)
     assert (dataset.count(), dataset.columns()[2]) == (len(PROMPTS), "text_embeds")
@@ -323,6 +331,7 @@ def test_read_store_gives_every_row_once_when_a_node_is_lost(cluster, out, tiny_
 def test_encode_dataset_gives_every_row_once_when_a_node_is_lost(cluster, tiny_model, tmp_path, monkeypatch):
     import ray.data
 
+    cluster.grow(2)
     held = functools.partial(dataset_stage.Stage, make_actor=functools.partial(HeldInDataset, folder=str(tmp_path)))
     monkeypatch.setattr(dataset_stage, "Stage", held)
     source = ray.data.from_items([{"id": n, "prompt": text} for n, text in enumerate(PROMPTS)], override_num_blocks=1)

@@ -1,4 +1,7 @@
-"""`pytest --fast`, which `make test-fast` runs: every test that is quick and needs neither Ray nor a download."""
+"""`pytest --fast`, which `make test-fast` runs: every test that is quick and needs neither Ray nor a download.
+
+In a full run, this plugin makes child processes start faster instead.
+"""
 
 import importlib
 import os
@@ -13,6 +16,7 @@ MARKERS = {
     "slow": "takes more than about a second of CPU time over all its parameters",
 }
 SLOW_FIXTURES = {"s3_server", "run_job"}
+STARTUP = Path(__file__).with_name("startup")
 
 _MARKED_FILE = re.compile(rf"^pytestmark = .*\bmark\.({'|'.join(MARKERS)})\b", re.MULTILINE)
 _VIOLATIONS = pytest.StashKey[Path]()
@@ -52,9 +56,13 @@ def _guard(pytestconfig, tmp_path_factory):
         # A proxy on loopback would hide a download from the guard.
         for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
             del os.environ[name]
-        folder = str(Path(__file__).with_name("guard"))
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
         importlib.import_module("tests.fast.guard.sitecustomize")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _sitecustomize_of_children(pytestconfig):
+    folder = Path(__file__).with_name("guard") if pytestconfig.option.fast else STARTUP
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
 
 
 @pytest.hookimpl(wrapper=True)

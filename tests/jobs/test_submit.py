@@ -19,7 +19,8 @@ from hachimi_ray.location import Location
 from tests.batch.fakes import Spelling, numbered, write_lines
 from tests.conftest import ROOT
 from tests.exports.test_export import contents
-from tests.processes import free_port, quiet_ray_environment, wait_for
+from tests.fast.plugin import STARTUP
+from tests.processes import WITHOUT_REPORTS, free_port, quiet_ray_environment, wait_for
 from tests.stores import build_store
 
 pytestmark = pytest.mark.ray
@@ -31,7 +32,8 @@ RAY = str(Path(sys.executable).with_name("ray"))
 def submit(tmp_path_factory):
     home, dashboard = tmp_path_factory.mktemp("home"), free_port()
     environment = os.environ | quiet_ray_environment(home) | {"PATH": f"{Path(RAY).parent}:{os.environ['PATH']}"}
-    del environment["PYTHONPATH"]  # the job brings the package
+    environment["PYTHONPATH"] = str(STARTUP)  # the job brings the package
+    environment |= WITHOUT_REPORTS
     start = [RAY, "start", "--head", "--block", "--num-cpus=1", f"--object-store-memory={100 << 20}"]
     start += [f"--port={free_port()}", f"--dashboard-port={dashboard}", f"--dashboard-agent-listen-port={free_port()}"]
     start += ["--min-worker-port=0", "--max-worker-port=0", f"--ray-client-server-port={free_port()}"]

@@ -30,6 +30,7 @@ from tests.serve.servers import Served
 from tests.stores import build_store
 
 KEY = "a-test-key"
+SLOWLY = 0.25  # seconds between polls that take CPU time from the replicas that they wait for
 PROMPTS = ["a red fox", "a zorp boat!", "キツネ", "a red fox, " * 25, "a blue boat, " * 300]
 
 pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("serve")]
@@ -260,7 +261,7 @@ class TestAutoscaling:
             yield running
 
     def test_an_idle_server_scales_to_zero_and_a_request_wakes_it(self, server, other_model):
-        wait_for(lambda: not server.replicas())
+        wait_for(lambda: not server.replicas(), pause=SLOWLY)
         served = Client(server.url, retries=0).encode("a fox", model="other", loras="ink")
         encoder = Encoder.load(other_model, precision="fp32", lora=other_model.parent / "ink.safetensors")
         torch.testing.assert_close(
@@ -268,7 +269,8 @@ class TestAutoscaling:
         )
 
     def test_load_adds_a_replica_a_killed_one_costs_no_request_and_calm_removes_them(self, server, tiny_model):
-        wait_for(lambda: not server.replicas())  # a replica that is about to be removed must not count as answering
+        # A replica that is about to be removed must not count as answering.
+        wait_for(lambda: not server.replicas(), pause=SLOWLY)
         answering = set()
 
         def have_answered(count):
@@ -277,15 +279,15 @@ class TestAutoscaling:
             return len(answering) >= count
 
         with Load(server.url) as load:
-            wait_for(lambda: have_answered(2) and len(server.replicas()) == 2)
+            wait_for(lambda: have_answered(2) and len(server.replicas()) == 2, pause=SLOWLY)
             wait_for(lambda: all(name in httpx2.get(f"{server.url}/metrics", timeout=60).text for name in answering))
             server.replicas()[0].kill()
             before = len(load.answers)
-            wait_for(lambda: have_answered(3) and len(load.answers) > before + 20)
+            wait_for(lambda: have_answered(3) and len(load.answers) > before + 20, pause=SLOWLY)
         prompts, vectors = zip(*load.answers[before - 8 : before + 20], strict=True)
         expected = Encoder.load(tiny_model, precision="fp32").encode(prompts).pooled_text_embeds
         torch.testing.assert_close(torch.stack(vectors).float(), expected, rtol=1e-3, atol=1e-4)
-        wait_for(lambda: len(server.replicas()) < 2)
+        wait_for(lambda: len(server.replicas()) < 2, pause=SLOWLY)
 
     def test_killing_the_command_leaves_no_process(self, server):
         assert server.named("haproxy") + server.named("Proxy") + server.replicas()
