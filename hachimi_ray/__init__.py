@@ -1,4 +1,4 @@
-"""SDXL text conditioning, in bulk on Ray Data and online on Ray Serve."""
+"""Text conditioning for SDXL and other diffusion models, in bulk on Ray Data and online on Ray Serve."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

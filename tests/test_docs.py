@@ -20,6 +20,7 @@ from hachimi_ray.checkpoint.generate import generate_checkpoint
 from hachimi_ray.cli import main
 from hachimi_ray.options import DEFAULT_MODEL
 from tests.conftest import ROOT
+from tests.families.models import tensors_of
 from tests.stores import encode_here
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,10 +32,15 @@ def blocks(page):
 
 
 @pytest.fixture(scope="module")
-def files(tmp_path_factory, tiny_model):
-    """Everything that the pages name. A folder of the default model's name stands in for the hub."""
+def files(tmp_path_factory, tiny_model, family_model):
+    """Everything that the pages name. A folder of a model's name stands in for the hub."""
     folder = tmp_path_factory.mktemp("files")
     shutil.copytree(tiny_model, folder / DEFAULT_MODEL)
+    shutil.copytree(family_model("wan"), folder / "Wan-AI/Wan2.1-T2V-1.3B-Diffusers")
+    flux = shutil.copytree(family_model("flux1"), folder / "black-forest-labs/FLUX.1-dev")
+    (folder / "text_encoders").mkdir()
+    for source, name in (("text_encoder", "clip_l"), ("text_encoder_2", "t5xxl_fp16")):
+        save_file(tensors_of(flux / source), folder / "text_encoders" / f"{name}.safetensors")
     shutil.copytree(ROOT / "examples", folder / "examples")
     shutil.copy(ROOT / "examples" / "prompts.txt", folder)
     single = generate_checkpoint(tmp_path_factory.mktemp("single") / "model", layout="single")

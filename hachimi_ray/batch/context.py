@@ -201,7 +201,9 @@ def open_run(
         session = Session(options, [(scratch.marker, f"the output folder {root}"), *model_paths(model)], stack)
         run = Run(root, base, check_lock, model, reading, options, checkpoint, scratch, session, started)
         if run.storage == "int8" and not suits_int8(layout):
-            raise InputError(f"--storage int8 does not apply to a {family.name} model. Pass --storage fp16.")
+            raise InputError(
+                f"--storage int8 does not apply to a {family.name} model. Leave it out, or pass --storage fp16."
+            )
         try:
             yield run
         except OSError as error:

@@ -24,7 +24,7 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Compute Stable Diffusion XL's text embeddings, in bulk for training or as an HTTP service.
+    """Compute the text embeddings of SDXL, FLUX.1, Wan and other models, in bulk for training or as an HTTP service.
 
     Start with `hachimi extract prompts.txt --out store`, which saves the embeddings in a folder called a store.
     """

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hachimi_ray.checkpoint.blueprint import Blueprint, Encoded
-from hachimi_ray.families.family import POOLED, TEXT, Outputs, Tensors
-from hachimi_ray.families.from_blueprint import both_sides, family_from, language_alone, language_outputs
+from hachimi_ray.families.family import POOLED, Outputs
+from hachimi_ray.families.from_blueprint import family_from, kwargs_with_pooled, language_alone, language_outputs
 from hachimi_ray.text.template import Template
 
 if TYPE_CHECKING:
@@ -23,12 +23,6 @@ def _outputs(checkpoint: EncoderSet) -> Outputs:
     return language_outputs(checkpoint) | {POOLED: (checkpoint.widths[0],)}
 
 
-def _pipeline_kwargs(prompts: Tensors, negatives: Tensors | None, max_length: int) -> dict[str, Any]:
-    return both_sides(
-        prompts, negatives, lambda side: {"prompt_embeds": side[TEXT], "pooled_prompt_embeds": side[POOLED]}
-    )
-
-
 _BLUEPRINT = Blueprint(
     title="FLUX.1",
     pipelines=r"Flux(Control|ControlNet|Fill|Kontext)?(Img2Img|Inpaint)?Pipeline",
@@ -38,4 +32,4 @@ _BLUEPRINT = Blueprint(
     template=Template(attends_to_padding=True),
     second_prompt="t5",
 )
-FLUX1 = family_from("flux1", _BLUEPRINT, _outputs, _pipeline_kwargs, needs_negative=False)
+FLUX1 = family_from("flux1", _BLUEPRINT, _outputs, kwargs_with_pooled, needs_negative=False)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from hachimi_ray.families.family import TEXT, Backend, Family, Layout, Outputs, PipelineKwargs, Tensors
+from hachimi_ray.families.family import POOLED, TEXT, Backend, Family, Layout, Outputs, PipelineKwargs, Tensors
 from hachimi_ray.text.dialects.plain import PLAIN_ONLY
 
 if TYPE_CHECKING:
@@ -66,6 +66,12 @@ def both_sides(
     return named(prompts) | {
         f"negative_{name}": value for name, value in (named(negatives) if negatives else {}).items()
     }
+
+
+def kwargs_with_pooled(prompts: Tensors, negatives: Tensors | None, max_length: int) -> dict[str, Any]:
+    return both_sides(
+        prompts, negatives, lambda side: {"prompt_embeds": side[TEXT], "pooled_prompt_embeds": side[POOLED]}
+    )
 
 
 def _recognizes(blueprint: Blueprint, model: Fetched) -> bool:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hachimi_ray.checkpoint.blueprint import Blueprint, Encoded
 from hachimi_ray.errors import CheckpointError
-from hachimi_ray.families.family import POOLED, TEXT, Outputs, Tensors
-from hachimi_ray.families.from_blueprint import both_sides, family_from
+from hachimi_ray.families.family import POOLED, TEXT, Outputs
+from hachimi_ray.families.from_blueprint import family_from, kwargs_with_pooled
 from hachimi_ray.text.clip import ROWS
 from hachimi_ray.text.template import Template
 
@@ -39,12 +39,6 @@ def _outputs(checkpoint: EncoderSet) -> Outputs:
     return {TEXT: (ROWS + checkpoint.max_length, width), POOLED: (sum(tower.projection or 0 for tower in towers),)}
 
 
-def _pipeline_kwargs(prompts: Tensors, negatives: Tensors | None, max_length: int) -> dict[str, Any]:
-    return both_sides(
-        prompts, negatives, lambda side: {"prompt_embeds": side[TEXT], "pooled_prompt_embeds": side[POOLED]}
-    )
-
-
 _BLUEPRINT = Blueprint(
     title="Stable Diffusion 3",
     pipelines=r"StableDiffusion3\w*Pipeline",
@@ -57,4 +51,4 @@ _BLUEPRINT = Blueprint(
     language_optional=True,
     second_prompt="clip_g",
 )
-SD3 = family_from("sd3", _BLUEPRINT, _outputs, _pipeline_kwargs)
+SD3 = family_from("sd3", _BLUEPRINT, _outputs, kwargs_with_pooled)

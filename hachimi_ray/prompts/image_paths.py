@@ -8,11 +8,16 @@ from hachimi_ray.location import is_uri
 IMAGE_EXTENSIONS = frozenset(
     ["avif", "bmp", "gif", "heic", "heif", "jfif", "jpeg", "jpg", "jxl", "png", "tif", "tiff", "webp"]
 )
+_VIDEO_EXTENSIONS = (".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv")
 _WITHOUT_FILES = ("text", "webdataset", "list", "dataset")  # the kinds of source whose ids lead to no file
 
 
 def is_image(path: str) -> bool:
     return posixpath.splitext(path)[1][1:].lower() in IMAGE_EXTENSIONS
+
+
+def is_video(path: str) -> bool:
+    return path.lower().endswith(_VIDEO_EXTENSIONS)
 
 
 def is_mask(path: str) -> bool:
@@ -24,7 +29,7 @@ def image_path(kind: str, source: str, id: str, base_dir: str | None) -> str | N
     """The path or URI that `id` stands for in a source of this kind and name."""
     if kind == "kohya":  # "#2" marks the row of subset 2, for an image that an earlier subset also has
         return joined(base_dir or "", re.sub(r"#[0-9]+$", "", id))
-    if kind in _WITHOUT_FILES or not is_image(id):
+    if kind in _WITHOUT_FILES or not (is_image(id) or kind == "images"):
         return None
     return joined(source if kind == "images" else posixpath.dirname(source), id)
 

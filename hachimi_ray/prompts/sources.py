@@ -196,6 +196,9 @@ def _folder(folder: Location, options: InputOptions) -> list[Source]:
         by_kind.setdefault(kind_of(path), []).append(path)
     metadata, tars = metadata_files(files), by_kind.get("webdataset")
     tables = next(filter(None, map(by_kind.get, ("parquet", "jsonl", "csv", "tsv"))), None)
+    has_data = metadata or tars or tables or "arrow" in by_kind
+    if not any(map(is_image, pairs)) and (has_data or not captions):  # videos come last, and only with caption files
+        pairs, captions = {}, set()
     if captions or (pairs and not metadata and not tars):
         jsons = set(json_files(files, pairs, options).values())
         if metadata:
@@ -212,7 +215,7 @@ def _folder(folder: Location, options: InputOptions) -> list[Source]:
     if not chosen:
         others = _named_like_prompts(files)
         hint = f" To read files such as {others[0]} as prompts, name them, or give a pattern." if others else ""
-        raise InputError(f"{folder} holds no images, tars or tables.{hint}")
+        raise InputError(f"{folder} holds no images, tars or tables, and no videos with caption files.{hint}")
     _name_what_is_left_out(folder, files, chosen)
     sources = [_file(folder / path, files[path], options, part=len(chosen) > 1) for path in chosen]
     logger.info("%s: reading %s%s.", folder, chosen[0], f" and {len(chosen) - 1:,} more like it" * (len(chosen) > 1))

@@ -222,6 +222,21 @@ def test_musubis_caches_are_named_after_videos_or_their_caption_files(extract, t
         export(extract("wan", tmp_path / "*.txt"), "musubi")
 
 
+def test_a_folder_of_videos_is_read_like_one_of_images(extract, tmp_path):
+    (videos := tmp_path / "videos").mkdir()
+    for name, content in {"a.v2.MP4": "", "a.v2.txt": "a boat\nin fog"}.items():
+        (videos / name).write_text(content)
+    store = extract("wan", videos, caption_lines="join")
+    export(store, "musubi")
+    assert musubi_captions(tmp_path / "store/exports/musubi") == {"a.v2_wan_te.safetensors": "a boat in fog"}
+    assert Store(store).image_path(0) == str(videos / "a.v2.MP4")
+    (videos / "a.v2.txt").write_text("a ship")
+    with pytest.raises(InputError, match=r"hachimi (extract|update)"):
+        export(store, "musubi")
+    write_table(videos / "rows.jsonl", [{"caption": "a fox"}])
+    assert Store(extract("wan", videos))[0]["prompt"] == "a fox"
+
+
 def test_ids_that_are_not_musubis_paths_are_refused(extract, tmp_path):
     rows = [{"n": n, "image_path": f"{1 - n}.png", "caption": f"fox {n}"} for n in range(2)]
     table = write_table(tmp_path / "rows.jsonl", rows)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 
 from hachimi_ray import Encoder
 from hachimi_ray.families.registry import open_checkpoint
@@ -31,6 +32,10 @@ def reference(model, dtype=torch.float32, device="cpu", **options):
 
 def load(model, **options):
     return Encoder.load(model, **{"precision": "fp32"} | options)
+
+
+def tensors_of(folder, prefix=""):
+    return {prefix + key: value for file in folder.glob("*.safetensors") for key, value in load_file(file).items()}
 
 
 def real_rows(out):

@@ -6,12 +6,12 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.families.registry import FAMILIES as TABLE
 from hachimi_ray.options import FAMILY_NAMES
-from tests.families.models import FAMILIES, PROMPTS, assert_close, load, opened, real_rows, reference
+from tests.families.models import FAMILIES, PROMPTS, assert_close, load, opened, real_rows, reference, tensors_of
 
 pytestmark = pytest.mark.slow
 
@@ -27,10 +27,6 @@ WAN_NAMES = {
     r"layer\.1\.DenseReluDense\.wi_1": "ffn.fc1",
     r"layer\.1\.DenseReluDense\.wo": "ffn.fc2",
 }
-
-
-def tensors_of(folder, prefix=""):
-    return {prefix + key: value for file in folder.glob("*.safetensors") for key, value in load_file(file).items()}
 
 
 def saved(tensors, path):

@@ -59,7 +59,8 @@ def calibrate_language_model(
     seen = sample.calibration[:, -1, : dropped + min(_CALIBRATION_ROWS, checkpoint.max_length)]
     held_out = sample.held_out[:, -1, : dropped + checkpoint.max_length]
     log.info("Calibrating on %d windows, and holding out %d.", len(seen), len(held_out))
-    model, figures, last_notice = empty_language_model(checkpoint), {}, time.monotonic()
+    model, last_notice = empty_language_model(checkpoint), time.monotonic()
+    figures: dict[str, Tensor] = {}
     for n, block in load_blocks(model, checkpoint, device):
         if n == 0:
             watched, judged = _batches(model, seen, device), _batches(model, held_out, device)

@@ -1,4 +1,7 @@
-"""A folder of images with caption files or JSON files beside them. The images are never opened."""
+"""A folder of images with caption files or JSON files beside them. The images are never opened.
+
+In a folder that has no images, videos take their place.
+"""
 
 import posixpath
 import re
@@ -18,7 +21,7 @@ from hachimi_ray.prompts.formats.captions import (
     json_captions,
     json_fields,
 )
-from hachimi_ray.prompts.image_paths import is_image, is_mask
+from hachimi_ray.prompts.image_paths import is_image, is_mask, is_video
 from hachimi_ray.prompts.listing import files_under
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import BadRecord, Record, bad_record, batches
@@ -36,9 +39,9 @@ def split_extension(path: str) -> tuple[str, str]:
 def pair(files: Iterable[str], extensions: tuple[str, ...] = CAPTION_EXTENSIONS) -> dict[str, list[str]]:
     """Each image's files with these extensions, the preferred one first. Masks don't count as images."""
     parts = {split_extension(path): path for path in files}
-    pairs = {}
+    pairs, is_captioned = {}, is_image if any(map(is_image, parts.values())) else is_video
     for path in files:
-        if is_image(path) and not is_mask(path):
+        if is_captioned(path) and not is_mask(path):
             # Downloaders name a caption photo.jpg.txt, and trainers photo.txt.
             names = [(base, kind) for base in (split_extension(path)[0], path) for kind in extensions]
             pairs[path] = [parts[name] for name in names if name in parts]

@@ -37,7 +37,7 @@ def create_api(
     api = FastAPI(
         title="hachimi-ray",
         version=hachimi_ray.__version__,
-        summary="Stable Diffusion XL's text conditioning.",
+        summary="Text conditioning for SDXL and other diffusion models.",
         redoc_url=None,
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
