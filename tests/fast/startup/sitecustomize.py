@@ -6,4 +6,4 @@ to garbage collections that free almost nothing.
 
 import gc
 
-gc.set_threshold(100_000)
+gc.set_threshold(1_000_000)  # more objects than both imports create
