@@ -335,7 +335,8 @@ def test_encode_dataset_gives_every_row_once_when_a_node_is_lost(cluster, tiny_m
     held = functools.partial(dataset_stage.Stage, make_actor=functools.partial(HeldInDataset, folder=str(tmp_path)))
     monkeypatch.setattr(dataset_stage, "Stage", held)
     source = ray.data.from_items([{"id": n, "prompt": text} for n, text in enumerate(PROMPTS)], override_num_blocks=1)
-    source.context.target_max_block_size = 300_000
+    # About 20 blocks. If the first actor could accept them all, Ray Data would never start a second one.
+    source.context.target_max_block_size = 150_000
     with pytest.raises(InputError, match="has no column 'text'"):
         encode_dataset(source, model=tiny_model, column="text")
     with pytest.raises(CheckpointError):
