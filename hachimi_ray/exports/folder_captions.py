@@ -20,7 +20,8 @@ from hachimi_ray.location import Location, is_utf8
 from hachimi_ray.prompts.formats.captions import CAPTION_EXTENSIONS
 from hachimi_ray.prompts.formats.images import split_extension
 from hachimi_ray.prompts.formats.registry import kind_of
-from hachimi_ray.prompts.rows import image_stem, is_image
+from hachimi_ray.prompts.image_paths import is_image
+from hachimi_ray.prompts.rows import image_stem
 from hachimi_ray.prompts.sources import metadata_files
 
 log = logging.getLogger(__name__)

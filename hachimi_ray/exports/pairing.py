@@ -9,7 +9,8 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.exports.captions import read_entries, stored_captions
 from hachimi_ray.exports.stored import IN_MEMORY, TABLES, Stored
 from hachimi_ray.location import Location, spelled_out
-from hachimi_ray.prompts.rows import image_stem, is_image
+from hachimi_ray.prompts.image_paths import is_image
+from hachimi_ray.prompts.rows import image_stem
 
 log = logging.getLogger(__name__)
 

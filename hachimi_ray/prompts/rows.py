@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hachimi_ray.prompts.image_paths import IMAGE_EXTENSIONS
-from hachimi_ray.prompts.image_paths import is_image as is_image
+from hachimi_ray.prompts.image_paths import IMAGE_EXTENSIONS, is_image
 from hachimi_ray.prompts.kept import from_values
 
 CAPTIONS = pa.list_(pa.string())

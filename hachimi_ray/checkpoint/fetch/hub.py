@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_TIMEOUT_SECONDS = 10  # seconds
+_TIMEOUT_SECONDS = 10
 _RETRY_SECONDS = 60
 _NODE_RETRY_SECONDS = 330  # the hub's rate limit resets every five minutes, and a failure ends the job
 _MARKER_FILES = (

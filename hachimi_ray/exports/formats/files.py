@@ -21,7 +21,7 @@ from hachimi_ray.exports.stored import DIFFUSERS_NAMES, IN_MEMORY, TABLES, Outpu
 from hachimi_ray.exports.workers import in_threads
 from hachimi_ray.exports.writer import carry_out
 from hachimi_ray.location import Location
-from hachimi_ray.prompts.rows import is_image
+from hachimi_ray.prompts.image_paths import is_image
 from hachimi_ray.store.read.rows import Place, Row
 
 if TYPE_CHECKING:
