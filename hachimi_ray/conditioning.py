@@ -102,7 +102,7 @@ class Conditioning:
 
     For SDXL, a window has 77 rows of width 2048, and the pooled vector has width 1280.
     `windows` counts each prompt's own windows, and `truncated` says which prompts lost text.
-    `identity` names the encoder: equal identities give interchangeable embeddings.
+    `identity` names the encoder: at one `max_length`, equal identities give interchangeable embeddings.
 
     In a family that ignores padding, prompts are padded with zeros to the longest, and `text_lengths` counts each
     prompt's own rows.

@@ -53,7 +53,7 @@ class Encoder:
 
     @property
     def identity(self) -> str:
-        """A hash of the weights and of everything else that changes the embeddings."""
+        """A hash of the weights and of everything else that changes the embeddings of given token ids."""
         return self._engine.spec.identity
 
     @property

@@ -123,11 +123,12 @@ class Engine:
         own_rows = layout.rows_in(ids)
         order = np.argsort(-own_rows, kind="stable")
         rows: Sequence[int] = own_rows[order].tolist()
+        sum_of_rows = sum(rows)  # every batch's buffer is kept until the end
         texts: dict[int, np.ndarray] = {}
 
         def next_batch(done: int) -> tuple[Tensor, Outputs]:
             chosen, longest = order[trimmed_batch(rows, done, self.batch_size, streams)], rows[done]
-            new, length = self._allocator(len(chosen), dtype, longest), layout.ids[1] - layout.rows + longest
+            new, length = self._allocator(len(chosen), dtype, sum_of_rows), layout.ids[1] - layout.rows + longest
             source = new(torch.int32, layout.ids[0], length)
             source.numpy()[:] = ids[chosen, :, :length]
             into = Outputs(new(dtype, longest, layout.width), new(torch.float32))
@@ -137,9 +138,9 @@ class Engine:
         self._run(len(ids), next_batch, dtype, on_batch, None)
         return [texts[n] for n in range(len(ids))]
 
-    def _allocator(self, count: int, text_dtype: torch.dtype, rows: int = 0) -> Callable[..., Tensor]:
+    def _allocator(self, count: int, text_dtype: torch.dtype, all_rows: int = 0) -> Callable[..., Tensor]:
         """Returns a function that allocates a host tensor for `count` windows, given a dtype and one window's shape."""
-        size = count * (rows or self.spec.layout.rows) * self.spec.layout.width * text_dtype.itemsize
+        size = (all_rows or count * self.spec.layout.rows) * self.spec.layout.width * text_dtype.itemsize
         pin = self.device.type == "cuda" and 0 < size <= _MOST_PINNED_BYTES
         return lambda dtype, *shape: torch.empty(count, *shape, dtype=dtype, pin_memory=pin)
 

@@ -106,8 +106,8 @@ class Family:
     open: Callable[[Fetched, ModelOptions, Sequence[Snapshot]], Checkpoint]  # checks the files, but loads no model
     layout: Callable[[Any], Layout]
     windower: Callable[[Any, int], Windower]  # for the plain dialect: (checkpoint, max_windows)
-    load: Callable[[Any, torch.dtype, torch.device], Backend]
     pipeline_kwargs: PipelineKwargs
+    load: Callable[[Any, torch.dtype, torch.device], Backend] | None = None  # a blueprint's encoders need none
     default_negative: str | None = ""  # what its pipeline uses when given no negative prompt; None means zeros
     needs_negative: bool = True  # False if its pipeline uses a negative prompt only when it is given one
     options: tuple[str, ...] = ()  # which of FAMILY_OPTIONS it supports

@@ -9,11 +9,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from hachimi_ray.families.family import POOLED, TEXT, Backend, Family, Layout, Outputs, PipelineKwargs, Tensors
+from hachimi_ray.families.family import POOLED, TEXT, Family, Layout, Outputs, PipelineKwargs, Tensors
 from hachimi_ray.text.dialects.plain import PLAIN_ONLY
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
     from hachimi_ray.checkpoint.blueprint import Blueprint, Encoded
@@ -42,7 +41,6 @@ def family_from(
         open=partial(_open, blueprint),
         layout=partial(_layout, outputs, dtype),
         windower=_windower,
-        load=_load,
         pipeline_kwargs=pipeline_kwargs,
         needs_negative=needs_negative,
         options=("tokenizer", "encoder_file", *own),
@@ -116,9 +114,3 @@ def _windower(checkpoint: EncoderSet, max_windows: int) -> Windower:
     windower = ClipWindower(clip, max_windows)
     windower.dialect = PLAIN_ONLY
     return windower
-
-
-def _load(checkpoint: EncoderSet, dtype: torch.dtype, device: torch.device) -> Backend:
-    from hachimi_ray.models.encoder_set import Encoders  # only the processes that encode pay for importing torch
-
-    return Encoders(checkpoint, dtype, device)

@@ -58,15 +58,18 @@ def open_checkpoint(
 def _family_of(model: Fetched, options: ModelOptions) -> Family:
     """--family chooses where the files don't tell, and is refused if they say that they are of another family."""
     from hachimi_ray.checkpoint.encoders.find import encoders_in, is_collection
+    from hachimi_ray.checkpoint.notices import warn_once
 
     found = next((each for each in FAMILIES.values() if each.recognizes(model)), None)
     if options.family and options.family != (found and (recorded_name(found) or SDXL.name)):
         if found and not is_collection(model):
             raise InputError(f"{model.name} is a {found.name} model, not {options.family}. Leave --family out.")
         return FAMILIES[options.family]
-    if found in (None, SDXL) and not options.family:
+    if found is SDXL and not options.family and is_collection(model) and "t5" in encoders_in(model):
+        warn_once(f"{model.name} is read as SDXL, so its T5 is not used. Pass --family to choose sdxl, sd3 or flux1.")
+    if not found and not options.family:
         kinds = set(encoders_in(model))
-        if (others := kinds - set(SDXL.encoders)) or (options.encoder_file and not found):
+        if (others := kinds - set(SDXL.encoders)) or options.encoder_file:
             names = [
                 each.name
                 for each in FAMILIES.values()
@@ -74,7 +77,7 @@ def _family_of(model: Fetched, options: ModelOptions) -> Family:
             ]
             held = f"holds {' and '.join(sorted(TITLES[kind] for kind in kinds))}, and " if kinds else ""
             message = f"{model.name} {held}does not say which kind of model it is for."
-            raise InputError(f"{message} Pass --family: {' or '.join([SDXL.name] * bool(found) + names)}.")
+            raise InputError(f"{message} Pass --family: {' or '.join(names)}.")
     return found or SDXL  # its reader explains what the files are, or what is wrong with them
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hachimi_ray.checkpoint.blueprint import Encoded
 from hachimi_ray.models.clip import Tower
 from hachimi_ray.models.clip_loading import load_tower
-from hachimi_ray.models.language_loading import Convert, in_precision, load_language_model
+from hachimi_ray.models.language_loading import Convert, load_language_model
 from hachimi_ray.text.clip import ROWS
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ class Encoders(nn.Module):
         checkpoint: EncoderSet,
         dtype: torch.dtype,
         device: torch.device,
-        convert: Convert = in_precision,
+        convert: Convert,
         table: torch.dtype | None = None,
     ) -> None:
         """`convert` and `table` apply to the language model's linear layers and embedding table."""

@@ -16,6 +16,8 @@ from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.clip_windows import ClipWindower
 
 aten = torch.ops.aten
+# In inference mode, `linear` and `matmul` arrive whole.
+MATMULS = (aten.mm, aten.bmm, aten.addmm, aten.addmm_, aten._addmm_activation, aten.linear, aten.matmul)
 
 
 def variant_of(standin, out, activation, layers=12):
@@ -44,9 +46,9 @@ class LikeCublas(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         keywords = dict(keywords or {})
-        if function.overloadpacket not in (aten.mm, aten.addmm, aten.addmm_, aten._addmm_activation):
+        if function.overloadpacket not in MATMULS:
             return function(*arguments, **keywords)
-        wide = [argument.float() for argument in arguments]
+        wide = [None if argument is None else argument.float() for argument in arguments]
         if function.overloadpacket is aten.addmm_:
             return arguments[0].copy_(torch.addmm(*wide, **keywords))
         if keywords.pop("use_gelu", False):

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.families.registry import FAMILIES as TABLE
+from hachimi_ray.location import Location
 from hachimi_ray.options import FAMILY_NAMES
 from tests.families.models import FAMILIES, PROMPTS, assert_close, load, opened, real_rows, reference, tensors_of
 
@@ -125,6 +126,43 @@ def test_a_whole_checkpoint_is_recognised_and_is_the_same_encoder(family_model, 
         name = "cond_stage_model" if family == "sd15" else f"text_encoders.{kind.replace('t5', 't5xxl')}"
         tensors |= tensors_of(folder, f"{name}.transformer.")
     assert_same_encoder(model, saved(tensors, tmp_path / "whole.safetensors"))
+
+
+def test_a_shard_stands_for_the_whole_model_and_never_for_a_shorter_one(family_model, tmp_path):
+    model = family_model("z-image")
+    tensors = tensors_of(model / "text_encoder")
+    late = {key: tensors.pop(key) for key in list(tensors) if key.startswith(("model.layers.2.", "model.norm"))}
+    first = saved(tensors, tmp_path / "split" / "qwen-00001-of-00002.safetensors")
+    with pytest.raises(HachimiError, match=r"qwen-00002-of-00002\.safetensors is not beside it"):
+        opened(first, tokenizer=model, family="z-image")
+    with pytest.raises(HachimiError, match=r"model\.norm\.weight"):
+        opened(saved(tensors, tmp_path / "renamed.safetensors"), tokenizer=model)
+    second = saved(late, first.with_name("qwen-00002-of-00002.safetensors"))
+    for given in (first, second, first.parent):
+        assert opened(given, tokenizer=model, family="z-image").identity_parts == opened(model).identity_parts
+
+
+def test_an_encoders_own_folder_is_read_with_its_config(family_model, tmp_path):
+    model = shutil.copytree(family_model("z-image"), tmp_path / "model")
+    config = model / "text_encoder" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_theta": 5e6}))
+    assert opened(model).identity_parts != opened(family_model("z-image")).identity_parts
+    assert_same_encoder(model, config.parent, family="z-image")
+    assert_same_encoder(model, min(config.parent.glob("*.safetensors")))
+
+
+def test_loose_files_give_sd3_zeros_for_t5_only_if_the_user_chose_that(family_model, s3, tmp_path, caplog):
+    model, files = family_model("sd3"), []
+    for name, folder in zip(("clip_l", "clip_g", "t5xxl"), sorted(model.glob("text_encoder*")), strict=True):
+        files.append(saved(tensors_of(folder), tmp_path / "loose" / f"{name}.safetensors"))
+        (Location(s3) / "loose" / files[-1].name).write(files[-1].read_bytes())
+    remote, options = str(Location(s3) / "loose"), {"family": "sd3", "tokenizer": model}
+    with pytest.raises(HachimiError, match=r"has no T5 encoder.*--encoder-file\. Of a remote folder"):
+        opened(remote, **options)
+    whole = opened(remote, encoder_file=(f"{remote}/t5xxl.safetensors",), **options)
+    assert whole.identity_parts == opened(model).identity_parts
+    assert opened(remote, encoder_file=tuple(map(str, files[:2])), **options).language is None
+    assert opened(tmp_path / "loose", tokenizer=model).family == "sdxl" and "its T5 is not used" in caplog.text
 
 
 def test_only_the_layers_in_use_are_part_of_the_identity(family_model, tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,18 +15,19 @@ from hachimi_ray.checkpoint.encoders.stored import LanguageKeys, StoredLanguageM
 from hachimi_ray.checkpoint.fetch.locate import Fetched, fetch_file_option
 from hachimi_ray.checkpoint.formats.files import TensorFile, read_json
 from hachimi_ray.checkpoint.formats.folder import encoder_files, read_encoder_config, read_tower_folder
-from hachimi_ray.checkpoint.formats.folder_layout import MODEL_INDEX, WAN_ENCODER
+from hachimi_ray.checkpoint.formats.folder_layout import MODEL_INDEX, WAN_ENCODER, weight_sets
 from hachimi_ray.checkpoint.notices import warn_once
 from hachimi_ray.errors import CheckpointError
 
-_LOOSE_SUFFIXES = (".safetensors", ".sft", ".pth")
+_REMOTE = "Of a remote folder's loose files, only clip_l.safetensors and clip_g.safetensors are fetched."
+_LOOSE_SUFFIXES = (".safetensors", ".sft", ".pth", ".pt", ".bin", ".ckpt")
 
 
 def recognizes(blueprint: Blueprint, model: Fetched) -> bool:
     """Whether the model says that it is of this family. Loose CLIP files do not, since several families use them."""
     with contextlib.suppress(CheckpointError):
         if not model.path.is_dir():
-            found = scan(TensorFile(model.path, model.name))
+            found = _in_file(model)
             kinds, needed = {each.kind for each in found}, set(blueprint.encoders)
             is_whole = kinds == needed or (blueprint.language_optional and kinds == needed - {blueprint.language_kind})
             return is_whole and any(each.bundled or each.kind not in CLIP_KINDS for each in found)
@@ -47,7 +49,7 @@ def is_collection(model: Fetched) -> bool:
 def encoders_in(model: Fetched) -> list[str]:
     """The kinds of encoder in a file or among a folder's loose files, for an error message."""
     with contextlib.suppress(CheckpointError):
-        found = _loose(model)[0] if model.path.is_dir() else scan(TensorFile(model.path, model.name))
+        found = _candidates(model)[0]
         return list(dict.fromkeys(each.kind for each in found))
     return []
 
@@ -60,7 +62,10 @@ def find_encoders(blueprint: Blueprint, model: Fetched, named_files: Sequence[st
     own: list[Candidate] = []
     unread: list[str] = []
     if not is_diffusers and {each.kind for each in named} != set(blueprint.encoders):
-        own, unread = _loose(model) if is_folder else (scan(TensorFile(model.path, model.name)), [])
+        own, unread = _candidates(model)
+    # Among loose files, an encoder that is not found may only have been overlooked.
+    is_searched = is_collection(model) and {each.kind for each in named} != set(blueprint.encoders[:-1])
+    notes = [*unread, *[_REMOTE] * bool(is_searched and (model.snapshot or "://" in model.name))]
     found: dict[str, Stored] = {}
     for kind in blueprint.encoders:
         folder = blueprint.folder(kind)
@@ -68,7 +73,7 @@ def find_encoders(blueprint: Blueprint, model: Fetched, named_files: Sequence[st
             found[kind] = _only(candidates, "--encoder-file names" if candidates[0] in named else f"{model.name} has")
         elif (model.path / folder).is_dir() or index.get(folder) not in (None, [None, None]):
             found[kind] = _from_folder(kind, model.path / folder, f"{model.name.rstrip('/')}/{folder}", blueprint)
-        elif kind == blueprint.language_kind and blueprint.language_optional and not unread:
+        elif kind == blueprint.language_kind and blueprint.language_optional and not is_searched:
             warn_once(
                 f"{model.name} has no {TITLES[kind]} encoder, so its rows are zeros, as in diffusers without "
                 "one. To use one, name it with --encoder-file."
@@ -76,7 +81,7 @@ def find_encoders(blueprint: Blueprint, model: Fetched, named_files: Sequence[st
         else:
             raise CheckpointError(
                 f"{model.name} has no {TITLES[kind]} encoder, which {blueprint.title} needs. Name its file "
-                f"with --encoder-file. {' '.join(unread)}".strip()
+                f"with --encoder-file. {' '.join(notes)}".strip()
             )
     for problem in unread:
         warn_once(f"A file was left out of the search for encoders. {problem}")
@@ -89,29 +94,40 @@ def _index(model: Fetched) -> dict[str, Any]:
 
 def _named(blueprint: Blueprint, text: str) -> list[Candidate]:
     fetched = fetch_file_option(text, "--encoder-file")
-    if found := [each for each in scan(TensorFile(fetched.path, fetched.name)) if each.kind in blueprint.encoders]:
+    if found := [each for each in _in_file(fetched) if each.kind in blueprint.encoders]:
         return found
     wanted = " or ".join(TITLES[kind] for kind in blueprint.encoders)
     raise CheckpointError(f"--encoder-file {fetched.name} does not hold an encoder of {blueprint.title}: {wanted}.")
 
 
-def _loose(model: Fetched) -> tuple[list[Candidate], list[str]]:
-    """The encoders in a folder's own files, and what is wrong with the files that can't be read."""
+def _in_file(file: Fetched) -> list[Candidate]:
+    """The weights in a language model's own transformers folder are read with its config.json, which says more."""
+    folder, origin = file.path.parent, file.name.removesuffix(file.path.name).rstrip("/") or "."
+    has_config = weight_sets([file.path.name]) and (folder / "config.json").exists()
+    if has_config and (kind := language_kind(read_json(folder / "config.json"))):
+        return [Candidate(kind, origin, False, partial(_language_folder, folder, origin, file.path.name))]
+    return scan(TensorFile(file.path, file.name))
+
+
+def _candidates(model: Fetched) -> tuple[list[Candidate], list[str]]:
+    """The encoders in a file or in a folder's own files, and what is wrong with those files that can't be read."""
+    if not model.path.is_dir():
+        return _in_file(model), []
     found, unread = [], []
     for path in sorted(model.path.iterdir()):
         if path.suffix.lower() in _LOOSE_SUFFIXES and not path.name.startswith("."):
             try:
-                found += scan(TensorFile(path, f"{model.name.rstrip('/')}/{path.name}"))
+                found += _in_file(Fetched(path, f"{model.name.rstrip('/')}/{path.name}"))
             except CheckpointError as error:
                 unread.append(str(error))
-    return found, unread
+    return list({(each.kind, each.name): each for each in found}.values()), unread  # shards give the same one
 
 
 def _only(candidates: list[Candidate], subject: str) -> Stored:
     if len(candidates) > 1:
         raise CheckpointError(
             f"{subject} {len(candidates)} {TITLES[candidates[0].kind]} encoders: "
-            f"{', '.join(each.file.name for each in candidates)}. Name the one to use with --encoder-file."
+            f"{', '.join(each.name for each in candidates)}. Name the one to use with --encoder-file."
         )
     return candidates[0].open()
 
@@ -126,7 +142,12 @@ def _from_folder(kind: str, folder: Path, origin: str, blueprint: Blueprint) -> 
         raise CheckpointError(
             f"{origin} is a {values.get('model_type')} model, but {blueprint.title} needs {TITLES[kind]} there."
         )
-    config, files = read_config(values, origin), encoder_files(folder, origin)
+    return _language_folder(folder, origin)
+
+
+def _language_folder(folder: Path, origin: str, member: str | None = None) -> StoredLanguageModel:
+    config, files = read_config(read_encoder_config(folder, origin), origin), encoder_files(folder, origin, member)
+    kind = config.kind
     keys = next(language_keys(files), None) or LanguageKeys("t5" if kind in T5_KINDS else "qwen", "", files)
     if (keys.scheme == "qwen") == (kind in T5_KINDS):
         raise CheckpointError(f"The weights in {origin} are not those of its config.json. Download it again.")

@@ -17,24 +17,38 @@ from hachimi_ray.errors import CheckpointError
 Stored = StoredTower | StoredLanguageModel
 
 _CLIP_BY_WIDTH: dict[int, TowerName | None] = {768: "clip_l", 1280: "clip_g", 1024: None}  # 1024 is SD 2's ViT-H
+_SHARD = re.compile(r"(?P<start>.*\D|)(?P<number>\d+)(?P<end>-of-0*(?P<count>[1-9]\d{0,3})\..+)")
 _QWEN_VL_HEAD_WIDTH = 128
 _QWEN3_LAYERS = {2560: 36}  # of the real model, by width
 
 
 class Candidate(NamedTuple):
     kind: str
-    file: TensorFile
+    name: str  # of its file or folder
     bundled: bool  # whether the file is a whole checkpoint
     open: Callable[[], Stored]  # infers its sizes, and raises if the file is incomplete
 
 
 def scan(file: TensorFile) -> list[Candidate]:
-    found = list(_clip_encoders(file))
-    for keys in language_keys(dict.fromkeys(file.shapes, file)):
+    """A file that is named as one shard of several stands for all of them."""
+    found, shards = list(_clip_encoders(file)), _with_other_shards(file)
+    for keys in language_keys({key: shard for shard in shards for key in shard.shapes}):
         if kind := _language_kind(keys):
-            opener = partial(_language_from_shapes, kind, keys, file)
-            found.append(Candidate(kind, file, keys.prefix.startswith(BUNDLED_PREFIXES), opener))
+            opener = partial(_language_from_shapes, kind, keys, shards[0].name)
+            found.append(Candidate(kind, shards[0].name, keys.prefix.startswith(BUNDLED_PREFIXES), opener))
     return found
+
+
+def _with_other_shards(file: TensorFile) -> list[TensorFile]:
+    if not (named := _SHARD.fullmatch(file.path.name)):
+        return [file]
+    start, number, end = named.group("start", "number", "end")
+    names = [f"{start}{n:0{len(number)}}{end}" for n in range(1, int(named["count"]) + 1)]
+    if absent := next((name for name in names if not file.path.with_name(name).exists()), None):
+        raise CheckpointError(
+            f"{file.name} is one of {len(names)} shards, and {absent} is not beside it. Put all in one local folder."
+        )
+    return [TensorFile(file.path.with_name(name), file.name.removesuffix(file.path.name) + name) for name in names]
 
 
 def language_keys(files: dict[str, TensorFile]) -> Iterator[LanguageKeys]:
@@ -64,7 +78,7 @@ def _clip_encoders(file: TensorFile) -> Iterator[Candidate]:
         named: TowerName | None = "clip_l" if "clip_l" in label or label.startswith("cond_stage_model.") else None
         if kind := _CLIP_BY_WIDTH.get(file.shapes[embedding][-1], "clip_g" if "clip_g" in label else named):
             opener = partial(tower_from_shapes, file, kind, naming)
-            yield Candidate(kind, file, naming.prefix.startswith(BUNDLED_PREFIXES), opener)
+            yield Candidate(kind, file.name, naming.prefix.startswith(BUNDLED_PREFIXES), opener)
 
 
 def _language_kind(keys: LanguageKeys) -> str | None:
@@ -80,32 +94,35 @@ def _language_kind(keys: LanguageKeys) -> str | None:
     return "qwen3" if has("0.self_attn.q_norm.weight") and not is_other else None
 
 
-def _language_from_shapes(kind: str, keys: LanguageKeys, file: TensorFile) -> StoredLanguageModel:
+def _language_from_shapes(kind: str, keys: LanguageKeys, origin: str) -> StoredLanguageModel:
     def shape(name: str, dimensions: int = 2) -> tuple[int, ...]:
-        if (key := keys.key(name)) not in file.shapes:
-            raise missing_tensor(file.name, key, kind)
-        if len(found := file.shapes[key]) != dimensions or not all(found):
-            raise CheckpointError(f"{file.name}: {key} cannot have the shape {list(found)}. Use an unquantized file.")
+        if (key := keys.key(name)) not in keys.files:
+            raise missing_tensor(origin, key, kind)
+        if len(found := keys.files[key].shapes[key]) != dimensions or not all(found):
+            raise CheckpointError(f"{origin}: {key} cannot have the shape {list(found)}. Use an unquantized file.")
         return found
 
     vocab, width = shape("embedding.weight")
     block = re.compile(re.escape(keys.block_prefix) + r"(\d+)\.")
-    layers = 1 + max(int(found[1]) for key in file.shapes if (found := block.match(key)))
+    layers = 1 + max(int(found[1]) for key in keys.files if (found := block.match(key)))
     if keys.scheme != "qwen":
         buckets, heads = shape(f"blocks.0.{POSITION_BIAS}")
         head_width = shape("blocks.0.layer.0.SelfAttention.q.weight")[0] // heads
         mlp_width = shape("blocks.0.layer.1.DenseReluDense.wi_0.weight")[0]
         config = LanguageConfig(kind, width, heads, heads, head_width, mlp_width, layers, vocab, buckets=buckets)
-        return StoredLanguageModel(config, keys, file.name)
+        return StoredLanguageModel(config, keys, origin)
     head_width = shape("blocks.0.self_attn.q_norm.weight", 1)[0] if kind == "qwen3" else _QWEN_VL_HEAD_WIDTH
     queries, shared = (shape(f"blocks.0.self_attn.{name}_proj.weight")[0] for name in "qk")
     if queries % head_width or shared % head_width:
         raise CheckpointError(
-            f"{file.name} does not have Qwen's heads, which are {head_width} wide. Use a diffusers folder, which "
+            f"{origin} does not have Qwen's heads, which are {head_width} wide. Use a diffusers folder, which "
             "states the number of heads."
         )
-    # A file may omit the last layer, which Z-Image does not use. It still counts, or the wrong one would be taken.
-    layers += kind == "qwen3" and layers + 1 == _QWEN3_LAYERS.get(width)
+    # Z-Image uses neither Qwen3's last layer nor its final norm, so a file with too few layers would otherwise load.
+    if kind == "qwen3" and width in _QWEN3_LAYERS:
+        layers = max(layers, _QWEN3_LAYERS[width])
+    elif kind == "qwen3":
+        shape("final_norm.weight", 1)
     mlp_width = shape("blocks.0.mlp.gate_proj.weight")[0]
     sizes = width, queries // head_width, shared // head_width, head_width, mlp_width, layers, vocab
-    return StoredLanguageModel(LanguageConfig(kind, *sizes), keys, file.name)
+    return StoredLanguageModel(LanguageConfig(kind, *sizes), keys, origin)

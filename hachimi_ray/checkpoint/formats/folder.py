@@ -91,17 +91,17 @@ def read_encoder_config(folder: Path, origin: str) -> dict[str, Any]:
     return read_json(folder / "config.json")
 
 
-def encoder_files(folder: Path, origin: str) -> dict[str, TensorFile]:
-    """The file that holds each tensor, by its key."""
+def encoder_files(folder: Path, origin: str, member: str | None = None) -> dict[str, TensorFile]:
+    """The file that holds each tensor, by its key. `member` names a file of the variant to use."""
     files: dict[str, TensorFile] = {}
-    for shard in _weight_files(folder, origin):
+    for shard in _weight_files(folder, origin, member):
         file = TensorFile(folder / shard, f"{origin}/{shard}")
         files.update(dict.fromkeys(file.shapes, file))
     return files
 
 
-def _weight_files(folder: Path, origin: str) -> list[str]:
-    sets = weight_sets([path.name for path in folder.iterdir()])
+def _weight_files(folder: Path, origin: str, member: str | None) -> list[str]:
+    sets = [names for names in weight_sets([path.name for path in folder.iterdir()]) if member in (None, *names)]
     if not sets:
         raise CheckpointError(
             f"{origin} holds no weights (model.safetensors or pytorch_model.bin). Download the checkpoint again."

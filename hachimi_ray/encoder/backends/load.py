@@ -61,6 +61,7 @@ def load_backend(
     if spec.method or spec.backend == "ctranslate2":
         assert isinstance(checkpoint, ClipCheckpoint), "only families of CLIP encoders take these options"
         return _converted_clip(spec, checkpoint, device, dtype, threads)
+    assert spec.family.load is not None
     model = spec.family.load(checkpoint, dtype, device)
     return _tuned_clip(model, device, dtype, batch_size // threads) if isinstance(model, Towers) else model
 

@@ -147,7 +147,7 @@ def _from_folder(name: str, stored: StoredTower | StoredLanguageModel, dtype: to
     import transformers
 
     file = next(iter(stored.files.values()))
-    if stored.origin == file.name:
+    if any(stored.origin == each.name for each in stored.files.values()):
         return None
     return getattr(transformers, name).from_pretrained(
         file.path.parent, variant=variant_of(file.path.name), dtype=dtype

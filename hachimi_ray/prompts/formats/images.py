@@ -100,6 +100,8 @@ def _note_left_out(files: dict[str, pafs.FileInfo], pairs: dict[str, list[str]],
     for path in files:
         if is_mask(path):
             notices.count("left out OneTrainer's masks and conditioning images", spelled_out(path))
+        elif is_video(path) and path not in pairs:
+            notices.count("left out videos, which are read only from a folder that has no images", spelled_out(path))
         elif path not in used and split_extension(path)[1] in CAPTION_EXTENSIONS:
             notices.count("left out caption files that have no image", path)
 

@@ -100,7 +100,7 @@ class Store(Dataset[Item]):
 
     @property
     def identity(self) -> str:
-        """Names the encoder: equal identities give interchangeable embeddings."""
+        """Names the encoder: at one `max_length`, equal identities give interchangeable embeddings."""
         return self._manifest.encoder.identity
 
     @property
