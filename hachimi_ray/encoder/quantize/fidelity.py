@@ -51,6 +51,7 @@ def measure(
     with torch.no_grad():
         batches = [[part.float().cpu() for part in backend(ids.to(device))] for ids in reference.ids.split(_BATCH)]
     hidden, pooled = (torch.cat(parts) for parts in zip(*batches, strict=True))
+    _require_finite(hidden[:, 0])  # which no part has
     widths = [tower.width for tower in towers]
     names = [*(tower.name for tower in towers), "pooled"]
     ours = [*hidden[:, 1:].split(widths, dim=-1), pooled[:, None]]
@@ -68,10 +69,7 @@ def fidelity_report(parts: Mapping[str, Compared], prompts: Sequence[str]) -> di
 
     outputs, by_window = {}, torch.zeros(len(prompts))
     for name, (got, wanted, windows) in parts.items():
-        if not got.isfinite().all():
-            raise HachimiError(
-                "The quantized encoder gave NaN or infinity. Try --precision fp32, or another --quantize."
-            )
+        _require_finite(got)
         misses, sizes = (
             torch.zeros(len(prompts)).index_add_(0, windows, x.square().sum(1)) for x in (got - wanted, wanted)
         )
@@ -91,6 +89,11 @@ def fidelity_report(parts: Mapping[str, Compared], prompts: Sequence[str]) -> di
         "outputs": outputs,
         "worst": [{"prompt": prompt, "relative_l2": error} for prompt, error in worst.items()][:_WORST_NAMED],
     }
+
+
+def _require_finite(output: Tensor) -> None:
+    if not output.isfinite().all():
+        raise HachimiError("The quantized encoder gave NaN or infinity. Try --precision fp32, or another --quantize.")
 
 
 def describe(report: dict[str, Any]) -> str:
