@@ -88,7 +88,7 @@ class EncodeRequest(VariantRequest):
     )
     negative_prompts: OptionalTexts | None = Field(
         None,
-        description='One for all prompts, or one for each. In the plain dialect, null gives zeros and "" is encoded.',
+        description='One for all prompts, or one for each. For plain SDXL, null gives zeros and "" is encoded.',
         examples=[["blurry"]],
     )
     outputs: Literal["both", "pooled"] = Field("both", description="pooled leaves out the hidden states.")
