@@ -15,18 +15,17 @@ T5_BASE, T5_SMALL = "google/flan-t5-base", "google/flan-t5-small"  # T5-XXL's ar
 LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Qwen2's architecture, but without its biases
 
 
-def trained_flux(out: Path, repo: str = T5_BASE, tokenizers: Path | None = None) -> Path:
+def trained_flux(out: Path, repo: str = T5_BASE) -> Path:
     """A FLUX.1 folder with this T5's encoder. Its CLIP-L is tiny and random."""
     source = _download(repo)
-    generate_family(out, "flux1", tokenizers=tokenizers)
+    generate_family(out, "flux1")
     tensors = {
         key: value
         for key, value in load_file(source / "model.safetensors").items()
         if key.startswith(("shared.", "encoder.block.", "encoder.final"))
     }
     _replace(out / "text_encoder_2", json.loads((source / "config.json").read_text()), tensors)
-    if not tokenizers:
-        _copy_tokenizer(source, out / "tokenizer_2")
+    _copy_tokenizer(source, out / "tokenizer_2")
     return out
 
 

@@ -39,5 +39,5 @@ class Checkpoint:
     family: str | None = None  # its name, filled in by `open_checkpoint`
 
     def adapted(self, loras: Sequence[tuple[Path, float]], layer: int | None) -> "Checkpoint":
-        """The checkpoint as it was opened, with more LoRAs and another layer, if its family has those options."""
+        """The checkpoint as it was opened, with more LoRAs and another layer, for a family that is `adaptable`."""
         raise NotImplementedError

@@ -57,13 +57,13 @@ class Engine:
         self.precision = precision_of(spec, self.device)
         self._model_bytes = model_bytes(spec, profile)
         self.batch_size = batch_size_for(spec, profile, self._model_bytes)
-        require_room(spec, profile)
+        require_room(spec, profile, self._model_bytes)
         self._lock = threading.Lock()
         with explaining_out_of_memory(too_small("the text encoders")):
             backend = load_backend(spec, checkpoint, self.device, DTYPES[self.precision], threads, self.batch_size)
         filler = self.windower.empty
         if spec.layout.trimmed:  # of the length that a batch size counts in
-            filler = filler[:, : spec.layout.ids[1] - spec.layout.rows + NOMINAL_ROWS]
+            filler = filler[:, : spec.layout.ids_for(NOMINAL_ROWS)]
         self._runner = make_runner(spec, backend, self.device, threads, torch.tensor(filler))
         while not self._fits(lambda: self._runner.prepare(self.batch_size)):
             self._halve()
@@ -128,7 +128,7 @@ class Engine:
 
         def next_batch(done: int) -> tuple[Tensor, Outputs]:
             chosen, longest = order[trimmed_batch(rows, done, self.batch_size, streams)], rows[done]
-            new, length = self._allocator(len(chosen), dtype, sum_of_rows), layout.ids[1] - layout.rows + longest
+            new, length = self._allocator(len(chosen), dtype, sum_of_rows), layout.ids_for(longest)
             source = new(torch.int32, layout.ids[0], length)
             source.numpy()[:] = ids[chosen, :, :length]
             into = Outputs(new(dtype, longest, layout.width), new(torch.float32))

@@ -23,11 +23,11 @@ def model_bytes(spec: EncoderSpec, profile: HardwareProfile) -> int:
     return spec.size.parameters * DTYPES[precision].itemsize
 
 
-def require_room(spec: EncoderSpec, profile: HardwareProfile) -> None:
+def require_room(spec: EncoderSpec, profile: HardwareProfile, needed: int) -> None:
     """A CPU gives no error when a language model does not fit: after minutes of loading, the process is killed."""
     if profile.has_cuda or not spec.size.token_bytes:
         return
-    if (needed := model_bytes(spec, profile)) > (free := available_memory()):
+    if needed > (free := available_memory()):
         smaller = {None: "pass --quantize int8 or int4, ", "int8": "pass --quantize int4, "}.get(spec.method, "")
         raise HachimiError(
             f"The text encoders need {decimal(needed)} of memory, and {decimal(free)} is free. "

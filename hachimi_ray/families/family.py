@@ -73,14 +73,16 @@ class Layout:
         return self.outputs.get(POOLED, (0,))[0]
 
     def rows_for(self, tokens: np.ndarray) -> np.ndarray:
-        """The rows of the first window of prompts with these numbers of tokens."""
-        if not self.trimmed:
-            return np.full_like(tokens, self.rows)
+        """In a trimmed layout, the rows of prompts with these numbers of tokens."""
         return np.minimum(tokens + self.rows - self.tokens, self.rows)
 
     def rows_in(self, ids: np.ndarray) -> np.ndarray:
         """The rows of the windows with these ids [..., encoders, length]."""
         return self.rows - self.trimmed * (ids[..., -1, :] == ABSENT).sum(-1)
+
+    def ids_for(self, rows: int) -> int:
+        """The length to which a window's ids can be cut if it has this many rows."""
+        return self.ids[1] - self.rows + rows
 
     def zeros(self) -> dict[str, np.ndarray]:
         """The outputs of a window of full length, as zeros."""

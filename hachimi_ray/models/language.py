@@ -60,11 +60,6 @@ class LanguageModel(nn.Module, ABC):
     def end(self, x: Tensor) -> Tensor:
         return self.final_norm(x)
 
-    @property
-    def constant_rows(self) -> int:
-        """The number of leading rows of the output that are the same for every prompt."""
-        return 0
-
     def take_block(self, block: Any) -> None:
         """Loading calls this for each block in turn, while that still has the checkpoint's own weights."""
 

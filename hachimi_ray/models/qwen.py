@@ -48,15 +48,7 @@ class Qwen(LanguageModel):
         """Every window must start with `prefix`. The output leaves out the first `dropped` rows."""
         is_qwen3 = config.kind == "qwen3"
         settings = (Qwen3Config if is_qwen3 else Qwen2Config)(
-            hidden_size=config.width,
-            intermediate_size=config.mlp_width,
-            num_hidden_layers=config.layers,
-            num_attention_heads=config.heads,
-            num_key_value_heads=config.kv_heads,
-            head_dim=config.head_width,
-            rms_norm_eps=config.eps,
-            rope_parameters={"rope_type": "default", "rope_theta": config.rope_theta},
-            attn_implementation=_ATTENTION,
+            **config.as_transformers(), attn_implementation=_ATTENTION
         )
         layer = Qwen3DecoderLayer if is_qwen3 else Qwen2DecoderLayer
         blocks = [layer(settings, n) for n in range(config.layers - penultimate)]
@@ -68,10 +60,6 @@ class Qwen(LanguageModel):
             self.rotary: nn.Module = Qwen2RotaryEmbedding(settings)
         self.prefix, self.dropped = tuple(prefix), dropped
         self._prefix_hidden: Tensor | None = None  # [1, prefix rows, width], after the blocks loaded so far
-
-    @property
-    def constant_rows(self) -> int:
-        return max(0, len(self.prefix) - self.dropped)
 
     def take_block(self, block: Any) -> None:
         device = self.embedding.weight.device

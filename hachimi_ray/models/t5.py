@@ -25,16 +25,8 @@ class _Context:
 
 class T5(LanguageModel):
     def __init__(self, config: LanguageConfig, masked: bool) -> None:
-        settings = T5Config(
-            d_model=config.width,
-            d_kv=config.head_width,
-            d_ff=config.mlp_width,
-            num_heads=config.heads,
-            relative_attention_num_buckets=config.buckets,
-            relative_attention_max_distance=config.max_distance,
-            feed_forward_proj="gated-gelu_pytorch_tanh",  # the same function as its "gated-gelu", in one pass
-            attn_implementation="sdpa",
-        )
+        fused = {"feed_forward_proj": "gated-gelu_pytorch_tanh"}  # the same function as its "gated-gelu", in one pass
+        settings = T5Config(**config.as_transformers() | fused, attn_implementation="sdpa")
         blocks = [T5Block(settings, n == 0 or config.kind == "umt5", layer_idx=n) for n in range(config.layers)]
         for block in blocks:
             for layer in block.layer:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Literal
 from hachimi_ray.checkpoint.blueprint import TITLES
 from hachimi_ray.checkpoint.encoders.config import POSITION_BIAS, LanguageConfig
 from hachimi_ray.checkpoint.formats.files import TensorFile
-from hachimi_ray.checkpoint.formats.stored_tower import missing_tensor, tensor_digest
-from hachimi_ray.checkpoint.memo import digest, remembered
+from hachimi_ray.checkpoint.formats.stored_tower import missing_tensor, remembered_digest, tensor_digest, without_fp8
+from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -100,8 +100,7 @@ class StoredLanguageModel:
                     "scaled fp8 that is supported. Use the bf16 or fp16 file."
                 )
             return tensor.float().mul_(scale.float().reshape(()))
-        # torch supports few operations in fp8, and bf16 represents every fp8 value exactly.
-        return tensor.bfloat16() if tensor.itemsize == 1 else tensor
+        return without_fp8(tensor)
 
     def fingerprint(self, penultimate: bool) -> str:
         """A hash of the tensors in use and of the settings that affect the output, whatever the files' layout."""
@@ -111,9 +110,4 @@ class StoredLanguageModel:
             titles = {name: f"{self.origin}: the tensor {self.keys.key(name)}" for name in names}
             return digest([config, {name: tensor_digest(self.read(name), title) for name, title in titles.items()}])
 
-        files = set(self.files.values())
-        question = ["language model", config, self.keys.prefix, names]
-        found = remembered(question, (file.path for file in files), compute)
-        for file in files:
-            file.require_unchanged()  # or the cached hash could be that of the file which replaced it
-        return str(found)
+        return remembered_digest(["language model", config, self.keys.prefix, names], self.files, compute)

@@ -1,5 +1,6 @@
 """Validates, reads and fingerprints one tower's tensors in a checkpoint's files."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
@@ -77,9 +78,7 @@ class StoredTower:
 
         if self._is_identity(name):
             return torch.eye(self.config.width)
-        parts = [self.files[key].read(key) for key in self.naming.file_keys(name)]
-        # torch supports few operations in fp8, and bf16 represents every fp8 value exactly.
-        parts = [p.bfloat16() if p.is_floating_point() and p.itemsize == 1 else p for p in parts]
+        parts = [without_fp8(self.files[key].read(key)) for key in self.naming.file_keys(name)]
         tensor = parts[0] if len(parts) == 1 else torch.cat(parts)
         return tensor.T.contiguous() if self.naming.is_transposed(name) else tensor
 
@@ -92,18 +91,26 @@ class StoredTower:
             tensors = {name: tensor_digest(self.read(name), self._title(name)) for name in names}
             return digest([config.width, config.heads, config.activation, config.eps, tensors])
 
-        files = set(self.files.values())
-        question = ["tower", asdict(config), names, asdict(self.naming)]
-        found = remembered(question, (file.path for file in files), compute)
-        for file in files:
-            file.require_unchanged()  # or the cached hash could be that of the file which replaced it
-        return str(found)
+        return remembered_digest(["tower", asdict(config), names, asdict(self.naming)], self.files, compute)
 
     def _is_identity(self, name: str) -> bool:
         return name == "projection.weight" and not self.naming.projection
 
     def _title(self, name: str) -> str:
         return f"{self.origin}: the tensor {' or '.join(self.naming.file_keys(name))}"
+
+
+def without_fp8(tensor: "Tensor") -> "Tensor":
+    """torch supports few operations in fp8, and bf16 represents every fp8 value exactly."""
+    return tensor.bfloat16() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
+
+
+def remembered_digest(question: object, files: Mapping[str, TensorFile], compute: Callable[[], str]) -> str:
+    distinct = set(files.values())
+    found = remembered(question, (file.path for file in distinct), compute)
+    for file in distinct:
+        file.require_unchanged()  # or the cached hash could be that of the file which replaced it
+    return str(found)
 
 
 def missing_tensor(origin: str, key: str, tower: str) -> CheckpointError:

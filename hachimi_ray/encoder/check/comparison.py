@@ -18,7 +18,7 @@ from hachimi_ray.checkpoint.clip import ClipCheckpoint
 from hachimi_ray.checkpoint.encoders.encoder_set import EncoderSet
 from hachimi_ray.encoder.batches import NOMINAL_ROWS
 from hachimi_ray.encoder.check.diffusers_reference import DiffusersReference
-from hachimi_ray.encoder.check.family_reference import FamilyReference
+from hachimi_ray.encoder.check.family_reference import Embeddings, FamilyReference
 from hachimi_ray.encoder.check.sampling_noise import extra_prompts, noise_factor
 from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.encoder.memory import explaining_out_of_memory
@@ -42,7 +42,6 @@ _EXTRA_PROMPTS = 224  # added when the built-in prompts are inconclusive
 _LANGUAGE_STEP = 3  # a language model gets every third of them
 _TIMING_SECONDS = 2.0
 
-Embeddings = tuple[Tensor, ...]
 Encode = Callable[[Sequence[str]], Embeddings]
 
 

@@ -7,7 +7,7 @@ import json
 import os
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -41,20 +41,12 @@ class DiffusersReference:
         assert isinstance(checkpoint, ClipCheckpoint) and isinstance(bare, ClipCheckpoint)
         # diffusers takes layer -(clip_skip + 2), so a clip_skip of -1 gives the last one.
         self._clip_skip = -checkpoint.layer - 2 or None
-        silence_libraries()
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                self.pipeline = _load_pipeline(bare, dtype)
-                self.encoders = [getattr(self.pipeline, name) for name in ENCODER_FOLDERS[-len(checkpoint.towers) :]]
-                if checkpoint.lora_files:
-                    self._copy_weights(checkpoint)
-                self._add_inversions(checkpoint)
-        except HachimiError:
-            raise
-        except Exception as error:  # three libraries raise many types of error here
-            raise HachimiError(
-                f"diffusers can't load {options.model}, so there is nothing to compare with: {error}"
-            ) from error
+        with loading_with_diffusers(options.model):
+            self.pipeline = _load_pipeline(bare, dtype)
+            self.encoders = [getattr(self.pipeline, name) for name in ENCODER_FOLDERS[-len(checkpoint.towers) :]]
+            if checkpoint.lora_files:
+                self._copy_weights(checkpoint)
+            self._add_inversions(checkpoint)
         self.to(dtype, device)
 
     def to(self, dtype: torch.dtype, device: torch.device | str) -> None:
@@ -95,7 +87,19 @@ class DiffusersReference:
                     parameter.data = part[: len(parameter)].to(parameter.dtype, copy=True)  # without inversions
 
 
-def silence_libraries() -> None:
+@contextlib.contextmanager
+def loading_with_diffusers(model: str | Path) -> Iterator[None]:
+    _silence_libraries()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except HachimiError:
+        raise
+    except Exception as error:  # three libraries raise many types of error here
+        raise HachimiError(f"diffusers can't load {model}, so there is nothing to compare with: {error}") from error
+
+
+def _silence_libraries() -> None:
     os.environ.setdefault("USE_HUB_KERNELS", "0")  # otherwise loading may wait for the hub
     with contextlib.suppress(ImportError):
         import_bitsandbytes()  # diffusers' own import would let it request a kernel from the hub

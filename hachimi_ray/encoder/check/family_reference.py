@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,8 +15,7 @@ from hachimi_ray.checkpoint.encoders.stored import LanguageKeys, StoredLanguageM
 from hachimi_ray.checkpoint.formats.folder_layout import variant_of
 from hachimi_ray.checkpoint.formats.stored_tower import StoredTower
 from hachimi_ray.checkpoint.formats.tensor_names import Naming
-from hachimi_ray.encoder.check.diffusers_reference import clip_config, silence_libraries
-from hachimi_ray.errors import HachimiError
+from hachimi_ray.encoder.check.diffusers_reference import clip_config, loading_with_diffusers
 
 Embeddings = tuple[Tensor, ...]
 
@@ -86,21 +84,12 @@ class FamilyReference:
 
     def to(self, dtype: torch.dtype, device: torch.device | str) -> None:
         """Load the encoders again, since transformers keeps some layers in fp32 only while loading."""
-        silence_libraries()
-        import diffusers
-
         self.pipeline, self.device = None, torch.device(device)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                parts = dict.fromkeys(("vae", "scheduler", *self._recipe.unused)) | _components(self._checkpoint, dtype)
-                self.pipeline = getattr(diffusers, self._recipe.name)(**parts)
-        except HachimiError:
-            raise
-        except Exception as error:  # three libraries raise many types of error here
-            source = self._checkpoint.source
-            raise HachimiError(
-                f"diffusers can't load {source}, so there is nothing to compare with: {error}"
-            ) from error
+        with loading_with_diffusers(self._checkpoint.source):
+            import diffusers
+
+            parts = dict.fromkeys(("vae", "scheduler", *self._recipe.unused)) | _components(self._checkpoint, dtype)
+            self.pipeline = getattr(diffusers, self._recipe.name)(**parts)
         if self._checkpoint.blueprint.language_kind and not self._checkpoint.language:
             self.pipeline.transformer = _WithoutT5(dtype)
         self.pipeline.to(self.device)

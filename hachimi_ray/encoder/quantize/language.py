@@ -120,7 +120,7 @@ def measure_language_model(
     """The fidelity report, for the language model's rows of the output. `exact` is from `calibrate_language_model`."""
     got, first = torch.zeros_like(exact), layout.rows - layout.max_length
     for n, (ids, rows) in enumerate(zip(sample.held_out, layout.rows_in(sample.held_out), strict=True)):
-        text, *_ = backend(torch.tensor(ids[None, :, : layout.ids[1] - layout.rows + rows], device=device))
+        text, *_ = backend(torch.tensor(ids[None, :, : layout.ids_for(rows)], device=device))
         got[n, : rows - first] = text[0, first:].cpu()
     parts = {}
     for name, part in text_parts(checkpoint, layout, sample.held_out).items():

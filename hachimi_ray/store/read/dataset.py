@@ -220,8 +220,10 @@ class Store(Dataset[Item]):
             )
         family = family_named(self._manifest.encoder.family_name, refiner=refiner)
         count, layout = len(positives), self._layout
-        against = [self._negative(family.default_negative if choice is None else choice) for choice in negatives]
-        sides = [[*map(self._chosen, positives)], against * (count // len(against))]
+        sides = [[*map(self._chosen, positives)]]
+        if negative is not None or family.needs_negative:
+            against = [self._negative(family.default_negative if choice is None else choice) for choice in negatives]
+            sides.append(against * (count // len(against)))
         # Both sides have the same number of windows. Trimmed prompts are padded only within their own side.
         windows = None if layout.trimmed else max(len(item[TEXT]) for side in sides for item in side) // layout.rows
 
@@ -229,8 +231,7 @@ class Store(Dataset[Item]):
             tensors = self.collate([{name: item[name] for name in layout.outputs} for item in items], windows=windows)
             return converted({name: tensor for name, tensor in tensors.items() if name != "windows"}, device, dtype)
 
-        has_negatives = negative is not None or family.needs_negative
-        return family.pipeline_kwargs(batch(sides[0]), batch(sides[1]) if has_negatives else None, layout.max_length)
+        return family.pipeline_kwargs(batch(sides[0]), batch(sides[1]) if sides[1:] else None, layout.max_length)
 
     def _row(self, number: int) -> Row:
         number = operator.index(number)
