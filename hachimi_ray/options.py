@@ -192,10 +192,11 @@ class InputOptions(Options):
     )
     prefix: str = option("", "Text to add before every caption, such as a trigger word.")
     suffix: str = option("", "Text to add after every caption.")
-    caption_lines: str = option(
-        "first",
-        "Whether to use only the first line of a caption file, every line as a variant, or all lines as one caption.",
-        choices=("first", "variants", "join"),
+    caption_lines: str | None = option(
+        None,
+        "How to read a caption file of several lines, which needs this option: only its first line, every line as a "
+        "variant, all lines joined with spaces, or the whole text with its line breaks.",
+        choices=("first", "variants", "join", "whole"),
     )
     variants: int | None = option(
         None,
