@@ -12,7 +12,7 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, TypeVar
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import quote, urlencode
 
 import pyarrow as pa
 import pyarrow.fs as pafs
@@ -30,10 +30,34 @@ _PERMANENT_ERRORS = {
     **dict.fromkeys(("ACCESS_DENIED", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH"), _CREDENTIALS),
     "NO_SUCH_BUCKET": "Check the bucket's name, or create it",
 }
+_BUCKET_SCHEMES = ("s3", "gs", "gcs")
 
 
 def is_uri(text: str) -> bool:
     return "://" in text
+
+
+def redact(text: str) -> str:
+    """A URI without its credentials and settings, as it may be recorded or shown. Other text is returned as it is."""
+    if not is_uri(text):
+        return text
+    scheme, _, place, _ = _split(text)
+    return f"{scheme}://{place}"
+
+
+def _split(uri: str) -> tuple[str, str, str, str]:
+    """The scheme, the credentials, the host with the path, and the settings.
+
+    urlsplit raises on some malformed URIs, and takes a password with a slash, as AWS's often have, for the path.
+    """
+    scheme, _, rest = uri.partition("://")
+    port = "" if scheme.lower() in _BUCKET_SCHEMES else r"(?![0-9]+(?:[/?#]|$))"
+    found = re.match(r"[^/?]*@", rest) or re.match(rf"(?!\[[0-9a-fA-F:.]+\])[^/?:]*:{port}[^@]*@(?:[^/?]*@)?", rest)
+    credentials = found[0] if found else ""
+    # Except on the web, a question mark that no `name=` follows is a glob's wildcard.
+    mark = r"[?#]" if scheme.lower().endswith(("http", "https")) else r"\?(?=[^/?]*=)"
+    place, *settings = re.split(mark, rest.removeprefix(credentials), maxsplit=1)
+    return scheme, credentials.removesuffix("@"), place, "".join(settings)
 
 
 def is_utf8(path: str) -> bool:
@@ -48,7 +72,7 @@ def spelled_out(path: str) -> str:
 
 def require_utf8(path: str) -> str:
     if not is_utf8(path):
-        raise InputError(f"The path {spelled_out(path)} is not valid UTF-8. Rename that file or folder.")
+        raise InputError(f"The path {spelled_out(redact(path))} is not valid UTF-8. Rename that file or folder.")
     return path
 
 
@@ -66,7 +90,19 @@ def _file_system(root: str, pid: int, environment: tuple[tuple[str, str], ...]) 
     if root.startswith("s3://") and endpoint and "?" not in root:
         # Given only a URI, pyarrow would ask AWS itself for the region of a bucket that lives elsewhere.
         root += "?" + urlencode({"endpoint_override": endpoint})
-    return pafs.FileSystem.from_uri(root)[0]
+    return _connect(root)[0]
+
+
+def _connect(uri: str) -> tuple[pafs.FileSystem, str]:
+    try:
+        return pafs.FileSystem.from_uri(uri)
+    except (OSError, ValueError, ImportError, pa.ArrowException) as error:
+        if isinstance(error, OSError) and uri.startswith(_BUCKET_SCHEMES):  # asking for the region may be retried
+            raise
+        cause = str(error).replace(uri, redact(uri)).rstrip(".")
+        raise InputError(
+            f"Can't use {redact(uri)}: {cause}. Give a local path or a URI such as s3://bucket/key."
+        ) from None
 
 
 class Location:
@@ -78,28 +114,21 @@ class Location:
         if not is_uri(text):
             self.path = require_utf8(os.path.abspath(os.path.expanduser(text)))
             return
-        parts = urlsplit(text, allow_fragments=False)
-        if "?" in text and "=" not in parts.query:  # a glob's wildcard, not settings
-            parts = parts._replace(path=f"{parts.path}?{parts.query}", query="")
-        if parts.scheme == "file":
-            self.path = os.path.abspath(parts.path)
+        scheme, credentials, place, settings = _split(text)
+        scheme, (host, slash, path) = scheme.lower(), place.partition("/")
+        if scheme == "file":
+            self.path = os.path.abspath(slash + path)
             return
-        self._root = f"{parts.scheme}://{parts.netloc}" + (f"?{parts.query}" if parts.query else "")
-        try:
-            if parts.scheme in ("s3", "gs", "gcs"):
-                self.path = (parts.netloc.rpartition("@")[2] + parts.path).rstrip("/")
-            else:
-                self.path = pafs.FileSystem.from_uri(text)[1].rstrip("/")
-        except (OSError, pa.ArrowException) as error:
-            raise InputError(
-                f"Can't use {text}: {error}. Give a local path or a URI such as s3://bucket/key."
-            ) from None
+        top = f"{scheme}://{quote(credentials, safe='%:')}{'@' * bool(credentials)}{host}"
+        query = f"?{settings}" if settings else ""
+        self._root = top + query
+        self.path = (place if scheme in _BUCKET_SCHEMES else _connect(top + slash + path + query)[1]).rstrip("/")
 
     def __str__(self) -> str:
         """The path, or the URI without credentials and connection settings."""
         if self.is_local:
             return self.path
-        return f"{urlsplit(self._root).scheme}://{self.path}"
+        return f"{self._root.partition('://')[0]}://{self.path}"
 
     def __repr__(self) -> str:
         return f"Location({str(self)!r})"
