@@ -36,5 +36,9 @@ class StoreError(InputError):
     """A store that does not exist, is locked by another run, or is not compatible with this run."""
 
 
+class OverwriteError(InputError):
+    """Files that an export may replace only with --overwrite."""
+
+
 class DamageError(HachimiError):
     """A file of a store is missing, incomplete or corrupted."""

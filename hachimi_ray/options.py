@@ -250,6 +250,7 @@ class RunOptions(Options):
     overwrite: bool = option(False, "Rebuild the store even if it was made with a different encoder.")
     dry_run: bool = option(False, "Show how much would be encoded and the disk space needed, without writing anything.")
     verify: bool = option(False, "Check the store's files against their checksums, and repair those that are damaged.")
+    no_exports: bool = option(False, "Leave the store's exports as they are. By default, a run refreshes them.")
     storage: str | None = option(
         None,
         "How to store the embeddings. int8 takes about half the disk space. The default is what the store "

@@ -17,9 +17,6 @@ from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
 def command(
     store: Annotated[str, typer.Argument(metavar="STORE", help="The store's folder or URI.")],
     changes: dict[str, Any],
-    no_exports: Annotated[
-        bool, typer.Option("--no-exports", help="Update only the store, and leave its exports as they are.")
-    ] = False,
 ) -> None:
     """Bring a store and its exports up to date, after you have edited its inputs.
 
@@ -40,7 +37,7 @@ def command(
                 root, store_id, summary = update_store(store, changes, on_progress=on_progress, edits_in_process=True)
             print(extract.describe(summary), flush=True)
             failed = []
-            for record in [] if no_exports else exports_to_refresh(root, store_id):
+            for record in [] if changes.get("no_exports") else exports_to_refresh(root, store_id):
                 if changes.get("dry_run"):
                     print(f"Would refresh: {record.command(root)}")
                     continue
