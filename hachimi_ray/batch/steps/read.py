@@ -17,7 +17,6 @@ import xxhash
 
 from hachimi_ray.batch.context import Run
 from hachimi_ray.batch.kept_types import KeptType, choose_types, types_of
-from hachimi_ray.batch.last_run import warn_about_input_options
 from hachimi_ray.batch.scratch import BAD_RECORDS, PART_ROWS, Scratch
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
@@ -53,6 +52,7 @@ class Input:
     stamp: str = ""
     location: Location | None = None
     subsets: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    source: Source | None = None
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,9 @@ def collect_inputs(given: Sequence[Any], options: InputOptions, store: Location)
 def file_input(source: Source, options: InputOptions) -> Input:
     read = functools.partial(read_source, source, options)
     options = source.own_options(options)
-    return Input(source.kind, read, options, source.name, source.size, source.stamp, source.location, source.subsets)
+    return Input(
+        source.kind, read, options, source.name, source.size, source.stamp, source.location, source.subsets, source
+    )
 
 
 def with_input_defaults(inputs: Sequence[Input], reading: InputOptions) -> InputOptions:
@@ -169,8 +171,6 @@ def _read_dataset(dataset: Any, options: InputOptions) -> Iterator[pa.RecordBatc
 
 def read_rows(run: Run, inputs: list[Input]) -> Rows:
     """Read the inputs, which replace the store's rows."""
-    if run.previous:
-        warn_about_input_options(run.previous, [(found.name, found.options) for found in inputs])
     rows = number_rows(read_parts(run, inputs))
     names = {source.name for source in rows.sources}
     earlier = run.previous.sources if run.previous else []
