@@ -114,12 +114,14 @@ class Family:
     needs_negative: bool = True  # False if its pipeline uses a negative prompt only when it is given one
     options: tuple[str, ...] = ()  # which of FAMILY_OPTIONS it supports
     adaptable: bool = False  # whether a request to a server can choose the layer and LoRAs
-    # For the other dialects, if it has them: (checkpoint, dialect, max_windows, loras)
+    dialects: tuple[str, ...] = (PLAIN.name,)  # the names of those that it has
+    # For those other than plain: (checkpoint, dialect, max_windows, loras)
     dialect_windower: Callable[[Any, Dialect, int, Loras], Windower] | None = None
 
     def check_dialect(self, name: str | None) -> None:
-        if dialect_named(name) is not PLAIN and not self.dialect_windower:
-            raise InputError(f"The {name} dialect does not apply to a {self.name} model. Leave --dialect out.")
+        if dialect_named(name).name not in self.dialects:
+            own = " or ".join(self.dialects)
+            raise InputError(f"The {name} dialect does not apply to a {self.name} model. Pass --dialect {own}.")
 
     def windower_for(
         self, checkpoint: Checkpoint, dialect: str | None, max_windows: int | None, loras: Loras | None = None

@@ -6,11 +6,13 @@ The light distribution has this module but no checkpoint readers or models, so t
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from hachimi_ray.families.family import POOLED, TEXT, Family, Layout, Outputs, PipelineKwargs, Tensors
-from hachimi_ray.text.dialects.plain import PLAIN_ONLY
+from hachimi_ray.text.dialects.kohya import KOHYA_FOR_OTHERS
+from hachimi_ray.text.dialects.plain import PLAIN_FOR_OTHERS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from hachimi_ray.checkpoint.fetch.hub import Snapshot
     from hachimi_ray.checkpoint.fetch.locate import Fetched
     from hachimi_ray.options import ModelOptions
+    from hachimi_ray.text.dialects.dialect import Dialect, Loras
     from hachimi_ray.text.windows import Windower
 
 
@@ -34,6 +37,7 @@ def family_from(
 ) -> Family:
     """`outputs` gives the shapes of what `blueprint.join` returns."""
     own = ("max_length", "quantize") if blueprint.language_kind else ("layer", "max_windows")
+    has_clip = "clip_l" in blueprint.encoders  # the dialects differ in how CLIP's text is read
     return Family(
         name=name,
         encoders=blueprint.encoders,
@@ -44,6 +48,8 @@ def family_from(
         pipeline_kwargs=pipeline_kwargs,
         needs_negative=needs_negative,
         options=("tokenizer", "encoder_file", *own),
+        dialects=("plain", "kohya") if has_clip else ("plain",),
+        dialect_windower=_kohya_windower if has_clip else None,
     )
 
 
@@ -103,14 +109,24 @@ def _layout(outputs: Callable[[EncoderSet], Outputs], dtype: str, checkpoint: En
     )
 
 
-def _windower(checkpoint: EncoderSet, max_windows: int) -> Windower:
+def _windower(checkpoint: EncoderSet, max_windows: int, dialect: Dialect = PLAIN_FOR_OTHERS) -> Windower:
+    from hachimi_ray.text.clip_dialects import RepairingWindower
     from hachimi_ray.text.clip_windows import ClipWindower
     from hachimi_ray.text.language_windows import LanguageWindower
 
-    blueprint, clip = checkpoint.blueprint, checkpoint.clip.tokenizers if checkpoint.clip else ()
-    if blueprint.language_kind:
-        second = blueprint.encoders.index(blueprint.second_prompt) if blueprint.second_prompt else None
-        return LanguageWindower(clip, checkpoint.tokenizer, blueprint.template, checkpoint.max_length, second)
-    windower = ClipWindower(clip, max_windows)
-    windower.dialect = PLAIN_ONLY
-    return windower
+    blueprint, tokenizers = checkpoint.blueprint, checkpoint.clip.tokenizers if checkpoint.clip else ()
+    clip = [
+        RepairingWindower([data], dialect, max_windows) if dialect.repair else ClipWindower([data], max_windows)
+        for data in tokenizers
+    ]
+    if not blueprint.language_kind:
+        (windower,) = clip
+        windower.dialect = dialect
+        return windower
+    second = blueprint.encoders.index(blueprint.second_prompt) if blueprint.second_prompt else None
+    template = replace(blueprint.template, clean=dialect.t5_text or blueprint.template.clean)
+    return LanguageWindower(clip, checkpoint.tokenizer, template, checkpoint.max_length, second, dialect)
+
+
+def _kohya_windower(checkpoint: EncoderSet, dialect: Dialect, max_windows: int, loras: Loras) -> Windower:
+    return _windower(checkpoint, max_windows, KOHYA_FOR_OTHERS)

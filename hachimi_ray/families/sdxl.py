@@ -12,6 +12,7 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from hachimi_ray.families.family import POOLED, TEXT, Backend, Family, Layout, Tensors
+from hachimi_ray.options import DIALECTS
 from hachimi_ray.text.clip import ROWS, WINDOW_TOKENS
 
 if TYPE_CHECKING:
@@ -99,6 +100,7 @@ SDXL = Family(
     default_negative=None,
     options=("tokenizer", "layer", "lora", "embedding", "quantize", "backend", "max_windows"),
     adaptable=True,
+    dialects=DIALECTS,
     dialect_windower=_dialect_windower,
 )
 REFINER = dataclasses.replace(

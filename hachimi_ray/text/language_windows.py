@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.text.clip import ROWS, TokenizerData
+from hachimi_ray.text.clip import ROWS
 from hachimi_ray.text.clip_windows import ClipWindower
-from hachimi_ray.text.dialects.plain import PLAIN_ONLY
+from hachimi_ray.text.dialects.dialect import Dialect
 from hachimi_ray.text.language import LanguageTokenizer
 from hachimi_ray.text.template import Template
 from hachimi_ray.text.windows import ABSENT, Windower, Windows
@@ -22,21 +22,20 @@ def window_shape(clip_encoders: int, template: Template, max_length: int) -> tup
 class LanguageWindower(Windower):
     """A window has a row of ids for each CLIP encoder, and then one for the language model. ABSENT fills them up.
 
-    Token counts and truncation are the language model's, since a CLIP encoder beside it only ever reads 75 tokens.
+    Token counts are the language model's. So is the place of a cut, unless only a CLIP encoder lost text.
     """
-
-    dialect = PLAIN_ONLY
 
     def __init__(
         self,
-        clip: Sequence[TokenizerData],
+        clip: Sequence[ClipWindower],
         language: LanguageTokenizer | None,
         template: Template,
         max_length: int,
         second_prompt: int | None,
+        dialect: Dialect,
     ) -> None:
-        """`second_prompt` is the position of the encoder that reads prompt_2."""
-        self._clip = [ClipWindower([data]) for data in clip]
+        """`clip` has a windower for each CLIP encoder. `second_prompt` is the position of prompt_2's encoder."""
+        self._clip, self.dialect = clip, dialect
         self._language, self._template, self._second_prompt = language, template, second_prompt
         self.trimmed = not template.attends_to_padding
         self._length = template.dropped + max_length
@@ -58,11 +57,16 @@ class LanguageWindower(Windower):
             counted.append(self._fill(ids[:, -1, : self._length], texts[-1], self._language))
         else:
             ids[:, -1, : self._length] = 0  # nothing reads these, but the key must depend on the number of rows
-        (tokens, cut), last = counted[-1], texts[len(counted) - 1]
-        for row in np.flatnonzero(cut >= 0):
-            if last[row] != prompts[row]:  # an offset in a second prompt means nothing in the first
-                cut[row] = len(prompts[row])
-        return Windows(ids, np.ones(len(prompts), np.int32), tokens, cut)
+        for (_, cut), own in zip(counted, texts, strict=False):
+            for row in np.flatnonzero(cut >= 0):
+                if own[row] != prompts[row]:  # an offset in a second prompt means nothing in the first
+                    cut[row] = len(prompts[row])
+        cut = counted[-1][1] if self._language else np.full(len(prompts), -1, np.int32)
+        clip_alone = np.zeros(len(prompts), bool)
+        for _, own_cut in counted[: len(self._clip)]:
+            is_first = (own_cut >= 0) & ((cut < 0) | (clip_alone & (own_cut < cut)))
+            cut[is_first], clip_alone[is_first] = own_cut[is_first], True
+        return Windows(ids, np.ones(len(prompts), np.int32), counted[-1][0], cut, clip_alone=clip_alone)
 
     def _fill(self, ids: np.ndarray, prompts: list[str], tokenizer: LanguageTokenizer) -> tuple[np.ndarray, np.ndarray]:
         """As in diffusers, a long text loses the end of its template, but keeps its end token."""

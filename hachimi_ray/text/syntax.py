@@ -20,7 +20,7 @@ def weighting_notice(prompts: Iterable[str | None]) -> str | None:
 
 
 def unsupported_syntax_notice(prompts: Iterable[str | None]) -> str | None:
-    """The same for a model that has no other dialect."""
+    """The same for a model that has no dialect with weights."""
     return _syntax_notice(joined(prompts))
 
 

@@ -31,10 +31,17 @@ class Windows:
     tokens: np.ndarray  # int32 [B], the token count before truncation, for the encoder that has the most
     cut: np.ndarray  # int32 [B], the character at which lost text starts, or -1
     weights: np.ndarray | None = None  # float32, like ids; None if every weight is 1
+    # bool [B], in a family that has a language model: whether the prompt was cut for the CLIP encoders and no other
+    clip_alone: np.ndarray | None = None
 
     @property
     def truncated(self) -> np.ndarray:
         return self.cut >= 0
+
+    @property
+    def clip_truncated(self) -> np.ndarray:
+        """Those of the truncated prompts that no option keeps more of."""
+        return np.zeros(len(self.cut), bool) if self.clip_alone is None else self.clip_alone
 
 
 class Windower(ABC):
@@ -94,13 +101,13 @@ def window_keys(ids: np.ndarray) -> np.ndarray:
 
 
 def _joined(parts: Sequence[Windows]) -> Windows:
-    ids, counts, tokens, cut = map(
-        np.concatenate, zip(*((p.ids, p.counts, p.tokens, p.cut) for p in parts), strict=True)
+    ids, counts, tokens, cut, clip_alone = map(
+        np.concatenate, zip(*((p.ids, p.counts, p.tokens, p.cut, p.clip_truncated) for p in parts), strict=True)
     )
     if all(part.weights is None for part in parts):
-        return Windows(ids, counts, tokens, cut)
+        return Windows(ids, counts, tokens, cut, None, clip_alone)
     weights = [np.ones(part.ids.shape, np.float32) if part.weights is None else part.weights for part in parts]
-    return Windows(ids, counts, tokens, cut, np.concatenate(weights))
+    return Windows(ids, counts, tokens, cut, np.concatenate(weights), clip_alone)
 
 
 def _steps(columns: Sequence[Sequence[str]], chars: int) -> Iterator[slice]:

@@ -18,7 +18,9 @@ from hachimi_ray import Client, HachimiError, Store
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.cli import build_app
 from hachimi_ray.encoder.batches import NOMINAL_ROWS, trimmed_batch
+from hachimi_ray.location import Location
 from hachimi_ray.models.language import LanguageModel
+from hachimi_ray.store.manifest import read_manifest
 from tests.families.models import FAMILIES, PROMPTS, TRIMMED, assert_close, load
 from tests.serve.conftest import api_over, load_actor
 from tests.stores import build_store
@@ -163,15 +165,16 @@ def test_what_does_not_apply_is_refused(extract, family_model, tmp_path):
             client.encode_ids([[[ids]]])
 
 
-def test_kohyas_dataset_config_is_read_in_the_plain_dialect(extract, out, tmp_path):
+@pytest.mark.parametrize(("family", "dialect"), [("flux1", "kohya"), ("wan", "plain")])
+def test_kohyas_dataset_config_is_read_in_its_dialect_if_the_family_has_it(extract, out, tmp_path, family, dialect):
     (tmp_path / "images").mkdir()
     (tmp_path / "images" / "a.png").touch()
     (tmp_path / "images" / "a.caption").write_text("a lighthouse")
     (tmp_path / "set.toml").write_text(
         f"[[datasets]]\n[[datasets.subsets]]\nimage_dir = {json.dumps(str(tmp_path / 'images'))}"
     )
-    extract("flux1", tmp_path / "set.toml", max_length=32)
-    assert Store(out)[0]["prompt"] == "a lighthouse"
+    extract(family, tmp_path / "set.toml", max_length=32)
+    assert Store(out)[0]["prompt"] == "a lighthouse" and read_manifest(Location(out)).dialect == dialect
 
 
 @pytest.mark.ray

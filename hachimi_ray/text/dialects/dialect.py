@@ -78,7 +78,8 @@ class Dialect:
     default_windows: int = 1
     negative: Callable[[str | None], str | None] = _unchanged  # the text to encode for a negative prompt; None is zeros
     repair: Callable[[str], str] | None = None  # cleans up text before it is tokenized
-    repaired_encoders: tuple[str, ...] | None = None  # None means all of them
+    repaired_encoders: tuple[str, ...] | None = None  # None means all CLIP encoders
+    t5_text: Callable[[str], str] | None = None  # what T5's tokenizer is given for a prompt, which is never repaired
     syntax: Syntax | None = None
 
     def window_limit(self, max_windows: int | None) -> int:

@@ -2,13 +2,16 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from hachimi_ray.text.dialects.dialect import Dialect
+from hachimi_ray.text.dialects.plain import or_empty
 from hachimi_ray.text.dialects.repair import fix_text, needs_no_repair
 from hachimi_ray.text.syntax import has_weight, joined, lora_notice
 
 _MARKER = re.compile(r"(<\|(?:start|end)oftext\|>)")
+_UNKNOWN = "\U000f0000"  # for private use, and so in no vocabulary
 
 
 def repair(text: str) -> str:
@@ -18,9 +21,17 @@ def repair(text: str) -> str:
     return "".join(fix_text(part).lower() for part in _MARKER.split(text))
 
 
-def differs_from_plain(caption: str) -> bool:
-    """Whether kohya gives this caption other token ids than the plain dialect does."""
-    if "!" in caption or len(_MARKER.findall(caption.lower())) > len(_MARKER.findall(caption)):
+def _t5_text(text: str) -> str:
+    """Within a text, U+0085 is an unknown character in transformers 4 and a space in 5. Nothing else differs."""
+    body = text.rstrip()
+    return body.replace("\x85", _UNKNOWN) + text[len(body) :]
+
+
+def differs_from_plain(caption: str, encoders: Sequence[str] = ("clip_l", "clip_g")) -> bool:
+    """Whether kohya gives this caption other token ids than the plain dialect does, in a family with these encoders."""
+    if "!" in caption and "clip_g" in encoders:  # only bigG's tokenizer pads with it
+        return True
+    if len(_MARKER.findall(caption.lower())) > len(_MARKER.findall(caption)):
         return True
     if needs_no_repair(caption):
         return False
@@ -28,10 +39,15 @@ def differs_from_plain(caption: str) -> bool:
     return repair(caption).split() != re.findall(r"[\S\x1c-\x1f]+", plain)  # Python counts those four as spaces
 
 
+def _weights_notice(prompts: Iterable[str | None]) -> str | None:
+    weights = "Weights such as (red:1.3) are encoded as plain text, as kohya does without --weighted_captions."
+    return weights if has_weight(joined(prompts)) else None
+
+
 def _notice(prompts: Iterable[str | None]) -> str | None:
     text = joined(prompts)
-    weights = "Weights such as (red:1.3) are encoded as plain text, as kohya does without --weighted_captions."
-    return " ".join(filter(None, [weights if has_weight(text) else None, lora_notice(text)])) or None
+    return " ".join(filter(None, [_weights_notice([text]), lora_notice(text)])) or None
 
 
-KOHYA = Dialect("kohya", _notice, repair=repair)
+KOHYA = Dialect("kohya", _notice, repair=repair, t5_text=_t5_text)
+KOHYA_FOR_OTHERS = replace(KOHYA, notice=_weights_notice, negative=or_empty)  # than SDXL, as for the plain dialect
