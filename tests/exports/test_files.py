@@ -54,7 +54,7 @@ def test_ids_that_cannot_name_files_are_refused(with_ids, tmp_path, ids, message
     assert not (tmp_path / "out").exists()
 
 
-def test_numbered_files_replace_those_there_and_only_leftover_embeddings_go(extracted, tiny_model, tmp_path):
+def test_numbered_files_replace_and_remove_only_embeddings(extracted, tiny_model, tmp_path):
     out = tmp_path / "out"
     out.mkdir()
     embedding = {"text_embeds": torch.ones(1, 77, 4), "pooled_text_embeds": torch.ones(1, 4)}
@@ -63,7 +63,12 @@ def test_numbered_files_replace_those_there_and_only_leftover_embeddings_go(extr
     save_file({"weight": torch.ones(2)}, out / "003.safetensors")
     for name in ("000", "004"):
         (out / f"{name}.safetensors").write_bytes(b"something else")
-    assert write_numbered(Store(extracted(["a fox", ""])), out, 3) == 2
+    store = Store(extracted(["a fox", ""]))
+    with pytest.raises(InputError, match=r"000\.safetensors is not a file of embeddings"):
+        write_numbered(store, out, 3)
+    assert (out / "000.safetensors").read_bytes() == b"something else"
+    (out / "000.safetensors").unlink()
+    assert write_numbered(store, out, 3) == 2
     assert sorted(os.listdir(out)) == [f"{name}.safetensors" for name in ("000", "0005", "001", "003", "004", "mine")]
     assert_file(out / "000.safetensors", tiny_model, "a fox")
     assert_file(out / "001.safetensors", tiny_model, "")

@@ -20,6 +20,7 @@ from hachimi_ray.exports.stamps import read_safetensors_header
 from hachimi_ray.exports.stored import DIFFUSERS_NAMES, IN_MEMORY, TABLES, Output, Stored
 from hachimi_ray.exports.workers import in_threads
 from hachimi_ray.exports.writer import carry_out
+from hachimi_ray.families.family import POOLED, TEXT
 from hachimi_ray.location import Location
 from hachimi_ray.prompts.image_paths import is_image
 from hachimi_ray.store.read.rows import Place, Row
@@ -71,28 +72,49 @@ def _rows(stored: Stored, numbered: bool) -> Iterator[Row]:
 
 
 def write_numbered(store: Store | str | os.PathLike[str], out_dir: str | os.PathLike[str], pad_width: int) -> int:
-    """Writes 00000.safetensors and so on, one per row, replacing files of those names. Returns the row count.
+    """Writes 00000.safetensors and so on, one per row, replacing embeddings of those names. Returns the row count.
 
     Files with higher numbers, left by an earlier and longer list, are removed if they hold only embeddings.
     """
     stored = Stored(Location(store)) if isinstance(store, str | os.PathLike) else Stored(store._root, store.version)
-    out = Location(out_dir)
-
-    def name(number: int) -> str:
-        return f"{number:0{pad_width}d}{SUFFIX}"
-
-    outputs, count = DiskDict[Output](), len(stored.rows)
+    out, outputs, count = Location(out_dir), DiskDict[Output](), len(stored.rows)
+    refuse_other_numbered_files(out_dir, pad_width, count)
     for row in stored.rows:
-        outputs[out / name(row.number)] = stored.output(out / name(row.number), row.places[0], rows=[row])
+        file = out / _numbered_name(row.number, pad_width)
+        outputs[file] = stored.output(file, row.places[0], rows=[row])
     # This function owns only the numbered names. Other exported files stay, even those of this store.
     numbered = ExportPlan([out], outputs, _write, SUFFIX, _read_stamp, "", removes_old=False)
     changes = find_changes(numbered, stored, in_threads, overwrite=True, keep_current=True)
     carry_out(changes, numbered, stored, in_threads)
-    for file in (out / info.base_name for info in out.list()):
-        number = re.match("[0-9]+", file.name)
-        if number and int(number[0]) >= count and file.name == name(int(number[0])) and _is_embedding(stored, file):
+    for number, file in _numbered_entries(out, pad_width):
+        if number >= count and _is_embedding(file):
             file.delete()
     return count
+
+
+def other_numbered_files(out_dir: str | os.PathLike[str], pad_width: int) -> dict[int, Location]:
+    """By number, whatever has a name that `write_numbered` uses and is not a file of embeddings."""
+    return {number: file for number, file in _numbered_entries(Location(out_dir), pad_width) if not _is_embedding(file)}
+
+
+def refuse_other_numbered_files(out_dir: str | os.PathLike[str], pad_width: int, count: int) -> None:
+    others = other_numbered_files(out_dir, pad_width)
+    if others and (first := min(others)) < count:
+        raise InputError(
+            f"{others[first]} is not a file of embeddings, and would be replaced. Move it, or choose another --out_dir."
+        )
+
+
+def _numbered_name(number: int, pad_width: int) -> str:
+    return f"{number:0{pad_width}d}{SUFFIX}"
+
+
+def _numbered_entries(out: Location, pad_width: int) -> Iterator[tuple[int, Location]]:
+    """Folders and broken links are among them, which `Location.list` leaves out."""
+    names = os.listdir(out.path) if out.is_local and os.path.isdir(out.path) else [i.base_name for i in out.list()]
+    for name in names:
+        if (digits := re.match("[0-9]+", name)) and name == _numbered_name(int(digits[0]), pad_width):
+            yield int(digits[0]), out / name
 
 
 def _name(id: str) -> str:
@@ -109,5 +131,8 @@ def _read_stamp(file: pa.NativeFile) -> str | None:
     return read_safetensors_header(file).metadata.get("hachimi")
 
 
-def _is_embedding(stored: Stored, file: Location) -> bool:
-    return file.use(read_safetensors_header).tensors.keys() == stored.layout.outputs.keys()
+def _is_embedding(file: Location) -> bool:
+    try:
+        return file.use(read_safetensors_header).tensors.keys() in ({TEXT}, {TEXT, POOLED})
+    except OSError:
+        return False
