@@ -80,8 +80,9 @@ def _options(source: SourceRecord, changes: Mapping[str, Any]) -> InputOptions:
     # Variants depend only on the caption, and generating them would take most of the time.
     options = InputOptions(**{**source.options, **changes, "keep_column": ()})
     variants = options.variants if source.kind == "kohya" else 1  # a config's also depend on its settings
+    lines = options.caption_lines or "whole"  # a caption that has gained a line is then simply a changed one
     return dataclasses.replace(
-        options, on_error="skip", variants=variants, shuffle_tags=False, keep_tags=0, tag_dropout=0.0
+        options, on_error="skip", caption_lines=lines, variants=variants, shuffle_tags=False, keep_tags=0, tag_dropout=0
     )
 
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from hachimi_ray.errors import InputError
+from hachimi_ray.errors import InputError, OverwriteError
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.existing import Existing, find_existing
 from hachimi_ray.exports.ownership import judge
@@ -28,8 +28,13 @@ class Changes:
     bytes: int  # to write, approximately
 
 
-def find_changes(plan: ExportPlan, stored: Stored, workers: Workers, *, overwrite: bool, keep_current: bool) -> Changes:
-    """Raises if a file may not be replaced or can't be written. With `keep_current`, up-to-date files are kept."""
+def find_changes(
+    plan: ExportPlan, stored: Stored, workers: Workers, *, overwrite: bool, keep_current: bool, adopt: bool = False
+) -> Changes:
+    """Raises if a file may not be replaced or can't be written.
+
+    With `keep_current`, up-to-date files are kept. With `adopt`, a planned file that the trainer wrote is replaced.
+    """
     existing, temporary = find_existing(plan, workers)
     keep, remove, mixed = DiskDict[bool](), DiskDict[Location](), dict.fromkeys(plan.reserved)
     unstamped, strangers, unchecked, conflicts = Tally(), Tally(), Tally(), {"encoder": Tally(), "store": Tally()}
@@ -39,10 +44,10 @@ def find_changes(plan: ExportPlan, stored: Stored, workers: Workers, *, overwrit
         if conflict:
             conflicts[conflict].add(file)
         if output and not stamp:
-            if not output.trainer_rewrites:
-                unstamped.add(file)
-            elif not overwrite:
+            if output.trainer_rewrites and not overwrite:
                 keep[file] = True
+            elif not adopt:
+                unstamped.add(file)
         elif output and stamp:
             if keep_current and not conflict and not stamp.is_legacy and stamp.digest == output.digest:
                 keep[file] = True
@@ -82,7 +87,7 @@ def _refuse_mixed(files: list[Location]) -> None:
 
 def _refuse(files: Tally, which: str) -> None:
     if files:
-        raise InputError(
+        raise OverwriteError(
             f"{len(files):,} file(s) {which} are in the way: {files}. Nothing was changed. "
             "Pass --overwrite to replace them, or choose another folder with --out."
         )

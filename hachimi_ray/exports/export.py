@@ -1,5 +1,6 @@
 """The entry point of an export, and the checks that all formats share."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -7,17 +8,19 @@ from collections.abc import Sequence
 
 import pyarrow.compute as pc
 
-from hachimi_ray.errors import InputError
+from hachimi_ray.errors import InputError, StoreError
 from hachimi_ray.exports.captions import check_captions
 from hachimi_ray.exports.changes import find_changes
 from hachimi_ray.exports.formats import ai_toolkit, files, kohya, musubi, parquet, simpletuner, webdataset
 from hachimi_ray.exports.plan import ExportPlan
-from hachimi_ray.exports.record import record_export
+from hachimi_ray.exports.record import ExportRecord, record_export, recorded_exports
 from hachimi_ray.exports.stored import Stored
 from hachimi_ray.exports.workers import Workers, in_threads
 from hachimi_ray.exports.writer import ExportResult, ProgressCallback, carry_out
 from hachimi_ray.location import Location, is_uri
+from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.read.windows import damage_error
+from hachimi_ray.store.write.lock import CheckLock, export_lock
 from hachimi_ray.text.clip import WINDOW_TOKENS
 
 log = logging.getLogger(__name__)
@@ -35,6 +38,7 @@ FORMATS = {
 MAX_TOKENS = (75, 150, 225)
 BESIDE_IMAGES = ("kohya", "ai-toolkit")  # where their files go by default
 _CACHES = (*BESIDE_IMAGES, "simpletuner")  # a trainer reads these in place of encoding, and expects a fixed length
+_TRAINERS = (*_CACHES, "musubi")  # they also write such files themselves
 _CHECK_OWN_CAPTIONS = (*BESIDE_IMAGES, "musubi")  # they compare more than the inputs as they were read
 _ORDERED = ("webdataset", "parquet")  # their rows are paired with images by position
 
@@ -50,22 +54,58 @@ def export(
     progress: ProgressCallback | None = None,
     workers: Workers = in_threads,
     address: str | None = None,
+    check_lock: CheckLock | None = None,
 ) -> tuple[ExportResult, ExportPlan]:
-    """All checks precede the first change. `address` is that of the workers' cluster, and is only recorded."""
+    """All checks precede the first change. `address` is that of the workers' cluster, and is only recorded.
+
+    A run that already holds the store's lock passes its `check_lock`.
+    """
     if format not in FORMATS:
         raise InputError(f"--format takes one of {', '.join(FORMATS)}, not {format!r}.")
     if max_tokens not in (None, *MAX_TOKENS):
         raise InputError(f"--max-tokens takes 75, 150 or 225, not {max_tokens}.")
     if out == "":  # probably an unset shell variable; it would otherwise mean the working folder
         raise InputError("--out is empty. Name a folder, or leave the option out.")
-    folder = None if out is None else _location(out)
-    stored = Stored(_location(store), out=folder)
+    root, folder = _location(store), None if out is None else _location(out)
+    read_manifest(root)  # check that this is a store before creating a lock in it
+    if folder is None and format not in BESIDE_IMAGES:
+        folder = root / "exports" / format
+    with contextlib.nullcontext() if check_lock else export_lock(root, format, folder):
+        stored = Stored(root, out=folder)
+        record = _own_record(stored, format, folder)
+        if record and _has_windows(stored):
+            max_tokens = max_tokens or record.max_tokens
+        plan = _plan(stored, format, folder, max_tokens, as_stored=as_stored)
+        # Between two exports, a trainer caches the captions that it does not find.
+        adopt = record is not None and format in _TRAINERS
+        changes = find_changes(plan, stored, workers, overwrite=overwrite, keep_current=not overwrite, adopt=adopt)
+        if check_lock:
+            check_lock()
+        # It is recorded first, so that `hachimi update` also finishes an export that was interrupted.
+        record_export(root, stored.manifest, format, folder, max_tokens, address)
+        result = carry_out(changes, plan, stored, workers, progress)
+        if read_manifest(root) != stored.manifest:  # a read-only store has no lock, and a lease can be lost
+            raise StoreError(f"A run changed {root} during this export, so its files may be outdated. Export again.")
+    return result, plan
+
+
+def _own_record(stored: Stored, format: str, folder: Location | None) -> ExportRecord | None:
+    """The record of this store's earlier export of the format to the folder, unless that folder was deleted."""
+    with contextlib.suppress(NotADirectoryError):
+        for record in recorded_exports(stored.root):
+            is_ours = record.is_inside or record.store_id == stored.manifest.store_id
+            if is_ours and (record.format, record.folder(stored.root)) == (format, folder and str(folder)):
+                return record if folder is None or folder.exists() else None
+    return None
+
+
+def _plan(
+    stored: Stored, format: str, folder: Location | None, max_tokens: int | None, *, as_stored: bool
+) -> ExportPlan:
     _refuse_what_does_not_apply(stored, format, max_tokens)
     if absent := stored.windows.absent():
         raise damage_error(absent[0])
     stored.rows.verify()
-    if folder is None and format not in BESIDE_IMAGES:
-        folder = stored.root / "exports" / format
     if folder is not None and folder.info().is_file:
         raise InputError(f"{folder} is a file. --out takes a folder.")
     if format in _CHECK_OWN_CAPTIONS:
@@ -76,10 +116,12 @@ def export(
         plan = FORMATS[format].plan(stored, folder, max_tokens)
     _protect_originals(stored, plan)
     _log_notices(stored, format, max_tokens or (WINDOW_TOKENS if format in _CACHES else None))
-    changes = find_changes(plan, stored, workers, overwrite=overwrite, keep_current=not overwrite)
-    # It is recorded first, so that `hachimi update` also finishes an export that was interrupted.
-    record_export(stored.root, stored.manifest, format, folder, max_tokens, address)
-    return carry_out(changes, plan, stored, workers, progress), plan
+    return plan
+
+
+def _has_windows(stored: Stored) -> bool:
+    """Whether a caption's length is counted in CLIP's windows, as --max-tokens does."""
+    return not stored.layout.max_length and stored.layout.tokens == WINDOW_TOKENS
 
 
 def _refuse_what_does_not_apply(stored: Stored, format: str, max_tokens: int | None) -> None:
@@ -90,7 +132,7 @@ def _refuse_what_does_not_apply(stored: Stored, format: str, max_tokens: int | N
             f"--format {format} is for {_listed(FORMATS[format].FAMILIES, 'and')}, and this store holds {family} "
             f"embeddings. Export it with --format {_listed(usable, 'or')}."
         )
-    if max_tokens and (stored.layout.max_length or stored.layout.tokens != WINDOW_TOKENS):
+    if max_tokens and not _has_windows(stored):
         fix = " `hachimi extract --max-length` sets the length." if stored.layout.max_length else ""
         raise InputError(
             f"--max-tokens counts CLIP's windows, so it does not apply to {family} embeddings. Leave it out.{fix}"

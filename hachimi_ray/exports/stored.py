@@ -50,6 +50,8 @@ def reachable_sources(manifest: Manifest, given: Sequence[Location]) -> dict[int
         bucket = tuple(source.name.split("/")[:3])
         if source.kind in IN_MEMORY or bucket in unreachable:
             continue
+        if source.has_settings and not is_uri(source.name):  # a dataset config whose --base-dir had them
+            continue
         try:
             location = locate(source.name, given) or (None if source.has_settings else Location(source.name))
             if location and location.exists():

@@ -60,8 +60,11 @@ def test_a_file_cut_short_is_not_taken_for_current(store, tmp_path, format):
     _, plan = export(store, format, tmp_path)
     file = list(plan.outputs.values())[-1].file.path
     os.truncate(file, os.path.getsize(file) // 2)
-    with pytest.raises(InputError, match="--overwrite"):
-        export(store, format, tmp_path)
+    if format in ("kohya", "ai-toolkit", "simpletuner"):  # a trainer that was killed leaves such a cache
+        assert export(store, format, tmp_path)[0].written == 1
+    else:
+        with pytest.raises(InputError, match="--overwrite"):
+            export(store, format, tmp_path)
 
 
 def test_a_failed_export_leaves_only_whole_files_and_the_next_goes_on(store, tmp_path, monkeypatch):

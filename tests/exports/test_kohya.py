@@ -77,15 +77,18 @@ def test_variants_leave_kohya_the_unchanged_caption(images, extracted, tiny_mode
     assert "unchanged caption" in caplog.text
 
 
-def test_a_cache_that_kohya_wrote_over_ours_needs_overwrite(images, extracted, tiny_model):
+def test_kohyas_own_cache_needs_overwrite_only_for_the_first_export(images, extracted, tiny_model):
     folder = images({"a.png": "a fox"})
     store = extracted(folder)
-    export(store, "kohya")
     np.savez(folder / "a_te_outputs.npz", pool2=np.zeros(3))
     with pytest.raises(InputError, match="--overwrite"):
         export(store, "kohya")
     export(store, "kohya", overwrite=True)
     assert_cache(folder / "a_te_outputs.npz", tiny_model, "a fox")
+    images({"b.png": "a lake"})
+    np.savez(folder / "b_te_outputs.npz", pool2=np.zeros(3))
+    export(extracted(folder), "kohya")
+    assert_cache(folder / "b_te_outputs.npz", tiny_model, "a lake")
 
 
 def test_an_image_outside_the_store_is_a_warning_and_with_a_foreign_cache_a_refusal(images, extracted, caplog):
@@ -207,10 +210,13 @@ def test_a_renamed_folder_is_refused_until_it_is_extracted_again_and_never_comes
     assert caches(folder) == before and not (folder / "3_fox").exists()
 
 
-def test_a_length_other_than_the_last_exports_is_a_warning(images, extracted, caplog):
-    store = extracted(images({"a.png": "a fox"}))
-    for _ in range(2):
-        export(store, "kohya", max_tokens=225)
+def test_an_export_keeps_its_length_until_another_is_asked_for(images, extracted, tiny_model, caplog):
+    store = extracted(folder := images({"a.png": "a fox"}))
+    export(store, "kohya", max_tokens=225)
+    export(extracted(images({"0.png": "a lake"})), "kohya")
+    assert_cache(folder / "a_te_outputs.npz", tiny_model, "a fox", 3)
+    assert_cache(folder / "0_te_outputs.npz", tiny_model, "a lake", 3)
     assert "existing files" not in caplog.text
-    export(extracted(images({"0.png": "a new first image"})), "kohya")
+    export(store, "kohya", max_tokens=75)
+    assert_cache(folder / "a_te_outputs.npz", tiny_model, "a fox")
     assert "are for 225 tokens, and this export is for 75" in caplog.text

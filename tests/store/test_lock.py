@@ -2,7 +2,7 @@ import pytest
 
 from hachimi_ray.errors import HachimiError, StoreError
 from hachimi_ray.location import Location
-from hachimi_ray.store.write.lock import writer_lock
+from hachimi_ray.store.write.lock import export_lock, writer_lock
 
 
 @pytest.fixture
@@ -21,6 +21,16 @@ def test_a_second_writer_is_refused_until_the_first_ends(request, tmp_path, remo
     with writer_lock(root) as check:
         check()
     assert root.list(recursive=True) == []
+
+
+@pytest.mark.slow
+def test_a_lease_keeps_writers_and_exports_apart_but_not_two_exports(bucket):
+    with export_lock(bucket, "files", None), export_lock(bucket, "kohya", None):
+        assert len((bucket / "leases").list()) == 2
+        with pytest.raises(StoreError, match="An export"), writer_lock(bucket):
+            pass
+    with writer_lock(bucket), pytest.raises(StoreError, match="Another run"), export_lock(bucket, "files", None):
+        pass
 
 
 def test_a_dead_writers_lease_is_waited_out(bucket, caplog):
