@@ -14,7 +14,7 @@ from hachimi_ray.prompts.listing import expand_ranges, matches
 from hachimi_ray.store.commands import command_file, read_command, write_command
 from hachimi_ray.store.manifest import Manifest
 
-ONE_OFF = ("append", "overwrite", "dry_run", "verify", "no_exports")  # the run options that say what to do this time only
+ONE_OFF = ("append", "overwrite", "dry_run", "verify", "no_exports")  # the run options that apply only once
 
 
 class InputGroup(TypedDict):

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.location import Location
+from hachimi_ray.store.manifest import Manifest
 
 T = TypeVar("T")
 
@@ -38,4 +39,14 @@ def read_command(file: Location, kind: type[T]) -> T | None:
         fields = json.loads(file.read())
         if fields.pop("checksum") == digest(fields):
             return kind(**{field.name: fields[field.name] for field in dataclasses.fields(kind)})  # type: ignore[arg-type]
+    return None
+
+
+def recorded_run(root: Location, manifest: Manifest) -> dict[str, Any] | None:
+    """The inputs and options of the run that made this version, or None if it left no record."""
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        fields = json.loads(command_file(root, "extract").read())
+        is_whole = fields.pop("checksum") == digest(fields)
+        if is_whole and (fields["version"], fields["store_id"]) == (manifest.version, manifest.store_id):
+            return dict(fields)
     return None
