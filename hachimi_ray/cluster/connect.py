@@ -16,6 +16,7 @@ from hachimi_ray.cluster.watchdog import watchdog
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.hardware import auto_all_gpus_by_default, resolve_gpu_indices
 from hachimi_ray.hardware.probe import available_cpus, cuda_device_count, unusable_gpu_advice
+from hachimi_ray.location import redact
 
 logger = logging.getLogger(__name__)
 
@@ -134,7 +135,12 @@ def _start() -> None:
     import ray
 
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    with ray_private.without_api_server(), ray_private.without_monitors(), ray_private.on_loopback():
+    with (
+        ray_private.without_api_server(),
+        ray_private.without_monitors(),
+        ray_private.with_minimal_agent(),
+        ray_private.on_loopback(),
+    ):
         try:
             ray.init(
                 address="local",
@@ -152,9 +158,10 @@ def _start() -> None:
 def _join(address: str) -> None:
     import ray
 
-    if "://" in address:
+    if "://" in address or "@" in address:
+        shown = redact(address).rpartition("@")[2]
         raise InputError(
-            f"--address takes a Ray head's HOST:PORT, or `auto` on a cluster's node, not {address}. "
+            f"--address takes only a Ray head's HOST:PORT, or `auto` on a cluster's node, not a URL like {shown}. "
             "From outside the cluster, use `ray job submit`."
         )
     try:

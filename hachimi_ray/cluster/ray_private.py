@@ -11,6 +11,12 @@ from typing import Any
 
 HEAD_NODE_RESOURCE = "node:__internal_head__"  # a resource that only the head node has
 
+# Runs the script that follows it on the command line. The agent chooses its modules by trying this import.
+_WITHOUT_DASHBOARD = (
+    "import runpy, sys; sys.modules['ray.dashboard.optional_deps'] = None; del sys.argv[0], sys.path[0]; "
+    "runpy.run_path(sys.argv[0], run_name='__main__')"
+)
+
 
 @contextlib.contextmanager
 def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
@@ -46,6 +52,28 @@ def without_monitors() -> Iterator[None]:
     from ray._private.node import Node
 
     with _replaced(Node, "start_monitor", _do_nothing), _replaced(Node, "start_log_monitor", _do_nothing):
+        yield
+
+
+@contextlib.contextmanager
+def with_minimal_agent() -> Iterator[None]:
+    """In this block, `ray.init` starts the node's agent as if Ray had been installed without its dashboard.
+
+    The full agent takes a fixed port, without which another cluster on this machine can't accept jobs, and it logs a
+    traceback every second while there is no API server.
+    """
+    from ray._private import ray_constants, services, utils
+
+    python_for = services._build_python_executable_command_memory_profileable
+
+    def command(component: str, *arguments: Any, **keywords: Any) -> list[str]:
+        is_agent = component == ray_constants.PROCESS_TYPE_DASHBOARD_AGENT
+        return [*python_for(component, *arguments, **keywords), *(["-c", _WITHOUT_DASHBOARD] if is_agent else [])]
+
+    with (
+        _replaced(utils, "get_dashboard_dependency_error", ImportError),
+        _replaced(services, "_build_python_executable_command_memory_profileable", command),
+    ):
         yield
 
 

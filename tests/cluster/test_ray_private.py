@@ -9,24 +9,32 @@ from types import SimpleNamespace
 
 import pytest
 
-from hachimi_ray.cluster import ray_private
+from hachimi_ray.cluster import connect, ray_private
+from hachimi_ray.errors import HachimiError
 
 pytestmark = pytest.mark.ray
 
 # Ray is imported first and without the loopback setting, as in a program that calls `extract()` later.
 EMBEDDED = """
-import json, os, threading
+import json, os, pathlib, threading, time
 os.environ.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
 import psutil, ray
 from hachimi_ray.cluster.connect import connect
 
 with connect(None):
+    context = ray.get_runtime_context()
+    agent_log = pathlib.Path(context.get_temp_dir(), context.get_session_name(), "logs", "dashboard_agent.log")
+    while "check_parent" not in agent_log.read_text():  # the last thing that the agent starts
+        time.sleep(0.1)
+    time.sleep(1.5)
     children = psutil.Process().children(recursive=True)
     print(json.dumps({
         "node": ray.util.get_node_ip_address(),
         "resources": list(ray.cluster_resources()),
         "commands": [" ".join(child.cmdline()) for child in children],
         "listening": [each.laddr.ip for p in children for each in p.net_connections() if each.status == "LISTEN"],
+        "ports": [each.laddr.port for p in children for each in p.net_connections() if each.status == "LISTEN"],
+        "agent": agent_log.read_text(),
         "threads": [thread.name for thread in threading.enumerate()],
     }))
 """
@@ -49,6 +57,15 @@ class TestEmbeddedRay:
 
     def test_it_starts_no_monitors(self, seen):
         assert not any("monitor.py" in command for command in seen["commands"])
+
+    def test_it_leaves_the_port_for_submitting_jobs_to_other_clusters(self, seen):
+        from ray._private.ray_constants import DEFAULT_DASHBOARD_AGENT_LISTEN_PORT
+
+        assert DEFAULT_DASHBOARD_AGENT_LISTEN_PORT not in seen["ports"]
+        assert "http server" not in seen["agent"].lower()  # it would say so if another Ray had the port
+
+    def test_its_agent_logs_no_traceback(self, seen):
+        assert "Traceback" not in seen["agent"]
 
     def test_its_head_has_the_resource_that_names_it(self, seen):
         assert ray_private.HEAD_NODE_RESOURCE in seen["resources"]
@@ -126,3 +143,10 @@ def test_the_edits_of_serves_haproxy_template_leave_one_public_port_and_no_404()
     # The gRPC front end is only written when Serve's gRPC proxy is turned on.
     assert [bind for bind in binds if not re.match(r"127\.0\.0\.1:|unix@|\{\{ config.grpc", bind)] == ["0.0.0.0:8000"]
     assert "return status 404" in config and "return status 404" not in edited
+
+
+@pytest.mark.parametrize("address", ["ray://me:s3cret@127.0.0.1:10001", "me:s3cret@127.0.0.1:no-port"])
+def test_a_refused_address_is_shown_without_its_secret(address):
+    with pytest.raises(HachimiError, match=r"127\.0\.0\.1") as caught:
+        connect._join(address)
+    assert "s3cret" not in str(caught.value)
