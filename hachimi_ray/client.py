@@ -15,6 +15,7 @@ import tenacity
 from hachimi_ray.conditioning import Conditioning, Origin, as_conditioning, as_conditionings
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.families.family import POOLED, length_flag
+from hachimi_ray.location import redact
 from hachimi_ray.safetensors_header import decode_header
 
 if TYPE_CHECKING:
@@ -82,6 +83,7 @@ class Client:
         key, origin = (os.environ.get(API_KEY_VARIABLE), API_KEY_VARIABLE) if api_key is None else (api_key, "api_key")
         self._headers = {} if key is None else {"Authorization": f"Bearer {check_api_key(key, origin)}"}
         self._url, self._timeout, self._retries = _checked_url(url), timeout, retries
+        self._shown = redact(self._url)
         self._said: set[str] = set()
         self._identities: dict[str | None, str] = {}  # by model
         self._connections: dict[int, httpx2.Client] = {}
@@ -181,15 +183,17 @@ class Client:
             raise self._wrong_server()
         identity = reply.headers.get("X-Model-Identity", facts["identity"])  # without this request's layer and LoRAs
         if self._identities.get(body.get("model"), identity) != identity:
-            logger.warning("%s now holds another encoder: its embeddings differ from the earlier ones.", self._url)
+            logger.warning("%s now holds another encoder: its embeddings differ from the earlier ones.", self._shown)
         self._identities[body.get("model")] = identity
         for notice in set(json.loads(facts["notices"])) - self._said:
             self._said.add(notice)
             logger.warning(notice)
         origin = Origin(facts["identity"], facts.get("family"), int(facts.get("max_length", 0)))
         if cut := json.loads(facts["truncated"]):
-            flag = length_flag(origin.max_length)
-            logger.warning("%d prompt(s) were cut. Start the server with a higher %s to keep more.", len(cut), flag)
+            fix = f"Start the server with a higher {length_flag(origin.max_length)} to keep more."
+            if origin.max_length and any(name.startswith(POOLED) for name in tensors):
+                fix += " This model's CLIP always stops at 75 tokens."
+            logger.warning("%d prompt(s) were cut. %s", len(cut), fix)
         truncated = torch.zeros(len(tensors["windows"]), dtype=torch.bool)
         truncated[cut] = True
         return tensors, truncated, origin
@@ -202,7 +206,7 @@ class Client:
             raise self._wrong_server() from None
 
     def _wrong_server(self) -> HachimiError:
-        return HachimiError(f"{self._url} answered, but not as a hachimi server does. Check the address.")
+        return HachimiError(f"{self._shown} answered, but not as a hachimi server does. Check the address.")
 
     def _request(self, path: str, body: dict[str, Any] | None) -> httpx2.Response:
         try:
@@ -220,7 +224,7 @@ class Client:
         try:
             return retrying(self._attempt, path, content)
         except _Transient as error:
-            raise HachimiError(f"{self._url} gave no answer in {self._retries + 1} attempt(s). {error}") from None
+            raise HachimiError(f"{self._shown} gave no answer in {self._retries + 1} attempt(s). {error}") from None
 
     def _attempt(self, path: str, content: bytes | None) -> httpx2.Response:
         method, headers = ("GET", {}) if content is None else ("POST", {"Content-Type": "application/json"})
@@ -245,7 +249,7 @@ class Client:
         if status in (408, 429, 502, 503, 504) or from_proxy:
             raise _Transient(message, reply.headers.get("Retry-After", ""))
         if status == 401:
-            message = f"{self._url} got no API key or a wrong one. Pass api_key, or set {API_KEY_VARIABLE}."
+            message = f"{self._shown} got no API key or a wrong one. Pass api_key, or set {API_KEY_VARIABLE}."
         is_invalid = status in (400, 413, 422) or (status == 404 and param in ("model", "loras"))
         raise (InputError if is_invalid else HachimiError)(message)
 
@@ -263,7 +267,8 @@ def _checked_url(url: str) -> str:
             return url.rstrip("/").removesuffix("/v1")
     except httpx2.InvalidURL:
         pass
-    raise InputError(f"The server's address must look like http://127.0.0.1:8000, not {url!r}.")
+    shown = redact(url).rpartition("@")[2]  # without a scheme, it is no URI to `redact`
+    raise InputError(f"The server's address must look like http://127.0.0.1:8000, not {shown!r}.")
 
 
 def _fields(**given: object) -> dict[str, Any]:

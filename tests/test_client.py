@@ -202,3 +202,18 @@ def test_the_client_imports_neither_ray_nor_the_encoder():
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "hachimi_ray.client" in modules
     assert not {"ray", "fastapi", "hachimi_ray.encoder"} & set(modules)
+
+
+def test_no_message_shows_a_secret_in_the_address(server, tiny_model, caplog):
+    url = server.url.replace("://", "://me:s3cret@")
+    client, messages = Client(url, retries=0), []
+    client.encode("a fox")
+    server.faults = [Front(load_actor(tiny_model, layer=-3))]
+    client.encode("a fox")
+    server.faults = [PlainTextResponse("no", status) for status in (200, 401, 503)]
+    for call in (*[client.info] * 3, lambda: Client("ftp://me:s3cret@127.0.0.1"), lambda: Client("http://me:s3cret@")):
+        with pytest.raises(HachimiError) as caught:
+            call()
+        messages.append(str(caught.value))
+    assert all(server.url in message for message in (caplog.text, *messages[:3]))
+    assert "s3cret" not in caplog.text + " ".join(messages)

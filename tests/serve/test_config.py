@@ -34,7 +34,7 @@ def test_the_config_file_has_no_key_that_serve_would_ignore():
     from ray.serve.schema import ServeDeploySchema
 
     assert ServeDeploySchema.model_validate(CONFIG).model_dump(mode="json", exclude_unset=True) == CONFIG
-    assert CONFIG["http_options"]["host"] == "127.0.0.1"
+    assert not CONFIG["applications"][0]["args"].get("no_auth")
 
 
 @pytest.mark.ray

@@ -139,7 +139,7 @@ def open_clip(server: Server, name: str) -> RemoteClip:
     model, identities = server.find_model(name), identities_of(server, name)
     if model["encoders"] not in (["clip_l", "clip_g"], ["clip_g"]):
         raise NodeError(
-            f"These nodes are only for SDXL and its refiner, but the model {model['name']!r} on {server.url} has the "
+            f"These nodes are only for SDXL and its refiner, but the model {model['name']!r} on {server} has the "
             f"encoders {', '.join(model['encoders'])}. Name an SDXL model, or use one of ComfyUI's own loaders."
         )
     identities.note({"model": model["name"]}, model["identity"])

@@ -28,9 +28,7 @@ class Identities:
     def note(self, settings: dict[str, Any], identity: str) -> None:
         if self._seen.setdefault(json.dumps(settings), identity) != identity:
             self._expire()
-            raise NodeError(
-                f"A model or LoRA on {self._server.url} changed while the workflow was running. Run it again."
-            )
+            raise NodeError(f"A model or LoRA on {self._server} changed while the workflow was running. Run it again.")
 
     def version(self) -> str:
         """A value that stays the same only as long as the server would give the same results again."""

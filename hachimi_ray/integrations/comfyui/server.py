@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,9 @@ class NodeError(RuntimeError):
 class Server:
     url: str
 
+    def __str__(self) -> str:
+        return _shown(self.url)
+
     def request(self, route: str, body: dict[str, Any] | None = None) -> requests.Response:
         """POST `body`, or GET without one."""
         key = os.environ.get(KEY_VARIABLE, "").strip()
@@ -46,13 +50,13 @@ class Server:
                 reply = session.request(method, self.url + route, json=body, headers=headers, timeout=_TIMEOUTS)
         except requests.RequestException as error:
             raise NodeError(
-                f"The hachimi server at {self.url} did not answer ({type(error).__name__}). "
+                f"The hachimi server at {self} did not answer ({type(error).__name__}). "
                 "Check the address, and that `hachimi serve` is running."
             ) from None
         if reply.status_code == 401:
-            raise NodeError(f"{self.url} got no API key or a wrong one. Set {KEY_VARIABLE} and restart ComfyUI.")
+            raise NodeError(f"{self} got no API key or a wrong one. Set {KEY_VARIABLE} and restart ComfyUI.")
         if not reply.ok:
-            raise NodeError(f"The hachimi server at {self.url} refused the request: {_cause(reply)}")
+            raise NodeError(f"The hachimi server at {self} refused the request: {_cause(reply)}")
         return reply
 
     def find_model(self, name: str) -> dict[str, Any]:
@@ -62,15 +66,15 @@ class Server:
             names = [model["name"] for model in models]
         except (ValueError, LookupError, TypeError):
             raise NodeError(
-                f"{self.url} is not a hachimi server, or is older than these nodes. Check the address, or upgrade it."
+                f"{self} is not a hachimi server, or is older than these nodes. Check the address, or upgrade it."
             ) from None
         found = [model for model in models if name in ("", model["name"], model["id"])]
         if len(found) != 1:
             problem = f"has no model named {name!r}" if name else "has several models, so `model_name` must name one"
             fix = f" To add it, start the server with --checkpoint {shlex.quote(name + '=FILE')}." if name else ""
-            raise NodeError(f"The hachimi server at {self.url} {problem}. Its models are: {', '.join(names)}.{fix}")
+            raise NodeError(f"The hachimi server at {self} {problem}. Its models are: {', '.join(names)}.{fix}")
         if "error" in found[0]:
-            raise NodeError(f"The hachimi server at {self.url} reports: {found[0]['error']}")
+            raise NodeError(f"The hachimi server at {self} reports: {found[0]['error']}")
         return found[0]
 
 
@@ -79,17 +83,23 @@ def server_at(url: str) -> Server:
     configured = _base(os.environ.get(URL_VARIABLE) or DEFAULT_URL)
     url = _base(url) or configured
     if not url.startswith(("http://", "https://")):
-        raise NodeError(f"The server's address must look like {DEFAULT_URL}, not {url!r}.")
+        raise NodeError(f"The server's address must look like {DEFAULT_URL}, not {_shown(url)!r}.")
     if url != configured and (os.environ.get(URL_VARIABLE) or os.environ.get(KEY_VARIABLE)):
         raise NodeError(
-            f"This workflow names the server {url}, but {URL_VARIABLE} or {KEY_VARIABLE} is set, so only {configured} "
-            f"may be used. Clear the node's url, or set {URL_VARIABLE} to that address and restart ComfyUI."
+            f"This workflow names the server {_shown(url)}, but {URL_VARIABLE} or {KEY_VARIABLE} is set, so only "
+            f"{_shown(configured)} may be used. Clear the node's url, or set {URL_VARIABLE} to that address and "
+            "restart ComfyUI."
         )
     return Server(url)
 
 
 def _base(url: str) -> str:
     return url.strip().rstrip("/").removesuffix("/v1")
+
+
+def _shown(url: str) -> str:
+    """Without its credentials and query."""
+    return re.sub(r"^(\w+://)?.*@", r"\1", url).partition("?")[0]
 
 
 def _cause(reply: requests.Response) -> str:

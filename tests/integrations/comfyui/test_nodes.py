@@ -198,12 +198,12 @@ def test_the_stand_in_can_be_probed_and_copied(clip):
     assert not hasattr(clip, "get_ram_usage") and copy.copy(clip).model == "base"
 
 
-def test_a_server_that_does_not_answer_is_named():
+def test_a_server_that_does_not_answer_is_named_without_its_password():
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(NodeError, match=f"{url} did not answer"):
-            ClipLoader().load("", url)
+            ClipLoader().load("", url.replace("://", "://me:s3cret@"))
 
 
 def test_the_api_key_comes_from_the_environment_and_goes_only_to_the_configured_server(served, tiny_model, monkeypatch):
