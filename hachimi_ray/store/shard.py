@@ -1,13 +1,15 @@
 """One shard: a safetensors file of windows, named by its checksum."""
 
-import functools
+import base64
+import itertools
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import xxhash
 
 from hachimi_ray.errors import StoreError
@@ -38,7 +40,10 @@ _TEXT_FORMS = {  # the tensors that may hold `text_embeds`
     "int8": ({f"{TEXT}_row0", f"{TEXT}_scales", f"{TEXT}_int8"},),
 }
 _NOT_TEXT = {"keys", *OUTPUT_NAMES} - {TEXT}
-_MAX_HEADER_BYTES = 1 << 16
+_MAX_HEADER_BYTES = 1 << 16  # earlier releases read no more either
+_MOST_CHECKSUMS = 12_000  # that fit in a header. Readers compute those of a shard that has more windows.
+_CHECKSUM = np.dtype("<u4")
+_BLOCK_BYTES = 16 << 20
 
 ReadAt = Callable[[int, int], Any]  # (size, offset) -> a buffer, like pyarrow's NativeFile.read_at
 
@@ -50,6 +55,8 @@ class ShardHeader:
     storage: str
     size: int  # of the whole file
     tensors: dict[str, TensorEntry]
+    digest: str  # of the header's own bytes. The shard table records it, which ties `checksums` to the shard's name.
+    checksums: bytes  # of each window; empty in the shards of earlier releases
 
     @property
     def windows(self) -> int:
@@ -119,6 +126,8 @@ def write_shard(
     tensors |= _text_tensors(outputs[TEXT], storage)
     version = SHARD_FORMAT if trimmed.ROWS in tensors else 1
     metadata = {"format_version": str(version), "identity": identity, "precision": precision, "storage": storage}
+    if len(keys) <= _MOST_CHECKSUMS:  # they are metadata because earlier releases refuse a tensor that they don't know
+        metadata["checksums"] = base64.b64encode(_checksums_of(tensors)).decode()
     entries = {name: array_entry(tensor.dtype, tensor.shape, tensor.nbytes) for name, tensor in tensors.items()}
     if unknown := {entry.dtype for entry in entries.values()} - _DTYPES.keys():
         raise TypeError(f"A shard can't hold tensors of type {', '.join(sorted(unknown))}.")
@@ -134,10 +143,23 @@ def _bytes_of(tensor: np.ndarray) -> memoryview:
     return np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data
 
 
+def _window_checksum(parts: Iterable[Any]) -> int:
+    """`parts` are a window's bytes in each tensor. A sum can be built up in any order, as a shard streams by."""
+    return sum(map(xxhash.xxh3_64_intdigest, parts)) & 0xFFFFFFFF
+
+
+def _checksums_of(tensors: Mapping[str, np.ndarray]) -> bytes:
+    values = [tensor for name, tensor in tensors.items() if name not in ("keys", trimmed.STARTS)]
+    bounds = itertools.pairwise(tensors.get(trimmed.STARTS, range(len(tensors["keys"]) + 1)))
+    checksums = [_window_checksum(_bytes_of(tensor[start:stop]) for tensor in values) for start, stop in bounds]
+    return np.array(checksums, _CHECKSUM).tobytes()
+
+
 def read_header(read_at: ReadAt) -> ShardHeader:
     """Raises ValueError if the file does not start like a shard."""
     size = min(header_size(bytes(read_at(LENGTH_BYTES, 0))), _MAX_HEADER_BYTES)
-    header = decode_header(bytes(read_at(size, 0)))
+    data = bytes(read_at(size, 0))
+    header = decode_header(data)
     metadata, tensors = header.metadata, header.tensors
     try:
         if int(metadata["format_version"]) > SHARD_FORMAT:
@@ -147,9 +169,11 @@ def read_header(read_at: ReadAt) -> ShardHeader:
             or "keys" not in tensors
             or metadata["precision"] not in PRECISIONS
             or any(entry.dtype not in _DTYPES for entry in tensors.values())
+            or any(math.prod(shape) * _DTYPES[code].itemsize != nbytes for code, shape, nbytes, _ in tensors.values())
         ):
-            raise ValueError("not a shard header: it names an unknown tensor, type or precision")
-        return ShardHeader(metadata["identity"], metadata["precision"], metadata["storage"], header.file_size, tensors)
+            raise ValueError("not a shard header: it names an unknown tensor, type, size or precision")
+        described = metadata["identity"], metadata["precision"], metadata["storage"], header.file_size, tensors
+        return ShardHeader(*described, xxhash.xxh3_64_hexdigest(data), base64.b64decode(metadata.get("checksums", "")))
     except (KeyError, TypeError) as error:
         raise ValueError(f"not a shard header: {error!r}") from None
 
@@ -163,49 +187,91 @@ def read_rows(read_at: ReadAt, header: ShardHeader, name: str, start: int, count
     return np.frombuffer(data, dtype).reshape(count, *shape[1:])
 
 
-def window_reader(read_at: ReadAt, header: ShardHeader, layout: Layout) -> Callable[[int], dict[str, np.ndarray]]:
-    """A function from an offset to that window's outputs, which may be read-only views.
+class _Tensor(NamedTuple):
+    at: int  # in the file
+    stride: int  # the bytes of one entry
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]  # of a window's part
 
-    Raises ValueError if the shard's tensors do not fit the layout. The work that all windows share is done here, once.
-    """
 
-    def tensor(name: str, *shape: int) -> Callable[[int], np.ndarray]:
-        entry = header.tensors.get(name)
-        if entry is None or entry.shape[1:] != shape:
-            raise ValueError(f"the shard has no {name} of shape {shape}")
-        dtype, start = _DTYPES[entry.dtype], entry.offset
-        size = math.prod(shape) * dtype.itemsize
-        return lambda offset: np.frombuffer(read_at(size, start + offset * size), dtype).reshape(shape)
+class ShardReader:
+    """The windows of one open shard. Raises ValueError if its tensors do not fit the layout."""
 
-    def int8_text(rows: int, width: int) -> Callable[[int], np.ndarray]:
-        row0, scales = tensor(f"{TEXT}_row0", width), tensor(f"{TEXT}_scales", width)
-        values = tensor(f"{TEXT}_int8", rows - 1, width)
+    def __init__(self, read_at: ReadAt, header: ShardHeader, layout: Layout) -> None:
+        self._read_at, self._layout, self._is_int8 = read_at, layout, header.storage == "int8"
+        self._bounds: Any = range(header.windows + 1)  # the entries of each tensor at which the windows start
+        shapes = dict(layout.outputs)
+        if layout.trimmed:
+            if trimmed.STARTS not in header.tensors or header.tensors[trimmed.STARTS].shape != (header.windows + 1,):
+                raise ValueError("the shard does not say where its windows start")
+            self._bounds = trimmed.bounds(read_rows(read_at, header, trimmed.STARTS, 0, header.windows + 1), layout)
+            shapes = trimmed.row_shapes(layout)
+        elif self._is_int8:
+            rows, width = shapes.pop(TEXT)
+            shapes |= {f"{TEXT}_row0": (width,), f"{TEXT}_scales": (width,), f"{TEXT}_int8": (rows - 1, width)}
+        self._tensors = []
+        for name, shape in shapes.items():
+            entry = header.tensors.get(name)
+            # One character is all that tells U8 from I8, and the bytes would match their checksum as either.
+            if entry is None or entry.shape != (self._bounds[-1], *shape) or entry.dtype == "U8":
+                raise ValueError(f"the shard has no {name} of shape {shape}")
+            dtype, own_shape = _DTYPES[entry.dtype], (-1, *shape) if layout.trimmed else shape
+            self._tensors.append(_Tensor(entry.offset, math.prod(shape) * dtype.itemsize, name, dtype, own_shape))
 
-        def restore(offset: int) -> np.ndarray:
-            import torch
+    def window(self, offset: int, checksums: bytes) -> dict[str, np.ndarray] | None:
+        """A window's outputs, which may be read-only views, or None if its bytes do not match its checksum."""
+        start, stop = self._bounds[offset], self._bounds[offset + 1]
+        parts = [self._read_at((stop - start) * each.stride, each.at + start * each.stride) for each in self._tensors]
+        if not self._matches(parts, checksums, offset):
+            return None
+        tensors = {
+            each.name: np.frombuffer(part, each.dtype).reshape(each.shape)
+            for each, part in zip(self._tensors, parts, strict=True)
+        }
+        if self._layout.trimmed:
+            return {TEXT: trimmed.unpack(tensors)}
+        if self._is_int8:
+            text = _from_int8(Int8Text(*(tensors.pop(f"{TEXT}_{name}") for name in Int8Text._fields)))
+            return {TEXT: text, **tensors}
+        return tensors
 
-            text = np.empty((rows, width), np.float16)
-            text[0] = row0(offset)
-            torch.from_numpy(text)[1:] = torch.tensor(values(offset)) * torch.tensor(scales(offset)).float()
-            return text
+    def _matches(self, parts: list[Any], checksums: bytes, offset: int) -> bool:
+        return _window_checksum(parts).to_bytes(4, "little") == checksums[4 * offset : 4 * offset + 4]
 
-        return restore
+    def scan(self, file: pa.NativeFile) -> tuple[str, bytes]:
+        """The checksum of the whole file and those of its windows, from one pass over the same bytes."""
+        stream, whole = pa.BufferedInputStream(file, _BLOCK_BYTES), xxhash.xxh3_128()
+        sums = np.zeros(len(self._bounds) - 1, _CHECKSUM)
 
-    if layout.trimmed:
-        shapes = {name: entry.shape for name, entry in header.tensors.items()}
-        text = trimmed.reader(functools.partial(read_rows, read_at, header), shapes, layout)
-        return lambda offset: {TEXT: text(offset)}
-    readers = {
-        name: int8_text(*shape) if name == TEXT and header.storage == "int8" else tensor(name, *shape)
-        for name, shape in layout.outputs.items()
-    }
-    return lambda offset: {name: read(offset) for name, read in readers.items()}
+        def take(size: int) -> bytes:
+            whole.update(data := stream.read(max(size, 0)))
+            return data
+
+        position = 0
+        for tensor in sorted(self._tensors):
+            take(tensor.at - position)
+            position = tensor.at + self._bounds[-1] * tensor.stride
+            parts = (take((stop - start) * tensor.stride) for start, stop in itertools.pairwise(self._bounds))
+            sums += np.array([_window_checksum([part]) for part in parts], _CHECKSUM)
+        while take(_BLOCK_BYTES):
+            pass
+        return whole.hexdigest(), sums.tobytes()
+
+
+def _from_int8(window: Int8Text) -> np.ndarray:
+    import torch
+
+    text = np.empty((len(window.int8) + 1, len(window.row0)), np.float16)
+    text[0] = window.row0
+    torch.from_numpy(text)[1:] = torch.tensor(window.int8) * torch.tensor(window.scales).float()
+    return text
 
 
 def file_checksum(file: Location) -> str:
     def digest(stream: Any) -> str:
         checksum = xxhash.xxh3_128()
-        while block := stream.read(16 << 20):
+        while block := stream.read(_BLOCK_BYTES):
             checksum.update(block)
         return checksum.hexdigest()
 

@@ -1,6 +1,6 @@
 """How a shard holds `text_embeds` whose windows differ in length: all of their rows, and where each window starts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -9,8 +9,6 @@ from hachimi_ray.families.family import TEXT, Layout
 ROWS, STARTS, SCALES = (f"{TEXT}_{name}" for name in ("rows", "starts", "scales"))
 
 _LARGEST_EXPONENT = 15  # a value below 2**15 is finite in fp16
-
-ReadRange = Callable[[str, int, int], np.ndarray]  # (a tensor's name, start, count) -> those entries
 
 
 def pack(windows: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
@@ -26,20 +24,18 @@ def pack(windows: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
     return tensors | {ROWS: rows}
 
 
-def reader(read: ReadRange, shapes: dict[str, tuple[int, ...]], layout: Layout) -> Callable[[int], np.ndarray]:
-    """A function from an offset to that window's rows. Raises ValueError if the tensors do not fit the layout."""
-    windows, is_scaled = shapes["keys"][0], layout.dtype == "float32"
-    if shapes.get(STARTS) != (windows + 1,) or (SCALES in shapes) != is_scaled:
-        raise ValueError("the shard does not have this family's tensors")
-    starts = read(STARTS, 0, windows + 1).copy()
-    total, lengths = int(starts[-1]), np.diff(starts)
-    if starts[0] or shapes[ROWS] != (total, layout.width) or shapes.get(SCALES, (total,)) != (total,):
-        raise ValueError("the shard's rows do not add up")
-    if lengths.min(initial=1) < 1 or lengths.max(initial=1) > layout.rows:
+def unpack(tensors: Mapping[str, np.ndarray]) -> np.ndarray:
+    return tensors[ROWS] * tensors[SCALES][:, None] if SCALES in tensors else tensors[ROWS]
+
+
+def row_shapes(layout: Layout) -> dict[str, tuple[int, ...]]:
+    """The shape of one row's entry in each tensor."""
+    return {ROWS: (layout.width,), SCALES: ()} if layout.dtype == "float32" else {ROWS: (layout.width,)}
+
+
+def bounds(starts: np.ndarray, layout: Layout) -> list[int]:
+    """Raises ValueError if the windows that begin at these rows do not fit the layout."""
+    lengths = np.diff(starts)
+    if starts[0] or lengths.min(initial=1) < 1 or lengths.max(initial=1) > layout.rows:
         raise ValueError("a window of the shard has an impossible length")
-
-    def window(offset: int) -> np.ndarray:
-        span = int(starts[offset]), int(lengths[offset])
-        return read(ROWS, *span) * read(SCALES, *span)[:, None] if is_scaled else read(ROWS, *span)
-
-    return window
+    return starts.tolist()

@@ -9,6 +9,8 @@ from hachimi_ray.store.manifest import Manifest, manifest_file
 from hachimi_ray.store.shard import file_checksum, list_shards, shard_file
 from hachimi_ray.store.tables import read_table
 
+MISMATCH = "does not match its checksum"
+
 
 @dataclass(frozen=True)
 class Damage:
@@ -25,7 +27,7 @@ def size_problem(expected: int, found: int | None) -> str | None:
 def checksum_problem(file: Location) -> str | None:
     """What is wrong with a file that is named by its checksum, or None if it is intact."""
     try:
-        return None if file.name.startswith(file_checksum(file)) else "does not match its checksum"
+        return None if file.name.startswith(file_checksum(file)) else MISMATCH
     except FileNotFoundError:
         return "is missing"
 

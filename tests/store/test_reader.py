@@ -260,8 +260,8 @@ def overwrite_start(file):
         ("shards/*", lambda file: os.truncate(file, 5000), "has 5,000 bytes", True),
         ("shards/*", lambda file: os.truncate(file, 0), "has 0 bytes", True),
         ("shards/*", overwrite_start, "damaged header", False),
-        ("index", overwrite_start, "can't be read", False),
-        ("index", lambda file: os.truncate(file, 100), "can't be read", False),
+        ("index", overwrite_start, "does not match its checksum", False),
+        ("index", lambda file: os.truncate(file, 100), "does not match its checksum", False),
     ],
 )
 @pytest.mark.parametrize("max_open", [1, 128])

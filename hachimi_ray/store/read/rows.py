@@ -18,7 +18,7 @@ from hachimi_ray.location import Location
 from hachimi_ray.store.kept import kept_schema, kept_values
 from hachimi_ray.store.manifest import Manifest
 from hachimi_ray.store.tables import WEIGHTS, damaged_table, hash_texts, use_table
-from hachimi_ray.store.verify import checksum_problem
+from hachimi_ray.store.verify import MISMATCH
 
 T = TypeVar("T")
 
@@ -127,10 +127,9 @@ class RowReader:
             start = group.first + group.rows
 
     def verify(self) -> None:
-        """Raise unless the index matches its checksums. Ordinary reads check only the Parquet pages."""
-        for table in self._manifest.index:
-            if problem := checksum_problem(self._root / table.path):
-                raise damaged_table(self._root, table, problem)
+        """Raise unless the whole index matches its checksums. Ordinary reads check a file when they first need it."""
+        for part in range(len(self._manifest.index)):
+            self._layout(part)
 
     def tables(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         """The index in row order, a row group at a time."""
@@ -178,7 +177,11 @@ class RowReader:
     def _layout(self, part: int) -> tuple[pq.FileMetaData, list[int]]:
         """The Parquet footer of one index file, and the store's row numbers at the boundaries of its row groups."""
         if part not in self._layouts:
-            footer = self._use(part, pq.read_metadata)
+            # Parquet's own checksums cover the data in the pages, but neither their headers nor the footer.
+            table, data = self._manifest.index[part], self._use(part, lambda file: file.read_buffer())
+            if not table.path.endswith(f"{xxhash.xxh3_128_hexdigest(data)}.parquet"):
+                raise damaged_table(self._root, table, MISMATCH)
+            footer = pq.read_metadata(pa.BufferReader(data))
             sizes = (footer.row_group(group).num_rows for group in range(footer.num_row_groups))
             self._layouts[part] = footer, list(itertools.accumulate(sizes, initial=self._starts[part]))
         return self._layouts[part]

@@ -1,30 +1,38 @@
-"""Reading windows from a store's shards, through memory maps or ranged reads."""
+"""Reading windows from a store's shards, through memory maps or ranged reads. Every read is checked."""
 
 import functools
 import mmap
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hachimi_ray.conditioning import Window, apply_weights, assemble
-from hachimi_ray.errors import DamageError, HachimiError
+from hachimi_ray.errors import DamageError, HachimiError, StoreError
 from hachimi_ray.families.family import Layout
 from hachimi_ray.location import Location
 from hachimi_ray.store.format1 import manifest_problem
 from hachimi_ray.store.manifest import NO_REPAIR, REPAIR, Manifest, damaged_manifest, list_versions
+from hachimi_ray.store.read.checksums import computed_checksums
 from hachimi_ray.store.read.rows import Place
-from hachimi_ray.store.shard import ReadAt, ShardHeader, list_shards, read_header, shard_file, window_reader
+from hachimi_ray.store.shard import ReadAt, ShardHeader, ShardReader, list_shards, read_header, shard_file
 from hachimi_ray.store.tables import read_table
-from hachimi_ray.store.verify import Damage, checksum_problem, size_problem
+from hachimi_ray.store.verify import MISMATCH, Damage, checksum_problem, size_problem
 from hachimi_ray.text.dialects.registry import dialect_named
 
 MAX_OPEN_SHARDS = 128  # in each process; each holds a file descriptor
 
-ReadWindow = Callable[[int], dict[str, np.ndarray]]
+
+class _Listed(NamedTuple):
+    """A row of the shard table."""
+
+    checksum: str
+    size: int
+    header: str | None  # its digest, which earlier releases did not record
 
 
 def damage_error(damage: Damage, *, current: bool = True) -> DamageError:
@@ -57,24 +65,50 @@ def _connect(file: Location) -> tuple[ReadAt, int]:
     return (lambda size, offset: file.retrying(lambda: stream.read_at(size, offset))), stream.size()
 
 
+class _Damaged(Exception):
+    """Its text completes a sentence that starts with the shard's path."""
+
+
 def _shard_opener(
-    root: Location, identity: str, layout: Layout, shards: int, error: Callable[[Damage], DamageError]
-) -> Callable[[str, int], ReadWindow]:
+    root: Location, identity: str, layout: Layout, shards: dict[int, _Listed]
+) -> Callable[[int], tuple[ShardReader, bytes]]:
     # If the shards don't all stay open, shuffled reads reopen one for nearly every row. Mapping a file for
-    # one window costs twice as much as a plain read. Headers are kept even when their file is closed.
-    connect = _map if root.is_local and shards <= MAX_OPEN_SHARDS else _connect
-    seen: dict[str, tuple[Location, ShardHeader]] = {}
+    # one window costs twice as much as a plain read. Headers and checksums are kept even when their file is closed.
+    connect = _map if root.is_local and len(shards) <= MAX_OPEN_SHARDS else _connect
+    seen: dict[int, tuple[Location, ShardHeader, bytes]] = {}
+    first_reads: dict[int, threading.Lock] = {}
 
     @functools.lru_cache(MAX_OPEN_SHARDS)
-    def open_shard(checksum: str, expected_size: int) -> ReadWindow:
-        file, header = seen.get(checksum) or (shard_file(root, identity, checksum), None)
+    def open_shard(shard: int) -> tuple[ShardReader, bytes]:
+        listed = shards[shard]
+        file = seen[shard][0] if shard in seen else shard_file(root, identity, listed.checksum)
         read_at, size = connect(file)
-        if problem := size_problem(expected_size, size):
-            raise error(Damage(str(file), problem))
-        seen[checksum] = file, header or read_header(read_at)
-        return window_reader(read_at, seen[checksum][1], layout)
+        if problem := size_problem(listed.size, size):
+            raise _Damaged(problem)
+        with first_reads.setdefault(shard, threading.Lock()):
+            if shard not in seen:
+                seen[shard] = file, *_first_read(file, read_at, listed, layout)
+        _, header, checksums = seen[shard]
+        return ShardReader(read_at, header, layout), checksums
 
     return open_shard
+
+
+def _first_read(file: Location, read_at: ReadAt, listed: _Listed, layout: Layout) -> tuple[ShardHeader, bytes]:
+    """A shard's header and the checksums of its windows, both known to belong to the file of this name."""
+    try:
+        header = read_header(read_at)
+    except StoreError:  # the shard has a later format, unless its version number is what was damaged
+        if problem := checksum_problem(file):
+            raise _Damaged(problem) from None
+        raise
+    if header.checksums and header.digest == listed.header:
+        return header, header.checksums
+    if header.size != listed.size:
+        raise ValueError("the tensors do not end where the file does")
+    if checksums := computed_checksums(file, header, ShardReader(read_at, header, layout)):
+        return header, checksums
+    raise _Damaged(MISMATCH)
 
 
 class WindowReader:
@@ -88,9 +122,10 @@ class WindowReader:
         self.empty = Place(manifest.empty["shard"], manifest.empty["offset"])
         self._dialect = manifest.dialect
         self._weighting = dialect_named(self._dialect).weighting(self.layout.widths) if manifest.has_weights else None
-        table = read_table(root, manifest.shards, ["shard", "checksum", "size", "used"]).to_pydict()
         self._shards = {
-            shard: (checksum, size) for shard, checksum, size, used in zip(*table.values(), strict=True) if used
+            row["shard"]: _Listed(row["checksum"], row["size"], row.get("header"))
+            for row in read_table(root, manifest.shards).to_pylist()
+            if row["used"]
         }
         self._pid: int | None = None
         self._zeros = self.layout.zeros()
@@ -102,7 +137,7 @@ class WindowReader:
         return damage_error(damage, current=list_versions(self._root)[-1:] == [self._version])
 
     def checksum(self, shard: int) -> str:
-        return self._shards[shard][0]
+        return self._shards[shard].checksum
 
     def content(self, place: Place) -> tuple[object, ...]:
         """What identifies a window's values without reading them. A shard never changes, so its checksum does."""
@@ -114,7 +149,7 @@ class WindowReader:
         found = list_shards(self._root, self._identity)
         return [
             Damage(str(shard_file(self._root, self._identity, checksum)), problem)
-            for checksum, size in self._shards.values()
+            for checksum, size, _ in self._shards.values()
             if (problem := size_problem(size, found.get(checksum)))
         ]
 
@@ -123,7 +158,7 @@ class WindowReader:
         shards = sorted(
             {used.shard for place in places for used in ((place, self.empty) if place.weights else (place,))}
         )
-        files = [shard_file(self._root, self._identity, self.checksum(shard)) for shard in shards]
+        files = [self._file(shard) for shard in shards]
         pool = ThreadPoolExecutor(8)
         try:
             for file, problem in zip(files, pool.map(checksum_problem, files), strict=True):
@@ -155,16 +190,24 @@ class WindowReader:
 
     def _window(self, shard: int, offset: int) -> dict[str, np.ndarray]:
         if self._pid != os.getpid():  # a parent's connections can't be used after a fork
-            self._open = _shard_opener(self._root, self._identity, self.layout, len(self._shards), self.error)
+            self._open = _shard_opener(self._root, self._identity, self.layout, self._shards)
             self._pid = os.getpid()
         try:
-            return self._open(*self._shards[shard])(offset)
+            reader, checksums = self._open(shard)
+            if window := reader.window(offset, checksums):
+                return window
+            problem = MISMATCH
         except HachimiError:
             raise
-        except (OSError, ValueError) as error:
-            file = str(shard_file(self._root, self._identity, self.checksum(shard)))
-            if isinstance(error, FileNotFoundError):
-                raise self.error(Damage(file, "is missing")) from None
-            if isinstance(error, ValueError):
-                raise self.error(Damage(file, "has a damaged header")) from None
-            raise HachimiError(f"Can't read {file}: {error}") from None
+        except _Damaged as damaged:
+            problem = str(damaged)
+        except FileNotFoundError:
+            problem = "is missing"
+        except ValueError:
+            problem = "has a damaged header"
+        except OSError as error:
+            raise HachimiError(f"Can't read {self._file(shard)}: {error}") from None
+        raise self.error(Damage(str(self._file(shard)), problem))
+
+    def _file(self, shard: int) -> Location:
+        return shard_file(self._root, self._identity, self.checksum(shard))
