@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hachimi_ray.models.attention import attention
 from hachimi_ray.text.clip import ROWS
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def attend(qkv: Tensor, start_qkv: Tensor, heads: int) -> Tensor:
         return _attend_by_products(qkv, start_qkv, heads)
     qkv = torch.cat([start_qkv.expand(len(qkv), 1, -1), qkv], dim=1)  # [B, 77, 3 * width]
     q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # [B, heads, 77, 64] each
-    mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    mixed = attention(q, k, v, causal=True)
     return mixed.transpose(1, 2)[:, 1:].flatten(2)  # [B, 76, width]
 
 

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.models.qwen2.modeling_qwen2 import Qwen2Config, Qwen2DecoderLayer, Qwen2RotaryEmbedding
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Config, Qwen3DecoderLayer
 
+from hachimi_ray.models.attention import attention
 from hachimi_ray.models.language import LanguageModel, RmsNorm
 
 if TYPE_CHECKING:
@@ -36,8 +36,8 @@ def _attend_after_prefix(
         shared = torch.cat([module.prefix.to(v.dtype).expand(-1, len(q), -1, -1, -1), shared], dim=3)
     k, v = shared.repeat_interleave(module.num_key_value_groups, dim=2)
     rows, columns = q.shape[2], k.shape[2]
-    visible = torch.ones(rows, columns, dtype=torch.bool, device=q.device).tril_(columns - rows)
-    return F.scaled_dot_product_attention(q.to(v.dtype), k, v, visible, scale=scaling).transpose(1, 2), None
+    future = v.new_full((rows, columns), -torch.inf).triu_(columns - rows + 1)
+    return attention(q.to(v.dtype), k, v, future, scale=scaling).transpose(1, 2), None
 
 
 AttentionInterface.register(_ATTENTION, _attend_after_prefix)

@@ -7,14 +7,26 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from transformers import AttentionInterface
 from transformers.models.t5.modeling_t5 import T5Block, T5Config
 
+from hachimi_ray.models.attention import attention
 from hachimi_ray.models.language import LanguageModel, RmsNorm
 
 if TYPE_CHECKING:
     from hachimi_ray.checkpoint.encoders.config import LanguageConfig
 
 _OUTPUT = "layer.1.DenseReluDense.wo"
+_ATTENTION = "hachimi_with_position_bias"
+
+
+def _attend_with_bias(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, *, scaling: float, position_bias: Tensor, **_: Any
+) -> tuple[Tensor, None]:
+    return attention(q, k, v, position_bias, scale=scaling).transpose(1, 2), None
+
+
+AttentionInterface.register(_ATTENTION, _attend_with_bias)
 
 
 @dataclass
@@ -26,7 +38,7 @@ class _Context:
 class T5(LanguageModel):
     def __init__(self, config: LanguageConfig, masked: bool) -> None:
         fused = {"feed_forward_proj": "gated-gelu_pytorch_tanh"}  # the same function as its "gated-gelu", in one pass
-        settings = T5Config(**config.as_transformers() | fused, attn_implementation="sdpa")
+        settings = T5Config(**config.as_transformers() | fused, attn_implementation=_ATTENTION)
         blocks = [T5Block(settings, n == 0 or config.kind == "umt5", layer_idx=n) for n in range(config.layers)]
         for block in blocks:
             for layer in block.layer:
