@@ -1,12 +1,14 @@
 """A stand-in for CUDA's streams, events and graphs, which puts off all work for as long as CUDA may.
 
 An operation is only queued on the current stream, and its result holds junk until it has run. A stream runs
-when something waits for it, so a missing wait reads junk, as it could on a GPU.
+when something waits for it, so a missing wait reads junk, as it could on a GPU. As in torch, streams come from pools
+of 32 in rotation, and dropping a graph frees the workspace of every graph that was captured on the same stream.
 """
 
 import contextlib
+import itertools
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,6 +20,7 @@ JUNK = -77
 class Stream:
     def __init__(self):
         self.queue, self.done = deque(), 0
+        self.workspace = 0  # changes when it is freed
 
     def position(self):
         return self.done + len(self.queue)
@@ -39,6 +42,7 @@ class FakeCuda(TorchDispatchMode):
         self.streams = [Stream()]
         self.current = self.streams[0]
         self.pools = []  # that of each capture
+        self._stream_pools = defaultdict(lambda: itertools.cycle(self._add_stream() for _ in range(32)))
         self._capturing, self._running = None, False
         self._allocations = {}  # by address: a weak reference to the tensor, the streams that may use it, its memory
         cuda = self
@@ -55,11 +59,21 @@ class FakeCuda(TorchDispatchMode):
                     cuda._run(self.stream, self.position)
 
         class CUDAGraph(list):
+            stream = None
+
             def pool(self):
                 return (0, 1)
 
             def replay(self):
+                assert self.workspace == self.stream.workspace, "the graph writes to memory that was freed"
                 cuda.current.queue.extend(self)
+
+            def reset(self):
+                if self.stream:
+                    self.stream.workspace += 1
+                self.stream = None
+
+            __del__ = reset
 
         for name, value in {
             "CUDAGraph": CUDAGraph,
@@ -72,7 +86,10 @@ class FakeCuda(TorchDispatchMode):
             monkeypatch.setattr(torch.cuda, name, value)
         monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: self._users(tensor).add(stream))
 
-    def new_stream(self, device):
+    def new_stream(self, device, priority=0):
+        return next(self._stream_pools[priority])
+
+    def _add_stream(self):
         self.streams.append(Stream())
         return self.streams[-1]
 
@@ -85,6 +102,7 @@ class FakeCuda(TorchDispatchMode):
             self.current = before
 
     def synchronize(self, device=None):
+        assert self._capturing is None, "CUDA can't wait for a device while one of its streams is capturing"
         for stream in reversed(self.streams):  # consumers before producers
             self._run(stream, stream.position())
 
@@ -93,9 +111,12 @@ class FakeCuda(TorchDispatchMode):
         self.synchronize()  # as torch does
         self.pools.append(pool)
         self._capturing = graph
-        with self.using(stream):
-            yield
-        self._capturing = None
+        graph.stream, graph.workspace = stream, stream.workspace
+        try:
+            with self.using(stream):
+                yield
+        finally:
+            self._capturing = None
 
     def _run(self, stream, position):
         self._running = True

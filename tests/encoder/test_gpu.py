@@ -1,3 +1,4 @@
+import gc
 import math
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ from hachimi_ray import Encoder
 from hachimi_ray.checkpoint.generate import generate_checkpoint
 from hachimi_ray.encoder.backends import cuda_gelu
 from hachimi_ray.encoder.backends.cuda import Kernels
+from hachimi_ray.encoder.backends.runners import CudaRunner
 from hachimi_ray.encoder.quantize.samples import BUILT_IN
 from tests.encoder.test_trained import ACTIVATIONS, assert_engine_as_accurate, model  # noqa: F401
 from tests.encoder.towers import PROMPTS, error
@@ -89,6 +91,20 @@ def test_threads_with_batches_of_every_size_get_their_own_results(tiny_model):
     with ThreadPoolExecutor(6) as pool:
         parts = list(pool.map(engine.encode_windows, np.split(ids, np.cumsum(range(1, 40)))))
     assert worst_row_error(torch.cat([text for text, _ in parts]), expected) < 1e-2
+
+
+def test_a_model_keeps_its_graphs_while_many_others_are_loaded_and_dropped(tiny_model):
+    kept = Encoder.load(tiny_model, batch_size=2)._engine
+    ids = numbered_windows(kept, 2)
+    expected = kept.encode_windows(ids)
+    for _ in range(33):
+        runner = CudaRunner(kept._runner.backend, kept.device, torch.tensor(ids[0]))
+        runner.prepare(1)
+        assert runner._capture not in (None, kept._runner._capture, kept._runner._compute, kept._runner._copy)
+        del runner
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert all(map(torch.equal, kept.encode_windows(ids), expected))
 
 
 def test_a_batch_too_large_for_the_gpu_is_halved(tiny_model, memory_limit):

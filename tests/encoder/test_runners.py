@@ -1,5 +1,8 @@
 """The GPU runner's graphs and streams, on a stand-in for CUDA."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -45,8 +48,8 @@ def assert_batches_come_back(cuda, runner, sizes, form=floats):
     targets = [form(size) for size in sizes]
     with cuda:
         waits = [runner.submit(ids, into) for ids, into in zip(batches, targets, strict=True)]
-    for ids, into, wait in zip(batches, targets, waits, strict=True):
-        wait()
+    for ids, into, finish in zip(batches, targets, waits, strict=True):
+        finish()
         expected = form(len(ids))
         expected.fill(*look_up(ids))
         assert all(map(torch.equal, into, expected))
@@ -95,8 +98,8 @@ def test_another_back_end_runs_between_replays_and_may_be_dropped_while_its_batc
 
     with cuda:
         waits = [runner.submit(ids, into, runner.build(negated) if n == 1 else None) for n, into in enumerate(targets)]
-    for wait, into, sign in zip(waits, targets, (1, -1, 1), strict=True):
-        wait()
+    for finish, into, sign in zip(waits, targets, (1, -1, 1), strict=True):
+        finish()
         assert torch.equal(into[0], sign * look_up(ids)[0])
     assert len(cuda.pools) == captured
 
@@ -110,6 +113,60 @@ def test_a_back_end_that_cannot_be_captured_runs_directly(cuda):
     prepare(cuda, runner, 8)
     assert_batches_come_back(cuda, runner, [8, 3])
     assert not cuda.pools
+
+
+def test_dropping_a_runner_leaves_the_graphs_of_one_that_was_made_long_before(cuda):
+    kept = runner_of(cuda)
+    prepare(cuda, kept, 1)
+    for _ in range(40):
+        captured = len(cuda.pools)
+        prepare(cuda, runner_of(cuda), 1)
+        assert len(cuda.pools) == captured + 1, "a dropped runner's stream is free again"
+    assert_batches_come_back(cuda, kept, [1])
+
+
+def test_no_other_work_reaches_a_capture_stream_and_runners_beyond_torchs_pool_go_without_graphs(cuda):
+    runners = [runner_of(cuda) for _ in range(34)]
+    captures = {runner._capture for runner in runners[:32]}
+    others = {torch.cuda.Stream(None) for _ in range(32)}  # all that the runners or their caller compute on
+    assert len(captures - others) == 32
+    prepare(cuda, runners[-1], 2)
+    assert_batches_come_back(cuda, runners[-1], [2, 1])
+    assert not cuda.pools
+
+
+def test_an_interrupted_capture_does_not_leave_graphs_without_their_workspace(cuda):
+    interruptions = []
+
+    def backend(ids):
+        if interruptions and cuda._capturing is not None:
+            raise interruptions.pop()
+        return look_up(ids)
+
+    runner = runner_of(cuda, backend)
+    runner.shrink(4)
+    assert_batches_come_back(cuda, runner, [4])
+    interruptions.append(KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt) as raised:
+        assert_batches_come_back(cuda, runner, [2])
+    assert_batches_come_back(cuda, runner, [4])
+    del raised  # its traceback held the unfinished graph
+    assert_batches_come_back(cuda, runner, [4, 2])
+
+
+def test_a_runner_waits_for_another_threads_capture_before_it_waits_for_the_device(cuda):
+    other, begun, shrinking = runner_of(cuda), threading.Event(), []
+
+    def backend(ids):
+        if cuda._capturing is not None:
+            shrinking.append(pool.submit(lambda: (begun.set(), other.shrink(1))))
+            begun.wait()
+            wait(shrinking, timeout=0.1)
+        return look_up(ids)
+
+    with ThreadPoolExecutor(1) as pool:
+        prepare(cuda, runner_of(cuda, backend), 1)
+    assert shrinking[0].exception() is None
 
 
 @pytest.mark.parametrize("batch_size", [1, 4, 44, 96, 128])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+import weakref
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -53,6 +55,34 @@ class _Graph(NamedTuple):
     outputs: tuple[Tensor, ...]
 
 
+# torch allows one capture at a time in a process, and a thread that waits for the device would ruin it.
+_capturing = threading.Lock()
+_leased: set[torch.cuda.Stream] = set()
+_POOLED_STREAMS = 32  # of each priority. torch hands them out in rotation.
+
+
+def _lease_capture_stream(
+    runner: CudaRunner, device: torch.device, graphs: dict[int, _Graph]
+) -> torch.cuda.Stream | None:
+    """A stream that no other runner gets while this one lives, or None if all are taken.
+
+    Graphs that were captured on one stream share cuBLAS's workspace, and dropping any of them frees it. The stream is
+    from the high-priority pool, because work that another thread queued on it would become part of a graph.
+    """
+    with _capturing:
+        pool = (torch.cuda.Stream(device, priority=-1) for _ in range(_POOLED_STREAMS))
+        if (stream := next((each for each in pool if each not in _leased), None)) is None:
+            return None
+        _leased.add(stream)
+
+    def release() -> None:  # it takes no lock, since the garbage collector may call it from anywhere
+        graphs.clear()
+        _leased.remove(stream)
+
+    weakref.finalize(runner, release).atexit = False
+    return stream
+
+
 class CudaRunner:
     """Replays CUDA graphs on one stream and copies results out on another.
 
@@ -67,10 +97,11 @@ class CudaRunner:
         self._filler = filler.to(device)  # [encoders, length]: a valid window for a graph's spare rows
         self._compute = torch.cuda.Stream(device)
         self._copy = torch.cuda.Stream(device)
+        self._graphs: dict[int, _Graph] = {}
         # Capturing has a stream to itself: when another thread frees pinned memory, torch records
         # an event on each stream that used it, and a capturing stream would swallow that event.
-        self._capture = torch.cuda.Stream(device)
-        self._graphs: dict[int, _Graph] = {}
+        capturable = getattr(backend, "capturable", True)
+        self._capture = _lease_capture_stream(self, device, self._graphs) if capturable else None
         self._sizes: list[int] = []
 
     @torch.no_grad()
@@ -85,10 +116,11 @@ class CudaRunner:
 
     def shrink(self, batch_size: int) -> None:
         """Release all working memory. Graphs are captured again as they are needed."""
-        torch.cuda.synchronize(self._device)  # also waits for the weights to load before the first batch
-        self._graphs.clear()  # their pool is freed only with the last of them
-        torch.cuda.empty_cache()
-        self._sizes = graph_sizes(batch_size) if getattr(self.backend, "capturable", True) else []
+        with _capturing:
+            torch.cuda.synchronize(self._device)  # also waits for the weights to load before the first batch
+            self._graphs.clear()  # their pool is freed only with the last of them
+            torch.cuda.empty_cache()
+        self._sizes = [] if self._capture is None else graph_sizes(batch_size)
 
     @torch.no_grad()
     def build(self, make: Callable[[], Built]) -> Built:
@@ -122,14 +154,21 @@ class CudaRunner:
 
     def _graph(self, size: int) -> _Graph:
         if size not in self._graphs:
+            assert self._capture is not None
             ids = self._filler.repeat(size, 1, 1)
             self._capture.wait_stream(self._compute)
             with torch.cuda.stream(self._capture):
                 self.backend(ids)  # compiling and timing kernels, and making cuBLAS's workspace, can't be captured
             graph = torch.cuda.CUDAGraph()
             pool = next((other.graph.pool() for other in self._graphs.values()), None)
-            # "thread_local" lets other threads wait on events and pin memory meanwhile.
-            with torch.cuda.graph(graph, pool, self._capture, capture_error_mode="thread_local"):
-                outputs = self.backend(ids)
+            try:
+                # "thread_local" lets other threads wait on events and pin memory meanwhile.
+                with _capturing, torch.cuda.graph(graph, pool, self._capture, capture_error_mode="thread_local"):
+                    outputs = self.backend(ids)
+            except BaseException:
+                # Dropping this graph frees the workspace of the others, so they all go now, and not with a traceback.
+                graph.reset()
+                self._graphs.clear()
+                raise
             self._graphs[size] = _Graph(graph, ids, outputs)
         return self._graphs[size]
