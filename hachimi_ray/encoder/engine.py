@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hachimi_ray.checkpoint.blueprint import CLIP_KINDS
 from hachimi_ray.encoder.adaptation import PREPARED_BYTES, Adaptation
 from hachimi_ray.encoder.backends.load import load_backend, make_runner, usable_profile
 from hachimi_ray.encoder.backends.outputs import Int8Outputs, Outputs
@@ -19,12 +20,13 @@ from hachimi_ray.encoder.backends.runners import Wait
 from hachimi_ray.encoder.batches import NOMINAL_ROWS, batch_size_for, trimmed_batch
 from hachimi_ray.encoder.identity import require_same_encoder
 from hachimi_ray.encoder.memory import explaining_out_of_memory, is_out_of_memory, model_bytes, require_room, too_small
-from hachimi_ray.encoder.precision import DTYPES, precision_of
+from hachimi_ray.encoder.precision import DTYPES, clip_dtype, precision_of
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.families.family import TEXT, Backend
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import HardwareProfile
+from hachimi_ray.location import redact
 
 log = logging.getLogger(__name__)
 
@@ -232,10 +234,12 @@ class Engine:
         self._runner.shrink(self.batch_size)
 
     def _non_finite_message(self, dtype: torch.dtype) -> str:
-        if self.precision == "fp16":
+        has_clip = any(kind in CLIP_KINDS for kind in self.spec.family.encoders)
+        clip = clip_dtype(self.spec, self.device, DTYPES[self.precision]) if has_clip else None
+        if self.precision == "fp16" or clip == torch.float16:
             advice = "Try --precision bf16 or fp32; if those fail too, the weights are damaged."
         elif dtype == torch.float16:
             advice = "The weights or an adapter are damaged, or give values too large for fp16."
         else:
             advice = "The weights or an adapter are damaged."
-        return f"{self.spec.options.model} gave NaN or infinity in {self.precision}. {advice}"
+        return f"{redact(self.spec.options.model)} gave NaN or infinity in {self.precision}. {advice}"

@@ -16,6 +16,14 @@ def precision_of(spec: EncoderSpec, device: torch.device) -> str:
     return resolve_precision(spec.options.precision, device, spec.backend, spec.method, bool(spec.size.token_bytes))
 
 
+def clip_dtype(spec: EncoderSpec, device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """The dtype of the CLIP encoders in a model that computes in `dtype`.
+
+    On a GPU, `auto` is bf16 only for a language model's sake. CLIP fits fp16's range, and errs far less in it.
+    """
+    return torch.float16 if device.type == "cuda" and spec.options.precision == "auto" else dtype
+
+
 def resolve_precision(
     asked: str, device: torch.device, backend: str = "torch", method: str | None = None, language_model: bool = False
 ) -> str:

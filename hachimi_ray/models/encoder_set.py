@@ -22,11 +22,12 @@ class Encoders(nn.Module):
         self,
         checkpoint: EncoderSet,
         dtype: torch.dtype,
+        clip_dtype: torch.dtype,
         device: torch.device,
         convert: Convert,
         table: torch.dtype | None = None,
     ) -> None:
-        """`convert` and `table` apply to the language model's linear layers and embedding table."""
+        """`dtype` is the language model's. `convert` and `table` apply to its linear layers and embedding table."""
         super().__init__()
         blueprint, clip = checkpoint.blueprint, checkpoint.clip
         self._join, self._normed, self._max_length = blueprint.join, blueprint.clip_normed, checkpoint.max_length
@@ -34,7 +35,8 @@ class Encoders(nn.Module):
         self.language = None
         if checkpoint.language:
             self.language = load_language_model(checkpoint, dtype, device, convert, table or dtype)
-        self.clip = nn.ModuleList([load_tower(clip, i, dtype, device) for i in range(len(clip.towers))] if clip else [])
+        towers = [load_tower(clip, i, clip_dtype, device) for i in range(len(clip.towers))] if clip else []
+        self.clip = nn.ModuleList(towers)
         for tower in self.towers:
             tower.pools = not self._normed
         # A language model keeps a GPU busy without CUDA graphs, which would only take memory.

@@ -5,6 +5,7 @@ from torch import nn
 
 from hachimi_ray.checkpoint.encoders.encoder_set import EncoderSet
 from hachimi_ray.encoder.backends.cpu import PackedLinear, can_pack, tune_for_cpu
+from hachimi_ray.encoder.precision import clip_dtype
 from hachimi_ray.encoder.quantize.language import quantizing
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.models.encoder_set import Encoders
@@ -16,10 +17,11 @@ _PACKED_ROWS = 512  # oneDNN chooses a layout for a number of rows, and then tak
 def load_encoder_set(
     spec: EncoderSpec, checkpoint: EncoderSet, device: torch.device, dtype: torch.dtype, stream_batch: int
 ) -> Encoders:
+    clip = clip_dtype(spec, device, dtype)
     if spec.method and spec.calibration:
-        model = Encoders(checkpoint, dtype, device, quantizing(spec.method, spec.calibration), torch.bfloat16)
+        model = Encoders(checkpoint, dtype, clip, device, quantizing(spec.method, spec.calibration), torch.bfloat16)
     else:
-        model = Encoders(checkpoint, dtype, device, _packed if device.type == "cpu" else in_precision)
+        model = Encoders(checkpoint, dtype, clip, device, _packed if device.type == "cpu" else in_precision)
     for tower in model.towers if device.type == "cpu" else ():
         tune_for_cpu(tower, dtype, stream_batch)
     return model
