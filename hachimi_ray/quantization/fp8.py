@@ -42,6 +42,8 @@ class Fp8Linear(QuantizedLinear):
         if has_fp8_units(rows.device):
             one = rows.new_ones(())
             sums = torch._scaled_mm(padded(codes, 1, 16), padded(self.codes, 16, 16).T, one, one, out_dtype=rows.dtype)
+        elif rows.is_cuda:  # fp16 holds every fp8 value exactly, so a card without fp8 units gets the same sums
+            sums = torch.mm(codes.half(), self.codes.half().T, out_dtype=rows.dtype)
         else:
             sums = codes.float() @ self.codes.float().T  # simulates fp8's rounding, but is no faster than fp32
         return torch.addcmul(self.constant, sums[:, : self.out_features].mul_(step), self.scale)

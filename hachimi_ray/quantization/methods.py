@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from hachimi_ray.quantization.fp8 import Fp8Linear, has_fp8_units
+from hachimi_ray.quantization.fp8 import Fp8Linear
 from hachimi_ray.quantization.int4 import Int4Linear, import_bitsandbytes
 from hachimi_ray.quantization.int8 import Int8Linear
 from hachimi_ray.quantization.linear import QuantizedLinear
@@ -16,9 +16,9 @@ LINEARS: dict[str, type[QuantizedLinear]] = {"int8": Int8Linear, "int4": Int4Lin
 
 
 def obstacle(method: str, device: torch.device) -> str | None:
-    """Why `method` can't run on `device`, or None if it can."""
-    if method == "fp8" and not has_fp8_units(device) and os.environ.get("HACHIMIMT_SIMULATE_FP8") != "1":
-        return "fp8 needs an NVIDIA GPU of compute capability 8.9 or more (Ada, Hopper or later)"
+    """Why `method` can't run on `device`, or None if it can. All GPUs answer alike, since a cluster may mix them."""
+    if method == "fp8" and device.type != "cuda" and os.environ.get("HACHIMIMT_SIMULATE_FP8") != "1":
+        return "fp8 needs a GPU"
     if method == "int4":
         try:
             import_bitsandbytes()

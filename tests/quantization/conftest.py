@@ -21,8 +21,8 @@ def no_bitsandbytes(monkeypatch):
 
 
 @pytest.fixture
-def no_fp8_units(monkeypatch):
-    monkeypatch.setattr("hachimi_ray.quantization.methods.has_fp8_units", lambda device: False)
+def no_gpu(monkeypatch):
+    monkeypatch.setattr("hachimi_ray.hardware.probe.cuda_device_count", lambda: 0)
 
 
 @pytest.fixture(autouse=True)

@@ -197,7 +197,7 @@ def test_the_fp8_units_path_computes_what_the_simulation_does(monkeypatch):
     assert relative(layer(x), simulated) < 1e-5
 
 
-@pytest.mark.parametrize(("method", "cause"), [("int4", "bitsandbytes"), ("fp8", "8.9")])
+@pytest.mark.parametrize(("method", "cause"), [("int4", "bitsandbytes"), ("fp8", "needs a GPU")])
 def test_a_method_that_cannot_run_becomes_int8_with_a_warning(method, cause, no_bitsandbytes, monkeypatch, caplog):
     monkeypatch.delenv("HACHIMIMT_SIMULATE_FP8")
     assert type(quantized(mlp(), method=method)[0]) is Int8Linear

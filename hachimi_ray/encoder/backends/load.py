@@ -1,5 +1,6 @@
 """Building the back end that a spec names, with the fastest kernels that this device has for its model."""
 
+import logging
 import socket
 from collections.abc import Sequence
 from typing import cast
@@ -30,6 +31,8 @@ from hachimi_ray.quantization.fp8 import has_fp8_units
 from hachimi_ray.quantization.int8 import has_onednn
 from hachimi_ray.quantization.methods import obstacle
 
+log = logging.getLogger(__name__)
+
 
 class BackendTowers(Towers):
     def __init__(self, towers: Sequence[torch.nn.Module], capturable: bool) -> None:
@@ -56,6 +59,8 @@ def load_backend(
 ) -> Backend:
     """Load exactly the spec's method and back end. There is no fallback here, because a job's actors must agree."""
     _require_support(spec, device)
+    if spec.method == "fp8" and device.type == "cuda" and not has_fp8_units(device):
+        log.warning("A GPU on %s has no fp8 units, so there fp8 saves memory but no time.", socket.gethostname())
     if isinstance(checkpoint, EncoderSet):
         return load_encoder_set(spec, checkpoint, device, dtype, batch_size // threads)
     if spec.method or spec.backend == "ctranslate2":
