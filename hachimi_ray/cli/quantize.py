@@ -55,12 +55,12 @@ def command(
 
     from hachimi_ray.errors import InputError
     from hachimi_ray.families.registry import open_checkpoint
-    from hachimi_ray.location import is_uri
+    from hachimi_ray.location import is_uri, redact
 
     if method not in _METHODS:
         raise InputError(f"--method takes one of {', '.join(_METHODS)}, not {method!r}.")
     if is_uri(out):
-        raise InputError(f"--out takes a local folder, not {out}. Write it here and upload it afterwards.")
+        raise InputError(f"--out takes a local folder, not {redact(out)}. Write it here and upload it afterwards.")
     folder = Path(out).expanduser()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists and is not an empty folder. Choose another --out, or remove it.")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -28,12 +29,14 @@ from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.families.family import Backend
 from hachimi_ray.families.registry import family_named
 from hachimi_ray.hardware import detect_hardware_profile
+from hachimi_ray.location import redact
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.quantization.methods import runnable_method
 
 log = logging.getLogger(__name__)
 
 _NO_ROOM = "The GPU has too little free memory to quantize the encoders. Stop other programs that use it."
+_RUINED_ABOVE = 0.5  # far beyond the 0.1 to 0.3 of int4, the coarsest method
 _HELD_OUT = {"cpu": 8, "cuda": 32}
 
 Measure = Callable[[Backend], dict[str, Any]]  # gives the values of the fidelity report
@@ -59,17 +62,20 @@ def quantized_spec(
 def quantize_to_folder(options: ModelOptions, checkpoint: Checkpoint, prompts: Sequence[str], out: Path) -> EncoderSpec:
     """Calibrate, report, and write the folder unless the error is above `options.max_error`."""
     if checkpoint.quantized:
-        raise InputError(f"{options.model} is quantized already. Give the original checkpoint as --model.")
+        raise InputError(f"{redact(options.model)} is quantized already. Give the original checkpoint as --model.")
     if not isinstance(checkpoint, ClipCheckpoint):
         raise InputError(
-            f"`hachimi quantize` writes only SDXL's encoders, and {options.model} is a {checkpoint.family} model. "
+            f"`hachimi quantize` writes only SDXL's encoders, and {redact(options.model)} is a {checkpoint.family} model. "
             "Pass --quantize to `hachimi extract` or `hachimi serve` instead."
         )
     assert options.quantize is not None
     device, threads = _this_machine()
-    specs, reference = _calibrated(options, checkpoint, runnable_method(options.quantize, device), prompts, device)
+    method = runnable_method(options.quantize, device)
+    specs, reference = _calibrated(options, checkpoint, method, prompts, device)
     spec = _measured_clip(specs, reference, checkpoint, device, threads)
     check_fidelity(spec.fidelity or {}, options.max_error)
+    if prompts:  # a folder gets shared, so the windows in it are built-in ones and not the user's
+        _, reference = _calibrated(options, checkpoint, method, (), device)
     towers = (build_tower(spec, checkpoint, i, device) for i in range(len(checkpoint.towers)))
     folder.write_folder(out, spec, checkpoint, towers, reference)
     return spec
@@ -97,7 +103,7 @@ def _with_language_model(
     threads: int,
 ) -> EncoderSpec:
     if not checkpoint.language:
-        raise InputError(f"--quantize applies to T5, and {options.model} has none. Leave --quantize out.")
+        raise InputError(f"--quantize applies to T5, and {redact(options.model)} has none. Leave --quantize out.")
     sample = _sample(options, checkpoint, prompts, device)
     with explaining_out_of_memory(HachimiError(_NO_ROOM)):
         calibration, exact = calibrate_language_model(checkpoint, method, sample, device)
@@ -127,11 +133,13 @@ def _from_folder(
     method = found["method"]
     if options.quantize not in (None, method):
         raise InputError(
-            f"{options.model} holds {method} weights, which can't become {options.quantize}. "
+            f"{redact(options.model)} holds {method} weights, which can't become {options.quantize}. "
             "Leave --quantize out, or give the original checkpoint as --model."
         )
     if options.backend == "ctranslate2" and method != "int8":
-        raise InputError(f"{options.model} holds {method} weights, which CTranslate2 can't run. Use --backend torch.")
+        raise InputError(
+            f"{redact(options.model)} holds {method} weights, which CTranslate2 can't run. Use --backend torch."
+        )
     calibration = folder.read_file(checkpoint, "calibration")
     specs = _candidates(options, checkpoint, method, found["calibration"], calibration, device)
     return specs, folder.read_reference(checkpoint)
@@ -182,4 +190,11 @@ def _measured(
     with explaining_out_of_memory(HachimiError(_NO_ROOM)):
         trials = [trial(spec) for spec in specs]
     torch.cuda.empty_cache()
-    return choose_backend(trials, specs[0].options.max_error)
+    max_error = specs[0].options.max_error
+    chosen = choose_backend(trials, max_error)
+    if max_error is None and (error := (chosen.fidelity or {})["error"]) > _RUINED_ABOVE:
+        raise InputError(
+            f"{chosen.method} gives a relative error of {error:.2f} with this model, which leaves little of its "
+            f"embeddings. Run it unquantized, or pass --max-error {math.floor(10 * error + 1) / 10:g} to accept that."
+        )
+    return chosen

@@ -3,10 +3,14 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from hachimi_ray import Encoder, HachimiError
 from hachimi_ray.cli import main
+from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.errors import CheckpointError, InputError
+from hachimi_ray.families.registry import open_checkpoint
+from hachimi_ray.options import ModelOptions
 from tests.quantization.conftest import PROMPTS
 
 
@@ -47,13 +51,27 @@ def test_a_folder_reloads_to_the_same_output_without_the_original(
 
 
 @pytest.mark.slow
-def test_the_command_calibrates_on_the_users_file_and_prints_its_report(tiny_model, tmp_path, capsys, no_fp8_units):
+def test_the_command_calibrates_on_the_users_file_and_prints_its_report(tiny_model, tmp_path, capsys, no_gpu):
     (tmp_path / "prompts.txt").write_text("".join(f"{n} green bottles\n" for n in range(60)))
     arguments = ("--method", "fp8", "--calibration", tmp_path / "prompts.txt", "--out", tmp_path / "a" / "b")
     assert quantize("--model", tiny_model, *arguments) == 0
     out, err = capsys.readouterr()
     assert out.startswith("Wrote int8 encoders")
     assert "Using int8 instead" in err and "centred cosine" in err and "green bottles" in err
+
+
+@pytest.mark.slow
+def test_a_folder_holds_none_of_the_prompts_that_it_was_calibrated_on(tiny_model, tmp_path):
+    own = [f"{n} green bottles" for n in range(60)]
+    (tmp_path / "prompts.txt").write_text("\n".join(own))
+    assert quantize("--model", tiny_model, "--calibration", tmp_path / "prompts.txt", "--out", tmp_path / "out") == 0
+    assert "bottles" not in (tmp_path / "out" / "hachimi.json").read_text()
+    encoder, options = Encoder.load(tmp_path / "out"), ModelOptions(model=tiny_model, quantize="int8")
+    saved = load_file(tmp_path / "out" / "reference.safetensors")["ids"].tolist()
+    assert saved and not any(window in saved for window in encoder._engine.windower(own).ids.tolist())
+    direct = resolve_spec(options, open_checkpoint(options), prompts=own)
+    assert encoder.identity == direct.identity
+    assert encoder._engine.spec.fidelity["error"] < 2 * direct.fidelity["error"]
 
 
 @pytest.mark.slow
@@ -74,6 +92,11 @@ def test_nothing_is_written_above_max_error_or_over_existing_files(tiny_model, t
 def test_bad_usage_is_one_message(written, tmp_path, capsys, arguments, words):
     assert quantize("--model", written, "--out", tmp_path / "out", *arguments) == 2
     assert words in capsys.readouterr().err
+
+
+def test_a_uri_is_refused_as_the_folder_without_its_secret(tiny_model, capsys):
+    assert quantize("--model", tiny_model, "--out", "s3://key:sesame@bucket/int8") == 2
+    assert "not s3://bucket/int8." in capsys.readouterr().err
 
 
 def test_a_folder_is_measured_when_loaded_and_keeps_its_method(written):

@@ -1,5 +1,6 @@
 import logging
 import pickle
+import re
 import socket
 
 import pytest
@@ -16,6 +17,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
+from hachimi_ray.quantization.int8 import Int8Linear
 from hachimi_ray.text.clip_windows import ClipWindower
 from tests.quantization.conftest import PROMPTS, relative
 
@@ -110,7 +112,7 @@ def test_a_record_of_another_encoder_is_ignored(resolve, int8, change):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["int4", "fp8"])
 def test_a_fallback_is_recorded_and_holds_where_the_method_could_run(
-    resolve, int8, method, no_bitsandbytes, no_fp8_units, monkeypatch, caplog
+    resolve, int8, method, no_bitsandbytes, no_gpu, monkeypatch, caplog
 ):
     spec = resolve(OWN, quantize=method, backend="torch")
     assert (spec.method, spec.identity, spec.fidelity["requested"]) == ("int8", int8.identity, method)
@@ -121,11 +123,11 @@ def test_a_fallback_is_recorded_and_holds_where_the_method_could_run(
     assert resolve(["other"], record(spec), quantize=method).identity == int8.identity
 
 
-def test_a_node_that_cannot_run_the_jobs_method_is_named(resolve, simulated_fp8, no_fp8_units, monkeypatch):
+def test_a_node_that_cannot_run_the_jobs_method_is_named(resolve, simulated_fp8, no_gpu, monkeypatch):
     spec = resolve(quantize="fp8")
     monkeypatch.delenv("HACHIMIMT_SIMULATE_FP8")
     kept = resolve(recorded=record(spec), quantize="fp8")
-    with pytest.raises(HachimiError, match=rf"node {socket.gethostname()} can't run .*fp8.* 8\.9"):
+    with pytest.raises(HachimiError, match=rf"node {socket.gethostname()} can't run .*fp8 needs a GPU"):
         encode(kept)
 
 
@@ -146,6 +148,17 @@ def test_a_large_error_warns_and_max_error_stops_also_on_a_record(resolve, int8,
         with pytest.raises(HachimiError, match=r"above --max-error 0\.001"):
             resolve(recorded=recorded, quantize="int8", max_error=0.001)
     assert resolve(recorded=record(int8), quantize="int8", max_error=0.1).identity == int8.identity
+
+
+@pytest.mark.slow
+def test_an_encoder_that_quantizing_ruins_is_refused_until_its_error_is_accepted(resolve, monkeypatch):
+    encode = Int8Linear.encode
+    monkeypatch.setattr(Int8Linear, "encode", staticmethod(lambda weight, each: encode(-weight, each)))
+    with pytest.raises(InputError, match=r"--max-error \S+ to accept") as raised:
+        resolve(quantize="int8")
+    accepted = resolve(quantize="int8", max_error=float(re.search(r"--max-error (\S+)", str(raised.value))[1]))
+    assert accepted.fidelity["error"] > 0.5
+    assert resolve(recorded=record(accepted), quantize="int8").identity == accepted.identity
 
 
 def test_the_measures_leave_out_row_0_and_the_channel_means(int8):

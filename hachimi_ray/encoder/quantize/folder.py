@@ -3,7 +3,7 @@
 hachimi.json              format version, sizes, identity, fidelity report, the files' checksums
 <tower>.safetensors       the state dict of a quantized tower
 calibration.safetensors   copied into stores, so that a run can continue from the original checkpoint
-reference.safetensors     held-out windows and their unquantized output, for each run's fidelity report
+reference.safetensors     built-in windows and their unquantized output, for each run's fidelity report
 tokenizer*/
 """
 
@@ -65,7 +65,7 @@ def write_folder(
             "quantization": {
                 "method": spec.method,
                 "calibration": spec.parts["calibration"],
-                "fidelity": spec.fidelity,
+                "fidelity": (spec.fidelity or {}) | {"worst": []},  # which would quote the user's prompts
                 "held_out_prompts": reference.prompts,
                 "checksums": checksums,
             },
