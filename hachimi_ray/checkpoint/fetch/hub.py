@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -58,7 +59,7 @@ def fetch_from_hub(name: str, tokenizers_only: bool, vet_index: Callable[[Path],
     except Exception as error:  # the hub's HTTP client, and so its errors, differ between versions
         if not cached:
             raise _unavailable(name, error) from error
-        logger.info("The hub did not answer for %s, so the copy on this machine is used.", name)
+        logger.info("The hub did not confirm %s, so this machine's copy of commit %.8s is used.", name, cached.name)
         held = [file.relative_to(cached).as_posix() for file in cached.rglob("*") if file.is_file()]
         paths = files_to_fetch(held, tokenizers_only=tokenizers_only)
         return cached, Snapshot(name, tokenizers_only, cached.name, tuple(paths))
@@ -75,6 +76,8 @@ def fetch_from_hub(name: str, tokenizers_only: bool, vet_index: Callable[[Path],
     for path in sorted(paths, key=lambda path: path != MODEL_INDEX):
         # Download by branch and not by commit, so that the cache can resolve the name when the hub is down.
         folder = _download(name, path, info.sha, revision or None, _RETRY_SECONDS)
+        if folder.name != info.sha:  # the branch has moved, or the request failed and an older copy was returned
+            folder = _download(name, path, info.sha, info.sha, _RETRY_SECONDS)
         if path == MODEL_INDEX:
             vet_index(folder)
     return folder, Snapshot(name, tokenizers_only, folder.name, tuple(paths))
@@ -160,25 +163,38 @@ def _cached_folder(repo: str, revision: str | None, tokenizers_only: bool) -> Pa
 def _unavailable(name: str, error: BaseException) -> HubUnavailableError:
     from huggingface_hub import constants, errors
 
-    sign_in = "sign in with `hf auth login` or set HF_TOKEN"
+    from hachimi_ray.location import redact
+
     status = _status(error)
     if isinstance(error, errors.OfflineModeIsEnabled):
         text = f"{name} is not on this machine, and HF_HUB_OFFLINE forbids fetching it. Unset that, or give a path."
     elif isinstance(error, errors.GatedRepoError):
-        text = f"The hub refuses {name}, which is gated. Accept its terms on its page, then {sign_in}."
+        text = f"The hub refuses {name}, which is gated. Accept its terms on its page. {_token_advice()}"
     elif isinstance(error, errors.RevisionNotFoundError):
         text = f"The hub has no revision {name.partition('@')[2]} of {name.partition('@')[0]}. Check its spelling."
     elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status == 404:
         text = (
-            f"{name} is neither a local path nor a model on the hub. Check its spelling; if it is private, {sign_in}."
+            f"{name} is neither a local path nor a model on the hub. Check its spelling, or whether it is private. "
+            f"{_token_advice()}"
         )
     elif status in (401, 403):
-        text = f"The hub refuses access to {name} (HTTP {status}). Give a local path, or {sign_in}."
+        text = f"The hub refuses access to {name} (HTTP {status}). {_token_advice()}"
     elif status:
         text = f"The hub failed to serve {name} (HTTP {status}). Try again later, or give a local path."
     else:
         text = (
-            f"{name} is not a local path, and the hub at {constants.ENDPOINT} can't be reached "
+            f"{name} is not a local path, and the hub at {redact(constants.ENDPOINT)} can't be reached "
             f"({type(error).__name__}). Check the network, or give a local path."
         )
     return HubUnavailableError(text)
+
+
+def _token_advice() -> str:
+    from huggingface_hub import get_token
+
+    node = socket.gethostname()
+    cause = f"The token on {node} has no access to it" if get_token() else f"The machine {node} has no token"
+    return (
+        f"{cause}: set HF_TOKEN there, or run `hf auth login`. On a cluster, every node downloads the model itself, "
+        "so each needs the token before `ray start`."
+    )
