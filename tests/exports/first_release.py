@@ -10,6 +10,7 @@ from hachimi_ray.batch.steps import read
 from hachimi_ray.exports import writer
 from hachimi_ray.exports.export import export
 from hachimi_ray.store.read.windows import WindowReader
+from hachimi_ray.store.shard import ShardReader
 
 FIELDS = "version created encoder max_windows storage sources counts empty index keys shards skipped run"
 
@@ -38,4 +39,5 @@ def export_as_then(store, format, out=None):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(writer, "_write", write)
         patch.setattr(WindowReader, "verify", lambda self, places: None, raising=False)
+        patch.setattr(ShardReader, "_matches", lambda *_: True)
         return export(store, format, out)
