@@ -70,8 +70,8 @@ def test_torchdata_resumes_an_epoch_where_it_stopped_and_then_starts_the_next(pa
 def test_resuming_does_not_read_the_rows_that_it_skips(path, monkeypatch):
     stream = Store(path).stream()
     list(itertools.islice(stream, 17))
-    read, original = [], Store.__getitems__
-    monkeypatch.setattr(Store, "__getitems__", lambda self, rows: read.extend(rows) or original(self, rows))
+    read, original = [], Store._row
+    monkeypatch.setattr(Store, "_row", lambda self, row: read.append(row) or original(self, row))
     resumed = Store(path).stream()
     resumed.load_state_dict(stream.state_dict())
     assert resumed.state_dict() == stream.state_dict()
@@ -133,6 +133,7 @@ def test_each_repeat_of_a_row_gets_its_next_variant(path):
 
 def test_the_repeats_of_a_row_are_dropped_independently(path):
     store = Store(path, dropout=0.5)
+    store.set_epoch(0)
     assert 70 < sum(not store[5, repeat]["prompt"] for repeat in range(200)) < 130
     assert [store[row, 0]["prompt"] for row in range(23)] == [item["prompt"] for item in store]
 

@@ -203,6 +203,7 @@ def test_ranks_and_workers_together_stream_each_row_once(tagged, short_ranges):
 def test_a_shuffled_stream_follows_the_epoch(tagged, short_ranges):
     store = Store(tagged)
     stream = store.stream(shuffle=True, rank=0, world_size=2)
+    store.set_epoch(0)
     first = rows_of(stream)
     assert rows_of(stream) == first
     store.set_epoch(1)

@@ -14,6 +14,7 @@ import torch
 import xxhash
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
+from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.conditioning import assemble, converted
 from hachimi_ray.errors import InputError, WeightError
 from hachimi_ray.families.family import LENGTHS, TEXT
@@ -21,8 +22,9 @@ from hachimi_ray.families.registry import family_named
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.read.kept_batches import collate_kept
+from hachimi_ray.store.read.passes import Passes
 from hachimi_ray.store.read.rows import Place, Row, RowReader
-from hachimi_ray.store.read.streaming import Order, Stream
+from hachimi_ray.store.read.streaming import Order, Origin, Stream, process_group
 from hachimi_ray.store.read.windows import WindowReader
 from hachimi_ray.text.dialects.registry import dialect_named
 
@@ -34,6 +36,7 @@ Index = int | tuple[int, int]  # a row number, alone or with the number of its r
 _IMAGE_PATH = "image_path"
 _NO_EPOCH = -1
 _REMOTE_READS = 16  # in flight at once, to hide object storage's latency
+_READERS = 1024  # ranks and workers whose streams count their passes apart
 
 
 class Store(Dataset[Item]):
@@ -46,7 +49,8 @@ class Store(Dataset[Item]):
 
     With `dropout`, that fraction of the rows loses its caption in each epoch, and gets the empty
     prompt's embedding, or zeros with `dropout_to="zeros"`. `seed` fixes which rows those are,
-    which variant of a caption an epoch gets, and the order of a shuffled stream.
+    which variant of a caption an epoch gets, and the order of a shuffled stream. Until `set_epoch`
+    is called, each pass over the rows draws the dropout and the order anew.
     `store[row, repeat]` draws the variant and the dropout anew for each repeat of a row within an epoch.
 
     With `image_paths`, each item also has "image_path": see the method of that name.
@@ -80,6 +84,7 @@ class Store(Dataset[Item]):
             )
         # In shared memory, so that persistent DataLoader workers see `set_epoch`.
         self._epoch = torch.tensor(_NO_EPOCH, device="cpu").share_memory_()
+        self._row_passes, self._stream_passes = Passes(len(self) if dropout else 0), Passes(_READERS)
         if absent := self._windows.absent():
             log.warning("%d shard(s) can't be read. %s", len(absent), self._windows.error(absent[0]))
 
@@ -109,7 +114,10 @@ class Store(Dataset[Item]):
         return None if epoch == _NO_EPOCH else epoch
 
     def set_epoch(self, epoch: int | None) -> None:
-        """Call this before each epoch, so that rows cycle through their variants. Until then, each has its first."""
+        """Call this before each epoch, so that rows cycle through their variants. Until then, each has its first.
+
+        It also makes the dropout and the order of a stream depend only on the seed and the epoch.
+        """
         if epoch is not None and operator.index(epoch) < 0:
             raise InputError(f"Epochs count from 0, so {epoch} is not one.")
         self._epoch.fill_(_NO_EPOCH if epoch is None else epoch)
@@ -118,18 +126,14 @@ class Store(Dataset[Item]):
         return len(self._rows)
 
     def __getitem__(self, row: Index) -> Item:
-        return self._drawn(*self._find(row))
+        return self._drawn(*self._find(row), is_look=True)
 
     def __getitems__(self, rows: Sequence[Index]) -> list[Item]:
         """A DataLoader fetches each batch through this."""
-        found = [self._find(row) for row in rows]
-        if self._root.is_local:
-            return [self._drawn(*each) for each in found]
-        with ThreadPoolExecutor(_REMOTE_READS) as pool:
-            return list(pool.map(lambda each: self._drawn(*each), found))
+        return self._fetch(rows)
 
     def __iter__(self) -> Iterator[Item]:
-        return (self[row] for row in range(len(self)))
+        return (self._drawn(self._row(row)) for row in range(len(self)))
 
     def by_id(self, id: str) -> Item:
         """The row with this id, as `store[row]` gives it. The first call reads all ids."""
@@ -142,7 +146,7 @@ class Store(Dataset[Item]):
                 f"Rows {row.number} and {other.number} share the id {id!r}. "
                 "Take them by row, or extract with an --id-column that is unique."
             )
-        return self._drawn(row)
+        return self._drawn(row, is_look=True)
 
     def by_prompt(self, prompt: str) -> Item:
         """The first row with exactly this prompt among its variants. Every store has "", whose id is None."""
@@ -195,7 +199,10 @@ class Store(Dataset[Item]):
         resume an epoch, as torchdata's `StatefulDataLoader` expects.
         """
         seed = self._seed if shuffle else None
-        return Stream(len(self), self.__getitems__, self._order, seed=seed, rank=rank, world_size=world_size, even=even)
+        # The digests are of the rows as they were read, so a repair or another precision leaves them as they are.
+        origin = Origin(len(self), self.version, digest([source.digest for source in self._manifest.sources]))
+        passes = self._stream_passes
+        return Stream(origin, self._fetch, self._order, passes, seed=seed, rank=rank, world_size=world_size, even=even)
 
     def pipeline_kwargs(
         self,
@@ -253,17 +260,28 @@ class Store(Dataset[Item]):
         epoch = self.epoch
         return Order(epoch, self._draw("order", epoch or 0))
 
-    def _pick(self, row: Row, repeat: int) -> tuple[str, str, list[Place] | None]:
-        """This epoch's id, prompt and places (None for zeros)."""
+    def _fetch(self, rows: Sequence[Index], stream_pass: int | None = None) -> list[Item]:
+        found = [(*self._find(row), stream_pass) for row in rows]
+        if self._root.is_local:
+            return [self._drawn(*each) for each in found]
+        with ThreadPoolExecutor(_REMOTE_READS) as pool:
+            return list(pool.map(lambda each: self._drawn(*each), found))
+
+    def _drawn(self, row: Row, repeat: int = 0, stream_pass: int | None = None, *, is_look: bool = False) -> Item:
+        """The row with this epoch's variant and dropout."""
         epoch, which = self.epoch, f"{row.number}/{repeat}" if repeat else row.number
-        if self._dropout and self._draw("dropout", epoch or 0, which) < self._dropout * 2**64:
-            return row.id, "", [self._windows.empty] if self._dropout_to == "empty" else None
+        if self._dropout:
+            when: object = stream_pass if epoch is None else epoch
+            if when is None:
+                when = self._row_passes.look(row.number, repeat) if is_look else self._row_passes.begin(row.number)
+                if rank := process_group()[0]:  # each rank counts alone, and a row may go to another in each pass
+                    when = f"{when}/{rank}"
+            if self._draw("dropout", when, which) < self._dropout * 2**64:
+                places = [self._windows.empty] if self._dropout_to == "empty" else None
+                return self._item(row.id, "", places) | self._extras(row)
         start = 0 if epoch is None else self._draw("variant", row.id) + epoch
         variant = (start + repeat) % len(row.prompts)
-        return row.id, row.prompts[variant], row.places[variant]
-
-    def _drawn(self, row: Row, repeat: int = 0) -> Item:
-        return self._item(*self._pick(row, repeat)) | self._extras(row)
+        return self._item(row.id, row.prompts[variant], row.places[variant]) | self._extras(row)
 
     def _extras(self, row: Row | None) -> Item:
         """What an item has beside its caption. All values are None for the empty prompt, which belongs to no row."""
