@@ -30,6 +30,7 @@ STEPS = {
     "ceilings": (25, 25),
     "diffusers": (65, 90),
     "ours": (40, 40),
+    "shapes": (40, 40),
     "quantized": (60, 100),
     "extract": (75, 105),
     "latency": (35, 45),
@@ -61,6 +62,8 @@ def evaluate_targets(record: Record, on_gpu: bool) -> Iterator[targets.Target]:
     in_memory = record.value("to-memory", "share of the encoder alone")
     on_disk = record.value("extract", "share of the encoder alone")
     yield targets.through_ray(on_gpu, in_memory or on_disk, "to memory" if in_memory else "to disk")
+    for family in ("wan", "z-image") if on_gpu else ():
+        yield targets.new_shapes(family, record.value("shapes", f"{family}, over known shapes"))
     for precision in ("fp16", "bf16") if on_gpu else ("bf16",):
         yield targets.half_precision_error(precision, record.value("trained", f"{precision} error over diffusers'"))
     family_leads = {name: record.value(name, "ours over diffusers") for name in FAMILY_STEPS}

@@ -114,6 +114,16 @@ class Measurements:
     def ours(self) -> None:
         self._race("ours")
 
+    def shapes(self) -> None:
+        """A few layers are enough: a kernel that is planned for each shape costs the same at any depth."""
+        from benchmarks.families import changing_shapes
+
+        names, layers = (("wan", "z-image"), 6) if self._on_gpu else (("wan",), 1)
+        for name in names:
+            shapes = changing_shapes(name, self._arguments.size, layers, self._prompts, self._seconds)
+            self._add(f"{name}, new shapes", shapes.new, "prompts/s", f"depth {layers}, {shapes.setting}")
+            self._add(f"{name}, over known shapes", shapes.new / shapes.repeated)
+
     def quantized(self) -> None:
         self._race("ours-fp8" if self._on_gpu else "ours-int8")
 

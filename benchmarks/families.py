@@ -5,11 +5,13 @@ memory, so that they can be timed in turns. diffusers runs in our precision, at 
 """
 
 import itertools
+import random
 import statistics
 import tarfile
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +28,7 @@ from hachimi_ray.checkpoint.encoders.config import LanguageConfig
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.encoder.precision import DTYPES
 from hachimi_ray.encoder.selection import resolve_spec
+from hachimi_ray.families.family import TEXT
 from hachimi_ray.families.registry import FAMILIES, open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.hardware.probe import available_memory, native_bf16
@@ -35,8 +38,10 @@ from hachimi_ray.text.windows import window_keys
 
 TIMED = ("wan", "z-image", "flux1")
 _ROUNDS = 3
+_MOST_JOINED = 24  # captions in one long prompt, which then has about 400 tokens
 _SPARE_BYTES = 1.5e9  # for each contender, beside its weights
 _PEER_BATCHES = {False: (1, 2, 4), True: (8, 16, 32)}  # by whether there is a GPU
+_THREADS = {False: 2, True: 4}  # likewise. A job's actor has as many, each with a shard.
 
 
 class Speed(NamedTuple):
@@ -47,29 +52,65 @@ class Speed(NamedTuple):
     setting: str
 
 
+class Shapes(NamedTuple):
+    new: float  # prompts per second, on shards that the encoder has not seen
+    repeated: float  # on the same shards again, each from the same thread
+    setting: str
+
+
 def _actor(model: str, **options: str) -> EncoderActor:
     chosen = ModelOptions(model=model, **options)
-    return EncoderActor(resolve_spec(chosen, open_checkpoint(chosen)), shared=False)
+    return EncoderActor(resolve_spec(chosen, open_checkpoint(chosen)))
 
 
-def _rate(encode: Callable[[list[str]], object], prompts: Iterator[str], count: int, seconds: float) -> float:
-    start, done = time.perf_counter(), 0
-    while not done or time.perf_counter() - start < seconds:
-        encode(list(itertools.islice(prompts, count)))
-        done += count
-    return done / (time.perf_counter() - start)
+def _for(seconds: float, make: Callable[[], list[str]]) -> Iterator[list[str]]:
+    """Lists of prompts, until `seconds` have passed since the first was taken."""
+    deadline = time.perf_counter() + seconds
+    yield make()
+    while time.perf_counter() < deadline:
+        yield make()
 
 
 class Ours:
-    """From text to host memory, a few batches at a time, as in a shard."""
+    """From text to host memory, as in a job: several threads bring shards of a few batches, in changing sizes."""
 
     def __init__(self, model: str, prompts: list[str]) -> None:
         self._actor, self._prompts = _actor(model), itertools.cycle(prompts)
-        self._count = 2 * self._actor.engine.batch_size
+        self._count, self._random = 2 * self._actor.engine.batch_size, random.Random(0)
+        self._threads = [ThreadPoolExecutor(1) for _ in range(_THREADS[self._actor.profile.has_cuda])]
 
     def rate(self, seconds: float) -> float:
-        windower = self._actor.engine.windower
-        return _rate(lambda texts: self._actor.encode(windower(texts).ids), self._prompts, self._count, seconds)
+        return self._job([_for(seconds, self._shard) for _ in self._threads])
+
+    def shapes(self, seconds: float) -> Shapes:
+        """Prompts of every length give nearly every batch a new shape, which must not cost more than a known one."""
+        self._job([[self._shard()] for _ in self._threads])  # a thread's first call sets up its libraries
+        sides = [itertools.tee(_for(seconds, self._long_shard)) for _ in self._threads]
+        new, repeated = (self._job(shards) for shards in zip(*sides, strict=True))
+        return Shapes(new, repeated, f"{self._actor.engine.precision}, {len(self._threads)} threads")
+
+    def _shard(self) -> list[str]:
+        return list(itertools.islice(self._prompts, self._random.randint(self._count // 2, 3 * self._count // 2)))
+
+    def _long_shard(self) -> list[str]:
+        """As many words, in fewer and longer prompts."""
+        captions, prompts = self._shard(), []
+        while captions:
+            length = self._random.randint(1, _MOST_JOINED)
+            prompts.append(", ".join(captions[:length]))
+            del captions[:length]
+        return prompts
+
+    def _job(self, shards: Sequence[Iterable[list[str]]]) -> float:
+        """Prompts per second, while each thread encodes its own shards."""
+
+        def encode(own: Iterable[list[str]]) -> int:
+            windower = self._actor.engine.windower
+            return sum(len(self._actor.encode(windower(texts).ids)[TEXT]) for texts in own)
+
+        start = time.perf_counter()
+        running = [thread.submit(encode, own) for thread, own in zip(self._threads, shards, strict=True)]
+        return sum(each.result() for each in running) / (time.perf_counter() - start)
 
     def facts(self) -> tuple[str, float, float]:
         """The precision, the mean rows of a prompt, and the stored share. This also warms the encoder up."""
@@ -96,7 +137,11 @@ class Diffusers:
         self._reference.encode(prompts[:1])
 
     def rate(self, batch: int, seconds: float) -> float:
-        return _rate(self._reference.encode, self._prompts, batch, seconds)
+        start, done = time.perf_counter(), 0
+        for prompts in _for(seconds, lambda: list(itertools.islice(self._prompts, batch))):
+            self._reference.encode(prompts)
+            done += batch
+        return done / (time.perf_counter() - start)
 
 
 def _config(family: str, size: str) -> LanguageConfig:
@@ -134,6 +179,12 @@ def speed(family: str, size: str, layers: int, prompts: list[str], seconds: floa
     )
     medians = (statistics.median(column) for column in zip(*((a, b, a / b) for a, b in rounds), strict=True))
     return Speed(*medians, stored_share, setting)
+
+
+def changing_shapes(family: str, size: str, layers: int, prompts: list[str], seconds: float) -> Shapes:
+    """With a small tokenizer, since the real one's embedding table would take longer to write than the timing."""
+    with tempfile.TemporaryDirectory() as folder:
+        return Ours(str(generate_family(Path(folder), family, size=size, layers=layers)), prompts).shapes(seconds)
 
 
 def int8_peak_bytes(size: str, layers: int | None, prompts: list[str]) -> int:

@@ -59,6 +59,10 @@ def hopper_latency(milliseconds: float | None) -> Target:
     return at_most("Hopper, one prompt, ms", 2.5, milliseconds)
 
 
+def new_shapes(family: str, share: float | None) -> Target:
+    return at_least(f"Hopper, {family}, new batch shapes over known ones", 0.8, share)
+
+
 def through_ray(on_gpu: bool, share: float | None, note: str = "") -> Target:
     what = "Hopper, through Ray" if on_gpu else "CPU, `hachimi extract`"
     return at_least(f"{what}, share of the encoder alone", 0.9 if on_gpu else 0.92, share, note)

@@ -1,17 +1,19 @@
 import math
 import os
 import sys
+import threading
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from benchmarks import bench_steps, contenders, race, serving, targets
+from benchmarks import bench_steps, contenders, families, race, serving, targets
 from benchmarks.bench import FAMILY_STEPS, OPTIONAL_STEPS, STEPS, evaluate_targets
 from benchmarks.bench_steps import Measurements
 from benchmarks.setup import captions
 from benchmarks.steps import Record, Row, Step, run_steps
 from hachimi_ray import Encoder
+from hachimi_ray.actor import EncoderActor
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
@@ -163,6 +165,21 @@ def test_a_containers_small_shared_memory_gives_a_skipped_row(steps_on_a_gpu, mo
     steps_on_a_gpu("to-memory").to_memory()
     (row,) = Record(tmp_path).rows()
     assert row.value is None and "--shm-size" in row.note
+
+
+@pytest.mark.slow
+def test_new_shapes_come_from_several_threads_which_each_repeat_their_own(family_model, monkeypatch):
+    encode, calls = EncoderActor.encode, {}
+
+    def recording(actor, ids):
+        calls.setdefault(threading.get_ident(), []).append(tuple(actor.spec.layout.rows_in(ids)))
+        return encode(actor, ids)
+
+    monkeypatch.setattr(EncoderActor, "encode", recording)
+    families.Ours(str(family_model("wan")), captions(None, 500)).shapes(0)
+    assert len(calls) > 1 and all(new == repeated for _, new, repeated in calls.values())
+    assert len({new for _, new, _ in calls.values()}) == len(calls)
+    assert all(max(new) > 4 * max(warm_up) for warm_up, new, _ in calls.values())
 
 
 def test_the_servers_baseline_encodes_whole_default_batches(monkeypatch, tiny_model):
