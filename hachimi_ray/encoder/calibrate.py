@@ -65,8 +65,8 @@ def quantize_to_folder(options: ModelOptions, checkpoint: Checkpoint, prompts: S
         raise InputError(f"{redact(options.model)} is quantized already. Give the original checkpoint as --model.")
     if not isinstance(checkpoint, ClipCheckpoint):
         raise InputError(
-            f"`hachimi quantize` writes only SDXL's encoders, and {redact(options.model)} is a {checkpoint.family} model. "
-            "Pass --quantize to `hachimi extract` or `hachimi serve` instead."
+            f"`hachimi quantize` writes only SDXL's encoders, and {redact(options.model)} is a {checkpoint.family} "
+            "model. Pass --quantize to `hachimi extract` or `hachimi serve` instead."
         )
     assert options.quantize is not None
     device, threads = _this_machine()
