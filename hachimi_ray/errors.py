@@ -36,6 +36,12 @@ class StoreError(InputError):
     """A store that does not exist, is locked by another run, or is not compatible with this run."""
 
 
+class ChangedInputError(StoreError):
+    """An input that has changed since a store read it, in a run that keeps the store's rows."""
+
+    name = ""  # of the input
+
+
 class OverwriteError(InputError):
     """Files that an export may replace only with --overwrite."""
 

@@ -251,6 +251,11 @@ class RunOptions(Options):
     dry_run: bool = option(False, "Show how much would be encoded and the disk space needed, without writing anything.")
     verify: bool = option(False, "Check the store's files against their checksums, and repair those that are damaged.")
     no_exports: bool = option(False, "Leave the store's exports as they are. By default, a run refreshes them.")
+    without: tuple[str, ...] = option(
+        (),
+        "Do without an option that the store's last run had, as in --without prefix. You can repeat this option.",
+        metavar="OPTION",
+    )
     storage: str | None = option(
         None,
         "How to store the embeddings. int8 takes about half the disk space. The default is what the store "
@@ -283,6 +288,9 @@ class RunOptions(Options):
         if self.append and self.overwrite:
             raise InputError("--append keeps the store's rows and --overwrite replaces them: choose one.")
         self.actor_range()
+        object.__setattr__(self, "without", tuple(name.lstrip("-").replace("-", "_") for name in self.without))
+        if unknown := [name for name in self.without if name not in DEFAULTS]:
+            raise InputError(f"--without takes the name of an option, such as prefix, not {unknown[0]!r}.")
 
     def actor_range(self) -> tuple[int, int] | None:
         if self.actors is None:
@@ -293,3 +301,23 @@ class RunOptions(Options):
                 f"--actors takes N or MIN:MAX with 1 <= MIN <= MAX, such as 4 or 1:8, not {self.actors!r}."
             )
         return int(match[1]), int(match[2] or match[1])
+
+
+DEFAULTS = {
+    field.name: field.default for kind in (ModelOptions, InputOptions, RunOptions) for field in dataclasses.fields(kind)
+}
+
+
+def non_default(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a run's options that differ from their defaults. A list, as JSON has it, becomes a tuple."""
+    values = {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+    return {name: value for name, value in values.items() if value != DEFAULTS.get(name)}
+
+
+def as_flags(values: Mapping[str, Any]) -> list[str]:
+    """The arguments that give a run these options."""
+    return [
+        flag_name(name) + ("" if each is True else f"={each}")
+        for name, value in non_default(values).items()
+        for each in (value if isinstance(value, tuple) else [value])
+    ]

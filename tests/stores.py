@@ -18,7 +18,7 @@ def build_store(*inputs, out, shard_windows=16, encode=None, **options):
     """Takes `extract`'s arguments and returns the run's Summary. `encode` stands in for the Ray Data stage."""
     filled = fill(options, ModelOptions, InputOptions, RunOptions)
     with mock.patch("hachimi_ray.batch.steps.encode.encode_on_ray", encode or encode_here(shard_windows)):
-        return run_extract(inputs, out, *filled)
+        return run_extract(inputs, out, *filled, explicit=[name for name in options if options[name] is not None])
 
 
 def assert_same_rows(store, expected):

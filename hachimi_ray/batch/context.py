@@ -69,6 +69,10 @@ class Session:
             self._started = True
             require_everywhere(self.shared, self.environment)
 
+    def stop(self) -> None:
+        self._stack.close()
+        self._started = False
+
     def mapper(self, *, prompts: int = 0, size: int = 0, shards: int = 0, reads: Sequence[SharedPath] = ()) -> Mapper:
         """Choose where a step of this size runs: in Ray tasks if it is large, and otherwise in this process."""
         large = prompts > SMALL_PROMPTS or size > SMALL_BYTES or shards > SMALL_SHARDS
@@ -164,6 +168,11 @@ def store_location(out: str | os.PathLike[str]) -> Location:
     return root
 
 
+def _read_config_as_plain(previous: Manifest | None) -> bool:
+    """Earlier releases did so for most families, and a store keeps what it has recorded."""
+    return bool(previous and previous.dialect == "plain" and any(each.kind == "kohya" for each in previous.sources))
+
+
 @contextlib.contextmanager
 def open_run(
     root: Location,
@@ -175,7 +184,7 @@ def open_run(
 ) -> Iterator[Run]:
     """Lock the store, open the checkpoint, and refuse options that conflict with the store.
 
-    `dialect` is the default that the inputs ask for. It applies if the model has dialects.
+    `dialect` is the default that the inputs ask for. It applies if the model has that dialect.
     """
     with contextlib.ExitStack() as stack:
         if options.dry_run and not uses_existing_cluster(options.address):
@@ -191,14 +200,16 @@ def open_run(
             warn_about_model(root, continued, model)
         checkpoint = open_checkpoint(model)
         model, family = with_absolute_paths(model), family_named(checkpoint.family)
-        if family.dialect_windower:
+        if dialect in family.dialects and ("dialect" in options.without or not _read_config_as_plain(base.manifest)):
             model = dataclasses.replace(model, dialect=model.dialect or dialect)
         layout = family.layout(checkpoint)
         if continued:
             check_same_encoder(root, continued.encoder, model, checkpoint)
-            check_same_windows(root, continued, model, layout, checkpoint.tokenizer_fingerprint, append=options.append)
+            if options.append:
+                check_same_windows(root, continued, model, layout, checkpoint)
         # The session is last on the stack, so Ray stops before the scratch files and the lock are released.
-        session = Session(options, [(scratch.marker, f"the output folder {root}"), *model_paths(model)], stack)
+        shared = [(scratch.marker, f"the output folder {root}"), *model_paths(model)]
+        session = Session(options, shared, stack.enter_context(contextlib.ExitStack()))
         run = Run(root, base, check_lock, model, reading, options, checkpoint, scratch, session, started)
         if run.storage == "int8" and not suits_int8(layout):
             raise InputError(

@@ -1,78 +1,44 @@
-"""Compares a run's options with those of the store's last run, and records them so that a run can be resumed."""
+"""Refuses a run whose options conflict with those of the store's last run, or that leaves one of them out."""
 
-import dataclasses
+import contextlib
 import logging
 import os
 import shlex
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hachimi_ray.batch.recipe import Recipe, implied_recipe, read_recipe
+from hachimi_ray.batch.scratch import fixed_width
 from hachimi_ray.checkpoint.checkpoint import Checkpoint
 from hachimi_ray.encoder.identity import parts_before_calibration
-from hachimi_ray.errors import StoreError
+from hachimi_ray.errors import DamageError, StoreError
+from hachimi_ray.exports.stored import IN_MEMORY
 from hachimi_ray.families.family import Layout
-from hachimi_ray.location import Location, is_uri
-from hachimi_ray.options import DEFAULT_MODEL, InputOptions, ModelOptions, Options, flag_name
-from hachimi_ray.store.manifest import EncoderRecord, Manifest
+from hachimi_ray.families.registry import family_named
+from hachimi_ray.location import Location, is_uri, redact
+from hachimi_ray.options import DEFAULT_MODEL, InputOptions, ModelOptions, as_flags, flag_name, non_default
+from hachimi_ray.prompts.formats.registry import FORMAT_OPTIONS, FORMATS
+from hachimi_ray.store.manifest import EncoderRecord, Manifest, SourceRecord
+from hachimi_ray.store.tables import read_table
 from hachimi_ray.store.write.encoder_record import refuse_other_encoder
 from hachimi_ray.text.dialects.registry import dialect_named
 from hachimi_ray.text.display import escaped
+from hachimi_ray.text.windows import window_keys
 
 logger = logging.getLogger(__name__)
 
 WITHOUT_APPEND = "without --append, naming all inputs: only what the store lacks is encoded"
+_CHECKED_ROWS = 20_000
+_OF_VARIANTS = ("shuffle_tags", "keep_tags", "tag_dropout", "seed")
 
 
 def warn_about_model(root: Location, previous: Manifest, model: ModelOptions) -> None:
     """Point out a forgotten --model, before the default one is downloaded."""
     if model.model == DEFAULT_MODEL and not previous.encoder.model.endswith(DEFAULT_MODEL):
         logger.info(f"{root} was made from {previous.encoder.model}. Without --model, this run uses {DEFAULT_MODEL}.")
-
-
-def _warn_about_windows(root: Location, previous: Manifest, model: ModelOptions, layout: Layout) -> None:
-    """Point out an option that the last run had and that the user may have forgotten."""
-    dialect, max_length = dialect_named(model.dialect), previous.encoder.layout.max_length
-    if max_length != layout.max_length:
-        logger.warning(
-            f"{root} was made with --max-length {max_length}, and this run has {layout.max_length}. "
-            "Pass the same value to reuse its embeddings."
-        )
-    if dialect.name != previous.dialect:
-        logger.warning(
-            f"{root} was made with --dialect {previous.dialect}, and this run reads its prompts as {dialect.name}. "
-            "Pass the same value to get the same embeddings."
-        )
-    elif (max_windows := dialect.window_limit(model.max_windows)) < previous.max_windows:
-        logger.warning(
-            f"{root} was made with --max-windows {previous.max_windows}, and this run has {max_windows}. "
-            "Pass the same value, or long prompts will be truncated sooner."
-        )
-
-
-def warn_about_input_options(previous: Manifest, inputs: Sequence[tuple[str | None, InputOptions]]) -> None:
-    """Each input is compared with how it was last read. A new input is compared with the store's last source."""
-    known = {source.name: source for source in previous.sources}
-    earlier = [(known.get(name or "", previous.sources[-1]), options) for name, options in inputs]
-    for field in dataclasses.fields(InputOptions):
-        for source, options in earlier:
-            then, now = source.options.get(field.name, field.default), getattr(options, field.name)
-            then = tuple(then) if isinstance(then, list) else then
-            if field.name == "variants":  # only a dataset config tells 1 from not given
-                then, now = (None if value == 1 and source.kind != "kohya" else value for value in (then, now))
-            if then != now:
-                logger.warning(
-                    f"The last run to read {source.name} had {_as_flag(field, then)}, and this run has "
-                    f"{_as_flag(field, now)}. Pass the same input options to get the same prompts."
-                )
-                break
-
-
-def _as_flag(field: dataclasses.Field[Any], value: Any) -> str:
-    flag = flag_name(field.name)
-    if value == field.default:
-        return f"no {flag}"
-    values = value if isinstance(value, tuple) else [value]
-    return flag if value is True else " ".join(f"{flag} {escaped(shlex.quote(str(each)))}" for each in values)
 
 
 def check_same_encoder(root: Location, stored: EncoderRecord, model: ModelOptions, checkpoint: Checkpoint) -> None:
@@ -84,28 +50,16 @@ def check_same_encoder(root: Location, stored: EncoderRecord, model: ModelOption
 
 
 def check_same_windows(
-    root: Location, previous: Manifest, model: ModelOptions, layout: Layout, fingerprint: str, *, append: bool
+    root: Location, previous: Manifest, model: ModelOptions, layout: Layout, checkpoint: Checkpoint
 ) -> None:
     """`--append` keeps the existing rows, so it must split prompts into windows in the same way as before."""
-    dialect = dialect_named(model.dialect)
-    for flag, then, now in (
-        ("--dialect", previous.dialect, dialect.name),
-        ("--max-windows", previous.max_windows, dialect.window_limit(model.max_windows)),
-        ("--max-length", previous.encoder.layout.max_length, layout.max_length),
-    ):
-        if append and then != now:
-            raise StoreError(
-                f"{root} was made with {flag} {then}, and --append keeps its rows as they "
-                "are. Pass the same value, or run without --append, naming all inputs."
-            )
-    _warn_about_windows(root, previous, model, layout)
-    if previous.tokenizers not in (None, fingerprint):
-        if append:
-            raise other_tokenizer_error(root)
-        logger.warning(
-            f"{root} was made with another tokenizer, so prompts may now get different token ids. To keep them, "
-            "pass the same --tokenizer and the same names of --embedding files."
+    if changed := _changed_windows(previous, model, layout):
+        raise StoreError(
+            f"{root} was made with {_shown(changed)}, and --append keeps its rows as they "
+            "are. Pass the same value, or run without --append, naming all inputs."
         )
+    if previous.tokenizers and not _has_same_tokenizer(root, previous, checkpoint):
+        raise other_tokenizer_error(root)
 
 
 def other_tokenizer_error(root: Location) -> StoreError:
@@ -115,17 +69,127 @@ def other_tokenizer_error(root: Location) -> StoreError:
     )
 
 
-def command_arguments(inputs: Sequence[Any], *options: Options) -> list[str] | None:
-    """The arguments of `hachimi extract` that repeat this run, except for --out.
+def _changed_windows(previous: Manifest, model: ModelOptions, layout: Layout) -> dict[str, Any]:
+    """The store's values of the options that divide prompts into windows, where this run has others."""
+    dialect = dialect_named(model.dialect)
+    values = {
+        "dialect": (previous.dialect, dialect.name),
+        "max_windows": (previous.max_windows, dialect.window_limit(model.max_windows)),
+        "max_length": (previous.encoder.layout.max_length, layout.max_length),
+    }
+    return {name: then for name, (then, now) in values.items() if then != now}
 
-    Returns None if an input exists only in memory, or if a URI may contain a secret.
+
+def _has_same_tokenizer(root: Location, previous: Manifest, checkpoint: Checkpoint) -> bool:
+    if previous.tokenizers:
+        return previous.tokenizers == checkpoint.tokenizer_fingerprint
+    with contextlib.suppress(DamageError):  # format 1 has no fingerprint, but the same tokenizer gives stored keys
+        rows = read_table(root, previous.index[0], ["prompts", "prompts_2"]).slice(0, _CHECKED_ROWS).to_pylist()
+        prompts = [row["prompts"][0] for row in rows]
+        seconds = [(row["prompts_2"] or row["prompts"])[0] for row in rows]
+        windower = family_named(checkpoint.family).windower_for(checkpoint, previous.dialect, previous.max_windows)
+        keys: pa.Array = fixed_width(window_keys(windower(prompts, seconds).ids))
+        for table in previous.keys:
+            keys = keys.filter(pc.invert(pc.is_in(keys, read_table(root, table, ["key"])["key"].combine_chunks())))
+        return not len(keys)
+    return True
+
+
+class Reading(NamedTuple):
+    """How a run reads one of its inputs."""
+
+    name: str | None  # None for a list or Dataset
+    kind: str
+    options: InputOptions
+
+
+def check_left_out(
+    root: Location,
+    previous: Manifest,
+    recipe: Recipe,
+    inputs: Sequence[Reading],
+    model: ModelOptions,
+    checkpoint: Checkpoint,
+    explicit: Collection[str],
+) -> None:
+    """Refuse to read the store's own inputs without an option that shaped their captions or windows.
+
+    `recipe` is that of this run, and `explicit` names the options that it was given.
     """
-    if not all(isinstance(given, str | os.PathLike) for given in inputs):
-        return None
-    arguments = [str(given) if is_uri(str(given)) else str(Location(given)) for given in inputs]
-    for group in options:
-        for field in dataclasses.fields(group):
-            if (value := getattr(group, field.name)) != field.default:
-                values = value if isinstance(value, tuple) else [value]
-                arguments += [flag_name(field.name) + ("" if each is True else f"={each}") for each in values]
-    return None if any(is_uri(text) and ("@" in text or "?" in text) for text in arguments) else arguments
+    last = (recorded := read_recipe(root, previous)) or implied_recipe(root, previous)
+    pairs = _counterparts(previous, last, recipe, inputs)
+    left_out: dict[str, Any] = {}
+    for source, now in pairs or [(previous.sources[-1], each) for each in inputs]:
+        left_out = _lost_input_options(source, now, explicit) | left_out
+    family = family_named(checkpoint.family)
+    if family.name == previous.encoder.family_name:
+        changed = _changed_windows(previous, model, family.layout(checkpoint))
+        if previous.max_windows == dialect_named(previous.dialect).default_windows:
+            changed.pop("max_windows", None)  # it follows the dialect
+        left_out |= {name: then for name, then in changed.items() if name not in explicit}
+        # An --embedding adds words to the tokenizer, so a change that was asked for also shows in its fingerprint.
+        may_have_had_one = not recorded or last.model.get("tokenizer") or "tokenizer" in last.withheld
+        if may_have_had_one and "tokenizer" not in explicit and not _has_same_tokenizer(root, previous, checkpoint):
+            if not last.model.get("tokenizer") and pairs:
+                raise StoreError(
+                    f"{root} was made with another tokenizer than that of {redact(model.model)}, and does not say "
+                    "with which. Pass the same --tokenizer once, or `--without tokenizer` to use the model's own."
+                )
+            left_out["tokenizer"] = last.model.get("tokenizer")
+    if not left_out:
+        return
+    problem = f"{root} was made with {_shown(left_out)}, which this run leaves out"
+    if not pairs:
+        logger.warning(f"{problem} for its new inputs.")
+        return
+    update = f"To repeat the last run, use `{shlex.join(['hachimi', 'update', str(root)])}`. " * bool(last.groups)
+    without = " ".join(f"--without {flag_name(name)[2:]}" for name in left_out)
+    raise StoreError(f"{problem}. {update}To run this command, add the same options, or add `{without}`.")
+
+
+def _counterparts(
+    previous: Manifest, last: Recipe, recipe: Recipe, inputs: Sequence[Reading]
+) -> list[tuple[SourceRecord, Reading]]:
+    """Each input that the store has read before, with its source. Without --append, one may stand in for another."""
+    known = {source.name: source for source in previous.sources}
+    pairs = [(known[each.name], each) for each in inputs if each.name in known]
+    new = [each for each in inputs if each.name not in known]
+    if recipe.appended or not new:
+        return pairs
+    names, has_same_pattern = {each.name for each in inputs}, not set(last.inputs).isdisjoint(recipe.inputs)
+    dropped = [source for source in previous.sources if source.name not in names]
+    by_file_name = {os.path.basename(source.name): source for source in dropped}
+    by_kind = {source.kind: source for source in dropped if has_same_pattern or _may_have_moved(source)}
+    found = ((by_file_name.get(os.path.basename(each.name or "")) or by_kind.get(each.kind), each) for each in new)
+    return pairs + [(source, each) for source, each in found if source]
+
+
+def _may_have_moved(source: SourceRecord) -> bool:
+    return source.kind in IN_MEMORY or not (is_uri(source.name) or os.path.exists(source.name))
+
+
+def _lost_input_options(source: SourceRecord, now: Reading, explicit: Collection[str]) -> dict[str, Any]:
+    harmless = {"on_error"}  # without it, a bad record stops the run
+    if source.options.get("caption_lines") == "first":  # likewise a caption of several lines
+        harmless.add("caption_lines")
+    if source.name != now.name:  # a dataset config's folder moves with it
+        harmless.add("base_dir")
+    if source.options.get("variants") == 1 or (now.options.variants == 1 and "variants" in explicit):
+        harmless.update(_OF_VARIANTS)
+    if now.kind in FORMATS and now.kind != "text":  # without --column, a table in a .txt file is text
+        harmless.update(set(FORMAT_OPTIONS) - set(FORMATS[now.kind].options))
+    elif source.kind == "text":
+        harmless.update(set(FORMAT_OPTIONS) - set(FORMATS["text"].options))
+    values = vars(now.options) | {"base_dir": now.options.base_dir and redact(now.options.base_dir)}
+    return {
+        name: then
+        for name, then in non_default(source.options).items()
+        if then != values.get(name) and name not in explicit and name not in harmless
+    }
+
+
+def _shown(values: dict[str, Any]) -> str:
+    """As the user would type them."""
+    words = (word for flag in as_flags({n: v for n, v in values.items() if v}) for word in flag.split("=", 1))
+    unknown = ["another --tokenizer"] if values.get("tokenizer", "") is None else []
+    return " and ".join(filter(None, [escaped(shlex.join(words)), *unknown]))

@@ -1,67 +1,139 @@
-"""A store's recipe: the inputs and options that `hachimi update` runs again. Options are recorded by their fields."""
+"""The record of a run: its inputs and options. It is committed with the manifest, and `hachimi update` repeats it."""
 
 import dataclasses
 import itertools
 import os
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, TypedDict
 
 from hachimi_ray.exports.stored import IN_MEMORY
-from hachimi_ray.location import Location, is_uri
-from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
+from hachimi_ray.location import Location, is_uri, redact
+from hachimi_ray.options import InputOptions, ModelOptions, RunOptions, as_flags, non_default
 from hachimi_ray.prompts.listing import expand_ranges, matches
-from hachimi_ray.store.commands import command_file, read_command, write_command
-from hachimi_ray.store.manifest import Manifest
+from hachimi_ray.store.commands import recorded_run
+from hachimi_ray.store.manifest import Manifest, read_manifest
 
-ONE_OFF = ("append", "overwrite", "dry_run", "verify", "no_exports")  # the run options that apply only once
+ONE_OFF = ("append", "overwrite", "dry_run", "verify", "no_exports", "without")  # the run options that apply only once
 
 
 class InputGroup(TypedDict):
     """Inputs that are read with the same options. Each `--append` may add a group."""
 
     inputs: list[str]  # absolute paths, patterns and URIs
-    with_settings: list[str]  # those that were given with credentials or connection settings, which are left out
+    with_settings: list[str]  # the inputs, and the --base-dir, whose credentials or connection settings are left out
     options: dict[str, Any]
-
-
-class Inputs(NamedTuple):
-    groups: list[InputGroup]
-    appended: bool  # if so, the rows of an input that is gone stay in the store
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """Options are recorded by their fields."""
+
     groups: list[InputGroup]
-    appended: bool
+    appended: bool  # if so, the rows of an input that is gone stay in the store
     model: dict[str, Any]
-    withheld: list[str]  # the model options that are left out, because they held a URI with credentials or settings
+    withheld: list[str]  # the options that are left out, because they held a URI with credentials or settings
     run: dict[str, Any]
-    version: int  # of the store after that run
-    store_id: str
     store: str  # where it was at the time
+
+    @property
+    def inputs(self) -> list[str]:
+        return [name for group in self.groups for name in group["inputs"]]
+
+    def commands(self, root: Location, renamed: Mapping[str, str | None] = {}, *, overwrite: bool = False) -> str:
+        """A line for the shell that makes the store again. `renamed` replaces some paths, or with None drops them."""
+        used = dict.fromkeys(name for group in self.groups for name in non_default(group["options"]))
+        lines: list[str] = []
+        for group in self.groups:
+            options = non_default(group["options"])
+            options |= {"base_dir": renamed[options["base_dir"]]} if options.get("base_dir") in renamed else {}
+            options["without"] = [name for name in used if name not in options]
+            options |= {"append": True} if lines else {"overwrite": overwrite}
+            if inputs := [path for name in group["inputs"] if (path := renamed.get(name, name))]:
+                flags = as_flags(self.model | self.run | options)
+                lines.append(shlex.join(["hachimi", "extract", *inputs, f"--out={root}", *flags]))
+        return " --no-exports && ".join(lines)
 
 
 def read_recipe(root: Location, manifest: Manifest) -> Recipe | None:
-    """Returns None if the run that made this version left no record, as those of earlier releases did not."""
-    recipe = read_command(command_file(root, "extract"), Recipe)
-    return recipe if recipe and (recipe.version, recipe.store_id) == (manifest.version, manifest.store_id) else None
+    """Returns None if the run that made this version left no record, as those of the first release did not."""
+    fields = recorded_run(root, manifest)
+    return Recipe(**{field.name: fields[field.name] for field in dataclasses.fields(Recipe)}) if fields else None
 
 
-def write_recipe(root: Location, manifest: Manifest, inputs: Inputs, model: ModelOptions, run: RunOptions) -> None:
-    fields = dataclasses.asdict(model)
-    withheld = [name for name, value in fields.items() if _may_be_secret(value)]
-    recipe = Recipe(
-        groups=inputs.groups,
-        appended=inputs.appended,
-        model={name: value for name, value in fields.items() if name not in withheld},
-        withheld=withheld,
-        run={name: value for name, value in dataclasses.asdict(run).items() if name not in ONE_OFF},
-        version=manifest.version,
-        store_id=manifest.store_id,
-        store=str(root),
-    )
-    write_command(command_file(root, "extract"), dataclasses.asdict(recipe))
+def implied_recipe(root: Location, manifest: Manifest) -> Recipe:
+    """What a manifest without a record tells: the files that were read, but not the patterns that found them."""
+    encoder = manifest.encoder
+    model: dict[str, Any] = {"model": encoder.model, "max_windows": manifest.max_windows, "dialect": manifest.dialect}
+    model |= {"layer": encoder.parts["layer"]} if "layer" in encoder.parts else {}
+    model |= {"family": encoder.family_name, "max_length": encoder.layout.max_length or None} if encoder.family else {}
+    if encoder.method:
+        model |= {"quantize": (encoder.fidelity or {}).get("requested", encoder.method), "backend": encoder.backend}
+    groups = [
+        InputGroup(inputs=[each.name], with_settings=[each.name] * each.has_settings, options=each.options)
+        for each in manifest.sources
+        if each.rows and each.kind not in IN_MEMORY
+    ]
+    # Whether there was an --append is unknown. Assuming so keeps the rows of an input that is gone.
+    return Recipe(_merged(groups), len(manifest.sources) > 1, model, [], {}, str(root))
+
+
+def last_recipe(root: Location, manifest: Manifest) -> Recipe:
+    return read_recipe(root, manifest) or implied_recipe(root, manifest)
+
+
+def input_group(given: Sequence[Any], options: InputOptions) -> InputGroup:
+    """The paths among the inputs of `extract`."""
+    items = (each for item in given for each in (item if _holds_paths(item) else [item]))
+    locations = [Location(item) for item in items if isinstance(item, str | os.PathLike)]
+    with_settings = [str(location) for location in locations if location.has_settings]
+    return with_options(InputGroup(inputs=list(map(str, locations)), with_settings=with_settings, options={}), options)
+
+
+def with_options(group: InputGroup, options: InputOptions) -> InputGroup:
+    fields = _as_json(options) | {"base_dir": (folder := options.base_dir and redact(options.base_dir))}
+    secret = [folder] if folder and folder != options.base_dir else []
+    return InputGroup(inputs=group["inputs"], with_settings=group["with_settings"] + secret, options=fields)
+
+
+def make_recipe(
+    root: Location, groups: list[InputGroup], appended: bool, model: ModelOptions, run: RunOptions
+) -> Recipe:
+    withheld = [name for name, value in (vars(model) | vars(run)).items() if _holds_secret(value)]
+
+    def recorded(options: ModelOptions | RunOptions) -> dict[str, Any]:
+        return {name: value for name, value in _as_json(options).items() if name not in (*withheld, *ONE_OFF)}
+
+    return Recipe(_merged(groups), appended, recorded(model), withheld, recorded(run), str(root))
+
+
+def is_recorded(root: Location, manifest: Manifest, recipe: Recipe) -> bool:
+    """Whether `hachimi update` would already repeat this run, so that a run that changes no row need not commit."""
+    if not recipe.groups:
+        return True
+    old = (recorded := read_recipe(root, manifest)) or implied_recipe(root, manifest)
+    if (old.inputs, old.withheld) != (recipe.inputs, recipe.withheld) or _copied_inputs(root, old):
+        return False
+    pairs = zip(_options_by_input(old), _options_by_input(recipe), strict=True)
+    if not all(has_same_options(*pair) for pair in pairs):
+        return False
+    then, now = non_default(old.model | old.run), non_default(recipe.model | recipe.run)
+    if not recorded:  # a manifest also has the values that were left to their defaults
+        return now.items() - {("storage", manifest.storage)} <= then.items()
+    # --append decides only whether the rows of a file that a pattern or folder no longer gives are dropped in silence.
+    are_all_named = {source.name for source in manifest.sources} <= set(recipe.inputs)
+    return then == now and (are_all_named or old.appended == recipe.appended)
+
+
+def has_same_options(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Of two inputs that gave the same rows. Earlier releases recorded `first` where --caption-lines was left out."""
+    then, now = ({"variants": 1} | non_default(options) for options in (then, now))
+    return then in (now, {"caption_lines": "first"} | now)
+
+
+def _options_by_input(recipe: Recipe) -> Iterable[dict[str, Any]]:
+    return (group["options"] for group in recipe.groups for _ in group["inputs"])
 
 
 def describe_copied_input(root: Location) -> str | None:
@@ -69,37 +141,48 @@ def describe_copied_input(root: Location) -> str | None:
 
     Edits to the input that is now beside the store would otherwise go unseen.
     """
-    recipe = read_command(command_file(root, "extract"), Recipe) if root.is_local else None
-    if not recipe or is_uri(recipe.store) or recipe.store == str(root):
+    recipe = read_recipe(root, read_manifest(root)) if root.is_local else None
+    if not recipe or not (copies := _copied_inputs(root, recipe)):
         return None
-    for name in (name for group in recipe.groups for name in group["inputs"] if not is_uri(name)):
+    name = next(iter(copies))
+    return (
+        f"{root} was copied or moved from {recipe.store}. Its input is still {name}, and not {copies[name]}. "
+        f"To use the latter, run `{recipe.commands(root, copies)}`. "
+        f"To keep the former, run `{recipe.commands(root)}`."
+    )
+
+
+def _copied_inputs(root: Location, recipe: Recipe) -> dict[str, str]:
+    """For each input and --base-dir, what is in the same place relative to the store now, if that is another file."""
+    if not root.is_local or is_uri(recipe.store) or recipe.store == str(root):
+        return {}
+    copies = {}
+    for name in (*recipe.inputs, *filter(None, (group["options"].get("base_dir") for group in recipe.groups))):
+        if is_uri(name) or not (copies or name in recipe.inputs):
+            continue
         copy = Location(os.path.normpath(os.path.join(root.path, os.path.relpath(name, recipe.store))))
         if os.path.realpath(copy.path) != os.path.realpath(name) and any(map(matches, expand_ranges(copy) or [copy])):
-            return (
-                f"{root} was copied or moved from {recipe.store}. Its input is still {name}, and not {copy}. "
-                "Run `hachimi extract` once on the one that you mean, with the same options as before."
-            )
-    return None
+            copies[name] = copy.path
+    return copies
 
 
-def _may_be_secret(value: object) -> bool:
-    texts = map(str, value if isinstance(value, tuple) else [value])
-    return any(is_uri(text) and ("@" in text or "?" in text) for text in texts)
+def resuming_arguments(given: Sequence[Any], values: Mapping[str, Any]) -> list[str] | None:
+    """The arguments of `hachimi extract` that repeat a run with these options, except for --out.
+
+    Returns None if an input exists only in memory, or if a URI contains a secret.
+    """
+    if not all(isinstance(each, str | os.PathLike) for each in given):
+        return None
+    arguments = [str(each) if is_uri(str(each)) else str(Location(each)) for each in given] + as_flags(values)
+    return None if _holds_secret(tuple(arguments)) else arguments
 
 
-def groups_after(
-    root: Location, kept: Manifest | None, given: Sequence[Any], options: InputOptions
-) -> list[InputGroup]:
-    """The inputs of a store once a run has read `given`. `kept` is the version that it appends to, if any."""
-    items = (each for item in given for each in (item if _holds_paths(item) else [item]))
-    locations = [Location(item) for item in items if isinstance(item, str | os.PathLike)]
-    new = InputGroup(
-        inputs=list(map(str, locations)),
-        with_settings=[str(location) for location in locations if location.has_settings],
-        options={name: list(value) if isinstance(value, tuple) else value for name, value in vars(options).items()},
-    )
-    recipe = read_recipe(root, kept) if kept else None
-    return _merged([*(recipe.groups if recipe else groups_of_sources(kept) if kept else []), new])
+def _as_json(options: InputOptions | ModelOptions | RunOptions) -> dict[str, Any]:
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in vars(options).items()}
+
+
+def _holds_secret(value: object) -> bool:
+    return any(redact(text) != text for text in map(str, value if isinstance(value, tuple) else [value]))
 
 
 def _holds_paths(item: object) -> bool:
@@ -107,25 +190,12 @@ def _holds_paths(item: object) -> bool:
     return isinstance(item, list | tuple) and all(isinstance(each, os.PathLike) for each in item)
 
 
-def groups_of_sources(manifest: Manifest) -> list[InputGroup]:
-    """What a manifest tells: the files that were read, but not the patterns and folders that they were found by."""
-    return _merged(
-        [
-            InputGroup(inputs=[each.name], with_settings=[each.name] * each.has_settings, options=each.options)
-            for each in manifest.sources
-            if each.rows and each.kind not in IN_MEMORY
-        ]
-    )
-
-
 def _merged(groups: list[InputGroup]) -> list[InputGroup]:
     """Joins neighbours that have the same options, so that a daily `--append` of one pattern adds nothing."""
     merged = []
-    for options, same in itertools.groupby((group for group in groups if group["inputs"]), lambda g: g["options"]):
-        inputs: dict[str, None] = {}
-        with_settings: dict[str, None] = {}
-        for group in same:
-            inputs |= dict.fromkeys(group["inputs"])
-            with_settings |= dict.fromkeys(group["with_settings"])
-        merged.append(InputGroup(inputs=list(inputs), with_settings=list(with_settings), options=options))
+    for _, run in itertools.groupby((each for each in groups if each["inputs"]), lambda g: non_default(g["options"])):
+        same = list(run)
+        inputs = dict.fromkeys(name for group in same for name in group["inputs"])
+        with_settings = dict.fromkeys(name for group in same for name in group["with_settings"])
+        merged.append(InputGroup(inputs=list(inputs), with_settings=list(with_settings), options=same[0]["options"]))
     return merged

@@ -1,78 +1,86 @@
-"""The second half of `hachimi update`: running a store's recorded exports again."""
+"""The last step of a run: bringing the exports that were made from the store up to date."""
 
+import contextlib
+import dataclasses
 import logging
-import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Literal
 
+from hachimi_ray.batch.context import Run
 from hachimi_ray.batch.export import run_export
-from hachimi_ray.errors import InputError
-from hachimi_ray.exports.plan import ExportPlan
-from hachimi_ray.exports.record import ExportRecord, recorded_exports
-from hachimi_ray.exports.writer import ExportResult, ProgressCallback
-from hachimi_ray.location import Location, locate
-from hachimi_ray.store.manifest import list_versions
+from hachimi_ray.errors import HachimiError, OverwriteError
+from hachimi_ray.exports.record import ExportRecord, export_records
+from hachimi_ray.exports.writer import ProgressCallback
+from hachimi_ray.store.manifest import Manifest
 
 logger = logging.getLogger(__name__)
 
+ExportProgress = Callable[[], contextlib.AbstractContextManager[ProgressCallback | None]]
 
-def exports_to_refresh(root: Location, store_id: str) -> Iterator[ExportRecord]:
-    """The store's recorded exports, except for those that it should no longer write, which are reported.
 
-    `store_id` is the one that the store had before the update.
-    """
-    records = recorded_exports(root)
-    if not records:
-        logger.info("No export is recorded. If an earlier release made one, run it again: that also records it.")
-    for record in records:
-        if reason := _reason_to_skip(root, store_id, record):
-            logger.warning(
-                f"The {record.format} export in {record.folder(root) or 'the folders of the images'} was not "
-                f"refreshed, because {reason}. To refresh it, run `{record.command(root)}`. "
-                f"To forget it, delete {record.file(root)}."
+@dataclass(frozen=True)
+class Refreshed:
+    """What a run did with one export. `due` is what a dry run finds."""
+
+    format: str
+    out: str | None  # None means beside the images
+    status: Literal["refreshed", "due", "skipped", "forgotten", "failed"]
+    written: int = 0  # files, as are the next two
+    unchanged: int = 0
+    removed: int = 0
+    bytes: int = 0
+    error: str | None = None  # why it failed, and what to do
+
+
+def refresh_exports(
+    run: Run, manifest: Manifest, explicit: Collection[str], progress: ExportProgress
+) -> list[Refreshed]:
+    """One that fails does not stop the others. The run's --overwrite applies to them too."""
+    outcomes = []
+    for file, record in export_records(run.root).items():
+        if not record:
+            format = file.name.removeprefix("export-").rpartition("-")[0]
+            error = f"Its record is damaged. Delete {file}, and make that export again."
+            outcomes.append(Refreshed(format, None, "failed", error=error))
+            continue
+        if record.address and "address" in explicit:
+            record = dataclasses.replace(
+                record, address=None if run.options.address == "local" else run.options.address
             )
-        else:
-            yield record
+        try:
+            outcomes.append(_refresh(run, manifest, record, progress))
+        except (HachimiError, OSError) as failure:
+            command = record.command(run.root, overwrite=isinstance(failure, OverwriteError))
+            error = f"{failure}\nTo export it again, run `{command}`. To forget it, delete {file}."
+            outcomes.append(Refreshed(record.format, record.folder(run.root), "failed", error=error))
+    return outcomes
 
 
-def _reason_to_skip(root: Location, store_id: str, record: ExportRecord) -> str | None:
-    if not record.is_inside and record.store_id != store_id:
-        return "it was made before all of the store's data was replaced"
-    if not record.is_inside and _is_copy(root, record.store):
-        return f"it was made from {record.store}, of which this store is a copy"
-    try:
-        if record.out is not None and not _folder(root, record).exists():
-            return "that folder is gone"
-    except (InputError, OSError) as error:
-        return f"it can't be reached ({str(error).rstrip('.')})"
-    return None
-
-
-def _is_copy(root: Location, earlier_name: str) -> bool:
-    """Whether there is still another store where this one was. If that can't be seen, there may be."""
-    if earlier_name == str(root):
-        return False
-    if not (earlier := locate(earlier_name, [root])):
-        return True
-    is_link = earlier.is_local and root.is_local and os.path.realpath(earlier.path) == os.path.realpath(root.path)
-    return not is_link and bool(list_versions(earlier))
-
-
-def _folder(root: Location, record: ExportRecord) -> Location:
-    name = record.folder(root) or ""
-    if not (folder := locate(name, [root])) and record.has_settings and not record.is_inside:
-        raise InputError("its URI had credentials or settings, which are never stored")
-    return folder or Location(name)
-
-
-def refresh_export(
-    root: Location, record: ExportRecord, changes: Mapping[str, Any], progress: ProgressCallback | None = None
-) -> tuple[ExportResult, ExportPlan]:
-    """Of the `changes`, --overwrite applies to the export too, and --address if it ran on a cluster."""
-    address = record.address
-    if address and "address" in changes:
-        address = None if changes["address"] == "local" else changes["address"]
-    out, overwrite = None if record.out is None else _folder(root, record), bool(changes.get("overwrite"))
-    return run_export(
-        root, record.format, out, address=address, max_tokens=record.max_tokens, overwrite=overwrite, progress=progress
-    )
+def _refresh(run: Run, manifest: Manifest, record: ExportRecord, progress: ExportProgress) -> Refreshed:
+    root, file = run.root, record.file(run.root)
+    format, out = record.format, record.folder(root)
+    name = f"The {format} export in {out or 'the folders of the images'}"
+    if record.store_id in manifest.former_ids:
+        logger.warning(f"{name} is no longer refreshed, because the store now holds other data. Its files stay.")
+        if not run.options.dry_run:
+            file.delete()
+        return Refreshed(format, out, "forgotten")
+    if record.is_of_original(root):
+        logger.warning(
+            f"{name} was skipped, because it was made from {record.store}, of which this store is a copy. "
+            f"To forget it, delete {file}."
+        )
+        return Refreshed(format, out, "skipped")
+    if (folder := record.locate(root)) and not folder.exists():
+        logger.warning(
+            f"{name} was skipped, because that folder is gone. To export it again, run `{record.command(root)}`. "
+            f"To forget it, delete {file}."
+        )
+        return Refreshed(format, out, "skipped")
+    if run.options.dry_run:
+        return Refreshed(format, out, "due")
+    with progress() as on_progress:
+        options = {"overwrite": run.options.overwrite, "progress": on_progress, "check_lock": run.check_lock}
+        result, _ = run_export(root, format, folder, address=record.address, **options)
+    return Refreshed(format, out, "refreshed", result.written, result.unchanged, result.removed, result.bytes)

@@ -2,30 +2,52 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from hachimi_ray.batch.context import Run, open_run, store_location
-from hachimi_ray.batch.last_run import command_arguments
-from hachimi_ray.batch.recipe import Inputs, groups_after, write_recipe
+from hachimi_ray.batch.last_run import Reading, check_left_out
+from hachimi_ray.batch.recipe import Recipe, input_group, last_recipe, make_recipe, resuming_arguments
+from hachimi_ray.batch.refresh import ExportProgress, Refreshed, refresh_exports
 from hachimi_ray.batch.stage.pool import OnProgress
 from hachimi_ray.batch.steps.append import append_rows
 from hachimi_ray.batch.steps.choose_encoder import choose_encoder
 from hachimi_ray.batch.steps.commit import commit
 from hachimi_ray.batch.steps.encode import encode_missing
 from hachimi_ray.batch.steps.plan import RunPlan, make_plan, update_plan
-from hachimi_ray.batch.steps.read import Input, collect_inputs, default_dialect, read_rows, with_input_defaults
+from hachimi_ray.batch.steps.read import (
+    Input,
+    collect_inputs,
+    default_dialect,
+    file_input,
+    read_rows,
+    with_input_defaults,
+)
 from hachimi_ray.batch.steps.tokenize import tokenize
-from hachimi_ray.errors import InputError
+from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.families.family import length_flag
-from hachimi_ray.options import InputOptions, ModelOptions, RunOptions, fill
+from hachimi_ray.location import redact
+from hachimi_ray.options import InputOptions, ModelOptions, RunOptions, fill, flag_name, non_default
+from hachimi_ray.store.manifest import Manifest
 
 if TYPE_CHECKING:
     from hachimi_ray.store.read.dataset import Store
+
+
+@dataclass(frozen=True)
+class Caller:
+    """What the command asks of a run, and a library call does not."""
+
+    on_progress: OnProgress = lambda done, total: None
+    export_progress: ExportProgress = contextlib.nullcontext
+    # A few new windows are then encoded in this process, which is faster than starting Ray. A library call must not
+    # leave an encoder's threads and memory in its caller.
+    edits_in_process: bool = False
 
 
 def run_extract(
@@ -35,55 +57,79 @@ def run_extract(
     reading: InputOptions,
     options: RunOptions,
     *,
-    on_progress: OnProgress = lambda done, total: None,
-    edits_in_process: bool = False,
+    explicit: Collection[str] = (),
+    **caller: Any,
 ) -> Summary:
-    """Bring the store at `out` up to date with the inputs.
+    """Bring the store at `out` and its exports up to date with the inputs.
 
-    With `edits_in_process`, a few new windows are encoded in this process, which is faster than starting Ray.
-    Only the command asks for that: a library call must not leave an encoder's threads and memory in its caller.
+    `explicit` names the options that the user gave, even if at their defaults. `caller` has the fields of `Caller`.
     """
     started = time.monotonic()
     root = store_location(out)
+    values = non_default(vars(model) | vars(reading) | vars(options))
+    if both := [name for name in options.without if name in values]:
+        raise InputError(f"{flag_name(both[0])} is given, and also named by --without: choose one.")
+    named = {*values, *explicit, *options.without}
     inputs = collect_inputs(given, reading, root)
     reading = with_input_defaults(inputs, reading)
     with open_run(root, model, reading, options, started, default_dialect(inputs)) as run:
-        command = command_arguments(given, run.model, reading, options)
-        groups = groups_after(root, run.appending_to, given, reading)
-        return run_steps(run, inputs, Inputs(groups, options.append), command, on_progress, edits_in_process)
+        kept = last_recipe(root, run.appending_to).groups if run.appending_to else []
+        recipe = make_recipe(root, [*kept, input_group(given, reading)], options.append, run.model, options)
+        values = non_default(vars(run.model) | vars(reading) | vars(options))
+        without = sorted({*options.without, *named.intersection(vars(reading))} - values.keys())
+        command = resuming_arguments(given, values | {"without": without})
+        return run_steps(run, inputs, recipe, named, command, Caller(**caller))
 
 
 def run_steps(
-    run: Run,
-    inputs: list[Input],
-    recorded: Inputs,
-    command: list[str] | None,
-    on_progress: OnProgress,
-    edits_in_process: bool,
+    run: Run, inputs: list[Input], recipe: Recipe, explicit: Collection[str], command: list[str] | None, caller: Caller
 ) -> Summary:
-    """`recorded` is what `hachimi update` will read, and `command` is what resumes this run if it is interrupted."""
+    """`recipe` is what `hachimi update` will repeat, and `command` is what resumes this run if it is interrupted."""
+    if run.previous:
+        inputs = _with_first_lines(inputs, run.previous, run.options)
+        readings = [Reading(each.name, each.kind, each.options) for each in inputs]
+        check_left_out(run.root, run.previous, recipe, readings, run.model, run.checkpoint, explicit)
     rows = append_rows(run, run.appending_to, inputs) if run.appending_to else read_rows(run, inputs)
     spec = choose_encoder(run, rows)
     tokens = tokenize(run, rows, spec)
     plan = make_plan(run, spec, tokens)
-    summary = _forecast(run, plan)
-    if run.options.dry_run:
-        return summary
-    encoded = encode_missing(run, plan, command, on_progress, edits_in_process)
-    manifest = commit(run, update_plan(run, plan), encoded)
-    write_recipe(run.root, manifest, recorded, run.model, run.options)
-    return dataclasses.replace(
-        summary,
-        bytes=encoded.stats.bytes,
-        seconds=run.seconds(),
-        steady_rate=encoded.rate,
-        version=manifest.version,
-        committed=manifest is not run.previous,
-    )
+    summary, manifest = _forecast(run, plan), run.previous
+    if not run.options.dry_run:
+        encoded = encode_missing(run, plan, command, caller.on_progress, caller.edits_in_process)
+        manifest, changed = commit(run, update_plan(run, plan), encoded, recipe)
+        summary = dataclasses.replace(
+            summary,
+            bytes=encoded.stats.bytes,
+            seconds=run.seconds(),
+            steady_rate=encoded.rate,
+            version=manifest.version,
+            committed=manifest is not run.previous,
+            changed=changed,
+        )
+    if manifest and not run.options.no_exports:
+        run.session.stop()  # an export may run on another cluster
+        summary = dataclasses.replace(summary, exports=refresh_exports(run, manifest, explicit, caller.export_progress))
+    if any(each.error for each in summary.exports):
+        raise StaleExportsError(summary)
+    return summary
+
+
+def _with_first_lines(inputs: list[Input], previous: Manifest, options: RunOptions) -> list[Input]:
+    """A source keeps `--caption-lines first`, which earlier releases recorded without being asked."""
+    first = {source.name for source in previous.sources if source.options.get("caption_lines") == "first"}
+    return [
+        file_input(each.source, dataclasses.replace(each.options, caption_lines="first"))
+        if each.source
+        and each.name in first
+        and not each.options.caption_lines
+        and "caption_lines" not in options.without
+        else each
+        for each in inputs
+    ]
 
 
 def extract(*inputs: Any, out: str | os.PathLike[str], **options: Any) -> Store:
-    """Encode the prompts that are missing from the store at `out`, commit a version, and open it.
+    """Encode the prompts that are missing from the store at `out`, commit a version, refresh its exports, and open it.
 
     An input is a path, a glob, a URI, a list of prompts or a Ray Dataset. The options are those of
     `hachimi extract`, as keyword arguments: `model=...`, `max_windows=3`, `append=True`.
@@ -92,7 +138,8 @@ def extract(*inputs: Any, out: str | os.PathLike[str], **options: Any) -> Store:
     model, reading, run = fill(options, ModelOptions, InputOptions, RunOptions)
     if run.dry_run:
         raise InputError("A dry run makes no store to return. Use `hachimi extract --dry-run`.")
-    summary = run_extract(inputs, out, model, reading, run)
+    explicit = [name for name, value in options.items() if value is not None]
+    summary = run_extract(inputs, out, model, reading, run, explicit=explicit)
     from hachimi_ray.store.read.dataset import Store  # it imports torch, which a run does not need
 
     return Store(out, version=summary.version)
@@ -103,6 +150,8 @@ class Summary:
     """What a run did, or what a dry run found that it would do."""
 
     out: str
+    family: str
+    model: str
     rows: int
     encoded: int  # windows that the store lacked
     reused: int  # windows that the store already held
@@ -114,14 +163,34 @@ class Summary:
     length_flag: str  # the option that raises it
     seconds: float = 0.0
     version: int | None = None  # None in a dry run
-    committed: bool = False  # False if nothing changed
+    committed: bool = False  # whether the run added that version
+    changed: bool = False  # False if the rows are as they were, and a new version only records other arguments
     steady_rate: float | None = None  # windows per second, from the first encoder being ready to the last shard
+    exports: list[Refreshed] = dataclasses.field(default_factory=list)
+
+
+class StaleExportsError(HachimiError):
+    """The run has brought the store up to date, but not all of its exports."""
+
+    def __init__(self, summary: Summary) -> None:
+        super().__init__(summary)
+        self.summary = summary
+
+    def __str__(self) -> str:
+        failed = [each for each in self.summary.exports if each.error]
+        state = (
+            "This dry run found no fault in the store" if self.summary.version is None else "The store is up to date"
+        )
+        reasons = "".join(f"\nThe {each.format} export: {each.error}" for each in failed)
+        return f"{state}, but {len(failed)} export(s) are not up to date.{reasons}"
 
 
 def _forecast(run: Run, plan: RunPlan) -> Summary:
     rows, counts = plan.tokens.rows, plan.counts
     return Summary(
         out=str(run.root),
+        family=run.checkpoint.family,
+        model=redact(run.model.model),
         rows=rows.count,
         encoded=counts.missing,
         reused=counts.stored,

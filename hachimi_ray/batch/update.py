@@ -1,4 +1,4 @@
-"""`hachimi update`: repeats a store's last run on its inputs as they are now."""
+"""`hachimi update`: `extract` with the arguments that the store has recorded, on its inputs as they are now."""
 
 import dataclasses
 import logging
@@ -6,19 +6,26 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from hachimi_ray.batch.context import open_run, store_location
-from hachimi_ray.batch.older_store import guess_recipe, require_same_tokenizer
-from hachimi_ray.batch.recipe import InputGroup, Inputs, Recipe, describe_copied_input, read_recipe
-from hachimi_ray.batch.run import Summary, run_steps
-from hachimi_ray.batch.stage.pool import OnProgress
+from hachimi_ray.batch.recipe import (
+    InputGroup,
+    Recipe,
+    describe_copied_input,
+    implied_recipe,
+    make_recipe,
+    read_recipe,
+    with_options,
+)
+from hachimi_ray.batch.run import Caller, Summary, run_steps
 from hachimi_ray.batch.steps.read import Input, file_input, with_input_defaults
-from hachimi_ray.errors import InputError, StoreError
+from hachimi_ray.errors import ChangedInputError, InputError, StoreError
 from hachimi_ray.exports.plan import examples
-from hachimi_ray.exports.stored import IN_MEMORY, reachable_sources
+from hachimi_ray.exports.stored import IN_MEMORY
+from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.location import Location, locate
-from hachimi_ray.options import InputOptions, ModelOptions, Options, RunOptions, flag_name
+from hachimi_ray.options import DEFAULTS, InputOptions, ModelOptions, Options, RunOptions, flag_name
 from hachimi_ray.prompts.listing import STORE_FILE, expand_ranges, is_pattern, matches
 from hachimi_ray.prompts.sources import Source, check_options, sources_at
 from hachimi_ray.store.manifest import Manifest, read_manifest
@@ -28,20 +35,8 @@ logger = logging.getLogger(__name__)
 O = TypeVar("O", bound=Options)  # noqa: E741
 
 
-class Updated(NamedTuple):
-    root: Location
-    store_id: str  # before the run
-    summary: Summary
-
-
-def update_store(
-    store: str | os.PathLike[str],
-    changes: Mapping[str, Any],
-    *,
-    on_progress: OnProgress = lambda done, total: None,
-    edits_in_process: bool = False,
-) -> Updated:
-    """`changes` holds options of `extract`, which replace the recorded ones."""
+def update_store(store: str | os.PathLike[str], changes: Mapping[str, Any], **caller: Any) -> Summary:
+    """`changes` holds options of `extract`, which replace the recorded ones. `caller` has the fields of `Caller`."""
     started = time.monotonic()
     if not os.fspath(store):
         raise InputError("The store's name is empty. Give the folder that was the --out of `hachimi extract`.")
@@ -53,28 +48,63 @@ def update_store(
         )
     if problem := describe_copied_input(root):
         raise InputError(problem)
-    recorded = read_recipe(root, manifest)
-    recipe = recorded or guess_recipe(root, manifest, changes)
-    if missing := [flag_name(name) for name in recipe.withheld if name not in changes]:
+    changes = {name: DEFAULTS[name] for name in _options(RunOptions, {}, changes).without} | dict(changes)
+    last = read_recipe(root, manifest) or _without_record(root, manifest, changes)
+    secret = ["base_dir" for group in last.groups if group["options"].get("base_dir") in group["with_settings"]]
+    if missing := [flag_name(name) for name in (*last.withheld, *secret[:1]) if name not in changes]:
         raise StoreError(
             f"{root} does not record {' and '.join(missing)}, because a URI's credentials and settings are never "
             "stored. Pass the same value as before."
         )
-    model, options = _options(ModelOptions, recipe.model, changes), _options(RunOptions, recipe.run, changes)
-    if not recorded and "tokenizer" not in changes:
-        require_same_tokenizer(root, manifest, model)
+    model, options = _options(ModelOptions, last.model, changes), _options(RunOptions, last.run, changes)
     if options.address and "address" not in changes and options.address != "local":
         logger.info(f"The last run had --address {options.address}. To run on this machine, pass --address local.")
-    if _must_keep_rows(root, manifest, recipe):
+    inputs, groups = _find_inputs(root, manifest, last, changes)
+    recipe = make_recipe(root, groups, last.appended or options.append, model, options)
+    if gone := _rows_to_keep(root, manifest, last, inputs):
         if options.overwrite:
-            raise StoreError("--overwrite needs all of the store's inputs. Run `hachimi extract` on those that remain.")
+            raise StoreError(
+                f"--overwrite needs all of the store's inputs. {_drop(root, recipe, gone, overwrite=True)}"
+            )
+        logger.warning(f"These inputs can't be read again, so their rows stay as they are: {examples(gone)}.")
         options = dataclasses.replace(options, append=True)
-    inputs, groups = _find_inputs(root, manifest, recipe, model, changes)
-    with open_run(root, model, InputOptions(**groups[-1]["options"]), options, started) as run:
+    # Each input is read with its own recorded options, so none is left out.
+    explicit = {*changes, *last.model, *(field.name for field in dataclasses.fields(InputOptions))}
+    with open_run(root, model, _options(InputOptions, groups[-1]["options"], changes), options, started) as run:
         if run.base.version != manifest.version:
-            raise StoreError(f"Another run has just changed {root}. Run `hachimi update` again.")
-        again = Inputs(groups, recipe.appended or bool(changes.get("append")))
-        return Updated(root, manifest.store_id, run_steps(run, inputs, again, None, on_progress, edits_in_process))
+            raise StoreError(f"Another run has just changed {root}. Run the same command again.")
+        recipe = make_recipe(root, groups, recipe.appended, run.model, options)
+        try:
+            return run_steps(run, inputs, recipe, explicit, None, Caller(**caller))
+        except ChangedInputError as error:
+            if not gone:
+                raise
+            raise StoreError(
+                f"{error.name} has changed, and {root} can't take up an edit while it keeps the rows of inputs that "
+                f"can't be read again. {_drop(root, recipe, gone)}"
+            ) from None
+
+
+def _without_record(root: Location, manifest: Manifest, changes: Mapping[str, Any]) -> Recipe:
+    """Says what is not known, and raises if the run can't do without it."""
+    older = f"{root} has no record of its last run, which is usual for a store from the first release."
+    parts = manifest.encoder.parts
+    if unknown := [flag_name(name) for name in ("lora", "embedding") if parts.get(name) and name not in changes]:
+        raise StoreError(
+            f"{older} It was made with {' and '.join(unknown)}, but does not say with which files. "
+            "Pass the same values to `hachimi update` once."
+        )
+    logger.warning(
+        f"{older} Its input files, input options and model are known. These are not: any pattern or folder that the "
+        "files were found by, --precision, --batch-size, --max-error and where the run took place. Options take their "
+        "defaults unless you pass them. To add files, run `hachimi extract` once. If that release made an export, "
+        "run it again, so that it is recorded."
+    )
+    recipe = implied_recipe(root, manifest)
+    plain = {name: value for name, value in recipe.model.items() if name not in ("quantize", "backend")}
+    where = {name: changes[name] for name in ("model", "tokenizer") if name in changes}
+    is_quantized_folder = manifest.encoder.method and open_checkpoint(ModelOptions(**plain | where)).quantized
+    return dataclasses.replace(recipe, model=plain) if is_quantized_folder else recipe
 
 
 def _options(kind: type[O], recorded: Mapping[str, Any], changes: Mapping[str, Any]) -> O:
@@ -84,24 +114,28 @@ def _options(kind: type[O], recorded: Mapping[str, Any], changes: Mapping[str, A
     return kind(**{**recorded, **{name: value for name, value in changes.items() if name in names}})
 
 
-def _must_keep_rows(root: Location, manifest: Manifest, recipe: Recipe) -> bool:
-    """Whether the store has rows that can't be read again but should stay, which only `--append` achieves."""
-    present = reachable_sources(manifest, [root]) if recipe.appended else None
-    kept = [
-        source.name
-        for number, source in enumerate(manifest.sources)
-        if source.rows and (source.kind in IN_MEMORY or (present is not None and number not in present))
-    ]
-    if kept:
-        logger.warning(
-            f"These inputs can't be read again, so their rows stay as they are: {examples(kept)}. As with --append, "
-            "this run can add new inputs, but stops at one that was edited."
-        )
-    return bool(kept)
+def _rows_to_keep(root: Location, manifest: Manifest, recipe: Recipe, inputs: list[Input]) -> list[str]:
+    """The sources whose rows can't be read again but should stay, which only `--append` achieves."""
+    found = {each.name for each in inputs}
+
+    def is_gone(name: str) -> bool:
+        return recipe.appended and name not in found and not (locate(name, [root]) or Location(name)).exists()
+
+    return [each.name for each in manifest.sources if each.rows and (each.kind in IN_MEMORY or is_gone(each.name))]
+
+
+def _drop(root: Location, recipe: Recipe, gone: list[str], *, overwrite: bool = False) -> str:
+    absent = [name for name in recipe.inputs if not any(_existing(locate(name, [root]) or Location(name)))]
+    command = recipe.commands(root, dict.fromkeys(absent), overwrite=overwrite)
+    return f"To drop the rows of {examples(gone)} and read the others again, run `{command}`."
+
+
+def _existing(location: Location) -> Iterator[Location]:
+    return filter(matches, expand_ranges(location) or [location])
 
 
 def _find_inputs(
-    root: Location, manifest: Manifest, recipe: Recipe, model: ModelOptions, changes: Mapping[str, Any]
+    root: Location, manifest: Manifest, recipe: Recipe, changes: Mapping[str, Any]
 ) -> tuple[list[Input], list[InputGroup]]:
     """The inputs that the recorded paths and patterns give today, and the groups to record in turn."""
     known = {source.name: (number, source) for number, source in enumerate(manifest.sources)}
@@ -111,7 +145,7 @@ def _find_inputs(
     for group in recipe.groups:
         reading = _options(InputOptions, group["options"], changes)
         sources: list[tuple[Source, InputOptions]] = []
-        for location in _locations(root, group, skip_missing=recipe.appended):
+        for location in _locations(root, recipe, group):
             options = reading
             if str(location) in known and not reading.base_dir:  # the configs of one run may each have their own
                 options = dataclasses.replace(reading, base_dir=known[str(location)][1].options.get("base_dir"))
@@ -124,26 +158,30 @@ def _find_inputs(
             # --append does not add a file again that it finds through a link.
             is_local = recipe.appended and each.location and each.location.is_local and each.name not in known
             inputs.setdefault(os.path.realpath(each.name or "") if is_local else each.name or "", each)
-        groups.append({**group, "options": dataclasses.asdict(with_input_defaults(found, reading))})
+        groups.append(with_options(group, with_input_defaults(found, reading)))
     if not inputs:
-        raise InputError(f"None of the inputs of {root} is where it was. Run `hachimi extract` on them once.")
+        raise InputError(f"None of the inputs of {root} is where it was. {_if_moved(root, recipe)}")
     if not recipe.appended:
         return list(inputs.values()), groups
     # Appended rows keep their order, and new inputs come last.
     return sorted(inputs.values(), key=lambda each: known.get(each.name or "", [len(known)])[0]), groups
 
 
-def _locations(root: Location, group: InputGroup, *, skip_missing: bool) -> Iterator[Location]:
+def _locations(root: Location, recipe: Recipe, group: InputGroup) -> Iterator[Location]:
     for name in group["inputs"]:
-        location = locate(name, [root]) or (None if name in group["with_settings"] else Location(name))
-        if skip_missing:
-            yield from filter(matches, expand_ranges(location) or [location]) if location else ()
-        elif not location:
+        if not (location := locate(name, [root])) and name in group["with_settings"]:
             raise InputError(
                 f"The input {name} was given with credentials or settings, which are never stored. "
-                "Run `hachimi extract` with its full URI."
+                f"Add them to its URI in `{recipe.commands(root)}`."
             )
+        location = location or Location(name)
+        if recipe.appended:
+            yield from _existing(location)
         elif not is_pattern(location) and not location.exists():
-            raise InputError(f"The input {name} is gone. If it has moved, run `hachimi extract` on it there once.")
+            raise InputError(f"The input {name} is gone. {_if_moved(root, recipe)}")
         else:
             yield location
+
+
+def _if_moved(root: Location, recipe: Recipe) -> str:
+    return f"After a move, put the new path in `{recipe.commands(root)}`."

@@ -55,8 +55,8 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
     return _with_parameters(expanded, parameters)
 
 
-def with_changes(*groups: type[Options]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Replace the parameter `changes` by the groups' flags. It receives the values of those that the user typed."""
+def with_typed(*groups: type[Options], hidden: bool = False) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Replace the parameter `typed` by the groups' flags. It receives the values of those that the user typed."""
     fields = [field for group in groups for field in dataclasses.fields(group)]
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
@@ -65,12 +65,12 @@ def with_changes(*groups: type[Options]) -> Callable[[Callable[..., None]], Call
             values = {field.name: flags.pop(field.name) for field in fields}
             sources = {name: context.get_parameter_source(name) for name in values}
             typed = [name for name, source in sources.items() if source and source.name == "COMMANDLINE"]
-            command(**flags, changes={name: values[name] for name in typed})
+            command(**flags, typed={name: values[name] for name in typed})
 
-        own = [each for each in inspect.signature(command, eval_str=True).parameters.values() if each.name != "changes"]
+        own = [each for each in inspect.signature(command, eval_str=True).parameters.values() if each.name != "typed"]
         own.append(inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
         parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in own]
-        return _with_parameters(expanded, parameters + [_parameter(field, hidden=True) for field in fields])
+        return _with_parameters(expanded, parameters + [_parameter(field, hidden=hidden) for field in fields])
 
     return decorate
 

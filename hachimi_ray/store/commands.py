@@ -1,18 +1,15 @@
-"""The files in `commands/`, which record the last run and the exports so that `hachimi update` can repeat them.
+"""The files in `commands/`: a record of each export, and in an earlier release's store also one of its last run.
 
-No row depends on them. Unlike a manifest, they are rewritten even by a run that changes no row.
+No row depends on them, and they are rewritten in place.
 """
 
 import contextlib
-import dataclasses
 import json
-from typing import Any, TypeVar
+from typing import Any
 
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import Manifest
-
-T = TypeVar("T")
 
 
 def command_file(root: Location, name: str) -> Location:
@@ -25,28 +22,23 @@ def list_commands(root: Location, prefix: str) -> list[Location]:
 
 
 def write_command(file: Location, fields: dict[str, Any]) -> None:
-    fields = json.loads(json.dumps(fields))  # hash it as a reader will see it
-    data = json.dumps(fields | {"checksum": digest(fields)}, indent=1).encode()
-    with contextlib.suppress(FileNotFoundError):
-        if file.read() == data:
-            return
-    file.publish(data)
+    if read_command(file) != fields:
+        file.publish(json.dumps(fields | {"checksum": digest(fields)}, indent=1).encode())
 
 
-def read_command(file: Location, kind: type[T]) -> T | None:
-    """The file as a dataclass, ignoring unknown fields. Returns None if it is missing or damaged."""
+def read_command(file: Location) -> dict[str, Any] | None:
+    """Returns None if the file is missing or damaged."""
     with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
-        fields = json.loads(file.read())
+        fields: dict[str, Any] = json.loads(file.read())
         if fields.pop("checksum") == digest(fields):
-            return kind(**{field.name: fields[field.name] for field in dataclasses.fields(kind)})  # type: ignore[arg-type]
+            return fields
     return None
 
 
 def recorded_run(root: Location, manifest: Manifest) -> dict[str, Any] | None:
     """The inputs and options of the run that made this version, or None if it left no record."""
-    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
-        fields = json.loads(command_file(root, "extract").read())
-        is_whole = fields.pop("checksum") == digest(fields)
-        if is_whole and (fields["version"], fields["store_id"]) == (manifest.version, manifest.store_id):
-            return dict(fields)
-    return None
+    if manifest.recipe:
+        return manifest.recipe
+    fields = read_command(command_file(root, "extract"))
+    is_current = fields and (fields["version"], fields["store_id"]) == (manifest.version, manifest.store_id)
+    return fields if is_current else None

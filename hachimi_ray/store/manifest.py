@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import re
+import shlex
 import uuid
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -21,7 +22,7 @@ T = TypeVar("T")
 
 MANIFEST_FORMAT = 2
 # The additions to format 2 that this release understands.
-FEATURES: frozenset[str] = frozenset({"dialect", "family", "kept", "weights"})
+FEATURES: frozenset[str] = frozenset({"dialect", "family", "headers", "kept", "weights"})
 REPAIR = "Run `hachimi extract --verify` on all of the store's inputs"
 NO_REPAIR = "It belongs to an earlier version, which can't be rebuilt: use the current one, or restore the file."
 
@@ -105,6 +106,7 @@ class Manifest:
     writer_features: list[str] = field(default_factory=list)  # additions that only a run or `gc` must understand
     format_version: int = MANIFEST_FORMAT
     kept_schema: str | None = None  # the types of the columns that --keep-column added; see kept.py
+    recipe: dict[str, Any] | None = None  # the inputs and options of the run; see batch/recipe.py
 
     @property
     def has_weights(self) -> bool:
@@ -164,6 +166,14 @@ def read_manifest(root: Location, version: int | None = None, *, writing: bool =
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise damaged_manifest(root, version, f"is not a valid manifest ({type(error).__name__}: {error})") from None
+
+
+def repair_advice(root: Location, manifest: Manifest) -> str:
+    """The start of a sentence that says how to repair a damaged table or shard of the current version."""
+    if not all(source.stamp for source in manifest.sources):  # a list or Dataset can't be read again
+        return REPAIR
+    command = shlex.join(["hachimi", "update", str(root), "--verify"])
+    return f"Run `{command}`, or `hachimi extract --verify` with the store's inputs and options,"
 
 
 def damaged_manifest(root: Location, version: int, problem: str) -> DamageError:

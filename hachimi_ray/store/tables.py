@@ -11,7 +11,7 @@ import xxhash
 
 from hachimi_ray.errors import DamageError, HachimiError
 from hachimi_ray.location import Location
-from hachimi_ray.store.manifest import NO_REPAIR, REPAIR, TableFile, read_manifest
+from hachimi_ray.store.manifest import NO_REPAIR, REPAIR, TableFile, read_manifest, repair_advice
 
 T = TypeVar("T")
 
@@ -43,6 +43,7 @@ SHARDS = pa.schema(
         ("windows", pa.int32()),
         ("precision", pa.string()),
         ("storage", pa.string()),
+        ("header", pa.string()),  # the digest of its header; null or absent if an earlier release listed it
         ("used", pa.bool_()),  # whether this version's index or empty window points into it
     ]
 )
@@ -103,6 +104,6 @@ def hash_texts(texts: pa.Array) -> np.ndarray:
 def damaged_table(root: Location, table: TableFile, problem: str) -> DamageError:
     advice = f"{REPAIR} to rebuild it."
     with contextlib.suppress(HachimiError):
-        if table.path not in read_manifest(root).table_paths:
-            advice = NO_REPAIR
+        current = read_manifest(root)
+        advice = f"{repair_advice(root, current)} to rebuild it." if table.path in current.table_paths else NO_REPAIR
     return DamageError(f"{root / table.path} {problem}. {advice}")

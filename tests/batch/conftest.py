@@ -4,6 +4,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.batch.fakes import Spelling
+from tests.batch.shell import Shell
 from tests.stores import build_store
 
 
@@ -31,3 +32,12 @@ def run(out, tiny_model):
         return build_store(*inputs, **{"out": out, "model": tiny_model, "encode": Spelling(), **options})
 
     return run
+
+
+@pytest.fixture
+def shell(tmp_path, tiny_model, monkeypatch, capsys):
+    monkeypatch.setattr("hachimi_ray.batch.steps.encode.encode_on_ray", Spelling())
+    monkeypatch.setattr("hachimi_ray.batch.steps.encode.FEW_WINDOWS", 0)
+    (tmp_path / "model").symlink_to(tiny_model)
+    (tmp_path / "elsewhere").mkdir()
+    return Shell(tmp_path, monkeypatch, capsys)

@@ -9,6 +9,7 @@ import numpy as np
 from hachimi_ray import Store
 from hachimi_ray.batch.stage.tracker import EncodeStats
 from hachimi_ray.batch.stage.worker import unpack
+from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.store.shard import write_shard
@@ -110,6 +111,14 @@ def to_format_1(out):
         names = ("name", "kind", "rows", "digest", "stamp", "options")
         data["sources"] = [{name: source[name] for name in names} for source in data["sources"]]
         file.write_text(json.dumps(data, indent=1))
+
+
+def without_recipe(out):
+    """Leave the manifests in format 2, without the record of their runs."""
+    for file in out.glob("manifests/*.json"):
+        data = json.loads(file.read_text())
+        del data["recipe"], data["checksum"]
+        file.write_text(json.dumps(data | {"checksum": digest(data)}, indent=1))
 
 
 def flip(file, share=0.5):

@@ -184,7 +184,7 @@ def test_appending_widens_types_and_fills_in_nulls_with_a_warning(run, out, tmp_
     assert "had --keep-column score --keep-column url, and this run has no --keep-column" in caplog.text
     assert (column(out, "score"), column(out, "url")) == ([1.0, 2.5, None], [None, "u", None])
     assert exported(out)[1].schema.field("score").type == pa.float64()
-    assert json.loads(max(out.glob("manifests/*")).read_text())["writer_features"] == ["kept"]
+    assert "kept" in json.loads(max(out.glob("manifests/*")).read_text())["writer_features"]
     with pytest.raises(InputError, match=r"'score' holds double in .* and string in list"):
         run([{"caption": "d", "score": "high"}], keep_column="score", append=True)
 

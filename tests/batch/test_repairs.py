@@ -105,7 +105,7 @@ def test_gc_names_the_keep_that_drops_a_damaged_earlier_version(run, out, tiny_m
     run(numbered(4, "cat"), overwrite=True)
     run(numbered(4))
     HARMS["cut"](file_of(out, kind, version=1))
-    with pytest.raises(DamageError, match=r"Version 1 .* `hachimi gc --keep 2`"):
+    with pytest.raises(DamageError, match=r"Version 1 .* `hachimi gc --keep 2 "):
         collect(Location(out), keep=3, delete=True)
     collect(Location(out), keep=2, delete=True)
     assert list_versions(Location(out)) == [2, 3]

@@ -238,7 +238,7 @@ def test_a_store_on_object_storage_works_the_same(run, s3, tiny_model):
     assert counts(run(numbered(6), out=out)) == (1, 5, 0)
     assert_spells(out, numbered(6), tiny_model)
     folders = {info.path.split("/")[2] for info in Location(out).list(recursive=True)}
-    assert folders == {"commands", "index", "keys", "manifests", "shards"}
+    assert folders == {"index", "keys", "manifests", "shards"}
 
 
 @pytest.mark.parametrize(
@@ -332,14 +332,10 @@ def test_another_layer_of_the_same_file_is_not_blamed_on_the_weights(run):
         run(["a fox"], layer=-3)
 
 
-def test_options_that_the_store_was_made_with_are_named_when_they_are_left_out(
-    run, out, tiny_model, caplog, monkeypatch
-):
+def test_the_model_that_the_store_was_made_with_is_named_when_it_is_left_out(run, out, tiny_model, caplog, monkeypatch):
     caplog.set_level("INFO", "hachimi_ray")
-    run(["a fox"], max_windows=3)
     run(["a fox"])
     monkeypatch.setattr("hachimi_ray.batch.context.open_checkpoint", mock.Mock(side_effect=InputError("no hub")))
     with pytest.raises(InputError, match="no hub"):
         build_store(["a fox"], out=out)
     assert f"was made from {tiny_model}. Without --model" in caplog.text
-    assert "--max-windows 3, and this run has 1" in caplog.text

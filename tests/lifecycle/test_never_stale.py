@@ -5,6 +5,7 @@ never comes from the store. When a command refuses, its advice is followed and m
 `pytest tests/lifecycle --sequences 2000` runs many more sequences than the default.
 """
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -30,13 +31,16 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from hachimi_ray import Store
-from hachimi_ray.batch.refresh import exports_to_refresh, refresh_export
+from hachimi_ray.batch import refresh
+from hachimi_ray.batch.run import StaleExportsError
 from hachimi_ray.batch.scratch import Piece, Scratch
+from hachimi_ray.batch.steps import commit
 from hachimi_ray.batch.update import update_store
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.encoder.request import plan_request
-from hachimi_ray.errors import DamageError, HachimiError
+from hachimi_ray.errors import DamageError, HachimiError, StoreError
 from hachimi_ray.exports.export import export
+from hachimi_ray.exports.workers import in_threads
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.families.sdxl import SDXL
 from hachimi_ray.location import Location
@@ -56,6 +60,8 @@ IDS = ["a.png", "b.png", "cats/a.png", "cats/c.png"]
 FOLDERS, TABLES = ["one", "two", "three"], ["first.jsonl", "second.jsonl"]
 STORE_FOLDERS = ["manifests", "index", "keys", "exports", "shards", "commands"]
 FOLLOW_UPS = ["append", "append", None, "files", "kohya", "extract", "gc", "update", "update"]
+
+WEIGHTED = ("comfyui", "a1111")
 
 STEPS = []
 
@@ -111,6 +117,27 @@ class Held:
     name: str
     prefix: str
     rows: list  # of (id, prompt)
+
+
+def exports_of(run):
+    try:
+        summary = run()
+    except StaleExportsError as error:
+        return error.summary.exports
+    assert "failed" not in [each.status for each in summary.exports]
+    return summary.exports
+
+
+def interrupting(module, name, after):
+    """Presses Ctrl-C just before or just after the first call of a function."""
+    function = getattr(module, name)
+
+    def interrupted(*arguments, **keywords):
+        if after:
+            function(*arguments, **keywords)
+        raise KeyboardInterrupt
+
+    return mock.patch.object(module, name, interrupted)
 
 
 def traits(sources, with_rows=True):
@@ -219,12 +246,13 @@ class Lifecycle(Dataset):
         self.choices, self.seen = choices, seen
         self.options = {name: values[0] for name, values in choices.items()}  # of the last successful run
         self.held = []
+        self.names = []  # of the inputs that the last run was given, and those that it appended to
         seen["sequences"] += 1
         self.harmed = False  # whether anything was ever damaged, or left by an interrupted run
         self.flipped = set()  # the identities with a changed byte in a shard, which only --verify must find
         self.strangers = False  # whether another store may have left exports
         self.appended = False  # whether the last run kept the earlier rows
-        self.exports = set()  # the format and folder of each export that `update` must refresh
+        self.exports = set()  # the format and folder of each export that a run must refresh
         self.models = set()  # those that the store has been extracted with
 
     # Hypothesis gives only the seed. Its own draws vary earlier sequences, so that a short run would try few things.
@@ -238,7 +266,6 @@ class Lifecycle(Dataset):
         if is_old:
             note("The store is in format 1.")
             to_format_1(self.store)
-            shutil.rmtree(self.store / "commands")
             self.appended = len(self.held) > 1
 
     @rule()
@@ -270,14 +297,19 @@ class Lifecycle(Dataset):
     # Extracting
 
     def run(self, names, options, encode, **flags):
-        return build_store(*(self.top / name for name in names), out=self.store, encode=encode, **options, **flags)
+        """Returns what the run did with the exports."""
+        without = [name for name, value in options.items() if value is None]
+        inputs = [self.top / name for name in names]
+        return exports_of(
+            lambda: build_store(*inputs, out=self.store, encode=encode, without=without, **options, **flags)
+        )
 
     def extract_as_advised(self, names, options, **flags):
         flags = dict.fromkeys(("append", "verify", "overwrite"), False) | flags
         for _ in range(4):
             try:
                 is_old = self.held and flags["append"] and '"format_version": 1' in self.newest_manifest()
-                self.run(names, options, Spelling(2), **flags)
+                exports = self.run(names, options, Spelling(2), **flags)
                 break
             except HachimiError as error:
                 message, before = str(error), dict(flags)
@@ -297,13 +329,16 @@ class Lifecycle(Dataset):
             self.flipped.discard(read_manifest(Location(self.store)).encoder.identity)
         self.assert_store_holds([row for held in self.held for row in held.rows])
         self.seen["append" if flags["append"] else "extract"] += 1
+        if not flags.get("no_exports"):
+            self.assert_refreshed(exports)
 
     def committed(self, names, options, append):
+        is_repeated, self.names = set(self.names) & set(names), [*self.names * append, *names]
         before, self.held, self.options = self.held, self.listed_after(names, options["prefix"], append), options
         self.models.add(options["model"])
         self.appended = append
         # A store that keeps no source and no row becomes another store. After damage, its rows may be unknown.
-        if before and not traits(before, not self.harmed) & traits(self.held, not self.harmed):
+        if before and not is_repeated and not traits(before, not self.harmed) & traits(self.held, not self.harmed):
             self.strangers, self.exports = True, set()
 
     def newest_manifest(self):
@@ -354,9 +389,84 @@ class Lifecycle(Dataset):
     def named(self, sources):
         return list(dict.fromkeys(pick(self.today, source) for source in sources))
 
-    @command(sources=[(0,), (1,), (2,), (0, 1), (1, 2), (2, 0)], option=changes, verify=rarely)
-    def extract(self, sources, option, verify):
-        self.extract_as_advised(self.named(sources), self.changed(option), verify=verify)
+    @command(sources=[(0,), (1,), (2,), (0, 1), (1, 2), (2, 0)], option=changes, verify=rarely, no_exports=rarely)
+    def extract(self, sources, option, verify, no_exports):
+        self.extract_as_advised(self.named(sources), self.changed(option), verify=verify, no_exports=no_exports)
+
+    @command(option=["prefix", "max_windows", "dialect"], append=either)
+    def extract_and_forget_an_option(self, option, append):
+        present = [held for held in self.held if held.name in self.today]
+        had = any(held.prefix for held in present) if option == "prefix" else self.options[option] not in (None, 1)
+        if (
+            present
+            and had
+            and not self.harmed
+            and not (option == "max_windows" and self.options["dialect"] in WEIGHTED)
+        ):
+            options = {name: value for name, value in self.options.items() if name != option}
+            with pytest.raises(StoreError, match=f"made with .*--{option.replace('_', '-')}"):
+                self.run([held.name for held in present], options, pytest.fail, append=append)
+            self.assert_store_holds([row for held in self.held for row in held.rows])
+            self.seen["option left out"] += 1
+
+    @command(source=picks, option=changes, moment=["before the commit", "after it", "among the exports"], retry=either)
+    def interrupt_a_commit(self, source, option, moment, retry):
+        """What follows is the same command, or else `update`, which must know the last run that committed."""
+        names, options, versions = self.named([source]), self.changed(option), set(self.store.glob("manifests/*"))
+        where = (refresh, "run_export") if moment == "among the exports" else (commit, "write_manifest")
+        try:
+            with interrupting(*where, after=moment != "before the commit"):
+                self.run(names, options, Spelling(2), overwrite=True)
+        except KeyboardInterrupt:
+            self.seen[f"interrupted {moment}"] += 1
+            self.harmed |= moment == "before the commit"
+            if moment == "among the exports" or set(self.store.glob("manifests/*")) != versions:
+                self.committed(names, options, append=False)
+        except DamageError:
+            assert self.harmed
+        else:
+            self.committed(names, options, append=False)
+        if retry:
+            self.extract_as_advised(names, options, overwrite=True)
+        else:
+            self.update(verify=False)
+
+    @command(source=picks, row=picks, first=["run", "export"], format=["files", "parquet"])
+    def overlap_a_run_and_an_export(self, source, row, first, format):
+        """The second to start must be refused, and its retry must leave nothing outdated."""
+        self.extract_again()
+        out, overlapped = self.top / f"{format}-export", []
+
+        def overlap(*others):
+            for other in () if overlapped else others:
+                with pytest.raises(StoreError, match="Wait for it to end"):
+                    other()
+                overlapped.append(other)
+
+        def run():
+            self.run(self.named([source]), self.options, pytest.fail)
+
+        def gc():
+            collect(Location(self.store), keep=1, delete=True)
+
+        def workers(*arguments, **keywords):
+            overlap(run, gc)
+            return in_threads(*arguments, **keywords)
+
+        def write_manifest(*arguments, write=commit.write_manifest):
+            overlap(run, gc, lambda: export(self.store, format, out))
+            write(*arguments)
+
+        if first == "export":
+            self.export_as_advised(format, out, self.extract_again, workers=workers)
+        self.change_weight(source, row, keep_time=False)
+        with (
+            mock.patch.object(commit, "write_manifest", write_manifest) if first == "run" else contextlib.nullcontext()
+        ):
+            self.extract_again()
+        if first == "run":
+            self.export(format, inside=False)
+        self.seen[f"overlapped, {first} first"] += bool(overlapped)
 
     @command(source=picks, option=changes, verify=rarely)
     def append(self, source, option, verify):
@@ -366,7 +476,7 @@ class Lifecycle(Dataset):
     def extract_and_interrupt(self, source, option, windows):
         names, options = self.named([source]), self.changed(option)
         try:
-            self.run(names, options, Spelling(2, stop_at=windows), overwrite=True)
+            exports = self.run(names, options, Spelling(2, stop_at=windows), overwrite=True)
         except KeyboardInterrupt:
             self.harmed = True
             self.seen["interrupted"] += 1
@@ -375,11 +485,12 @@ class Lifecycle(Dataset):
         else:  # it had less to do
             self.committed(names, options, append=False)
             self.assert_store_holds([row for held in self.held for row in held.rows])
+            self.assert_refreshed(exports)
 
     @command(source=picks, option=changes)
     def start_another_store(self, source, option):
         self.store, self.strangers, self.flipped = Path(tempfile.mkdtemp(dir=self.top)), True, set()
-        self.exports = set()
+        self.exports, self.names = set(), []
         self.extract_as_advised(self.named([source]), self.changed(option))
 
     def extract_again(self, **flags):
@@ -394,7 +505,7 @@ class Lifecycle(Dataset):
         today = [h if h in gone else Held(h.name, h.prefix, self.rows(h.name, h.prefix)) for h in self.held]
         try:
             with mock.patch("hachimi_ray.batch.steps.encode.encode_on_ray", Spelling(2)):
-                root, store_id, _ = update_store(self.store, {"verify": verify})
+                exports = exports_of(lambda: update_store(self.store, {"verify": verify}))
         except HachimiError as error:
             is_stuck = gone and (not self.appended or today != self.held or gone == self.held)
             assert self.harmed if isinstance(error, DamageError) else is_stuck or (gone and self.harmed), error
@@ -403,23 +514,24 @@ class Lifecycle(Dataset):
         assert not gone or self.appended, "The rows of an input that has gone were kept."
         self.held = today
         if verify:
-            self.flipped.discard(read_manifest(root).encoder.identity)
+            self.flipped.discard(read_manifest(Location(self.store)).encoder.identity)
         self.assert_store_holds([row for held in self.held for row in held.rows])
         self.seen["update"] += 1
+        self.assert_refreshed(exports)
+
+    def assert_refreshed(self, exports):
+        """Each export is up to date, unless the run has failed and named it."""
         due = set(self.exports)
-        for record in exports_to_refresh(root, store_id):
-            out = None if record.out is None or record.is_inside else Path(record.out)
-            due.discard((record.format, out))
-            try:
-                refresh_export(root, record, {})
-            except HachimiError:  # the exports' own steps check that a refusal is due
-                self.seen["refresh refused"] += 1
+        for each in (each for each in exports if each.status in ("refreshed", "failed")):
+            out = None if each.out in (None, f"{self.store}/exports/{each.format}") else Path(each.out)
+            due.discard((each.format, out))
+            self.seen[f"{each.status} {each.format}"] += 1
+            if each.status == "failed":  # the exports' own steps check that a refusal is due
                 continue
-            if record.format != "kohya":
-                self.assert_exported(record.format, out)
+            if each.format != "kohya":
+                self.assert_exported(each.format, out)
             elif not {held.name for held in self.held} & set(TABLES) and (not out or out.name in self.today):
                 self.assert_kohya_caches(out and out.name)
-            self.seen[f"refresh {record.format}"] += 1
         assert not [out for _, out in due if out is None or out.exists()], "An export was left outdated."
 
     # Damage and `gc`
@@ -480,12 +592,12 @@ class Lifecycle(Dataset):
         assert all(id in now for id, _ in held.rows), "A row that has gone was exported."
         return [(id, now[id]) for id, _ in held.rows]
 
-    def export_as_advised(self, format, out, again):
+    def export_as_advised(self, format, out, again, **keywords):
         """`again` is the extraction that a user would run when told to."""
         overwrite = False
         for _ in range(6):
             try:
-                export(self.store, format, out, overwrite=overwrite)
+                export(self.store, format, out, overwrite=overwrite, **keywords)
                 self.exports.add((format, out))
                 self.seen[f"export {format}"] += 1
                 return

@@ -10,11 +10,12 @@ import numpy as np
 
 from hachimi_ray.batch.context import Run
 from hachimi_ray.batch.kept_types import KeptType
-from hachimi_ray.batch.last_run import WITHOUT_APPEND, warn_about_input_options
+from hachimi_ray.batch.last_run import WITHOUT_APPEND
+from hachimi_ray.batch.recipe import has_same_options
 from hachimi_ray.batch.scratch import PART_ROWS, Scratch
 from hachimi_ray.batch.steps.earlier_rows import can_stay
 from hachimi_ray.batch.steps.read import Input, Part, Rows, file_input, number_rows, read_parts, write_part
-from hachimi_ray.errors import DamageError, InputError, StoreError
+from hachimi_ray.errors import ChangedInputError, DamageError, InputError
 from hachimi_ray.location import Location, is_uri, locate
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.sources import sources_at
@@ -29,7 +30,6 @@ logger = logging.getLogger(__name__)
 
 def append_rows(run: Run, kept: Manifest, inputs: list[Input]) -> Rows:
     """With `--verify`, the rows of a damaged table are read from their source again."""
-    warn_about_input_options(kept, [(found.name, found.options) for found in inputs])
     root, owners = run.root, _source_of_each_index(kept)
     lost, skipped = _lost_sources(root, kept, owners) if run.options.verify else (set(), kept.skipped)
     sources, parts = list(kept.sources), [list[Part]() for _ in kept.sources]
@@ -96,12 +96,13 @@ def _to_read(
 
     def is_current(found: Input) -> bool:
         old = known.get(found.name or "")
-        same = old and (old.stamp, InputOptions(**old.options)) == (found.stamp, found.options)
+        same = old and old.stamp == found.stamp and has_same_options(old.options, vars(found.options))
         return bool(same) and found.name not in lost
 
     named = {found.name for found in inputs}
     unnamed = [source for source in kept.sources if source.stamp and source.name not in named]
-    places = [locate(source.name, buckets) for source in unnamed]
+    # A local source with settings is a dataset config whose --base-dir had them.
+    places = [locate(each.name, buckets) if is_uri(each.name) or not each.has_settings else None for each in unnamed]
     if unchecked := [source.name for source, place in zip(unnamed, places, strict=True) if not place]:
         more = f", nor were {len(unchecked) - 1:,} more" if unchecked[1:] else ""
         logger.warning(f"{unchecked[0]} was not checked for changes{more}. To check it, name it as an input.")
@@ -141,14 +142,16 @@ def _confirmed(root: Location, old: SourceRecord, now: SourceRecord) -> SourceRe
     if now.digest != old.digest:
         raise _changed(root, now.name)
     if now.name == old.name:
-        return now if now.options == old.options else old
+        return now if has_same_options(old.options, now.options) else old
     logger.warning(f"{now.name} has the same rows as {old.name}, which the store holds. They are not added again.")
     was_moved = old.stamp and now.stamp and not is_uri(old.name) and not os.path.exists(old.name)
     return now if was_moved else old
 
 
-def _changed(root: Location, name: str) -> StoreError:
-    return StoreError(
+def _changed(root: Location, name: str) -> ChangedInputError:
+    error = ChangedInputError(
         f"{name} has changed since it was added to {root}, or is now read with other options, and --append "
         f"keeps earlier rows as they are. Run {WITHOUT_APPEND}."
     )
+    error.name = name
+    return error

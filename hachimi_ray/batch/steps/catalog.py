@@ -101,7 +101,7 @@ def scan_shards(
     unlisted = list(enumerate(sizes.items(), start=int(known["shard"].to_numpy().max(initial=-1)) + 1))
     groups = [unlisted[start : start + _SHARDS_PER_TASK] for start in range(0, len(unlisted), _SHARDS_PER_TASK)]
     found = tokens.mapper(functools.partial(_read_unlisted, root, identity, scratch, buckets), groups)
-    shards = pa.concat_tables([known.filter(whole), *(table for table, _ in found)])
+    shards = pa.concat_tables([known.filter(whole), *(table for table, _ in found)], promote_options="default")
     pieces = shuffle(tokens.mapper, scratch, UNLISTED_KEYS, [piece for _, piece in found], buckets)
     tables = (listed.keys, listed.recent_keys) if listed else ([], [])
     keys = StoredKeys(root, scratch, *tables, pieces, shards["shard"].to_numpy())
@@ -128,6 +128,7 @@ def _read_unlisted(
             "windows": header.windows,
             "precision": header.precision,
             "storage": header.storage,
+            "header": header.digest,
         }
         return description, read_rows(file.read_at, header, "keys", 0, header.windows)
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hachimi_ray.batch.context import Run
+from hachimi_ray.batch.recipe import Recipe, has_same_options, is_recorded, last_recipe
 from hachimi_ray.batch.scratch import BAD_RECORDS, LENGTHS, PART_ROWS, WINDOW_WEIGHTS, Piece, Scratch
 from hachimi_ray.batch.steps.check_weights import check_weights, risky_rows
 from hachimi_ray.batch.steps.encode import EncodeResult
@@ -29,7 +30,7 @@ from hachimi_ray.text.dialects.plain import PLAIN
 
 @dataclass(frozen=True)
 class _Content:
-    """The fields of a manifest that readers depend on. If they are unchanged, no version is added."""
+    """The fields of a manifest that readers depend on."""
 
     identity: str
     dialect: str
@@ -40,9 +41,10 @@ class _Content:
     skipped: list[TableFile]
     empty: dict[str, int]
 
-    def without_stamps(self) -> "_Content":
-        """A file that was only touched does not count as a change."""
-        return dataclasses.replace(self, sources=[dataclasses.replace(source, stamp="") for source in self.sources])
+    def rows_only(self) -> "_Content":
+        """A file that was only touched does not count as a change, nor do options that gave the same rows."""
+        sources = [dataclasses.replace(source, stamp="", options={}) for source in self.sources]
+        return dataclasses.replace(self, sources=sources)
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,8 @@ class _PartTables:
     risky: list[int]  # the numbers of the rows whose weights may overflow
 
 
-def commit(run: Run, plan: RunPlan, encoded: EncodeResult) -> Manifest:
-    """Returns the new manifest, or the previous one if nothing has changed."""
+def commit(run: Run, plan: RunPlan, encoded: EncodeResult, recipe: Recipe) -> tuple[Manifest, bool]:
+    """Returns the current manifest, and whether the rows have changed. New arguments alone also add a version."""
     rows, has_weights = plan.tokens.rows, bool(plan.spec.dialect.syntax)
     write_tables = functools.partial(_write_part_tables, run.root, run.scratch, rows.kept_columns, has_weights)
     tables = plan.tokens.mapper(write_tables, list(zip(rows.parts, plan.places[:-1], strict=True)))
@@ -69,18 +71,26 @@ def commit(run: Run, plan: RunPlan, encoded: EncodeResult) -> Manifest:
         skipped=rows.kept_skipped + [part.skipped for part in tables if part.skipped],
         empty=places_in(run.scratch, plan.places[-1]).select(["shard", "offset"]).to_pylist()[0],
     )
-    if run.previous and _is_unchanged(run, run.previous, plan, content):
+    is_unchanged = bool(run.previous and _is_unchanged(run, run.previous, plan, content))
+    if run.previous and is_unchanged and _has_same_arguments(run, run.previous, recipe, rows.sources):
         manifest = run.previous
     else:
         used = np.concatenate([[content.empty["shard"]], *(part.shards for part in tables)])
         weighted = rows.settled_count("weighted") + sum(part.weighted for part in tables)
-        manifest = _next_manifest(run, plan, encoded, content, used, weighted)
+        manifest = _next_manifest(run, plan, encoded, content, used, weighted, recipe)
         if risky := [row for part in tables for row in part.risky]:
             check_weights(run.root, manifest, risky)
         run.check_lock()
         write_manifest(run.root, manifest)
     end_run(run.root)
-    return manifest
+    return manifest, not is_unchanged
+
+
+def _has_same_arguments(run: Run, old: Manifest, recipe: Recipe, sources: list[SourceRecord]) -> bool:
+    pairs = zip(old.sources, sources, strict=True)
+    return all(has_same_options(then.options, now.options) for then, now in pairs) and is_recorded(
+        run.root, old, recipe
+    )
 
 
 def _is_unchanged(run: Run, old: Manifest, plan: RunPlan, content: _Content) -> bool:
@@ -90,11 +100,11 @@ def _is_unchanged(run: Run, old: Manifest, plan: RunPlan, content: _Content) -> 
     before = _Content(
         old.encoder.identity, old.dialect, old.max_windows, old.storage, old.sources, old.index, old.skipped, old.empty
     )
-    return before.without_stamps() == content.without_stamps()
+    return before.rows_only() == content.rows_only()
 
 
 def _next_manifest(
-    run: Run, plan: RunPlan, encoded: EncodeResult, content: _Content, used: np.ndarray, weighted: int
+    run: Run, plan: RunPlan, encoded: EncodeResult, content: _Content, used: np.ndarray, weighted: int, recipe: Recipe
 ) -> Manifest:
     """Also writes the tables of keys and shards. `used` holds the numbers of the shards that this version needs."""
     tokens, counts, seconds = plan.tokens, plan.counts, run.seconds()
@@ -102,7 +112,8 @@ def _next_manifest(
     is_used = np.isin(shards["shard"].to_numpy(), used) | (shards["used"].to_numpy() & bool(tokens.rows.settled))
     shards = shards.drop_columns("used").append_column("used", pa.array(is_used))
     keys, recent_keys = write_key_tables(run, plan)
-    store_id, former_ids = next_ids(run.root, run.base, content.sources, content.index)
+    same_inputs = bool(run.previous and set(last_recipe(run.root, run.previous).inputs) & set(recipe.inputs))
+    store_id, former_ids = next_ids(run.root, run.base, content.sources, content.index, same_inputs=same_inputs)
     return Manifest(
         version=run.base.version + 1,
         store_id=store_id,
@@ -113,7 +124,8 @@ def _next_manifest(
         loaded=run.windower.loaded._asdict() if plan.spec.dialect.syntax else None,
         # A reader that ignored the weights would give wrong embeddings, and a run would tokenize kept rows as plain.
         reader_features=["weights"] if plan.spec.dialect.syntax else [],
-        writer_features=[] if content.dialect == PLAIN.name else ["dialect"],
+        # A run that does not know the shard table's `header` column can't add shards to that table.
+        writer_features=["dialect"] * (content.dialect != PLAIN.name) + ["headers"] * ("header" in shards.column_names),
         max_windows=content.max_windows,
         storage=content.storage,
         image_ids=run.base.image_ids,
@@ -123,6 +135,7 @@ def _next_manifest(
         skipped=content.skipped,
         empty=content.empty,
         kept_schema=schema_text(tokens.rows.kept_columns),
+        recipe=dataclasses.asdict(recipe),
         keys=keys,
         recent_keys=recent_keys,
         shards=write_table(run.root, "keys", shards),

@@ -25,7 +25,7 @@ CHECKED_BYTES = 64 << 20  # of tables. Reading more would make an append cost as
 
 def can_stay(run: Run, kept: Manifest) -> bool:
     """Whether every earlier row keeps its places, so that the run need not tokenize it and look it up again."""
-    if run.options.verify or not kept.tokenizers:
+    if run.options.verify or kept.tokenizers != run.checkpoint.tokenizer_fingerprint:
         return False
     shards = read_table(run.root, kept.shards)
     used = shards.filter(shards["used"])

@@ -1,6 +1,7 @@
 """Garbage collection: removing the files that the kept versions of a store do not use."""
 
 import re
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -43,10 +44,10 @@ def collect(root: Location, *, keep: int, delete: bool) -> list[Garbage]:
             except DamageError:
                 if not newer:
                     raise
+                command = shlex.join(["hachimi", "gc", "--keep", str(newer), str(root), *["--yes"] * delete])
                 raise DamageError(
                     f"Version {version} of {root} is damaged, so the files that it uses are unknown, and only the "
-                    f"current version can be rebuilt. Run `hachimi gc --keep {newer}` on the store to remove that "
-                    "version and all earlier ones."
+                    f"current version can be rebuilt. Run `{command}` to remove that version and all earlier ones."
                 ) from None
         for version in versions[:-keep]:
             listed |= _once_listed(root, version, files, identities)

@@ -16,12 +16,16 @@ from hachimi_ray.store.write.base_version import BaseVersion
 
 
 def next_ids(
-    root: Location, base: BaseVersion, sources: list[SourceRecord], index: list[TableFile]
+    root: Location, base: BaseVersion, sources: list[SourceRecord], index: list[TableFile], *, same_inputs: bool
 ) -> tuple[str, list[str]]:
-    """Returns the `store_id` and `former_ids` of the version with these sources and this index."""
+    """Returns the `store_id` and `former_ids` of the version with these sources and this index.
+
+    `same_inputs` says that the run names a path or pattern that the last run named, whatever that matches now.
+    """
     if not (previous := base.manifest):
         return base.store_id, []
-    if _names_and_digests(previous.sources) & _names_and_digests(sources) or _share_a_row(root, previous.index, index):
+    shares_a_source = _names_and_digests(previous.sources) & _names_and_digests(sources)
+    if same_inputs or shares_a_source or _share_a_row(root, previous.index, index):
         return base.store_id, previous.former_ids
     # The id is not random, so that a run that repairs this version's manifest arrives at the same one.
     return digest([base.store_id, [source.name for source in sources]]), [*previous.former_ids, base.store_id]
