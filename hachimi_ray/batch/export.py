@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import logging
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,14 +12,13 @@ from hachimi_ray.cluster.connect import connect, forwarded_environment
 from hachimi_ray.cluster.shared_paths import SharedPath, refuse_output_in_job_folder, require_everywhere, require_here
 from hachimi_ray.cluster.sizing import cluster_nodes
 from hachimi_ray.cluster.tasks import TaskResult, captured, ray_errors
+from hachimi_ray.cluster.waiting import Need, waits_reported
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.export import export
 from hachimi_ray.exports.plan import ExportPlan
 from hachimi_ray.exports.workers import in_threads
 from hachimi_ray.exports.writer import ExportResult
 from hachimi_ray.location import Location
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -62,7 +60,7 @@ def _on_ray(
 
     _require_cpus()
     environment, running = forwarded_environment(cpu_only=True), dict[Any, list[T]]()
-    with _markers(folders) as markers, ray_errors():
+    with _markers(folders) as markers, ray_errors(), waits_reported("to export on", Need(cpus=1)):
         shared = [(root if root.is_local else root / "manifests", f"the store {root}"), *markers]
         require_everywhere(shared, environment)
         # The step holds the store's manifest, so it is sent once and not with every task.
@@ -100,11 +98,8 @@ def _batches(items: Iterable[T], size: Callable[[T], int] | None) -> Iterator[li
 def _require_cpus() -> None:
     """Ray would wait for ever for a CPU that no node can have."""
     present, possible = cluster_nodes()
-    if any(nodes.cpus >= 1 for nodes in present):
-        return
-    if not any(nodes.cpus >= 1 and nodes.count for nodes in possible or ()):
+    if not any(nodes.cpus >= 1 and nodes.count for nodes in (*present, *(possible or ()))):
         raise InputError("The cluster has no node with a CPU for tasks. Add one, or leave out --address.")
-    logger.info("Waiting for the cluster to add a node with CPUs.")
 
 
 @contextlib.contextmanager

@@ -9,8 +9,8 @@ import socket
 from collections.abc import Sequence
 
 from hachimi_ray.checkpoint.fetch.hub import Snapshot
-from hachimi_ray.cluster.sizing import GPU_QUOTA_HINT
 from hachimi_ray.cluster.tasks import TaskResult, captured, ray_errors
+from hachimi_ray.cluster.waiting import Need, waits_reported
 from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.encoder.spec import EncoderSpec, Recorded
 from hachimi_ray.errors import HachimiError
@@ -31,17 +31,10 @@ def resolve_on_cluster(
     """Run `resolve_spec` in a Ray task that holds `gpus` GPUs."""
     import ray
 
-    task = ray.remote(num_cpus=0 if gpus else 1, num_gpus=gpus, max_retries=8, max_calls=1)(_resolve)
-    available = ray.available_resources()
-    if not gpus and available.get("CPU", 0) < 1:
-        logger.warning(
-            "Waiting for a free CPU core to prepare the quantized encoder on. If Serve applications hold all the "
-            "cores, lower their cpus_per_replica."
-        )
-    free = available.get("GPU", 0) >= gpus
-    waiting = f"Waiting for a GPU to prepare the quantized encoder on. {GPU_QUOTA_HINT}"
-    logger.info("Preparing the quantized encoder." if free else waiting)
-    with ray_errors():
+    need = Need(gpus=gpus) if gpus else Need(cpus=1)
+    task = ray.remote(num_cpus=need.cpus, num_gpus=need.gpus, max_retries=8, max_calls=1)(_resolve)
+    logger.info("Preparing the quantized encoder.")
+    with ray_errors(), waits_reported("to prepare the quantized encoder on", need):
         result = ray.get(task.remote(options, snapshots, prompts, recorded, environment))
     return result.unwrap()
 
@@ -70,10 +63,8 @@ def would_idle_gpus(backend: str, gpus: float, environment: dict[str, str]) -> b
         return False
     import ray
 
-    if ray.available_resources().get("GPU", 0) < gpus:
-        logger.info(f"Waiting for a GPU, to see whether CTranslate2 can use it. {GPU_QUOTA_HINT}")
     task = ray.remote(num_cpus=0, num_gpus=gpus, max_retries=8, max_calls=1)(_obstacle)
-    with ray_errors():
+    with ray_errors(), waits_reported("to try CTranslate2 on", Need(gpus=gpus)):
         obstacle = ray.get(task.remote(environment))
     if obstacle:
         logger.warning(f"CTranslate2 runs on CPUs and leaves the GPUs free: {obstacle}. --backend torch can use them.")

@@ -15,9 +15,10 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.hardware.recommend import WINDOW_ROWS, WINDOWS_PER_CPU_THREAD
 from hachimi_ray.store.shard import SHARD_BYTES, window_bytes
 
-# Without this quota, Ray's autoscaler retries forever and the job is not told why.
+# Ray's autoscaler retries for ever, and the job is not told why a node failed to start.
 GPU_QUOTA_HINT = (
-    'If no node starts on AWS, check the EC2 quota "All G and VT Spot Instance Requests", which is 0 in a new account.'
+    "If no node joins, the autoscaler's log says why (`ray monitor cluster.yaml`). On AWS, the quota "
+    '"All G and VT Spot Instance Requests" is 0 in a new account.'
 )
 
 _SHARD_ROWS = 768 * WINDOW_ROWS  # which at SDXL's width is SHARD_BYTES

@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 import pyarrow as pa
 
+from hachimi_ray.cluster.waiting import Need, waits_reported
 from hachimi_ray.errors import HachimiError
 
 T = TypeVar("T")
@@ -123,7 +124,7 @@ def on_ray(step: Callable[[T], R], items: Sequence[T], *, workers: int, environm
 
     if not items:
         return []
-    with quiet_datasets():
+    with quiet_datasets(), waits_reported("to read and plan the prompts on", Need(cpus=1)):
         dataset = ray.data.from_items(list(range(len(items))), override_num_blocks=len(items)).map_batches(
             run, batch_format="pyarrow", compute=ray.data.TaskPoolStrategy(size=workers)
         )

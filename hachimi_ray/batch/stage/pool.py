@@ -16,11 +16,12 @@ import pyarrow as pa
 
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.batch.context import Session
-from hachimi_ray.batch.stage.tracker import BatchTracker, EncodeStats
+from hachimi_ray.batch.stage.tracker import BatchTracker, EncodeStats, alive_nodes
 from hachimi_ray.batch.stage.worker import Assignment, ShardWorker
 from hachimi_ray.cluster import ray_private
-from hachimi_ray.cluster.sizing import GPU_QUOTA_HINT, Pool, shard_windows, window_cost
+from hachimi_ray.cluster.sizing import shard_windows, window_cost
 from hachimi_ray.cluster.tasks import quiet_datasets, ray_errors, task_results
+from hachimi_ray.cluster.waiting import Need, waits_reported
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.location import Location
 
@@ -30,6 +31,7 @@ OnProgress = Callable[[int, int], None]  # called with the windows done and thei
 Batches = Callable[[int, int], Iterator[pa.Table]]  # given a part's number and a batch size, yields its missing windows
 
 _BLOCKS_AHEAD = 32
+_STALL_SECONDS = 90  # an actor's process starts in far less
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,10 @@ def encode_on_ray(work: Work, session: Session, make_actor: Callable[..., Encode
     driver_node = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     tracker = ray.remote(num_cpus=0, label_selector=driver_node)(BatchTracker).remote()
     assignment = Assignment(work.spec, work.root, work.storage, pool, session.shared, session.environment, make_actor)
-    watcher = _Watcher(tracker, pool, session.embedded, lambda done: work.on_progress(done, total))
+    watcher = _Watcher(tracker, lambda done: work.on_progress(done, total))
+    waits = waits_reported("to encode on", Need(pool.cpus, pool.gpus, pool.memory), watcher.is_stalled)
     try:
-        with quiet_datasets() as context, watcher.running():
+        with quiet_datasets() as context, watcher.running(), contextlib.nullcontext() if session.embedded else waits:
             dataset = _pipeline(work, assignment, tracker, driver_node, context)
             with contextlib.closing(task_results(dataset)) as results:
                 for result in results:
@@ -117,13 +120,13 @@ def _load(batches: Batches, block: int, environment: dict[str, str], batch: pa.T
 
 
 class _Watcher:
-    """Reports the actors' progress and log messages, and tells the user when the job is waiting for hardware."""
+    """Reports the actors' progress and log messages."""
 
-    def __init__(self, tracker: Any, pool: Pool, embedded: bool, on_progress: Callable[[int], None]) -> None:
-        self._tracker, self._pool, self._embedded, self._on_progress = tracker, pool, embedded, on_progress
+    def __init__(self, tracker: Any, on_progress: Callable[[int], None]) -> None:
+        self._tracker, self._on_progress = tracker, on_progress
         self._logged: set[str] = set()
-        self._waiting = False
-        self._start_deadline = time.monotonic() + 90  # an actor's process starts in seconds
+        self._nodes: set[str] = set()
+        self._last_at_work = time.monotonic()
 
     def poll(self) -> EncodeStats:
         import ray
@@ -132,23 +135,15 @@ class _Watcher:
         for message in stats.notices.keys() - self._logged:
             logger.log(stats.notices[message], message)
             self._logged.add(message)
+        self._nodes = stats.nodes
         self._on_progress(stats.windows)
         return stats
 
-    def _report_waiting(self, begun: bool) -> None:
-        import ray
-
-        resource = "GPU" if self._pool.gpus else "CPU"
-        waiting = not ray.cluster_resources().get(resource)
-        if waiting and not self._waiting:
-            hint = f" {GPU_QUOTA_HINT}" if self._pool.gpus else ""
-            logger.info(
-                f"Waiting for {resource}s: the cluster has none now. The job continues when a node joins.{hint}"
-            )
-        elif not waiting and not begun and time.monotonic() > self._start_deadline:
-            logger.info(f"Waiting for {resource}s: no actor has started yet. Other jobs may be holding them.")
-            self._start_deadline = math.inf
-        self._waiting = waiting
+    def is_stalled(self) -> bool:
+        """Whether the pool has long had no actor, as when its nodes were lost and other jobs hold the rest."""
+        if self._nodes & alive_nodes():
+            self._last_at_work = time.monotonic()
+        return time.monotonic() > self._last_at_work + _STALL_SECONDS
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -159,9 +154,7 @@ class _Watcher:
         def watch() -> None:
             with contextlib.suppress(ray.exceptions.RayError):  # the pipeline reports whatever broke
                 while not stop.wait(1):
-                    begun = self.poll().begun
-                    if not self._embedded:
-                        self._report_waiting(begun)
+                    self.poll()
 
         self._on_progress(0)
         thread = threading.Thread(target=watch, daemon=True)

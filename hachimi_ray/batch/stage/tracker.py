@@ -16,7 +16,7 @@ ATTEMPTS = 3
 class EncodeStats:
     windows: int = 0  # encoded, including those that are still being written
     bytes: int = 0  # written
-    begun: bool = False  # whether any actor has taken a batch
+    nodes: set[str] = field(default_factory=set)  # on which an actor has taken a batch
     started: float = 0.0  # when the first encoder was ready
     ended: float = 0.0
     hardware: set[str] = field(default_factory=set)
@@ -37,12 +37,12 @@ class BatchTracker:
         earlier = self._attempts.setdefault(batch, [])
         self._stats.windows -= self._partial.pop(batch, 0)
         # An attempt does not count against the batch if its node was lost.
-        if len(earlier) >= ATTEMPTS and sum(map(_alive_nodes().__contains__, earlier)) >= ATTEMPTS:
+        if len(earlier) >= ATTEMPTS and sum(map(alive_nodes().__contains__, earlier)) >= ATTEMPTS:
             return "fatal"
         if earlier:
             self.notice(logging.INFO, "An actor was lost. Its unfinished batches are being encoded again.")
         earlier.append(node)
-        self._stats.begun = True
+        self._stats.nodes.add(node)
         return "go"
 
     def ready(self, hardware: str) -> None:
@@ -68,7 +68,7 @@ class BatchTracker:
         return self._stats
 
 
-def _alive_nodes() -> set[str]:
+def alive_nodes() -> set[str]:
     import ray
 
     return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
