@@ -27,7 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--sdxl_checkpoint", required=True, help="a .safetensors or .ckpt file, a diffusers folder or a hub id")
     add("--prompts_txt", required=True, help="a text file with one prompt per line; a blank line is an empty prompt")
-    add("--out_dir", default="output_embeddings", help="numbered files there are replaced (default: %(default)s)")
+    add("--out_dir", default="output_embeddings", help="numbered embeddings there are replaced (default: %(default)s)")
     add("--batch_size", type=whole_number, help="prompts per batch (default: from the hardware profile)")
     add(
         "--precision",
@@ -60,7 +60,7 @@ def as_text(prompts: str) -> Iterator[str]:
 def run(arguments: argparse.Namespace) -> None:
     from hachimi_ray.batch.run import run_extract
     from hachimi_ray.cli.progress import show_progress
-    from hachimi_ray.exports.formats.files import write_numbered
+    from hachimi_ray.exports.formats.files import other_numbered_files, refuse_other_numbered_files, write_numbered
     from hachimi_ray.location import Location
     from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
 
@@ -72,8 +72,11 @@ def run(arguments: argparse.Namespace) -> None:
     )
     store = os.path.join(arguments.out_dir, STORE_NAME)
     with as_text(arguments.prompts_txt) as prompts, show_progress() as on_progress:
-        options = model, InputOptions(no_header=True), RunOptions(overwrite=True)  # even if it looks like a table
-        summary = run_extract([prompts], store, *options, on_progress=on_progress)
+        job = [prompts], store, model, InputOptions(no_header=True)  # even if it looks like a table
+        if other_numbered_files(arguments.out_dir, arguments.pad_width):
+            rows = run_extract(*job, RunOptions(overwrite=True, dry_run=True)).rows
+            refuse_other_numbered_files(arguments.out_dir, arguments.pad_width, rows)
+        summary = run_extract(*job, RunOptions(overwrite=True), on_progress=on_progress)
     count = write_numbered(store, arguments.out_dir, arguments.pad_width)
     Location(store).delete_folder()
     print(f"Wrote {count:,} file(s) to {arguments.out_dir}; {summary.truncated:,} prompt(s) were cut at 75 tokens.")
