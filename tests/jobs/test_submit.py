@@ -1,16 +1,20 @@
 """A real `ray start` and `ray job submit`, with token auth, as docs/clusters.md shows them."""
 
 import contextlib
+import io
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from PIL import Image
 
 from hachimi_ray import Encoder, Store
 from hachimi_ray.exports.export import export
@@ -20,6 +24,7 @@ from tests.batch.fakes import Spelling, numbered, write_lines
 from tests.conftest import ROOT
 from tests.exports.test_export import contents
 from tests.fast.plugin import STARTUP
+from tests.pipelines import tiny_pipeline
 from tests.processes import WITHOUT_REPORTS, free_port, quiet_ray_environment, wait_for
 from tests.stores import build_store
 
@@ -75,20 +80,38 @@ def test_a_submitted_export_runs_on_the_jobs_cluster(submit, tiny_model, tmp_pat
     assert contents(tmp_path / "out") == contents(tmp_path / "here")
 
 
-def test_the_pipeline_runs_on_one_cpu_and_its_parquet_files_collate(submit, tiny_model, tmp_path):
+def png(pixels):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "png")
+    return file.getvalue()
+
+
+def test_the_pipeline_encodes_images_and_captions_on_one_cpu_and_trains_on_them(submit, tiny_model, tmp_path):
     from ray.data.collate_fn import DefaultCollateFn
 
-    captions = ["a fox", None, "a dog in the snow, " * 20]
-    pq.write_table(pa.table({"row": [0, 1, 2], "caption": captions}), tmp_path / "in.parquet")
-    arguments = [tmp_path / "in.parquet", tmp_path / "out", "--model", tiny_model, "--max-windows", 2]
+    pipeline = tiny_pipeline(tiny_model)
+    pipeline.save_pretrained(tmp_path / "model")
+    wide, tall = (np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8) for size in [(16, 24), (20, 16)])
+    (tmp_path / "a tall one.png").write_bytes(png(tall))
+    images = [{"bytes": png(wide)}, {"bytes": png(wide)}, {"path": str(tmp_path / "a tall one.png")}, None]
+    captions = ["a fox", None, "a dog in the snow, " * 20, "no image"]
+    pq.write_table(pa.table({"row": range(4), "caption": captions, "image": images}), tmp_path / "in.parquet")
+    arguments = [tmp_path / "in.parquet", tmp_path / "out", "--model", tmp_path / "model", "--max-windows", 2]
+    arguments += ["--image-column", "image", "--resolution", 16, "--train-steps", 3]
+
     result = submit(*arguments, script="jobs/pipeline.py")
+
     assert result.returncode == 0, result.stdout + result.stderr
+    assert len(re.findall(r"^step \d loss \d+\.\d+$", result.stdout, re.MULTILINE)) == 3
     table = pq.read_table(tmp_path / "out").sort_by("row")
     assert table["caption"].to_pylist() == captions[::2]
     batch = DefaultCollateFn(combine_chunks=True)(table.drop_columns("caption"))  # as in iter_torch_batches
     expected = Encoder.load(tiny_model, max_windows=2).encode(captions[::2])
     for name in ("text_embeds", "pooled_text_embeds", "windows"):
         torch.testing.assert_close(batch[name], getattr(expected, name), rtol=2e-3, atol=1e-3)
+    centres = pipeline.image_processor.preprocess([Image.fromarray(wide[:, 4:20]), Image.fromarray(tall[2:18])])
+    latents = pipeline.vae.encode(centres).latent_dist
+    torch.testing.assert_close([batch["latent_mean"], batch["latent_std"]], [latents.mean, latents.std])
+    assert batch["time_ids"].tolist() == [[16, 24, 0, 4, 16, 16], [20, 16, 2, 0, 16, 16]]
 
 
 def test_a_job_with_a_relative_output_fails_and_names_the_fix(submit, tiny_model):
