@@ -1,7 +1,6 @@
-# A Ray cluster on AWS, with a CPU head node and GPU spot workers that scale from zero. See docs/clusters.md.
-# This file is checked against Ray's schema, but has not run on a cloud.
-# Before `ray up cluster.yaml`, fill in ImageId, create the two instance profiles, and raise the EC2 quota
-# "All G and VT Spot Instance Requests". It is 0 in a new account, and each worker needs 8 vCPUs.
+# A Ray cluster on AWS, with a CPU head node and GPU spot workers that scale from zero.
+# Follow the steps in docs/clusters.md before `ray up cluster.yaml`: they fill in ImageId, and create the two instance
+# profiles and ~/hachimi-cluster.env. This file is tested against a mock of AWS, and has not run on a cloud.
 cluster_name: hachimi
 auth_mode: token
 max_workers: 16
@@ -19,8 +18,11 @@ auth:
 
 docker:
   container_name: ray
-  head_image: rayproject/ray:2.61.0-py311-cpu
+  # The head uses `image`. Ray's autoscaler can't set up a worker without that key, so don't rename it to head_image.
+  image: rayproject/ray:2.61.0-py311-cpu
   worker_image: rayproject/ray:2.61.0-py311-gpu
+  worker_run_options:
+    - --gpus all
   run_options:
     - --ulimit nofile=65536:65536
     # The model cache is on the instance's own NVMe disk, which the AMI mounts.
@@ -68,14 +70,22 @@ available_node_types:
       InstanceType: g5.2xlarge
 
 file_mounts:
+  # HACHIMIMT_API_KEY and HF_TOKEN. It travels over SSH, and is kept outside the checkout, which every job uploads.
+  ~/hachimi-cluster.env: ~/hachimi-cluster.env
   ~/requirements.txt: jobs/requirements.txt
+  ~/source/hachimi_ray: hachimi_ray
+  ~/source/LICENSE: LICENSE
+  ~/source/pyproject.toml: pyproject.toml
+  ~/source/README.md: README.md
+rsync_exclude: [__pycache__]
 
 initialization_commands:
   - sudo install -d -o 1000 /opt/dlami/nvme/cache
 
-# Install only the dependencies, because each job uploads the code. Triton needs a C compiler.
+# The server runs the package that is installed here. A job runs the code that it uploads. Triton needs a C compiler.
 setup_commands:
   - pip install --requirement ~/requirements.txt
+  - pip install --no-deps ~/source
 head_setup_commands:
   - pip install boto3==1.45.8
 worker_setup_commands:
@@ -86,9 +96,12 @@ worker_setup_commands:
 head_start_ray_commands:
   - ray stop
   - >-
-    ray start --head --port=6379 --object-manager-port=8076 --dashboard-host=127.0.0.1
+    set -a && . ~/hachimi-cluster.env && set +a &&
+    ray start --head --port=6379 --object-manager-port=8076 --dashboard-host=127.0.0.1 --metrics-export-port=8080
     --autoscaling-config=~/ray_bootstrap_config.yaml --disable-usage-stats
 
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076 --disable-usage-stats
+  - >-
+    set -a && . ~/hachimi-cluster.env && set +a &&
+    ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076 --metrics-export-port=8080 --disable-usage-stats

@@ -29,6 +29,11 @@ spec:
           containers:
             - name: ray-head
               image: &image registry.example.com/hachimi-ray:0.1.0
+              env: &env
+                # Only gated models need it.
+                - name: HF_TOKEN
+                  valueFrom:
+                    secretKeyRef: {name: hachimi-hub-token, key: token, optional: true}
               resources:
                 requests: {cpu: "4", memory: 16Gi, ephemeral-storage: 20Gi}
                 limits: {cpu: "4", memory: 16Gi}
@@ -51,6 +56,7 @@ spec:
             containers:
               - name: ray-worker
                 image: *image
+                env: *env
                 resources:
                   requests: {cpu: "6", memory: 24Gi, ephemeral-storage: 20Gi, nvidia.com/gpu: "1"}
                   limits: {cpu: "6", memory: 24Gi, nvidia.com/gpu: "1"}

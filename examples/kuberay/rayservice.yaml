@@ -46,6 +46,10 @@ spec:
                 - name: HACHIMIMT_API_KEY
                   valueFrom:
                     secretKeyRef: {name: hachimi-api-key, key: key}
+                # Only gated models need it.
+                - name: HF_TOKEN
+                  valueFrom:
+                    secretKeyRef: {name: hachimi-hub-token, key: token, optional: true}
                 # Serve's default proxy is too slow for replies of this size.
                 - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
                 - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}

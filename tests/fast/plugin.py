@@ -17,6 +17,7 @@ MARKERS = {
 }
 SLOW_FIXTURES = {"s3_server", "run_job"}
 STARTUP = Path(__file__).with_name("startup")
+GUARD = Path(__file__).with_name("guard")
 
 _MARKED_FILE = re.compile(rf"^pytestmark = .*\bmark\.({'|'.join(MARKERS)})\b", re.MULTILINE)
 _VIOLATIONS = pytest.StashKey[Path]()
@@ -61,7 +62,7 @@ def _guard(pytestconfig, tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _sitecustomize_of_children(pytestconfig):
-    folder = Path(__file__).with_name("guard") if pytestconfig.option.fast else STARTUP
+    folder = GUARD if pytestconfig.option.fast else STARTUP
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
 
 

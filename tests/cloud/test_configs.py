@@ -2,6 +2,9 @@
 
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -13,12 +16,13 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from hachimi_ray.cli import build_app
-from hachimi_ray.options import ModelOptions, fill
+from hachimi_ray.options import DEFAULT_MODEL, ModelOptions, fill
 from hachimi_ray.serve.options import ServeOptions
+from tests.conftest import ROOT
 
 pytestmark = pytest.mark.ray
 
-ROOT = Path(__file__).parent.parent
+
 KUBERAY = ROOT / "examples" / "kuberay"
 
 
@@ -60,13 +64,6 @@ def test_the_pins_cover_and_satisfy_the_projects_dependencies(pins):
         assert pin and version(pin) in needed.specifier and needed.extras <= pin.extras, f"pin {needed}"
 
 
-def test_cluster_yaml_passes_rays_schema(aws):
-    from ray.autoscaler._private.util import validate_config
-
-    validate_config(aws)
-    assert all((ROOT / source).is_file() for source in aws["file_mounts"].values())
-
-
 def test_aws_nodes_are_launch_requests_that_ec2_would_parse(aws):
     import botocore.session
     from botocore.validate import validate_parameters
@@ -95,9 +92,37 @@ def test_none_of_rays_aws_defaults_opens_the_dashboard_or_installs_a_nightly(aws
 
 
 def test_every_image_has_the_pinned_ray(pins, kuberay_cluster):
-    text = (ROOT / "cluster.yaml").read_text() + (KUBERAY / "Dockerfile").read_text()
+    text = (ROOT / "cluster.yaml").read_text() + (ROOT / "Dockerfile").read_text()
     versions = {*re.findall(r"rayproject/ray:([^-\s]+)", text), kuberay_cluster["rayVersion"]}
     assert versions == {version(pins["ray"])}
+
+
+def test_the_dockerfile_copies_only_what_the_builder_is_sent_and_pins_the_same_torch(pins):
+    text = (ROOT / "Dockerfile").read_text()
+    sent = {line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")}
+    copied = [source for line in re.findall(r"^COPY (.+) \S+$", text, re.MULTILINE) for source in line.split()]
+    assert {source.split("/")[0] for source in copied} == sent
+    assert all(list(ROOT.glob(source)) for source in copied)
+    assert re.findall(r"torch==([\d.]+)", text) == [version(pins["torch"])]
+
+
+@pytest.mark.parametrize(
+    ("linter", "file"),
+    [("actionlint", ".github/workflows/ci.yml"), ("cfn-lint", "examples/aws/roles.yaml"), ("hadolint", "Dockerfile")],
+)
+def test_a_file_that_cannot_run_here_passes_its_linter(linter, file):
+    program = shutil.which(linter) or shutil.which(linter, path=Path(sys.executable).parent)
+    if not program:
+        pytest.skip(f"{linter} is not installed")
+    done = subprocess.run([program, file], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_workflows_check_of_the_real_weights_parses():
+    last = load(ROOT / ".github" / "workflows" / "ci.yml")["jobs"]["real-weights"]["steps"][-1]["run"]
+    _, name, *arguments = shlex.split(last)
+    parsed = typer.main.get_command(build_app()).commands[name].make_context(name, arguments)
+    assert (name, parsed.params["model"]) == ("check", DEFAULT_MODEL)
 
 
 def test_kuberay_pods_pass_kubernetes_strict_schema(kuberay_cluster):
