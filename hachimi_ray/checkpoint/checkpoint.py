@@ -29,6 +29,8 @@ class Checkpoint:
     source: Path  # the local folder or file
     identity_parts: dict[str, Any]  # everything that changes the function from ids to embeddings, as JSON
     tokenizer_fingerprint: str  # a hash of everything that changes the function from text to ids
+    # What an earlier release recorded for the same files. Where it differs, that release gave some texts wrong ids.
+    former_tokenizer_fingerprint: str | None = None
     size: ModelSize
     random_weights: bool = False
     quantized: Path | None = None  # the folder, if it was written by `hachimi quantize`
@@ -37,6 +39,10 @@ class Checkpoint:
     triggers: dict[str, tuple[int, ...]] = field(default_factory=dict)
     lora_scales: dict[str, float] = field(default_factory=dict)  # of every --lora, by the name that prompts use for it
     family: str | None = None  # its name, filled in by `open_checkpoint`
+
+    def has_tokenizer(self, fingerprint: str) -> bool:
+        """Whether a store that records this fingerprint was made with this checkpoint's tokenizer files."""
+        return fingerprint in (self.tokenizer_fingerprint, self.former_tokenizer_fingerprint)
 
     def adapted(self, loras: Sequence[tuple[Path, float]], layer: int | None) -> "Checkpoint":
         """The checkpoint as it was opened, with more LoRAs and another layer, for a family that is `adaptable`."""

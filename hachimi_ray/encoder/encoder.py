@@ -18,6 +18,7 @@ from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.families.registry import open_checkpoint, recorded_name
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import DEFAULT_MODEL, ModelOptions, fill
+from hachimi_ray.text.truncation import truncation_notice
 
 log = logging.getLogger(__name__)
 
@@ -89,10 +90,9 @@ class Encoder:
     @_in_default_modes()
     def _encode(self, request: Request, padded: bool) -> tuple[dict[str, torch.Tensor], torch.Tensor, Origin]:
         engine, spec = self._engine, self._engine.spec
-        if cut := int(request.truncated.sum()) + request.negatives_truncated:
-            log.warning(
-                "%d prompt(s) were cut at %d tokens. Raise %s to keep more.", cut, spec.max_tokens, spec.length_option
-            )
+        cut = int(request.truncated.sum()) + request.negatives_truncated
+        if notice := truncation_notice(cut, request.clip_truncated, spec.max_tokens, spec.length_option):
+            log.warning(notice)
         dtype = "float32" if spec.options.precision == "fp32" else spec.layout.dtype
         outputs = engine.encode(request.ids, dtype)
         encoded = [dict(zip(outputs, window, strict=True)) for window in zip(*outputs.values(), strict=True)]

@@ -29,6 +29,7 @@ class Request:
     weights: Sequence[tuple[int, np.ndarray]] = ()  # of each weighted window: its row, and weights [encoders, length]
     weighting: Weighting | None = None
     trimmed: bool = False
+    clip_truncated: int = 0  # of the truncated prompts and negative prompts, those that no option keeps more of
 
     def first_windows(self) -> "Request":
         """The same request with only each prompt's first window, for a caller that does not want `text_embeds`."""
@@ -142,6 +143,7 @@ def plan_windows(
         weights,
         windower.weighting,
         windower.trimmed,
+        sum(int(windows.clip_truncated.sum()) for windows, _ in given.values()),
     )
 
 

@@ -72,6 +72,11 @@ class Layout:
         """The width of the pooled vector, or 0 if there is none."""
         return self.outputs.get(POOLED, (0,))[0]
 
+    def only_clip_cuts(self, tokens: int) -> bool:
+        """In a family with a language model, whether a truncated prompt of this many tokens was cut for CLIP alone."""
+        lacks_language = len(self.widths) < self.ids[0]
+        return bool(self.max_length) and (lacks_language or tokens <= self.tokens)
+
     def rows_for(self, tokens: np.ndarray) -> np.ndarray:
         """In a trimmed layout, the rows of prompts with these numbers of tokens."""
         return np.minimum(tokens + self.rows - self.tokens, self.rows)

@@ -95,7 +95,8 @@ def strongest_weights(rows: RowReader) -> list[Weighted]:
 
 
 def _truncated(row: dict[str, Any]) -> Truncated:
-    variant = row["tokens"].index(max(row["tokens"]))
+    cut_variants = (number for number, cut in enumerate(row["cut"]) if cut >= 0)
+    variant = max(cut_variants, key=row["tokens"].__getitem__)
     prompt, cut = row["prompts"][variant], row["cut"][variant]
     second = row["prompts_2"][variant] if row["prompts_2"] and cut >= len(prompt) else None
     return Truncated(row["id"], row["tokens"][variant], prompt[:cut], prompt[cut:], second)

@@ -30,6 +30,7 @@ def render(root: Location, manifest: Manifest, summary: dict[str, Any]) -> str:
         limit=limit,
         window=window,
         max_length=manifest.encoder.layout.max_length,
+        only_clip_cuts=manifest.encoder.layout.only_clip_cuts,
         has_weights=manifest.has_weights,
         weighted=strongest_weights(rows) if manifest.has_weights else [],
         family=family_title(manifest),

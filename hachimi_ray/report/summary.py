@@ -14,6 +14,7 @@ from hachimi_ray.store.tables import read_table
 from hachimi_ray.store.unfinished import describe_progress, read_unfinished
 from hachimi_ray.store.verify import Damage, find_damage
 from hachimi_ray.text.display import escaped, shortened
+from hachimi_ray.text.truncation import CLIP_ALONE
 
 SHOWN = 5  # entries of each list in the text
 
@@ -30,6 +31,8 @@ def summarize(root: Location, manifest: Manifest, *, verify: bool) -> dict[str, 
         "version": manifest.version,
         "versions": list_versions(root),
         "created": manifest.created,
+        "family": manifest.encoder.family_name,
+        "clip_truncated": 0,  # a manifest has this count only if it is above 0
         **manifest.counts,
         "dialect": manifest.dialect,
         "max_windows": manifest.max_windows,
@@ -65,9 +68,9 @@ def encoder_facts(manifest: Manifest, summary: dict[str, Any]) -> list[tuple[str
     weights = f", with prompt weights in {summary['weighted']:,} row(s)" if manifest.has_weights else ""
     facts = [
         ("Model", encoder["model"] + random),
+        ("Family", summary["family"]),
         ("Identity", encoder["identity"]),
         *([("Layer", str(encoder["parts"]["layer"]))] if "layer" in encoder["parts"] else []),
-        *([("Family", encoder["family"]["name"])] if manifest.encoder.family else []),
         ("Dialect", manifest.dialect + weights),
         ("Arithmetic", f"{encoder['method']} on {encoder['backend']}" if encoder["method"] else arithmetic),
         ("Tensors", ", ".join([f"{text} {extent}", *others])),
@@ -103,9 +106,11 @@ def skipped_records(root: Location, manifest: Manifest, limit: int) -> list[str]
 def as_text(root: Location, manifest: Manifest, summary: dict[str, Any]) -> str:
     limit, fidelity = summary["max_windows"] * manifest.encoder.layout.tokens, manifest.encoder.fidelity
     shards = f" in {summary['shards']:,} shard(s)" if summary["shards"] else ""
+    clip = summary["clip_truncated"]
+    cut = f"{summary['truncated'] - clip:,} truncated at {limit} tokens" + f", and {clip:,} {CLIP_ALONE}" * bool(clip)
     facts = [
         ("Store", f"{summary['path']}, version {summary['version']} ({summary['created']})"),
-        ("Rows", f"{summary['rows']:,}, of which {summary['truncated']:,} truncated at {limit} tokens"),
+        ("Rows", f"{summary['rows']:,}, of which {cut}"),
         (
             "Stored",
             f"{summary['distinct']:,} distinct windows, {decimal(summary['bytes'])} of {summary['storage']}{shards}",

@@ -18,6 +18,7 @@ class LanguageTokenizer:
 
     definition: str = field(repr=False)  # the JSON that the `tokenizers` library reads
     fingerprint: str
+    former_fingerprint: str  # as releases recorded it that gave T5's unknown characters id 2, whatever the model's is
     size: int  # one more than the highest id
     pad: int
     end: int | None  # the id that follows every text, as T5's does

@@ -9,7 +9,7 @@ import torch
 from benchmarks.setup import read_prompts
 from hachimi_ray.encoder.check import comparison
 from hachimi_ray.options import ModelOptions
-from tests.families.models import FAMILIES, PROMPTS, assert_close, load, real_rows, reference
+from tests.families.models import FAMILIES, PROMPTS, assert_close, load, opened, real_rows, reference
 
 pytestmark = pytest.mark.slow
 
@@ -20,6 +20,7 @@ AWKWARD = [
     "a </s> <pad> <extra_id_0> <|im_end|> <|endoftext|> b",
     "\x00\u200b\U0001f98a\ue000",
     "{} {0}",
+    "猞猁 🥹",
 ]
 
 
@@ -36,6 +37,15 @@ def test_every_row_of_real_prompts_matches_with_the_real_tokenizers(family_model
     for start in range(0, len(prompts), 16):
         some = prompts[start : start + 16]
         assert_close(real_rows(ours.encode(some)), theirs.encode(some))
+
+
+def test_wans_unknown_characters_get_the_id_that_its_tokenizer_json_gives(family_model):
+    from tokenizers import Tokenizer
+
+    model, prompt = family_model("wan", real_tokenizers=True), "a 猞猁 and 🥹"
+    own = Tokenizer.from_file(str(model / "tokenizer" / "tokenizer.json"))
+    (ids,) = opened(model).tokenizer.encode([prompt])
+    assert ids == own.encode(prompt, add_special_tokens=False).ids and own.token_to_id("<unk>") in ids
 
 
 def encode_prompt(family, pipeline, prompts, negatives, length):

@@ -46,12 +46,14 @@ class Tokens:
     parts: list[Part]  # those of the rows, and then the empty prompt, which every store holds
     wanted: list[list[Piece]]  # of WANTED_KEYS, by bucket
     truncated: int  # rows
+    clip_truncated: int  # those of them that only a CLIP encoder beside a language model cut
     mapper: Mapper  # runs this step's tasks, and the later ones per part or bucket
 
 
 class _PartResult(NamedTuple):
     keys: Sequence[Piece] = ()
     truncated: int = 0  # rows
+    clip_truncated: int = 0
     notice: str | None = None  # about syntax that the dialect takes as text
     triggered: frozenset[str] = frozenset()  # the textual inversions' words that some window holds
     refused: tuple[int, str | None, PromptError] | None = None  # the first bad prompt's source row, id and error
@@ -84,7 +86,8 @@ def tokenize(run: Run, rows: Rows, spec: EncoderSpec) -> Tokens:
         logger.warning(_unused_notice(sorted(unused), spec))
     wanted = shuffle(mapper, run.scratch, WANTED_KEYS, [piece for result in results for piece in result.keys], buckets)
     truncated = rows.settled_count("truncated") + sum(result.truncated for result in results)
-    return Tokens(rows, parts, wanted, truncated, mapper)
+    clip_truncated = rows.settled_count("clip_truncated") + sum(result.clip_truncated for result in results)
+    return Tokens(rows, parts, wanted, truncated, clip_truncated, mapper)
 
 
 def _unused_notice(words: list[str], spec: EncoderSpec) -> str:
@@ -106,7 +109,7 @@ def _tokenize_part(
     row_of_prompt = pc.list_parent_indices(rows["prompts"]).to_numpy()
     has_second = rows["prompts_2"].null_count < len(rows)
     seconds = pc.list_flatten(pc.coalesce(rows["prompts_2"], rows["prompts"])) if has_second else None
-    window_tables, length_tables, weight_tables, notice = [], [], [], None
+    window_tables, length_tables, weight_tables, clip_alone, notice = [], [], [], [], None
     unseen = {word: np.array(ids, np.int32)[:, None] for word, ids in triggers.items()}  # [encoders, 1]
     sizes = np.sum([pc.binary_length(column) for column in (prompts, seconds) if column is not None], axis=0)
     for chunk in list(runs(sizes, _PROMPTS_PER_CALL)) or [slice(0, 0)]:
@@ -120,6 +123,7 @@ def _tokenize_part(
             return _PartResult(refused=(row["source_row"], row["id"], error))
         window_tables.append(pa.table({"key": fixed_width(window_keys(windows.ids)), "ids": fixed_width(windows.ids)}))
         length_tables.append(pa.table({"windows": windows.counts, "tokens": windows.tokens, "cut": windows.cut}))
+        clip_alone.append(windows.clip_truncated)
         if windower.weighting:
             weight_tables.append(_weight_table(windows))
         unseen = {word: ids for word, ids in unseen.items() if not (windows.ids == ids).any()}
@@ -131,8 +135,9 @@ def _tokenize_part(
     pieces = scratch.put(WANTED_KEYS, part.name, [to_buckets(keys, buckets)])
     if weight_tables:
         scratch.put(WINDOW_WEIGHTS, part.name, [pa.concat_tables(weight_tables)])
-    truncated = len(np.unique(row_of_prompt[lengths["cut"].to_numpy() >= 0]))
-    return _PartResult(pieces, truncated, notice, frozenset(triggers.keys() - unseen.keys()))
+    is_cut = lengths["cut"].to_numpy() >= 0
+    truncated, others = (len(np.unique(row_of_prompt[cut])) for cut in (is_cut, is_cut & ~np.concatenate(clip_alone)))
+    return _PartResult(pieces, truncated, truncated - others, notice, frozenset(triggers.keys() - unseen.keys()))
 
 
 def _weight_table(windows: Windows) -> pa.Table:

@@ -60,6 +60,7 @@ def open_encoder_set(
     folders = {kind: tokenizer_folder(blueprint, kind, model, options.tokenizer, snapshots) for kind in found}
 
     clip, tokenizer, size, weights, fingerprints = None, None, ModelSize(0, 0), [], []
+    former = None
     if towers:
         tokenizers = [read_tower_tokenizer(folders[tower.config.name], tower.config) for tower in towers]
         clip = bare_clip(towers, -1 if blueprint.clip_normed else layer, tokenizers, model.path)
@@ -70,11 +71,13 @@ def open_encoder_set(
             raise InputError(f"--max-length must be above {overhead}, which this model's prompt template takes.")
         size = _with_language(size, language.config, blueprint.penultimate, max_length)
         weights.append(language.fingerprint(blueprint.penultimate))
+        former = digest([*fingerprints, tokenizer.former_fingerprint])
         fingerprints.append(tokenizer.fingerprint)
     return EncoderSet(
         source=model.path,
         identity_parts={"weights": digest(weights), **({"layer": layer} if blueprint.clip_normed else {})},
         tokenizer_fingerprint=digest(fingerprints),
+        former_tokenizer_fingerprint=former,
         size=size,
         random_weights=any(RANDOM_MARK in file.metadata for each in found.values() for file in each.files.values()),
         snapshots=tuple(dict.fromkeys(each.snapshot for each in (model, *folders.values()) if each.snapshot)),

@@ -10,10 +10,14 @@ from hachimi_ray.checkpoint.blueprint import DEFAULT_TOKENIZERS, TITLES, Bluepri
 from hachimi_ray.checkpoint.encoders.config import T5_KINDS, LanguageConfig
 from hachimi_ray.checkpoint.fetch.hub import HubUnavailableError, Snapshot
 from hachimi_ray.checkpoint.fetch.locate import Fetched, fetch_model
+from hachimi_ray.checkpoint.formats.files import read_json
 from hachimi_ray.checkpoint.formats.folder_layout import TOKENIZER_FILES, WAN_TOKENIZER
 from hachimi_ray.checkpoint.memo import digest, remembered
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.text.language import LanguageTokenizer
+
+# transformers 5 gives every T5 tokenizer's unknown characters this id. In umT5's vocabulary it is <s>, and <unk> is 3.
+_TRANSFORMERS_UNKNOWN = 2
 
 
 def tokenizer_folder(
@@ -53,7 +57,7 @@ def read_language_tokenizer(folder: Fetched, config: LanguageConfig) -> Language
     if "tokenizer.json" not in names and (is_t5 or not {"vocab.json", "merges.txt"} <= names):
         raise CheckpointError(f"{folder.name} has no tokenizer.json. Give --tokenizer a folder with that of {title}.")
     try:
-        question = ["tokenizer", is_t5, version("transformers"), version("tokenizers")]
+        question = ["tokenizer 2", is_t5, version("transformers"), version("tokenizers")]
         tokenizer = LanguageTokenizer(**remembered(question, files, lambda: _convert(folder.path, is_t5)))
     except CheckpointError:
         raise
@@ -77,13 +81,19 @@ def _convert(folder: Path, is_t5: bool) -> dict[str, Any]:
     backend = loaded.backend_tokenizer
     backend.no_padding()
     backend.no_truncation()
-    definition = backend.to_str()
-    parts = json.loads(definition)
-    model = [parts["model"].get(name) for name in ("vocab", "merges", "unk_id")]
-    added = [(token["id"], token["content"]) for token in parts["added_tokens"]]
+    parts = json.loads(backend.to_str())
+    model, added = parts["model"], [(token["id"], token["content"]) for token in parts["added_tokens"]]
+    if is_t5:
+        model["unk_id"] = read_json(folder / "tokenizer.json")["model"]["unk_id"]
+
+    def fingerprint(unknown: int | None) -> str:
+        pieces = [model["vocab"], model.get("merges"), unknown]
+        return digest([pieces, added, parts["normalizer"], parts["pre_tokenizer"]])
+
     return {
-        "definition": definition,
-        "fingerprint": digest([model, added, parts["normalizer"], parts["pre_tokenizer"]]),
+        "definition": json.dumps(parts, ensure_ascii=False),
+        "fingerprint": fingerprint(model.get("unk_id")),
+        "former_fingerprint": fingerprint(_TRANSFORMERS_UNKNOWN if is_t5 else None),
         "size": 1 + max(backend.get_vocab().values()),
         "pad": loaded.pad_token_id or 0,
         "end": loaded.eos_token_id if is_t5 else None,

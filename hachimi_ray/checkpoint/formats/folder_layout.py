@@ -13,6 +13,7 @@ TOKENIZER_FILES = (
     "merges.txt",
     "tokenizer.json",
     "tokenizer_config.json",
+    "chat_template.jinja",  # which diffusers needs in `hachimi check`
     "special_tokens_map.json",
     "added_tokens.json",
 )
