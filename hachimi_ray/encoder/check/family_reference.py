@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -125,10 +126,21 @@ def _components(checkpoint: EncoderSet, dtype: torch.dtype) -> dict[str, Any]:
             )
         elif stored:
             encoder = _language_model(stored, blueprint.penultimate, dtype)
-            loader = transformers.T5Tokenizer if kind in T5_KINDS else transformers.Qwen2Tokenizer
-            tokenizer = loader.from_pretrained(checkpoint.tokenizer_folders[kind])
+            tokenizer = _language_tokenizer(kind, checkpoint.tokenizer_folders[kind])
         parts |= {blueprint.folder(kind): encoder, blueprint.folder(kind, "tokenizer"): tokenizer}
     return parts
+
+
+def _language_tokenizer(kind: str, folder: Path) -> Any:
+    import tokenizers
+    import transformers
+
+    if kind not in T5_KINDS:
+        return transformers.Qwen2Tokenizer.from_pretrained(folder)
+    tokenizer = transformers.T5Tokenizer.from_pretrained(folder)
+    # transformers 5 gives every unknown character id 2, which in umT5 is <s> and not <unk>.
+    tokenizer.backend_tokenizer.model = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).model
+    return tokenizer
 
 
 def _from_folder(name: str, stored: StoredTower | StoredLanguageModel, dtype: torch.dtype) -> Any:
