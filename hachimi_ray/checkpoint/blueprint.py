@@ -22,6 +22,9 @@ TITLES = {
 }
 CLIP_KINDS = ("clip_l", "clip_g")  # every other kind is a language model
 
+# The width of each language model as the families use it. Qwen3, for one, has four more, which other models use.
+LANGUAGE_WIDTHS = {"t5": 4096, "umt5": 4096, "qwen3": 2560, "qwen2_5_vl": 3584}
+
 # Where the tokenizer comes from if a checkpoint has none: a hub id that is not gated, and a folder in it.
 DEFAULT_TOKENIZERS = {
     "clip_l": (DEFAULT_MODEL, "tokenizer"),

@@ -38,6 +38,8 @@ class Checkpoint:
     # The trigger words of textual inversions, each with its first id in every encoder.
     triggers: dict[str, tuple[int, ...]] = field(default_factory=dict)
     lora_scales: dict[str, float] = field(default_factory=dict)  # of every --lora, by the name that prompts use for it
+    # Why its embeddings would not be what the user means, each with the fix. `open_checkpoint` raises the first.
+    objections: tuple[str, ...] = ()
     family: str | None = None  # its name, filled in by `open_checkpoint`
 
     def has_tokenizer(self, fingerprint: str) -> bool:

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hachimi_ray.checkpoint.adapters.inversion import Inversion, add_tokens, open_inversions, warn_about_bundles
+from hachimi_ray.checkpoint.adapters.inversion import Inversion, add_tokens, open_inversions, unloaded_bundles
 from hachimi_ray.checkpoint.adapters.lora import Lora, in_merge_order, open_local_lora, place_lora
 from hachimi_ray.checkpoint.adapters.lora_file import LoraFile, open_lora_option
 from hachimi_ray.checkpoint.blueprint import TITLES
 from hachimi_ray.checkpoint.checkpoint import Checkpoint, ModelSize
-from hachimi_ray.checkpoint.clip_tokenizers import read_tokenizers, tokenizer_source, warn_about_tokenizers
+from hachimi_ray.checkpoint.clip_tokenizers import read_tokenizers, tokenizer_objections, tokenizer_source
 from hachimi_ray.checkpoint.config import RANDOM_MARK, TowerConfig
 from hachimi_ray.checkpoint.fetch.hub import Snapshot
 from hachimi_ray.checkpoint.fetch.locate import Fetched
@@ -25,6 +25,7 @@ from hachimi_ray.checkpoint.formats.folder_layout import (
 from hachimi_ray.checkpoint.formats.single_file import read_single_file
 from hachimi_ray.checkpoint.formats.stored_tower import StoredTower
 from hachimi_ray.checkpoint.memo import digest
+from hachimi_ray.checkpoint.notices import warn_once
 from hachimi_ray.checkpoint.tokenizer import fingerprint, write_tokenizer
 from hachimi_ray.checkpoint.weights import TowerWeights
 from hachimi_ray.errors import CheckpointError
@@ -68,7 +69,9 @@ class ClipCheckpoint(Checkpoint):
         if layer != self.layer:
             parts |= _weight_parts(stored, layer)
         added = [open_local_lora(path, scale, towers, depths) for path, scale in loras]
-        warn_about_bundles([lora.file for lora in added], self.inversions)
+        # A request can't add tokens. Without them it gets what ComfyUI and diffusers make of such a LoRA.
+        for message in unloaded_bundles([lora.file for lora in added], self.inversions):
+            warn_once(message)
         merged = in_merge_order([*(place_lora(*each, towers, depths) for each in self._loras), *added])
         return replace(
             self,
@@ -154,10 +157,11 @@ def _open_plain(model: Fetched, options: ModelOptions, snapshots: Sequence[Snaps
     inversions = open_inversions(options.embedding, towers)
     given = tuple(open_lora_option(spec, towers) for spec in options.lora)
     loras = in_merge_order([place_lora(*each, towers, depths) for each in given])
-    warn_about_bundles([opened.file for opened, _ in given], inversions)
+    objections = list(unloaded_bundles([opened.file for opened, scale in given if scale], inversions))
     tokenizer = tokenizer_source(model, options, snapshots)
     plain = read_tokenizers(tokenizer, towers)
-    warn_about_tokenizers(model, tokenizer, towers, plain)
+    for tower, data in zip(towers, plain, strict=True):
+        objections += tokenizer_objections(model, tokenizer, tower, data, is_chosen=bool(options.tokenizer))
     files = [file for tower in stored for file in tower.files.values()]
     tokenizers = tuple(add_tokens(data, tower, inversions) for data, tower in zip(plain, towers, strict=True))
     towers = [replace(t, vocab=max(t.vocab, data.size)) for t, data in zip(towers, tokenizers, strict=True)]
@@ -180,6 +184,7 @@ def _open_plain(model: Fetched, options: ModelOptions, snapshots: Sequence[Snaps
         inversions=tuple(inversions),
         triggers=_triggers(inversions, tokenizers),
         snapshots=_snapshots(model, tokenizer),
+        objections=tuple(objections),
         _weights=tuple(TowerWeights(t, depth, loras, inversions) for t, depth in zip(stored, depths, strict=True)),
         _loras=given,
     )
@@ -194,17 +199,15 @@ def _open_quantized(model: Fetched, options: ModelOptions) -> ClipCheckpoint:
         layer, parts, random_weights = index["layer"], index["identity_parts"], index["random_weights"]
     except (KeyError, TypeError) as error:
         raise CheckpointError(f"{model.name}/{QUANTIZED_INDEX} is damaged. Run `hachimi quantize` again.") from error
-    fixed = {
-        "--lora": options.lora,
-        "--embedding": options.embedding,
-        "--tokenizer": options.tokenizer,
-        "--layer": options.layer not in (None, SDXL_LAYER, layer),
-    }
-    for flag, given in fixed.items():
-        if given:
-            raise CheckpointError(
-                f"{model.name} is quantized, so {flag} can no longer change it. Give {flag} to `hachimi quantize`."
-            )
+
+    def fixed(flag: str) -> str:
+        return f"{model.name} is quantized, so {flag} can no longer change it. Give {flag} to `hachimi quantize`."
+
+    for name in ("lora", "embedding", "tokenizer"):
+        if getattr(options, name):
+            raise CheckpointError(fixed(f"--{name}"))
+    if options.layer not in (None, SDXL_LAYER, layer):
+        raise CheckpointError(fixed("--layer"))
     tokenizers = read_tokenizers(model, towers)
     return ClipCheckpoint(
         towers=towers,
@@ -218,6 +221,7 @@ def _open_quantized(model: Fetched, options: ModelOptions) -> ClipCheckpoint:
         tokenizer_source=model.path,
         quantized=model.path,
         snapshots=_snapshots(model),
+        objections=() if options.layer in (None, layer) else (fixed("--layer"),),  # a store may record the default, -2
     )
 
 

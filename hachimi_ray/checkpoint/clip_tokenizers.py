@@ -1,6 +1,6 @@
 """Finding the tokenizers of a CLIP checkpoint, and checking that they fit its encoders."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from hachimi_ray.checkpoint.blueprint import TITLES
@@ -57,19 +57,23 @@ def read_tower_tokenizer(folder: Fetched, tower: TowerConfig) -> TokenizerData:
     return data
 
 
-def warn_about_tokenizers(
-    model: Fetched, source: Fetched, towers: Sequence[TowerConfig], tokenizers: Sequence[TokenizerData]
-) -> None:
-    """These mistakes load without an error, but change the embeddings."""
-    if source is not model and not tokenizers[-1].foreign and (pad := tokenizers[-1].pad.text) != "!":
-        warn_once(
-            f"tokenizer_2 in {source.name} pads with {pad!r} and SDXL's with '!', so the embeddings will differ "
-            "from SDXL's. Copy SDXL's own tokenizer_2/, with its tokenizer_config.json and special_tokens_map.json."
+def tokenizer_objections(
+    model: Fetched, source: Fetched, tower: TowerConfig, data: TokenizerData, *, is_chosen: bool
+) -> Iterator[str]:
+    """The mistakes that load without an error but change the embeddings. `is_chosen` says if --tokenizer was given."""
+    is_own = source.path.is_relative_to(model.path)
+    if tower.name == "clip_g" and not is_own and not data.foreign and (pad := data.pad.text) != "!":
+        yield (
+            f"bigG's tokenizer in {source.name} pads with {pad!r} and not with '!', which would change every "
+            "embedding. Copy the model's own tokenizer_2/, with its tokenizer_config.json and special_tokens_map.json."
         )
-    for tower, data in zip(towers, tokenizers, strict=True):
-        if tower.vocab > data.size:
-            warn_once(
-                f"The {TITLES[tower.name]} encoder of {model.name} has vectors for {tower.vocab:,} tokens, but its "
-                f"tokenizer has only {data.size:,}, so no prompt can use the last {tower.vocab - data.size:,}. If "
-                "those were trained, give --tokenizer the tokenizers that the trainer saved."
-            )
+    if tower.vocab > data.size:
+        unused = (
+            f"The {TITLES[tower.name]} encoder of {model.name} has vectors for {tower.vocab:,} tokens, but its "
+            f"tokenizer has only {data.size:,}, so no prompt can use the last {tower.vocab - data.size:,}. If "
+            "those were trained, give --tokenizer the tokenizers that the trainer saved."
+        )
+        if is_own or is_chosen:
+            warn_once(unused)
+        else:
+            yield f"{unused} If not, name the usual ones: --tokenizer {DEFAULT_MODEL}"

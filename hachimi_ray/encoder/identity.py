@@ -87,7 +87,7 @@ def require_same_encoder(spec: EncoderSpec, checkpoint: Checkpoint) -> None:
     """Raise unless this node's files hold the encoder that the driver described."""
     if differing := differences(spec.parts, _parts_of_files(checkpoint)):
         raise CheckpointError(
-            f"{spec.options.model} on this node is not the encoder that the job began with: it "
+            f"{checkpoint.source} on this node is not the encoder that the job began with: it "
             f"differs in {', '.join(differing)}. Give every node the same files and start again."
         )
 

@@ -115,6 +115,8 @@ class Family:
     windower: Callable[[Any, int], Windower]  # for the plain dialect: (checkpoint, max_windows)
     pipeline_kwargs: PipelineKwargs
     load: Callable[[Any, torch.dtype, torch.device], Backend] | None = None  # a blueprint's encoders need none
+    # Raises for files that `open` could read but that are another model's. It takes the model and --encoder-file.
+    vet: Callable[[Fetched, Sequence[str]], None] | None = None
     default_negative: str | None = ""  # what its pipeline uses when given no negative prompt; None means zeros
     needs_negative: bool = True  # False if its pipeline uses a negative prompt only when it is given one
     options: tuple[str, ...] = ()  # which of FAMILY_OPTIONS it supports

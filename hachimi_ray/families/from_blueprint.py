@@ -43,6 +43,7 @@ def family_from(
         encoders=blueprint.encoders,
         recognizes=partial(_recognizes, blueprint),
         open=partial(_open, blueprint),
+        vet=partial(_vet, blueprint),
         layout=partial(_layout, outputs, dtype),
         windower=_windower,
         pipeline_kwargs=pipeline_kwargs,
@@ -82,6 +83,12 @@ def _recognizes(blueprint: Blueprint, model: Fetched) -> bool:
     from hachimi_ray.checkpoint.encoders.find import recognizes
 
     return recognizes(blueprint, model)
+
+
+def _vet(blueprint: Blueprint, model: Fetched, named_files: Sequence[str]) -> None:
+    from hachimi_ray.checkpoint.encoders.find import refuse_other_size
+
+    refuse_other_size(blueprint, model, named_files)
 
 
 def _open(blueprint: Blueprint, model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot]) -> EncoderSet:

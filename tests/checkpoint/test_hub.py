@@ -116,7 +116,7 @@ def test_a_single_file_fetches_the_default_models_tokenizers_alone(hub, single, 
 
 def test_another_model_is_refused_before_its_weights_are_fetched(hub):
     (hub.folder / "model_index.json").write_text('{"_class_name": "Flux2Pipeline"}')
-    with pytest.raises(CheckpointError, match="studio/model is a Flux model"):
+    with pytest.raises(CheckpointError, match=r"studio/model is a FLUX\.2 model"):
         identity("studio/model")
     assert set(hub.fetched) == {"model_index.json"}
 

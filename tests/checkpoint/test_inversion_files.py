@@ -8,6 +8,8 @@ import torch
 
 from hachimi_ray.cluster.shared_paths import model_paths, with_absolute_paths
 from hachimi_ray.errors import CheckpointError
+from hachimi_ray.families.registry import open_checkpoint
+from hachimi_ray.families.sdxl import SDXL
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.clip_windows import ClipWindower
 from tests.checkpoint.checks import errors_against, identity, opened
@@ -117,7 +119,8 @@ def test_adapters_keep_the_identities_that_the_first_release_gave_them(tiny_mode
     vectors = {"clip_l": counted(2, 64), "clip_g": counted(2, 128)}
     ink = save(weights | {f"{module}.alpha": torch.tensor(1.0)} | bundle(zorp=vectors), "ink.safetensors")
     loras = [f"{ink}:0.5", save(weights, "oil.safetensors")]
-    checkpoint = opened(tiny_model, lora=loras, embedding=save(vectors, "<s0><s1>.safetensors"))
+    options = ModelOptions(model=tiny_model, lora=loras, embedding=save(vectors, "<s0><s1>.safetensors"))
+    checkpoint = open_checkpoint(options, family=SDXL)  # as for a store that was made without the bundled inversion
     assert checkpoint.identity_parts["lora"] == [
         "20f1ae157ff53c7735b08d282d51c66c:0.5",
         "b12edb982286c5583b78575e9e91088b:1.0",

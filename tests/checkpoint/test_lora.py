@@ -1,9 +1,11 @@
+import shlex
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 
 from hachimi_ray.errors import CheckpointError
-from tests.checkpoint.checks import errors_against, identity
+from tests.checkpoint.checks import errors_against, identity, opened
 from tests.pipelines import tiny_pipeline
 from tests.reference import reference_pipeline
 
@@ -134,8 +136,11 @@ def test_a_wrong_lora_argument_is_named(tiny_model, single):
             identity(tiny_model, lora=spec)
 
 
-def test_inversions_bundled_in_a_lora_are_a_warning(tiny_model, save, caplog):
+def test_inversions_bundled_in_a_lora_must_be_loaded_with_it(tiny_model, save):
     bundle = {"bundle_emb.zorp.clip_l": torch.ones(1, 64), "bundle_emb.zorp.clip_g": torch.ones(1, 128)}
-    bundled, plain = save(lora("kohya") | bundle, "bundled.safetensors"), save(lora("kohya"))
-    assert identity(tiny_model, lora=bundled) == identity(tiny_model, lora=plain)
-    assert "textual inversions (zorp)" in caplog.text
+    bundled, plain = save(lora("kohya") | bundle, "zorp's ink.safetensors"), save(lora("kohya"))
+    with pytest.raises(CheckpointError, match=r"textual inversions \(zorp\)") as refusal:
+        opened(tiny_model, lora=bundled)
+    *_, flag, file = shlex.split(str(refusal.value).rpartition("too:")[2])
+    whole = opened(tiny_model, lora=bundled, **{flag.removeprefix("--"): file})
+    assert list(whole.triggers) == ["zorp"] and whole.identity_parts["lora"] == identity(tiny_model, lora=plain)["lora"]

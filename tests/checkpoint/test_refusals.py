@@ -24,7 +24,7 @@ def refused(model, message, **options):
     [
         ("cond_stage_model.transformer.text_model.final_layer_norm.bias", "Stable Diffusion 1.5"),
         ("cond_stage_model.model.ln_final.bias", "Stable Diffusion 2"),
-        ("model.diffusion_model.double_blocks.0.img_attn.qkv.bias", "Flux"),
+        ("model.diffusion_model.double_blocks.0.img_attn.qkv.bias", "FLUX.1"),
         ("model.diffusion_model.joint_blocks.0.x_block.attn.qkv.bias", "Stable Diffusion 3"),
         ("model.diffusion_model.input_blocks.0.0.bias", "a UNet without"),
         ("lora_unet_mid_block.lora_up.weight", "Pass it as --lora"),
@@ -97,7 +97,7 @@ def test_scaled_fp8_weights_are_refused_and_not_misread(tensors, save):
 @pytest.mark.parametrize(
     ("path", "content", "message"),
     [
-        ("model_index.json", b'{"_class_name": "Flux2Pipeline"}', "Flux"),
+        ("model_index.json", b'{"_class_name": "Flux2Pipeline"}', "FLUX.2"),
         ("model_index.json", b'{"_class_name": "StableDiffusionPipeline"}', "Stable Diffusion 1.5"),
         ("text_encoder/model.safetensors", POINTER, "text_encoder/model.safetensors is a Git LFS pointer"),
         ("text_encoder/model.safetensors", None, "text_encoder holds no weights"),
@@ -149,22 +149,27 @@ def test_a_quantized_folder_refuses_options_that_it_has_fixed_and_later_formats(
     assert (quantized.quantized, quantized.depth(0), quantized.tokenizers) == (tmp_path, 1, original.tokenizers)
     refused(tmp_path, "--lora can no longer", lora="style.safetensors")
     refused(tmp_path, "--layer can no longer", layer=-4)
+    refused(tmp_path, "--layer can no longer", layer=-2)
     (tmp_path / "hachimi.json").write_text(json.dumps({**index, "format_version": 2}))
     refused(tmp_path, "Upgrade hachimi-ray")
 
 
-def test_a_second_tokenizer_that_pads_like_the_first_is_a_warning(single, folder, caplog):
+def test_a_second_tokenizer_that_pads_like_the_first_is_refused(single, folder, caplog):
     opened(single, tokenizer=folder)
     assert not caplog.text
     shutil.rmtree(folder / "tokenizer_2")
     shutil.copytree(folder / "tokenizer", folder / "tokenizer_2")
-    opened(single, tokenizer=folder)
-    assert "pads with '<|endoftext|>'" in caplog.text
+    refused(single, "pads with '<|endoftext|>'", tokenizer=folder)
+    opened(folder)  # a model's own tokenizer is what diffusers would use
 
 
-def test_token_rows_that_no_prompt_can_reach_are_a_warning(tensors, save, tiny_model, caplog):
+def test_extra_token_rows_need_a_tokenizer_that_the_user_chose(tensors, save, tiny_model, caplog, monkeypatch):
+    monkeypatch.setattr("hachimi_ray.checkpoint.clip_tokenizers.DEFAULT_MODEL", str(tiny_model))
     key = CLIP_G + "token_embedding.weight"
-    checkpoint = opened(save({**tensors, key: torch.cat([tensors[key], tensors[key][:2]])}), tokenizer=tiny_model)
+    file = save({**tensors, key: torch.cat([tensors[key], tensors[key][:2]])})
+    with pytest.raises(CheckpointError, match="no prompt can use the last 2") as refusal:
+        opened(file)
+    checkpoint = opened(file, tokenizer=str(refusal.value).rpartition("--tokenizer ")[2])
     assert checkpoint.towers[1].vocab == checkpoint.tokenizers[1].size + 2
     (message,) = caplog.messages
     assert "The bigG encoder" in message and "no prompt can use the last 2." in message

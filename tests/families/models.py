@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from hachimi_ray import Encoder
 from hachimi_ray.families.registry import open_checkpoint
@@ -36,6 +36,12 @@ def load(model, **options):
 
 def tensors_of(folder, prefix=""):
     return {prefix + key: value for file in folder.glob("*.safetensors") for key, value in load_file(file).items()}
+
+
+def saved(tensors, path):
+    path.parent.mkdir(exist_ok=True)
+    (torch.save if path.suffix == ".pth" else save_file)(tensors, path)
+    return path
 
 
 def real_rows(out):

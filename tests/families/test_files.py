@@ -6,13 +6,12 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.families.registry import FAMILIES as TABLE
 from hachimi_ray.location import Location
 from hachimi_ray.options import FAMILY_NAMES
-from tests.families.models import FAMILIES, PROMPTS, assert_close, load, opened, real_rows, reference, tensors_of
+from tests.families.models import FAMILIES, PROMPTS, assert_close, load, opened, real_rows, reference, saved, tensors_of
 
 pytestmark = pytest.mark.slow
 
@@ -28,12 +27,6 @@ WAN_NAMES = {
     r"layer\.1\.DenseReluDense\.wi_1": "ffn.fc1",
     r"layer\.1\.DenseReluDense\.wo": "ffn.fc2",
 }
-
-
-def saved(tensors, path):
-    path.parent.mkdir(exist_ok=True)
-    (torch.save if path.suffix == ".pth" else save_file)(tensors, path)
-    return path
 
 
 def assert_same_encoder(model, other, **options):
@@ -75,8 +68,10 @@ def test_the_real_models_index_and_configs_are_understood(family_configs, family
 def test_one_loose_file_is_recognised_and_is_the_same_encoder(family_model, tmp_path, family):
     model = family_model(family)
     file = saved(tensors_of(model / "text_encoder"), tmp_path / "any name.safetensors")
-    assert_same_encoder(model, file)
-    assert_close(reference(file, tokenizer=model).encode(PROMPTS[:3]), reference(model).encode(PROMPTS[:3]))
+    options = {"family": family} if family == "z-image" else {}  # only a Qwen3 of the real width tells
+    assert_same_encoder(model, file, **options)
+    theirs = reference(file, tokenizer=model, **options)
+    assert_close(theirs.encode(PROMPTS[:3]), reference(model).encode(PROMPTS[:3]))
 
 
 def test_wans_own_file_is_the_same_encoder(family_model, tmp_path):
@@ -91,7 +86,7 @@ def test_wans_own_file_is_the_same_encoder(family_model, tmp_path):
 
 
 def test_a_folder_of_loose_files_needs_a_family(family_model, loose):
-    with pytest.raises(HachimiError, match=r"holds CLIP-L and T5 and umT5.*--family: sd3 or flux1 or wan\.$"):
+    with pytest.raises(HachimiError, match=r"holds CLIP-L and T5 and umT5.*--family: sd15 or flux1 or wan\.$"):
         opened(loose)
     for family in ("flux1", "wan"):
         assert_same_encoder(family_model(family), loose, family=family)
@@ -121,7 +116,8 @@ def test_scaled_fp8_is_multiplied_out_and_one_of_two_candidates_must_be_named(fa
 
 @pytest.mark.parametrize("family", ["sd15", "sd3", "flux1"])
 def test_a_whole_checkpoint_is_recognised_and_is_the_same_encoder(family_model, tmp_path, family):
-    model, tensors = family_model(family), {"model.diffusion_model.x": torch.zeros(1)}
+    blocks = {"sd15": "input_blocks", "sd3": "joint_blocks", "flux1": "double_blocks"}[family]
+    model, tensors = family_model(family), {f"model.diffusion_model.{blocks}.0.x": torch.zeros(1)}
     for kind, folder in zip(TABLE[family].encoders, sorted(model.glob("text_encoder*")), strict=True):
         name = "cond_stage_model" if family == "sd15" else f"text_encoders.{kind.replace('t5', 't5xxl')}"
         tensors |= tensors_of(folder, f"{name}.transformer.")
@@ -148,10 +144,10 @@ def test_an_encoders_own_folder_is_read_with_its_config(family_model, tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_theta": 5e6}))
     assert opened(model).identity_parts != opened(family_model("z-image")).identity_parts
     assert_same_encoder(model, config.parent, family="z-image")
-    assert_same_encoder(model, min(config.parent.glob("*.safetensors")))
+    assert_same_encoder(model, min(config.parent.glob("*.safetensors")), family="z-image")
 
 
-def test_loose_files_give_sd3_zeros_for_t5_only_if_the_user_chose_that(family_model, s3, tmp_path, caplog):
+def test_loose_files_give_sd3_zeros_for_t5_only_if_the_user_chose_that(family_model, s3, tmp_path):
     model, files = family_model("sd3"), []
     for name, folder in zip(("clip_l", "clip_g", "t5xxl"), sorted(model.glob("text_encoder*")), strict=True):
         files.append(saved(tensors_of(folder), tmp_path / "loose" / f"{name}.safetensors"))
@@ -162,7 +158,6 @@ def test_loose_files_give_sd3_zeros_for_t5_only_if_the_user_chose_that(family_mo
     whole = opened(remote, encoder_file=(f"{remote}/t5xxl.safetensors",), **options)
     assert whole.identity_parts == opened(model).identity_parts
     assert opened(remote, encoder_file=tuple(map(str, files[:2])), **options).language is None
-    assert opened(tmp_path / "loose", tokenizer=model).family == "sdxl" and "its T5 is not used" in caplog.text
 
 
 def test_only_the_layers_in_use_are_part_of_the_identity(family_model, tmp_path):
@@ -170,7 +165,8 @@ def test_only_the_layers_in_use_are_part_of_the_identity(family_model, tmp_path)
     for layer in (2, 1):
         tensors = tensors_of(model / "text_encoder")
         tensors[f"model.layers.{layer}.mlp.up_proj.weight"][0, 0] += 1
-        identities.append(opened(saved(tensors, tmp_path / f"{layer}.safetensors"), tokenizer=model).identity_parts)
+        file = saved(tensors, tmp_path / f"{layer}.safetensors")
+        identities.append(opened(file, tokenizer=model, family="z-image").identity_parts)
     assert identities[0] == opened(model).identity_parts != identities[1]
 
 
@@ -243,3 +239,10 @@ def test_the_default_t5_tokenizer_gives_the_ids_of_fluxs_own(family_model, loose
     except HachimiError as error:
         pytest.skip(str(error))
     assert read_language_tokenizer(folder, flux.language.config).fingerprint == flux.tokenizer.fingerprint
+
+
+def test_a_bigg_tokenizer_that_pads_like_clip_ls_is_refused_in_sd3_too(family_model, tmp_path):
+    for name, source in (("tokenizer", "tokenizer"), ("tokenizer_2", "tokenizer"), ("tokenizer_3", "tokenizer_3")):
+        shutil.copytree(family_model("sd3") / source, tmp_path / name)
+    with pytest.raises(HachimiError, match=r"pads with '<\|endoftext"):
+        opened(family_model("sd3"), tokenizer=tmp_path)

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,7 +20,6 @@ from hachimi_ray.checkpoint.config import TowerConfig
 from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.checkpoint.formats.stored_tower import tensor_digest
 from hachimi_ray.checkpoint.memo import digest, remembered
-from hachimi_ray.checkpoint.notices import warn_once
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.text.clip import Token, TokenizerData
 
@@ -55,15 +55,15 @@ def open_inversions(specs: Sequence[str], towers: Sequence[TowerConfig]) -> list
     return sorted(inversions, key=lambda each: (each.fingerprint, each.tokens))
 
 
-def warn_about_bundles(loras: Sequence[TensorFile], inversions: Sequence[Inversion]) -> None:
-    """Point out the inversions in these LoRAs' files, unless --embedding has loaded any of them."""
+def unloaded_bundles(loras: Sequence[TensorFile], inversions: Sequence[Inversion]) -> Iterator[str]:
+    """A message for each LoRA whose file has inversions, unless --embedding has loaded any of them."""
     files = {file.path for inversion in inversions for file, _ in inversion.vectors.values()}
     tokens = {"".join(inversion.tokens) for inversion in inversions}
     for lora in (lora for lora in loras if lora.path not in files):
         if names := [name for name in bundled_names(lora) if name not in tokens]:
-            warn_once(
-                f"{lora.name} also holds textual inversions ({', '.join(names)}), which are not loaded with the LoRA. "
-                "To use them, pass the same file to --embedding as well."
+            yield (
+                f"{lora.name} also holds textual inversions ({', '.join(names)}), without which those words are "
+                f"encoded as ordinary text. Load them too: --embedding {shlex.quote(lora.name)}"
             )
 
 

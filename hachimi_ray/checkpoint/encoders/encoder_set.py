@@ -7,7 +7,7 @@ from pathlib import Path
 from hachimi_ray.checkpoint.blueprint import Blueprint
 from hachimi_ray.checkpoint.checkpoint import Checkpoint, ModelSize
 from hachimi_ray.checkpoint.clip import ClipCheckpoint, bare_clip, clip_depths
-from hachimi_ray.checkpoint.clip_tokenizers import read_tower_tokenizer
+from hachimi_ray.checkpoint.clip_tokenizers import read_tower_tokenizer, tokenizer_objections
 from hachimi_ray.checkpoint.config import RANDOM_MARK
 from hachimi_ray.checkpoint.encoders.config import LanguageConfig
 from hachimi_ray.checkpoint.encoders.find import find_encoders
@@ -60,9 +60,12 @@ def open_encoder_set(
     folders = {kind: tokenizer_folder(blueprint, kind, model, options.tokenizer, snapshots) for kind in found}
 
     clip, tokenizer, size, weights, fingerprints = None, None, ModelSize(0, 0), [], []
-    former = None
+    former, objections = None, list[str]()
     if towers:
         tokenizers = [read_tower_tokenizer(folders[tower.config.name], tower.config) for tower in towers]
+        for tower, data in zip(towers, tokenizers, strict=True):
+            source = folders[tower.config.name]
+            objections += tokenizer_objections(model, source, tower.config, data, is_chosen=bool(options.tokenizer))
         clip = bare_clip(towers, -1 if blueprint.clip_normed else layer, tokenizers, model.path)
         size, weights, fingerprints = clip.size, [clip.identity_parts["weights"]], [clip.tokenizer_fingerprint]
     if language:
@@ -81,6 +84,7 @@ def open_encoder_set(
         size=size,
         random_weights=any(RANDOM_MARK in file.metadata for each in found.values() for file in each.files.values()),
         snapshots=tuple(dict.fromkeys(each.snapshot for each in (model, *folders.values()) if each.snapshot)),
+        objections=tuple(objections),
         blueprint=blueprint,
         clip=clip,
         language=language,

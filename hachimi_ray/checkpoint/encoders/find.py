@@ -7,12 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from hachimi_ray.checkpoint.blueprint import CLIP_KINDS, TITLES, Blueprint
+from hachimi_ray.checkpoint.blueprint import CLIP_KINDS, LANGUAGE_WIDTHS, TITLES, Blueprint
 from hachimi_ray.checkpoint.config import TowerName
 from hachimi_ray.checkpoint.encoders.config import T5_KINDS, language_kind, read_config
-from hachimi_ray.checkpoint.encoders.scan import Candidate, Stored, language_keys, scan
+from hachimi_ray.checkpoint.encoders.scan import Candidate, Stored, is_telling, language_keys, scan
 from hachimi_ray.checkpoint.encoders.stored import LanguageKeys, StoredLanguageModel
 from hachimi_ray.checkpoint.fetch.locate import Fetched, fetch_file_option
+from hachimi_ray.checkpoint.formats.diffusion_model import diffusion_model
 from hachimi_ray.checkpoint.formats.files import TensorFile, read_json
 from hachimi_ray.checkpoint.formats.folder import encoder_files, read_encoder_config, read_tower_folder
 from hachimi_ray.checkpoint.formats.folder_layout import MODEL_INDEX, WAN_ENCODER, weight_sets
@@ -20,6 +21,7 @@ from hachimi_ray.checkpoint.notices import warn_once
 from hachimi_ray.errors import CheckpointError
 
 _REMOTE = "Of a remote folder's loose files, only clip_l.safetensors and clip_g.safetensors are fetched."
+_NARROWEST = 1024  # no diffusion model has a narrower language model, so such a one is a stand-in for trying things out
 _LOOSE_SUFFIXES = (".safetensors", ".sft", ".pth", ".pt", ".bin", ".ckpt")
 
 
@@ -27,18 +29,34 @@ def recognizes(blueprint: Blueprint, model: Fetched) -> bool:
     """Whether the model says that it is of this family. Loose CLIP files do not, since several families use them."""
     with contextlib.suppress(CheckpointError):
         if not model.path.is_dir():
+            if title := diffusion_model(TensorFile(model.path, model.name).shapes)[0]:
+                return title == blueprint.title
             found = _in_file(model)
             kinds, needed = {each.kind for each in found}, set(blueprint.encoders)
             is_whole = kinds == needed or (blueprint.language_optional and kinds == needed - {blueprint.language_kind})
-            return is_whole and any(each.bundled or each.kind not in CLIP_KINDS for each in found)
+            return is_whole and any(each.is_telling for each in found)
         if pipeline := _index(model).get("_class_name"):
             has_more = (model.path / f"text_encoder_{len(blueprint.encoders) + 1}").is_dir()
             return bool(re.fullmatch(blueprint.pipelines, str(pipeline))) and not has_more
         if (kind := blueprint.language_kind) == "umt5" and (model.path / WAN_ENCODER).exists():
             return True
         if kind:
-            return language_kind(read_json(model.path / blueprint.folder(kind) / "config.json")) == kind
+            config = read_json(model.path / blueprint.folder(kind) / "config.json")
+            return language_kind(config) == kind and is_telling(kind, config.get("hidden_size"))
     return False
+
+
+def refuse_other_size(blueprint: Blueprint, model: Fetched, named_files: Sequence[str]) -> None:
+    """Raise if the language model is not the one that the family's transformer takes, which it would not notice."""
+    kind = blueprint.language_kind
+    if not kind or (_index(model) and not named_files and recognizes(blueprint, model)):
+        return  # a pipeline's own encoder fits its transformer
+    stored = find_encoders(blueprint, model, named_files).get(kind)
+    if stored and _NARROWEST <= stored.config.width != LANGUAGE_WIDTHS[kind]:
+        raise CheckpointError(
+            f"{stored.origin} is a {TITLES[kind]} that is {stored.config.width} wide, and {blueprint.title}'s is "
+            f"{LANGUAGE_WIDTHS[kind]}. It belongs to a model that is not supported. Use {blueprint.title}'s own."
+        )
 
 
 def is_collection(model: Fetched) -> bool:
@@ -104,8 +122,9 @@ def _in_file(file: Fetched) -> list[Candidate]:
     """The weights in a language model's own transformers folder are read with its config.json, which says more."""
     folder, origin = file.path.parent, file.name.removesuffix(file.path.name).rstrip("/") or "."
     has_config = weight_sets([file.path.name]) and (folder / "config.json").exists()
-    if has_config and (kind := language_kind(read_json(folder / "config.json"))):
-        return [Candidate(kind, origin, False, partial(_language_folder, folder, origin, file.path.name))]
+    if has_config and (kind := language_kind(config := read_json(folder / "config.json"))):
+        opener = partial(_language_folder, folder, origin, file.path.name)
+        return [Candidate(kind, origin, is_telling(kind, config.get("hidden_size")), opener)]
     return scan(TensorFile(file.path, file.name))
 
 

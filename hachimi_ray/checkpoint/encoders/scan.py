@@ -1,17 +1,19 @@
 """Recognizes the text encoders in a weight file by the names and shapes of its tensors, whatever the file is called."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
+from hachimi_ray.checkpoint.blueprint import LANGUAGE_WIDTHS
 from hachimi_ray.checkpoint.config import TowerName
 from hachimi_ray.checkpoint.encoders.config import POSITION_BIAS, LanguageConfig
 from hachimi_ray.checkpoint.encoders.stored import LanguageKeys, StoredLanguageModel
 from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.checkpoint.formats.single_file import projection_key, tower_from_shapes
 from hachimi_ray.checkpoint.formats.stored_tower import StoredTower, missing_tensor
-from hachimi_ray.checkpoint.formats.tensor_names import BUNDLED_PREFIXES, Naming
+from hachimi_ray.checkpoint.formats.tensor_names import Naming
 from hachimi_ray.errors import CheckpointError
 
 Stored = StoredTower | StoredLanguageModel
@@ -25,7 +27,7 @@ _QWEN3_LAYERS = {2560: 36}  # of the real model, by width
 class Candidate(NamedTuple):
     kind: str
     name: str  # of its file or folder
-    bundled: bool  # whether the file is a whole checkpoint
+    is_telling: bool  # whether it points to a family even if no diffusion model is beside it
     open: Callable[[], Stored]  # infers its sizes, and raises if the file is incomplete
 
 
@@ -35,8 +37,15 @@ def scan(file: TensorFile) -> list[Candidate]:
     for keys in language_keys({key: shard for shard in shards for key in shard.shapes}):
         if kind := _language_kind(keys):
             opener = partial(_language_from_shapes, kind, keys, shards[0].name)
-            found.append(Candidate(kind, shards[0].name, keys.prefix.startswith(BUNDLED_PREFIXES), opener))
+            norm = keys.key("blocks.0.input_layernorm.weight") if kind == "qwen3" else ""
+            width = math.prod(keys.files[norm].shapes[norm]) if norm in keys.files else None
+            found.append(Candidate(kind, shards[0].name, is_telling(kind, width), opener))
     return found
+
+
+def is_telling(kind: str, width: object) -> bool:
+    """Whether this language model points to a family. Many models use a Qwen3 of some size."""
+    return kind != "qwen3" or width == LANGUAGE_WIDTHS[kind]
 
 
 def _with_other_shards(file: TensorFile) -> list[TensorFile]:
@@ -78,7 +87,7 @@ def _clip_encoders(file: TensorFile) -> Iterator[Candidate]:
         named: TowerName | None = "clip_l" if "clip_l" in label or label.startswith("cond_stage_model.") else None
         if kind := _CLIP_BY_WIDTH.get(file.shapes[embedding][-1], "clip_g" if "clip_g" in label else named):
             opener = partial(tower_from_shapes, file, kind, naming)
-            yield Candidate(kind, file.name, naming.prefix.startswith(BUNDLED_PREFIXES), opener)
+            yield Candidate(kind, file.name, naming.prefix.startswith("cond_stage_model."), opener)
 
 
 def _language_kind(keys: LanguageKeys) -> str | None:

@@ -29,6 +29,7 @@ _OTHER_KINDS = (
     (r"^positional_embedding_res$", "a Long-CLIP encoder, which is not supported. Give an SDXL checkpoint"),
     (r"double_blocks\.|single_transformer_blocks\.", "a Flux model without its text encoders. " + _NAME_ENCODERS),
     (r"joint_blocks\.", "a Stable Diffusion 3 model without its text encoders. " + _NAME_ENCODERS),
+    (r"^text_encoders\.", "a checkpoint that does not say which kind of model it is for. Pass --family"),
     (r"^cond_stage_model\.transformer\.", "a Stable Diffusion 1.5 checkpoint with an incomplete text encoder"),
     (r"^cond_stage_model\.model\.", "a Stable Diffusion 2 checkpoint, which is not supported"),
     (

@@ -4,13 +4,17 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from hachimi_ray.checkpoint.checkpoint import Checkpoint
+from hachimi_ray.checkpoint.fetch.hub import HubUnavailableError
 from hachimi_ray.checkpoint.memo import digest
+from hachimi_ray.checkpoint.notices import warn_once
 from hachimi_ray.encoder.identity import differences
 from hachimi_ray.encoder.spec import EncoderSpec, Recorded
-from hachimi_ray.errors import DamageError, StoreError
-from hachimi_ray.families.registry import family_record
+from hachimi_ray.errors import CheckpointError, DamageError, InputError, StoreError
+from hachimi_ray.families.registry import family_named, family_record, open_checkpoint
 from hachimi_ray.location import Location, is_uri
-from hachimi_ray.store.manifest import EncoderRecord, list_versions
+from hachimi_ray.options import ModelOptions
+from hachimi_ray.store.manifest import EncoderRecord, Manifest, list_versions
 from hachimi_ray.store.tables import write_named
 from hachimi_ray.store.unfinished import read_unfinished
 from hachimi_ray.store.verify import checksum_problem
@@ -29,6 +33,31 @@ _PARTS = {
     "backend": "--backend",
     "calibration": "the calibration",
 }
+
+
+def open_for_store(options: ModelOptions, manifest: Manifest | None) -> Checkpoint:
+    """Open the model of a run that continues this version. The encoder that made it is never refused.
+
+    An earlier release may have guessed its family, or only warned of its files, and a store keeps what it recorded.
+    """
+    try:
+        return open_checkpoint(options)
+    except InputError as refusal:
+        if not manifest or isinstance(refusal, HubUnavailableError):
+            raise
+        encoder = manifest.encoder
+        if options.family not in (None, encoder.family_name):
+            raise
+        try:
+            checkpoint = open_checkpoint(options, family=family_named(encoder.family_name))
+        except InputError:
+            raise refusal from None
+        has_other_tokenizer = manifest.tokenizers and not checkpoint.has_tokenizer(manifest.tokenizers)
+        if has_other_tokenizer or differences(encoder.parts, checkpoint.identity_parts):
+            raise
+        if isinstance(refusal, CheckpointError):  # and not just a question that the store has answered
+            warn_once(f"The store keeps its {encoder.family_name} encoder, which a new store would refuse: {refusal}")
+        return checkpoint
 
 
 def record_encoder(root: Location, spec: EncoderSpec) -> EncoderRecord:
