@@ -121,9 +121,9 @@ def is_recorded(root: Location, manifest: Manifest, recipe: Recipe) -> bool:
     then, now = non_default(old.model | old.run), non_default(recipe.model | recipe.run)
     if not recorded:  # a manifest also has the values that were left to their defaults
         return now.items() - {("storage", manifest.storage)} <= then.items()
-    # --append decides only whether the rows of a file that a pattern or folder no longer gives are dropped in silence.
-    are_all_named = {source.name for source in manifest.sources} <= set(recipe.inputs)
-    return then == now and (are_all_named or old.appended == recipe.appended)
+    # After an --append that adds nothing, `update` loses no row if it stops at every input that is gone.
+    is_harmless = recipe.appended and {source.name for source in manifest.sources} <= set(recipe.inputs)
+    return then == now and (old.appended == recipe.appended or is_harmless)
 
 
 def has_same_options(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:

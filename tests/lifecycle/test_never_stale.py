@@ -306,6 +306,7 @@ class Lifecycle(Dataset):
 
     def extract_as_advised(self, names, options, **flags):
         flags = dict.fromkeys(("append", "verify", "overwrite"), False) | flags
+        versions = set(self.store.glob("manifests/*"))
         for _ in range(4):
             try:
                 is_old = self.held and flags["append"] and '"format_version": 1' in self.newest_manifest()
@@ -324,7 +325,10 @@ class Lifecycle(Dataset):
         if flags["append"] and not (is_old and self.harmed):  # format 1 needs its tables to tell its tokenizer
             for _, prompt in (row for held in self.held for row in held.rows):
                 assert np.array_equal(encoded(prompt, options), encoded(prompt, self.options)), "A kept row changed."
+        was_appended = self.appended
         self.committed(names, options, flags["append"])
+        if set(self.store.glob("manifests/*")) == versions:  # an --append that adds nothing is not recorded
+            self.appended &= was_appended
         if flags["verify"]:
             self.flipped.discard(read_manifest(Location(self.store)).encoder.identity)
         self.assert_store_holds([row for held in self.held for row in held.rows])
