@@ -21,7 +21,7 @@ from hachimi_ray.families.registry import family_named
 from hachimi_ray.location import Location, is_uri, redact
 from hachimi_ray.options import DEFAULT_MODEL, InputOptions, ModelOptions, as_flags, flag_name, non_default
 from hachimi_ray.prompts.formats.registry import FORMAT_OPTIONS, FORMATS
-from hachimi_ray.store.manifest import EncoderRecord, Manifest, SourceRecord
+from hachimi_ray.store.manifest import EncoderRecord, Manifest, SourceRecord, list_versions
 from hachimi_ray.store.tables import read_table
 from hachimi_ray.store.write.encoder_record import refuse_other_encoder
 from hachimi_ray.text.dialects.registry import dialect_named
@@ -142,7 +142,10 @@ def check_left_out(
     if not pairs:
         logger.warning(f"{problem} for its new inputs.")
         return
-    update = f"To repeat the last run, use `{shlex.join(['hachimi', 'update', str(root)])}`. " * bool(last.groups)
+    # `update` would not find an input that has moved, and it stops at a damaged manifest.
+    is_repeat = any(source.name == now.name for source, now in pairs) or set(last.inputs) & set(recipe.inputs)
+    can_update = is_repeat and previous.version == list_versions(root)[-1]
+    update = f"To repeat the last run, use `{shlex.join(['hachimi', 'update', str(root)])}`. " if can_update else ""
     without = " ".join(f"--without {flag_name(name)[2:]}" for name in left_out)
     raise StoreError(f"{problem}. {update}To run this command, add the same options, or add `{without}`.")
 

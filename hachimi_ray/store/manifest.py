@@ -177,7 +177,7 @@ def repair_advice(root: Location, manifest: Manifest) -> str:
 
 
 def damaged_manifest(root: Location, version: int, problem: str) -> DamageError:
-    repair = f"{REPAIR}, without --append, to rebuild it: the shards will be reused."
+    repair = f"{REPAIR}, with the same options and without --append, to rebuild it: the shards will be reused."
     advice = repair if version == list_versions(root)[-1] else NO_REPAIR
     return DamageError(f"{manifest_file(root, version)} {problem}. {advice}")
 

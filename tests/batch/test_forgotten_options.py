@@ -60,7 +60,8 @@ def test_an_input_that_has_moved_or_taken_the_place_of_another_needs_its_options
     shell("extract *.txt --prefix ohwx")
     (tmp_path / "copy").mkdir()
     (shutil.copy if "copy" in given else shutil.move)(file, tmp_path / given.replace("*", "next"))
-    assert "--prefix ohwx" in shell(f"extract {given}", 2)
+    printed = shell(f"extract {given}", 2)
+    assert "--prefix ohwx" in printed and ("hachimi update" in printed) == (given == "*.txt")
 
 
 def test_another_input_may_have_other_options_and_each_is_compared_with_its_own(run, out, tmp_path, caplog):
