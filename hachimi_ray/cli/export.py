@@ -1,7 +1,6 @@
 """`hachimi export`."""
 
 import contextlib
-import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +8,7 @@ import typer
 
 from hachimi_ray.cli.console import stop_signals_interrupt
 from hachimi_ray.cli.flags import one_of
+from hachimi_ray.errors import InputError
 
 if TYPE_CHECKING:
     from hachimi_ray.exports.plan import ExportPlan
@@ -36,8 +36,9 @@ def command(
     max_tokens: Annotated[
         int | None,
         typer.Option(
-            help="For SDXL and SD 1.5, truncate or pad every caption to this many tokens. The default is 75 for "
-            "kohya, ai-toolkit and SimpleTuner. Other formats keep the stored length.",
+            help="For SDXL and SD 1.5, truncate or pad every caption to this many tokens. The default is the last "
+            "value for this format and folder, or else 75 for kohya, ai-toolkit and SimpleTuner, and the stored length "
+            "for other formats.",
             **one_of((75, 150, 225)),
         ),
     ] = None,
@@ -49,7 +50,8 @@ def command(
         bool,
         typer.Option(
             "--as-stored",
-            help="Export what the store holds, without checking whether the captions have been edited since.",
+            help="Export what the store holds, without checking whether the captions have been edited since. "
+            "It also lets a trainer's cache hold prompt weights.",
         ),
     ] = False,
     address: Annotated[
@@ -64,21 +66,22 @@ def command(
 ) -> None:
     """Export a store in the format that your trainer reads.
 
-    If you run it again, it writes only the files that have changed. `hachimi update` runs it again for you.
+    If you run it again, it writes only the files that have changed. Each `hachimi extract` or `hachimi update` on
+    the store runs it again for you.
     """
     from hachimi_ray.batch.export import run_export
     from hachimi_ray.batch.recipe import describe_copied_input
     from hachimi_ray.exports.export import BESIDE_IMAGES
     from hachimi_ray.location import Location
 
+    checks_own_folder = out is not None and format in BESIDE_IMAGES
+    if not (as_stored or checks_own_folder) and (problem := describe_copied_input(Location(store))):
+        raise InputError(f"{problem} To export the store's captions as they are, pass --as-stored.")
     with stop_signals_interrupt(), show_progress() as progress:
         options = {"max_tokens": max_tokens, "overwrite": overwrite, "as_stored": as_stored, "progress": progress}
         result, plan = run_export(store, format, out, address=address, **options)
     typer.echo(describe(result, plan))
     typer.echo(plan.settings)
-    checks_own_folder = out is not None and format in BESIDE_IMAGES
-    if not (as_stored or checks_own_folder) and (problem := describe_copied_input(Location(store))):
-        logging.getLogger(__name__).warning(problem)
 
 
 @contextlib.contextmanager
@@ -100,5 +103,5 @@ def describe(result: "ExportResult", plan: "ExportPlan") -> str:
 
     return (
         f"{result.written:,} written ({decimal(result.bytes)}), {result.unchanged:,} unchanged, "
-        f"{result.removed:,} removed in {examples(plan.folders)}"
+        f"{result.removed:,} removed in {examples(plan.folders)} ({result.family} embeddings of {result.model})"
     )

@@ -25,10 +25,6 @@ from hachimi_ray.text.dialects.registry import dialect_named
 log = logging.getLogger(__name__)
 
 _SLICE_ROWS = 1024
-_ADVICE = (
-    "Run `hachimi extract` again first, or `hachimi update` on the store. "
-    "To export the store's captions as they are, pass --as-stored."
-)
 
 Caption = tuple[list[str], list[str] | None]  # the prompts and the second prompts, without shuffled variants
 CaptionRow = tuple[str, Caption]  # an id and its caption
@@ -108,7 +104,8 @@ def check_captions(
             unchecked.append(source.name)
             continue
         if not _is_unchanged_tar(source, where := locations[number]):
-            _compare(where, stored_captions(stored, number), _current_captions(stored, number, where), done, ordered)
+            rows, entries = stored_captions(stored, number), _current_captions(stored, number, where)
+            _compare(stored, where, rows, entries, done, ordered)
         compared.append(number)
     if unchecked:
         log.warning("These inputs can't be reached, so their captions were not checked: %s.", examples(unchecked))
@@ -119,7 +116,9 @@ def _current_captions(stored: Stored, number: int, location: Location) -> Iterat
     try:
         yield from ((e.id or "", e.caption) for e in read_entries(stored, number, location) if e.caption)
     except InputError as error:
-        raise InputError(f"An input has changed since the store was made. {error} {_ADVICE}") from None
+        raise InputError(
+            f"An input has changed since the store was made. {error} {_advice(stored, location)}"
+        ) from None
 
 
 def _is_unchanged_tar(source: SourceRecord, location: Location) -> bool:
@@ -133,21 +132,27 @@ def _is_unchanged_tar(source: SourceRecord, location: Location) -> bool:
 
 
 def _compare(
-    where: Location, rows: Iterator[CaptionRow], entries: Iterator[CaptionRow], done: Collection[str], ordered: bool
+    stored: Stored,
+    where: Location,
+    rows: Iterator[CaptionRow],
+    entries: Iterator[CaptionRow],
+    done: Collection[str],
+    ordered: bool,
 ) -> None:
     """Compares the two streams row by row. Only if their ids diverge is the rest of both matched by id."""
     changed = Tally()
     for row, entry in itertools.zip_longest(rows, entries):
         if not row or not entry or row[0] != entry[0]:
             rest = itertools.chain([row] if row else [], rows), itertools.chain([entry] if entry else [], entries)
-            _compare_by_id(where, *rest, done, ordered, changed)
+            _compare_by_id(stored, where, *rest, done, ordered, changed)
             break
         if row != entry and row[0] not in done:
             changed.add(row[0])
-    refuse_changed(changed, where)
+    refuse_changed(stored, changed, where)
 
 
 def _compare_by_id(
+    stored: Stored,
     where: Location,
     rows: Iterator[CaptionRow],
     entries: Iterator[CaptionRow],
@@ -165,15 +170,14 @@ def _compare_by_id(
         if found != row and row[0] not in done:
             changed.add(row[0])
         last, is_reordered = position, is_reordered or position <= last
-    refuse_changed(changed, where)
+    refuse_changed(stored, changed, where)
     if ordered and is_reordered:
-        raise InputError(f"The rows of {where} are in another order than when the store was made. {_ADVICE}")
+        raise InputError(
+            f"The rows of {where} are in another order than when the store was made. {_advice(stored, where)}"
+        )
     if added := Tally(entry[0] for key, _, entry in now.values() if key not in before):
-        log.warning(
-            "%s has %s row(s) that are not in the store: %s. Run `hachimi extract` again to add them.",
-            where,
-            f"{len(added):,}",
-            added,
+        raise InputError(
+            f"{where} has {len(added):,} row(s) that are not in the store: {added}. {_advice(stored, where)}"
         )
 
 
@@ -186,10 +190,17 @@ def _keyed(rows: Iterable[CaptionRow]) -> Iterator[tuple[str, CaptionRow]]:
         yield f"{earlier or 0}:{row[0]}", row
 
 
-def refuse_changed(ids: Tally, where: Location) -> None:
+def refuse_changed(stored: Stored, ids: Tally, where: Location) -> None:
     if ids:
         more = f" So have {len(ids) - 1:,} more." if len(ids) > 1 else ""
         raise InputError(
             f"The caption of {ids.first[0]!r} has changed in {where} since the store was made, or was removed.{more} "
-            + _ADVICE
+            + _advice(stored, where)
         )
+
+
+def _advice(stored: Stored, where: Location) -> str:
+    """`where` is an input, or the copy of one that belongs to --out, which `update` does not read."""
+    is_input = any(source.name == str(where) for source in stored.manifest.sources)
+    repair = stored.repair() if is_input else f"Extract {where} into the store"
+    return f"{repair} first. To export the store's captions as they are, pass --as-stored."

@@ -60,7 +60,7 @@ def find_changes(
             elif stamp.is_legacy:
                 unchecked.add(file)
 
-    _refuse_mixed(list(mixed))
+    _refuse_mixed(stored, list(mixed))
     if not overwrite:
         _refuse(unstamped, "that hachimi did not write")
         for origin, files in conflicts.items():
@@ -77,11 +77,12 @@ def find_changes(
     return Changes(write, remove, temporary, size)
 
 
-def _refuse_mixed(files: list[Location]) -> None:
+def _refuse_mixed(stored: Stored, files: list[Location]) -> None:
     if files:
         raise InputError(
             f"{len(files):,} image(s) that are not in the store have a cache from elsewhere, which the trainer would "
-            f"use unchecked: {examples(files)}. Run `hachimi extract` again to add the images, or delete these caches."
+            f"use unchecked: {examples(files)}. {stored.repair()} once each image has a caption, or delete these "
+            "caches."
         )
 
 

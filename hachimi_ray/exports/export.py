@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from hachimi_ray.errors import InputError, StoreError
 from hachimi_ray.exports.captions import check_captions
 from hachimi_ray.exports.changes import find_changes
+from hachimi_ray.exports.dialects import check_dialect
 from hachimi_ray.exports.formats import ai_toolkit, files, kohya, musubi, parquet, simpletuner, webdataset
 from hachimi_ray.exports.plan import ExportPlan
 from hachimi_ray.exports.record import ExportRecord, record_export, recorded_exports
@@ -76,13 +77,16 @@ def export(
         if record and _has_windows(stored):
             max_tokens = max_tokens or record.max_tokens
         plan = _plan(stored, format, folder, max_tokens, as_stored=as_stored)
+        dialect = stored.manifest.dialect
+        wants_weights = stored.manifest.has_weights and (as_stored or bool(record and record.dialect == dialect))
+        check_dialect(stored, format, folder, wants_weights=wants_weights)
         # Between two exports, a trainer caches the captions that it does not find.
         adopt = record is not None and format in _TRAINERS
         changes = find_changes(plan, stored, workers, overwrite=overwrite, keep_current=not overwrite, adopt=adopt)
         if check_lock:
             check_lock()
         # It is recorded first, so that `hachimi update` also finishes an export that was interrupted.
-        record_export(root, stored.manifest, format, folder, max_tokens, address)
+        record_export(root, stored.manifest, format, folder, max_tokens, address, dialect if wants_weights else None)
         result = carry_out(changes, plan, stored, workers, progress)
         if read_manifest(root) != stored.manifest:  # a read-only store has no lock, and a lease can be lost
             raise StoreError(f"A run changed {root} during this export, so its files may be outdated. Export again.")

@@ -111,13 +111,13 @@ def check_folder(
         done = checked.setdefault(number, set())
         for file, captions in described.items():
             verdicts = dict(_compare(stored, number, finders[number], captions))
-            refuse_changed(Tally(id for id, is_same in verdicts.items() if not is_same), file)
+            refuse_changed(stored, Tally(id for id, is_same in verdicts.items() if not is_same), file)
             done.update(verdicts)
         # In a copy of the images alone, a missing caption is not a deleted one.
         strict = has_captions or number not in locations
         rows = [row for row in stored_captions(stored, number) if row[0] in beside and row[0] not in done]
         rows = [(id, caption) for id, caption in rows if strict or beside[id]]
-        refuse_changed(Tally(id for id, caption in rows if beside[id] != caption), out)
+        refuse_changed(stored, Tally(id for id, caption in rows if beside[id] != caption), out)
         done.update(id for id, _ in rows)
     compared = check_captions(stored, locations, checked=checked)
     if not any(map(is_image, names)):

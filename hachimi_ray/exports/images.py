@@ -1,7 +1,7 @@
 """Finds each row's image, for the trainers whose caches are kept beside the images."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from hachimi_ray.errors import InputError
@@ -11,6 +11,7 @@ from hachimi_ray.exports.pairing import check_ids, image_finder, require_a_match
 from hachimi_ray.exports.plan import Tally, examples, inside, refuse_repeats
 from hachimi_ray.exports.stored import Stored
 from hachimi_ray.location import Location, is_uri, locate
+from hachimi_ray.prompts.image_paths import is_video
 from hachimi_ray.prompts.listing import files_under
 from hachimi_ray.store.manifest import SourceRecord
 from hachimi_ray.store.read.rows import Row
@@ -26,6 +27,12 @@ class Images(NamedTuple):
     @property
     def folders(self) -> list[Location]:
         return list(self.names)
+
+
+def image_rows(stored: Stored) -> Iterator[Row]:
+    """The rows without those of a folder's videos, which these trainers pass over."""
+    sources = stored.manifest.sources
+    return (row for row in stored.rows if not (sources[row.source].kind == "images" and is_video(row.id)))
 
 
 def find_images(stored: Stored, out: Location | None, *, as_stored: bool) -> Images:
@@ -74,8 +81,7 @@ def _where_read(stored: Stored) -> Images:
             gone.add(row.id)
     if gone:
         raise InputError(
-            f"{len(gone):,} image(s) were moved or deleted since the store was made: {gone}. "
-            "Run `hachimi extract` again first."
+            f"{len(gone):,} image(s) were moved or deleted since the store was made: {gone}. {stored.repair()} first."
         )
     scanned = {each["image_dir"] for source in sources for each in source.subsets if not each["metadata_file"]}
     return Images(names, whole | {folder for folder in names if str(folder) in scanned}, image_of)
@@ -102,8 +108,8 @@ def _in_folder(stored: Stored, out: Location, *, as_stored: bool) -> Images:
     """Takes the ids as paths in `out`, after checking that they pair the right caption with the right image."""
     if config := next((source.name for source in stored.manifest.sources if source.kind == "kohya"), None):
         raise InputError(
-            f"{config} says where the images are, so leave out --out. If they have moved, change it and run "
-            "`hachimi extract` again, which encodes nothing."
+            f"{config} says where the images are, so leave out --out. If they have moved, change it. "
+            f"{stored.repair()} after that, which encodes nothing."
         )
     refuse_repeats(stored.rows, "The trainer reads one cache per image, so extract a table with one row per image.")
     names, tables = files_under(out).keys(), find_tables(stored, out)
@@ -115,7 +121,7 @@ def _in_folder(stored: Stored, out: Location, *, as_stored: bool) -> Images:
     for path in paths:
         join(path)
     substitutes = [] if as_stored else check_folder(stored, out, names, tables, finders)
-    check_ids(stored, names, {} if as_stored else stored.reachable_sources | tables, as_stored=as_stored)
+    check_ids(stored, out, names, paths, {} if as_stored else stored.reachable_sources | tables, as_stored=as_stored)
     require_a_match(stored, out, names, paths)
     if substitutes:
         log.warning(

@@ -1,5 +1,6 @@
 """Pairs rows with the images in a folder, for caches that are written beside the images."""
 
+import dataclasses
 import logging
 import posixpath
 from collections import Counter
@@ -7,9 +8,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.captions import read_entries, stored_captions
-from hachimi_ray.exports.stored import IN_MEMORY, TABLES, Stored
+from hachimi_ray.exports.plan import examples
+from hachimi_ray.exports.stored import IN_MEMORY, TABLES, Stored, command
 from hachimi_ray.location import Location, spelled_out
-from hachimi_ray.prompts.image_paths import is_image
+from hachimi_ray.options import ModelOptions
+from hachimi_ray.prompts.image_paths import is_image, is_mask
 from hachimi_ray.prompts.rows import image_stem
 
 log = logging.getLogger(__name__)
@@ -55,33 +58,59 @@ def require_a_match(stored: Stored, out: Location, names: Collection[str], paths
     )
 
 
-def check_ids(stored: Stored, names: Collection[str], locations: Mapping[int, Location], *, as_stored: bool) -> None:
+def check_ids(
+    stored: Stored,
+    out: Location,
+    names: Collection[str],
+    paths: Sequence[str],
+    locations: Mapping[int, Location],
+    *,
+    as_stored: bool,
+) -> None:
     """Refuses ids that may match an image by accident: those that the user did not choose and that name no image."""
-    stems = {image_stem(name) for name in names if is_image(name)}
+    stems = {image_stem(name) for name in names if is_image(name) and not is_mask(name)}
+    numbered: dict[str, int] = {}  # the ids that are row numbers, each with its source
     for number, source in enumerate(stored.manifest.sources):
         if source.kind in ("images", "webdataset"):
             continue
         ids = [id for id, _ in stored_captions(stored, number)]
         if all(map(is_image, ids)):
             continue
-        numbers = [id for row, id in enumerate(ids, stored.first_rows[number]) if id == str(row)]
+        is_chosen = bool(source.options.get("id_column"))
+        numbers = [id for row, id in enumerate(ids, stored.first_rows[number]) if id == str(row) and not is_chosen]
         if source.kind in TABLES and number in locations:
             numbers = _check_table(stored, number, locations[number], names_images=any(map(is_image, ids)))
-        elif source.kind in TABLES and not as_stored and not source.options["id_column"] and stems & set(numbers):
+        elif source.kind in TABLES and not as_stored and stems & set(numbers):
             raise InputError(
                 f"The ids of {source.name} may be row numbers, and the file can't be read to see which image each "
-                "row belongs to. Run `hachimi extract` again with --id-column naming the column of image paths, "
+                "row belongs to. Extract it again with --id-column naming the column of image paths, "
                 "or pass --as-stored if row N does belong to the image named N."
             )
-        if numbers:
-            log.warning(
-                "%s row(s) of %s have their row number as their id, so row %s is written for the image named %s, "
-                "and so on. If that is not its image, extract a table with --id-column naming a column of image paths.",
-                f"{len(numbers):,}",
-                "the input" if source.kind in IN_MEMORY else source.name,
-                numbers[0],
-                numbers[0],
-            )
+        numbered |= dict.fromkeys(numbers, number)
+    if numbered:
+        named = {image_stem(path) for path in paths if path not in numbered}
+        _check_row_numbers(stored, out, stems - named, numbered)
+
+
+def _check_row_numbers(stored: Stored, out: Location, stems: set[str], numbered: Mapping[str, int]) -> None:
+    """One gap or offset in the images' numbers would give each later image the caption of its neighbour."""
+    number, last = next(iter(numbered.values())), len(numbered) - 1
+    source = stored.manifest.sources[number]
+    name = "the input" if source.kind in IN_MEMORY else source.name
+    if not stems or stems == numbered.keys() == set(map(str, range(last + 1))):
+        log.warning("The rows of %s name no image, so row N is written for the image named N, counting from 0.", name)
+        return
+    defaults = dataclasses.asdict(ModelOptions())
+    options = {option: value for option, value in stored.model_options.items() if value != defaults.get(option)}
+    options |= {option: source.options.get(option) for option in ("prefix", "suffix")}
+    raise InputError(
+        spelled_out(
+            f"The rows of {name} have only their row numbers to pair them with images, and the {len(stems):,} "
+            f"image(s) in {out} ({examples(sorted(stems))}) are not named exactly 0 to {last}. Save each caption "
+            f"beside its image, as 1.txt for 1.png, run {command('extract', out, out=stored.root, **options)}, and "
+            "export again. Or extract a table with --id-column naming a column of image paths."
+        )
+    )
 
 
 def _check_table(stored: Stored, number: int, table: Location, *, names_images: bool) -> list[str]:
@@ -93,15 +122,15 @@ def _check_table(stored: Stored, number: int, table: Location, *, names_images: 
         if is_numbered and not image:
             if names_images:
                 raise InputError(
-                    f"Row {id} of {table} names no image, though other rows do. Add it and run `hachimi extract` again."
+                    f"Row {id} of {table} names no image, though other rows do. Add it. {stored.repair()} after that."
                 )
             numbers.append(id)
         if image and (is_numbered or not (is_chosen or is_image(id))) and not _is_name_of(image, id):
             kind = "its row number" if is_numbered else "its id"
             raise InputError(
                 f"A row of {table} belongs to the image {image!r}, but its cache would be named by {kind}, {id}. "
-                "Run `hachimi extract` again with --id-column naming the column that names the images; "
-                "nothing will be encoded again. The next export then also corrects the caches that were written before."
+                f"{stored.repair(id_column='COLUMN')}, where COLUMN names the images, which encodes nothing. "
+                "The next export then also corrects the caches that were written before."
             )
     return numbers
 

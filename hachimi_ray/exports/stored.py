@@ -3,6 +3,8 @@
 import bisect
 import functools
 import itertools
+import logging
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,12 +17,16 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.exports.workers import Workers
 from hachimi_ray.families.family import POOLED, TEXT
 from hachimi_ray.location import Location, is_uri, locate
+from hachimi_ray.options import flag_name
 from hachimi_ray.prompts.formats.registry import FORMATS
+from hachimi_ray.store.commands import recorded_run
 from hachimi_ray.store.manifest import Manifest, read_manifest
 from hachimi_ray.store.read.rows import Place, Row, RowReader
 from hachimi_ray.store.read.windows import WindowReader
 from hachimi_ray.store.tables import read_table
 from hachimi_ray.text.clip import WINDOW_TOKENS
+
+log = logging.getLogger(__name__)
 
 IN_MEMORY = ("list", "dataset")  # the kinds of source that can't be read again
 TABLES = [kind for kind, format in FORMATS.items() if "id_column" in format.options]  # files with columns
@@ -37,6 +43,16 @@ class Output(NamedTuple):
     size: int  # the bytes of its embeddings, which is nearly that of the file
     shards: set[int]  # that it is copied from
     trainer_rewrites: bool = False  # the trainer writes this file too, and its version is left in place
+
+
+def command(name: str, argument: Location, /, **options: Any) -> str:
+    """One of hachimi's commands as a message shows it, ready to be pasted into a shell."""
+    words = ["hachimi", name, str(argument)]
+    for option, value in options.items():
+        for each in value if isinstance(value, list) else [value]:
+            if each not in (None, ""):
+                words += [flag_name(option)] if each is True else [flag_name(option), str(each)]
+    return f"`{shlex.join(words)}`"
 
 
 def reachable_sources(manifest: Manifest, given: Sequence[Location]) -> dict[int, Location]:
@@ -87,6 +103,19 @@ class Stored:
     def reachable_sources(self) -> dict[int, Location]:
         return reachable_sources(self.manifest, self._given)
 
+    @functools.cached_property
+    def model_options(self) -> dict[str, Any]:
+        """Those of the run that made this version. One that was left out is None, or absent."""
+        recorded = (recorded_run(self.root, self.manifest) or {}).get("model", {})
+        return {"model": self.manifest.encoder.model, **recorded}
+
+    def repair(self, **options: Any) -> str:
+        """Says how to repeat the last run with these options changed, as in "Run `hachimi update STORE`"."""
+        # `update` keeps the rows that it can't read again, so it can't apply another option to them.
+        if options and any(source.kind in IN_MEMORY for source in self.manifest.sources):
+            return "Call `extract()` again with " + ", ".join(f"{name}={value!r}" for name, value in options.items())
+        return f"Run {command('update', self.root, **options)}"
+
     def tokens(self, row: Row) -> int:
         """The token count of the row's unchanged caption, before truncation. It is fast for rows in their order."""
         part = bisect.bisect_right(self._index_starts, row.number) - 1
@@ -108,8 +137,8 @@ class Stored:
         if len(places) < count and row.truncated[variant]:
             raise InputError(
                 f"The store cut {row.id!r} off at {len(places) * WINDOW_TOKENS} tokens, so --max-tokens {max_tokens} "
-                f"would train on half a caption. Run `hachimi extract` again with --max-windows {count}: "
-                "only the missing windows will be encoded."
+                f"would train on half a caption. {self.repair(max_windows=count)}, which encodes only the missing "
+                "windows, and export again."
             )
         return places[:count] + [self.windows.empty] * (count - len(places))
 
@@ -154,6 +183,13 @@ class Stored:
         places = ([Place(shard, 0)] for shard in sorted(shards))
         for _ in workers(self.windows.verify, places, size=lambda _: _SHARD_BYTES):
             pass
+
+    def leave_to_trainer(self, problem: str, fix: str) -> None:
+        """Reports captions that the trainer will encode itself, which is harmless if it has the store's encoder."""
+        for part in ("lora", "embedding"):
+            if self.manifest.encoder.parts.get(part):
+                raise InputError(f"{problem} Its encoder lacks this store's --{part}, so the two would differ. {fix}")
+        log.warning("%s %s", problem, fix)
 
     def require_default_layer(self, trainer: str) -> None:
         if (layer := self.manifest.encoder.parts["layer"]) != -2:

@@ -23,6 +23,8 @@ class ExportResult:
     unchanged: int
     removed: int
     bytes: int  # written
+    family: str
+    model: str
 
 
 def carry_out(
@@ -43,7 +45,8 @@ def carry_out(
         if progress:
             progress(done, changes.bytes)
     count = len(changes.write)
-    return ExportResult(count, len(plan.outputs) - count, len(changes.remove), written)
+    unchanged, model = len(plan.outputs) - count, stored.manifest.encoder.model
+    return ExportResult(count, unchanged, len(changes.remove), written, stored.family, model)
 
 
 def _write(write: Write, stored: Stored, item: tuple[Output, Stamp]) -> int:

@@ -10,10 +10,11 @@ SDXL_FORMATS = [name for name in FORMATS if name != "musubi"]
 
 @pytest.fixture
 def extracted(tiny_model, tmp_path):
-    """Extracts into the test's one store, and returns its folder."""
+    """Extracts into the test's one store, and returns its folder. Its exports are left for the test to run."""
 
     def extract(*inputs, **options):
-        build_store(*inputs, out=tmp_path / "store", **{"model": tiny_model, "precision": "fp32", **options})
+        defaults = {"model": tiny_model, "precision": "fp32", "no_exports": True}
+        build_store(*inputs, out=tmp_path / "store", **defaults | options)
         return tmp_path / "store"
 
     return extract

@@ -28,8 +28,8 @@ def test_a_cache_is_named_by_the_caption_as_ai_toolkit_rewrites_it(images, extra
 def test_a_caption_that_ai_toolkit_would_encode_differently_is_left_to_it(images, extracted, caplog, caption):
     folder = images({"a.png": caption})
     with pytest.raises(InputError, match=r"none of the store's captions \(a\.png\)"):
-        export(extracted(folder, prefix="ohwx"), "ai-toolkit")
-    export(extracted(images({"b.png": "a lake"}), prefix="ohwx"), "ai-toolkit")
+        export(extracted(folder, prefix="ohwx", caption_lines="first"), "ai-toolkit")
+    export(extracted(images({"b.png": "a lake"}), prefix="ohwx", caption_lines="first"), "ai-toolkit")
     assert [name[:13] for name in caches(folder)] == ["_t_e_cache/b_"]
     assert "For 1 image(s), ai-toolkit will ask" in caplog.text
 

@@ -36,7 +36,7 @@ def test_swapped_caption_files_of_one_size_and_time_are_refused(images, extracte
     export(store := extracted(folder), format)
     for old, new in (("a.txt", "c"), ("b.txt", "a.txt"), ("c", "b.txt")):
         (folder / old).rename(folder / new)
-    with pytest.raises(InputError, match=r"'a\.png' has changed.*hachimi extract"):
+    with pytest.raises(InputError, match=r"'a\.png' has changed.*hachimi update"):
         export(store, format, overwrite=True)
     assert export(store, format, as_stored=True)[0].written == 0
     export(extracted(folder), format)
@@ -48,8 +48,9 @@ def test_every_kind_of_file_is_compared(extracted, tmp_path, caplog, name):
     file = tmp_path / name
     store = extracted(["first"], write(file, ["a fox", "a cat"]))
     write(file, ["a fox", "a cat", "a lake"])
-    assert export(store, "files")[0].written == 3
-    assert "1 row(s) that are not in the store" in caplog.text
+    with pytest.raises(InputError, match=r"1 row\(s\) that are not in the store"):
+        export(store, "files")
+    assert export(store, "files", as_stored=True)[0].written == 3
     for captions in (["a cat", "a fox"], ["a fox"]):
         write(file, captions)
         with pytest.raises(InputError, match=r"has changed.*or was removed"):
@@ -90,7 +91,7 @@ def test_the_comparison_does_not_hold_all_rows_in_memory(extracted, tmp_path, mo
     write(file, {"first caption": ["a cat", *captions[1:]], "added row": [*captions, "a cat"]}.get(edit, captions))
     tracemalloc.start()
     try:
-        with pytest.raises(InputError) if edit == "first caption" else contextlib.nullcontext():
+        with pytest.raises(InputError) if edit != "none" else contextlib.nullcontext():
             check_captions(stored, {0: Location(file)})
         peak = tracemalloc.get_traced_memory()[1]
     finally:

@@ -21,6 +21,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.exports.export import export
 from hachimi_ray.exports.formats import parquet
 from hachimi_ray.integrations.kohya.matching import StoredCaptions
+from tests.exports.repairs import refusal, run
 from tests.stores import build_store, encode_here
 
 pytestmark = pytest.mark.slow
@@ -163,15 +164,6 @@ def test_kohyas_cache_has_its_arrays_and_the_mask_of_t5s_tokenizer(images, extra
             assert_same(cache, wanted)
 
 
-def test_kohyas_own_cache_of_another_length_is_pointed_out(images, extract, caplog):
-    folder = images({"a.png": "a “fox”", "b.png": "a fox!"})
-    np.savez(folder / "a_flux_te.npz", t5_out=np.zeros((256, 4)))
-    with pytest.raises(InputError, match="--overwrite"):
-        export(extract("flux1", folder), "kohya")
-    assert "for 256 tokens, and this export is for 512" in caplog.text and "--max-length 256" in caplog.text
-    assert "other tokens for 1 caption(s) than diffusers does, which this store follows: a.png." in caplog.text
-
-
 def test_kohya_is_refused_sd3_without_t5(images, extracted, family_model, tmp_path):
     model = shutil.copytree(family_model("sd3"), tmp_path / "model", ignore=shutil.ignore_patterns("*_3"))
     index = json.loads((model / "model_index.json").read_text())
@@ -240,9 +232,9 @@ def test_a_folder_of_videos_is_read_like_one_of_images(extract, tmp_path):
 def test_ids_that_are_not_musubis_paths_are_refused(extract, tmp_path):
     rows = [{"n": n, "image_path": f"{1 - n}.png", "caption": f"fox {n}"} for n in range(2)]
     table = write_table(tmp_path / "rows.jsonl", rows)
-    with pytest.raises(InputError, match=r"'1.png' .* has the id '0'.*--id-column image_path"):
-        export(extract("wan", table, id_column="n"), "musubi")
-    export(extract("wan", table), "musubi", tmp_path / "cache")
+    store = extract("wan", table, id_column="n")
+    run(*refusal(r"'1.png' .* has the id '0'.*--id-column image_path", store, "musubi"))
+    export(store, "musubi", tmp_path / "cache")
     assert musubi_captions(tmp_path / "cache") == {"1_wan_te.safetensors": "fox 0", "0_wan_te.safetensors": "fox 1"}
     with pytest.raises(InputError, match=r"the id '0' .* is not the path"):
         export(extract("wan", ["a fox"]), "musubi")
@@ -253,24 +245,25 @@ def test_two_captions_for_one_of_musubis_names_are_refused(images, extract):
         export(extract("wan", images({"a.png": "a fox", "more/a.jpg": "a lake"})), "musubi")
 
 
-def test_musubi_needs_every_line_of_a_caption_file(images, extract, tmp_path, caplog):
-    folder = images({"a.png": "a fox\nin snow\n", "b.png": "a lake\n"})
-    with pytest.raises(InputError, match=r"1 caption.*a\.png.*--caption-lines join"):
-        export(extract("z-image", folder), "musubi")
-    export(extract("z-image", folder, caption_lines="join"), "musubi", tmp_path / "cache")
-    assert musubi_captions(tmp_path / "cache")["a_zi_te.safetensors"] == "a fox in snow"
-    assert "have line breaks" in caplog.text
+@pytest.mark.parametrize("lines", ["first", "join"])
+def test_musubi_needs_every_line_and_line_break_of_a_caption_file(images, extract, tmp_path, lines):
+    store = extract("z-image", images({"a.png": "a fox\nin snow\n", "b.png": "a lake\n"}), caption_lines=lines)
+    run(*refusal(r"1 caption.*a\.png", store, "musubi"))
+    export(store, "musubi", tmp_path / "cache")
+    assert musubi_captions(tmp_path / "cache")["a_zi_te.safetensors"] == "a fox\nin snow"
 
 
 @pytest.mark.parametrize(("family", "wrong", "right"), [("qwen-image", None, 1024), ("wan", 513, 512)])
-def test_a_caption_that_musubi_would_cut_elsewhere_is_refused(images, extract, tmp_path, family, wrong, right):
-    folder = images({"a.png": "a fox", "long.png": LONG})
-    with pytest.raises(InputError, match=rf"1 caption\(s\): long.png.*--max-length {right}"):
-        export(extract(family, folder, max_length=wrong), "musubi")
-    shutil.rmtree(tmp_path / "store")
-    store = extract(family, folder, max_length=right)
+def test_a_caption_that_musubi_would_cut_elsewhere_is_refused(images, extract, family, wrong, right):
+    store = extract(family, images({"a.png": "a fox", "long.png": LONG}), max_length=wrong)
+    run(*refusal(rf"1 caption\(s\): long.png.*--max-length {right}", store, "musubi"))
     assert export(store, "musubi")[0].written == 2
     assert export(store, "musubi")[0].written == 0  # the caption makes the header longer than one read
+
+
+def test_musubi_gets_the_images_and_the_videos_of_one_folder(images, extract, tmp_path):
+    export(extract("wan", images({"a.png": "a fox", "b.mp4": "a lake"})), "musubi", tmp_path / "cache")
+    assert musubi_captions(tmp_path / "cache") == {"a_wan_te.safetensors": "a fox", "b_wan_te.safetensors": "a lake"}
 
 
 def test_what_musubi_cached_itself_is_never_taken_for_current_or_mixed_in(images, extract, tmp_path):
@@ -278,8 +271,8 @@ def test_what_musubi_cached_itself_is_never_taken_for_current_or_mixed_in(images
     export(store, "musubi", cache)
     metadata, arrays = read_musubi(cache)["a_wan_te.safetensors"]
     safetensors.numpy.save_file({"varlen_t5_bfloat16": arrays.popitem()[1]}, cache / "a_wan_te.safetensors", metadata)
-    with pytest.raises(InputError, match=r"did not write.*a_wan_te.*--overwrite"):
-        export(store, "musubi", cache)
+    assert export(store, "musubi", cache)[0].written == 1
+    assert read_musubi(cache)["a_wan_te.safetensors"][1].keys() == {"varlen_t5_float16"}
     for name in ("a_0512x0512_wan", "b.v2_00000-081_0512x0512_wan", "c_00000-081_0512x0512_wan", "c_wan_te"):
         (cache / f"{name}.safetensors").touch()
     with pytest.raises(InputError, match=r"1 .* not in the store .*c_wan_te"):

@@ -23,6 +23,7 @@ CAPTIONS = {
     "longer": "a boat in deep fog at dawn, " * 140,  # over 1,024
 }
 REPAIRED = {"repaired": "“k-on!” &amp; ｆｏｘ"}
+LINES = {"lines": " a red fox\r\n\r\n in snow\n"}
 KOHYA_TOKENIZERS = {
     "flux1": {"tokenizer": "openai_clip-vit-large-patch14", "tokenizer_2": "google_t5-v1_1-xxl"},
     "sd3": {
@@ -83,7 +84,7 @@ def test_kohya_loads_what_it_would_have_cached(pictures, extracted, family_model
     kohya, model, folder = tool("kohya"), family_model(family, real_tokenizers=True), pictures(CAPTIONS | REPAIRED)
     for ours, theirs in KOHYA_TOKENIZERS[family].items():
         shutil.copytree(model / ours, tmp_path / "tokenizers" / theirs)
-    export(extracted(folder, model=model, max_length=max_length), "kohya")
+    export(extracted(folder, model=model, max_length=max_length, dialect="kohya"), "kohya")
     kohya.run(SCRIPTS / "kohya_reads.py", family, model, "tokenizers", length, folder, "read.pt", cwd=tmp_path)
     exported, own = torch.load(tmp_path / "read.pt").values()
     assert exported.keys() == own.keys() == {f"{stem}.png" for stem in CAPTIONS | REPAIRED}
@@ -91,7 +92,7 @@ def test_kohya_loads_what_it_would_have_cached(pictures, extracted, family_model
         assert exported[image][0] == shapes
         got = exported[image][1]
         assert torch.equal(got[-1], tensors[-1])  # T5's mask. CLIP's, which SD3 has before it, are never used.
-        for number in [1] if image == "repaired.png" else range(3):  # T5's output is the second
+        for number in range(3):
             assert_close(got[number], tensors[number])
 
 
@@ -99,10 +100,10 @@ def test_kohya_loads_what_it_would_have_cached(pictures, extracted, family_model
 def test_musubi_loads_what_it_would_have_cached_for_a_folder_of_images(
     pictures, extracted, family_model, compare_with_musubi, family, max_length
 ):
-    model, folder = family_model(family, real_tokenizers=True), pictures(CAPTIONS | REPAIRED)
-    store = extracted(folder, model=model, max_length=max_length)
+    model, folder = family_model(family, real_tokenizers=True), pictures(CAPTIONS | REPAIRED | LINES)
+    store = extracted(folder, model=model, max_length=max_length, caption_lines="whole")
     own = compare_with_musubi(store, family, model, model / "tokenizer", image_directory=folder)
-    assert own.keys() == {*CAPTIONS, *REPAIRED}
+    assert own.keys() == {*CAPTIONS, *REPAIRED, *LINES}
 
 
 def test_musubi_loads_what_it_would_have_cached_for_a_jsonl_file(

@@ -29,7 +29,7 @@ def caches(folder):
 @pytest.mark.parametrize("max_tokens", [None, 150, 225])
 def test_caches_beside_the_images_equal_transformers_in_each_layout(images, extracted, tiny_model, max_tokens):
     captions = {
-        "a.png": "a red fox!",
+        "a.png": "a red fox.",
         "5_b/v1.2.JPG": long_caption(tiny_model, 100),
         "c.webp": long_caption(tiny_model, 240),
     }
@@ -93,7 +93,7 @@ def test_kohyas_own_cache_needs_overwrite_only_for_the_first_export(images, extr
 
 def test_an_image_outside_the_store_is_a_warning_and_with_a_foreign_cache_a_refusal(images, extracted, caplog):
     store = extracted(images({"a.png": "a fox"}))
-    folder = images({"new/b.png": "a lake"})
+    (folder := images({"new/b.png": ""})).joinpath("new/b.txt").unlink()
     np.savez(folder / "new" / "b_te_outputs.npz", pool2=np.zeros(3))
     with pytest.raises(InputError, match=r"b_te_outputs\.npz"):
         export(store, "kohya", overwrite=True)
@@ -109,14 +109,6 @@ def test_our_cache_of_an_image_that_left_the_store_is_removed(images, extracted)
     (folder / "sub" / "b.txt").unlink()
     assert export(extracted(folder, on_error="skip"), "kohya")[0].removed == 1
     assert list(caches(folder)) == ["a_te_outputs.npz"]
-
-
-def test_a_length_that_the_store_truncated_is_refused(images, extracted, tiny_model):
-    folder = images({"a.png": "a fox", "b.png": long_caption(tiny_model, 100)})
-    store = extracted(folder)
-    with pytest.raises(InputError, match=r"'b\.png'.*--max-windows 2"):
-        export(store, "kohya", max_tokens=150)
-    assert not caches(folder)
 
 
 def test_cutting_what_the_store_holds_is_a_warning(images, extracted, tiny_model, caplog):

@@ -40,7 +40,7 @@ def test_each_subsets_caches_go_beside_its_images(images, config, extracted, tin
     images({"one/b.png": "a hen"})
     (folder / "one/b_te_outputs.npz").write_bytes(b"from elsewhere")
     with pytest.raises(InputError, match="cache from elsewhere"):
-        export(store, "kohya")
+        export(store, "kohya", as_stored=True)
     images({"one/a.png": "a wolf"})
     with pytest.raises(InputError, match="has changed"):
         export(store, "kohya")
@@ -67,23 +67,3 @@ def test_an_absolute_path_in_a_metadata_file_gets_a_cache_under_the_name_of_its_
     assert set(caches(folder)) == {"a_te_outputs.npz", "a_1024x0768_sdxl_te_outputs.npz"}
     for name in caches(folder):
         assert_cache(folder / name, tiny_model, "a lake")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("format", "own", "dialect", "named"),
-    [
-        ("kohya", "kohya", "plain", "b.png, c.png."),
-        ("kohya", "kohya", "comfyui", "a.png, b.png, c.png."),
-        ("ai-toolkit", "plain", "kohya", "b.png, c.png."),
-        ("simpletuner", "plain", "a1111", "a.png, b.png, c.png."),
-    ],
-)
-def test_captions_that_the_trainer_would_tokenize_differently_are_a_warning(
-    images, extracted, caplog, format, own, dialect, named
-):
-    folder = images({"a.png": "a (red) fox", "b.png": "k-on!", "c.png": "“fox” &amp; hen", "d.png": "café"})
-    export(extracted(folder, dialect=own), format)
-    assert "tokenize" not in caplog.text
-    export(extracted(folder, dialect=dialect), format)
-    assert f"whose dialect is {dialect}: {named} To match it, extract with --dialect {own}" in caplog.text

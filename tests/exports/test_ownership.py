@@ -30,7 +30,8 @@ def make(tiny_model, tmp_path):
     def make(name, captions, **options):
         (tmp_path / "in").mkdir(exist_ok=True)
         files = [table(tmp_path / "in" / f"{id}.jsonl", [{"id": id, "text": text}]) for id, text in captions.items()]
-        build_store(*files, out=tmp_path / name, **{"model": tiny_model, "precision": "fp32", **options})
+        defaults = {"model": tiny_model, "precision": "fp32", "no_exports": True}
+        build_store(*files, out=tmp_path / name, **defaults | options)
         return tmp_path / name
 
     return make
@@ -166,7 +167,7 @@ def test_a_store_that_is_filled_with_other_data_becomes_another_store(make, tiny
     exporter(first, "files")
     shutil.copytree(first, tmp_path / "copy")
     before, file = contents(out), table(tmp_path / "other.jsonl", [{"id": "a", "text": "a lake"}])
-    build_store(file, out=(store := tmp_path / name), model=tiny_model, precision="fp32")
+    build_store(file, out=(store := tmp_path / name), model=tiny_model, precision="fp32", no_exports=True)
     with pytest.raises(InputError, match=r"another store.*--overwrite"):
         export(store, "files", out)
     assert contents(out) == before

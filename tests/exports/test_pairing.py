@@ -92,7 +92,7 @@ def test_row_numbers_are_refused_when_their_table_has_gone(img, extracted, caplo
     with pytest.raises(InputError, match="may be row numbers"):
         export(store, "kohya", img)
     assert export(store, "kohya", img, as_stored=True)[0].written == 12
-    assert "row number" in caplog.text
+    assert "row N is written" in caplog.text
 
 
 @pytest.mark.slow
@@ -106,7 +106,7 @@ def test_row_numbers_are_refused_when_their_table_has_gone(img, extracted, caplo
     ids=["a serial id", "an image id", "a missing name"],
 )
 def test_an_id_that_would_match_another_image_is_refused(img, extracted, rows):
-    with pytest.raises(InputError, match="hachimi extract"):
+    with pytest.raises(InputError, match="hachimi update"):
         export(extracted(table(img.parent / "a.jsonl", rows)), "kohya", img)
     assert not caches(img)
 
@@ -119,9 +119,9 @@ def test_an_id_that_agrees_with_its_image_or_was_chosen_is_accepted(img, extract
     assert_paired(img, tiny_model)
 
 
-def test_row_numbers_of_an_input_that_names_no_image_are_a_warning(img, extracted, caplog):
-    export(extracted(table(img.parent / "a.csv", [{"caption": "a fox"}])), "kohya", img)
-    assert "row number" in caplog.text
+def test_a_table_that_names_no_image_must_have_a_row_for_each(img, extracted):
+    with pytest.raises(InputError, match="not named exactly 0 to 0"):
+        export(extracted(table(img.parent / "a.csv", [{"caption": "a fox"}])), "kohya", img)
 
 
 @pytest.mark.parametrize("harm", [lambda file: file.write_text("a wolf"), lambda file: file.unlink()])

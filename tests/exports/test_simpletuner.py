@@ -1,5 +1,6 @@
 import hashlib
 import json
+import re
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ import torch
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.export import export
 from tests.exports.expected import assert_encodes, long_caption
+from tests.exports.repairs import run
 
 
 def cache_file(out, caption):
@@ -39,10 +41,12 @@ def test_files_are_named_by_the_raw_lines_that_simpletuner_hashes(images, extrac
     assert '"instance_prompt": "ohwx"' in plan.settings
 
 
-def test_lines_that_the_store_lacks_are_a_warning(images, extracted, caplog):
-    export(extracted(images({"a.png": "a fox\na lake\nold trees"})), "simpletuner")
+def test_lines_that_the_user_left_out_are_left_to_simpletuner(images, extracted, tiny_model, tmp_path, caplog):
+    store = extracted(images({"a.png": "a fox\na lake\nold trees"}), caption_lines="first")
+    export(store, "simpletuner", tmp_path / "out")
     assert "2 caption line(s)" in caplog.text
-    assert "--caption-lines variants" in caplog.text
+    run(*re.findall("`(hachimi update .*?)`", caplog.text))
+    assert_cached(tmp_path / "out", tiny_model, "old trees", "old trees")
 
 
 def test_the_empty_captions_file_is_left_once_simpletuner_rewrote_it(extracted, tmp_path):

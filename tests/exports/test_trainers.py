@@ -31,7 +31,7 @@ def test_ai_toolkit_loads_the_embedding_of_the_caption_that_it_would_have_encode
     pictures, extracted, tiny_model, tmp_path, trigger
 ):
     ai_toolkit = tool("ai-toolkit")
-    export(extracted(pictures, caption_lines="join", prefix=trigger), "ai-toolkit")
+    export(extracted(pictures, caption_lines="whole", prefix=trigger), "ai-toolkit")
     ai_toolkit.run(SCRIPTS / "ai_toolkit_reads.py", pictures, trigger, tmp_path / "read.npz", cwd=tmp_path)
     with np.load(tmp_path / "read.npz") as read:
         captions = json.loads(str(read["captions"]))

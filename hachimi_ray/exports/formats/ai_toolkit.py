@@ -5,7 +5,6 @@ import contextlib
 import functools
 import hashlib
 import json
-import logging
 import posixpath
 import re
 from typing import IO
@@ -14,9 +13,8 @@ import pyarrow as pa
 import safetensors.numpy
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.dialects import warn_of_another_dialect
 from hachimi_ray.exports.disk_dict import DiskDict
-from hachimi_ray.exports.images import Images, find_images
+from hachimi_ray.exports.images import Images, find_images, image_rows
 from hachimi_ray.exports.plan import ExportPlan, Tally, is_too_long
 from hachimi_ray.exports.stamps import read_safetensors_header
 from hachimi_ray.exports.stored import Output, Stored
@@ -28,15 +26,13 @@ from hachimi_ray.store.manifest import SourceRecord
 from hachimi_ray.store.read.rows import Place, Row
 from hachimi_ray.text.clip import WINDOW_TOKENS
 
-log = logging.getLogger(__name__)
-
 FAMILIES = ("sdxl",)
 SUFFIX = ".safetensors"
 FOLDER = "_t_e_cache"
 _STAMP = "hachimi-ai-toolkit"  # not the key of `--format files`, or each would remove the other's files as outdated
 _MISMATCH = (
     "ai-toolkit takes the whole caption file, adds a space after every comma, replaces [trigger] and [name], and "
-    "puts its trigger word only before captions that lack it. Extract with --caption-lines join and no --suffix, "
+    "puts its trigger word only before captions that lack it. Extract with --caption-lines whole and no --suffix, "
     "and leave out --prefix if the captions hold the trigger word."
 )
 
@@ -46,7 +42,7 @@ def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_sto
     if max_tokens not in (None, WINDOW_TOKENS):
         raise InputError(f"ai-toolkit caches {WINDOW_TOKENS} tokens of an SDXL caption. Leave out --max-tokens.")
     images, outputs, missed = find_images(stored, out, as_stored=as_stored), DiskDict[Output](), Tally()
-    for row, caption in in_threads(functools.partial(_caption, stored, images), stored.rows):
+    for row, caption in in_threads(functools.partial(_caption, stored, images), image_rows(stored)):
         if _words(caption) != _words(row.prompts[0]):
             missed.add(row.id)
             continue
@@ -60,13 +56,11 @@ def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_sto
     if not len(outputs) and not as_stored:
         raise InputError(f"ai-toolkit would ask for none of the store's captions ({missed}). {_MISMATCH}")
     if missed:
-        log.warning(
-            "For %s image(s), ai-toolkit will ask for a caption that the store lacks, and encode it itself (%s). %s",
-            f"{len(missed):,}",
-            missed,
+        stored.leave_to_trainer(
+            f"For {len(missed):,} image(s), ai-toolkit will ask for a caption that the store lacks, and encode it "
+            f"itself ({missed}).",
             _MISMATCH,
         )
-    warn_of_another_dialect(stored, "ai-toolkit", "plain")
     return ExportPlan(images.folders, outputs, _write, SUFFIX, _read_stamp, _settings(stored), nested=True)
 
 

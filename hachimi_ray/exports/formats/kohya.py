@@ -16,10 +16,11 @@ import numpy as np
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.formats.kohya_caches import CACHES
-from hachimi_ray.exports.images import Images, find_images
+from hachimi_ray.exports.formats.kohya_models import has_other_pooled_vectors, is_schnell
+from hachimi_ray.exports.images import Images, find_images, image_rows
 from hachimi_ray.exports.plan import ExportPlan, examples, is_too_long
 from hachimi_ray.exports.stamps import read_zip_comment
-from hachimi_ray.exports.stored import Output, Stored
+from hachimi_ray.exports.stored import Output, Stored, command
 from hachimi_ray.location import Location, spelled_out
 from hachimi_ray.prompts.formats.kohya import IMAGE_SUFFIXES
 from hachimi_ray.prompts.image_paths import is_mask
@@ -29,17 +30,21 @@ from hachimi_ray.store.read.rows import Place, Row
 log = logging.getLogger(__name__)
 
 FAMILIES = tuple(CACHES)
+_SCHNELL_LENGTH = 256
 _NOT_A_CACHE = (zipfile.BadZipFile, KeyError, TypeError, ValueError)
 
 
 def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_stored: bool) -> ExportPlan:
     cache, outputs = CACHES[stored.family], DiskDict[Output]()
     cache.check(stored)
+    # A length other than the default was asked for, even if the store has no record of that.
+    length = stored.layout.max_length or max_tokens or cache.default_length
+    is_asked = bool(max_tokens or stored.model_options.get("max_length")) or length != cache.default_length
     if not stored.layout.max_length:  # a caption may have several windows, and kohya takes a fixed number
-        max_tokens = max_tokens or stored.layout.tokens
+        max_tokens = length
     images = find_images(stored, out, as_stored=as_stored)
     latents, follows_latents = _latent_caches(images, cache.latents_suffix), False
-    for row in stored.rows:
+    for row in image_rows(stored):
         image = images.of(row)
         stems = [image_stem(image.name)]
         if _may_follow_latents(stored, images, row):
@@ -55,11 +60,11 @@ def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_sto
 
     listed = images.names.items()
     whole = ((folder, names) for folder, names in listed if folder in images.whole)
-    reserved = [file for folder, names in whole for file in _other_caches(folder, names, cache.suffix, outputs)]
+    reserved = [file for folder, names in whole for file in _other_caches(stored, folder, names, outputs)]
     present = (folder / name for folder, names in listed for name in names if name.endswith(cache.suffix))
-    length = stored.layout.max_length or max_tokens or 0
-    _warn_of_another_length(stored, (file for file in present if file in outputs), length)
-    cache.warn_of_other_tokens(stored)
+    if not is_asked:
+        _refuse_schnell(stored, length)
+    _check_length(stored, out, (file for file in present if file in outputs), length, is_asked=is_asked)
     settings = _settings(stored, cache.settings(length), beside=out is None, follows_latents=follows_latents)
     return ExportPlan(
         images.folders, outputs, _write, cache.suffix, read_zip_comment, settings, nested=True, reserved=reserved
@@ -94,36 +99,59 @@ def _shared_cache(stored: Stored, row: Row, file: Location) -> InputError:
     return InputError(f"{row.id!r} and an image with another caption would share {file}. Rename one of them.")
 
 
-def _warn_of_another_length(stored: Stored, files: Iterable[Location], length: int) -> None:
+def _refuse_schnell(stored: Stored, length: int) -> None:
+    if stored.family == "flux1" and is_schnell(model := stored.manifest.encoder.model):
+        raise InputError(
+            f"{model} is FLUX.1 schnell, which kohya trains on {_SCHNELL_LENGTH} tokens, and this store has {length}. "
+            f"{stored.repair(max_length=_SCHNELL_LENGTH)}, and export again. "
+            f"{stored.repair(max_length=length)} instead if you train with --t5xxl_max_token_length {length}."
+        )
+
+
+def _check_length(
+    stored: Stored, out: Location | None, files: Iterable[Location], length: int, *, is_asked: bool
+) -> None:
     """The trainer is probably still configured for the length of the files that are there, whoever wrote them."""
     cache, before = CACHES[stored.family], length
     if file := next(iter(files), None):
         with contextlib.suppress(*_NOT_A_CACHE), np.lib.npyio.NpzFile(io.BytesIO(file.read())) as arrays:
             before = cache.length_of(arrays)
-    if before != length:
-        log.warning(
-            "The existing files are for %d tokens, and this export is for %d. Change kohya's %s to match, or %s %d.",
-            before,
-            length,
-            cache.length_flag,
-            "extract another store with --max-length" if stored.layout.max_length else "export again with --max-tokens",
-            before,
-        )
+    if before == length or (not stored.layout.max_length and before % stored.layout.tokens):  # no length of kohya's
+        return
+    problem = f"The existing files are for {before} tokens, and this export is for {length}."
+    if is_asked:
+        log.warning("%s Change kohya's %s to match.", problem, cache.length_flag)
+        return
+
+    def choose(tokens: int) -> str:
+        if stored.layout.max_length:
+            return f"{stored.repair(max_length=tokens)} and export again"
+        return f"Run {command('export', stored.root, format='kohya', out=out, max_tokens=tokens)}"
+
+    raise InputError(
+        f"{problem} {choose(before)} to keep their length. {choose(length)} to change it, along with kohya's "
+        f"{cache.length_flag}."
+    )
 
 
-def _other_caches(folder: Location, names: Collection[str], suffix: str, outputs: DiskDict[Output]) -> list[Location]:
+def _other_caches(
+    stored: Stored, folder: Location, names: Collection[str], outputs: DiskDict[Output]
+) -> list[Location]:
     """The caches of images that are not in the store. kohya uses any cache that it finds, and creates the others."""
     images = (name for name in names if name.lower().endswith(IMAGE_SUFFIXES) and not is_mask(name))
-    caches = {image: image_stem(image) + suffix for image in images}
-    others = sorted(image for image, cache in caches.items() if folder / cache not in outputs)
-    if others:
-        log.warning(
-            "%s image(s) in %s are not in the store, and kohya will encode their captions itself: %s. "
-            "Run `hachimi extract` again to add them.",
-            f"{len(others):,}",
-            folder,
-            spelled_out(examples(others)),
+    caches = {image: image_stem(image) + CACHES[stored.family].suffix for image in images}
+    if others := sorted(image for image, cache in caches.items() if folder / cache not in outputs):
+        problem = (
+            f"{len(others):,} image(s) in {folder} are not in the store, and kohya will encode their captions itself: "
+            f"{spelled_out(examples(others))}."
         )
+        fix = f"{stored.repair()} once each has a caption in the store's input, or move them out of that folder."
+        if stored.family == "sdxl" and has_other_pooled_vectors(stored.manifest.encoder.model):
+            raise InputError(
+                f"{problem} From a single-file checkpoint, its pooled vectors are unrelated to the exported ones. "
+                f"{fix} If kohya does not train on them, extract from its dataset config instead."
+            )
+        stored.leave_to_trainer(problem, fix)
     return [folder / caches[image] for image in others if caches[image] in names]
 
 

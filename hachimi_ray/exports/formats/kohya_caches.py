@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.dialects import warn_of_another_dialect, warn_of_repaired_text
 from hachimi_ray.exports.formats.kohya_arrays import kohya_arrays
 from hachimi_ray.exports.stored import Stored
 from hachimi_ray.families.family import POOLED, TEXT, Layout
@@ -24,7 +23,7 @@ class Cache(NamedTuple):
     length_flag: str  # kohya's
     length_of: Callable[[Arrays], int]  # the value of that flag that a file is for
     settings: Callable[[int], list[str]]  # the lines to print, for that value
-    warn_of_other_tokens: Callable[[Stored], None]
+    default_length: int  # of a store and an export for which none was asked
 
 
 def _require_t5(stored: Stored) -> None:
@@ -86,7 +85,7 @@ CACHES = {
         "--max_token_length",
         lambda arrays: len(arrays["hidden_state1"]) - 2,
         _sdxl_settings,
-        functools.partial(warn_of_another_dialect, trainer="kohya", own="kohya"),
+        WINDOW_TOKENS,
     ),
     "flux1": Cache(
         "_flux_te.npz",
@@ -96,7 +95,7 @@ CACHES = {
         "--t5xxl_max_token_length",
         lambda arrays: len(arrays["t5_out"]),
         functools.partial(_t5_settings, defaults="512, or 256 for schnell", masks="--apply_t5_attn_mask"),
-        functools.partial(warn_of_repaired_text, has_clip_g=False),
+        512,
     ),
     "sd3": Cache(
         "_sd3_te.npz",
@@ -106,6 +105,6 @@ CACHES = {
         "--t5xxl_max_token_length",
         lambda arrays: len(arrays["t5_out"]),
         functools.partial(_t5_settings, defaults="256", masks="--apply_t5_attn_mask and --apply_lg_attn_mask"),
-        functools.partial(warn_of_repaired_text, has_clip_g=True),
+        256,
     ),
 }

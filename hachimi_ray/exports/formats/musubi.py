@@ -114,27 +114,21 @@ def _check_lengths(stored: Stored, architecture: _Architecture) -> None:
     if differing := Tally(_path(stored, row) for row in rows):
         raise InputError(
             f"musubi-tuner cuts a caption at {limit:,} tokens and this store at {layout.max_length:,}, which changes "
-            f"{len(differing):,} caption(s): {differing}. Extract another store with --max-length {limit}."
+            f"{len(differing):,} caption(s): {differing}. {stored.repair(max_length=limit)}, and export again."
         )
 
 
 def _check_lines(stored: Stored, number: int, folder: Location) -> None:
     """musubi-tuner encodes a caption file as a whole."""
-    entries = read_entries(stored, number, folder, caption_lines="variants")
-    if not (longer := Tally(entry.id for entry in entries if entry.caption and len(entry.caption[0]) > 1)):
+    lines = stored.manifest.sources[number].options["caption_lines"]
+    if lines == "whole" or (lines == "join" and not _ARCHITECTURES[stored.family].keeps_spacing):
         return
-    if stored.manifest.sources[number].options["caption_lines"] != "join":
+    entries = read_entries(stored, number, folder, caption_lines="variants")
+    if longer := Tally(entry.id for entry in entries if entry.caption and len(entry.caption[0]) > 1):
         raise InputError(
-            "musubi-tuner encodes all lines of a caption file, but only the first would be exported for "
-            f"{len(longer):,} caption(s) in {folder}: {longer}. Run `hachimi extract` again with --caption-lines join."
-        )
-    if _ARCHITECTURES[stored.family].keeps_spacing:
-        log.warning(
-            "%s caption(s) in %s have line breaks, which musubi-tuner would encode and this store has replaced with "
-            "spaces: %s. To keep them, extract a JSONL file of the captions.",
-            f"{len(longer):,}",
-            folder,
-            longer,
+            "musubi-tuner encodes a caption file with all of its lines and line breaks, which the store lacks for "
+            f"{len(longer):,} caption(s) in {folder}: {longer}. "
+            f"{stored.repair(caption_lines='whole')}, and export again."
         )
 
 
@@ -154,7 +148,7 @@ def _check_ids(stored: Stored, number: int, table: Location) -> None:
         if differing:
             raise InputError(
                 f"musubi-tuner names a cache after {key}, but the row for {differing[1]!r} in {table} has the id "
-                f"{differing[0]!r}. Run `hachimi extract` again with --id-column {key}, which encodes nothing."
+                f"{differing[0]!r}. {stored.repair(id_column=key)}, which encodes nothing."
             )
 
 
@@ -169,7 +163,7 @@ def _other_caches(out: Location, architecture: _Architecture, outputs: DiskDict[
     if others:
         log.warning(
             "%s has latents of %s image(s) or video(s) that are not in the store: %s. musubi-tuner leaves out those "
-            "that have no text cache. Run `hachimi extract` again to add them.",
+            "that have no text cache.",
             out,
             f"{len(others):,}",
             spelled_out(str(Tally(sorted(others)))),

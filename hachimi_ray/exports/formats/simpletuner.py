@@ -3,14 +3,12 @@
 import hashlib
 import io
 import json
-import logging
 import pickle
 import posixpath
 import zipfile
 from typing import IO
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.dialects import warn_of_another_dialect
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.plan import ExportPlan, Tally
 from hachimi_ray.exports.stamps import read_zip_comment
@@ -19,8 +17,6 @@ from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import SourceRecord
 from hachimi_ray.store.read.rows import Place, Row
 from hachimi_ray.text.clip import WINDOW_TOKENS
-
-log = logging.getLogger(__name__)
 
 FAMILIES = ("sdxl", "sdxl-refiner")
 SUFFIX = "-sdxl.pt"
@@ -51,14 +47,12 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
                     "by its caption alone. Extract without --column-2."
                 )
     if missed:
-        log.warning(
-            "SimpleTuner will ask for %s caption line(s) that the store lacks, and encode them itself (%s). "
-            "It takes every line of a caption file as it is now: run `hachimi extract` again, "
-            "with --caption-lines variants and no --suffix.",
-            f"{lines:,}",
-            missed,
+        stored.leave_to_trainer(
+            f"SimpleTuner will ask for {lines:,} caption line(s) that the store lacks, and encode them itself "
+            f"({missed}).",
+            f"It takes every line of a caption file, without a suffix. {stored.repair(caption_lines='variants')}, "
+            'adding --suffix "" if the store has one.',
         )
-    warn_of_another_dialect(stored, "SimpleTuner", "plain", every_variant=True)
     settings = _settings(stored, out)
     return ExportPlan([out], outputs, _write, SUFFIX, read_zip_comment, settings, has_our_values=_has_our_values)
 
