@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import logging
 import os
 import tempfile
 import time
@@ -27,7 +26,7 @@ from hachimi_ray.cluster.shared_paths import (
 from hachimi_ray.cluster.sizing import Pool, cluster_nodes, cpu_actor_bytes, size_pool
 from hachimi_ray.cluster.tasks import Mapper, in_process, on_ray
 from hachimi_ray.errors import HachimiError, InputError, StoreError
-from hachimi_ray.families.registry import family_named, open_checkpoint
+from hachimi_ray.families.registry import family_named
 from hachimi_ray.hardware.environment import overridden
 from hachimi_ray.hardware.recommend import WORKER_RANGE, recommend_tokenize_workers
 from hachimi_ray.location import Location
@@ -35,10 +34,9 @@ from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
 from hachimi_ray.store.manifest import Manifest
 from hachimi_ray.store.shard import suits_int8
 from hachimi_ray.store.write.base_version import BaseVersion, read_base_version
+from hachimi_ray.store.write.encoder_record import open_for_store
 from hachimi_ray.store.write.lock import writer_lock
 from hachimi_ray.text.windows import Windower
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -83,10 +81,8 @@ class Session:
             return in_process(step, items)
         self.start()
         present, possible = cluster_nodes()
-        if not any(nodes.cpus >= 1 for nodes in present):
-            if not any(nodes.cpus >= 1 and nodes.count for nodes in possible or ()):
-                return in_process(step, items)
-            logger.info("Waiting for the cluster to add a node with CPUs.")
+        if not any(nodes.cpus >= 1 and nodes.count for nodes in (*present, *(possible or ()))):
+            return in_process(step, items)
         workers = sum(
             overridden("HACHIMIMT_TOKENIZE_WORKERS", recommend_tokenize_workers(int(nodes.cpus)), *WORKER_RANGE)
             for nodes in present
@@ -198,7 +194,7 @@ def open_run(
         continued = None if options.overwrite else base.manifest
         if continued:
             warn_about_model(root, continued, model)
-        checkpoint = open_checkpoint(model)
+        checkpoint = open_for_store(model, continued)
         model, family = with_absolute_paths(model), family_named(checkpoint.family)
         if dialect in family.dialects and ("dialect" in options.without or not _read_config_as_plain(base.manifest)):
             model = dataclasses.replace(model, dialect=model.dialect or dialect)

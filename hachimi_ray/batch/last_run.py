@@ -82,7 +82,7 @@ def _changed_windows(previous: Manifest, model: ModelOptions, layout: Layout) ->
 
 def _has_same_tokenizer(root: Location, previous: Manifest, checkpoint: Checkpoint) -> bool:
     if previous.tokenizers:
-        return previous.tokenizers == checkpoint.tokenizer_fingerprint
+        return checkpoint.has_tokenizer(previous.tokenizers)
     with contextlib.suppress(DamageError):  # format 1 has no fingerprint, but the same tokenizer gives stored keys
         rows = read_table(root, previous.index[0], ["prompts", "prompts_2"]).slice(0, _CHECKED_ROWS).to_pylist()
         prompts = [row["prompts"][0] for row in rows]

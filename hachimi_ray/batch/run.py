@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import logging
 import os
 import time
 from collections.abc import Collection, Sequence
@@ -34,9 +35,12 @@ from hachimi_ray.families.family import length_flag
 from hachimi_ray.location import redact
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions, fill, flag_name, non_default
 from hachimi_ray.store.manifest import Manifest
+from hachimi_ray.text.truncation import truncation_notice
 
 if TYPE_CHECKING:
     from hachimi_ray.store.read.dataset import Store
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -140,6 +144,9 @@ def extract(*inputs: Any, out: str | os.PathLike[str], **options: Any) -> Store:
         raise InputError("A dry run makes no store to return. Use `hachimi extract --dry-run`.")
     explicit = [name for name, value in options.items() if value is not None]
     summary = run_extract(inputs, out, model, reading, run, explicit=explicit)
+    option = summary.length_flag[2:].replace("-", "_")
+    if notice := truncation_notice(summary.truncated, summary.clip_truncated, summary.max_tokens, option):
+        logger.warning(notice)
     from hachimi_ray.store.read.dataset import Store  # it imports torch, which a run does not need
 
     return Store(out, version=summary.version)
@@ -157,6 +164,7 @@ class Summary:
     reused: int  # windows that the store already held
     duplicate: int  # windows that repeat an earlier one in the input
     truncated: int  # rows
+    clip_truncated: int  # those of them that only a CLIP encoder cut, so that no option keeps more
     skipped: int  # bad records
     bytes: int  # written, or needed in a dry run
     max_tokens: int  # the length at which rows were truncated
@@ -196,6 +204,7 @@ def _forecast(run: Run, plan: RunPlan) -> Summary:
         reused=counts.stored,
         duplicate=counts.duplicate,
         truncated=plan.tokens.truncated,
+        clip_truncated=plan.tokens.clip_truncated,
         skipped=rows.skipped,
         bytes=plan.bytes_needed,
         max_tokens=plan.spec.max_tokens,

@@ -23,12 +23,12 @@ from hachimi_ray.batch.steps.read import Input, file_input, with_input_defaults
 from hachimi_ray.errors import ChangedInputError, InputError, StoreError
 from hachimi_ray.exports.plan import examples
 from hachimi_ray.exports.stored import IN_MEMORY
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.location import Location, locate
 from hachimi_ray.options import DEFAULTS, InputOptions, ModelOptions, Options, RunOptions, flag_name
 from hachimi_ray.prompts.listing import STORE_FILE, expand_ranges, is_pattern, matches
 from hachimi_ray.prompts.sources import Source, check_options, sources_at
 from hachimi_ray.store.manifest import Manifest, read_manifest
+from hachimi_ray.store.write.encoder_record import open_for_store
 
 logger = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ def _without_record(root: Location, manifest: Manifest, changes: Mapping[str, An
     recipe = implied_recipe(root, manifest)
     plain = {name: value for name, value in recipe.model.items() if name not in ("quantize", "backend")}
     where = {name: changes[name] for name in ("model", "tokenizer") if name in changes}
-    is_quantized_folder = manifest.encoder.method and open_checkpoint(ModelOptions(**plain | where)).quantized
+    is_quantized_folder = manifest.encoder.method and open_for_store(ModelOptions(**plain | where), manifest).quantized
     return dataclasses.replace(recipe, model=plain) if is_quantized_folder else recipe
 
 

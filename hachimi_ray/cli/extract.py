@@ -73,15 +73,18 @@ def run_and_report(run: Callable[..., "Summary"], as_json: bool) -> None:
 def describe(summary: "Summary") -> str:
     from rich.filesize import decimal
 
+    from hachimi_ray.text.truncation import CLIP_ALONE
+
     dry = summary.version is None
     change = (
         "" if summary.changed else ", rows unchanged, new arguments recorded" if summary.committed else ", unchanged"
     )
     state = "dry run, nothing written" if dry else f"version {summary.version}{change}"
     rate = f", {summary.steady_rate:,.2f} windows per second while encoding" if summary.steady_rate else ""
-    cut = (
-        f"  (over {summary.max_tokens} tokens; a higher {summary.length_flag} keeps more)" if summary.truncated else ""
-    )
+    longer = f"over {summary.max_tokens} tokens; a higher {summary.length_flag} keeps more"
+    reasons = [longer] if summary.truncated > summary.clip_truncated else []
+    reasons += [f"{summary.clip_truncated:,} {CLIP_ALONE}"] if summary.clip_truncated else []
+    cut = f"  ({'; '.join(reasons)})" if reasons else ""
     lines = {
         "family": summary.family,
         "model": summary.model,

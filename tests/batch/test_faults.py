@@ -161,8 +161,7 @@ def test_the_job_waits_and_says_so_when_every_worker_is_lost_until_others_join(j
         for node in list(cluster.workers):
             cluster.lose(node)
         job.release()
-        wait_for(lambda: "Waiting for GPUs" in caplog.text)
-        assert "All G and VT Spot Instance Requests" in caplog.text
+        wait_for(lambda: "Waiting for a node with 1 GPU (0 of the cluster's 0 free) to encode on." in caplog.text)
         cluster.grow(1)
         result.result()
     job.assert_whole()

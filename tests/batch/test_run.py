@@ -335,7 +335,9 @@ def test_another_layer_of_the_same_file_is_not_blamed_on_the_weights(run):
 def test_the_model_that_the_store_was_made_with_is_named_when_it_is_left_out(run, out, tiny_model, caplog, monkeypatch):
     caplog.set_level("INFO", "hachimi_ray")
     run(["a fox"])
-    monkeypatch.setattr("hachimi_ray.batch.context.open_checkpoint", mock.Mock(side_effect=InputError("no hub")))
+    monkeypatch.setattr(
+        "hachimi_ray.store.write.encoder_record.open_checkpoint", mock.Mock(side_effect=InputError("no hub"))
+    )
     with pytest.raises(InputError, match="no hub"):
         build_store(["a fox"], out=out)
     assert f"was made from {tiny_model}. Without --model" in caplog.text

@@ -695,7 +695,7 @@ def quick(monkeypatch):
     monkeypatch.setattr(Scratch, "put", put)
     monkeypatch.setattr(Scratch, "get", lambda _, kind, name: held[kind.prefix, name][0])
     monkeypatch.setattr(Scratch, "gather", gather)
-    monkeypatch.setattr("hachimi_ray.batch.context.open_checkpoint", opened)
+    monkeypatch.setattr("hachimi_ray.store.write.encoder_record.open_checkpoint", opened)
     monkeypatch.setattr(ThreadPoolExecutor, "map", lambda _, *arguments: map(*arguments))
     monkeypatch.setattr(pq.ParquetFile, "read", functools.partialmethod(pq.ParquetFile.read, use_threads=False))
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)

@@ -142,6 +142,7 @@ def _next_manifest(
         counts={
             "rows": tokens.rows.count,
             "truncated": tokens.truncated,
+            **({"clip_truncated": tokens.clip_truncated} if tokens.clip_truncated else {}),
             "skipped": tokens.rows.skipped,
             **({"weighted": weighted} if plan.spec.dialect.syntax else {}),
             "windows": counts.missing + counts.stored + counts.duplicate,
