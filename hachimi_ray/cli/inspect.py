@@ -23,7 +23,7 @@ def command(
     from hachimi_ray.location import Location
     from hachimi_ray.report.page import render
     from hachimi_ray.report.summary import as_text, summarize
-    from hachimi_ray.store.manifest import REPAIR, read_manifest
+    from hachimi_ray.store.manifest import read_manifest, repair_advice
     from hachimi_ray.store.write.encoder_record import REPAIR_CALIBRATION
 
     if html is not None and not html.lower().endswith((".html", ".htm")):
@@ -44,5 +44,5 @@ def command(
         uncalibrated = calibration and any(entry["path"] == str(root / calibration) for entry in damage)
         raise DamageError(
             f"{len(damage):,} file(s) of the store are damaged; {damage[0]['path']} {damage[0]['problem']}. "
-            + (REPAIR_CALIBRATION if uncalibrated else f"{REPAIR} to repair it.")
+            + (REPAIR_CALIBRATION if uncalibrated else f"{repair_advice(root, manifest)} to repair it.")
         )

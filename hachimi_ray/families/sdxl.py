@@ -8,7 +8,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from functools import partial
-from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from hachimi_ray.families.family import POOLED, TEXT, Backend, Family, Layout, Tensors
@@ -38,13 +37,13 @@ def _holds(encoders: tuple[str, ...], model: Fetched) -> bool:
 
 
 def _open(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot]) -> ClipCheckpoint:
-    from hachimi_ray.checkpoint.adapters.lora_file import split_scale
+    from hachimi_ray.checkpoint.adapters.lora_file import lora_name, split_scale
     from hachimi_ray.checkpoint.clip import open_clip
 
     checkpoint = open_clip(model, options, snapshots)
     scales: dict[str, float] = {}
     for path, scale in map(split_scale, options.lora):  # also those that change only the UNet: a prompt may name them
-        name = PurePath(path).stem
+        name = lora_name(path)
         scales[name] = scales.get(name, 0) + scale
     return dataclasses.replace(checkpoint, lora_scales=scales)
 

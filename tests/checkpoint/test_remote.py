@@ -70,3 +70,8 @@ def test_faults_are_named_by_the_uri(s3, single, tiny_model):
         opened(f"{s3}/absent")
     with pytest.raises(CheckpointError, match=f"{s3}/absent.safetensors does not exist"):
         opened(tiny_model, lora=f"{s3}/absent.safetensors")
+
+
+def test_a_loras_name_holds_nothing_of_its_uris_settings(s3, tiny_model):
+    (Location(s3) / "ink.safetensors").write(save(lora("kohya")))
+    assert opened(tiny_model, lora=f"{s3}/ink.safetensors?connect_timeout=9.5:0.5").lora_scales == {"ink": 0.5}

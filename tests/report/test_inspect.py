@@ -1,5 +1,7 @@
 import json
 import os
+import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -8,7 +10,7 @@ from typer.testing import CliRunner
 
 from hachimi_ray.cli import build_app
 from tests.exports.expected import long_caption
-from tests.stores import build_store
+from tests.stores import build_store, encode_here
 
 
 def inspect(*arguments):
@@ -35,6 +37,7 @@ def test_the_summary_gives_counts_encoder_and_rows_as_plain_text(store):
     for part in (
         "4, of which 1 truncated at 75",
         "random weights",
+        "Family      sdxl",
         "[77, 192]",
         "rows.jsonl (jsonl, 4 rows)",
         "line 5",
@@ -81,6 +84,23 @@ def test_a_changed_byte_is_found_by_verify_and_shown_in_the_page(store, tmp_path
     assert run.exit_code == 1
     assert f"{file} does not match its checksum" in run.stdout
     assert file.name in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("lost", "options"),
+    [("index/*", []), pytest.param("encoders/*.safetensors", ["--quantize=int8"], marks=pytest.mark.slow)],
+)
+def test_the_repair_that_it_prints_works(tiny_model, tmp_path, monkeypatch, lost, options):
+    monkeypatch.setattr("hachimi_ray.batch.steps.encode.encode_on_ray", encode_here())
+    (tmp_path / "prompts.txt").write_text("a fox\na hen")
+    store, app = tmp_path / "my store", build_app()
+    given = [str(tmp_path / "prompts.txt"), f"--out={store}", f"--model={tiny_model}", *options]
+    assert CliRunner().invoke(app, ["extract", *given]).exit_code == 0
+    min(store.glob(lost)).unlink()
+    _, *command = shlex.split(re.search("`(.+?)`", " ".join(inspect(store, "--verify").stderr.split()))[1])
+    repair = CliRunner().invoke(app, command + given * (command[0] == "extract"))
+    assert repair.exit_code == 0, repair.output
+    assert inspect(store, "--verify").exit_code == 0
 
 
 def test_bad_arguments_give_status_2_and_harm_no_file(store, tmp_path):

@@ -48,7 +48,7 @@ def open_inversions(specs: Sequence[str], towers: Sequence[TowerConfig]) -> list
     # Either file of a pair stands for both, so an inversion may be given twice, and named only once.
     given: dict[tuple[tuple[Path, str], ...], tuple[StoredInversion, set[str]]] = {}
     for text, token in map(split_token, specs):
-        for stored in _chosen(find_inversions(text, [tower.name for tower in towers]), text, token):
+        for stored in _chosen(find_inversions(text, [tower.name for tower in towers]), token):
             place = tuple((file.path, key) for file, key in stored.vectors.values())
             given.setdefault(place, (stored, set()))[1].update([] if token is None else [token.strip()])
     inversions = [_checked(stored, name, towers) for stored, names in given.values() for name in names or [None]]
@@ -96,7 +96,7 @@ def _clashes(text: str, vectors: int, other: Token) -> bool:
     return second in (first, *(f"{first}_{n}" for n in numbered))
 
 
-def _chosen(found: list[StoredInversion], text: str, token: str | None) -> list[StoredInversion]:
+def _chosen(found: list[StoredInversion], token: str | None) -> list[StoredInversion]:
     """A token renames a file's only inversion, or selects one of several."""
     if token is not None and re.fullmatch(r"-?[\d.]+", token):
         raise CheckpointError(f"--embedding takes a trigger word after the colon, and no scale. Remove ':{token}'.")
@@ -104,8 +104,9 @@ def _chosen(found: list[StoredInversion], text: str, token: str | None) -> list[
         return found
     if chosen := [stored for stored in found if stored.tokens == (token,)]:
         return chosen
+    file = next(iter(found[0].vectors.values())).file
     raise CheckpointError(
-        f"{text} holds several textual inversions ({', '.join(each.tokens[0] for each in found)}), and none is called "
+        f"{file.name} holds several textual inversions ({', '.join(each.tokens[0] for each in found)}), and none is called "
         f"{token!r}. Name one of them, or leave the token out to load them all."
     )
 

@@ -125,11 +125,13 @@ def place_lora(opened: LoraFile, scale: float, towers: Sequence[TowerConfig], de
 
 def open_local_lora(path: Path, scale: float, towers: Sequence[TowerConfig], depths: Sequence[int]) -> Lora:
     """Like `place_lora`, but calls for the same unchanged file share what was read, whatever their scales."""
-    return replace(_recently_placed(path, stamp(path), tuple(towers), tuple(depths)), scale=scale)
+    settings = path.with_name("adapter_config.json")  # a PEFT adapter's alpha is there
+    stamps = stamp(path), settings.exists() and stamp(settings)
+    return replace(_recently_placed(path, stamps, tuple(towers), tuple(depths)), scale=scale)
 
 
 @functools.lru_cache(maxsize=64)  # each holds its file's header, of about a megabyte
-def _recently_placed(path: Path, stamp: object, towers: tuple[TowerConfig, ...], depths: tuple[int, ...]) -> Lora:
+def _recently_placed(path: Path, stamps: object, towers: tuple[TowerConfig, ...], depths: tuple[int, ...]) -> Lora:
     return place_lora(read_lora(TensorFile(path, path.name), str(path), towers), 1.0, towers, depths)
 
 

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 from hachimi_ray.checkpoint.adapters.lora_keys import LoraModule, find_modules
@@ -65,6 +66,15 @@ def split_scale(spec: str) -> tuple[str, float]:
         if not path.endswith(WEIGHT_SUFFIXES):
             return spec, 1.0
     raise CheckpointError(f"The scale in --lora FILE:SCALE is a number such as 0.8, not {scale!r}.")
+
+
+def lora_name(path: str) -> str:
+    """What prompts call the LoRA at this path or URI. Stores record it, so it must not hold a URI's secret."""
+    if "://" in path:
+        from hachimi_ray.location import redact  # local files need no pyarrow
+
+        path = redact(path)
+    return PurePath(path).stem
 
 
 def open_lora_option(spec: str, towers: Sequence[TowerConfig]) -> tuple[LoraFile, float]:
