@@ -20,7 +20,6 @@ from hachimi_ray.exports.workers import Workers, in_threads
 from hachimi_ray.exports.writer import ExportResult, ProgressCallback, carry_out
 from hachimi_ray.location import Location, is_uri
 from hachimi_ray.store.manifest import read_manifest
-from hachimi_ray.store.read.windows import damage_error
 from hachimi_ray.store.write.lock import CheckLock, export_lock
 from hachimi_ray.text.clip import WINDOW_TOKENS
 
@@ -108,7 +107,7 @@ def _plan(
 ) -> ExportPlan:
     _refuse_what_does_not_apply(stored, format, max_tokens)
     if absent := stored.windows.absent():
-        raise damage_error(absent[0])
+        raise stored.windows.error(absent[0])
     stored.rows.verify()
     if folder is not None and folder.info().is_file:
         raise InputError(f"{folder} is a file. --out takes a folder.")
