@@ -16,9 +16,10 @@ def command(options: ModelOptions) -> None:
     """
     from hachimi_ray.encoder.check.comparison import compare
     from hachimi_ray.errors import HachimiError
+    from hachimi_ray.location import redact
 
     result = compare(options)
-    typer.echo(f"Model: {options.model}{' (random weights)' if result.random_weights else ''}")
+    typer.echo(f"Model: {redact(options.model)}{' (random weights)' if result.random_weights else ''}")
     typer.echo(f"Hardware: {result.hardware}")
     typer.echo(f"Precision: {result.precision}{f', with hachimi in {result.method}' if result.method else ''}")
     typer.echo(f"\nError against diffusers in fp32 on the CPU ({result.measure}, {result.prompts} prompts):")

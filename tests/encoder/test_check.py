@@ -1,5 +1,6 @@
 import functools
 import re
+import shutil
 import subprocess
 import sys
 
@@ -11,9 +12,14 @@ from typer.testing import CliRunner
 from hachimi_ray.checkpoint.generate import generate_checkpoint
 from hachimi_ray.cli import build_app
 from hachimi_ray.encoder.check import comparison
+from hachimi_ray.encoder.check.family_reference import reference_bytes
 from hachimi_ray.models import clip
+from hachimi_ray.options import ModelOptions
 from tests.checkpoint.checks import opened
+from tests.checkpoint.conftest import folder  # noqa: F401
+from tests.checkpoint.test_hub import hub  # noqa: F401
 from tests.checkpoint.test_loose_files import loose_copy
+from tests.families.models import reference, tensors_of
 
 pytestmark = pytest.mark.slow
 
@@ -141,6 +147,58 @@ def test_a_quantized_encoder_is_measured_but_has_no_limit_of_its_own(check, tiny
     done = check(tiny_model, "--quantize", "int8", "--backend", "torch")
     assert done.exit_code == 0, (done.output, done.exception)
     assert 1e-3 < float(re.search(r"pooled +(\S+) +\S+ +none", done.stdout)[1]) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("family", "loose"), [("qwen-image", False), ("qwen-image", True), ("z-image", False), ("sd3", False)]
+)
+def test_the_memory_that_is_asked_for_is_what_the_reference_takes(
+    check, family_model, tmp_path, monkeypatch, family, loose
+):
+    model = tokenizer = family_model(family)
+    if loose:
+        save_file(tensors_of(model / "text_encoder"), model := tmp_path / "encoder.safetensors")
+    parts = reference(model, tokenizer=tokenizer).pipeline.components.values()
+    taken = sum(weight.nbytes for part in parts if isinstance(part, torch.nn.Module) for weight in part.parameters())
+
+    def engine(*_):
+        raise NotImplementedError
+
+    monkeypatch.setattr(comparison, "Engine", engine)
+    monkeypatch.setattr(comparison, "available_memory", lambda: taken - 1)
+    assert "Use a larger machine" in check(model, "--tokenizer", tokenizer).stderr
+    monkeypatch.setattr(comparison, "available_memory", lambda: taken)
+    with pytest.raises(NotImplementedError):
+        comparison.compare(ModelOptions(model=model, tokenizer=tokenizer))
+
+
+def test_the_real_qwen_images_reference_is_counted_with_its_vision_model_and_output_layer(
+    family_model, family_configs, tmp_path
+):
+    model = shutil.copytree(family_model("qwen-image"), tmp_path / "model")
+    checkpoint = opened(model)
+    shutil.copyfile(family_configs / "qwen-image/text_encoder/config.json", model / "text_encoder/config.json")
+    assert reference_bytes(checkpoint) == pytest.approx(33.2e9, rel=0.002)
+
+
+def test_the_chat_template_comes_with_a_model_from_the_hub(check, hub, family_model):  # noqa: F811
+    shutil.rmtree(hub.folder)
+    shutil.copytree(family_model("z-image"), hub.folder)
+    assert_passes(check("studio/model", "--precision", "fp32", "--max-length", 32))
+    assert "tokenizer/chat_template.jinja" in hub.fetched
+
+
+def test_a_tokenizer_without_the_chat_template_that_diffusers_needs_is_bad_input(check, family_model, tmp_path):
+    model = shutil.copytree(family_model("z-image"), tmp_path / "model", ignore=shutil.ignore_patterns("*.jinja"))
+    done = check(model, "--max-length", 32)
+    assert done.exit_code == 2
+    assert "chat_template.jinja" in done.stderr and "Running hachimi" not in done.stderr
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("family", ["flux1", "z-image", "qwen-image"])
+def test_the_other_families_pass_on_a_gpu(check, family_model, family):
+    assert_passes(check(family_model(family), "--max-length", 48))
 
 
 def test_a_missing_model_is_bad_input(check, tmp_path):

@@ -18,7 +18,12 @@ from hachimi_ray.checkpoint.clip import ClipCheckpoint
 from hachimi_ray.checkpoint.encoders.encoder_set import EncoderSet
 from hachimi_ray.encoder.batches import NOMINAL_ROWS
 from hachimi_ray.encoder.check.diffusers_reference import DiffusersReference
-from hachimi_ray.encoder.check.family_reference import Embeddings, FamilyReference
+from hachimi_ray.encoder.check.family_reference import (
+    Embeddings,
+    FamilyReference,
+    reference_bytes,
+    require_chat_template,
+)
 from hachimi_ray.encoder.check.sampling_noise import extra_prompts, noise_factor
 from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.encoder.memory import explaining_out_of_memory
@@ -31,6 +36,7 @@ from hachimi_ray.families.family import Layout
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.hardware.probe import available_memory
+from hachimi_ray.location import redact
 from hachimi_ray.options import ModelOptions
 
 log = logging.getLogger(__name__)
@@ -79,12 +85,15 @@ def compare(options: ModelOptions) -> Comparison:
     """Compare on the built-in prompts, and again on many more if the result could be due to chance."""
     checkpoint = open_checkpoint(options)
     if not isinstance(checkpoint, ClipCheckpoint | EncoderSet):
-        raise InputError(f"diffusers has no pipeline for {options.model}, a {checkpoint.family} model.")
+        raise InputError(f"diffusers has no pipeline for {redact(options.model)}, a {checkpoint.family} model.")
     if checkpoint.quantized:
         raise InputError(
-            f"{options.model} is already quantized, and diffusers can't read it. "
+            f"{redact(options.model)} is already quantized, and diffusers can't read it. "
             "Pass the original checkpoint as --model, and the method as --quantize."
         )
+    if isinstance(checkpoint, EncoderSet):
+        require_chat_template(checkpoint)
+        _require_room(checkpoint)
     if options.dialect not in (None, "plain"):
         log.info("diffusers reads prompts as plain text, so the plain dialect is compared.")
     if (options.max_windows or 1) > 1:
@@ -119,7 +128,6 @@ def _compare_on(options: ModelOptions, checkpoint: ClipCheckpoint | EncoderSet, 
     log.info("Running diffusers.")
     reference: DiffusersReference | FamilyReference
     if isinstance(checkpoint, EncoderSet):
-        _require_room(checkpoint)
         reference = FamilyReference(checkpoint, torch.float32, "cpu")
     else:
         reference = DiffusersReference(options, torch.float32, "cpu")
@@ -177,10 +185,10 @@ def half_precision_error(part: str, ours: Tensor, theirs: Tensor, exact: Tensor)
 
 
 def _require_room(checkpoint: EncoderSet) -> None:
-    if (needed := 4 * checkpoint.size.parameters) > (free := available_memory()):
+    if (needed := reference_bytes(checkpoint)) > (free := available_memory()):
         raise HachimiError(
             f"The reference runs in fp32 on the CPU, which needs {decimal(needed)} of memory, and {decimal(free)} is "
-            "free. Use a larger machine. With --quantize, the fidelity report above needs no such memory."
+            "free. Use a larger machine. The fidelity report of a run with --quantize needs no such memory."
         )
 
 

@@ -22,6 +22,7 @@ from hachimi_ray.checkpoint.formats.loose_files import holds_loose_files, read_l
 from hachimi_ray.checkpoint.formats.tensor_names import Naming
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.families.registry import open_checkpoint
+from hachimi_ray.location import redact
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.quantization.int4 import import_bitsandbytes
 
@@ -41,7 +42,7 @@ class DiffusersReference:
         assert isinstance(checkpoint, ClipCheckpoint) and isinstance(bare, ClipCheckpoint)
         # diffusers takes layer -(clip_skip + 2), so a clip_skip of -1 gives the last one.
         self._clip_skip = -checkpoint.layer - 2 or None
-        with loading_with_diffusers(options.model):
+        with loading_with_diffusers(redact(options.model)):
             self.pipeline = _load_pipeline(bare, dtype)
             self.encoders = [getattr(self.pipeline, name) for name in ENCODER_FOLDERS[-len(checkpoint.towers) :]]
             if checkpoint.lora_files:

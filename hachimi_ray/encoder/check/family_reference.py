@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hachimi_ray.checkpoint.blueprint import Blueprint
 from hachimi_ray.checkpoint.config import tensor_shapes
 from hachimi_ray.checkpoint.encoders.config import T5_KINDS
 from hachimi_ray.checkpoint.encoders.encoder_set import EncoderSet
@@ -17,8 +18,10 @@ from hachimi_ray.checkpoint.formats.folder_layout import variant_of
 from hachimi_ray.checkpoint.formats.stored_tower import StoredTower
 from hachimi_ray.checkpoint.formats.tensor_names import Naming
 from hachimi_ray.encoder.check.diffusers_reference import clip_config, loading_with_diffusers
+from hachimi_ray.errors import InputError
 
 Embeddings = tuple[Tensor, ...]
+_Stored = StoredTower | StoredLanguageModel
 
 
 def _sd15(pipeline: Any, prompts: list[str], device: torch.device, checkpoint: EncoderSet) -> Embeddings:
@@ -54,6 +57,7 @@ class _Pipeline(NamedTuple):
     name: str
     encode: Callable[[Any, list[str], torch.device, EncoderSet], Embeddings]
     unused: tuple[str, ...] = ("transformer",)  # beside the VAE and the scheduler
+    needs_chat_template: bool = False
 
 
 _PIPELINES = {
@@ -61,7 +65,7 @@ _PIPELINES = {
     "sd3": _Pipeline("StableDiffusion3Pipeline", _sd3),
     "flux1": _Pipeline("FluxPipeline", _flux1),
     "wan": _Pipeline("WanPipeline", _wan),
-    "z-image": _Pipeline("ZImagePipeline", _z_image),
+    "z-image": _Pipeline("ZImagePipeline", _z_image, needs_chat_template=True),
     "qwen-image": _Pipeline("QwenImagePipeline", _qwen_image),
 }
 _MODELS = {  # the class for a diffusers folder, and that for the tensors of a loose file
@@ -112,6 +116,27 @@ class _WithoutT5:
         self.dtype = dtype
 
 
+def reference_bytes(checkpoint: EncoderSet) -> int:
+    """The size of the reference's weights in fp32. They include layers that we never load, such as a vision model."""
+    with loading_with_diffusers(checkpoint.source):
+        described = [_class_and_config(stored, checkpoint.blueprint) for stored in checkpoint.stored.values()]
+        with torch.device("meta"):
+            return sum(4 * kind(config).num_parameters() for kind, config in described)
+
+
+def require_chat_template(checkpoint: EncoderSet) -> None:
+    """Our templates are built in, but a pipeline may take its own from the tokenizer."""
+    if not _PIPELINES[checkpoint.family or ""].needs_chat_template:
+        return
+    ((kind, folder),) = checkpoint.tokenizer_folders.items()
+    with loading_with_diffusers(checkpoint.source):
+        if not _language_tokenizer(kind, folder).chat_template:
+            raise InputError(
+                f"diffusers needs the tokenizer's chat template, and {folder} has none. Copy chat_template.jinja "
+                "there from the original model, or give that model as --tokenizer."
+            )
+
+
 def _components(checkpoint: EncoderSet, dtype: torch.dtype) -> dict[str, Any]:
     import transformers
 
@@ -120,12 +145,12 @@ def _components(checkpoint: EncoderSet, dtype: torch.dtype) -> dict[str, Any]:
     for kind in blueprint.encoders:
         encoder = tokenizer = None
         if isinstance(stored := checkpoint.stored.get(kind), StoredTower):
-            encoder = _clip(stored, blueprint.clip_projected, dtype)
+            encoder = _encoder(stored, blueprint, dtype)
             tokenizer = transformers.CLIPTokenizer.from_pretrained(
                 checkpoint.tokenizer_folders[kind], model_max_length=77
             )
         elif stored:
-            encoder = _language_model(stored, blueprint.penultimate, dtype)
+            encoder = _encoder(stored, blueprint, dtype)
             tokenizer = _language_tokenizer(kind, checkpoint.tokenizer_folders[kind])
         parts |= {blueprint.folder(kind): encoder, blueprint.folder(kind, "tokenizer"): tokenizer}
     return parts
@@ -143,40 +168,37 @@ def _language_tokenizer(kind: str, folder: Path) -> Any:
     return tokenizer
 
 
-def _from_folder(name: str, stored: StoredTower | StoredLanguageModel, dtype: torch.dtype) -> Any:
-    """The model, or None if its tensors are not those of a diffusers folder."""
-    import transformers
-
-    file = next(iter(stored.files.values()))
+def _file_in_folder(stored: _Stored) -> Path | None:
+    """One of the encoder's files, or None if its tensors are not those of a diffusers folder."""
     if any(stored.origin == each.name for each in stored.files.values()):
         return None
-    return getattr(transformers, name).from_pretrained(
-        file.path.parent, variant=variant_of(file.path.name), dtype=dtype
-    )
+    return next(iter(stored.files.values())).path
 
 
-def _clip(stored: StoredTower, projected: bool, dtype: torch.dtype) -> Any:
+def _class_and_config(stored: _Stored, blueprint: Blueprint) -> tuple[Any, Any]:
     import transformers
 
-    name, config = "CLIPTextModelWithProjection" if projected else "CLIPTextModel", stored.config
-    if model := _from_folder(name, stored, dtype):
-        return model
-    naming = Naming("transformers", "text_model.", "text_projection.weight")
+    file = _file_in_folder(stored)
+    if isinstance(stored, StoredTower):
+        kind = transformers.CLIPTextModelWithProjection if blueprint.clip_projected else transformers.CLIPTextModel
+        return kind, kind.config_class.from_pretrained(file.parent) if file else clip_config(stored.config)
+    for_folder, for_tensors = (getattr(transformers, name) for name in _MODELS[stored.config.kind])
+    if file:
+        return for_folder, for_folder.config_class.from_pretrained(file.parent)
+    return for_tensors, for_tensors.config_class(**stored.config.as_transformers())
+
+
+def _encoder(stored: _Stored, blueprint: Blueprint, dtype: torch.dtype) -> Any:
+    kind, config = _class_and_config(stored, blueprint)
+    if file := _file_in_folder(stored):
+        return kind.from_pretrained(file.parent, variant=variant_of(file.name), dtype=dtype)
     state: dict[str, Tensor] = {}
-    for own in tensor_shapes(config, config.layers):
-        keys = naming.file_keys(own)
-        state |= zip(keys, stored.read(own).chunk(len(keys)), strict=True)
-    return getattr(transformers, name).from_pretrained(None, config=clip_config(config), state_dict=state, dtype=dtype)
-
-
-def _language_model(stored: StoredLanguageModel, penultimate: bool, dtype: torch.dtype) -> Any:
-    import transformers
-
-    config, (for_folder, for_tensors) = stored.config, _MODELS[stored.config.kind]
-    if model := _from_folder(for_folder, stored, dtype):
-        return model
-    keys = LanguageKeys("t5" if config.kind in T5_KINDS else "qwen", "", {})
-    state = {keys.key(name): stored.read(name) for name in config.tensor_shapes(penultimate)}
-    loader = getattr(transformers, for_tensors)
-    settings = loader.config_class(**config.as_transformers())
-    return loader.from_pretrained(None, config=settings, state_dict=state, dtype=dtype)
+    if isinstance(stored, StoredTower):
+        naming = Naming("transformers", "text_model.", "text_projection.weight")
+        for own in tensor_shapes(stored.config, stored.config.layers):
+            keys = naming.file_keys(own)
+            state |= zip(keys, stored.read(own).chunk(len(keys)), strict=True)
+    else:
+        names = LanguageKeys("t5" if stored.config.kind in T5_KINDS else "qwen", "", {})
+        state = {names.key(name): stored.read(name) for name in stored.config.tensor_shapes(blueprint.penultimate)}
+    return kind.from_pretrained(None, config=config, state_dict=state, dtype=dtype)
