@@ -19,7 +19,7 @@ def attention(
 ) -> Tensor:
     """q, k and v are [B, heads, rows, head width]. `bias` has their dtype, and is added to the scores."""
     arguments = (q, k, v, bias, 0.0, causal)
-    is_cudnns = q.is_cuda and torch._fused_sdp_choice(*arguments, scale=scale) == int(SDPBackend.CUDNN_ATTENTION)
+    is_cudnns = q.is_cuda and torch._fused_sdp_choice(*arguments, scale=scale) == SDPBackend.CUDNN_ATTENTION.value
     if not (is_cudnns and can_use_efficient_attention(SDPAParams(*arguments, False))):
         return F.scaled_dot_product_attention(*arguments, scale=scale)
     if bias is not None:
