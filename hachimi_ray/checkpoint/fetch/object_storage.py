@@ -13,6 +13,7 @@ from pyarrow import ArrowException
 from pyarrow.fs import FileType
 
 from hachimi_ray.cache import cache_dir
+from hachimi_ray.checkpoint.formats.diffusion_model import diffusion_model
 from hachimi_ray.checkpoint.formats.folder_layout import files_to_fetch
 from hachimi_ray.checkpoint.formats.header import is_pickle, read_header
 from hachimi_ray.checkpoint.formats.single_file import refuse_other_kinds
@@ -25,6 +26,7 @@ from hachimi_ray.safetensors_header import encode_header
 logger = logging.getLogger(__name__)
 
 _CHUNK = 64 << 20
+_COPY_FORMAT = 2  # raise it when a copy must hold more, so that the cached ones are replaced
 _LOOSE_ENCODER = re.compile(r"(^|\.)(shared|embed_tokens|token_embedding)\.weight$")
 
 Copier = Callable[[Location, int, BinaryIO], None]
@@ -69,7 +71,7 @@ def _explained(where: Location) -> Iterator[None]:
 def _mirror(where: Location, purpose: str, files: dict[str, Location], copy: Copier) -> Path:
     versions = {path: _version(file) for path, file in files.items()}
     home = cache_dir() / "objects" / digest([str(where), purpose])
-    folder = home / digest(versions)
+    folder = home / digest([_COPY_FORMAT, versions])
     home.mkdir(parents=True, exist_ok=True)
     with FileLock(home.with_suffix(".lock")):
         if folder.exists():
@@ -128,6 +130,8 @@ def _copy_encoders(file: Location, size: int, out: BinaryIO) -> None:
             ranges[-1][1] = stop
         else:
             ranges.append([start, stop])
+    if (telling := diffusion_model(header.tensors)[1]) and telling not in kept:  # its name tells the family
+        kept[telling] = header.tensors[telling]._replace(shape=(0,), nbytes=0)
     out.write(encode_header(kept, header.metadata))
     for start, stop in ranges:
         _copy_range(file, start, stop, out)
