@@ -20,6 +20,7 @@ def command(options: ModelOptions) -> None:
 
     result = compare(options)
     typer.echo(f"Model: {redact(options.model)}{' (random weights)' if result.random_weights else ''}")
+    typer.echo(f"Family: {result.family}")
     typer.echo(f"Hardware: {result.hardware}")
     typer.echo(f"Precision: {result.precision}{f', with hachimi in {result.method}' if result.method else ''}")
     typer.echo(f"\nError against diffusers in fp32 on the CPU ({result.measure}, {result.prompts} prompts):")

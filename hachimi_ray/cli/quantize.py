@@ -88,7 +88,10 @@ def command(
 
     spec = quantize_to_folder(options, checkpoint, prompts, folder)
     size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-    typer.echo(f"Wrote {spec.method} encoders to {folder} ({size / 1e6:,.1f} MB). Load them with --model.")
+    typer.echo(
+        f"Wrote {spec.method} encoders of {redact(model)} ({spec.family.name}) to {folder} ({size / 1e6:,.1f} MB). "
+        "Load them with --model."
+    )
 
 
 def _first_prompts(inputs: list[str], options: InputOptions, most: int = 512) -> list[str]:

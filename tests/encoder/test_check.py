@@ -184,7 +184,9 @@ def test_the_real_qwen_images_reference_is_counted_with_its_vision_model_and_out
 def test_the_chat_template_comes_with_a_model_from_the_hub(check, hub, family_model):  # noqa: F811
     shutil.rmtree(hub.folder)
     shutil.copytree(family_model("z-image"), hub.folder)
-    assert_passes(check("studio/model", "--precision", "fp32", "--max-length", 32))
+    done = check("studio/model", "--precision", "fp32", "--max-length", 32)
+    assert_passes(done)
+    assert "Model: studio/model (random weights)\nFamily: z-image\n" in done.stdout
     assert "tokenizer/chat_template.jinja" in hub.fetched
 
 

@@ -56,7 +56,7 @@ def test_the_command_calibrates_on_the_users_file_and_prints_its_report(tiny_mod
     arguments = ("--method", "fp8", "--calibration", tmp_path / "prompts.txt", "--out", tmp_path / "a" / "b")
     assert quantize("--model", tiny_model, *arguments) == 0
     out, err = capsys.readouterr()
-    assert out.startswith("Wrote int8 encoders")
+    assert out.startswith(f"Wrote int8 encoders of {tiny_model} (sdxl) to")
     assert "Using int8 instead" in err and "centred cosine" in err and "green bottles" in err
 
 

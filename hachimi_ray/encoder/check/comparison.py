@@ -68,6 +68,7 @@ class PartError:
 
 @dataclass(frozen=True)
 class Comparison:
+    family: str
     hardware: str
     random_weights: bool
     precision: str
@@ -156,6 +157,7 @@ def _compare_on(options: ModelOptions, checkpoint: ClipCheckpoint | EncoderSet, 
         else:
             errors.append(PartError(name, measure(our_parts[name], wanted), measure(their_parts[name], wanted), limit))
     return Comparison(
+        family=spec.family.name,
         hardware=replace(profile, batch_size=batch_size).summary,
         random_weights=spec.random_weights,
         precision=precision,
