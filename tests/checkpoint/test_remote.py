@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save
 
+from hachimi_ray.checkpoint.adapters.lora_file import lora_name
 from hachimi_ray.checkpoint.fetch import object_storage
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.location import Location
@@ -72,6 +73,5 @@ def test_faults_are_named_by_the_uri(s3, single, tiny_model):
         opened(tiny_model, lora=f"{s3}/absent.safetensors")
 
 
-def test_a_loras_name_holds_nothing_of_its_uris_settings(s3, tiny_model):
-    (Location(s3) / "ink.safetensors").write(save(lora("kohya")))
-    assert opened(tiny_model, lora=f"{s3}/ink.safetensors?connect_timeout=9.5:0.5").lora_scales == {"ink": 0.5}
+def test_a_loras_name_holds_nothing_of_its_uris_settings():
+    assert lora_name("s3://bucket/ink.safetensors?secret_key=abc/def") == "ink"

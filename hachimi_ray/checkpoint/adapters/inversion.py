@@ -104,9 +104,9 @@ def _chosen(found: list[StoredInversion], token: str | None) -> list[StoredInver
         return found
     if chosen := [stored for stored in found if stored.tokens == (token,)]:
         return chosen
-    file = next(iter(found[0].vectors.values())).file
+    file, names = next(iter(found[0].vectors.values())).file, ", ".join(each.tokens[0] for each in found)
     raise CheckpointError(
-        f"{file.name} holds several textual inversions ({', '.join(each.tokens[0] for each in found)}), and none is called "
+        f"{file.name} holds several textual inversions ({names}), and none is called "
         f"{token!r}. Name one of them, or leave the token out to load them all."
     )
 
