@@ -1,7 +1,8 @@
-# Runs the server on a Ray cluster with GPUs. Start it with `serve run serve_config.yaml`.
+# Runs the server on a Ray cluster with GPUs. On the cluster of cluster.yaml, start it with
+# `serve deploy serve_config.yaml` (see docs/clusters.md).
 #
-# Start Ray on every node with RAY_SERVE_ENABLE_HA_PROXY=1 and RAY_SERVE_THROUGHPUT_OPTIMIZED=1,
-# because Serve's default proxy is too slow for replies of this size. docs/deploying.md also lists two timeouts to set.
+# On a cluster of your own, install the package on every node, and start Ray there with HACHIMIMT_API_KEY and the
+# variables in docs/deploying.md.
 #
 # For metrics, pass --metrics-export-port=8080 to `ray start` and scrape that port on every node. A scrape of the
 # server's own /metrics is a request, so it would keep the server from scaling to zero.
@@ -9,9 +10,9 @@
 proxy_location: EveryNode
 
 http_options:
-  # To accept requests from other machines, or to run replicas on several nodes, use 0.0.0.0.
-  # Then also set HACHIMIMT_API_KEY in the environment of `ray start`.
-  host: 127.0.0.1
+  # The proxy reaches replicas on other nodes at this address too, so it needs HACHIMIMT_API_KEY.
+  # On a single machine, 127.0.0.1 accepts only that machine's requests, and needs no key.
+  host: 0.0.0.0
   port: 8000
 
 applications:
