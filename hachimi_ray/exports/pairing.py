@@ -76,10 +76,13 @@ def check_ids(
         ids = [id for id, _ in stored_captions(stored, number)]
         if all(map(is_image, ids)):
             continue
-        is_chosen = bool(source.options.get("id_column"))
-        numbers = [id for row, id in enumerate(ids, stored.first_rows[number]) if id == str(row) and not is_chosen]
+        # A column named id may hold nothing but the row numbers, so it counts as them unless the user chose it.
+        others = {id: str(row) for row, id in enumerate(ids, stored.first_rows[number]) if not is_image(id)}
+        is_serial = not source.options.get("id_column") and all(id == row for id, row in others.items())
+        numbers = list(others) if is_serial else []
         if source.kind in TABLES and number in locations:
-            numbers = _check_table(stored, number, locations[number], names_images=any(map(is_image, ids)))
+            names_images = any(map(is_image, ids))
+            numbers = _check_table(stored, number, locations[number], names_images=names_images, is_serial=is_serial)
         elif source.kind in TABLES and not as_stored and stems & set(numbers):
             raise InputError(
                 f"The ids of {source.name} may be row numbers, and the file can't be read to see which image each "
@@ -113,13 +116,13 @@ def _check_row_numbers(stored: Stored, out: Location, stems: set[str], numbered:
     )
 
 
-def _check_table(stored: Stored, number: int, table: Location, *, names_images: bool) -> list[str]:
+def _check_table(stored: Stored, number: int, table: Location, *, names_images: bool, is_serial: bool) -> list[str]:
     """Refuses a table whose image column disagrees with its ids. Returns the ids of numbered rows without an image."""
     is_chosen, numbers = bool(stored.manifest.sources[number].options["id_column"]), []
     for id, caption, is_numbered, image in read_entries(stored, number, table):
         if not id or not caption:
             continue
-        if is_numbered and not image:
+        if not image and (is_numbered or (is_serial and not is_image(id))):
             if names_images:
                 raise InputError(
                     f"Row {id} of {table} names no image, though other rows do. Add it. {stored.repair()} after that."

@@ -113,6 +113,14 @@ def test_numbers_that_the_user_chose_as_ids_need_not_cover_the_images(with_ids, 
     assert export(store, "kohya", folder, as_stored=True)[0].written == 1
 
 
+def test_an_id_column_that_only_counts_the_rows_is_taken_for_row_numbers(extracted, tmp_path):
+    def store(*ids):
+        return extracted(table(tmp_path / "a.jsonl", [{"id": id, "caption": f"fox {id}"} for id in ids]))
+
+    refusal("not named exactly 0 to 2", store(0, 1, 2), "kohya", folder := pictures(tmp_path / "img", "123"))
+    assert export(store(3, 1, 2), "kohya", folder, as_stored=True)[0].written == 3
+
+
 def test_a_generic_export_keeps_its_length_until_its_folder_is_deleted(extracted, tmp_path):
     def rows():
         export(store, "files", out)
