@@ -1,4 +1,4 @@
-"""Compares reading a store with reading one file per caption, and times opening a million-row store.
+"""Compares reading a store with one file per caption and with unchecked reading, and times opening a large store.
 
 python -m benchmarks.reading
 
@@ -6,6 +6,7 @@ The tensors are synthetic, at SDXL's widths: no encoder runs. It takes about a m
 """
 
 import argparse
+import contextlib
 import dataclasses
 import os
 import statistics
@@ -13,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -27,7 +29,7 @@ from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.location import Location
 from hachimi_ray.store import tables
 from hachimi_ray.store.manifest import EncoderRecord, Manifest, SourceRecord, write_manifest
-from hachimi_ray.store.shard import list_shards, shard_file, write_shard
+from hachimi_ray.store.shard import ShardReader, list_shards, read_header, shard_file, write_shard
 from hachimi_ray.text.clip import ROWS
 
 WIDTHS, POOLED_WIDTH = [768, 1280], 1280
@@ -35,6 +37,7 @@ IDENTITY = "0" * 32
 SHARD_WINDOWS = 256
 PART_ROWS = 100_000
 ROUNDS = 3
+TURNS = 15  # of checked and unchecked reading, whose difference is small beside the noise of one
 
 Reader = Callable[[int], object]
 
@@ -62,10 +65,15 @@ def index_part(rows: np.ndarray) -> pa.Table:
     return pa.table(columns).cast(tables.INDEX)
 
 
+def header_digest(shard: Location) -> str:
+    return shard.use(lambda file: read_header(file.read_at).digest)
+
+
 def commit(root: Location, rows: int, sizes: dict[str, int], storage: str) -> None:
     """An index and a manifest for these shards, in which row n is window n."""
     shards = [
-        dict(zip(tables.SHARDS.names, (n, checksum, size, SHARD_WINDOWS, "fp16", storage, True), strict=True))
+        {"shard": n, "checksum": checksum, "size": size, "windows": SHARD_WINDOWS, "precision": "fp16"}
+        | {"storage": storage, "header": header_digest(shard_file(root, IDENTITY, checksum)), "used": True}
         for n, (checksum, size) in enumerate(sizes.items())
     ]
     parts = (index_part(np.arange(start, min(start + PART_ROWS, rows))) for start in range(0, rows, PART_ROWS))
@@ -153,6 +161,21 @@ def rate(read: Reader, order: list[int], seconds: float) -> float:
     return done / (time.perf_counter() - start)
 
 
+def cost_of_checking(folder: Path, cached: bool, rows: int, seconds: float) -> list[str]:
+    """The median rates with and without the windows' checksums, and the median and range of each turn's ratio."""
+    random, turns = np.random.default_rng(0), []
+    for turn in range(TURNS if cached else ROUNDS):
+        order, rates = random.permutation(rows).tolist(), {}
+        for checked in (True, False) if turn % 2 else (False, True):
+            set_cached(folder, cached)
+            with contextlib.nullcontext() if checked else mock.patch.object(ShardReader, "_matches", lambda *_: True):
+                rates[checked] = rate(store_reader(folder), order, seconds)
+        turns.append((rates[True], rates[False], rates[True] / rates[False]))
+    with_check, without, ratios = zip(*turns, strict=True)
+    share = f"{statistics.median(ratios):.0%} ({min(ratios):.0%} to {max(ratios):.0%} in {len(turns)} turns)"
+    return [f"{statistics.median(with_check):,.0f}", f"{statistics.median(without):,.0f}", share]
+
+
 @dataclasses.dataclass
 class Opening:
     opened: float
@@ -215,6 +238,14 @@ def main() -> None:
         table.append([name, cell(rate(large.__getitem__, order, seconds), True), ""])
         print(f"Shuffled reads of {rows:,} rows in one thread, rows per second, median of {ROUNDS}:\n")
         print_table(["Layout", "In the page cache", "From the disk"], table)
+
+        print("`Store` against itself with the check of each window patched out, in rows per second:\n")
+        table = [
+            [storage, source, *cost_of_checking(folder / storage, cached, rows, seconds)]
+            for storage in ("fp16", "int8")
+            for source, cached in (("page cache", True), ("disk", False))
+        ]
+        print_table(["Storage", "Read from", "Checked", "Unchecked", "Share that is kept"], table)
 
         opening = in_fresh_process(time_opening, folder / "large")
         print(f"A store of {large_rows:,} rows in a fresh process, excluding imports, in milliseconds:\n")

@@ -199,7 +199,7 @@ class ShardReader:
     """The windows of one open shard. Raises ValueError if its tensors do not fit the layout."""
 
     def __init__(self, read_at: ReadAt, header: ShardHeader, layout: Layout) -> None:
-        self._read_at, self._layout, self._is_int8 = read_at, layout, header.storage == "int8"
+        self._read_at, self._header, self._layout = read_at, header, layout
         self._bounds: Any = range(header.windows + 1)  # the entries of each tensor at which the windows start
         shapes = dict(layout.outputs)
         if layout.trimmed:
@@ -207,7 +207,7 @@ class ShardReader:
                 raise ValueError("the shard does not say where its windows start")
             self._bounds = trimmed.bounds(read_rows(read_at, header, trimmed.STARTS, 0, header.windows + 1), layout)
             shapes = trimmed.row_shapes(layout)
-        elif self._is_int8:
+        elif header.storage == "int8":
             rows, width = shapes.pop(TEXT)
             shapes |= {f"{TEXT}_row0": (width,), f"{TEXT}_scales": (width,), f"{TEXT}_int8": (rows - 1, width)}
         self._tensors = []
@@ -231,10 +231,13 @@ class ShardReader:
         }
         if self._layout.trimmed:
             return {TEXT: trimmed.unpack(tensors)}
-        if self._is_int8:
+        if self._header.storage == "int8":
             text = _from_int8(Int8Text(*(tensors.pop(f"{TEXT}_{name}") for name in Int8Text._fields)))
             return {TEXT: text, **tensors}
         return tensors
+
+    def key(self, offset: int) -> bytes:
+        return read_rows(self._read_at, self._header, "keys", offset, 1).tobytes()
 
     def _matches(self, parts: list[Any], checksums: bytes, offset: int) -> bool:
         return _window_checksum(parts).to_bytes(4, "little") == checksums[4 * offset : 4 * offset + 4]

@@ -2,16 +2,18 @@ import itertools
 import json
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from hachimi_ray import Store
+from hachimi_ray import Store, cli
 from hachimi_ray.errors import DamageError, InputError, StoreError
 from hachimi_ray.store import tables
 from hachimi_ray.store.read import rows as row_reader
@@ -97,6 +99,17 @@ def test_rows_are_found_by_id_and_by_prompt(mixed, tagged, prompts, tiny_model):
     assert [store.by_id(str(row))["prompt"] for row in range(50)] == TAGS
     empty = store.by_prompt("")
     assert_encodes(tiny_model, "", empty["text_embeds"], empty["pooled_text_embeds"])
+
+
+def test_a_prompt_that_is_missing_can_be_added_as_the_error_says(tiny_model, tmp_path):
+    build_store(["a fox"], out=tmp_path / "store", model=tiny_model)
+    (tmp_path / "more.txt").write_text("a hen")
+    with pytest.raises(KeyError) as error:
+        Store(tmp_path / "store").by_prompt("a hen")
+    given = {"FILE": tmp_path / "more.txt", "MODEL": tiny_model, "STORE": tmp_path / "store"}
+    with pytest.raises(SystemExit, match=r"^0$"):
+        cli.main([str(given.get(word, word)) for word in re.search(r"`hachimi (.*?)`", str(error.value))[1].split()])
+    assert Store(tmp_path / "store").by_prompt("a hen")["id"] == "1"
 
 
 def test_collate_pads_with_the_empty_prompts_window_and_keeps_other_keys(mixed, prompts, tiny_model):
@@ -231,14 +244,15 @@ def test_open_files_and_cached_rows_are_bounded(tagged, tmp_path, monkeypatch):
     assert len(store._rows._groups) == 1
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_shards_are_mapped_when_all_can_stay_open_and_read_alike_otherwise(tagged, tmp_path, monkeypatch):
-    store = Store(shutil.copytree(tagged, tmp_path / "store"))
-    mapped = store.collate(list(store))
-    assert store.path in Path("/proc/self/maps").read_text()
-    monkeypatch.setattr(window_reader, "MAX_OPEN_SHARDS", 3)
-    plain = store.collate(list(Store(tagged)))
-    assert all(torch.equal(plain[name], mapped[name]) for name in ("text_embeds", "pooled_text_embeds"))
+def test_windows_which_has_no_preadv_reads_the_same_items_and_may_change_them(tagged, monkeypatch):
+    store = Store(tagged)
+    here = store.collate(list(store))
+    monkeypatch.setattr(window_reader, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.delattr(os, "preadv")
+    store = Store(tagged)
+    there = store.collate(list(store))
+    assert all(torch.equal(there[name], here[name]) for name in ("text_embeds", "pooled_text_embeds"))
+    assert all(output.flags.writeable for output in store._windows.read([store._windows.empty]).values())
 
 
 def test_opening_reads_none_of_the_index(tagged, tmp_path):

@@ -84,13 +84,14 @@ class Store(Dataset[Item]):
             )
         # In shared memory, so that persistent DataLoader workers see `set_epoch`.
         self._epoch = torch.tensor(_NO_EPOCH, device="cpu").share_memory_()
+        self._epoch_view = self._epoch.numpy()  # every row reads it, and a tensor is slower to read
         self._row_passes, self._stream_passes = Passes(len(self) if dropout else 0), Passes(_READERS)
         if absent := self._windows.absent():
             log.warning("%d shard(s) can't be read. %s", len(absent), self._windows.error(absent[0]))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._epoch.share_memory_()
+        self._epoch_view = self._epoch.share_memory_().numpy()
 
     def __repr__(self) -> str:
         return f"Store({self.path!r}, version={self.version}, {len(self):,} rows)"
@@ -110,7 +111,7 @@ class Store(Dataset[Item]):
 
     @property
     def epoch(self) -> int | None:
-        epoch = int(self._epoch)
+        epoch = int(self._epoch_view)
         return None if epoch == _NO_EPOCH else epoch
 
     def set_epoch(self, epoch: int | None) -> None:
@@ -154,7 +155,10 @@ class Store(Dataset[Item]):
             return self._item(None, "", [self._windows.empty]) | self._extras(None)
         row = next(self._rows.with_prompt(prompt), None)
         if row is None:
-            raise KeyError(f"{self.path} does not hold the prompt {prompt!r}. Add it with `hachimi extract --append`.")
+            raise KeyError(
+                f"{self.path} does not hold the prompt {prompt!r}. Put it in a file, and add that with "
+                "`hachimi extract FILE --model MODEL --out STORE --append`."
+            )
         return self._item(row.id, prompt, row.places[row.prompts.index(prompt)]) | self._extras(row)
 
     def image_path(self, row: int) -> str | None:
@@ -241,10 +245,10 @@ class Store(Dataset[Item]):
         return family.pipeline_kwargs(batch(sides[0]), batch(sides[1]) if sides[1:] else None, layout.max_length)
 
     def _row(self, number: int) -> Row:
-        number = operator.index(number)
-        if not -len(self) <= number < len(self):
-            raise IndexError(f"There is no row {number}: the store has {len(self):,} rows.")
-        return self._rows[number % len(self)]
+        number, count = operator.index(number), len(self._rows)
+        if not -count <= number < count:
+            raise IndexError(f"There is no row {number}: the store has {count:,} rows.")
+        return self._rows[number % count]
 
     def _find(self, index: Index) -> tuple[Row, int]:
         number, repeat = index if isinstance(index, tuple) else (index, 0)

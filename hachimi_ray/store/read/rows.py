@@ -92,6 +92,7 @@ class RowReader:
         self._starts = [0, *itertools.accumulate(part.rows for part in manifest.index)]
         self._layouts: dict[int, tuple[pq.FileMetaData, list[int]]] = {}
         self._hashes: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._latest: _Group | None = None  # a stream and a small store seldom need another
         self._pid, self._lock = os.getpid(), threading.Lock()
 
     @functools.cached_property
@@ -108,13 +109,16 @@ class RowReader:
         return self._starts[-1]
 
     def __getitem__(self, number: int) -> Row:
+        if (latest := self._latest) and 0 <= number - latest.first < latest.rows:
+            return latest.row(number)
         key = self._group_key(number)
         if self._pid != os.getpid():  # another thread may have held the lock at the fork
             self._pid, self._lock = os.getpid(), threading.Lock()
         with self._lock:
             if key not in self._groups:
                 self._groups[key] = self._group(*key)
-            return self._groups[key].row(number)
+            latest = self._latest = self._groups[key]
+        return latest.row(number)
 
     def __iter__(self) -> Iterator[Row]:
         return self.between(0, len(self))

@@ -1,28 +1,30 @@
-"""Reading windows from a store's shards, through memory maps or ranged reads. Every read is checked."""
+"""Reading windows from a store's shards, by byte range. Every read is checked."""
 
 import functools
-import mmap
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from hachimi_ray.conditioning import Window, apply_weights, assemble
 from hachimi_ray.errors import DamageError, HachimiError, StoreError
 from hachimi_ray.families.family import Layout
 from hachimi_ray.location import Location
 from hachimi_ray.store.format1 import manifest_problem
-from hachimi_ray.store.manifest import NO_REPAIR, REPAIR, Manifest, damaged_manifest, list_versions
+from hachimi_ray.store.manifest import NO_REPAIR, Manifest, damaged_manifest, list_versions, repair_advice
 from hachimi_ray.store.read.checksums import computed_checksums
 from hachimi_ray.store.read.rows import Place
 from hachimi_ray.store.shard import ReadAt, ShardHeader, ShardReader, list_shards, read_header, shard_file
 from hachimi_ray.store.tables import read_table
 from hachimi_ray.store.verify import MISMATCH, Damage, checksum_problem, size_problem
 from hachimi_ray.text.dialects.registry import dialect_named
+
+T = TypeVar("T")
 
 MAX_OPEN_SHARDS = 128  # in each process; each holds a file descriptor
 
@@ -35,32 +37,16 @@ class _Listed(NamedTuple):
     header: str | None  # its digest, which earlier releases did not record
 
 
-def damage_error(damage: Damage, *, current: bool = True) -> DamageError:
-    advice = f"{REPAIR} to encode it again." if current else NO_REPAIR
-    return DamageError(f"{damage.path} {damage.problem}. {advice}")
-
-
-def _map(file: Location) -> tuple[ReadAt, int]:
-    descriptor = os.open(file.path, os.O_RDONLY)
-    try:
-        mapped = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-    except ValueError:  # an empty file can't be mapped
-        return (lambda size, offset: b""), 0
-    finally:
-        os.close(descriptor)
-    view = memoryview(mapped)
-
-    def read_at(size: int, offset: int) -> memoryview:
-        # Prefetch exactly this range. Page faults alone would fetch it in pieces, along with its neighbours.
-        if sys.platform != "win32":
-            slack = offset % mmap.PAGESIZE
-            mapped.madvise(mmap.MADV_WILLNEED, offset - slack, size + slack)
-        return view[offset : offset + size]
-
-    return read_at, len(mapped)
-
-
 def _connect(file: Location) -> tuple[ReadAt, int]:
+    if sys.platform != "win32" and file.is_local:
+        local = pa.OSFile(file.path)
+
+        def read_at(size: int, offset: int) -> np.ndarray:
+            # The caller gets this very buffer, and it is checked while it is still in the CPU's cache.
+            buffer = np.empty(size, np.uint8)
+            return buffer[: os.preadv(local.fileno(), [buffer.data], offset)]
+
+        return read_at, local.size()
     stream = file.open()
     return (lambda size, offset: file.retrying(lambda: stream.read_at(size, offset))), stream.size()
 
@@ -72,9 +58,8 @@ class _Damaged(Exception):
 def _shard_opener(
     root: Location, identity: str, layout: Layout, shards: dict[int, _Listed]
 ) -> Callable[[int], tuple[ShardReader, bytes]]:
-    # If the shards don't all stay open, shuffled reads reopen one for nearly every row. Mapping a file for
-    # one window costs twice as much as a plain read. Headers and checksums are kept even when their file is closed.
-    connect = _map if root.is_local and len(shards) <= MAX_OPEN_SHARDS else _connect
+    # If the shards don't all stay open, shuffled reads reopen one for nearly every row. So headers and checksums are
+    # kept even when their file is closed.
     seen: dict[int, tuple[Location, ShardHeader, bytes]] = {}
     first_reads: dict[int, threading.Lock] = {}
 
@@ -82,7 +67,7 @@ def _shard_opener(
     def open_shard(shard: int) -> tuple[ShardReader, bytes]:
         listed = shards[shard]
         file = seen[shard][0] if shard in seen else shard_file(root, identity, listed.checksum)
-        read_at, size = connect(file)
+        read_at, size = _connect(file)
         if problem := size_problem(listed.size, size):
             raise _Damaged(problem)
         with first_reads.setdefault(shard, threading.Lock()):
@@ -118,6 +103,7 @@ class WindowReader:
         if problem := manifest_problem(root, manifest):
             raise damaged_manifest(root, manifest.version, problem)
         self._root, self._identity, self._version = root, manifest.encoder.identity, manifest.version
+        self._repair = f"{repair_advice(root, manifest)} to encode it again."
         self.layout = manifest.encoder.layout
         self.empty = Place(manifest.empty["shard"], manifest.empty["offset"])
         self._dialect = manifest.dialect
@@ -134,7 +120,8 @@ class WindowReader:
         return {**vars(self), "_pid": None, "_open": None}
 
     def error(self, damage: Damage) -> DamageError:
-        return damage_error(damage, current=list_versions(self._root)[-1:] == [self._version])
+        is_current = list_versions(self._root)[-1:] == [self._version]
+        return DamageError(f"{damage.path} {damage.problem}. {self._repair if is_current else NO_REPAIR}")
 
     def checksum(self, shard: int) -> str:
         return self._shards[shard].checksum
@@ -170,12 +157,17 @@ class WindowReader:
     def read(self, places: Sequence[Place] | None) -> dict[str, np.ndarray]:
         """A copy of one prompt's outputs, with its windows weighted and joined. None gives one window of zeros."""
         if places and len(places) == 1:  # the usual case, with nothing to join
-            return {name: output.copy() for name, output in self._weighted(places[0]).items()}
+            window = self._weighted(places[0])
+            return {name: output if output.flags.writeable else output.copy() for name, output in window.items()}
         if self.layout.trimmed:
             return {name: np.zeros_like(output) for name, output in self._empty_window.items()}
         windows = None if places is None else [self._weighted(place) for place in places]
         batch = assemble([windows], self._zeros, length=len(places) if places else 1)
         return {name: np.concatenate(parts) for name, (_, parts) in batch.items()}
+
+    def key(self, place: Place) -> bytes:
+        """The hash of the window's token ids."""
+        return self._from_shard(place.shard, lambda reader, _: reader.key(place.offset))
 
     def _weighted(self, place: Place) -> Window:
         window = self._window(place.shard, place.offset)
@@ -189,13 +181,16 @@ class WindowReader:
         return self.read([self.empty])
 
     def _window(self, shard: int, offset: int) -> dict[str, np.ndarray]:
+        return self._from_shard(shard, lambda reader, checksums: reader.window(offset, checksums))
+
+    def _from_shard(self, shard: int, read: Callable[[ShardReader, bytes], T | None]) -> T:
+        """`read` gives None if what it read does not match its checksum."""
         if self._pid != os.getpid():  # a parent's connections can't be used after a fork
             self._open = _shard_opener(self._root, self._identity, self.layout, self._shards)
             self._pid = os.getpid()
         try:
-            reader, checksums = self._open(shard)
-            if window := reader.window(offset, checksums):
-                return window
+            if found := read(*self._open(shard)):
+                return found
             problem = MISMATCH
         except HachimiError:
             raise
