@@ -134,6 +134,18 @@ def test_a_later_pass_resumes_where_it_stopped_and_is_followed_by_the_next(path,
     assert list(second) == list(first)
 
 
+def test_accelerate_may_divide_a_stream_only_if_it_is_not_divided_already(path):
+    prepare = pytest.importorskip("accelerate.data_loader").prepare_data_loader
+
+    def prepared(process, **share):
+        batches = DataLoader(Store(path).stream(**share), collate_fn=texts)
+        return order(prepare(batches, num_processes=2, process_index=process, dispatch_batches=False))
+
+    with pytest.raises(InputError, match=r"already divided.*rank=0, world_size=1"):
+        prepared(0, rank=0, world_size=2)
+    assert {row for rank in (0, 1) for row in prepared(rank, rank=0, world_size=1)} == set(range(ROWS))
+
+
 @pytest.fixture
 def interrupted(tiny_model, tmp_path):
     """Extracts these prompts into one store, and gives a stream's state after that many rows."""

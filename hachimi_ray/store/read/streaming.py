@@ -28,6 +28,14 @@ def process_group() -> tuple[int, int]:
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
+def _refuse_dividing_again(epoch: int) -> None:
+    raise InputError(
+        "This stream is already divided among the ranks, so `accelerator.prepare` would lose most of its rows. Leave "
+        "its loader unprepared, or make it with store.stream(rank=0, world_size=1). To set the epoch, call "
+        "store.set_epoch."
+    )
+
+
 def _shuffled(total: int, entropy: int | list[int]) -> Callable[[np.ndarray], np.ndarray]:
     """A function from positions to the numbers below `total` that are there, once whole ranges are shuffled."""
     starts = np.random.default_rng(entropy).permutation(np.arange(0, total, RANGE_ROWS))
@@ -81,6 +89,8 @@ class Stream(IterableDataset[dict[str, Any]]):
         used = total - (total % world_size if even else 0)
         self._positions = _share(range(used), rank, world_size)
         self._spare = range(used, total)[rank : rank + 1]  # this rank's part of the remainder that `even` drops
+        if world_size > 1:  # Accelerate's loaders call this if it exists, which is the only sign of being in one
+            self.set_epoch = _refuse_dividing_again
         # A saved position means the same rows only if all of these are the same.
         self._settings: dict[str, Any] = {"rows": total, "shuffle": self._shuffle, "seed": seed}
         self._settings |= {"world_size": world_size, "rank": rank, "even": even}
