@@ -54,22 +54,21 @@ def test_a_changed_weight_encodes_nothing_and_refreshes_an_export(extract, tmp_p
     out = tmp_path / ("images" if format == "kohya" else "export")
     texts = []
     for weight in ("1.4", "0.7", "1"):
-        summary = extract(captioned(tmp_path / "images", {"a": f"a (red:{weight}) fox", "b": "a dog"}))
+        summary = extract(captioned(tmp_path / "images", {"a": f"a (red:{weight}) fox", "b": "a dog"}), no_exports=True)
         assert summary.committed and summary.encoded == (0 if texts else 2)
-        result, _ = export(store, format, out)
+        result, _ = export(store, format, out, as_stored=not texts)
         assert not texts or result.written == 1
         texts.append(Store(store)[0]["text_embeds"].numpy())
         assert any(np.array_equal(text, texts[-1]) for _, text in getattr(exported, format)(out))
     assert not np.array_equal(texts[0], texts[1]) and not np.array_equal(texts[1], texts[2])
 
 
-def test_another_dialect_reuses_the_windows_and_refreshes_an_export(extract, tmp_path, caplog):
+def test_another_dialect_reuses_the_windows_and_refreshes_an_export(extract, tmp_path):
     extract([CAPTIONS["a"], "a dog"])
     export(tmp_path / "store", "files", tmp_path / "export")
-    assert extract([CAPTIONS["a"], "a dog"], dialect="a1111").encoded == 0
-    assert "made with --dialect comfyui" in caplog.text
+    assert extract([CAPTIONS["a"], "a dog"], dialect="a1111", no_exports=True).encoded == 0
     assert export(tmp_path / "store", "files", tmp_path / "export")[0].written == 1
-    with pytest.raises(StoreError, match="made with --dialect a1111, and --append"):
+    with pytest.raises(StoreError, match="made with --dialect a1111 --max-windows 1024, and --append"):
         extract(["a cat"], dialect=None, append=True)
 
 
