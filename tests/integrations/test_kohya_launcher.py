@@ -2,7 +2,8 @@
 
 import argparse
 import random
-import shutil
+import re
+import shlex
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,10 +12,15 @@ import numpy as np
 import pytest
 import torch
 
-from hachimi_ray import Store
+from hachimi_ray import Store, cli
+from hachimi_ray.families.registry import open_checkpoint
+from hachimi_ray.families.sdxl import SDXL
 from hachimi_ray.integrations.kohya.__main__ import main
+from hachimi_ray.options import ModelOptions
 from hachimi_ray.prompts.kohya.captions import CaptionSettings, caption_variants
+from tests.batch.fakes import captioned
 from tests.exports.expected import long_caption
+from tests.store.test_damage import damage_every_window
 from tests.stores import build_store
 
 FOX = "fox, {red|white}, snow, night, trees, moon"
@@ -48,7 +54,7 @@ class Kohya:
         self.info = SimpleNamespace(caption=FOX, num_repeats=1)
         dropout = {"caption_dropout_rate": 0.0, "caption_dropout_every_n_epochs": 0}
         self.subset = SimpleNamespace(**vars(CaptionSettings(**SHUFFLED)), **dropout)
-        self.max_length, self.drift = 77, 1.0
+        self.max_length, self.drift, self.tokenize = 77, 1.0, str
         kohya = self
 
         class BaseDataset:
@@ -76,10 +82,10 @@ class Kohya:
 
         class SdxlTextEncodingStrategy:
             def encode_tokens(self, _, models, text):
-                hidden = Store(kohya.store).by_prompt(text)["text_embeds"][None] * kohya.drift
+                hidden = kohya.hidden(text)[None] * kohya.drift
                 return [hidden[..., :64], hidden[..., 64:], None]
 
-        tokenizing = SimpleNamespace(get_strategy=lambda: SimpleNamespace(max_length=self.max_length, tokenize=str))
+        tokenizing = SimpleNamespace(get_strategy=lambda: self)
         self.modules = {
             "accelerate": SimpleNamespace(Accelerator=Accelerator),
             "library.train_util": SimpleNamespace(
@@ -91,6 +97,11 @@ class Kohya:
             "stand_in": self,
         }
         self.Dataset = BaseDataset
+
+    def hidden(self, text):
+        """Joined as kohya does, without the end and start tokens between two windows."""
+        rows = Store(self.store).by_prompt(text)["text_embeds"]
+        return torch.cat([rows[:76], rows[78:]]) if len(rows) > 77 else rows
 
     def train(self):
         args = self.modules["library.train_util"].read_config_from_file(self.args, None)
@@ -115,7 +126,7 @@ class Kohya:
             patch.setattr(sys, "path", sys.path.copy())
             patch.setattr(sys, "argv", [])
             main([*flags, str(self.store), "train.py"])
-        known = {text: Store(self.store).by_prompt(text)["text_embeds"] for text in ["", *among]}
+        known = {text: self.hidden(text) for text in ["", *among]}
         return [next(text for text in known if np.array_equal(known[text], step)) for step in self.steps]
 
 
@@ -186,9 +197,73 @@ def test_a_caption_or_setting_that_the_store_does_not_fit_stops_the_launcher(koh
     assert message in refusal()
 
 
-def test_a_caption_that_the_store_cut_shorter_than_kohya_would_stops_the_launcher(kohya, refusal, stores):
-    kohya.info.caption, kohya.max_length = (stores / "images" / "long.txt").read_text(), 152
-    assert "--max-windows 2" in refusal()
+def run_advice(message, **placeholders):
+    """Runs the command that a message prints."""
+    words = shlex.split(re.search(r"`hachimi (.*?)`", message)[1])
+    with pytest.raises(SystemExit, match=r"^0$"):
+        cli.main([str(placeholders.get(word, word)) for word in words])
+
+
+@pytest.fixture
+def one_image(tiny_model, tmp_path, monkeypatch, capsys):
+    """Extracts a caption. Gives a maker of kohyas that read it, and a function that launches one to its refusal."""
+    monkeypatch.chdir(tmp_path)
+    store = tmp_path / "the fox's store"
+
+    def extract(caption, **options):
+        build_store(captioned(tmp_path / "images", {"fox": caption}), out=store, model=tiny_model, **options)
+
+    def trainer(**settings):
+        kohya = Kohya(store)
+        vars(kohya.subset).update(vars(CaptionSettings()))
+        kohya.info.caption = (tmp_path / "images" / "fox.txt").read_text()
+        vars(kohya).update(settings)
+        return kohya
+
+    def refusal(kohya, *flags):
+        with pytest.raises(SystemExit) as stop:
+            kohya.launch(*flags)
+        assert stop.value.code and not kohya.steps
+        return capsys.readouterr().err
+
+    return SimpleNamespace(extract=extract, trainer=trainer, refusal=refusal, store=store)
+
+
+def test_the_command_for_an_edited_caption_lets_training_start(one_image):
+    one_image.extract("a fox", dialect="kohya")
+    Path("images/fox.txt").write_text("a cub")
+    run_advice(one_image.refusal(one_image.trainer()))
+    assert one_image.trainer().launch(among=["a cub"]) == ["a cub"] * 8
+
+
+def test_a_caption_that_the_store_cut_shorter_than_kohya_would_needs_the_command_that_is_printed(one_image, tiny_model):
+    one_image.extract(caption := long_caption(tiny_model, 90), dialect="kohya")
+    run_advice(one_image.refusal(one_image.trainer(max_length=152)))
+    assert one_image.trainer(max_length=152).launch(among=[caption]) == [caption] * 8
+
+
+def test_another_dialect_is_refused_only_if_it_gives_other_tokens_and_the_command_mends_that(one_image, tiny_model):
+    checkpoint = open_checkpoint(ModelOptions(model=tiny_model))
+    windower = SDXL.windower_for(checkpoint, "kohya", 1)
+
+    def tokenize(text):
+        return list(torch.from_numpy(windower([text]).ids).transpose(0, 1)[:, None])
+
+    one_image.extract("a fox")
+    assert one_image.trainer(tokenize=tokenize).launch("--skip-encoder-check", among=["a fox"]) == ["a fox"] * 8
+    one_image.extract("a “fox”")
+    message = one_image.refusal(one_image.trainer(tokenize=tokenize), "--skip-encoder-check")
+    assert "other tokens of 'a “fox”'" in message
+    run_advice(message)
+    assert one_image.trainer().launch(among=["a “fox”"]) == ["a “fox”"] * 8
+
+
+def test_the_export_that_is_offered_in_place_of_the_launcher_works(one_image):
+    one_image.extract("a fox", dialect="kohya")
+    kohya = one_image.trainer()
+    del kohya.Dataset.is_text_encoder_output_cacheable
+    run_advice(one_image.refusal(kohya), STORE=one_image.store)
+    assert Path("images/fox_te_outputs.npz").exists()
 
 
 def test_embeddings_that_differ_from_kohyas_own_need_a_flag(kohya, refusal):
@@ -199,11 +274,16 @@ def test_embeddings_that_differ_from_kohyas_own_need_a_flag(kohya, refusal):
     assert len(kohya.launch("--skip-encoder-check")) == 8
 
 
-def test_a_damaged_shard_stops_the_launcher(kohya, refusal, tmp_path):
-    kohya.store = shutil.copytree(kohya.store, tmp_path / "copy")
-    for shard in kohya.store.rglob("*.safetensors"):
-        shard.write_bytes(shard.read_bytes()[:-2] + b"\xff\xfe")
-    assert "hachimi extract --verify" in refusal()
+@pytest.mark.parametrize("skip_cache_check", [False, True])
+def test_a_damaged_shard_stops_the_launcher_until_the_command_repairs_it(one_image, skip_cache_check):
+    one_image.extract("a fox", dialect="kohya")
+    damage_every_window(one_image.store)
+    kohya = one_image.trainer()
+    kohya.args.skip_cache_check = skip_cache_check
+    message = one_image.refusal(kohya, "--skip-encoder-check")
+    assert "does not match its checksum" in message
+    run_advice(message)
+    assert one_image.trainer().launch(among=["a fox"]) == ["a fox"] * 8
 
 
 @pytest.mark.parametrize(

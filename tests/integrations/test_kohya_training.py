@@ -65,7 +65,7 @@ def dataset(model, tmp_path, monkeypatch):
     """Writes two subsets and their config, extracts them, and returns each image's stored captions by its size."""
     from PIL import Image
 
-    def make(settings):
+    def make(settings, **options):
         monkeypatch.chdir(tmp_path)
         for size, name in IMAGES.items():
             Path(name).parent.mkdir(exist_ok=True)
@@ -74,7 +74,7 @@ def dataset(model, tmp_path, monkeypatch):
         Path("foxes/1.txt").write_text(f"cub, “den”, grass, dawn, mist, {long_caption(model, 90)}")
         Path("boats/0.txt").write_text("ship, sea, storm, gulls, rocks, fog")
         Path("dataset.toml").write_text(CONFIG.format(**settings))
-        build_store("dataset.toml", out="store", model=model, precision="fp32", max_windows=2)
+        build_store("dataset.toml", out="store", model=model, precision="fp32", max_windows=2, **options)
         rows = {row.id: row.prompts for row in RowReader(Location("store"), read_manifest(Location("store")))}
         Path("texts.json").write_text(json.dumps(["", *{text for texts in rows.values() for text in texts}]))
         return {size: rows[name] for size, name in IMAGES.items()}
@@ -161,6 +161,16 @@ def test_the_launcher_stops_at_an_edited_caption(dataset, train):
     result = train(*LORA, check=False)
     assert result.returncode and "hachimi: The caption of 'foxes/0.png'" in result.stderr
     assert not Path("out/tiny.safetensors").exists()
+
+
+def test_the_launcher_takes_a_plain_store_only_if_kohya_makes_the_same_tokens(dataset, train, model):
+    dataset(FIXED, dialect="plain")
+    result = train(*LORA, check=False)
+    assert result.returncode and "--dialect kohya`" in result.stderr
+    Path("foxes/0.txt").write_text("fox, snow")
+    Path("foxes/1.txt").write_text(long_caption(model, 90))
+    build_store("dataset.toml", out="store", model=model, precision="fp32", max_windows=2, dialect="plain")
+    assert "4 images draw from 4 captions" in train(*LORA, "--max_train_steps=1").stdout
 
 
 def test_the_launcher_stops_at_a_store_of_another_checkpoint(dataset, train, tmp_path):

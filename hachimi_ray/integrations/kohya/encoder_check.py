@@ -1,4 +1,4 @@
-"""Compares a few of the store's embeddings with those that kohya computes from the checkpoint that it trains."""
+"""Compares the store with what kohya itself computes: the tokens of every caption, and the embeddings of a few."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,9 +10,27 @@ from hachimi_ray.integrations.kohya.feed import read_outputs
 from hachimi_ray.integrations.kohya.matching import Match, StoredCaptions
 from hachimi_ray.store.tables import read_table
 from hachimi_ray.text.display import shortened
+from hachimi_ray.text.windows import window_keys
 
 _TOLERANCE = 0.02  # relative L2: several times the error of fp16 arithmetic and int8 storage together
 _BF16_TOLERANCE = 0.06
+
+
+def check_tokens(
+    captions: StoredCaptions, matches: Sequence[Match], tokenize: Callable[[str], np.ndarray], length: int
+) -> None:
+    """A store in another dialect will do only if that makes no difference. `tokenize` gives [length, 2, 77] ids."""
+    if (dialect := captions.manifest.dialect) == "kohya":
+        return
+    windows = captions.windows
+    variants = {text: places for match in matches for text, places in zip(match.texts, match.variants, strict=True)}
+    for text, places in variants.items():
+        stored = (places + [windows.empty] * length)[:length]
+        if b"".join(map(windows.key, stored)) != window_keys(tokenize(text)).tobytes():
+            raise InputError(
+                f"kohya makes other tokens of {shortened(text)!r} than the store's {dialect} dialect does. Run "
+                f"`{captions.update_command('--dialect', 'kohya')}`, which encodes only the captions that differ."
+            )
 
 
 def check_encoder(
@@ -25,10 +43,10 @@ def check_encoder(
 ) -> None:
     """`encode` runs kohya's encoders. Pooled vectors are not compared: its single-file loader computes another one."""
     limit = _limit(captions, in_bf16=in_bf16)
-    for match in (matches[0], max(matches, key=lambda match: len(match.text))):
+    for match in (matches[0], max(matches, key=lambda match: len(match.texts[0]))):
         stored = read_outputs(captions.windows, match.variants[0], length)
         with torch.no_grad():
-            computed = [output[0].float().cpu().numpy() for output in encode(match.text)[:2]]
+            computed = [output[0].float().cpu().numpy() for output in encode(match.texts[0])[:2]]
         for ours, theirs in zip(stored[:2], computed, strict=True):
             if ours.shape != theirs.shape:
                 difference = f"has the shape {list(ours.shape)}, where kohya's has {list(theirs.shape)}"
@@ -38,10 +56,9 @@ def check_encoder(
             else:
                 continue
             raise InputError(
-                f"The store's embedding of {shortened(match.text)!r} {difference}. The store was made with "
-                f"{captions.manifest.encoder.model} and the {captions.manifest.dialect} dialect. Extract with "
-                "--dialect kohya, and with the checkpoint that you train as --model. If the difference is intended, "
-                "as with --lora, put --skip-encoder-check before the store."
+                f"The store's embedding of {shortened(match.texts[0])!r} {difference}. The store was made with "
+                f"{captions.manifest.encoder.model}. Extract another with the checkpoint that you train as --model. "
+                "If the difference is intended, as with --lora, put --skip-encoder-check before the store."
             )
 
 

@@ -18,7 +18,7 @@ import torch
 import xxhash
 
 from hachimi_ray.errors import HachimiError, InputError
-from hachimi_ray.integrations.kohya.encoder_check import check_encoder
+from hachimi_ray.integrations.kohya.encoder_check import check_encoder, check_tokens
 from hachimi_ray.integrations.kohya.feed import Feed, Sample
 from hachimi_ray.integrations.kohya.matching import Image, Match, StoredCaptions
 from hachimi_ray.prompts.kohya.captions import CaptionSettings
@@ -34,7 +34,7 @@ _NOT_SDXL = (
 def _misfit(problem: str) -> HachimiError:
     return HachimiError(
         f"This version of sd-scripts does not fit the launcher: {problem}. Use sd-scripts {TESTED}, upgrade "
-        "hachimi-ray-light, or train without the launcher after `hachimi export --format kohya`."
+        "hachimi-ray-light, or train without the launcher after `hachimi export STORE --format kohya`."
     )
 
 
@@ -131,10 +131,15 @@ class Hooks:
         if self._verify:
             captions.verify(matches, accelerator.process_index, accelerator.num_processes)
 
+        def tokenize(text: str) -> np.ndarray:
+            with _using_kohya():
+                return np.stack([ids[0] for ids in tokenizing.tokenize(text)], axis=1)
+
         def encode(text: str) -> Any:
             with _using_kohya():
                 return encoding.encode_tokens(tokenizing, models, tokenizing.tokenize(text))
 
+        check_tokens(captions, matches, tokenize, self._length)
         if self._check_encoder and matches:
             in_bf16 = accelerator.mixed_precision == "bf16" or models[0].dtype == torch.bfloat16
             check_encoder(captions, matches, encode, self._length, in_bf16=in_bf16)

@@ -4,7 +4,7 @@ Captions are matched by their text and settings, not by their image's path. An e
 old embedding, and the images may be in another folder or on another machine than when the store was made.
 """
 
-import logging
+import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,8 +17,6 @@ from hachimi_ray.store.read.rows import Place, Row, RowReader
 from hachimi_ray.store.read.windows import WindowReader
 from hachimi_ray.text.display import shortened
 
-log = logging.getLogger(__name__)
-
 _TRIALS = 16  # variants to make, to see whether a caption varies at all
 
 
@@ -29,7 +27,7 @@ class Image(NamedTuple):
 
 
 class Match(NamedTuple):
-    text: str  # of the first variant
+    texts: list[str]  # of the variants
     variants: list[list[Place]]
 
 
@@ -42,20 +40,14 @@ class StoredCaptions:
         if (family := manifest.encoder.family_name) != SDXL.name:
             raise InputError(
                 f"The launcher trains only SDXL's base model, and this store holds {family} embeddings. kohya can "
-                "train FLUX.1 and SD3 without the launcher, after `hachimi export --format kohya`."
+                "train FLUX.1 and SD3 without the launcher, after `hachimi export STORE --format kohya`."
             )
         if (layer := manifest.encoder.parts["layer"]) != -2:
             raise InputError(
                 f"The store holds layer {layer}, but kohya uses -2. Extract another store without --layer."
             )
         if any(source.options.get("column_2") for source in manifest.sources):
-            raise InputError("kohya gives both encoders the same caption. Extract again without --column-2.")
-        if manifest.dialect != "kohya":
-            log.warning(
-                "The store has the %s dialect, so kohya itself would read some captions differently. "
-                "Extract with --dialect kohya to avoid that.",
-                manifest.dialect,
-            )
+            raise InputError("kohya gives both encoders the same caption. Extract another store without --column-2.")
         self._rows = RowReader(self.root, manifest)
         self.windows = WindowReader(self.root, manifest)
 
@@ -71,9 +63,11 @@ class StoredCaptions:
 
     def verify(self, matches: Sequence[Match], rank: int, ranks: int) -> None:
         """Raises if this process's share of the shards that training will read is damaged."""
-        self._rows.verify()
         places = (place for match in matches for variant in match.variants for place in variant)
         self.windows.verify(place for place in (self.windows.empty, *places) if place.shard % ranks == rank)
+
+    def update_command(self, *options: str) -> str:
+        return shlex.join(["hachimi", "update", str(self.root), *options])
 
     def _find(self, caption: str, settings: CaptionSettings, length: int) -> Match | None:
         text = caption_variants(caption, settings, 1, 0)[0]
@@ -82,10 +76,10 @@ class StoredCaptions:
                 if any(row.truncated[n] and len(row.places[n]) < length for n in chosen):
                     raise InputError(
                         f"The store cut {shortened(text)!r} short, but kohya's --max_token_length keeps more of it. "
-                        f"Run `hachimi extract` again with --max-windows {length}."
+                        f"Run `{self.update_command('--max-windows', str(length))}`."
                     )
-                return Match(text, [row.places[n] for n in chosen])
-        return Match("", [[self.windows.empty]]) if not text and not _varies(caption, settings) else None
+                return Match([row.prompts[n] for n in chosen], [row.places[n] for n in chosen])
+        return Match([""], [[self.windows.empty]]) if not text and not _varies(caption, settings) else None
 
     def _variants(self, row: Row, caption: str, settings: CaptionSettings) -> range | None:
         """Which of the row's prompts to train on, or None if they were made from another caption or other settings."""
@@ -111,7 +105,7 @@ class StoredCaptions:
             )
         return InputError(
             f"The caption of {image!r}, {text!r}, is not in the store: it is new, or its text or its settings have "
-            f"changed.{more} Run `hachimi update {self.root}`. If that does not help, move caption settings from "
+            f"changed.{more} Run `{self.update_command()}`. If that does not help, move caption settings from "
             "kohya's command line or --config_file into the dataset config, turn off its cache_info, and extract "
             "without --prefix and --suffix."
         )
