@@ -34,6 +34,7 @@ from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.families.family import length_flag
 from hachimi_ray.location import redact
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions, fill, flag_name, non_default
+from hachimi_ray.prompts.formats.registry import FORMATS
 from hachimi_ray.store.manifest import Manifest
 from hachimi_ray.text.truncation import truncation_notice
 
@@ -121,15 +122,14 @@ def run_steps(
 def _with_first_lines(inputs: list[Input], previous: Manifest, options: RunOptions) -> list[Input]:
     """A source keeps `--caption-lines first`, which earlier releases recorded without being asked."""
     first = {source.name for source in previous.sources if source.options.get("caption_lines") == "first"}
-    return [
-        file_input(each.source, dataclasses.replace(each.options, caption_lines="first"))
-        if each.source
-        and each.name in first
-        and not each.options.caption_lines
-        and "caption_lines" not in options.without
-        else each
-        for each in inputs
-    ]
+
+    def kept(found: Input) -> Input:
+        is_left_out = not found.options.caption_lines and "caption_lines" not in options.without
+        if found.source and found.name in first and is_left_out and "caption_lines" in FORMATS[found.kind].options:
+            return file_input(found.source, dataclasses.replace(found.options, caption_lines="first"))
+        return found
+
+    return list(map(kept, inputs))
 
 
 def extract(*inputs: Any, out: str | os.PathLike[str], **options: Any) -> Store:

@@ -591,7 +591,7 @@ class Lifecycle(Dataset):
     # Exporting
 
     def todays_rows(self, held):
-        """The store's rows with the captions that they have now. An export only warns of rows that were added."""
+        """The store's rows with the captions that they have now."""
         now = dict(self.rows(held.name, held.prefix) if held.name in self.today else held.rows)
         assert all(id in now for id, _ in held.rows), "A row that has gone was exported."
         return [(id, now[id]) for id, _ in held.rows]
@@ -618,8 +618,14 @@ class Lifecycle(Dataset):
                     overwrite = True
                 elif "share the id" in message:
                     self.extract_as_advised(self.named([0]), self.options)
+                elif "would tokenize" in message and "--as-stored" in message:
+                    assert self.options["dialect"] in WEIGHTED, error
+                    keywords["as_stored"] = True
+                elif "would tokenize" in message:
+                    self.options = self.options | {"dialect": re.search(r"--dialect (\w+)", message)[1]}
+                    again()
                 else:
-                    assert "Run `hachimi extract` again" in message, error
+                    assert "Run `hachimi update " in message or "into the store first" in message, error
                     again()
         raise AssertionError("The advice goes in a circle.")
 
