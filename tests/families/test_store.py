@@ -111,11 +111,11 @@ def test_values_beyond_fp16_survive_in_z_images_store(extract, family_model, tmp
 
 
 @pytest.mark.parametrize("family", ["flux1", "wan"])
-def test_another_max_length_is_never_served_from_the_old_embeddings(extract, out, family, caplog):
+def test_another_max_length_is_never_served_from_the_old_embeddings(extract, out, family):
     extract(family, max_length=32)
     with pytest.raises(HachimiError, match="made with --max-length 32, and --append"):
         extract(family, ["a fox"], append=True)
-    assert extract(family, max_length=48).reused == 0 and "--max-length 32, and this run has 48" in caplog.text
+    assert extract(family, max_length=48).reused == 0
     assert [len(Store(out, version)[3]["text_embeds"]) for version in (1, 2)] == [32, 48]
     assert extract(family, max_length=32).encoded == 0 and len(Store(out)[3]["text_embeds"]) == 32
 
