@@ -16,7 +16,7 @@ def command(
     model: ModelOptions,
     serving: ServeOptions,
     host: Annotated[
-        str, typer.Option(help="The address to listen on. If other machines can reach it, set HACHIMIMT_API_KEY.")
+        str, typer.Option(help="The address to listen on. Any but loopback needs HACHIMIMT_API_KEY or --no-auth.")
     ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on, or 0 for any free port.")] = 8000,
 ) -> None:

@@ -90,6 +90,14 @@ def connect(address: str | None) -> Iterator[bool]:
         yield embedded
 
 
+def log_folder() -> str:
+    """Ray's, on this node."""
+    import ray
+
+    context = ray.get_runtime_context()
+    return os.path.join(context.get_temp_dir(), context.get_session_name(), "logs")
+
+
 @contextlib.contextmanager
 def _own_sigterm_handler() -> Iterator[None]:
     """Ray installs a SIGTERM handler that exits silently. Restore the caller's, and pass it any signal missed."""

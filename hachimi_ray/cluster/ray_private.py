@@ -6,8 +6,9 @@ it reads its settings from the environment on import.
 """
 
 import contextlib
+import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 HEAD_NODE_RESOURCE = "node:__internal_head__"  # a resource that only the head node has
 
@@ -109,6 +110,23 @@ def serve_http_host() -> str | None:
 
     client = _get_global_client(raise_if_no_controller_running=False)
     return client.http_config.host if client else None
+
+
+class Driver(NamedTuple):
+    address: str
+    pid: int
+    command: str
+
+
+def serve_run_driver() -> Driver | None:
+    """In a worker, the latest `serve run` on this cluster, which may have ended. A driver deploys for itself."""
+    from ray._private import state, worker
+
+    if worker.global_worker.mode != worker.WORKER_MODE:
+        return None
+    jobs = [job for job in state.jobs() if re.search(r"\bserve(\.scripts)?\"? run ", job["Entrypoint"])]
+    job = max(jobs, key=lambda job: job["StartTime"], default=None)
+    return job and Driver(job["DriverIPAddress"], job["DriverPid"], job["Entrypoint"])
 
 
 def keep_replica_grpc_on(host: str) -> None:

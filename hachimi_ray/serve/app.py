@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import time
 import warnings
 from typing import Any
 
@@ -20,12 +21,13 @@ from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import InputError
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions, fill
-from hachimi_ray.serve.deploy.placement import size_replicas
+from hachimi_ray.serve.deploy.api_key import deployed_key_digest
+from hachimi_ray.serve.deploy.placement import require_reachable, size_replicas
 from hachimi_ray.serve.deploy.replica import Replica
 from hachimi_ray.serve.deploy.shared_metrics import metrics_actor
 from hachimi_ray.serve.deploy.waiting import wait_reporter
-from hachimi_ray.serve.http.gate import api_key_digest, warn_if_exposed
-from hachimi_ray.serve.models.files import checked_lora_dir
+from hachimi_ray.serve.http.gate import refuse_open_server
+from hachimi_ray.serve.models.files import checked_lora_dir, require_settled, wait_until_settled
 from hachimi_ray.serve.models.names import named_models, without_model
 from hachimi_ray.serve.options import DRAIN_SECONDS, TOKENIZER_QUEUE_CHARS, ServeOptions
 
@@ -42,22 +44,26 @@ def build(args: dict[str, Any]) -> serve.Application:
         model = without_model(model, options)
     if not ray.is_initialized():
         raise InputError("Deploy this from a config file (serve run serve_config.yaml), or use `hachimi serve`.")
-    if (host := ray_private.serve_http_host()) is not None:
-        warn_if_exposed(host)
-    if os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") != "1":
+    host, key_digest = ray_private.serve_http_host(), deployed_key_digest(options.no_auth)
+    refuse_open_server(host, key_digest, options.no_auth)
+    require_reachable(host, lambda head: head["Resources"].get("GPU", 0) >= (options.gpus_per_replica or 0))
+    if any(os.environ.get(name) != "1" for name in ("RAY_SERVE_ENABLE_HA_PROXY", "RAY_SERVE_THROUGHPUT_OPTIMIZED")):
         logger.warning(
-            "Serve's default proxy is slow for replies of this size. "
+            "With its default settings, Serve is slow for replies of this size, and buffers those that are not read. "
             "Start Ray with RAY_SERVE_ENABLE_HA_PROXY=1 and RAY_SERVE_THROUGHPUT_OPTIMIZED=1."
         )
-    return application(model, options, embedded=False)
+    return application(model, options, embedded=False, key_digest=key_digest)
 
 
-def application(model: ModelOptions, options: ServeOptions, embedded: bool) -> serve.Application:
+def application(
+    model: ModelOptions, options: ServeOptions, embedded: bool, key_digest: bytes | None = None
+) -> serve.Application:
     """The encoders are chosen and calibrated once, here, so that replicas that start later load the same ones."""
     pool = size_replicas(*cluster_nodes(), options, embedded)
     options = dataclasses.replace(options, lora_dir=checked_lora_dir(options.lora_dir))
     environment = forwarded_environment(cpu_only=options.gpus_per_replica == 0)
-    specs = {name: _resolve(each, pool, environment) for name, each in named_models(model, options).items()}
+    deployed, models = time.time(), named_models(model, options)
+    specs = {name: _resolve(each, options, pool, environment) for name, each in models.items()}
     if all(would_idle_gpus(backend, pool.gpus, environment) for backend in {spec.backend for spec in specs.values()}):
         options = dataclasses.replace(options, gpus_per_replica=0)
         pool, environment = size_replicas(*cluster_nodes(), options, embedded), forwarded_environment(cpu_only=True)
@@ -76,11 +82,13 @@ def application(model: ModelOptions, options: ServeOptions, embedded: bool) -> s
         max_constructor_retry_count=3,
         logging_config={"enable_access_log": False},
     )
-    return deployment.bind(specs, options, pool.cpus or None, environment, api_key_digest())
+    return deployment.bind(specs, options, pool.cpus or None, environment, key_digest, deployed)
 
 
-def _resolve(model: ModelOptions, pool: Pool, environment: dict[str, str]) -> EncoderSpec:
+def _resolve(model: ModelOptions, options: ServeOptions, pool: Pool, environment: dict[str, str]) -> EncoderSpec:
     model = with_absolute_paths(model)
+    wait_until_settled(model, options.settle_seconds)
+    require_settled(model, options.settle_seconds)
     checkpoint = open_checkpoint(model)
     if needs_device(model, checkpoint):
         return resolve_on_cluster(model, checkpoint.snapshots, pool.gpus, environment)

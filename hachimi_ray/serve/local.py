@@ -7,7 +7,6 @@ import os
 import re
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,12 +14,13 @@ from pathlib import Path
 import httpx2
 
 from hachimi_ray import errors
-from hachimi_ray.cluster.connect import connect, temporary_environment
+from hachimi_ray.cluster.connect import connect, log_folder, temporary_environment
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.families.registry import open_checkpoint
+from hachimi_ray.location import redact
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.serve.deploy.proxy import LOOPBACK, find_haproxy, haproxy_environment, reserve_address
-from hachimi_ray.serve.http.gate import api_key_digest, warn_if_exposed
+from hachimi_ray.serve.http.gate import api_key_digest, refuse_open_server
 from hachimi_ray.serve.models.files import checked_lora_dir
 from hachimi_ray.serve.models.names import named_models
 from hachimi_ray.serve.options import DRAIN_SECONDS, ServeOptions
@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _NAME = "hachimi"
 _ROUTING_SECONDS = 60
+_WATCH_SECONDS = 2
 _SETTINGS = {
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",  # a busy machine needs more than the default 5 s
     # Serve's housekeeping interrupts the encoder's threads, and nobody can scrape a private Ray.
@@ -40,15 +41,14 @@ _SETTINGS = {
 def serve_until_stopped(
     model: ModelOptions, options: ServeOptions, host: str, port: int, on_ready: Callable[[str], None]
 ) -> None:
-    """Serve until a KeyboardInterrupt. Call this from a process that has not imported Ray Serve."""
+    """Serve until a KeyboardInterrupt, or until no replica can start. This process must not have imported Ray Serve."""
     with contextlib.ExitStack() as stack:
         # Check the arguments first, because Ray takes seconds to start.
-        api_key_digest()
+        refuse_open_server(host, api_key_digest(), options.no_auth)
         host, port = reserve_address(host, port, stack)
         checked_lora_dir(options.lora_dir)
-        for each in named_models(model, options).values():
-            open_checkpoint(each)
-        warn_if_exposed(host)
+        for name, each in named_models(model, options).items():
+            logger.info("The model %s is %s (%s).", name, redact(each.model), open_checkpoint(each).family)
         reachable = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
         url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
 
@@ -61,7 +61,7 @@ def serve_until_stopped(
         try:
             with contextlib.redirect_stdout(stdout):
                 on_ready(url)
-            threading.Event().wait()
+            _watch_replicas()
         except KeyboardInterrupt:
             logger.info("Stopping once the accepted requests are answered. Interrupt again to stop now.")
         _drain()
@@ -99,10 +99,10 @@ def _deploy(model: ModelOptions, options: ServeOptions, host: str, port: int) ->
 
     from hachimi_ray.serve.app import application
 
-    app = application(model, options, embedded=True)
+    app = application(model, options, embedded=True, key_digest=api_key_digest())
     try:
         serve.start(http_options={"host": host, "port": port}, logging_config={"enable_access_log": False})
-        logger.info("Loading the encoders. Logs are in %s", _log_folder())
+        logger.info("Loading the encoders. Logs are in %s", log_folder())
         serve.run(app, name=_NAME)
     except (RuntimeError, RayError, TimeoutError) as error:
         if "failed to start their listeners" in str(error):  # HAProxy's message
@@ -118,7 +118,28 @@ def _wait_until_routed(url: str) -> None:
             if httpx2.get(f"{url}/health", timeout=_ROUTING_SECONDS, trust_env=False).is_success:
                 return
         time.sleep(0.1)
-    raise HachimiError(f"The encoders loaded, but {url} does not answer. See the logs in {_log_folder()}")
+    raise HachimiError(f"The encoders loaded, but {url} does not answer. See the logs in {log_folder()}")
+
+
+def _watch_replicas() -> None:
+    """Serve would go on starting replicas that fail, forever and in silence."""
+    from ray import serve
+    from ray.exceptions import RayError
+
+    said = None
+    while True:
+        time.sleep(_WATCH_SECONDS)
+        try:
+            (deployment,) = serve.status().applications[_NAME].deployments.values()
+        except (RayError, KeyError):
+            raise HachimiError(f"Ray Serve has stopped. See the logs in {log_folder()}") from None
+        if "failed to start" not in deployment.message:
+            continue
+        cause = _unwrap(deployment.message)
+        if "times in a row" in deployment.message and not deployment.replica_states.get("RUNNING"):
+            raise HachimiError(f"The server has no replica left, and no new one starts. {cause}")
+        if str(cause) != said:
+            logger.warning("A replica did not start. %s", said := str(cause))
 
 
 def _drain() -> None:
@@ -132,18 +153,11 @@ def _drain() -> None:
             return
 
 
-def _unwrap(error: Exception) -> HachimiError:
+def _unwrap(error: Exception | str) -> HachimiError:
     """Serve reports a replica's failure as the text of a traceback."""
     text = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()
     if found := re.findall(r"^hachimi_ray\.errors\.(\w+): (.+)$", text, re.MULTILINE):
         kind, message = found[-1]
         return getattr(errors, kind)(message)
-    cause = text.rpartition("\n")[2]
-    return HachimiError(f"Ray Serve did not start: {cause} See the logs in {_log_folder()}")
-
-
-def _log_folder() -> str:
-    import ray
-
-    context = ray.get_runtime_context()
-    return os.path.join(context.get_temp_dir(), context.get_session_name(), "logs")
+    cause = text.rpartition("\n")[2].removeprefix("hachimi_ray.serve.refusal.Refusal: ")
+    return HachimiError(f"Ray Serve did not start: {cause} See the logs in {log_folder()}")

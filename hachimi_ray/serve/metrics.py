@@ -13,11 +13,11 @@ WINDOWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 class Metrics:
     def __init__(self) -> None:
         self.registry = own = CollectorRegistry()
-        self.requests = Counter("hachimi_requests", "Requests answered.", ["route", "status"], registry=own)
+        self.requests = Counter("hachimi_requests", "Requests answered.", ["route", "status", "model"], registry=own)
         self.request_seconds = Histogram(
             "hachimi_request_seconds",
             "Time from a request's arrival to its reply.",
-            ["route"],
+            ["route", "model"],
             buckets=SECONDS,
             registry=own,
         )
@@ -32,6 +32,9 @@ class Metrics:
         self.cache_shared = Counter("hachimi_cache_shared", "Windows that another request had queued.", registry=own)
         self.cache_misses = Counter("hachimi_cache_misses", "Windows queued for the encoder.", registry=own)
         self.cache_bytes = Gauge("hachimi_cache_bytes", "The size of the cache.", registry=own)
+        self.request_bytes = Gauge(
+            "hachimi_request_bytes", "The memory that open requests and unread replies hold.", registry=own
+        )
         self.queued_requests = Gauge("hachimi_queued_requests", "Requests waiting for the encoder.", registry=own)
         self.tokenizing_requests = Gauge(
             "hachimi_tokenizing_requests", "Requests being tokenized, or waiting for that.", registry=own
@@ -60,5 +63,7 @@ def merge(pages: Mapping[str, str]) -> bytes:
             if not family.name.endswith("_created"):
                 into = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
                 for sample in family.samples:
-                    into.add_sample(sample.name, {**sample.labels, "replica": replica}, sample.value)
+                    # To Prometheus, an empty label is the same as none.
+                    labels = {name: value for name, value in sample.labels.items() if value}
+                    into.add_sample(sample.name, {**labels, "replica": replica}, sample.value)
     return generate_latest(_Families(merged.values()))

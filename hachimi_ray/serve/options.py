@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from hachimi_ray.errors import InputError
+from hachimi_ray.location import is_uri, redact
 from hachimi_ray.options import Options, option
 
 MIB = 2**20
@@ -50,6 +51,9 @@ class ServeOptions(Options):
         300.0, "How many seconds the load must stay low before a replica is removed.", least=0
     )
     cache_mb: int = option(512, "The size of each replica's cache of embeddings, in MiB.", least=0)
+    requests_mb: int = option(
+        2048, "The memory for each replica's open requests, including replies that are not read yet, in MiB.", least=8
+    )
     max_queue: int = option(
         512, "The maximum number of requests in each of a replica's encoder and tokenizer queues.", least=1
     )
@@ -58,12 +62,23 @@ class ServeOptions(Options):
     max_prompts: int = option(256, "The maximum number of prompts per request.", least=1, most=2048)
     max_prompt_chars: int = option(20_000, "The maximum number of characters per prompt.", least=1, most=1_000_000)
     max_body_mb: int = option(2, "The maximum size of a request body, in MiB.", least=1)
+    no_auth: bool = option(False, "Allow an address other than loopback although HACHIMIMT_API_KEY is not set.")
+    no_access_log: bool = option(False, "Don't write a line for each request to Ray's log folder.")
     log_prompts: bool = option(False, "Write each request's prompts to the replica's log.")
     checkpoint: tuple[str, ...] = option(
         (),
         "Serve a model under a name that requests can choose. You can repeat this option. The default model is "
         "--model if it is given, which may be one of these names, and otherwise the first checkpoint.",
         metavar="NAME=MODEL",
+    )
+    model_option: tuple[str, ...] = option(
+        (),
+        "Give one model its own value of a model option, as in flux:max_length=256. An empty value stands for the "
+        "option's default. You can repeat this option.",
+        metavar="NAME:OPTION=VALUE",
+    )
+    settle_seconds: float = option(
+        10.0, "Use a model's new files only once none of them has changed for this many seconds.", least=0
     )
     lora_dir: str | None = option(
         None, "A folder of .safetensors LoRAs, which requests can choose by their file names.", metavar="DIR"
@@ -86,8 +101,9 @@ class ServeOptions(Options):
         models: dict[str, str] = {}
         for given in self.checkpoint:
             name, _, model = given.partition("=")
-            if not name or not model:
-                raise InputError(f"--checkpoint takes NAME=MODEL, such as anime=anime.safetensors, not {given!r}.")
+            if not name or not model or is_uri(name):
+                example = "NAME=MODEL, such as anime=anime.safetensors"
+                raise InputError(f"--checkpoint takes {example}, not {redact(given)!r}.")
             if name in models:
                 raise InputError(f"--checkpoint gives the name {name!r} twice. Give each model its own name.")
             models[name] = model

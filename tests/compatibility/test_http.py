@@ -15,7 +15,7 @@ from tests.serve.conftest import api_for, api_over, load_actor, write_lora
 LONG = "a (red:1.2) fox, " * 50  # it is truncated and causes a notice, so that no list in a reply is empty
 TEXTS = {"prompts": ["a fox", LONG], "prompts_2": ["ink", None]}
 ENCODE = TEXTS | {"negative_prompts": [None, "blurry"]}
-EMBED = {"input": ["a fox", LONG], "model": "any", "dimensions": 128, "user": "someone"}
+EMBED = {"input": ["a fox", LONG], "model": "any", "dimensions": 128, "user": "someone", "truncate": True}
 
 REQUESTS = {
     "encode": ("POST", "/v1/encode", {"json": ENCODE | {"outputs": "both", "format": "safetensors"}}),

@@ -30,8 +30,8 @@ WINDOWER = SimpleNamespace(empty=windows(0)[0])
 
 @functools.cache
 def model(name):
-    """It takes 1 MiB."""
-    options, size = ModelOptions(precision="fp32"), ModelSize(MIB // 4, 0)
+    """It takes 1 MiB. The one named "large" needs a hundred times the operations of the others."""
+    options, size = ModelOptions(precision="fp32"), ModelSize(MIB // 4, 100 if name == "large" else 1)
     spec = SimpleNamespace(
         identity=name, options=options, size=size, method=None, backend="torch", layout=layout_of([768, 1280], 1280)
     )

@@ -5,6 +5,7 @@ import json
 import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import openai
@@ -17,7 +18,7 @@ from safetensors.torch import load
 from hachimi_ray import Encoder
 from hachimi_ray.serve.metrics import Metrics
 from tests.processes import wait_for
-from tests.serve.conftest import api_over, load_actor
+from tests.serve.conftest import api_of, api_over, load_actor, service_over
 
 LONG = "a red fox, " * 25  # more than one window
 ENDLESS = "a blue boat, " * 300
@@ -106,7 +107,7 @@ def test_a_reply_says_once_that_weights_are_plain_text(http, route):
 def test_the_openai_client_gets_pooled_vectors(http, encoder, encoding):
     client = openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="unused")
     prompts = [LONG, "a fox", "a boat"]
-    reply = client.embeddings.create(model="sdxl", input=prompts, **encoding)
+    reply = client.embeddings.create(model="sdxl", input=prompts, extra_body={"truncate": True}, **encoding)
     assert [item.index for item in reply.data] == [0, 1, 2]
     vectors = torch.tensor([item.embedding for item in reply.data])
     assert_close(vectors.half(), encoder.encode(prompts).pooled_text_embeds)
@@ -115,6 +116,21 @@ def test_the_openai_client_gets_pooled_vectors(http, encoder, encoding):
     assert [model.id for model in client.models.list()] == [reply.model] == [encoder.identity]
     with pytest.raises(openai.UnprocessableEntityError, match="dimensions must be 128"):
         client.embeddings.create(model="sdxl", input="a fox", dimensions=16)
+
+
+@pytest.mark.parametrize("long", [LONG, ENDLESS], ids=["several windows", "cut"])
+def test_an_input_that_the_vector_would_not_cover_is_refused_as_by_openai(http, long):
+    client = openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="unused")
+    with pytest.raises(openai.BadRequestError, match=r'input\[1\] is longer.*"truncate": true') as refused:
+        client.embeddings.create(model="sdxl", input=["a fox", long])
+    assert (refused.value.code, refused.value.param) == ("context_length_exceeded", "input")
+
+
+@pytest.mark.slow
+def test_an_input_that_only_fluxs_clip_cuts_is_refused_too(family_model):
+    with api_over(load_actor(family_model("flux1"))) as http:
+        assert http.post("/v1/embeddings", json={"input": LONG}).status_code == 400
+        assert http.post("/v1/embeddings", json={"input": LONG, "truncate": True}).json()["truncated"] == [0]
 
 
 @pytest.mark.slow
@@ -172,7 +188,7 @@ def test_metrics_count_this_replicas_work_beside_the_other_replicas(actor):
     assert [float(reply.headers["X-Compute-Ms"]) > 0 for reply in replies] == [True, False]
     assert len({family.name for family in families}) == len(families)
     values = {(s.name, *sorted(s.labels.values())): s.value for family in families for s in family.samples}
-    assert values["hachimi_requests_total", "/v1/encode", "200", "here"] == 2
+    assert values["hachimi_requests_total", "/v1/encode", "200", "default", "here"] == 2
     assert values["hachimi_requests_total", "404", "here", "other"] == 1
     assert (values["hachimi_cache_hits_total", "here"], values["hachimi_cache_hits_total", "there"]) == (2, 7)
     assert (values["hachimi_queue_seconds_count", "here"], values["hachimi_compute_seconds_count", "here"]) == (2, 1)
@@ -211,3 +227,27 @@ def test_prompts_are_logged_only_on_request(actor, caplog, asked):
     with caplog.at_level(logging.DEBUG, "hachimi_ray"), api_over(actor, log_prompts=asked) as http:
         http.post("/v1/encode", json={"prompts": "my secret\nplan " + ENDLESS})
     assert ("my secret\\nplan" in caplog.text, "my secret" in caplog.text) == (asked, asked)
+
+
+def test_the_access_log_has_each_requests_id_and_model_and_none_of_its_text(actor, caplog):
+    headers = {"X-Request-Id": 'id "7"', "Authorization": "Bearer secret"}
+    with caplog.at_level(logging.INFO, "hachimi_ray"), api_over(actor) as http:
+        reply = http.post("/v1/encode?secret", json={"prompts": ["my secret", "plan"]}, headers=headers)
+        http.post("/v1/encode", json={"prompts": "a fox", "model": "secret"})
+        http.get("/secret")
+    lines = [json.loads(record.getMessage()) for record in caplog.records if record.name == "hachimi_ray.access"]
+    assert [(line["route"], line["status"], line["model"], line["error"]) for line in lines] == [
+        ("/v1/encode", 200, "default", ""),
+        ("/v1/encode", 404, "", "model_not_found"),
+        ("other", 404, "", "no_such_route"),
+    ]
+    assert (lines[0]["request_id"], lines[0]["bytes"]) == ('id "7"', len(reply.content))
+    assert "secret" not in json.dumps(lines)
+
+
+def test_info_shows_a_models_uri_without_its_secret(actor):
+    service = service_over(actor)
+    model = service.catalog.first
+    model.spec = replace(model.spec, options=replace(model.spec.options, model="s3://me:s3cret@bucket/model?x=s3cret"))
+    with api_of(service) as http:
+        assert http.get("/info").json()["encoder"]["model"] == "s3://bucket/model"

@@ -66,16 +66,56 @@ async def test_the_queue_is_bounded_in_windows_too():
     assert await device.finish(tasks) == [list(range(1, 40))]
 
 
-async def test_a_request_that_would_wait_too_long_is_refused_on_arrival(monkeypatch):
+@pytest.fixture
+def timed(monkeypatch):
+    """Makes a device that has seen one window of each named model take that many seconds."""
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     monkeypatch.setattr(batcher_module, "time", clock)
-    device = Device(held=True, max_wait=25)
-    tasks = await device.start([1])
-    clock.now = 10.0  # so a window takes 10 s
-    await device.finish(tasks)
-    device.open.clear()
-    *answered, refused = await device.finish(await device.start([2], [3], [4], [5], [6]))
-    assert (answered, refused.code) == ([[2], [3], [4], [5]], "overloaded")
+
+    async def device_with(**seconds):
+        device = Device(held=True, max_wait=25)
+        for name, each in seconds.items():
+            tasks = await device.start([name, 1])
+            while name not in device.variants:
+                await asyncio.sleep(0.005)
+            clock.now += each
+            await device.finish(tasks)
+            device.open.clear()
+        return device
+
+    return device_with
+
+
+async def outcomes(device, *requests):
+    results = await device.finish(await device.start(*requests))
+    return [result.code if isinstance(result, Refusal) else "answered" for result in results]
+
+
+async def test_a_request_that_would_wait_too_long_is_refused_on_arrival(timed):
+    assert await outcomes(await timed(a=10), [2], [3], [4], [5], [6]) == ["answered"] * 4 + ["overloaded"]
+
+
+async def test_a_fast_model_does_not_hide_the_wait_for_a_slow_one(timed):
+    device = await timed(b=10, a=0.01, c=0.01, d=0.01)
+    assert await outcomes(device, *[["b", number] for number in range(2, 7)]) == ["answered"] * 4 + ["overloaded"]
+
+
+async def test_a_long_queue_for_a_slow_model_does_not_turn_away_a_fast_one(timed):
+    device = await timed(a=0.01, b=5)
+    results = await outcomes(device, ["b", *range(2, 40)], ["b", 50], ["a", *range(2, 100)])
+    assert results == ["answered", "overloaded", "answered"]
+
+
+async def test_a_request_that_joins_a_queue_counts_its_own_windows(timed):
+    assert await outcomes(await timed(a=10), [2], [3], range(4, 40), [50]) == ["answered"] * 2 + [
+        "overloaded",
+        "answered",
+    ]
+
+
+async def test_a_model_that_has_not_run_yet_is_judged_by_its_operations(timed):
+    results = await outcomes(await timed(a=0.1), *[["large", number] for number in range(1, 5)])
+    assert results == ["answered"] * 3 + ["overloaded"]
 
 
 async def test_the_default_queue_holds_hundreds_of_requests():

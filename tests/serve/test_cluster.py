@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -14,6 +15,7 @@ import sys
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx2
 import openai
@@ -95,7 +97,7 @@ class TestOneReplica:
 
         @contextlib.contextmanager
         def start():
-            with Served(*model, "--max-replicas", 1, "--max-queue", 32, env=key) as server:
+            with Served(*model, "--max-replicas", 1, "--max-queue", 32, "--settle-seconds", 0, env=key) as server:
                 # The example has to work as soon as it is printed, whichever test comes first.
                 server.folder = tmp_path_factory.mktemp("example")
                 server.curl = subprocess.run(server.example, shell=True, cwd=server.folder, env=os.environ | key)
@@ -131,7 +133,8 @@ class TestOneReplica:
             assert (reply.identity, bool(reply.truncated)) == (store.identity, prompt == PROMPTS[-1])
 
     def test_the_official_openai_client_works_with_the_key_and_not_without(self, server, store):
-        reply = openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY).embeddings.create(model="sdxl", input=PROMPTS)
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY)
+        reply = client.embeddings.create(model="sdxl", input=PROMPTS, extra_body={"truncate": True})
         assert [item.embedding for item in reply.data] == [row["pooled_text_embeds"].tolist() for row in store]
         with pytest.raises(openai.AuthenticationError):
             openai.OpenAI(base_url=f"{server.url}/v1", api_key="wrong").embeddings.create(model="sdxl", input="a")
@@ -163,6 +166,12 @@ class TestOneReplica:
     )
     def test_refusals_pass_through_the_proxy(self, http, body, code):
         assert http.post("/v1/encode", content=body).json()["error"]["code"] == code
+
+    def test_the_access_log_has_the_id_that_the_reply_has(self, server, http):
+        request_id = http.post("/v1/encode", json={"prompts": "a private fox"}).headers["X-Request-Id"]
+        logs = Path(re.search(r"Logs are in (\S+)", server.stderr)[1])
+        text = wait_for(lambda: "".join(t for log in logs.glob("access-*") if request_id in (t := log.read_text())))
+        assert "private" not in text and KEY not in text
 
     def test_an_unknown_route_is_still_a_404(self, http):
         assert http.get("/v2").json()["error"]["code"] == "no_such_route"
@@ -257,6 +266,7 @@ class TestAutoscaling:
         delays = ("--upscale-delay", 0, "--downscale-delay", 2)
         arguments = ("--model", tiny_model, "--precision", "fp32", "--cache-mb", 8, *replicas, *delays)
         arguments += ("--checkpoint", f"other={other_model}", "--lora-dir", os.path.relpath(other_model.parent))
+        arguments += ("--settle-seconds", 0)
         with restarted_when_stopped(lambda: Served(*arguments)) as running:
             yield running
 
@@ -294,3 +304,30 @@ class TestAutoscaling:
         assert frozen_agents(psutil.Process(server.process.pid))
         with none_outlives(server.family()):
             server.process.kill()
+
+
+def test_replicas_agree_on_replaced_weights_after_one_dies_and_the_command_fails_when_none_can_start(models, tmp_path):
+    copy = shutil.copytree(models["anime"], tmp_path / "copy")
+    replicas = ("--min-replicas", 2, "--gpus-per-replica", 0, "--settle-seconds", 1)
+    with Served("--model", copy, "--precision", "fp32", *replicas) as server:
+        new, answers = Encoder.load(models["photo"], precision="fp32").identity, {}
+
+        def serve_the_new_weights():
+            with contextlib.suppress(httpx2.TransportError, KeyError):
+                headers = httpx2.post(f"{server.url}/v1/encode", json={"prompts": "a"}).headers
+                answers[headers["X-Replica"]] = headers["X-Encoder-Identity"]
+            return list(answers.values()).count(new) == 2
+
+        shutil.copytree(models["photo"], copy, dirs_exist_ok=True)
+        assert Client(server.url).encode("a fox").identity != new
+        server.replicas()[0].kill()
+        wait_for(serve_the_new_weights, pause=SLOWLY)
+
+        family = server.family()
+        (copy / "text_encoder" / "model.safetensors").write_bytes(b"")
+        for replica in server.replicas():
+            replica.kill()
+        assert server.process.wait(240) == 1
+        assert re.search(r"Error: The server has no replica left.*model\.safetensors", server.stderr)
+        assert "Traceback" not in server.stderr
+        wait_for(lambda: not any(map(is_alive, family)), 60)

@@ -4,6 +4,7 @@ import contextlib
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import yaml
@@ -27,6 +28,17 @@ LAPTOP, BOX = [Nodes(cpus=8, gpus=0)], [Nodes(cpus=32, gpus=2)]
 def placed(present, possible=(), embedded=True, **options):
     pool = size_replicas(present, possible, ServeOptions(**options), embedded)
     return pool.minimum, pool.initial, pool.maximum, pool.cpus, pool.gpus
+
+
+@pytest.fixture
+def builder(monkeypatch):
+    """The module of `build`, which here needs no cluster and returns the models."""
+    from hachimi_ray.serve import app
+
+    monkeypatch.setattr(app.ray, "is_initialized", lambda: True)
+    monkeypatch.setattr(app.ray_private, "serve_http_host", lambda: None)
+    monkeypatch.setattr(app, "application", lambda model, options, **_: named_models(model, options))
+    return app
 
 
 @pytest.mark.ray
@@ -55,13 +67,8 @@ def test_the_builder_refuses_a_misspelt_argument():
 
 @pytest.mark.ray
 @pytest.mark.parametrize(("args", "names"), [({}, ["a", "b"]), ({"model": DEFAULT_MODEL}, ["default", "a", "b"])])
-def test_in_a_config_file_the_first_checkpoint_is_the_default_unless_there_is_a_model(monkeypatch, args, names):
-    from hachimi_ray.serve import app
-
-    monkeypatch.setattr(app.ray, "is_initialized", lambda: True)
-    monkeypatch.setattr(app.ray_private, "serve_http_host", lambda: None)
-    monkeypatch.setattr(app, "application", lambda model, options, embedded: named_models(model, options))
-    assert list(app.build(args | {"checkpoint": ["a=x", "b=y"]})) == names
+def test_in_a_config_file_the_first_checkpoint_is_the_default_unless_there_is_a_model(builder, args, names):
+    assert list(builder.build(args | {"checkpoint": ["a=x", "b=y"]})) == names
 
 
 def test_by_default_there_is_one_cpu_replica_or_up_to_one_a_gpu():
@@ -145,6 +152,13 @@ def test_the_default_is_model_if_it_is_given_and_otherwise_the_first_checkpoint(
         ({"checkpoint": ["a=x", "a=y"]}, "the name 'a' twice"),
         ({"checkpoint": "default=x"}, "Rename that checkpoint"),
         ({"checkpoint": "a=/no/such/model.safetensors"}, "/no/such/model.safetensors"),
+        ({"checkpoint": "s3://me:s3cret@bucket/a?region=x"}, "not 's3://bucket/a'"),
+        ({"model_option": "max_length=64"}, "takes NAME:OPTION=VALUE"),
+        ({"model_option": "flux:max_length=64"}, "no model 'flux'. The models are: default"),
+        ({"model_option": "default:max_lenght=64"}, "Did you mean 'max_length'"),
+        ({"model_option": "default:max_windows=many"}, "default.*--max-windows takes a whole number"),
+        ({"model_option": "default:model=x"}, "--checkpoint"),
+        ({"lora_dir": "s3://me:s3cret@bucket/a"}, "--lora-dir s3://bucket/a is not"),
         ({"lora_dir": "/no/such/folder"}, "--lora-dir /no/such/folder is not a folder"),
     ],
 )
@@ -152,6 +166,65 @@ def test_a_bad_checkpoint_or_lora_folder_is_refused_before_ray_starts(tiny_model
     monkeypatch.setattr("hachimi_ray.serve.local.connect", lambda address: pytest.fail("Ray was started"))
     with pytest.raises(InputError, match=cause):
         serve_until_stopped(ModelOptions(model=tiny_model), ServeOptions(**options), "127.0.0.1", 0, print)
+
+
+def test_a_models_own_options_replace_the_shared_ones():
+    given = ["a:lora=x:0.5", "a:lora=y", "a:max_error=0.1", "b:lora=", "b:layer=-3", "b:tokenizer=7"]
+    options = ServeOptions(checkpoint=["a=1", "b=2"], model_option=given)
+    models = named_models(ModelOptions(lora="shared", layer=-1), options)
+    assert models == {
+        "default": ModelOptions(lora="shared", layer=-1),
+        "a": ModelOptions(model="1", lora=("x:0.5", "y"), layer=-1, max_error=0.1),
+        "b": ModelOptions(model="2", layer=-3, tokenizer="7"),
+    }
+
+
+class Accepted(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("host", "key", "no_auth", "is_refused"),
+    [
+        ("0.0.0.0", None, False, True),
+        ("::", None, False, True),
+        ("0", None, False, True),
+        ("0.0.0.0", "k", False, False),
+        ("0.0.0.0", None, True, False),
+        ("::1", None, False, False),
+        ("localhost", None, False, False),
+    ],
+)
+def test_an_address_beyond_loopback_needs_a_key_or_no_auth(monkeypatch, host, key, no_auth, is_refused):
+    monkeypatch.setattr("hachimi_ray.serve.local.reserve_address", mock.Mock(side_effect=Accepted))  # nothing is bound
+    if key:
+        monkeypatch.setenv("HACHIMIMT_API_KEY", key)
+    result = CliRunner().invoke(build_app(), ["serve", "--host", host, *["--no-auth"] * no_auth])
+    if is_refused:
+        assert result.exit_code == 2 and "HACHIMIMT_API_KEY" in result.stderr and "--no-auth" in result.stderr
+    else:
+        assert isinstance(result.exception, Accepted)
+
+
+@pytest.mark.ray
+def test_a_config_file_with_an_address_beyond_loopback_needs_a_key_or_no_auth(builder, monkeypatch):
+    monkeypatch.setattr(builder.ray_private, "serve_http_host", lambda: "0.0.0.0")
+    with pytest.raises(InputError, match=r"0\.0\.0\.0.*HACHIMIMT_API_KEY.*no_auth: true"):
+        builder.build({})
+    assert builder.build({"no_auth": True})
+    monkeypatch.setenv("HACHIMIMT_API_KEY", "k")
+    assert builder.build({})
+
+
+@pytest.mark.ray
+def test_gpu_replicas_that_the_heads_haproxy_could_not_reach_are_refused(builder, monkeypatch):
+    head = {"Alive": True, "NodeManagerAddress": "192.0.2.1", "Resources": {builder.ray_private.HEAD_NODE_RESOURCE: 1}}
+    monkeypatch.setattr(builder.ray, "nodes", lambda: [head])
+    monkeypatch.setattr(builder.ray_private, "serve_http_host", lambda: "127.0.0.1")
+    monkeypatch.setenv("RAY_SERVE_ENABLE_HA_PROXY", "1")
+    with pytest.raises(InputError, match=r"Set http_options.host to 0\.0\.0\.0"):
+        builder.build({"gpus_per_replica": 1})
+    assert builder.build({"gpus_per_replica": 0})
 
 
 def test_a_replicas_own_error_is_taken_out_of_serves_report():

@@ -1,7 +1,6 @@
 """Malformed requests, limits and the API key."""
 
 import json
-import logging
 import socket
 
 import pytest
@@ -10,7 +9,7 @@ from hypothesis import strategies as st
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.serve.http import routes
-from hachimi_ray.serve.http.gate import api_key_digest, warn_if_exposed
+from hachimi_ray.serve.http.gate import api_key_digest
 from tests.serve.conftest import api_over
 
 MALFORMED = [
@@ -119,21 +118,3 @@ def test_a_key_that_no_client_could_send_is_refused(monkeypatch, key):
     monkeypatch.setenv("HACHIMIMT_API_KEY", key)
     with pytest.raises(InputError, match="HACHIMIMT_API_KEY"):
         api_key_digest()
-
-
-@pytest.mark.parametrize(
-    ("host", "key", "warns"),
-    [
-        ("0.0.0.0", None, True),
-        ("::", None, True),
-        ("0.0.0.0", "k", False),
-        ("::1", None, False),
-        ("localhost", None, False),
-    ],
-)
-def test_listening_beyond_loopback_without_a_key_warns(monkeypatch, caplog, host, key, warns):
-    if key:
-        monkeypatch.setenv("HACHIMIMT_API_KEY", key)
-    with caplog.at_level(logging.WARNING):
-        warn_if_exposed(host)
-    assert ("without an API key" in caplog.text) == warns

@@ -1,14 +1,19 @@
-"""Two applications on a cluster with two cores, built as a config file builds them."""
+"""Applications on a cluster whose head has two cores and no GPU, built as a config file builds them."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import httpx2
 import pytest
+import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from hachimi_ray import Client
 from hachimi_ray.cluster.sizing import Pool
+from hachimi_ray.errors import InputError
 from tests.processes import free_port, quiet_ray_environment, wait_for
 
 pytestmark = pytest.mark.ray
@@ -30,7 +35,7 @@ def cluster(tmp_path_factory, tiny_model):
     from hachimi_ray.serve.app import build
 
     def deploy(name, wait=True, **args):
-        app = build({"model": str(tiny_model), "precision": "fp32", **args})
+        app = build({"model": str(tiny_model), "precision": "fp32", "settle_seconds": 0, **args})
         serve.run_many([serve.RunTarget(app, name, f"/{name}")], wait_for_applications_running=wait)
         return f"http://127.0.0.1:{port}/{name}"
 
@@ -50,7 +55,12 @@ def cluster(tmp_path_factory, tiny_model):
             serve.start(http_options={"host": "127.0.0.1", "port": port})
             logs = Path(nodes.head_node.get_logs_dir_path())
             yield SimpleNamespace(
-                first=deploy("first", cpus_per_replica=1), deploy=deploy, exported=exported, logs=logs
+                first=deploy("first", cpus_per_replica=1),
+                deploy=deploy,
+                exported=exported,
+                logs=logs,
+                nodes=nodes,
+                port=port,
             )
             serve.shutdown()
         finally:
@@ -70,6 +80,42 @@ def test_a_second_application_says_what_it_waits_for_and_starts_once_it_has_a_sh
     for url in (cluster.deploy("second", cpus_per_replica=1), cluster.first):
         assert Client(url).pooled("a red fox").shape == (1, 128)
         assert Client(url).info()["hardware"]["ct2_threads"] == 1
+
+
+def test_the_key_of_serve_run_is_enforced_on_a_gpu_node_that_joins_later(cluster, tiny_model, tmp_path, request):
+    import ray
+    from ray import serve
+
+    from hachimi_ray.serve.deploy.api_key import deployed_key_digest
+
+    key, url = "only-serve-run-has-it", f"http://127.0.0.1:{cluster.port}/gpu"
+    kinds = {"head": {"resources": {"CPU": 2}, "max_workers": 0}, "gpu": {"resources": {"GPU": 1}, "max_workers": 2}}
+    autoscaler = Path.home() / "ray_bootstrap_config.yaml"
+    autoscaler.write_text(yaml.safe_dump({"head_node_type": "head", "available_node_types": kinds}))
+    request.addfinalizer(lambda: autoscaler.write_text("{}"))
+    args = {"model": str(tiny_model), "precision": "fp32", "gpus_per_replica": 1, "max_replicas": 2}
+    application = {"name": "gpu", "route_prefix": "/gpu", "import_path": "hachimi_ray.serve.app:build", "args": args}
+    config = {"http_options": {"host": "127.0.0.1", "port": cluster.port}, "applications": [application]}
+    (file := tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
+
+    with (output := tmp_path / "output").open("w") as log:
+        command = [Path(sys.executable).with_name("serve"), "run", "--address", cluster.nodes.address, file]
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"HACHIMIMT_API_KEY": key})
+    request.addfinalizer(process.kill)  # after Ctrl-C, it would shut down the other tests' applications
+    wait_for(lambda: (app := serve.status().applications.get("gpu")) and app.deployments, pause=0.5)
+    node = cluster.nodes.add_node(num_cpus=0, num_gpus=1, object_store_memory=100 << 20)
+    request.addfinalizer(lambda: (serve.delete("gpu"), cluster.nodes.remove_node(node)))
+    wait_for(lambda: serve.status().applications["gpu"].status == "RUNNING", pause=0.5)
+
+    assert Client(url, api_key=key).pooled("a red fox").shape == (1, 128)
+    assert httpx2.post(f"{url}/v1/encode", json={"prompts": "a red fox"}, timeout=60).status_code == 401
+    logs = [output, *(log for log in cluster.logs.rglob("*") if log.is_file())]
+    assert [log for log in logs if key.encode() in log.read_bytes()] == [] and key not in str(serve.status())
+
+    process.kill()
+    process.wait()
+    with pytest.raises(InputError, match=r"Can't tell whether HACHIMIMT_API_KEY was set for `serve run`"):
+        ray.get(ray.remote(num_cpus=0)(deployed_key_digest).remote(no_auth=False))
 
 
 def counts(page, prefix, **labels):

@@ -1,6 +1,5 @@
 """Requests that choose a model, a dialect, a layer and LoRAs, on real encoders and without Ray."""
 
-import asyncio
 import gc
 import random
 import shutil
@@ -15,9 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from hachimi_ray import Client
 from hachimi_ray.errors import InputError
-from hachimi_ray.serve.http.schemas import EncodeRequest
-from hachimi_ray.serve.refusal import Refusal
-from tests.serve.conftest import api_for, api_of, load_on_cpu, service_for, service_over, write_lora
+from tests.serve.conftest import api_for, api_of, load_on_cpu, service_for, write_lora
 from tests.serve.references import assert_same, reference
 
 LONG = "a red fox, " * 25
@@ -77,18 +74,6 @@ def test_changing_a_weight_encodes_nothing(http):
     bodies = [{"prompts": f"a (green:{weight}) boat", "dialect": "comfyui"} for weight in (1.1, 1.4)]
     first, second = (http.post("/v1/encode", json=body) for body in bodies)
     assert (second.headers["X-Compute-Ms"], second.content != first.content) == ("0.00", True)
-
-
-@pytest.mark.anyio
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_weighted_replies_that_are_not_read_are_limited(actor):
-    service = service_over(actor, max_queue=1)
-    body = EncodeRequest(prompts=[f"(a:1.{n})" for n in range(1, 18)], dialect="comfyui")
-    unread = await service.encode(body, wants_json=False)
-    with pytest.raises(Refusal, match="waiting to be read"):
-        await service.encode(body, wants_json=False)
-    await unread({}, None, lambda message: asyncio.sleep(0))
-    assert (await service.encode(body, wants_json=False)).status_code == 200
 
 
 def test_tokenize_gives_the_weights_of_the_chosen_dialect(client):
@@ -276,3 +261,22 @@ def test_under_concurrent_requests_for_more_than_fits_every_reply_is_right_and_m
     assert len(most_alive) > 6 and max(most_alive) == 2
     assert min(sizes) > 0 and max(sizes) <= service.loaded.budget
     assert threads[-1] <= threads[0] + 4
+
+
+@pytest.mark.slow
+def test_each_model_has_its_own_options_even_where_two_share_their_weights(tiny_model, family_model):
+    flux = family_model("flux1")
+    sources = {"sdxl": tiny_model, "v1.5:long": tiny_model, "flux": flux, "short": flux}
+    given = ["v1.5:long:max-windows=3", "flux:max_length=64", "short:max_length=32", "flux:dialect=", "short:dialect="]
+    expected = {
+        "sdxl": {"dialect": "comfyui"},
+        "v1.5:long": {"dialect": "comfyui", "max_windows": 3},
+        "flux": {"max_length": 64},
+        "short": {"max_length": 32},
+    }
+    with api_for({"dialect": "comfyui"}, checkpoint=checkpoints(sources), model_option=given) as http:
+        for name, options in expected.items():
+            served = Client(str(http.base_url), retries=0).encode(LONG * 4, model=name)
+            assert_same(served, reference(sources[name], **options).encode(LONG * 4))
+        page = http.get("/metrics").text
+    assert all(f'hachimi_request_seconds_count{{model="{name}",' in page for name in sources)

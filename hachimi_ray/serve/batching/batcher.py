@@ -8,6 +8,7 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -16,7 +17,8 @@ import numpy as np
 from hachimi_ray.encoder.batches import batch_share
 from hachimi_ray.errors import InputError
 from hachimi_ray.serve.batching.cache import Encoded, WindowCache
-from hachimi_ray.serve.batching.queue import Job, WindowQueue
+from hachimi_ray.serve.batching.pace import Pace
+from hachimi_ray.serve.batching.queue import Job, WindowQueue, work_of
 from hachimi_ray.serve.metrics import Metrics
 from hachimi_ray.serve.models.catalog import Model, Variant, unavailable
 from hachimi_ray.serve.models.loaded import LoadedModels, Slot
@@ -53,7 +55,7 @@ class Batcher:
         self._queue = WindowQueue()
         self._running: dict[asyncio.Future[list[Encoded | Refusal]], list[Job]] = {}
         self._requests = 0
-        self._batch_seconds = self._batch_windows = 0.0  # moving averages
+        self._pace = Pace(models.batch_size)
         self._failure: str | None = None
         metrics.cache_bytes.set_function(lambda: self._cache.size)
         metrics.queued_requests.set_function(lambda: self._requests)
@@ -72,11 +74,16 @@ class Batcher:
         self._threads.submit(actor.encode, ids).result()
         started = time.monotonic()
         self._threads.submit(actor.encode, ids).result()
-        self._batch_seconds, self._batch_windows = time.monotonic() - started, float(len(ids))
+        self._pace.note_batch(model, time.monotonic() - started, _work(model, ids))
+
+    async def try_out(self, model: Model) -> None:
+        """Encode one window, whatever the cache holds. The model is loaded if it has to be."""
+        variant = Variant(model, model.windower, None, model.spec.identity)
+        await self._compute(variant, {model.key.encode(): model.windower.empty}, Answer([], 0))
 
     async def encode(self, variant: Variant, ids: np.ndarray) -> Answer:  # ids [N, encoders, length]
-        identity = variant.identity.encode()
-        keys = [identity + key.tobytes() for key in window_keys(ids)]
+        prefix = f"{variant.identity} {variant.model.key}".encode()
+        keys = [prefix + key.tobytes() for key in window_keys(ids)]
         found: dict[bytes, Encoded] = {}
         missing: dict[bytes, np.ndarray] = {}
         for key, window in zip(keys, ids, strict=True):
@@ -85,7 +92,7 @@ class Batcher:
             else:
                 found[key] = hit
         if missing:
-            self._admit(variant.model)
+            self._admit(variant.model, [window for key, window in missing.items() if key not in self._jobs])
         self._metrics.cache_hits.inc(len(found))
         answer = Answer([], cached=len(found))
         if missing:
@@ -93,19 +100,22 @@ class Batcher:
         answer.windows = [found[key] for key in keys]
         return answer
 
-    def _admit(self, model: Model) -> None:
+    def _admit(self, model: Model, new: list[np.ndarray]) -> None:
         if self._failure:
             raise self._device_failed()
         limits, windows = self._options, self._queue.windows
-        encoding = windows * self._batch_seconds / max(self._batch_windows, 1)
+        encoding = self._pace.wait(model, _work(model, new), self._queue.work())
         if (
             self._requests >= limits.max_queue
             or windows >= limits.max_queued_windows
             # On a CPU, clients would time out long before a full queue drained.
             or encoding + self._models.expected_wait(model) > limits.max_wait
         ):
-            wait = str(min(60, max(1, math.ceil(self._batch_seconds))))  # room appears when a batch ends
-            message = f"The queue is full ({self._requests} requests, {windows} windows). Retry in {wait} s."
+            wait = str(min(60, max(1, math.ceil(self._pace.batch_seconds(model)))))  # a batch's end makes room
+            message = (
+                f"The queue is full ({self._requests} requests, {windows} windows, a wait of {encoding:.0f} s). "
+                f"Retry in {wait} s, or send fewer prompts at once."
+            )
             raise Refusal(503, "overloaded", message, headers={"Retry-After": wait})
 
     async def _compute(
@@ -175,9 +185,7 @@ class Batcher:
         batch = self._running.pop(running)
         seconds = time.monotonic() - batch[0].started
         self._dispatch()
-        weight = 0.25 if self._batch_windows else 1.0
-        self._batch_seconds += weight * (seconds - self._batch_seconds)
-        self._batch_windows += weight * (len(batch) - self._batch_windows)
+        self._pace.note_batch(batch[0].slot.model, seconds, work_of(job.share for job in batch))
         self._metrics.batch_windows.observe(len(batch))
         self._metrics.compute_seconds.observe(seconds)
         for job, result in zip(batch, running.result(), strict=True):
@@ -212,3 +220,7 @@ class Batcher:
     def _device_failed(self) -> Refusal:
         message = "This replica's device has failed and the replica is being replaced. Retry."
         return Refusal(503, "device_failed", message, headers={"Retry-After": "1"})
+
+
+def _work(model: Model, windows: Iterable[np.ndarray]) -> float:
+    return work_of(batch_share(model.spec.layout, window) for window in windows)

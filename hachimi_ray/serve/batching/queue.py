@@ -8,12 +8,13 @@ import asyncio
 import itertools
 import time
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from hachimi_ray.serve.batching.cache import Encoded
-from hachimi_ray.serve.models.catalog import Variant
+from hachimi_ray.serve.models.catalog import Model, Variant
 from hachimi_ray.serve.models.loaded import Slot
 from hachimi_ray.serve.refusal import Refusal
 
@@ -33,14 +34,28 @@ class Job:
     waiters: int = 0
 
 
+def work_of(shares: Iterable[float]) -> float:
+    """Even the shortest windows take some time."""
+    return sum(max(1, share) for share in shares)
+
+
 class WindowQueue:
     def __init__(self) -> None:
         self.windows = 0
+        self._work: dict[Slot, float] = {}
         self._slots: dict[Slot, OrderedDict[str, OrderedDict[Job, None]]] = {}  # jobs by the variant's identity
+
+    def work(self) -> dict[Model, float]:
+        """What waits for each model. One that is being evicted may have a second slot."""
+        work: dict[Model, float] = {}
+        for slot, each in self._work.items():
+            work[slot.model] = work.get(slot.model, 0) + each
+        return work
 
     def add(self, job: Job) -> None:
         self._slots.setdefault(job.slot, OrderedDict()).setdefault(job.variant.identity, OrderedDict())[job] = None
         self.windows += 1
+        self._work[job.slot] = self._work.get(job.slot, 0) + work_of([job.share])
 
     def remove(self, job: Job) -> bool:
         """Returns whether the job was still waiting."""
@@ -49,10 +64,11 @@ class WindowQueue:
             return False
         del jobs[job]
         self.windows -= 1
+        self._work[job.slot] -= work_of([job.share])
         if not jobs:
             del variants[job.variant.identity]
         if not variants:
-            del self._slots[job.slot]
+            del self._slots[job.slot], self._work[job.slot]
         return True
 
     def waiting_for(self, slot: Slot) -> list[Job]:

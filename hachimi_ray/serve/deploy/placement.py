@@ -2,9 +2,14 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
 
+from hachimi_ray.cluster.ray_private import HEAD_NODE_RESOURCE
 from hachimi_ray.cluster.sizing import Nodes, Pool, size_pool
+from hachimi_ray.errors import InputError
+from hachimi_ray.serve.http.gate import is_loopback
 from hachimi_ray.serve.options import ServeOptions
 
 logger = logging.getLogger(__name__)
@@ -36,3 +41,17 @@ def size_replicas(
         logger.info("This machine has room for %d of the %d replicas asked for.", pool.maximum, options.max_replicas)
     # Even a server that may scale to zero starts one replica, to check that the model loads.
     return dataclasses.replace(pool, minimum=options.min_replicas, initial=least)
+
+
+def require_reachable(host: str | None, runs_on: Callable[[dict[str, Any]], bool]) -> None:
+    """In HAProxy mode a replica listens on Serve's `host`. `runs_on` says whether it is on the head node."""
+    import ray
+
+    if os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") != "1" or host is None or not is_loopback(host):
+        return
+    head = next(node for node in ray.nodes() if node["Alive"] and HEAD_NODE_RESOURCE in node["Resources"])
+    if not is_loopback(head["NodeManagerAddress"]) and not runs_on(head):
+        raise InputError(
+            f"A replica on another node than the head would listen on {host}, where the head's proxy can't reach it. "
+            "Set http_options.host to 0.0.0.0, run `serve shutdown`, and deploy again."
+        )

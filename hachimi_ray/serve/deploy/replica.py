@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import logging.handlers
 import os
 import threading
 from typing import Any
@@ -10,12 +11,16 @@ import ray
 from ray import serve
 
 from hachimi_ray.cluster import ray_private
+from hachimi_ray.cluster.connect import log_folder
 from hachimi_ray.cluster.encoder_setup import refuse_idle_gpu
 from hachimi_ray.encoder.spec import EncoderSpec
+from hachimi_ray.serve.deploy.placement import require_reachable
 from hachimi_ray.serve.deploy.ray_metrics import RayMetrics
 from hachimi_ray.serve.deploy.shared_metrics import publish_forever, published_pages
-from hachimi_ray.serve.http.gate import api_key_digest
-from hachimi_ray.serve.options import ServeOptions
+from hachimi_ray.serve.http.gate import access_log, api_key_digest, refuse_open_server
+from hachimi_ray.serve.options import MIB, ServeOptions
+
+_ACCESS_LOG_BYTES, _ACCESS_LOG_BACKUPS = 64 * MIB, 3
 
 
 class Replica:
@@ -28,27 +33,34 @@ class Replica:
         cpus: int | None,
         environment: dict[str, str],
         key_digest: bytes | None,
+        deployed: float,
     ) -> None:
         from hachimi_ray.actor import EncoderActor
         from hachimi_ray.serve.http.service import Service
 
         os.environ.update(environment)
-        if (node := ray.util.get_node_ip_address()).startswith("127."):
+        # Again, because a program may build the application before it starts Serve.
+        self._key_digest, host = key_digest or api_key_digest(), ray_private.serve_http_host()
+        refuse_open_server(host, self._key_digest, options.no_auth)
+        node = ray.util.get_node_ip_address()
+        require_reachable(host, lambda head: head["NodeManagerAddress"] == node)
+        if node.startswith("127."):
             ray_private.keep_replica_grpc_on(node)
         ours = logging.getLogger("hachimi_ray")
         ours.setLevel(logging.INFO)
         ours.addHandler(logging.StreamHandler())
-        context = serve.get_replica_context()
+        name = serve.get_replica_context().replica_id.unique_id
+        _direct_access_log(None if options.no_access_log else os.path.join(log_folder(), f"access-{name}.log"))
         # The share comes from Ray, because a config file's `ray_actor_options` can override the builder's.
         share = ray.get_runtime_context().get_assigned_resources().get("GPU", 0.0)
         for backend in {spec.backend for spec in specs.values()}:
             refuse_idle_gpu(backend, share, "replica")
         load = functools.partial(EncoderActor, cpus=cpus, gpu_share=min(share, 1.0))
-        self._service = Service(specs, load, options, context.replica_id.unique_id)
-        self._service.batcher.warm_up(self._service.catalog.first)
-        self._key_digest = key_digest or api_key_digest()
-        page = self._service.replica, self._service.metrics.text
-        threading.Thread(target=publish_forever, args=page, name="metrics", daemon=True).start()
+        self._service = Service(specs, load, options, name, deployed)
+        catalog = self._service.catalog
+        self._service.batcher.warm_up(catalog.first)
+        shared = name, self._service.metrics.text, catalog.first.spec.identity, catalog.agree_with
+        threading.Thread(target=publish_forever, args=shared, name="metrics", daemon=True).start()
         if os.environ.get("RAY_enable_metrics_collection") != "0":  # noqa: SIM112
             copy = RayMetrics(self._service.metrics.registry)
             threading.Thread(target=copy.update_forever, name="ray-metrics", daemon=True).start()
@@ -61,3 +73,12 @@ class Replica:
     async def check_health(self) -> None:
         if failure := self._service.batcher.failure:
             raise RuntimeError(f"The encoder's device has failed: {failure}")
+
+
+def _direct_access_log(path: str | None) -> None:
+    """To a file of its own: Ray would copy every line of the replica's log to the terminal of `serve run`."""
+    access_log.propagate, access_log.disabled = False, path is None
+    if path:
+        access_log.addHandler(
+            logging.handlers.RotatingFileHandler(path, maxBytes=_ACCESS_LOG_BYTES, backupCount=_ACCESS_LOG_BACKUPS)
+        )

@@ -1,4 +1,8 @@
-"""Shares metrics between replicas. A scrape reaches only one replica, and its reply must cover all of them."""
+"""What the replicas tell each other: their metrics, and which default model the latest of them started with.
+
+A scrape reaches only one replica, and its reply must cover all of them. And a replica that starts after the model's
+files were replaced can only load the new ones, which the others must then serve too.
+"""
 
 import logging
 import time
@@ -24,14 +28,19 @@ _UNAVAILABLE = (ray.exceptions.RayError, ValueError)
 
 
 class MetricsPages:
-    """The actor that holds each replica's latest page of metrics."""
+    """The actor that holds each replica's latest page of metrics, and the identity that the latest started with."""
 
     def __init__(self) -> None:
         self._pages: dict[str, tuple[float, str]] = {}
+        self._identity: str | None = None
 
-    def put(self, replica: str, page: str) -> None:
+    def started_with(self, identity: str) -> None:
+        self._identity = identity
+
+    def put(self, replica: str, page: str) -> str | None:
         self._forget_expired()
         self._pages[replica] = time.monotonic(), page
+        return self._identity
 
     def get(self) -> dict[str, str]:
         self._forget_expired()
@@ -46,10 +55,18 @@ def metrics_actor() -> DeploymentActorConfig:
     return DeploymentActorConfig(name=_ACTOR, actor_class=ray.remote(MetricsPages), actor_options=ON_HEAD_NODE)
 
 
-def publish_forever(replica: str, page: Callable[[], str]) -> None:
+def publish_forever(replica: str, page: Callable[[], str], identity: str, agree_with: Callable[[str], None]) -> None:
+    """`agree_with` is called whenever a later replica has started with another identity."""
+    is_announced = False
     while True:
         try:
-            ray.get(serve.get_deployment_actor(_ACTOR).put.remote(replica, page()), timeout=_TIMEOUT_SECONDS)
+            actor = serve.get_deployment_actor(_ACTOR)
+            if not is_announced:
+                ray.get(actor.started_with.remote(identity), timeout=_TIMEOUT_SECONDS)
+                is_announced = True
+            latest = ray.get(actor.put.remote(replica, page()), timeout=_TIMEOUT_SECONDS)
+            if latest not in (None, identity):
+                agree_with(identity := latest)
         except _UNAVAILABLE as error:
             logger.warning("Could not share this replica's metrics: %s", error)
         time.sleep(_PUBLISH_SECONDS)

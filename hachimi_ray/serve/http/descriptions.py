@@ -5,10 +5,9 @@ from typing import Any
 
 import hachimi_ray
 from hachimi_ray.checkpoint.memo import digest
-from hachimi_ray.encoder.batches import batch_size_for
-from hachimi_ray.encoder.memory import model_bytes
 from hachimi_ray.encoder.precision import precision_of
 from hachimi_ray.families.registry import recorded_name
+from hachimi_ray.location import redact
 from hachimi_ray.serve.http.service import Service
 from hachimi_ray.serve.options import MIB
 from hachimi_ray.serve.refusal import Refusal
@@ -43,18 +42,15 @@ async def _entry(service: Service, name: str) -> dict[str, Any]:
 async def describe_server(service: Service, name: str | None) -> dict[str, Any]:
     model, loaded, options = await service.catalog.model(name), service.loaded, service.options
     spec, family = model.spec, recorded_name(model.spec.family)
-    if actor := loaded.actor(spec):
-        precision, batch_size = actor.engine.precision, actor.engine.batch_size
-    else:
-        precision = precision_of(spec, loaded.device)
-        batch_size = batch_size_for(spec, loaded.profile, model_bytes(spec, loaded.profile))
+    precision = actor.engine.precision if (actor := loaded.actor(spec)) else precision_of(spec, loaded.device)
+    batch_size = loaded.batch_size(model)
     return {
         "version": hachimi_ray.__version__,
         "identity": spec.identity,
         "replica": service.replica,
         "encoder": {
             "name": model.name,
-            "model": spec.options.model,
+            "model": redact(spec.options.model),
             "parts": spec.parts,
             "random_weights": spec.random_weights,
             **({"family": family} if family else {}),
@@ -78,6 +74,7 @@ async def describe_server(service: Service, name: str | None) -> dict[str, Any]:
             "max_queue": options.max_queue,
             "max_wait_seconds": options.max_wait,
             "cache_bytes": options.cache_mb * MIB,
+            "request_bytes": service.memory.budget,
             "model_bytes": loaded.budget,
         },
     }

@@ -1,78 +1,116 @@
-"""Middleware that checks the API key of every request and records the request metrics."""
+"""Middleware around every request: the API key, the request's memory, its metrics and the access log."""
 
+import datetime
 import hashlib
 import hmac
 import ipaddress
+import json
 import logging
 import os
+import socket
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hachimi_ray.client import API_KEY_VARIABLE, check_api_key
+from hachimi_ray.errors import InputError
+from hachimi_ray.serve.http.exchange import Exchange, RequestMemory
 from hachimi_ray.serve.metrics import Metrics
 from hachimi_ray.serve.refusal import Refusal
 
-logger = logging.getLogger(__name__)
+access_log = logging.getLogger("hachimi_ray.access")
 
 # Load balancers and browsers send no key, and these routes reveal nothing about the model.
 OPEN_PATHS = frozenset({"/health", "/docs", "/openapi.json"})
+EXCHANGE = "hachimi.exchange"  # the key of a request's `Exchange` in its scope
+
+_LONGEST_ID = 128
 
 
-def api_key_digest() -> bytes | None:
+def api_key_digest(environment: Mapping[str, str] = os.environ) -> bytes | None:
     """The hash of the API key in the environment. Replicas and Ray's records receive only this hash."""
-    key = os.environ.get(API_KEY_VARIABLE)
+    key = environment.get(API_KEY_VARIABLE)
     return None if key is None else hashlib.sha256(check_api_key(key).encode()).digest()
 
 
-def warn_if_exposed(host: str) -> None:
+def is_loopback(host: str) -> bool:
     try:
-        local = ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        local = host == "localhost"
-    if not local and api_key_digest() is None:
-        logger.warning(
-            "Listening on %s without an API key: anyone who reaches it can use it. Set %s.", host, API_KEY_VARIABLE
+        return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in socket.getaddrinfo(host, 0))
+    except (OSError, UnicodeError):
+        return False
+
+
+def refuse_open_server(host: str | None, digest: bytes | None, no_auth: bool) -> None:
+    """A `host` of None is not known yet."""
+    if host is not None and digest is None and not no_auth and not is_loopback(host):
+        raise InputError(
+            f"The address {host!r} is not loopback and there is no API key, so anyone who reaches this server could "
+            f"use it. Set {API_KEY_VARIABLE} (on a cluster, for `serve run` or for `ray start`). To serve without a "
+            "key, pass --no-auth, or put `no_auth: true` in a config's args."
         )
 
 
 class Gate:
     """Plain ASGI middleware, because Starlette's base class takes longer than serving a cached reply."""
 
-    def __init__(self, app: ASGIApp, digest: bytes | None, metrics: Metrics, routes: Collection[str]) -> None:
-        self._app, self._digest, self._metrics, self._routes = app, digest, metrics, routes
+    def __init__(
+        self, app: ASGIApp, digest: bytes | None, memory: RequestMemory, metrics: Metrics, routes: Collection[str]
+    ) -> None:
+        self._app, self._digest, self._memory, self._metrics, self._routes = app, digest, memory, metrics, routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path, headers = scope["path"].removeprefix(scope.get("root_path", "")), dict(scope["headers"])
         route = path if path in self._routes else "other"
-        arrived, status = time.monotonic(), 499  # 499: the client left before the reply
+        exchange = scope[EXCHANGE] = Exchange(self._memory)
+        arrived, status, sent = time.monotonic(), 499, 0  # 499: the client left before the reply
 
         async def observe(message: Message) -> None:
-            nonlocal status
+            nonlocal status, sent
             status = message.get("status", status)
             await send(message)
+            sent += len(message.get("body", b""))
 
         try:
-            app = self._app if path in OPEN_PATHS or self._authorized(scope) else _unauthorized().response()
+            app = self._app
+            if path not in OPEN_PATHS and not self._authorized(headers):
+                app, exchange.error = _UNAUTHORIZED.response(), _UNAUTHORIZED.code
             await app(scope, receive, observe)
         except Exception:
-            status = 500
+            status, exchange.error = 500, "internal_error"
             raise
         finally:
-            self._metrics.requests.labels(route, status).inc()
-            self._metrics.request_seconds.labels(route).observe(time.monotonic() - arrived)
+            exchange.release()
+            seconds = time.monotonic() - arrived
+            self._metrics.requests.labels(route, status, exchange.model).inc()
+            self._metrics.request_seconds.labels(route, exchange.model).observe(seconds)
+            if access_log.isEnabledFor(logging.INFO):
+                line = {
+                    "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
+                    "request_id": headers.get(b"x-request-id", b"")[:_LONGEST_ID].decode("latin-1"),  # Serve adds one
+                    "method": scope["method"],
+                    "route": route,
+                    "model": exchange.model,
+                    "status": status,
+                    "error": exchange.error,
+                    "ms": round(1000 * seconds, 2),
+                    "bytes": sent,
+                }
+                access_log.info(json.dumps(line))
 
-    def _authorized(self, scope: Scope) -> bool:
+    def _authorized(self, headers: dict[bytes, bytes]) -> bool:
         if self._digest is None:
             return True
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
         # All hashes have the same length, so the timing does not reveal the key's length either.
         return hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest) and scheme.lower() == b"bearer"
 
 
-def _unauthorized() -> Refusal:
-    message = "The API key is missing or wrong. Send it as the header `Authorization: Bearer KEY`."
-    return Refusal(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
+_UNAUTHORIZED = Refusal(
+    401,
+    "invalid_api_key",
+    "The API key is missing or wrong. Send it as the header `Authorization: Bearer KEY`.",
+    headers={"WWW-Authenticate": "Bearer"},
+)

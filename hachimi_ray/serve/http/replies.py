@@ -8,8 +8,7 @@ import asyncio
 import base64
 import json
 import math
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,6 @@ from starlette.types import Receive, Scope, Send
 
 from hachimi_ray.conditioning import Scattered
 from hachimi_ray.safetensors_header import array_entry, encode_header
-from hachimi_ray.serve.refusal import Refusal
 
 CHUNK_BYTES = 1 << 19
 
@@ -40,41 +38,24 @@ def _pieces(tensor: Scattered) -> Iterator[Piece]:
 class Streamed(Response):
     def __init__(self, pieces: Iterable[Piece], length: int, media_type: str, headers: Mapping[str, str]) -> None:
         super().__init__(None, headers={**headers, "Content-Length": str(length)}, media_type=media_type)
-        self.pieces: Iterable[Piece] | None = pieces  # None once it has been sent
-        self._length = length
+        self._pieces, self._length = pieces, length
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
             left = self._length
-            for chunk in _chunks(self.pieces or ()):
+            for chunk in _chunks(self._pieces):
                 left -= len(chunk)
                 await send({"type": "http.response.body", "body": chunk, "more_body": left > 0})
                 if left:
                     await asyncio.sleep(0)  # `send` yields only when the reader is behind
         finally:
-            self.pieces = None  # a traceback may keep this object alive
+            self._pieces = ()  # a traceback may keep this object alive
 
 
-class WeightedReplies:
-    """Builds replies that have many weighted windows in a thread, and limits how many such windows exist.
-
-    Each is a copy that lives until its reply has been read, and no queue limits them, since they need no encoding.
-    """
-
-    def __init__(self, most_windows: int) -> None:
-        self._most_windows = most_windows
-        self._unsent: weakref.WeakKeyDictionary[Streamed, int] = weakref.WeakKeyDictionary()
-        self._one_at_a_time = asyncio.Lock()
-
-    async def build(self, reply: Callable[[], Streamed], windows: int) -> Streamed:
-        async with self._one_at_a_time:
-            if sum(count for each, count in self._unsent.items() if each.pieces is not None) >= self._most_windows:
-                message = "Too many replies with prompt weights are waiting to be read. Retry in 1 s."
-                raise Refusal(503, "overloaded", message, headers={"Retry-After": "1"})
-            response = await asyncio.to_thread(reply)
-            self._unsent[response] = windows
-            return response
+def buffered_bytes(length: int) -> int:
+    """The most that sending a reply of this length holds besides its tensors: a chunk, and the socket's copy of one."""
+    return 2 * min(length, 2 * CHUNK_BYTES)
 
 
 def as_safetensors(tensors: Mapping[str, Scattered], facts: Mapping[str, Any], headers: Mapping[str, str]) -> Streamed:
@@ -108,9 +89,14 @@ def as_json(tensors: Mapping[str, Scattered], facts: Mapping[str, Any], headers:
     return Streamed(pieces(), len(start) + sum(map(len, openings)) + data + len(end), "application/json", headers)
 
 
+def _sliced(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """One window of a language model is many chunks."""
+    return (memoryview(piece)[at : at + CHUNK_BYTES] for piece in pieces for at in range(0, len(piece), CHUNK_BYTES))
+
+
 def _base64(pieces: Iterable[Piece]) -> Iterator[bytes]:
     rest = b""
-    for piece in pieces:
+    for piece in _sliced(pieces):
         data = rest + piece
         whole = len(data) - len(data) % 3
         rest = data[whole:]
@@ -121,7 +107,7 @@ def _base64(pieces: Iterable[Piece]) -> Iterator[bytes]:
 def _chunks(pieces: Iterable[Piece]) -> Iterator[bytes]:
     held: list[Piece] = []
     size = 0
-    for piece in pieces:
+    for piece in _sliced(pieces):
         held.append(piece)
         size += len(piece)
         if size >= CHUNK_BYTES:

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 import hachimi_ray
 from hachimi_ray.errors import InputError
 from hachimi_ray.serve.http.descriptions import describe_models, describe_server
-from hachimi_ray.serve.http.gate import OPEN_PATHS, Gate
+from hachimi_ray.serve.http.gate import EXCHANGE, OPEN_PATHS, Gate
 from hachimi_ray.serve.http.schemas import AnyBody, Body, EmbeddingsRequest, EncodeRequest, TokenizeRequest, parse
 from hachimi_ray.serve.http.service import Service
 from hachimi_ray.serve.metrics import merge
@@ -22,11 +22,11 @@ from hachimi_ray.serve.refusal import Refusal
 BODY_SECONDS = 60
 
 _ERRORS: dict[int | str, dict[str, Any]] = {
-    400: {"description": "The body is not JSON in UTF-8."},
+    400: {"description": "The body is not JSON in UTF-8, or an input of /v1/embeddings is too long."},
     404: {"description": "There is no model or LoRA of that name. `GET /v1/models` lists them."},
     413: {"description": "The request exceeds one of the limits that `GET /info` lists."},
     422: {"description": "A field is unknown, missing or invalid, or the dialect refuses a prompt."},
-    503: {"description": "The queue is full, or a replica or a file is being replaced. See Retry-After."},
+    503: {"description": "A queue or memory is full, or a replica or a file is being replaced. See Retry-After."},
 }
 
 
@@ -56,17 +56,17 @@ def create_api(
         """
         accept = request.headers.get("accept", "")
         wants_json = "application/json" in accept and "application/octet-stream" not in accept
-        return await service.encode(await _read(request, EncodeRequest, limits), wants_json)
+        return await service.encode(await _read(request, EncodeRequest, limits), request.scope[EXCHANGE], wants_json)
 
     @api.post("/v1/embeddings", openapi_extra=_takes(EmbeddingsRequest), responses=_ERRORS)
     async def embeddings(request: Request) -> Response:
         """Returns the pooled vectors, not normalised, in the format of OpenAI's embeddings API."""
-        return await service.embeddings(await _read(request, EmbeddingsRequest, limits))
+        return await service.embeddings(await _read(request, EmbeddingsRequest, limits), request.scope[EXCHANGE])
 
     @api.post("/v1/tokenize", openapi_extra=_takes(TokenizeRequest), responses=_ERRORS)
     async def tokenize(request: Request) -> Response:
         """Returns each prompt's token count, its token ids per encoder and window, and any text that is cut off."""
-        return await service.tokenize(await _read(request, TokenizeRequest, limits))
+        return await service.tokenize(await _read(request, TokenizeRequest, limits), request.scope[EXCHANGE])
 
     @api.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -81,9 +81,8 @@ def create_api(
     @api.head("/health", include_in_schema=False)
     @api.get("/health")
     async def health() -> dict[str, str]:
-        """Returns 200 if the replica has warmed up and its device works."""
-        if service.batcher.failure:
-            raise Refusal(503, "device_failed", "This replica is being replaced.", headers={"Retry-After": "1"})
+        """Returns 200 if the replica can serve the default model."""
+        await service.require_ready()
         return {"status": "ready"}
 
     @api.get("/metrics", response_class=Response)
@@ -96,11 +95,13 @@ def create_api(
     paths = list(dict.fromkeys(route.path for route in api.routes))  # type: ignore[attr-defined]
 
     async def refuse(request: Request, error: Exception) -> Response:
-        return _as_refusal(error, paths).response()
+        refusal = _as_refusal(error, paths)
+        request.scope[EXCHANGE].error = refusal.code
+        return refusal.response()
 
     for kind in (Refusal, InputError, HTTPException, ClientDisconnect, Exception):
         api.add_exception_handler(kind, refuse)
-    api.add_middleware(Gate, digest=key_digest, metrics=service.metrics, routes=frozenset(paths))
+    api.add_middleware(Gate, digest=key_digest, memory=service.memory, metrics=service.metrics, routes=frozenset(paths))
     if key_digest is not None:
         _document_key(api)
     return api
@@ -147,6 +148,7 @@ async def _read(request: Request, schema: type[AnyBody], limits: ServeOptions) -
         async with asyncio.timeout(BODY_SECONDS):
             async for chunk in request.stream():
                 require_within_limit(len(body) + len(chunk))
+                request.scope[EXCHANGE].hold(len(chunk))
                 body += chunk
     except TimeoutError:
         raise Refusal(408, "body_too_slow", f"The body did not arrive within {BODY_SECONDS} s.") from None

@@ -105,6 +105,7 @@ class EmbeddingsRequest(Body):
     model: Name | None = Field(None, description="A name from /v1/models. A server with one model accepts any.")
     encoding_format: Literal["float", "base64"] | None = "float"
     dimensions: int | None = Field(None, description="If given, the pooled vector's width.", examples=[None])
+    truncate: bool = Field(False, description="Cut an input that is too long for the vector, instead of refusing it.")
     user: str | None = Field(None, description="Accepted for compatibility, and not kept.")
 
 

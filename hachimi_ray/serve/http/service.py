@@ -1,5 +1,6 @@
 """What each route does with a valid request. It does not depend on Ray."""
 
+import asyncio
 import base64
 import functools
 import logging
@@ -13,19 +14,20 @@ from starlette.responses import Response
 from hachimi_ray.conditioning import Scattered, numbered
 from hachimi_ray.encoder.request import Request, plan_request, plan_windows
 from hachimi_ray.encoder.spec import EncoderSpec
-from hachimi_ray.families.family import POOLED
+from hachimi_ray.families.family import POOLED, TEXT
 from hachimi_ray.families.registry import recorded_name
 from hachimi_ray.serve.batching.batcher import Answer, Batcher
 from hachimi_ray.serve.batching.cache import Encoded
 from hachimi_ray.serve.batching.tokenizing import TokenizerQueues
+from hachimi_ray.serve.http.exchange import Exchange, RequestMemory
 from hachimi_ray.serve.http.input_ids import given_windows
-from hachimi_ray.serve.http.replies import Streamed, WeightedReplies, as_json, as_safetensors
+from hachimi_ray.serve.http.replies import Streamed, as_json, as_safetensors, buffered_bytes
 from hachimi_ray.serve.http.schemas import Body, EmbeddingsRequest, EncodeRequest, TokenizeRequest
 from hachimi_ray.serve.http.variants import requested_variant
 from hachimi_ray.serve.metrics import Metrics
 from hachimi_ray.serve.models.catalog import Catalog, Variant
 from hachimi_ray.serve.models.loaded import Load, LoadedModels
-from hachimi_ray.serve.options import ServeOptions
+from hachimi_ray.serve.options import MIB, ServeOptions
 from hachimi_ray.serve.refusal import Refusal
 from hachimi_ray.text.windows import ABSENT, Windower, Windows
 
@@ -40,19 +42,34 @@ INLINE_WINDOWS = 4
 
 
 class Service:
-    def __init__(self, specs: Mapping[str, EncoderSpec], load: Load, options: ServeOptions, replica: str) -> None:
-        """`specs` has the models by name. The first is the default, and is loaded now."""
+    def __init__(
+        self, specs: Mapping[str, EncoderSpec], load: Load, options: ServeOptions, replica: str, deployed: float = 0
+    ) -> None:
+        """`specs` has the models by name, as of the time `deployed`. The first is the default, and is loaded now."""
         self.options, self.replica, self.metrics = options, replica, Metrics()
-        self.catalog = Catalog(specs, options)
+        self.catalog = Catalog(specs, options, deployed)
         self.loaded = LoadedModels(self.catalog.first, load, options, self.metrics)
         self.batcher = Batcher(self.loaded, options, self.metrics)
         self._tokenizers = TokenizerQueues(options, self.metrics)
-        self._weighted = WeightedReplies(options.max_queued_windows)
+        self.memory = RequestMemory(options.requests_mb * MIB)
+        self.metrics.request_bytes.set_function(lambda: self.memory.size)
+        self._one_weighting_at_a_time = asyncio.Lock()
         # Without this, tokenizing would take half the time of a reply from the cache.
         self._remembered_plan = functools.lru_cache(1024)(plan_request)
 
-    async def encode(self, body: EncodeRequest, wants_json: bool) -> Response:
-        variant = await requested_variant(self.catalog, body)
+    async def require_ready(self) -> None:
+        """Refuse unless the default model can be served. Whoever asks needs no key, and so is not told the cause."""
+        if self.batcher.failure:
+            raise Refusal(503, "device_failed", "This replica is being replaced.", headers={"Retry-After": "1"})
+        try:
+            if not self.loaded.has_worked(model := await self.catalog.model(None)):
+                await self.batcher.try_out(model)
+        except Refusal as refusal:
+            message = "The default model can't be served. A request for it is told why."
+            raise Refusal(503, refusal.code, message, headers={"Retry-After": "1"}) from None
+
+    async def encode(self, body: EncodeRequest, exchange: Exchange, wants_json: bool) -> Response:
+        variant = await requested_variant(self.catalog, body, exchange)
         spec, zeros = variant.model.spec, variant.model.zeros
         plan, notices = await self._plan(body, variant)
         if body.outputs == "pooled":
@@ -61,10 +78,16 @@ class Service:
         separate = body.padding == "own"
         size = len(plan.sides) * (sum(plan.lengths()) if separate else plan.longest * len(plan.windows))
         _limit_windows(size, self.options.max_reply_windows, padded=not separate)
+        weighted = len(plan.weights)
+        copies = weighted * variant.model.zeros[TEXT].nbytes
+        buffers = buffered_bytes(size * sum(output.nbytes for output in zeros.values()))
+        # Cached windows count too, because this reply keeps them alive after the cache has let them go.
+        exchange.hold(variant.model.encoded_bytes(plan.ids) + copies + buffers)
         answer = await self.batcher.encode(variant, plan.ids)
         if plan.negatives_truncated:
             limit = spec.layout.tokens * variant.windower.dialect.window_limit(spec.options.max_windows)
-            notices.append(f"A negative prompt was cut at {limit} tokens, this server's limit.")
+            clip = " (75 for its CLIP)" if spec.layout.max_length and spec.layout.pooled_width else ""
+            notices.append(f"A negative prompt was cut at {limit} tokens{clip}, this server's limit.")
         facts, headers = self._describe(variant, plan.truncated, notices, answer)
         wants_json = body.format == "json" if body.format else wants_json
 
@@ -74,19 +97,30 @@ class Service:
             tensors |= numbered(plan.answer_each(encoded, zeros)) if separate else plan.answer(encoded, zeros)
             return (as_json if wants_json else as_safetensors)(tensors, facts, headers)
 
-        weighted = len(plan.weights)
-        return reply() if weighted <= INLINE_WINDOWS else await self._weighted.build(reply, weighted)
+        if weighted <= INLINE_WINDOWS:
+            return reply()
+        async with self._one_weighting_at_a_time:
+            return await asyncio.to_thread(reply)
 
-    async def embeddings(self, body: EmbeddingsRequest) -> Response:
-        variant = await requested_variant(self.catalog, body)
+    async def embeddings(self, body: EmbeddingsRequest, exchange: Exchange) -> Response:
+        variant = await requested_variant(self.catalog, body, exchange)
         _require_pooled(variant.model.spec)
         width = variant.model.spec.layout.pooled_width
         if body.dimensions not in (None, width):
             message = f"dimensions must be {width} or absent: CLIP's vectors cannot be shortened."
             raise Refusal(422, "invalid_request", message, param="dimensions")
         windows, notices = await self._prepare(body, variant, lambda windower: windower(body.input))
-        answer = await self.batcher.encode(variant, windows.ids[np.cumsum(windows.counts) - windows.counts])
-        facts, headers = self._describe(variant, windows.truncated | (windows.counts > 1), notices, answer)
+        cut = windows.truncated | (windows.counts > 1)
+        if cut.any() and not body.truncate:
+            message = (
+                f"input[{cut.argmax()}] is longer than the pooled vector covers, which is at most 75 tokens. "
+                'Shorten it, or send "truncate": true to use only its beginning.'
+            )
+            raise Refusal(400, "context_length_exceeded", message, param="input")
+        firsts = windows.ids[np.cumsum(windows.counts) - windows.counts]
+        exchange.hold(variant.model.encoded_bytes(firsts))
+        answer = await self.batcher.encode(variant, firsts)
+        facts, headers = self._describe(variant, cut, notices, answer)
 
         def embedding(window: Encoded) -> str | list[float]:
             vector = window[POOLED].astype("<f4")
@@ -102,10 +136,10 @@ class Service:
             "model": self.catalog.public_id(variant.model.name),
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }
-        return Response(to_json(reply | facts), headers=headers, media_type="application/json")
+        return _json_reply(reply | facts, headers, exchange)
 
-    async def tokenize(self, body: TokenizeRequest) -> Response:
-        variant = await requested_variant(self.catalog, body)
+    async def tokenize(self, body: TokenizeRequest, exchange: Exchange) -> Response:
+        variant = await requested_variant(self.catalog, body, exchange)
         spec, prompts, seconds = variant.model.spec, body.prompts, body.prompts_2
         if seconds is not None:
             if len(seconds) not in (1, len(prompts)):
@@ -120,7 +154,7 @@ class Service:
         _limit_windows(len(windows.ids), limit, padded=False)
         results = _tokenized(prompts, windows, spec.family.encoders)
         reply = {"identity": variant.identity, "prompts": results, "notices": notices}
-        return Response(to_json(reply), media_type="application/json")
+        return _json_reply(reply, {}, exchange)
 
     async def _plan(self, body: EncodeRequest, variant: Variant) -> tuple[Request, list[str]]:
         if ids := body.input_ids:
@@ -165,6 +199,13 @@ class Service:
         if max_length := variant.model.spec.layout.max_length:
             facts["max_length"] = max_length
         return facts, headers
+
+
+def _json_reply(reply: dict[str, Any], headers: Mapping[str, str], exchange: Exchange) -> Streamed:
+    """Streamed, because one that is sent whole would wait for its reader in a buffer that nothing counts."""
+    content = to_json(reply)
+    exchange.hold(len(content) + buffered_bytes(len(content)))
+    return Streamed([content], len(content), "application/json", headers)
 
 
 def _require_pooled(spec: EncoderSpec, param: str | None = None) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from hachimi_ray.serve.http.exchange import Exchange
 from hachimi_ray.serve.http.schemas import MAX_LORAS, EmbeddingsRequest, EncodeRequest, TokenizeRequest
 from hachimi_ray.serve.models.catalog import Catalog, Variant
 from hachimi_ray.serve.refusal import Refusal
@@ -10,7 +11,9 @@ from hachimi_ray.text.dialects.a1111 import A1111, lora_tags
 _INLINE_CHARS = 16_000  # more text could hold enough tags to stall the event loop
 
 
-async def requested_variant(catalog: Catalog, body: EncodeRequest | TokenizeRequest | EmbeddingsRequest) -> Variant:
+async def requested_variant(
+    catalog: Catalog, body: EncodeRequest | TokenizeRequest | EmbeddingsRequest, exchange: Exchange
+) -> Variant:
     if isinstance(body, EmbeddingsRequest):
         # OpenAI's clients must send some model's name.
         name, prompts = body.model if len(catalog.names) > 1 else None, body.input
@@ -18,7 +21,8 @@ async def requested_variant(catalog: Catalog, body: EncodeRequest | TokenizeRequ
     else:
         name, prompts = body.model, body.prompts or []
         dialect, layer, loras = body.dialect, body.layer, [(lora.name, lora.scale) for lora in body.loras or ()]
-    model = await catalog.model(name)
+    exchange.model = catalog.known(name)
+    model = await catalog.model(exchange.model)
     if catalog.loras.folder and (dialect or model.windower.dialect.name) == A1111.name:
         arguments = prompts, {*model.checkpoint.lora_scales, *dict(loras)}
         is_short = sum(map(len, prompts)) <= _INLINE_CHARS

@@ -19,8 +19,20 @@ from hachimi_ray.encoder.identity import require_same_encoder
 from hachimi_ray.encoder.selection import needs_device, resolve_spec
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import CheckpointError, HachimiError, InputError
+from hachimi_ray.families.family import TEXT
 from hachimi_ray.families.registry import open_checkpoint
-from hachimi_ray.serve.models.files import LoraFolder, LoraPath, Stamp, model_files, stamp_of
+from hachimi_ray.location import redact
+from hachimi_ray.options import ModelOptions
+from hachimi_ray.serve.models.files import (
+    LoraFolder,
+    LoraPath,
+    Stamp,
+    last_change,
+    model_files,
+    require_settled,
+    stamp_of,
+    wait_until_settled,
+)
 from hachimi_ray.serve.models.readers import Readers
 from hachimi_ray.serve.options import ServeOptions
 from hachimi_ray.serve.refusal import Refusal
@@ -33,6 +45,11 @@ Loras = Sequence[tuple[str, float]]  # names and scales
 _REMEMBERED_VARIANTS = 256
 
 
+def key_of(spec: EncoderSpec) -> str:
+    """Models with the same key can share a loaded copy and cached windows. The identity alone leaves these out."""
+    return f"{spec.identity} {spec.layout.max_length} {spec.backend} {spec.options.precision} {spec.options.batch_size}"
+
+
 @dataclass(eq=False)
 class Model:
     """A name, and what its files held when they were opened."""
@@ -43,15 +60,30 @@ class Model:
     windower: Windower  # for the server's own dialect and LoRAs
     stamps: dict[str, Stamp]
     follows_files: bool = True
-    failed_to_load: bool = False  # the only sign that a model in object storage has changed
+    is_in_doubt: bool = False  # it did not load, or another replica has another: in object storage, the only signs
+
+    @functools.cached_property
+    def key(self) -> str:
+        return key_of(self.spec)
 
     @functools.cached_property
     def zeros(self) -> dict[str, np.ndarray]:
         """The outputs for a negative prompt of None, and the padding of trimmed windows."""
         return self.spec.layout.zeros()
 
+    def encoded_bytes(self, ids: np.ndarray) -> int:
+        """The size of the outputs for these windows [N, encoders, length]."""
+        layout = self.spec.layout
+        absent_rows = len(ids) * layout.rows - int(layout.rows_in(ids).sum())
+        return len(ids) * sum(each.nbytes for each in self.zeros.values()) - absent_rows * self.zeros[TEXT][0].nbytes
+
+    def require_unchanged(self) -> None:
+        """After a load, which checks the files and only then reads the weights."""
+        if self.files_changed():
+            require_same_encoder(self.spec, open_checkpoint(self.spec.options, self.spec.snapshots, self.spec.family))
+
     def is_current(self) -> bool:
-        return not self.failed_to_load and not (self.follows_files and self.files_changed())
+        return not self.is_in_doubt and not (self.follows_files and self.files_changed())
 
     def files_changed(self) -> bool:
         return any(stamp_of(path) != stamp for path, stamp in self.stamps.items())
@@ -85,17 +117,18 @@ class Variant:
 class Catalog:
     """For use from one event loop. The first of `specs` is the default model, which the constructor opens."""
 
-    def __init__(self, specs: Mapping[str, EncoderSpec], options: ServeOptions) -> None:
+    def __init__(self, specs: Mapping[str, EncoderSpec], options: ServeOptions, deployed: float) -> None:
+        self._deployed, self._settle_seconds = deployed, options.settle_seconds
         self.names, self.loras, self._specs = list(specs), LoraFolder(options.lora_dir, options.max_queue), specs
-        # A server with only --model keeps the weights that it has loaded, whatever happens to their files.
+        # A server with only --model keeps the weights that it has loaded, until a new replica finds others.
         self._follows_files = bool(options.checkpoint)
         self._opening: Readers[Model] = Readers(options.max_queue, remembered=0)
         self._variants: Readers[Variant] = Readers(options.max_queue, remembered=_REMEMBERED_VARIANTS)
-        self.first = self._open(self.names[0])
-        self._models = {self.first.name: self.first}
+        self._models: dict[str, Model] = {}
+        self.first = self._models[self.names[0]] = self._open_when_settled(self.names[0])
 
     async def model(self, name: str | None) -> Model:
-        name = self.names[0] if name is None else self._known(name)
+        name = self.known(name)
         if (model := self._models.get(name)) and model.is_current():
             return model
         try:
@@ -119,34 +152,60 @@ class Catalog:
 
     def public_id(self, name: str) -> str:
         """What OpenAI's routes call a model. A server with only --model has always given its identity."""
-        return name if self._follows_files else self._specs[name].identity
+        return name if self._follows_files else self._models[name].spec.identity
 
-    def _known(self, name: str) -> str:
+    def known(self, name: str | None) -> str:
+        """The name of the model that a request means."""
         if name in self._specs:
             return name
-        if name == self.public_id(self.names[0]):
+        if name is None or name == self.public_id(self.names[0]):
             return self.names[0]
         close = difflib.get_close_matches(name, self.names, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"The models are: {', '.join(self.names)}."
-        raise Refusal(404, "model_not_found", f"There is no model {name!r}. {hint}", param="model")
+        raise Refusal(404, "model_not_found", f"There is no model {redact(name)!r}. {hint}", param="model")
+
+    def agree_with(self, identity: str) -> None:
+        """Another replica has started with this default model, so read the files again. Any thread may call this."""
+        if (model := self._models[self.names[0]]).spec.identity != identity:
+            model.is_in_doubt = True
+
+    def _open_when_settled(self, name: str) -> Model:
+        while True:
+            try:
+                return self._open(name)
+            except (HachimiError, OSError):
+                if not wait_until_settled(self._specs[name].options, self._settle_seconds):
+                    raise
 
     def _open(self, name: str) -> Model:
-        spec = self._specs[name]
+        earlier = self._models.get(name)
+        spec = earlier.spec if earlier else self._specs[name]
+        options = spec.options
         # The stamps come first, so that a change during the reading is noticed afterwards.
-        stamps = {path: stamp_of(path) for path in model_files(spec.options)}
-        checkpoint = open_checkpoint(spec.options, spec.snapshots, spec.family)
+        stamps = _stamps(options)
         try:
+            checkpoint = open_checkpoint(options, spec.snapshots, spec.family)
             require_same_encoder(spec, checkpoint)
+            is_same = not earlier or checkpoint.tokenizer_fingerprint == earlier.checkpoint.tokenizer_fingerprint
         except CheckpointError:
-            if not self._follows_files:
+            if not earlier and last_change(options) < self._deployed:  # not replaced: this node has other files
                 raise
-            checkpoint = open_checkpoint(spec.options, spec.snapshots)
-            if needs_device(spec.options, checkpoint):  # replicas that each calibrated would not agree
+            is_same = False
+        if not is_same:
+            require_settled(options, self._settle_seconds)
+            checkpoint = open_checkpoint(options, spec.snapshots)
+            if needs_device(options, checkpoint):  # replicas that each calibrated would not agree
                 message = f"The model {name!r} was replaced, and a quantized model is prepared only at start-up."
-                raise Refusal(409, "model_changed", f"{message} Restart the server.", param="model") from None
-            spec = resolve_spec(spec.options, checkpoint)
+                raise Refusal(409, "model_changed", f"{message} Restart the server.", param="model")
+            spec = resolve_spec(options, checkpoint)
+            if _stamps(options) != stamps:
+                raise CheckpointError("Its files changed while they were read.")
             logger.info("The files of the model %s have changed. Its identity is now %s.", name, spec.identity)
         return Model(name, spec, checkpoint, _windower(spec, checkpoint, None, ()), stamps, self._follows_files)
+
+
+def _stamps(options: ModelOptions) -> dict[str, Stamp]:
+    return {path: stamp_of(path) for path in model_files(options)}
 
 
 def unavailable(name: str, cause: object) -> Refusal:
@@ -155,7 +214,8 @@ def unavailable(name: str, cause: object) -> Refusal:
 
 
 @functools.lru_cache(8)  # each remembers the headers of many LoRAs, so there can't be one for every model
-def _adaptations_of(model: Model) -> Adaptations:
+def _adaptations_of(model: Model, settings: frozenset[Stamp]) -> Adaptations:
+    """`settings` is only part of the key, because an `Adaptations` does not notice that they have changed."""
     return Adaptations(model.spec, model.checkpoint)
 
 
@@ -167,7 +227,8 @@ def _resolve(model: Model, dialect: str | None, layer: int | None, loras: Loras,
     variant = Variant(model, windower, None, model.spec.identity, files)
     try:
         scaled = [(file.path, scale) for file, (_, scale) in zip(files, loras, strict=True)]
-        adaptation = _adaptations_of(model).resolve(scaled, layer)
+        settings = frozenset(file.settings for file in files if file.settings)
+        adaptation = _adaptations_of(model, settings).resolve(scaled, layer)
     except (InputError, OSError) as error:
         raise variant.explain(error) from None
     return dataclasses.replace(variant, adaptation=adaptation, identity=adaptation.identity)

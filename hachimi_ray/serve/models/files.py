@@ -1,17 +1,26 @@
-"""Finding the LoRA that a request names, and noticing that a model's or a LoRA's files have changed."""
+"""Finding the LoRA that a request names, noticing that its or a model's files have changed, and when they settle."""
 
 import asyncio
+import contextlib
 import glob
+import logging
+import math
 import os
+import time
 from typing import NamedTuple
 
 from hachimi_ray.cluster.shared_paths import model_paths
-from hachimi_ray.errors import InputError
+from hachimi_ray.errors import CheckpointError, InputError
+from hachimi_ray.location import redact
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.serve.models.readers import Readers
 from hachimi_ray.serve.refusal import Refusal
 
+logger = logging.getLogger(__name__)
+
 _LORA_SUFFIX = ".safetensors"
+_PEFT_SETTINGS = "adapter_config.json"
+_HUB_DOWNLOADS = "/.cache/huggingface/download/*/*"  # where `hf download --local-dir` writes until a file is whole
 
 Stamp = tuple[int, ...] | None  # None if there is no such file
 _Paths = dict[str, list[str]]  # by a LoRA's name, the files that have it
@@ -20,9 +29,14 @@ _Paths = dict[str, list[str]]  # by a LoRA's name, the files that have it
 class LoraPath(NamedTuple):
     path: str
     stamp: Stamp
+    settings: Stamp  # of the file beside it that a PEFT adapter takes its alpha from
 
     def is_current(self) -> bool:
-        return stamp_of(self.path) == self.stamp
+        return _lora_at(self.path) == self
+
+
+def _lora_at(path: str) -> LoraPath:
+    return LoraPath(path, stamp_of(path), stamp_of(os.path.join(os.path.dirname(path), _PEFT_SETTINGS)))
 
 
 def stamp_of(path: str) -> Stamp:
@@ -35,17 +49,58 @@ def stamp_of(path: str) -> Stamp:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
-def model_files(options: ModelOptions) -> list[str]:
+def model_files(options: ModelOptions, patterns: tuple[str, ...] = ("", "/*", "/*/*")) -> list[str]:
     """The local files that a model may be read from, with their folders, whose stamps show added files."""
     roots = [glob.escape(path) for _, path in model_paths(options)]
-    return [path for root in roots for below in ("", "/*", "/*/*") for path in glob.glob(root + below)]
+    return [path for root in roots for below in patterns for path in glob.glob(root + below)]
+
+
+def last_change(options: ModelOptions) -> float:
+    """When a model's files were last changed. For one that has no local files, that could be any time."""
+    return max(map(_changed_at, model_files(options)), default=math.inf)
+
+
+def require_settled(options: ModelOptions, seconds: float) -> None:
+    """A model's files are replaced one after another, and in between they hold a mixture that nobody trained."""
+    if path := _changing(options, seconds):
+        raise CheckpointError(f"{path} has just changed. New files are used once they have settled for {seconds:g} s.")
+    if seconds and (unfinished := _unfinished(model_files(options))):
+        raise CheckpointError(f"There is an unfinished copy, {unfinished[0]}. Let rsync finish, or delete that file.")
+
+
+def wait_until_settled(options: ModelOptions, seconds: float) -> bool:
+    """Returns whether it had to wait."""
+    if path := _changing(options, seconds):
+        logger.info("%s has just changed. Waiting for the model's files to settle (--settle-seconds).", path)
+        while _changing(options, seconds):
+            time.sleep(1)
+    return path is not None
+
+
+def _changing(options: ModelOptions, seconds: float) -> str | None:
+    files = model_files(options)
+    written = (*files, *_unfinished(files), *model_files(options, ("/.*", "/*/.*", _HUB_DOWNLOADS)))
+    # A file server's clock may be ahead.
+    return next((path for path in written if abs(time.time() - _changed_at(path)) < seconds), None)
+
+
+def _unfinished(files: list[str]) -> list[str]:
+    """The new versions that rsync is writing."""
+    patterns = (os.path.join(folder, f".{name}.??????") for folder, name in map(os.path.split, map(glob.escape, files)))
+    return [path for pattern in patterns for path in glob.glob(pattern)]
+
+
+def _changed_at(path: str) -> float:
+    with contextlib.suppress(OSError):
+        return max(os.stat(path).st_ctime, os.lstat(path).st_ctime)  # copying can restore the mtime, but not this
+    return 0
 
 
 def checked_lora_dir(folder: str | None) -> str | None:
     if folder is None:
         return None
     if not os.path.isdir(path := os.path.expanduser(folder)):
-        raise InputError(f"--lora-dir {folder} is not a folder. Give a local folder that every node has.")
+        raise InputError(f"--lora-dir {redact(folder)} is not a folder. Give a local folder that every node has.")
     return os.path.abspath(path)
 
 
@@ -60,9 +115,9 @@ class LoraFolder:
         self._listings: Readers[_Paths] = Readers(most_waiting, remembered=0)
         self._paths: _Paths = {}
 
-    async def stamps(self) -> dict[str, list[Stamp]]:
+    async def stamps(self) -> dict[str, list[LoraPath]]:
         await self._list_again()
-        return await asyncio.to_thread(lambda: {name: [*map(stamp_of, paths)] for name, paths in self._paths.items()})
+        return await asyncio.to_thread(lambda: {name: [*map(_lora_at, paths)] for name, paths in self._paths.items()})
 
     async def find(self, name: str) -> LoraPath:
         if self.folder is None:
@@ -83,7 +138,7 @@ class LoraFolder:
 
     def _listed(self, name: str) -> LoraPath | None:
         paths = self._paths.get(name, [])
-        return LoraPath(paths[0], stamp) if len(paths) == 1 and (stamp := stamp_of(paths[0])) else None
+        return found if len(paths) == 1 and (found := _lora_at(paths[0])).stamp else None
 
     async def _list_again(self) -> None:
         if folder := self.folder:

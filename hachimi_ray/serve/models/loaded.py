@@ -16,11 +16,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hachimi_ray.actor import EncoderActor, estimated_bytes
+from hachimi_ray.encoder.batches import batch_size_for
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.hardware import HardwareProfile
 from hachimi_ray.hardware.probe import available_cpus, available_memory
 from hachimi_ray.serve.metrics import Metrics
-from hachimi_ray.serve.models.catalog import Model
+from hachimi_ray.serve.models.catalog import Model, key_of
 from hachimi_ray.serve.options import MIB, ServeOptions
 
 logger = logging.getLogger(__name__)
@@ -62,8 +63,9 @@ class LoadedModels:
 
     def __init__(self, first: Model, load: Load, options: ServeOptions, metrics: Metrics) -> None:
         self._load, self._options, self._metrics = load, options, metrics
-        # By identity, so that checkpoints with the same text encoders share one copy. Many fine-tunes leave them alone.
-        self._accepting = {first.spec.identity: (slot := Slot(first))}
+        # By key, so that checkpoints with the same text encoders share one copy. Many fine-tunes leave them alone.
+        self._accepting = {first.key: (slot := Slot(first))}
+        self._worked: set[str] = set()  # the keys whose latest load succeeded
         self._in_memory = [slot]  # replaced and never changed, since the metrics' thread reads it
         self._one_at_a_time = asyncio.Lock()
         self._loads: set[asyncio.Task[None]] = set()
@@ -82,7 +84,15 @@ class LoadedModels:
         return sum(slot.size for slot in self._in_memory)
 
     def actor(self, spec: EncoderSpec) -> EncoderActor | None:
-        return slot.actor if (slot := self._accepting.get(spec.identity)) else None
+        return slot.actor if (slot := self._accepting.get(key_of(spec))) else None
+
+    def has_worked(self, model: Model) -> bool:
+        return model.key in self._worked
+
+    def batch_size(self, model: Model) -> int:
+        if actor := self.actor(model.spec):
+            return actor.engine.batch_size
+        return batch_size_for(model.spec, self.profile, estimated_bytes(model.spec, self.profile))
 
     def expected_wait(self, model: Model) -> float:
         """How many seconds the loads that are already waiting will delay this model."""
@@ -90,11 +100,11 @@ class LoadedModels:
 
     def slot(self, model: Model, on_loaded: OnLoaded) -> Slot:
         """Where the model's next window goes. The caller must `hold` it before it yields to the event loop."""
-        if (identity := model.spec.identity) not in self._accepting:
-            self._accepting[identity] = slot = Slot(model)
+        if model.key not in self._accepting:
+            self._accepting[model.key] = slot = Slot(model)
             self._loads.add(task := asyncio.create_task(self._bring_in(slot, on_loaded)))
             task.add_done_callback(self._loads.discard)
-        return self._accepting[identity]
+        return self._accepting[model.key]
 
     def note_batch(self, running: asyncio.Future[Any]) -> None:
         self._batches.add(running)
@@ -103,7 +113,7 @@ class LoadedModels:
     async def _bring_in(self, slot: Slot, on_loaded: OnLoaded) -> None:
         async with self._one_at_a_time:
             if not slot.windows:  # its clients have left
-                del self._accepting[slot.model.spec.identity]
+                del self._accepting[slot.model.key]
                 return
             slot.reserved = self._bytes_for(slot.model.spec)
             while self._in_memory and self.size + slot.size > self.budget:
@@ -112,9 +122,10 @@ class LoadedModels:
             if self.device.type == "cuda":
                 await self._pause()
             if failure := await asyncio.to_thread(self._try_to_fill, slot):
-                slot.model.failed_to_load = True
+                slot.model.is_in_doubt = True
+                self._worked.discard(slot.model.key)
                 await self._remove(slot)
-                del self._accepting[slot.model.spec.identity]
+                del self._accepting[slot.model.key]
             self.is_paused = False
             on_loaded(slot, failure)
 
@@ -128,7 +139,7 @@ class LoadedModels:
             await asyncio.wait(self._batches)
 
     async def _evict(self, slot: Slot) -> None:
-        del self._accepting[slot.model.spec.identity]
+        del self._accepting[slot.model.key]
         if slot.windows:
             await slot.drained.wait()
         await self._remove(slot)
@@ -149,11 +160,13 @@ class LoadedModels:
     def _fill(self, slot: Slot) -> None:
         started, spec = time.monotonic(), slot.model.spec
         actor = self._load(spec, adaptation_bytes=_lora_bytes(spec))
+        slot.model.require_unchanged()
         # A model that is broken must fail here. Later, its failures would be taken for those of the device.
         actor.encode(actor.engine.windower.empty[None])
         _return_freed_memory()
         self._loaded_at = slot.last_batch = time.monotonic()
         self._load_seconds, slot.actor = self._loaded_at - started, actor
+        self._worked.add(slot.model.key)
         self._metrics.model_loads.labels(slot.model.name).inc()
 
     def _bytes_for(self, spec: EncoderSpec) -> int:
