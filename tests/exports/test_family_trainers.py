@@ -25,11 +25,12 @@ CAPTIONS = {
 REPAIRED = {"repaired": "“k-on!” &amp; ｆｏｘ"}
 LINES = {"lines": " a red fox\r\n\r\n in snow\n"}
 KOHYA_TOKENIZERS = {
-    "flux1": {"tokenizer": "openai_clip-vit-large-patch14", "tokenizer_2": "google_t5-v1_1-xxl"},
+    "flux1": {"openai_clip-vit-large-patch14": "tokenizer", "google_t5-v1_1-xxl": "tokenizer_2"},
     "sd3": {
-        "tokenizer": "openai_clip-vit-large-patch14",
-        "tokenizer_2": "laion_CLIP-ViT-bigG-14-laion2B-39B-b160k",
-        "tokenizer_3": "google_t5-v1_1-xxl",
+        "openai_clip-vit-large-patch14": "tokenizer",
+        # kohya sets this one's pad id to 0 itself, so it does not pad with "!" and split it off as SD3's second does.
+        "laion_CLIP-ViT-bigG-14-laion2B-39B-b160k": "tokenizer",
+        "google_t5-v1_1-xxl": "tokenizer_3",
     },
 }
 
@@ -82,7 +83,7 @@ def wan_file(tmp_path_factory):
 )
 def test_kohya_loads_what_it_would_have_cached(pictures, extracted, family_model, tmp_path, family, max_length, length):
     kohya, model, folder = tool("kohya"), family_model(family, real_tokenizers=True), pictures(CAPTIONS | REPAIRED)
-    for ours, theirs in KOHYA_TOKENIZERS[family].items():
+    for theirs, ours in KOHYA_TOKENIZERS[family].items():
         shutil.copytree(model / ours, tmp_path / "tokenizers" / theirs)
     export(extracted(folder, model=model, max_length=max_length, dialect="kohya"), "kohya")
     kohya.run(SCRIPTS / "kohya_reads.py", family, model, "tokenizers", length, folder, "read.pt", cwd=tmp_path)
