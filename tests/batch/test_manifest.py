@@ -1,11 +1,15 @@
 import dataclasses
+import functools
 import json
+from unittest import mock
 
 import pytest
 
 from hachimi_ray import Store
 from hachimi_ray.errors import DamageError, StoreError
 from hachimi_ray.exports.export import export
+from hachimi_ray.families.registry import open_checkpoint
+from hachimi_ray.families.sdxl import SDXL
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import read_manifest, write_manifest
 from hachimi_ray.store.write.gc import collect
@@ -88,7 +92,9 @@ def test_an_old_empty_place_that_leads_to_a_window_of_no_row_is_noticed(run, out
 def test_an_old_store_whose_tokenizer_pads_unusually_is_checked_by_its_rows(run, out, tiny_model, tmp_path):
     other = other_tokenizer(tiny_model, tmp_path / "other")
     edit_json(other / "tokenizer_2" / "tokenizer_config.json", lambda config: config.update(pad_token="#"))
-    run(PROMPTS, tokenizer=other)
+    as_it_was = functools.partial(open_checkpoint, family=SDXL)  # a new store would refuse this tokenizer
+    with mock.patch("hachimi_ray.store.write.encoder_record.open_checkpoint", as_it_was):
+        run(PROMPTS, tokenizer=other)
     to_format_1(out)
     assert inspect(out, "--verify").exit_code == 0
     edit_json(out / "manifests" / "000001.json", CHANGES["empty offset"])
