@@ -149,7 +149,7 @@ def test_a_name_that_the_store_uses_itself_gets_a_prefix(run, out):
     assert (item["id"], item["prompt"]) == ("7", "ohwx a fox")
     assert (item["original_id"], item["original_prompt"], item["original_windows"]) == (7, "a fox", 4)
     with pytest.raises(InputError, match="would both be named 'original_id'"):
-        run([{"id": 7, "original_id": 8, "prompt": "a fox"}], keep_column=["id", "original_id"])
+        run([{"id": 7, "original_id": 8, "prompt": "a fox"}], keep_column=["id", "original_id"], without="prefix")
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,7 @@ def test_appending_widens_types_and_fills_in_nulls_with_a_warning(run, out, tmp_
     run([{"caption": "b", "score": 2.5, "url": "u"}], keep_column=["score", "url"], append=True)
     assert "'url' is null in the rows of" in caplog.text
     run(write_lines(tmp_path / "c.txt", ["c"]), append=True)
-    assert "had --keep-column score --keep-column url, and this run has no --keep-column" in caplog.text
+    assert "made with --keep-column score --keep-column url, which this run leaves out" in caplog.text
     assert (column(out, "score"), column(out, "url")) == ([1.0, 2.5, None], [None, "u", None])
     assert exported(out)[1].schema.field("score").type == pa.float64()
     assert "kept" in json.loads(max(out.glob("manifests/*")).read_text())["writer_features"]
@@ -200,11 +200,15 @@ def test_a_changed_value_encodes_nothing_and_rewrites_only_its_exported_file(run
     monkeypatch.setattr("hachimi_ray.exports.formats.parquet.FILE_ROWS", 2)
 
     def extract_and_export(scores, **options):
-        summary = run(parquet(tmp_path / "a.parquet", caption=numbered(4), score=scores), **options)
+        summary = run(parquet(tmp_path / "a.parquet", caption=numbered(4), score=scores), no_exports=True, **options)
         result, table = exported(out)
-        return summary.encoded, result.written, table["score"].to_pylist() if options else table.num_columns
+        return (
+            summary.encoded,
+            result.written,
+            table["score"].to_pylist() if "keep_column" in options else table.num_columns,
+        )
 
     assert extract_and_export([1, 2, 3, 4], keep_column="score") == (4, 2, [1, 2, 3, 4])
     assert extract_and_export([1, 2, 3, 5], keep_column="score") == (0, 1, [1, 2, 3, 5])
     assert extract_and_export(pa.array([1, 2, 3, 5], pa.int8()), keep_column="score") == (0, 2, [1, 2, 3, 5])
-    assert extract_and_export([1, 2, 3, 5]) == (0, 2, 4)
+    assert extract_and_export([1, 2, 3, 5], without="keep_column") == (0, 2, 4)

@@ -31,6 +31,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions, fill
 from hachimi_ray.prompts.formats.arrow import choose_columns
+from hachimi_ray.text.truncation import truncation_notice
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -196,11 +197,9 @@ class EncodePrompts:
             actor, empty = self._loaded
         windower, tensors = actor.engine.windower, self._stage.tensors
         request = plan_request(windower, *texts)
-        if request.truncated.any():
-            spec = actor.spec
-            self._warn(
-                "cut", f"Some prompts were cut at {spec.max_tokens} tokens. Raise {spec.length_option} to keep more."
-            )
+        spec, cut = actor.spec, int(request.truncated.sum())
+        if notice := truncation_notice(cut, request.clip_truncated, spec.max_tokens, spec.length_option):
+            self._warn("cut", f"In one batch, {notice}")
         if notice := windower.dialect.notice(texts[0]):
             self._warn("syntax", notice)
         is_new = (request.ids != windower.empty).any(axis=(1, 2))
