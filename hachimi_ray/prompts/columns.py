@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from hachimi_ray.errors import InputError
+from hachimi_ray.location import redact
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.image_paths import is_image
 from hachimi_ray.prompts.kept import kept_names
@@ -101,7 +102,7 @@ def image_name(value: object, column: str) -> str | None:
     """The image that a cell names. None for a URL, inline image data, or another kind of file in a `path` column."""
     if not isinstance(value, str | int) or isinstance(value, bool):
         return None
-    name = str(value).strip()
+    name = redact(str(value).strip())
     if not name or len(name) > MAX_PATH or name.startswith(("http://", "https://", "data:")):
         return None
     return name if is_image(name) or re.match(_IMAGE, normalized(column)) else None

@@ -3,7 +3,7 @@
 import posixpath
 import re
 
-from hachimi_ray.location import is_uri
+from hachimi_ray.location import is_uri, redact
 
 IMAGE_EXTENSIONS = frozenset(
     ["avif", "bmp", "gif", "heic", "heif", "jfif", "jpeg", "jpg", "jxl", "png", "tif", "tiff", "webp"]
@@ -39,8 +39,8 @@ def is_relative(path: str) -> bool:
 
 
 def joined(folder: str, path: str) -> str:
-    """`path` as seen from `folder`, without `.` and `..`. Either may be a URI."""
+    """`path` as seen from `folder`, without `.` and `..`. Either may be a URI, and loses its secrets."""
     if is_uri(path):
-        return path
-    scheme, mark, rest = ("", "", "") if posixpath.isabs(path) else folder.rpartition("://")
+        return redact(path)
+    scheme, mark, rest = ("", "", "") if posixpath.isabs(path) else redact(folder).rpartition("://")
     return scheme + mark + posixpath.normpath(posixpath.join(rest, path))

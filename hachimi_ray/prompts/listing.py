@@ -13,6 +13,7 @@ from typing import TypeVar
 import pyarrow.fs as pafs
 
 from hachimi_ray.location import Location
+from hachimi_ray.prompts.image_paths import is_image, is_video
 
 T = TypeVar("T")
 
@@ -123,9 +124,13 @@ def _scan(folder: str) -> Iterator[tuple[str, pafs.FileInfo]]:
         try:
             found = os.stat(path)
         except OSError as error:
-            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):  # a broken symbolic link
-                continue
-            raise
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                raise
+            # A broken symbolic link. If it stands for captions, listing it makes their reader report it.
+            text = name.decode(errors="surrogateescape")
+            if "." in text and not (is_image(text) or is_video(text)) and os.path.islink(path):
+                yield text, pafs.FileInfo(path, pafs.FileType.File, size=1)
+            continue
         kind = kinds.get(stat.S_IFMT(found.st_mode), pafs.FileType.Unknown)
         info = pafs.FileInfo(path, kind, size=found.st_size, mtime_ns=found.st_mtime_ns)
         yield name.decode(errors="surrogateescape"), info

@@ -1,6 +1,8 @@
 """Resolving the paths and patterns that the user gave into the files and folders to read."""
 
+import contextlib
 import dataclasses
+import itertools
 import logging
 import os
 import posixpath
@@ -24,6 +26,7 @@ from hachimi_ray.prompts.formats.registry import FORMAT_OPTIONS, FORMATS, OTHER_
 from hachimi_ray.prompts.image_paths import is_image
 from hachimi_ray.prompts.kohya.config import is_json_config
 from hachimi_ray.prompts.listing import expand_ranges, files_under, is_pattern, is_store, matches, without_stores
+from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.stamps import REQUESTS, file_stamp, folder_stamp
 from hachimi_ray.prompts.streams import check_encoding, compression, error_text, text_start
 from hachimi_ray.prompts.variants import require_variation
@@ -39,7 +42,11 @@ _KOHYA_NAMES = {
     "tag_dropout": "caption_tag_dropout_rate",
 }
 _DEFAULTS = InputOptions()
-_SPLIT = re.compile(r"(train|test|val|dev|eval)[^/]*/", re.IGNORECASE)
+_SPLIT = re.compile(
+    r"((train|test|val|valid|validation|dev|eval)(set)?([^a-z/][^/]*)?|training|testing)/", re.IGNORECASE
+)
+_TABLES = ("parquet", "jsonl", "csv", "tsv")  # in order of preference
+_NEVER_EMPTY = ("parquet", "arrow", "webdataset")  # even without rows, such a file has some bytes
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,7 @@ class Source:
     location: Location = dataclasses.field(repr=False)
     part: bool = False  # found through a folder or pattern, so it is allowed to be empty
     ignores: tuple[str, ...] = ()  # options that its format uses, but that have nothing to apply to here
-    base_dir: str | None = None  # where a dataset config's relative paths start
+    base_dir: str | None = dataclasses.field(default=None, repr=False)  # where a config's relative paths start
     subsets: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # of a dataset config
 
     def own_options(self, options: InputOptions) -> InputOptions:
@@ -116,6 +123,8 @@ def sources_at(location: Location, options: InputOptions = _DEFAULTS) -> list[So
 
 def refuse_unused_options(options: InputOptions, used: Collection[str], where: str, no_columns: str = "") -> None:
     """Raise if one of FORMAT_OPTIONS was given that is not among those that the inputs use."""
+    if options.caption_lines == "first":  # it was once the default, so stores have recorded it for every kind of input
+        used = (*used, "caption_lines")
     for option in FORMAT_OPTIONS:
         if getattr(options, option) != getattr(_DEFAULTS, option) and option not in used:
             reason = OTHER_OPTIONS.get(option, no_columns)
@@ -168,7 +177,7 @@ def _file(location: Location, info: pafs.FileInfo, options: InputOptions, part: 
             f"Can't tell the format of {location} from its name. Save it as {', '.join(others)} or {last}, "
             "which may be followed by .gz, .zst or .bz2."
         )
-    if not info.size and not part:
+    if not info.size and (not part or kind in _NEVER_EMPTY):
         raise InputError(f"{location} is empty.")
     if kind == "kohya" or (kind == "json" and not part and is_json_config(text_start(location, options.encoding))):
         base_dir, subsets, size, stamp = kohya.describe(location, options)
@@ -195,7 +204,7 @@ def _folder(folder: Location, options: InputOptions) -> list[Source]:
     for path in files:
         by_kind.setdefault(kind_of(path), []).append(path)
     metadata, tars = metadata_files(files), by_kind.get("webdataset")
-    tables = next(filter(None, map(by_kind.get, ("parquet", "jsonl", "csv", "tsv"))), None)
+    tables = next(filter(None, map(by_kind.get, _TABLES)), None)
     has_data = metadata or tars or tables or "arrow" in by_kind
     if not any(map(is_image, pairs)) and (has_data or not captions):  # videos come last, and only with caption files
         pairs, captions = {}, set()
@@ -204,10 +213,12 @@ def _folder(folder: Location, options: InputOptions) -> list[Source]:
         if metadata:
             logger.info("%s: reading the caption files. To read %s instead, name that file.", folder, metadata[0])
         elif not captions and (others := tables or (not jsons and _named_like_prompts(files))):
+            if not jsons:
+                _refuse_listed_captions(folder, [*(tables or ()), *_named_like_prompts(files)], pairs, options)
             logger.warning("%s: no image has a caption file. If %s holds the captions, name it.", folder, others[0])
         read = {path: info for path, info in files.items() if path in captions or path in jsons}
         size = sum(info.size for info in read.values()) + sum(map(len, pairs))
-        _name_what_is_left_out(folder, files, pairs)
+        _refuse_other_layouts(folder, files, pairs, options)
         ignores = () if jsons else ("column",)
         return [Source(str(folder), "images", size, folder_stamp(folder, pairs, read), folder, ignores=ignores)]
     # Tars come before Parquet: img2dataset writes each caption to both.
@@ -216,25 +227,75 @@ def _folder(folder: Location, options: InputOptions) -> list[Source]:
         others = _named_like_prompts(files)
         hint = f" To read files such as {others[0]} as prompts, name them, or give a pattern." if others else ""
         raise InputError(f"{folder} holds no images, tars or tables, and no videos with caption files.{hint}")
-    _name_what_is_left_out(folder, files, chosen)
+    _refuse_other_layouts(folder, files, chosen, options, any_table=chosen is tables)
     sources = [_file(folder / path, files[path], options, part=len(chosen) > 1) for path in chosen]
     logger.info("%s: reading %s%s.", folder, chosen[0], f" and {len(chosen) - 1:,} more like it" * (len(chosen) > 1))
     return sources
 
 
-def _name_what_is_left_out(folder: Location, files: Collection[str], read: Collection[str]) -> None:
-    """Warn about a split, or a dataset from `save_to_disk`, that is in another layout than the files to `read`."""
-    tops = {path.partition("/")[0] if "/" in path else "" for path in read}
+def _refuse_other_layouts(
+    folder: Location, files: Collection[str], read: Collection[str], options: InputOptions, any_table: bool = False
+) -> None:
+    """Stop if prompts would be lost because they are in another layout than the files to `read`.
+
+    Only a split, a dataset from `save_to_disk` and, with `any_table`, a table count. Other files are often side notes.
+    """
+    tops = {_top(path) for path in read}
+    twins = set(map(_without_extensions, read)) if any_table else set()  # a table may be saved in several formats
     reads_arrow = any(path.lower().endswith(".arrow") for path in read)
-    left_out = {}
+    suspects: dict[tuple[str, str | None], str] = {}  # one file stands for those of its kind in its split
     for path in files:
-        top = path.partition("/")[0]
-        if "" not in tops and top not in tops and _SPLIT.match(path) and (is_image(path) or kind_of(path)):
-            left_out[top] = top
-        elif path.endswith(".arrow") and not reads_arrow and _state_beside(path) in files:
-            left_out.setdefault(top if "/" in path else "", path)
-    for path in left_out.values():
-        logger.warning("%s was left out, because its layout differs from the rest. To read it, name it.", folder / path)
+        if (kind := kind_of(path)) in (None, "text", "kohya"):
+            continue
+        if (
+            ("" not in tops and _top(path) not in tops and _SPLIT.match(path))
+            or (kind == "arrow" and not reads_arrow and _state_beside(path) in files)
+            or (any_table and kind in _TABLES and _without_extensions(path) not in twins)
+        ):
+            suspects.setdefault((_top(path), kind), path)
+    if lost := next((path for path in suspects.values() if _holds_prompts(folder / path, options)), None):
+        raise InputError(
+            f"{folder} holds prompts in two layouts, as in {next(iter(read))} and {folder / lost}, and a folder is "
+            "read in one. Name the subfolders, files or patterns that you want, each as an input of its own."
+        )
+
+
+def _top(path: str) -> str:
+    return path.partition("/")[0] if "/" in path else ""
+
+
+def _without_extensions(path: str) -> str:
+    return split_extension(split_extension(path)[0] if compression(path) else path)[0]
+
+
+def _holds_prompts(file: Location, options: InputOptions) -> bool:
+    options = dataclasses.replace(options, caption_lines="first", column_2=None, id_column=None, keep_column=())
+    batches = FORMATS[kind_of(file.name) or ""].read(file, options, Notices(str(file), quiet=True))
+    try:
+        return any(batch["prompts"].null_count < len(batch) for batch in itertools.islice(batches, 1))
+    except InputError:
+        return False
+
+
+def _refuse_listed_captions(folder: Location, paths: list[str], images: Collection[str], options: InputOptions) -> None:
+    """Stop if one of these files seems to list the images' captions, which a folder's name must then not replace."""
+    names = {posixpath.basename(image) for image in images}
+    stems = {split_extension(name)[0] for name in names}
+    for path in (path for path in paths[:10] if posixpath.basename(path) != "metadata_cache.json"):  # kohya's own
+        kind, is_list = kind_of(path), False
+        if kind == "parquet":
+            is_list = _holds_prompts(folder / path, options)
+        elif kind in ("text", "json", *_TABLES):
+            with contextlib.suppress(InputError):
+                start = text_start(folder / path, options.encoding)
+                cells = {cell.strip() for cell in re.split(r'[\t\n",;|/\\#]', start)}
+                names_image = cells & names or (kind != "text" and cells & stems)
+                is_list = bool(names_image and re.search(r"(?i)caption|prompt|tags|\btext\b", path + start[:1000]))
+        if is_list:
+            raise InputError(
+                f"No image in {folder} has a caption file, and {folder / path} seems to hold their captions. Name that "
+                "file as the input. If it holds something else, move it away."
+            )
 
 
 def _state_beside(path: str) -> str:

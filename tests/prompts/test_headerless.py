@@ -79,23 +79,37 @@ def test_a_headerless_table_named_txt_is_refused_with_advice_that_works(file, sa
 
 
 @pytest.mark.parametrize(
-    ("content", "warned"),
+    "content",
     [
-        ("photo, text, sign\na fox, red, snow", True),
-        ("IMG_0001.jpg, a fox\nIMG_0002.jpg, a dog", False),
-        ("https://example.com/a.png a fox | ink", False),
-        ("text\na fox\tred", False),
-        ("text, photo, sign\n1, red", True),
-        ("https://example.com/a.png | a fox\nhttps://example.com/b.png | a dog", True),
-        ("a.jpg,A fox\nb.jpg,A dog, wet", True),
-        ("1\tA fox\n2\tA dog", True),
-        ("prompt,category\na fox,animal", True),
-        ("sign, text\na fox, red", False),
-        ("a fox,red\na dog,wet", False),
+        "photo, text, sign\na fox, red, snow\na dog, wet",
+        "IMG_0001.jpg, a fox\nIMG_0002.jpg, a dog",
+        "https://example.com/a.png a fox | ink",
+        "text\na fox\tred",
+        "text, photo, sign\n1, red",
+        "sign, text\na fox, red",
+        "a fox,red\na dog,wet",
     ],
 )
-def test_prompts_that_resemble_a_table_are_still_read_as_lines(file, notices, content, warned):
-    assert prompts(file("p.txt", content)) == content.split("\n") and bool(warnings(notices)) == warned
+def test_prompts_that_resemble_a_table_are_still_read_as_lines(file, notices, content):
+    assert prompts(file("p.txt", content)) == content.split("\n") and not warnings(notices)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "photo, text, sign\na fox, red, snow",
+        "id, prompt\nx1, a fox, red\nx2, a dog",
+        "https://example.com/a.png | a fox\nhttps://example.com/b.png | a dog",
+        "a.jpg,A fox\nb.jpg,A dog, wet",
+        "a.jpg,A dog, running\nb.jpg,A cat",
+        "1\tA fox\n2\tA dog",
+        "prompt,category\na fox,animal",
+    ],
+)
+def test_a_text_file_that_is_probably_a_table_is_read_as_lines_only_on_request(file, content):
+    with pytest.raises(InputError, match=r"a table with.*add only --no-header"):
+        prompts(file("p.txt", content))
+    assert prompts(file("p.txt", content), no_header=True) == content.split("\n")
 
 
 @pytest.mark.parametrize(
@@ -109,7 +123,7 @@ def test_prompts_that_resemble_a_table_are_still_read_as_lines(file, notices, co
     ],
 )
 def test_a_table_named_txt_is_refused_whatever_its_columns_are_called(file, content, column):
-    with pytest.raises(InputError, match=r"is a table with the header .* Add --column"):
+    with pytest.raises(InputError, match=r"a table with the header .* Add --column"):
         prompts(file("p.txt", content))
     assert prompts(file("p.txt", content), column=column) == ["A fox", "A dog, wet"]
 
@@ -123,24 +137,36 @@ def test_a_header_may_name_a_column_like_an_image(file):
     assert prompts(file("p.csv", "caption,mask.png\na fox,yes"), column="caption") == ["a fox"]
 
 
-@pytest.mark.parametrize(("content", "column", "warned"), [(LINKS, "1", 0), (LINKS, "2", 1), (LISTED, "2", 1)])
-def test_a_position_that_gives_an_address_or_a_header_is_a_warning(file, notices, content, column, warned):
-    prompts(file("p.tsv", content), no_header=True, column=column)
-    assert len(warnings(notices)) == warned
+@pytest.mark.parametrize(("content", "message"), [(LINKS, "holds web addresses"), (LISTED, "Leave out --no-header")])
+def test_a_position_that_gives_addresses_or_a_header_is_refused(file, content, message):
+    with pytest.raises(InputError, match=message):
+        prompts(file("p.tsv", content), no_header=True, column="2")
+
+
+@pytest.mark.parametrize("first", ["text", "a poster of logo.png"])
+def test_one_prompt_may_look_like_a_header_or_an_image(file, first):
+    path = file("p.tsv", f"{first}\thttps://example.com/a\na fox\thttps://example.com/b")
+    assert prompts(path, no_header=True, column="1") == [first, "a fox"]
 
 
 @pytest.mark.parametrize(
-    ("text", "column"),
-    [("1girl,solo,red\n1boy,hat,blue\n", "1"), ("a.jpg,A dog, running\nb.jpg,A cat, sitting\n", "2")],
+    ("text", "column", "as_csv"),
+    [("1girl,solo,red\n1boy,hat,blue\n", "1", "1girl"), ("a.jpg,A dog, running\nb.jpg,A cat, sitting\n", "2", "A dog")],
 )
-def test_splitting_a_text_file_at_commas_that_may_belong_to_its_captions_is_a_warning(file, notices, text, column):
-    assert prompts(file("sure.txt", 'a.jpg,"A dog, wet"\n'), no_header=True, column="2") == ["A dog, wet"]
-    assert not warnings(notices)
-    prompts(file("p.txt", text), no_header=True, column=column)
-    assert "split at commas" in str(warnings(notices))
+def test_a_text_file_is_not_split_at_commas_that_may_belong_to_its_captions(file, text, column, as_csv):
+    with pytest.raises(InputError, match=r"commas.*rename it to end in \.csv"):
+        prompts(file("p.txt", text), no_header=True, column=column)
+    assert prompts(file("p.csv", text), no_header=True, column=column)[0] == as_csv
 
 
-def test_lines_that_start_with_an_image_are_a_warning_even_if_the_captions_have_commas(file, notices):
-    text = "a.jpg,A dog, running\nb.jpg,A cat\n"
-    assert prompts(file("p.txt", text)) == text.splitlines()
-    assert "probably a table without a header" in str(warnings(notices))
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ('a.jpg,"A dog",wet', {"column": "2"}),
+        ("A dog,0.9", {"column": "1"}),
+        ("A dog,a.jpg", {"column": "1"}),
+        ("A dog,first", {"column": "1", "id_column": "2"}),
+    ],
+)
+def test_a_text_file_is_split_at_commas_where_the_caption_clearly_ends(file, text, options):
+    assert prompts(file("p.txt", text), no_header=True, **options) == ["A dog"]

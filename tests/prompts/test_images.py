@@ -1,7 +1,7 @@
 import pytest
 
 from hachimi_ray.errors import InputError
-from tests.prompts.reading import pairs, prompts, rows, warnings
+from tests.prompts.reading import pairs, prompts, rows, tar_bytes, warnings
 
 
 def test_each_image_takes_the_caption_beside_it(folder, notices):
@@ -13,7 +13,7 @@ def test_each_image_takes_the_caption_beside_it(folder, notices):
         ("b/x.v2.PNG", ["a fox"]),
         ("c.jpg", ["a cat"]),
     ]
-    assert "no image (README.txt)" in notices.text
+    assert "no image or video (README.txt)" in notices.text
 
 
 def test_txt_wins_over_caption_with_a_notice(folder, notices):
@@ -46,12 +46,40 @@ def test_a_windows_caption_is_named_and_then_read_with_its_encoding(folder):
     assert prompts(path, encoding="cp1252") == ["dog’s bowl"]
 
 
-def test_the_first_line_is_used_with_one_notice_unless_lines_are_variants(folder, notices):
-    path = folder({"a.png": "", "a.txt": "one\r\n\r\ntwo\rthree\n", "b.png": "", "b.txt": "x\ny"})
-    assert [captions for _, captions in pairs(path)] == [["one"], ["x"]]
-    assert len(notices.records) == 1
-    assert "--caption-lines variants" in notices.text
-    assert [captions for _, captions in pairs(path, caption_lines="variants")] == [["one", "two", "three"], ["x", "y"]]
+@pytest.mark.parametrize("on_error", ["stop", "skip"])
+def test_a_caption_file_of_several_lines_stops_the_run_and_names_the_choice(folder, on_error):
+    path = folder({"a.png": "", "a.txt": "\n one line \n\n"})
+    assert prompts(path, on_error=on_error) == ["one line"]
+    with pytest.raises(InputError, match=r"b\.txt has 2 lines.*--caption-lines whole.*join.*first.*variants"):
+        prompts(folder({"b.png": "", "b.txt": "x\ny"}), on_error=on_error)
+
+
+@pytest.mark.parametrize(
+    ("how", "captions"),
+    [
+        ("whole", ["In this picture:\n\nA fox sleeps. \n  Snow falls."]),
+        ("join", ["In this picture: A fox sleeps. Snow falls."]),
+        ("first", ["In this picture:"]),
+        ("variants", ["In this picture:", "A fox sleeps.", "Snow falls."]),
+    ],
+)
+def test_caption_lines_says_how_to_read_several_lines(folder, file, saved, notices, how, captions):
+    files = {"a.png": "", "a.txt": saved("\nIn this picture:\n\nA fox sleeps. \n  Snow falls.\n")}
+    assert pairs(folder(files), caption_lines=how) == [("a.png", captions)]
+    assert pairs(file("s.tar", tar_bytes(files)), caption_lines=how) == [("a", captions)]
+    assert not warnings(notices)
+
+
+def test_a_folder_of_images_and_videos_gives_rows_for_both(folder):
+    files = {"a.png": "", "a.txt": "a fox", "b.mp4": "", "b.txt": "a heron", "c/d.MOV": "", "c/d.json": '{"text": "d"}'}
+    assert pairs(folder(files)) == [("a.png", ["a fox"]), ("b.mp4", ["a heron"]), ("c/d.MOV", ["d"])]
+    with pytest.raises(InputError, match=r"e\.webm: it has no caption"):
+        prompts(folder({"e.webm": ""}))
+
+
+def test_videos_that_have_no_captions_at_all_are_left_out_of_a_folder_of_images(folder, notices):
+    assert pairs(folder({"5_fox/a.png": "", "5_fox/clip.mp4": ""})) == [("5_fox/a.png", ["fox"])]
+    assert "left out videos" in notices.text and "clip.mp4" in notices.text
 
 
 def test_a_hugging_face_image_folder_is_read_through_its_metadata(folder):
@@ -77,12 +105,6 @@ def test_a_file_name_that_is_not_utf_8_is_refused(folder):
         prompts(folder({"caf\udce9.png": "", "caf\udce9.txt": "a"}))
 
 
-def test_join_keeps_a_file_of_several_paragraphs_as_one_caption(folder, saved, notices):
-    path = folder({"a.png": "", "a.txt": saved("In this picture:\n\nA fox sleeps. \n\nSnow falls.\n")})
-    assert prompts(path) == ["In this picture:"] and "--caption-lines join" in notices.text
-    assert pairs(path, caption_lines="join") == [("a.png", ["In this picture: A fox sleeps. Snow falls."])]
-
-
 def test_a_json_file_beside_an_image_holds_its_caption_as_in_a_tar(folder, saved, notices):
     files = {"a.png": "", "a.json": saved('{\n"caption": "a red fox",\n"short": "fox"}'), "b.jpg": "", "c.png": ""}
     files |= {"b.JSON": saved('{"Text": ["one", "two"], "Short": "1"}'), "c.txt": "own", "c.json": '{"short": "o"}'}
@@ -99,18 +121,25 @@ def test_a_json_file_without_a_caption_lists_its_keys_and_a_table_is_pointed_out
     assert "If t.csv holds the captions" in warnings(notices)[0]
 
 
-def test_a_column_that_a_json_file_lacks_is_never_passed_over_in_silence(folder, notices):
+def test_a_column_that_a_json_file_lacks_is_a_bad_record(folder):
     path = folder({"a.png": "", "a.txt": "own"})
     with pytest.raises(InputError, match="--column doesn't apply"):
         prompts(path, column="short")
-    assert prompts(folder({"a.json": "{}"}), column="short") == ["own"]
-    assert "without the JSON key 'short' (a.png)" in warnings(notices)[0]
+    with pytest.raises(InputError, match=r"a\.json has no 'shrot'.*'short'"):
+        prompts(folder({"a.json": '{"short": "s"}'}), column="shrot")
+    with pytest.raises(InputError, match=r"b\.png: it has no JSON file for --column"):
+        prompts(folder({"b.png": "", "b.txt": "own"}), column="short")
 
 
-def test_json_files_replace_neither_a_kohya_folders_name_nor_a_metadata_table(folder, notices):
-    path = folder({"k/5_ohwx/a.png": "", "k/5_ohwx/a.json": '{"caption": "a post on a forum"}'})
-    assert prompts(path / "k") == ["ohwx"] and "--column" in warnings(notices)[0]
-    assert prompts(path / "k", column="caption") == ["a post on a forum"]
+def test_json_files_replace_neither_a_kohya_folders_name_nor_a_metadata_table(folder):
+    path = folder(
+        {"k/5_ohwx/a.png": "", "k/5_ohwx/a.json": '{"width": 3}', "k/5_ohwx/b.png": "", "k/5_ohwx/b.json": "{"}
+    )
+    assert prompts(path / "k") == ["ohwx", "ohwx"]
+    folder(dict.fromkeys(["k/5_ohwx/a.json", "k/5_ohwx/b.json"], '{"caption": "a post on a forum"}'))
+    with pytest.raises(InputError, match=r"a\.json holds a caption.*'ohwx'.*--column caption"):
+        prompts(path / "k")
+    assert prompts(path / "k", column="caption") == ["a post on a forum"] * 2
     folder({"h/a.png": "", "h/a.json": '{"text": "no"}', "h/metadata.csv": "file_name,text\na.png,a fox"})
     assert prompts(path / "h") == ["a fox"]
 
@@ -123,19 +152,18 @@ def test_onetrainers_masks_are_left_out_with_a_notice(folder, notices, parent):
     assert "masks" in notices.text and "and 1 more" in notices.text
 
 
-@pytest.mark.parametrize(
-    ("name", "caption", "warned"),
-    [
-        ("2023_11_30", "11_30", True),
-        ("002_scans", "scans", True),
-        ("30_11", "11", True),
-        ("23_11_30 trip", "11_30 trip", True),
-        ("100_1girl", "1girl", False),
-    ],
-)
-def test_a_caption_from_a_folders_name_is_quoted_and_a_dated_one_is_a_warning(folder, notices, name, caption, warned):
-    assert prompts(folder({f"{name}/a.png": ""})) == [caption]
-    assert repr(caption) in notices.text and f"{name}/a.png" in notices.text and bool(warnings(notices)) == warned
+@pytest.mark.parametrize("name", ["2024_05_12", "002_scans", "30_11", "23_11_30 trip"])
+def test_a_folder_named_by_a_date_or_serial_number_gives_no_caption(folder, name):
+    path = folder({f"{name}/a.png": "", f"{name}/b.png": "", f"{name}/b.txt": "a fox"})
+    with pytest.raises(InputError, match=rf"a\.txt is missing.*'{name}' looks like a date"):
+        prompts(path)
+    assert prompts(path, on_error="skip") == [None, "a fox"]
+    assert prompts(folder({f"{name}/a.json": '{"caption": "a dog"}'})) == ["a dog", "a fox"]
+
+
+def test_a_caption_from_a_folders_name_is_quoted(folder, notices):
+    assert prompts(folder({"100_1girl/a.png": ""})) == ["1girl"]
+    assert "'1girl' for 100_1girl/a.png" in notices.text and not warnings(notices)
 
 
 def test_one_file_in_another_encoding_is_to_be_saved_again(folder):
@@ -148,6 +176,22 @@ def test_one_file_in_another_encoding_is_to_be_saved_again(folder):
 def test_a_file_that_may_hold_a_folders_captions_is_pointed_out(folder, notices, name):
     prompts(folder({"a.png": "", "README.txt": "hello", name: "{}"}), on_error="skip")
     assert f"If {name} holds the captions, name it" in warnings(notices)[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("captions.csv", "file_name,caption\na.png,a fox"),
+        ("captions.txt", "a.png\ta fox"),
+        ("meta_lat.json", '{"5_ohwx/a": {"tags": "fox"}}'),
+    ],
+)
+def test_a_file_that_holds_the_images_captions_is_not_passed_over_for_the_folders_name(folder, name, content):
+    path = folder({"5_ohwx/a.png": "", "README.txt": "A caption of a fox", "scores.csv": "image,score\na.png,5"})
+    folder({"sample_prompts.txt": "a fox", "5_ohwx/metadata_cache.json": '{"a.png": {"caption": "ohwx"}}'})
+    assert prompts(path) == ["ohwx"]
+    with pytest.raises(InputError, match=f"{name} seems to hold their captions"):
+        prompts(folder({name: content}))
 
 
 def test_kohyas_separators_outside_a_config_stay_text_with_a_warning(folder, notices):

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import tomllib
 
@@ -110,12 +111,12 @@ def test_wildcards_choose_among_lines_and_tag_dropout_keeps_the_order(subset):
 
 
 @pytest.mark.parametrize(("caption", "needed"), [("\n".join("abcdefghi"), 9), ("{a|b|c|d|e} {{x|y}}\nf", 10)])
-def test_wildcard_choices_that_may_not_fit_in_the_variants_are_named(subset, notices, caption, needed):
+def test_wildcard_choices_all_get_a_variant_unless_their_number_is_given(subset, notices, caption, needed):
     path = subset("enable_wildcard = true", caption)
     covered = set(pairs(path, variants=needed)[0][1])
     assert covered == set(pairs(path, variants=99)[0][1]) and "--variants" not in str(warnings(notices))
-    pairs(path)
-    assert f"--variants {needed} " in str(warnings(notices))
+    assert pairs(path) == pairs(path, variants=needed) and "--variants" not in str(warnings(notices))
+    assert len(pairs(path, variants=8)[0][1]) == 8 and "Leave out --variants" in str(warnings(notices))
 
 
 def test_an_image_in_two_datasets_has_distinct_ids_and_subsets_that_kohya_ignores_are_left_out(config):
@@ -135,7 +136,6 @@ def test_an_image_in_two_datasets_has_distinct_ids_and_subsets_that_kohya_ignore
         "caption_dropout_every_n_epochs = 3",
         "token_warmup_step = 100",
         "cache_info = true",
-        "shuffle_captions = true",
         'protected_tags_file = "tags.txt"',
     ],
 )
@@ -150,6 +150,22 @@ def test_caption_files_with_another_extension_are_never_passed_over_in_silence(s
     with pytest.raises(InputError, match=r"d/a\.png: .*set it to '\.caption' in the config"):
         prompts(subset("", files=files))
     assert prompts(subset('class_tokens = "ohwx"', files=files)) == ["ohwx"] and "'.caption'" in warnings(notices)[0]
+
+
+@pytest.mark.parametrize("on_error", ["stop", "skip"])
+@pytest.mark.parametrize("name", ["a.txt", "a.TXT", "a.tags"])
+def test_a_config_without_caption_extension_stops_at_caption_files_that_it_would_pass_over(config, name, on_error):
+    text = '[[datasets]]\n[[datasets.subsets]]\nimage_dir = "d"\nclass_tokens = "ohwx"\n'
+    assert prompts(config(text, {"d/a.png": "", "d/notes.txt": "hello"})) == ["ohwx"]
+    with pytest.raises(InputError, match="subset 1 has no caption_extension") as raised:
+        prompts(config(text, {f"d/{name}": "a fox"}), on_error=on_error)
+    for_files, for_tokens = re.findall(r'caption_extension = "\S+"', str(raised.value))
+    assert prompts(config(text + for_files, {})) == ["a fox"] and prompts(config(text + for_tokens, {})) == ["ohwx"]
+
+
+def test_a_dated_folder_keeps_its_caption_under_a_config(config):
+    text = '[[datasets]]\n[[datasets.subsets]]\nimage_dir = "2024_05_12"\nclass_tokens = "05_12"\n'
+    assert prompts(config(text, {"2024_05_12/a.png": ""})) == ["05_12"]
 
 
 def test_an_image_without_a_caption_gets_kohyas_empty_one_with_a_warning(subset, notices):
@@ -174,6 +190,8 @@ def test_relative_paths_start_where_kohyas_would(config, tmp_path, monkeypatch):
         ('image_dir = "foxes"', "", "subset 1 has no image_dir"),
         ("keep_tokens = 2", 'keep_tokens = "2"', "keep_tokens in subset 1 takes a whole number"),
         ("keep_tokens = 2", 'caption_separator = ""', "caption_separator in subset 1 is empty"),
+        ("shuffle_caption", "shuffle_captions", "'shuffle_captions' in subset 1.*Did you mean shuffle_caption"),
+        ("[general]", "", r"caption_extension in the top level has no effect.*\[general\]"),
         ('"foxes"', '"C:\\Users"', "not valid TOML.*line 11.*single quotes"),
         (CONFIG, "[datasets]\nresolution = 64", "double brackets"),
         (CONFIG, '[data]\ndataset_config = "d.toml"', "training config. Name its dataset_config instead: d.toml"),

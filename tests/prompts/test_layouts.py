@@ -10,7 +10,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.read import read_source
 from hachimi_ray.prompts.sources import find_sources
-from tests.prompts.reading import pairs, prompts, rows, stored_pairs, warnings
+from tests.prompts.reading import pairs, prompts, rows, stored_pairs, tar_bytes, warnings
 from tests.stores import build_store
 
 ENTRIES = {
@@ -54,7 +54,6 @@ def test_column_options_keep_kohyas_tags_apart(file):
     [
         ("p.jsonl", '{"file_name": "a.png", "caption": "a fox", "tags": "red"}'),
         ("p.jsonl", '{"image_path": "a.png", "caption": "a fox", "tags": ["red"]}'),
-        ("p.jsonl", '{"image_path": "a.png", "caption": "a fox", "tags": "red", "score": 5}'),
         ("p.jsonl", '{"image_path": "a.png", "caption": "a fox", "tags": {"red": 0.9}}'),
         ("p.json", '[{"image_path": "a.png", "caption": "a fox", "tags": "red"}]'),
         ("p.csv", "image_path,caption,tags\na.png,a fox,red"),
@@ -62,7 +61,7 @@ def test_column_options_keep_kohyas_tags_apart(file):
 )
 def test_tags_are_not_joined_in_other_layouts(file, notices, name, content):
     assert stored_pairs(file(name, content)) == [("a.png", ["a fox"])]
-    assert bool(warnings(notices)) == ("score" in content)
+    assert not warnings(notices)
 
 
 def test_captions_may_be_keyed_by_image_directly(file):
@@ -172,19 +171,14 @@ def test_what_the_datasets_library_saves_is_read(tmp_path):
     assert prompts(tmp_path) == ["c", "a"]
 
 
-def test_an_arrow_file_is_read_in_either_format_and_a_cut_anywhere_is_noticed(file, tmp_path, notices):
+def test_an_arrow_file_is_read_in_either_format_and_refused_wherever_it_is_cut(file, tmp_path):
     pyarrow.feather.write_feather(pa.table({"caption": ["a", "b"]}), tmp_path / "p.feather")
     assert prompts(tmp_path / "p.feather") == ["a", "b"]
     whole = arrow_bytes("a", "b")
-    assert prompts(file("p.arrow", whole)) == ["a", "b"] and not warnings(notices)
-    for cut in range(4, len(whole), 4):
-        notices.clear()
-        try:
-            prompts(file("p.arrow", whole[:cut]))
-            message = notices.text
-        except InputError as error:
-            message = str(error)
-        assert "whole Arrow file" in message or "holds no prompts" in message
+    assert prompts(file("p.arrow", whole)) == ["a", "b"]
+    for damaged in (whole + whole, *(whole[:cut] for cut in range(4, len(whole), 4))):
+        with pytest.raises(InputError, match="whole Arrow file"):
+            prompts(file("p.arrow", damaged), on_error="skip")
 
 
 def test_splits_that_repeat_an_id_are_stored_with_a_warning(folder, tiny_model, tmp_path, notices):
@@ -205,25 +199,39 @@ def test_a_split_that_has_lost_its_only_file_is_refused(folder):
 @pytest.mark.parametrize(
     ("files", "left_out"),
     [
-        ({"train/a.csv": "text\nb\n", "test/b.jsonl": '"a"'}, "train"),
-        ({"train/metadata.csv": "file_name,text\n1.png,a\n", "train/1.png": "", "test/2.png": ""}, "test"),
-        ({"train/1.png": "", "train/1.txt": "a", "validation/b.jsonl": '"b"'}, "validation"),
-        ({"train/1.png": "", "train/1.txt": "a", "logs/b.jsonl": '"b"'}, None),
-        ({"metadata.csv": "file_name,text\ntrain/1.png,a\n", "train/1.png": ""}, None),
-        ({"sample.csv": "text\na\n", "state.json": "{}", "d.arrow": ""}, "d.arrow"),
+        ({"train/a.csv": "text\nb\n", "test/a.jsonl": '"a"'}, "train/a.csv"),
+        ({"train/1.png": "", "train/1.txt": "a", "validation/b.jsonl": '"b"'}, "validation/b.jsonl"),
+        ({"train/1.png": "", "train/1.txt": "a", "test/b.tar": tar_bytes({"b.txt": "b"})}, "test/b.tar"),
+        ({"sample.csv": "text\na\n", "state.json": "{}", "d.arrow": arrow_bytes("b")}, "d.arrow"),
     ],
 )
-def test_a_split_or_dataset_in_another_layout_than_the_one_that_is_read_is_named(folder, notices, files, left_out):
+def test_a_split_or_dataset_in_another_layout_than_the_rest_stops_the_run(folder, files, left_out):
     path = folder(files)
-    assert prompts(path) == ["a"]
-    assert [f"{path / left_out} was left out" in each for each in warnings(notices)] == [True] * bool(left_out)
+    with pytest.raises(InputError, match=f"two layouts.*{left_out}"):
+        prompts(path)
+    assert prompts(path / left_out) == ["b"]
 
 
-@pytest.mark.parametrize(("name", "other_tags"), [("m.jsonl", []), ("m.json", "u")])
-def test_tags_that_are_not_added_in_a_file_that_is_almost_kohyas_are_a_warning(file, notices, name, other_tags):
-    lines = [json.dumps({"image_path": "a.png", "caption": "c", "tags": tags}) for tags in ("t", other_tags)]
-    assert prompts(file(name, "\n".join(lines))) == ["c", "c"]
-    assert "its tags were left out" in str(warnings(notices))
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"train/metadata.csv": "file_name,text\n1.png,a\n", "train/1.png": "", "test/2.png": ""},
+        {"train/1.png": "", "train/1.txt": "a", "logs/b.jsonl": '"b"', "eval/loss.csv": "step,loss\n1,2"},
+        {"train/1.png": "", "train/1.txt": "a", "test/README.txt": "hello", "training_logs/b.jsonl": '"b"'},
+        {"metadata.csv": "file_name,text\ntrain/1.png,a\n", "train/1.png": ""},
+    ],
+)
+def test_other_files_beside_a_dataset_are_passed_over(folder, files):
+    assert prompts(folder(files)) == ["a"]
+
+
+@pytest.mark.parametrize(("name", "other"), [("m.jsonl", {"tags": []}), ("m.json", {}), ("m.jsonl", {"score": 5})])
+def test_a_file_that_is_almost_kohyas_needs_to_be_told_what_to_do_with_its_tags(file, name, other):
+    entry = {"image_path": "a.png", "caption": "c", "tags": "t"}
+    path = file(name, as_lines([entry, entry | other]))
+    with pytest.raises(InputError, match=r"--column caption.*metadata_file"):
+        prompts(path)
+    assert prompts(path, column="caption") == ["c", "c"]
 
 
 def test_captions_keyed_by_names_without_an_extension_are_refused_with_both_fixes(file):

@@ -126,8 +126,34 @@ def test_every_format_is_read_from_object_storage(s3):
         prompts(f"{s3}/none.txt")
 
 
-def test_a_table_beside_images_without_caption_files_is_pointed_out(file, tmp_path, caplog):
-    file("train/10_ohwx/a.png", "pixels")
-    file("train/captions.csv", "file_name,caption\na.png,a fox\n")
-    assert prompts(tmp_path / "train") == ["ohwx"]
-    assert "If captions.csv holds the captions" in caplog.text
+def test_first_is_accepted_for_any_input_since_it_was_once_the_default(file):
+    assert prompts(file("p.csv", "text\na"), caption_lines="first") == ["a"]
+
+
+def test_a_table_of_another_format_is_left_out_only_if_it_is_a_twin_or_holds_no_prompts(file, tmp_path):
+    file("a.parquet", parquet_bytes(["a"]))
+    file("a.csv", "caption\na")
+    file("stats.csv", "rows,bytes\n1,2")
+    assert prompts(tmp_path) == ["a"]
+    more = file("b.jsonl", '{"caption": "b"}')
+    with pytest.raises(InputError, match=r"a\.parquet and .*b\.jsonl"):
+        prompts(tmp_path)
+    assert prompts(tmp_path / "*.parquet", more) == ["a", "b"]
+
+
+@pytest.mark.parametrize("name", ["1.parquet", "1.arrow", "1.tar"])
+def test_a_part_that_was_cut_to_nothing_is_refused(file, tmp_path, name):
+    file("0.parquet", parquet_bytes(["a"]))
+    file(name)
+    with pytest.raises(InputError, match=f"{name} is empty"):
+        prompts(tmp_path / "*")
+
+
+@pytest.mark.parametrize("given", ["", "*.parquet"])
+def test_a_part_that_is_a_broken_link_is_refused(file, tmp_path, given):
+    file("0.parquet", parquet_bytes(["a"]))
+    (tmp_path / "latest").symlink_to("gone")
+    assert prompts(tmp_path / given) == ["a"]
+    (tmp_path / "1.parquet").symlink_to("gone")
+    with pytest.raises(InputError, match=r"1\.parquet"):
+        prompts(tmp_path / given)

@@ -94,11 +94,22 @@ def test_a_wrong_gzip_checksum_is_noticed(file):
         prompts(file("s.tgz", packed[:-8] + bytes(4) + packed[-4:]))
 
 
-def test_a_caption_that_a_dotted_name_merges_into_another_sample_is_named(file, notices):
+def test_an_image_and_caption_that_a_dotted_name_merges_into_another_sample_stop_the_run(file, notices):
     path = file("s.tar", tar_bytes({"fox.png": "", "fox.txt": "one", "fox.b.png": "", "fox.b.TXT": "two"}))
-    assert pairs(path) == [("fox", ["one"])]
-    assert pairs(path, column="txt") == [("fox", ["one"])]
-    assert ["first dot ends" in text and "(fox.b.txt)" in text for text in warnings(notices)] == [True, True]
+    with pytest.raises(InputError, match=r"fox\.b\.txt.*first dot ends"):
+        pairs(path)
+    assert pairs(path, column="txt") == [("fox", ["one"])] and "(fox.b.txt)" in warnings(notices)[0]
+
+
+def test_a_sample_may_have_a_second_image_with_its_own_json(file):
+    assert prompts(file("s.tar", tar_bytes({"a.png": "", "a.txt": "one", "a.seg.png": "", "a.seg.json": "{}"}))) == [
+        "one"
+    ]
+
+
+def test_a_caption_of_several_lines_stops_the_run(file):
+    with pytest.raises(InputError, match=r"s\.tar: a\.txt has 2 lines.*--caption-lines"):
+        prompts(file("s.tar", tar_bytes({"a.txt": "one\ntwo"})), on_error="skip")
 
 
 def test_dotted_names_that_leave_a_sample_without_a_caption_are_explained(file):

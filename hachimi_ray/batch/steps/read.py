@@ -19,7 +19,7 @@ from hachimi_ray.batch.context import Run
 from hachimi_ray.batch.kept_types import KeptType, choose_types, types_of
 from hachimi_ray.batch.scratch import BAD_RECORDS, PART_ROWS, Scratch
 from hachimi_ray.errors import InputError
-from hachimi_ray.location import Location
+from hachimi_ray.location import Location, redact
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.formats.registry import FORMATS
 from hachimi_ray.prompts.kept import KeptError, join_batches
@@ -207,6 +207,9 @@ def _record(found: Input, digest: str, parts: list[Part]) -> SourceRecord:
     options = dataclasses.asdict(found.options) | {"keep_column": list(found.options.keep_column)}  # as JSON has it
     options = {option: value for option, value in options.items() if value or option not in _LATER_OPTIONS}
     has_settings = bool(found.location and found.location.has_settings)
+    if base_dir := found.options.base_dir:
+        options["base_dir"] = redact(base_dir)
+        has_settings |= options["base_dir"] != base_dir
     return SourceRecord(name, found.kind, rows, digest, found.stamp, options, has_settings, found.subsets)
 
 

@@ -21,7 +21,7 @@ def read(location: Location, options: InputOptions, notices: Notices) -> Iterato
     try:
         with location.open() as file:
             first = 1
-            for batch in _batches(file, notices):
+            for batch in _batches(file):
                 batch.validate()
                 yield from arrow.read(pa.table(batch), first, options, notices)
                 first += len(batch)
@@ -31,7 +31,7 @@ def read(location: Location, options: InputOptions, notices: Notices) -> Iterato
         raise InputError(f"Can't read {location} as Arrow: {error_text(error)}. Is it a whole Arrow file?") from None
 
 
-def _batches(file: pa.NativeFile, notices: Notices) -> Iterator[pa.RecordBatch]:
+def _batches(file: pa.NativeFile) -> Iterator[pa.RecordBatch]:
     is_stream = file.read(len(_FILE_MAGIC)) != _FILE_MAGIC
     file.seek(0)
     if not is_stream:
@@ -44,8 +44,11 @@ def _batches(file: pa.NativeFile, notices: Notices) -> Iterator[pa.RecordBatch]:
         yield batch
     # A stream need not have an end marker, so Arrow accepts a file that is cut between two batches.
     file.seek(end)
-    if file.read(len(_END_MARKERS[0]) + 1) not in _END_MARKERS:
-        notices.warn("it does not end with Arrow's end marker, so rows may be missing. Is it a whole Arrow file?")
+    if (rest := file.read(len(_END_MARKERS[0]) + 1)) not in _END_MARKERS:
+        is_longer = rest.startswith(_END_MARKERS)
+        raise pa.ArrowInvalid(
+            "more follows its end marker" if is_longer else "it has no end marker, so rows may be lost"
+        )
 
 
 def data_files(folder: Location, files: Collection[str], arrows: list[str]) -> list[str]:

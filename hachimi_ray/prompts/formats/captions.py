@@ -1,12 +1,12 @@
 """Caption files and JSON files, beside images in a folder or in a tar."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pyarrow.fs as pafs
 
+from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location, is_utf8
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.columns import PROMPT_NAMES, matching, normalized, quoted_names
@@ -19,10 +19,6 @@ from hachimi_ray.prompts.streams import BOM, error_text, undecodable
 
 CAPTION_EXTENSIONS = ("txt", "caption")  # in order of preference
 NOT_UTF8 = "its path is not valid UTF-8, so the file or its folder must be renamed"
-_FIRST_LINE = (
-    "used only the first line of longer captions; --caption-lines join keeps a whole file as one caption, and "
-    "--caption-lines variants keeps every line"
-)
 
 
 def check_size(name: str, size: int, limit: int = MAX_PROMPT_BYTES) -> None:
@@ -63,13 +59,17 @@ def decode(data: bytes, name: str, encoding: str) -> str:
 
 def caption_lines(data: bytes, name: str, options: InputOptions, notices: Notices) -> list[str]:
     """The file's captions, stripped of white space as trainers do. A blank file gives an empty list."""
-    lines = [text for line in re.split("[\r\n]", decode(data, name, options.encoding)) if (text := line.strip())]
-    if len(lines) < 2 or options.caption_lines == "variants":
+    whole = decode(data, name, options.encoding).replace("\r\n", "\n").replace("\r", "\n").strip()
+    lines = [text for line in whole.split("\n") if (text := line.strip())]
+    if len(lines) < 2:
         return lines
-    if options.caption_lines == "join":
-        return [" ".join(lines)]
-    notices.count(_FIRST_LINE, name)
-    return lines[:1]
+    if options.caption_lines is None:  # not a bad record, or --on-error skip would drop every long caption
+        raise InputError(
+            f"{notices.source}: {name} has {len(lines):,} lines. Say how to read such files with --caption-lines whole "
+            "(one caption with its line breaks, as in musubi-tuner), join (one caption, with spaces for them), first "
+            "(only the first line, as in kohya) or variants (a caption per line, as in SimpleTuner)."
+        )
+    return {"whole": [whole], "join": [" ".join(lines)], "first": lines[:1], "variants": lines}[options.caption_lines]
 
 
 def json_fields(data: bytes, name: str, encoding: str) -> dict[str, Any]:

@@ -127,20 +127,34 @@ def positions(head: Sequence[Line], usual_delimiter: str, options: InputOptions,
             f"With --no-header, --column and the other column options take a position. The first row of "
             f"{notices.source} is: {_numbered(first)}."
         )
-    prompt = first[names.index(options.column or "1")]
-    if len(first) > 1 and (_is_data([prompt]) or normalized(prompt) in PROMPT_NAMES):
-        notices.warn(
-            f"read {prompt!r} as the first prompt. Check --no-header and --column against the first row: "
-            f"{_numbered(first)}."
-        )
-    elif delimiter == "," and usual_delimiter != "," and sum(not _is_data([cell]) for cell in first) > 1:
-        notices.warn(
-            f"its lines were split at commas, which may cut captions short. The first row is: {_numbered(first)}. "
-            "If every line is a prompt, add the file with --append and without --column."
-        )
-    else:
-        notices.say(f"read without a header. The first row is: {_numbered(first)}.")
+    if len(first) > 1:
+        rows = [cells for _, cells in _table(head, delimiter) if len(cells) == len(first)]
+        column = names.index(options.column or "1")
+        # Where the cell after the caption is quoted or has a use, the comma before it is a separator.
+        is_unsure = delimiter == "," != usual_delimiter and str(column + 2) not in given
+        if problem := _misreading(rows, column, is_unsure and not any('"' in (text or "") for _, text in head)):
+            raise InputError(f"{notices.source}: {problem} Its first row is: {_numbered(first)}.")
+    notices.say(f"read without a header. The first row is: {_numbered(first)}.")
     return Header(0, names, delimiter, len(names))
+
+
+def _misreading(rows: list[list[str]], column: int, may_cut: bool) -> str | None:
+    """Why this column of a table without a header can't be taken for the prompts."""
+    if all(_is_data([row[column]]) for row in rows):
+        return f"column {column + 1} holds web addresses or names of images. Give --column the prompts' position."
+    if normalized(rows[0][column]) in PROMPT_NAMES and not any(map(_is_value, rows[0])):
+        return "it starts with a header. Leave out --no-header, and give --column the name of the prompts' column."
+    if may_cut and not all(_is_value(cell) for row in rows for cell in row[column + 1 : column + 2] if cell):
+        return (
+            "splitting its lines at commas may cut the captions short. If it is a CSV file, rename it to end in .csv. "
+            "If every line is a prompt, read it without --column."
+        )
+    return None
+
+
+def _is_value(cell: str) -> bool:
+    """Whether a cell is clearly neither a column's name nor a part of a caption."""
+    return _is_data([cell]) or bool(re.fullmatch(r"\s*[-+]?[0-9.]+\s*", cell))
 
 
 def header_in(start: str, options: InputOptions) -> Header | None:
@@ -158,43 +172,35 @@ def header_in(start: str, options: InputOptions) -> Header | None:
     return None if is_tags and 2 * widths.count(header.width) <= len(widths) else header
 
 
-def refuse_table(start: str, notices: Notices) -> None:
-    """Stop if a text file is clearly a table, and warn if it probably is: its other cells would be encoded too."""
+def refuse_table(start: str, source: str) -> None:
+    """Stop if a text file is probably a table: its other cells would be encoded too."""
     head = [line for line in enumerate(start[: 1 << 16].split("\n")[:HEAD_LINES], 1) if line[1].strip()][:5]
     for delimiter in _delimiters("\t"):
         table = _table(head, delimiter)
         if not table or table[0][0] != head[0][0] or _filled(table[0][1]) < 2:
             continue
-        if found := _table_advice(head[0][1], delimiter, *([cell.strip() for cell in cells] for _, cells in table)):
-            is_certain, advice = found
-            advice += " If every line is a prompt, add only --no-header."
-            if is_certain:
-                raise InputError(f"{notices.source} is {advice}")
-            notices.warn(f"each line was read as a prompt, but the file is probably {advice}")
-            return
+        if advice := _table_advice(head[0][1], delimiter, *([cell.strip() for cell in cells] for _, cells in table)):
+            raise InputError(f"{source} looks like {advice} If every line is a prompt, add only --no-header.")
 
 
-def _table_advice(line: str, delimiter: str, first: list[str], *rows: list[str]) -> tuple[bool, str] | None:
-    """If a file that starts with this line looks like a table: whether that is certain, and how to read it."""
+def _table_advice(line: str, delimiter: str, first: list[str], *rows: list[str]) -> str | None:
+    """How to read a file that starts with this line, if it looks like a table."""
     is_prose, is_even = _is_prose(delimiter, line), {len(row) for row in rows} == {len(first)}
     holds_data = bool(rows) and all(len(row) > 1 and _is_data(row) for row in rows)
-    is_tabbed = is_even and delimiter == "\t"
     if not _is_data(first) and all(len(name) < 40 for name in first):
         column = next((name for name in first if normalized(name) in PROMPT_NAMES), None)
         has_label = any(map(is_label, first))
-        is_numbered = is_even and all(row[0].isdigit() for row in rows)
-        is_certain = bool(
-            (holds_data and (column or has_label)) or (column and (is_tabbed or (has_label and is_numbered)))
-        )
-        if is_certain or (column and (has_label or (is_even and not is_prose))):
+        # A list of tags may include "photo" and "text", but then it has other tags too, and more than the next line.
+        only_names = all(is_label(name) or name == column for name in first)
+        has_evidence = (is_even or only_names or not is_prose) if has_label else (is_even and not is_prose)
+        if (holds_data and (column or has_label)) or (column and has_evidence):
             option = f"--column {shlex.quote(column)}" if column else "--column with the name of the prompts' column"
-            return is_certain, f"a table with the header {line!r}. Add {option}."
+            return f"a table with the header {line!r}. Add {option}."
     is_data = _is_data(first) and (holds_data or not rows)
     # Prompts may start with a made-up file name, as in "IMG_0001.jpg, a fox", but they have a space after it.
     starts_with_image = is_image(first[0]) and not line.startswith(f"{first[0]}, ")
-    if is_tabbed or (is_data and (starts_with_image or not is_prose)):
-        advice = f"a table without a header. Add {_BY_POSITION}. Its first row is: {_numbered(first)}."
-        return is_data and delimiter == "\t", advice
+    if (is_even and delimiter == "\t") or (is_data and (starts_with_image or not is_prose)):
+        return f"a table without a header. Add {_BY_POSITION}. Its first row is: {_numbered(first)}."
     return None
 
 

@@ -1,18 +1,17 @@
-"""A folder of images with caption files or JSON files beside them. The images are never opened.
+"""A folder of images or videos with caption files or JSON files beside them. Only those files are opened."""
 
-In a folder that has no images, videos take their place.
-"""
-
+import contextlib
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+import shlex
+from collections.abc import Collection, Iterator
 
 import pyarrow as pa
 import pyarrow.fs as pafs
 
 from hachimi_ray.location import Location, is_utf8, spelled_out
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts.columns import quoted_names
+from hachimi_ray.prompts.columns import PROMPT_NAMES, normalized, quoted_names
 from hachimi_ray.prompts.formats.captions import (
     CAPTION_EXTENSIONS,
     NOT_UTF8,
@@ -29,6 +28,7 @@ from hachimi_ray.prompts.rows import BadRecord, Record, bad_record, batches
 _KOHYA_FOLDER = re.compile(r"[0-9]+_(.*\S.*)")  # the number of repeats, then the caption
 # Folders that only look like kohya's: a padded number, a year or a date comes first, or no letter follows.
 _NUMBERED_FOLDER = re.compile(r"(0[0-9]*|[0-9]{4,})_.*|[0-9]+_[0-9]+[-_.][0-9]{2}.*|[\W\d_]*")
+_WITHOUT_COLUMN = "to read the caption files, extract this folder without --column"
 
 
 def split_extension(path: str) -> tuple[str, str]:
@@ -36,19 +36,26 @@ def split_extension(path: str) -> tuple[str, str]:
     return stem, extension[1:].lower()
 
 
-def pair(files: Iterable[str], extensions: tuple[str, ...] = CAPTION_EXTENSIONS) -> dict[str, list[str]]:
-    """Each image's files with these extensions, the preferred one first. Masks don't count as images."""
+def pair(files: Collection[str], extensions: tuple[str, ...] = CAPTION_EXTENSIONS) -> dict[str, list[str]]:
+    """Each image's or video's files with these extensions, the preferred one first.
+
+    Masks don't count. Neither do videos that lie among images, unless at least one of them has a caption.
+    """
     parts = {split_extension(path): path for path in files}
-    pairs, is_captioned = {}, is_image if any(map(is_image, parts.values())) else is_video
-    for path in files:
-        if is_captioned(path) and not is_mask(path):
-            # Downloaders name a caption photo.jpg.txt, and trainers photo.txt.
-            names = [(base, kind) for base in (split_extension(path)[0], path) for kind in extensions]
-            pairs[path] = [parts[name] for name in names if name in parts]
-    return pairs
+
+    def beside(path: str, kinds: tuple[str, ...]) -> list[str]:
+        # Downloaders name a caption photo.jpg.txt, and trainers photo.txt.
+        names = [(base, kind) for base in (split_extension(path)[0], path) for kind in kinds]
+        return [parts[name] for name in names if name in parts]
+
+    has_videos = not any(map(is_image, files)) or any(
+        beside(path, (*CAPTION_EXTENSIONS, "json")) for path in filter(is_video, files)
+    )
+    chosen = (path for path in files if (is_image(path) and not is_mask(path)) or (has_videos and is_video(path)))
+    return {path: beside(path, extensions) for path in chosen}
 
 
-def json_files(files: Iterable[str], pairs: dict[str, list[str]], options: InputOptions) -> dict[str, str]:
+def json_files(files: Collection[str], pairs: dict[str, list[str]], options: InputOptions) -> dict[str, str]:
     """By image, the JSON file that may hold its caption. A caption file comes first, unless --column names a key."""
     if options.column is None and all(pairs.values()):
         return {}
@@ -72,25 +79,18 @@ def _records(folder: Location, options: InputOptions, notices: Notices) -> Itera
         try:
             if not is_utf8(image):
                 raise BadRecord(NOT_UTF8)
-            captions = None
-            if image in jsons and options.column is None and _KOHYA_FOLDER.fullmatch(name):
-                notices.count(
-                    "did not read JSON files in kohya's folders; --column names their key", image, warning=True
-                )
-            elif image in jsons:
-                captions = _from_json(jsons[image], data, options, required=not own)
-            if not captions and jsons and options.column is not None:
-                notices.count(
-                    f"ignored --column for images without the JSON key {options.column!r}", image, warning=True
-                )
-            elif captions and own:  # in a run with several inputs, --column may be meant for a table
-                notices.count(
-                    f"read the JSON key {options.column!r} instead of the caption files; to read those, extract this "
-                    "folder without --column",
-                    image,
-                    warning=True,
-                )
-            yield Record(image, number, captions or _from_text(image, name, own, text, options, notices))
+            if image in jsons and (options.column is not None or not _caption_in(name)):
+                captions = _from_json(jsons[image], data, options)
+                if own:  # in a run with several inputs, --column may be meant for a table
+                    message = f"read the JSON key {options.column!r} instead of the caption files; {_WITHOUT_COLUMN}"
+                    notices.count(message, image, warning=True)
+            elif jsons and options.column is not None:
+                raise BadRecord(f"it has no JSON file for --column, as other images have; {_WITHOUT_COLUMN}")
+            else:
+                if image in jsons:
+                    _refuse_second_caption(jsons[image], data, name, options)
+                captions = _from_text(image, name, own, text, options, notices)
+            yield Record(image, number, captions)
         except BadRecord as error:
             yield bad_record(number, error, spelled_out(image))
 
@@ -101,25 +101,42 @@ def _note_left_out(files: dict[str, pafs.FileInfo], pairs: dict[str, list[str]],
         if is_mask(path):
             notices.count("left out OneTrainer's masks and conditioning images", spelled_out(path))
         elif is_video(path) and path not in pairs:
-            notices.count("left out videos, which are read only from a folder that has no images", spelled_out(path))
+            notices.count("left out videos, because none of them has a caption file", spelled_out(path))
         elif path not in used and split_extension(path)[1] in CAPTION_EXTENSIONS:
-            notices.count("left out caption files that have no image", path)
+            notices.count("left out caption files that have no image or video", path)
 
 
-def _from_json(name: str, data: bytes | BadRecord, options: InputOptions, *, required: bool) -> list[str] | None:
+def _from_json(name: str, data: bytes | BadRecord, options: InputOptions) -> list[str]:
     if isinstance(data, BadRecord):
         raise data
     fields = json_fields(data, name, options.encoding)
     captions = json_captions(fields, name, options.column, options)
-    if captions and not "".join(captions).strip():
-        captions = None
-    if required and not captions:
-        what = "prompt, caption or text" if options.column is None else repr(options.column)
+    if captions and "".join(captions).strip():
+        return captions
+    choice = f"--column chooses among its keys ({quoted_names(list(fields))})"
+    if options.column is None:
+        raise BadRecord(f"it has no caption file, and {name} has no prompt, caption or text, or an empty one; {choice}")
+    raise BadRecord(f"{name} has no {options.column!r}, or an empty one; {choice}, and {_WITHOUT_COLUMN}")
+
+
+def _caption_in(folder_name: str) -> str | None:
+    """The caption that kohya takes from a folder's name, such as `10_ohwx man`."""
+    named = _KOHYA_FOLDER.fullmatch(folder_name)
+    return named[1].strip() if named and not _NUMBERED_FOLDER.fullmatch(folder_name) else None
+
+
+def _refuse_second_caption(name: str, data: bytes | BadRecord, folder_name: str, options: InputOptions) -> None:
+    """kohya ignores JSON files, which often hold only what a downloader knew about the image."""
+    key = None
+    with contextlib.suppress(BadRecord):
+        if isinstance(data, bytes):
+            fields = json_fields(data, name, options.encoding)
+            key = next((key for key, value in fields.items() if normalized(key) in PROMPT_NAMES and value), None)
+    if key:
         raise BadRecord(
-            f"it has no caption file, and {name} has no {what}, or an empty one; "
-            f"--column chooses among its keys ({quoted_names(list(fields))})"
+            f"{name} holds a caption, but kohya would take {_caption_in(folder_name)!r} from the folder's name; add "
+            f"--column {shlex.quote(key)} to read the JSON files, or move them away"
         )
-    return captions
 
 
 def _from_text(
@@ -131,17 +148,14 @@ def _from_text(
         notices.count("used the .txt file of images that have several caption files", image)
     if files and (captions := caption_lines(data, files[0], options, notices)):
         return captions
-    if named := _KOHYA_FOLDER.fullmatch(folder_name):
-        caption = named[1].strip()
-        if _NUMBERED_FOLDER.fullmatch(folder_name):
-            message = (
-                f"images without a caption file got the caption {caption!r} from the folder {folder_name!r}; if that "
-                "is a date or a serial number, give them caption files"
-            )
-            notices.count(message, image, warning=True)
-        else:
-            notices.count("used the folder's name for images without a caption", f"{caption!r} for {image}")
+    if caption := _caption_in(folder_name):
+        notices.count("used the folder's name for images without a caption", f"{caption!r} for {image}")
         return [caption]
-    if files:
-        raise BadRecord(f"its caption file {files[0]} is empty")
-    raise BadRecord(f"it has no caption: {split_extension(image)[0]}.txt is missing")
+    missing = f"it has no caption: {split_extension(image)[0]}.txt is missing"
+    problem = f"its caption file {files[0]} is empty" if files else missing
+    if _KOHYA_FOLDER.fullmatch(folder_name):
+        problem += (
+            f", and the folder's name {folder_name!r} looks like a date or a serial number (if it is kohya's repeats "
+            "and caption, extract a dataset config that sets class_tokens)"
+        )
+    raise BadRecord(problem)

@@ -11,10 +11,11 @@ import pyarrow.compute as pc
 import pyarrow.fs as pafs
 import xxhash
 
-from hachimi_ray.location import Location, is_utf8, spelled_out
+from hachimi_ray.errors import InputError
+from hachimi_ray.location import Location, is_utf8, redact, spelled_out
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.formats import json, metadata
-from hachimi_ray.prompts.formats.captions import CAPTION_EXTENSIONS, NOT_UTF8, decode, fetch_each
+from hachimi_ray.prompts.formats.captions import NOT_UTF8, decode, fetch_each
 from hachimi_ray.prompts.formats.json_cursor import Cursor
 from hachimi_ray.prompts.formats.objects import by_name, excerpt
 from hachimi_ray.prompts.image_paths import is_image, is_mask, is_relative, joined
@@ -29,6 +30,7 @@ from hachimi_ray.prompts.streams import text_chunks
 
 DEFAULT_VARIANTS = 8
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl")  # those that kohya looks for
+_USUAL_EXTENSIONS = (".txt", ".caption", ".cap", ".tags")  # of caption files
 
 # An image's id, and its caption as kohya holds it before it applies the subset's settings.
 _Entry = tuple[str, str | BadRecord]
@@ -67,12 +69,11 @@ def read(config: Location, options: InputOptions, notices: Notices) -> Iterator[
     numbers = itertools.count(1)
     earlier = np.zeros(0, np.uint64)  # the sorted hashes of the earlier subsets' ids
     for subset in subsets:
-        count = (options.variants or DEFAULT_VARIANTS) if subset.captions.varies else 1
         entries = _entries(resolve(config, base_dir, subset.path), subset, options, notices)
-        if count > 1:
-            entries = _naming_lost_choices(entries, subset, count, notices)
+        if (options.variants or 1) > 1:
+            entries = _naming_lost_choices(entries, subset, options.variants or 1, notices)
         hashes = [earlier]
-        for batch in batches(_record(next(numbers), *entry, subset.captions, count, options.seed) for entry in entries):
+        for batch in batches(_record(next(numbers), *entry, subset.captions, options) for entry in entries):
             ids = batch["id"]
             own = np.fromiter(map(xxhash.xxh3_64_intdigest, ids.view(pa.binary()).to_pylist()), np.uint64, len(ids))
             if len(earlier):
@@ -84,14 +85,15 @@ def read(config: Location, options: InputOptions, notices: Notices) -> Iterator[
         earlier = np.sort(np.concatenate(hashes), kind="stable")
 
 
-def _record(number: int, id: str, caption: str | BadRecord, settings: CaptionSettings, count: int, seed: int) -> Record:
+def _record(number: int, id: str, caption: str | BadRecord, settings: CaptionSettings, options: InputOptions) -> Record:
     if isinstance(caption, BadRecord):
         return bad_record(number, caption, id)
+    count = (options.variants or max(DEFAULT_VARIANTS, variants_needed(caption, settings))) if settings.varies else 1
     if (len(caption) + len(settings.caption_prefix) + len(settings.caption_suffix)) * count > MAX_ROW_BYTES:
         return bad_record(
-            number, f"its {count} variants would take over {MAX_ROW_BYTES >> 20} MB; lower --variants", id
+            number, f"its {count} variants would take over {MAX_ROW_BYTES >> 20} MB; pass a lower --variants", id
         )
-    return Record(id, number, caption_variants(caption, settings, count, seed))
+    return Record(id, number, caption_variants(caption, settings, count, options.seed))
 
 
 def _naming_lost_choices(entries: Iterator[_Entry], subset: Subset, count: int, notices: Notices) -> Iterator[_Entry]:
@@ -103,7 +105,7 @@ def _naming_lost_choices(entries: Iterator[_Entry], subset: Subset, count: int, 
     if most > count:
         notices.warn(
             f"in subset {subset.number}, {count} variants may leave out some lines or wildcard choices of a caption "
-            f"({example}). Pass --variants {most} to keep them all."
+            f"({example}). Leave out --variants to keep them all."
         )
 
 
@@ -129,7 +131,8 @@ def _entries(place: Location, subset: Subset, options: InputOptions, notices: No
     key, kind = ("metadata_file", "file") if subset.metadata_file else ("image_dir", "folder")
     if place.info().type != (pafs.FileType.File if subset.metadata_file else pafs.FileType.Directory):
         hint = " (--base-dir names the folder that relative paths start from)" * is_relative(subset.path)
-        yield subset.path, BadRecord(f"subset {subset.number} has this {key}, but there is no {kind} {place}{hint}")
+        problem = f"subset {subset.number} has this {key}, but there is no {kind} {place}{hint}"
+        yield redact(subset.path), BadRecord(problem)
         return
     is_empty = True
     for entry in (_from_metadata if subset.metadata_file else _from_folder)(place, subset, options, notices):
@@ -159,6 +162,15 @@ def _from_folder(folder: Location, subset: Subset, options: InputOptions, notice
     for file in files:
         if file not in pairs and is_image(file):
             notices.count("left out images in formats that kohya does not read", spelled_out(file))
+    passed_over = _passed_over(files, pairs)
+    if passed_over and not subset.names_extension:
+        # The extension is often given on kohya's command line. This is no bad record, since it affects them all.
+        image, other = next(iter(passed_over.items()))
+        raise InputError(
+            f"{notices.source}: subset {subset.number} has no caption_extension, so kohya's default would pass over "
+            f'the {other} file of {spelled_out(image)}. Set caption_extension = "{other}" in the config to read such '
+            f'files, or caption_extension = "{subset.caption_extension}" to ignore them.'
+        )
     fetched = fetch_each(folder, files, list(pairs.values()))
     for (image, name), data in zip(pairs.items(), fetched, strict=True):
         id = spelled_out(joined(subset.path, image))
@@ -172,7 +184,7 @@ def _from_folder(folder: Location, subset: Subset, options: InputOptions, notice
             if name:
                 yield id, _file_caption(decode(data, name, options.encoding), name, subset, notices)
             else:
-                yield id, _without_file(id, posixpath.splitext(image)[0], files, subset, notices)
+                yield id, _without_file(id, passed_over.get(image), subset, notices)
         except BadRecord as error:
             yield id, error
 
@@ -188,9 +200,18 @@ def _file_caption(text: str, name: str, subset: Subset, notices: Notices) -> str
     return lines[0]
 
 
-def _without_file(id: str, stem: str, files: dict[str, pafs.FileInfo], subset: Subset, notices: Notices) -> str:
-    """The extension is often given on kohya's command line, so a caption file with another one is never passed over."""
-    if other := next((f".{kind}" for kind in CAPTION_EXTENSIONS if f"{stem}.{kind}" in files), None):
+def _passed_over(files: dict[str, pafs.FileInfo], pairs: dict[str, str | None]) -> dict[str, str]:
+    """For each image whose only caption file has another extension than the subset's, that extension."""
+    found: dict[str, str] = {}
+    for extension in _USUAL_EXTENSIONS if not all(pairs.values()) else ():
+        for image, name in _pair(files, extension).items():
+            if name and not pairs[image]:
+                found.setdefault(image, extension)
+    return found
+
+
+def _without_file(id: str, other: str | None, subset: Subset, notices: Notices) -> str:
+    if other:
         problem = f"caption_extension is {subset.caption_extension!r}; set it to {other!r} in the config to read them"
         if subset.class_tokens is None:
             raise BadRecord(f"captions are in {other} files, but {problem}")
@@ -209,7 +230,7 @@ def _from_metadata(file: Location, subset: Subset, options: InputOptions, notice
     else:
         unit, path_key, items = "entry", metadata.IMAGE_KEY, metadata.keyed_items(Cursor(chunks, str(file)))
     for number, value, _ in items:
-        id = subset.path
+        id = redact(subset.path)
         try:
             if isinstance(value, BadRecord):
                 raise value

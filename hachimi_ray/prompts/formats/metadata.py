@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.columns import normalized, prompt_names
 from hachimi_ray.prompts.formats import objects
@@ -59,9 +60,10 @@ def table_records(items: Iterator[Item], options: InputOptions, notices: Notices
         if unit == "line" and names <= _LINE_KEYS and all(are_text):
             items = _with_tags(items, options, notices, unit)
         elif "caption" in names and any(are_text):
-            notices.warn(
-                "its tags were left out, because it is not a .jsonl file with only kohya's keys and with text as tags. "
-                "To add them to the captions, make it one. --column caption hides this warning."
+            raise InputError(
+                f"{notices.source} has captions and tags, but is not kohya's metadata, which is a .jsonl file with no "
+                "other keys and with text as tags. Add --column caption to leave the tags out. To join them, name the "
+                "file as a dataset config's metadata_file, or save it in kohya's layout."
             )
     return objects.records(items, options, notices, unit)
 

@@ -27,7 +27,7 @@ def read(location: Location, options: InputOptions, notices: Notices) -> Iterato
     head = list(itertools.islice(blocks, 1))
     if any(head) and not options.no_header:
         head += itertools.islice(blocks, 1)  # a last line without a newline is a block of its own
-        refuse_table("\n".join(filter(None, head)), notices)
+        refuse_table("\n".join(filter(None, head)), notices.source)
     for block in itertools.chain(head, blocks):
         if block is None:
             yield from batches([bad_record(line, PROMPT_TOO_LONG)])

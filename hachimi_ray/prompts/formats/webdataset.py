@@ -110,7 +110,7 @@ def _is_caption(extension: str) -> bool:
 
 
 def _note_unread(key: str, files: Files, options: InputOptions, notices: Notices) -> None:
-    """Name the caption files that were left out. `a.v2.txt` may be meant as the caption of another sample."""
+    """Name the caption files that were left out. `a.v2.txt` beside `a.v2.png` is meant as another sample."""
     default = next((extension for extension in (*_TEXT_EXTENSIONS, "json") if extension in files), "")
     used = {normalized(options.column or default), normalized(options.column_2 or "")}
     for extension in files:
@@ -119,6 +119,8 @@ def _note_unread(key: str, files: Files, options: InputOptions, notices: Notices
         stem, dot, kind = extension.rpartition(".")
         if dot and kind in (*_TEXT_EXTENSIONS, "json"):
             has_image = any(is_image(other) and other.rpartition(".")[0] == stem for other in files)
+            if has_image and kind == default and options.column is None:
+                raise BadRecord(f"{key}.{extension} and its image would be lost, because {_DOTS}")
             if has_image or ((kind != "json" or default == "json") and options.column is None):
                 notices.count(f"left out caption files, because {_DOTS}", f"{key}.{extension}", warning=True)
         elif kind in CAPTION_EXTENSIONS and options.column is None:

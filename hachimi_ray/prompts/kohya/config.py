@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.location import Location, locate
+from hachimi_ray.location import Location, is_uri, locate, redact
 from hachimi_ray.prompts.image_paths import is_relative, joined
 from hachimi_ray.prompts.kohya.captions import CaptionSettings
 from hachimi_ray.prompts.notices import Notices
@@ -52,6 +52,7 @@ class Subset:
     image_dir: str | None = None
     metadata_file: str | None = None
     caption_extension: str = ".caption"
+    names_extension: bool = False  # if not, the user may be giving one on kohya's command line
     class_tokens: str | None = None
     num_repeats: int = 1
     cache_info: bool = False
@@ -66,6 +67,7 @@ class Subset:
     def as_record(self, base_dir: str | None) -> dict[str, Any]:
         """The form that a store's manifest has it in."""
         values = dataclasses.asdict(self)
+        del values["names_extension"]
         paths = {name: values[name] and joined(base_dir or "", values[name]) for name in _PATHS}
         return values.pop("captions") | values | paths
 
@@ -95,7 +97,7 @@ def read_subsets(config: Location, encoding: str, notices: Notices) -> list[Subs
                 raise InputError(f"{config}: subset {number} has no image_dir or metadata_file. Give it one.")
             if subset.num_repeats < 1 or subset.path in seen:
                 reason = "its num_repeats is below 1" if subset.num_repeats < 1 else "its dataset already has that path"
-                notices.say(f"left out subset {number} ({subset.path}), as kohya does, because {reason}.")
+                notices.say(f"left out subset {number} ({redact(subset.path)}), as kohya does, because {reason}.")
                 continue
             seen.add(subset.path)
             subsets.append(subset)
@@ -120,8 +122,10 @@ def _parse(config: Location, encoding: str) -> Any:
 def _not_a_dataset_config(config: Location, document: dict[str, Any]) -> InputError:
     sections = [document, *(value for value in document.values() if isinstance(value, dict))]
     for key in ("dataset_config", "train_data_dir"):
-        if path := next((section[key] for section in sections if section.get(key)), None):
-            return InputError(f"{config} is kohya's training config. Name its {key} instead: {path}")
+        if path := next(
+            (section[key] for section in sections if isinstance(section.get(key), str) and section[key]), None
+        ):
+            return InputError(f"{config} is kohya's training config. Name its {key} instead: {redact(path)}")
     return InputError(f"{config} has no [[datasets]], so it is not a dataset config of kohya's sd-scripts.")
 
 
@@ -146,19 +150,24 @@ def _settings(
     notices: Notices,
     lists: tuple[str, ...] = (),
 ) -> dict[str, Any]:
-    """The table's values for the keys in `types`. Any key that might be meant to change captions is pointed out."""
+    """The table's values for the keys in `types`. A setting that is misspelt or misplaced is an error."""
     for key, value in table.items():
         if key in types:
             if type(value) is not types[key] and (type(value), types[key]) != (int, float):
-                raise InputError(f"{config}: {key} in {where} takes {_TYPE_NAMES[types[key]]}, not {value!r}.")
+                found = "" if is_uri(repr(value)) else f", not {value!r}"
+                raise InputError(f"{config}: {key} in {where} takes {_TYPE_NAMES[types[key]]}{found}.")
             if isinstance(value, str) and ("\0" in value or printable(value) != value):
                 raise InputError(f"{config}: {key} in {where} must be valid Unicode text without NUL characters.")
             if key == "caption_separator" and not value:
                 raise InputError(f"{config}: caption_separator in {where} is empty. Remove it to use a comma.")
+        elif key in _OF_SUBSET:
+            place = "[general] or [[datasets.subsets]]" if key in _INHERITED else "[[datasets.subsets]]"
+            raise InputError(f"{config}: {key} in {where} has no effect. Put it under {place}.")
         elif key not in (*lists, *_NOT_FOR_CAPTIONS):
-            close = difflib.get_close_matches(key, types, n=1)
-            hint = f" Did you mean {close[0]}?" if close else ""
-            notices.warn(f"ignored {key!r} in {where}, which is not a setting that sd-scripts has there.{hint}")
+            problem = f"{key!r} in {where}, which is not a setting that sd-scripts has there."
+            if close := difflib.get_close_matches(key, types, n=1, cutoff=0.85):
+                raise InputError(f"{config} has {problem} Did you mean {close[0]}?")
+            notices.warn(f"ignored {problem}")
     return {key: value for key, value in table.items() if key in types}
 
 
@@ -166,19 +175,24 @@ def _subset(number: int, values: dict[str, Any]) -> Subset:
     own = {field.name: values[field.name] for field in dataclasses.fields(Subset) if field.name in values}
     if extension := own.get("caption_extension"):
         own["caption_extension"] = "." + extension.removeprefix(".")
+    own["names_extension"] = "caption_extension" in values
     if "conditioning_data_dir" in values:  # kohya's ControlNet datasets don't use them
         own.pop("class_tokens", None)
     return Subset(number, CaptionSettings.of(values), **own)
 
 
 def resolve(config: Location, base_dir: str | None, path: str) -> Location:
-    """The location of a path in the config. A URI in the config's own bucket takes its credentials and settings."""
-    whole = joined(base_dir or "", path)
-    return locate(whole, [config]) or Location(whole)
+    """The location of a path in the config. Without credentials or settings of its own, a URI takes those of
+    `base_dir` or of the config, if it is in the same bucket."""
+    if redact(path) != path:
+        return Location(path)
+    base = [Location(base_dir)] if base_dir else []
+    whole = joined(str(base[0]) if base else "", path)
+    return locate(whole, [*(each for each in base if each.has_settings), config]) or Location(whole)
 
 
 def choose_base_dir(config: Location, subsets: list[Subset], given: str | None) -> str | None:
-    """The folder that relative paths start from, or None if the config has none.
+    """The folder that relative paths start from, or None if the config has none. A URI keeps its credentials.
 
     kohya starts from the current folder. The config's own folder is used only if more of the paths exist there.
     """
@@ -187,6 +201,6 @@ def choose_base_dir(config: Location, subsets: list[Subset], given: str | None) 
     if not relative:
         return None
     if given is not None:
-        return str(Location(given))
+        return given if (folder := Location(given)).has_settings else str(folder)
     folders = [str(Location(".")), str(config.parent)]
     return max(folders, key=lambda folder: sum(resolve(config, folder, path).exists() for path in relative))
