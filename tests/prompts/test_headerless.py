@@ -170,3 +170,17 @@ def test_a_text_file_is_not_split_at_commas_that_may_belong_to_its_captions(file
 )
 def test_a_text_file_is_split_at_commas_where_the_caption_clearly_ends(file, text, options):
     assert prompts(file("p.txt", text), no_header=True, **options) == ["A dog"]
+
+
+@pytest.mark.parametrize("above", ["```csv\n", "My report,\n,\n", "# Exported in May\n# by Ann\n", "sep=,\n"])
+def test_a_table_named_txt_is_refused_below_a_title_too(file, above):
+    path = file("p.txt", above + LISTED + "```" * above.startswith("`"))
+    with pytest.raises(InputError, match="Add --column Caption"):
+        prompts(path)
+    assert prompts(path, column="Caption") == ["A fox .", "A red fox , asleep .", "A dog ."]
+
+
+def test_a_title_with_as_many_cells_as_a_headerless_table_is_no_empty_prompt(file):
+    assert prompts(file("p.tsv", "a.jpg\t\nb.jpg\ta fox"), no_header=True, column="2") == ["", "a fox"]
+    with pytest.raises(InputError, match="starts with a title"):
+        prompts(file("p.tsv", "My report\t\n\t\nb.jpg\ta fox"), no_header=True, column="2")

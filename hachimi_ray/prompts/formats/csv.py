@@ -10,12 +10,11 @@ from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, choose, choose_kept, image_name
 from hachimi_ray.prompts.formats.csv_fields import Row, listed_captions
-from hachimi_ray.prompts.formats.csv_header import Header, find_header, positions, read_head, stated_delimiter
+from hachimi_ray.prompts.formats.csv_header import FENCE, Header, find_header, positions, read_head, stated_delimiter
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, BadRecord, Record, bad_record, batches
 from hachimi_ray.prompts.streams import lines, text_chunks
 
-_FENCE = "```"
 _DOUBT = "read quotes as text that could also enclose a cell of several lines (for that, save the file as CSV)"
 _TOTALS = ("total", "totals", "grand total", "sum")
 
@@ -36,8 +35,8 @@ def read(location: Location, options: InputOptions, notices: Notices, delimiter:
         notices.say(f"the header is on line {header.line}; the lines above it were left out.")
     below = itertools.chain((line for line in head if line[0] >= header.line), rest)
     rows = header.rows(below, lambda line: notices.count(_DOUBT, f"line {line}"))
-    if head and (head[0][1] or "").startswith(_FENCE):  # copied out of Markdown
-        rows = (row for row in rows if row[1] != [_FENCE])
+    if head and (head[0][1] or "").startswith(FENCE):
+        rows = (row for row in rows if row[1] != [FENCE])
     yield from batches(_records(rows, header, options, notices))
 
 

@@ -18,6 +18,7 @@ from hachimi_ray.prompts.streams import lines
 
 HEAD_LINES = 60
 TITLE_LINES = 30
+FENCE = "```"  # around a table that was copied out of Markdown
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\ud800"  # never occurs in decoded text, so each line is one cell
 _BY_POSITION = "--no-header, and --column with the position of the prompts, from 1"
@@ -128,7 +129,7 @@ def positions(head: Sequence[Line], usual_delimiter: str, options: InputOptions,
             f"{notices.source} is: {_numbered(first)}."
         )
     if len(first) > 1:
-        rows = [cells for _, cells in _table(head, delimiter) if len(cells) == len(first)]
+        rows = [cells for _, cells in _table(head, delimiter) if len(cells) == len(first) and _filled(cells)]
         column = names.index(options.column or "1")
         # Where the cell after the caption is quoted or has a use, the comma before it is a separator.
         is_unsure = delimiter == "," != usual_delimiter and str(column + 2) not in given
@@ -144,6 +145,8 @@ def _misreading(rows: list[list[str]], column: int, may_cut: bool) -> str | None
         return f"column {column + 1} holds web addresses or names of images. Give --column the prompts' position."
     if normalized(rows[0][column]) in PROMPT_NAMES and not any(map(_is_value, rows[0])):
         return "it starts with a header. Leave out --no-header, and give --column the name of the prompts' column."
+    if not (rows[0][column].strip() or _is_data(rows[0])) and rows[1:] and all(map(_is_data, rows[1:])):
+        return "it starts with a title, which would be read as an empty prompt. Delete that line."
     if may_cut and not all(_is_value(cell) for row in rows for cell in row[column + 1 : column + 2] if cell):
         return (
             "splitting its lines at commas may cut the captions short. If it is a CSV file, rename it to end in .csv. "
@@ -174,12 +177,16 @@ def header_in(start: str, options: InputOptions) -> Header | None:
 
 def refuse_table(start: str, source: str) -> None:
     """Stop if a text file is probably a table: its other cells would be encoded too."""
-    head = [line for line in enumerate(start[: 1 << 16].split("\n")[:HEAD_LINES], 1) if line[1].strip()][:5]
-    for delimiter in _delimiters("\t"):
-        table = _table(head, delimiter)
+    numbered = enumerate(start[: 1 << 16].split("\n")[:HEAD_LINES], 1)
+    filled = [(number, line) for number, line in numbered if line.strip() and not line.startswith(FENCE)]
+    for titles, delimiter in itertools.product(range(5), _delimiters("\t")):
+        table = _table(head := filled[titles : titles + 5], delimiter)
         if not table or table[0][0] != head[0][0] or _filled(table[0][1]) < 2:
             continue
-        if advice := _table_advice(head[0][1], delimiter, *([cell.strip() for cell in cells] for _, cells in table)):
+        first, *rows = ([cell.strip() for cell in cells] for _, cells in table)
+        if titles and not (rows and all(map(_is_data, rows))):  # below the first line, it takes more evidence
+            continue
+        if advice := _table_advice(head[0][1], delimiter, first, *rows):
             raise InputError(f"{source} looks like {advice} If every line is a prompt, add only --no-header.")
 
 
