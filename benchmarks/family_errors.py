@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 
 from benchmarks.setup import DATA, print_table, read_prompts
-from benchmarks.standins import LLAMA, T5_BASE, trained_flux, trained_qwen_image
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.encoder.check.comparison import encoder_of, in_batches, relative_error, split_parts, worst_row_error
 from hachimi_ray.encoder.check.family_reference import FamilyReference
@@ -19,6 +18,7 @@ from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
+from testbed.trained_models import LLAMA, T5_BASE, trained_flux, trained_qwen_image
 
 _SETTINGS = {name: {"precision": name} for name in DTYPES} | {name: {"quantize": name} for name in ("int8", "int4")}
 

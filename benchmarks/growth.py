@@ -110,8 +110,8 @@ def sources(model: Path, folder: Path) -> None:
 
 
 def requests(source: Path, model: Path, folder: Path, largest: int) -> None:
-    from tests.s3_proxy import FlakyProxy
-    from tests.s3_server import running_server
+    from testbed.s3_proxy import FlakyProxy
+    from testbed.s3_server import running_server
 
     counts = {}
     with (

@@ -110,7 +110,7 @@ def speed(model: str, prompts: list[str], seconds: float) -> Iterator[Target]:
 
 
 def stand_in(prompts: list[str]) -> Iterator[Target]:
-    from tests.standin import build_standin
+    from testbed.gpt2 import build_standin
 
     with tempfile.TemporaryDirectory() as folder:
         specs, reference = make_specs(str(build_standin(Path(folder), pad="!")), prompts[:512], 30)

@@ -19,7 +19,7 @@ def half_precisions() -> tuple[str, ...]:
 
 def half_precision_errors(precision: str, prompts: list[str]) -> tuple[Result, Result]:
     """Our errors and diffusers' on the GPT-2 stand-in. Both are marked as skipped if either can't run."""
-    from tests.standin import GPT2, build_standin
+    from testbed.gpt2 import GPT2, build_standin
 
     names = [f"ours-{precision}", f"diffusers-{precision}:batch=8"]
     with tempfile.TemporaryDirectory() as folder:

@@ -8,8 +8,8 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
-from benchmarks.checkpoints import generate_family
 from hachimi_ray.errors import HachimiError
+from testbed.random_models import generate_family
 
 T5_BASE, T5_SMALL = "google/flan-t5-base", "google/flan-t5-small"  # T5-XXL's architecture and tokenizer
 LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Qwen2's architecture, but without its biases

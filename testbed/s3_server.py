@@ -14,8 +14,8 @@ from pathlib import Path
 import pyarrow.fs as pafs
 import pytest
 
+from testbed.s3_proxy import FlakyProxy
 from tests.processes import free_port
-from tests.s3_proxy import FlakyProxy
 
 CREDENTIALS = {
     "AWS_ACCESS_KEY_ID": "testing",

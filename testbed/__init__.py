@@ -1,0 +1,1 @@
+"""What the tests and the benchmarks both run on: prompts, random and trained models, and an S3 server."""
