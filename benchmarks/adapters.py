@@ -19,7 +19,7 @@ import psutil
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.setup import captions, make_parser, model_of, print_heading, print_table
+from benchmarks.setup import make_parser, model_of, print_heading, print_table
 from benchmarks.targets import at_most, print_targets
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.checkpoint.adapters.lora import _recently_placed
@@ -33,6 +33,7 @@ from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.models.clip import LAYERS
 from hachimi_ray.options import ModelOptions
+from testbed.prompts import captions
 
 FIRST_LOAD, LOAD = "Hash and load the model", "Load the model"
 FIRST_CHANGE, CHANGE = "Hash a LoRA and change to it", "Change to a LoRA"

@@ -21,7 +21,7 @@ import torch
 
 from benchmarks import targets
 from benchmarks.processes import Worker, in_fresh_process, peak_host_bytes
-from benchmarks.setup import DATA, captions, hardware_line, make_parser, print_table
+from benchmarks.setup import hardware_line, make_parser, print_table
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.checkpoint.encoders.config import LanguageConfig
 from hachimi_ray.cli.console import run_guarded
@@ -34,6 +34,7 @@ from hachimi_ray.hardware.probe import available_memory, native_bf16
 from hachimi_ray.location import Location
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.windows import window_keys
+from testbed.prompts import DATA, captions
 from testbed.random_models import LANGUAGE_SIZES, generate_family
 
 TIMED = ("wan", "z-image", "flux1")

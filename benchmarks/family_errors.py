@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.setup import DATA, print_table, read_prompts
+from benchmarks.setup import print_table
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.encoder.check.comparison import encoder_of, in_batches, relative_error, split_parts, worst_row_error
 from hachimi_ray.encoder.check.family_reference import FamilyReference
@@ -18,14 +18,14 @@ from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
+from testbed.cublas import LikeCublas
+from testbed.prompts import DATA, read_prompts
 from testbed.trained_models import LLAMA, T5_BASE, trained_flux, trained_qwen_image
 
 _SETTINGS = {name: {"precision": name} for name in DTYPES} | {name: {"quantize": name} for name in ("int8", "int4")}
 
 
 def print_errors(model: Path, prompts: list[str]) -> None:
-    from tests.encoder.trained import LikeCublas
-
     checkpoint, profile, rows = open_checkpoint(ModelOptions(model=model)), detect_hardware_profile(), []
     exact = in_batches(FamilyReference(checkpoint, torch.float32, "cpu").encode, prompts, 1)
     for name, setting in _SETTINGS.items():

@@ -22,11 +22,11 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.processes import in_fresh_process
-from benchmarks.scale import write_captions
-from benchmarks.setup import DATA, generated_model, hardware_line, print_table
+from benchmarks.setup import generated_model, hardware_line, print_table
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
 from hachimi_ray.store.shard import write_shard
+from testbed.prompts import DATA, write_captions
 
 SECTIONS = ("append", "sources", "requests")
 

@@ -15,7 +15,7 @@ from benchmarks.ceilings import window_bytes
 from benchmarks.contenders import Ours
 from benchmarks.processes import Run, Worker, run_python
 from benchmarks.race import PROMPTS
-from benchmarks.setup import captions, generated_model, print_table
+from benchmarks.setup import generated_model, print_table
 from benchmarks.targets import Target
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.families.registry import open_checkpoint
@@ -23,6 +23,7 @@ from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.location import Location
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.store.manifest import read_manifest
+from testbed.prompts import captions
 
 CPU_JOB, GPU_JOB = 500, 60_000  # prompts
 _SMALL, _MEDIUM, _LARGE = 20, 5_000, 20_000

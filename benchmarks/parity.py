@@ -7,13 +7,14 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.setup import generated_model, make_parser, print_heading, print_table, read_prompts
+from benchmarks.setup import generated_model, make_parser, print_heading, print_table
 from hachimi_ray import Encoder
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.encoder.check.comparison import FP32_LIMIT, worst_row_error
 from hachimi_ray.encoder.check.diffusers_reference import DiffusersReference
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.options import ModelOptions
+from testbed.prompts import read_prompts
 
 
 def sample(file: Path, count: int) -> list[str]:

@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.contenders import Ours
 from benchmarks.race import PROMPTS, default_precision, print_results, race
-from benchmarks.setup import captions, make_parser, model_of, print_heading, print_table
+from benchmarks.setup import make_parser, model_of, print_heading, print_table
 from benchmarks.targets import Target, at_most, print_targets
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.encoder.backends import ct2
@@ -33,6 +33,8 @@ from hachimi_ray.options import ModelOptions
 from hachimi_ray.quantization.fp8 import has_fp8_units
 from hachimi_ray.quantization.linear import QuantizedLinear
 from hachimi_ray.text.clip_windows import ClipWindower
+from testbed.gpt2 import build_standin
+from testbed.prompts import captions
 
 CPU = torch.device("cpu")
 DEVICE = torch.device("cuda") if detect_hardware_profile().has_cuda else CPU
@@ -110,8 +112,6 @@ def speed(model: str, prompts: list[str], seconds: float) -> Iterator[Target]:
 
 
 def stand_in(prompts: list[str]) -> Iterator[Target]:
-    from testbed.gpt2 import build_standin
-
     with tempfile.TemporaryDirectory() as folder:
         specs, reference = make_specs(str(build_standin(Path(folder), pad="!")), prompts[:512], 30)
         figures = {name: fidelity(specs[name], reference) for name in QUANTIZED}

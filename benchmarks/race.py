@@ -34,7 +34,6 @@ from benchmarks.openvino_peer import OpenVino
 from benchmarks.processes import Worker
 from benchmarks.setup import (
     cache_folder,
-    captions,
     hardware_line,
     make_parser,
     model_digest,
@@ -49,6 +48,7 @@ from hachimi_ray.encoder.precision import DTYPES, resolve_precision
 from hachimi_ray.errors import InputError
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.hardware.probe import native_bf16
+from testbed.prompts import captions
 
 PROMPTS = 1536  # a multiple of every batch size that is swept
 _OUR_VARIANTS = ("", *DTYPES, "int8", "int4", "fp8", "int8-torch", "int8-ctranslate2", "fp32-ctranslate2")

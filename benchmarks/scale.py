@@ -20,21 +20,13 @@ import numpy as np
 import psutil
 
 from benchmarks.processes import in_fresh_process, peak_host_bytes
-from benchmarks.setup import DATA, captions, generated_model, hardware_line, print_table
+from benchmarks.setup import generated_model, hardware_line, print_table
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
 from hachimi_ray.store.shard import write_shard
+from testbed.prompts import DATA, write_captions
 
 SECTIONS = ("planning", "pool", "flat-out")
-
-
-def write_captions(source: Path, count: int, file: Path) -> Path:
-    """Real captions, repeated with a different suffix each time."""
-    lines = captions(source, 4000)
-    with file.open("w") as out:
-        for start in range(0, count, len(lines)):
-            out.writelines(f"{line} #{start // len(lines)}\n" for line in lines[: count - start])
-    return file
 
 
 def plan(file: Path, model: Path) -> tuple[float, int, int]:

@@ -1,9 +1,7 @@
 """Shared by all benchmarks: the model, the captions, and the descriptions of the hardware and weights."""
 
 import argparse
-import itertools
 import platform
-import random
 import re
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -12,18 +10,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from hachimi_ray.cache import cache_dir
-from hachimi_ray.errors import InputError
-from hachimi_ray.options import InputOptions, ModelOptions
+from hachimi_ray.options import ModelOptions
+from testbed.prompts import DATA
 
 ROOT = Path(__file__).parent.parent
-DATA = ROOT.parent / "shared" / "data"
-# Short enough to fit one window even at a token per character.
-CAPTION_PARTS = (
-    ("a red fox", "two sailors", "an old robot", "a tall giraffe", "a young baker", "three geese", "a grey horse"),
-    ("waits", "sleeps", "dances", "eats lunch", "looks up", "takes shelter", "plays chess", "paints"),
-    ("in the snow", "on a pier", "by a barn", "under a bridge", "in a kitchen", "at a station", "on the moon"),
-    ("at dawn", "in the rain", "as an etching", "on 35mm film", "in soft light"),
-)
 
 
 def make_parser(description: str | None, *, with_model: bool = True) -> argparse.ArgumentParser:
@@ -70,35 +60,6 @@ def generated_model(size: str, layout: str = "folder", *, small_tokenizer: bool 
             generate_checkpoint(Path(scratch) / name, size=size, tokenizer=tokenizer, layout=layout)
             (Path(scratch) / name).rename(path)
     return path / "model.safetensors" if layout == "single" else path
-
-
-def read_prompts(file: Path) -> list[str]:
-    from hachimi_ray.prompts.read import read_source
-    from hachimi_ray.prompts.sources import find_sources
-
-    if not file.exists():
-        raise InputError(f"There is no {file}. Name a file of captions with --prompts FILE.")
-    options = InputOptions()
-    batches = (batch for source in find_sources([file], options) for batch in read_source(source, options))
-    return [variants[0] for batch in batches for variants in batch["prompts"].to_pylist()]
-
-
-def _generated_captions() -> list[str]:
-    made = [" ".join(parts) for parts in itertools.product(*CAPTION_PARTS)]
-    return random.Random(0).sample(made, len(made))
-
-
-def captions(file: Path | None, count: int) -> list[str]:
-    """`count` one-line captions that differ even after tokenizing, so that deduplication gains nothing.
-
-    Without a file, they are generated.
-    """
-    lines = (" ".join(prompt.split()) for prompt in (read_prompts(file) if file else _generated_captions()))
-    distinct = {re.sub(r"\s", "", line.lower()): line for line in lines if line}.values()
-    if not distinct:
-        raise InputError(f"{file} holds no captions. Name another file with --prompts FILE.")
-    rounds = (f"{line} #{n}" if n else line for n in itertools.count() for line in distinct)
-    return list(itertools.islice(rounds, count))
 
 
 def hardware_line() -> str:

@@ -7,7 +7,10 @@ last 768 channels) is all of GPT-2. The first is only its first layer's output, 
 import json
 from pathlib import Path
 
-import pytest
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 
 from hachimi_ray.errors import HachimiError
 
@@ -21,11 +24,6 @@ def build_standin(out: Path, pad: str = _END) -> Path:
 
     `pad` fills the second encoder's windows. With "!", as in SDXL, the quantization error is about twice as large.
     """
-    import torch
-    from huggingface_hub import hf_hub_download
-    from safetensors.torch import load_file, save_file
-    from tokenizers import Tokenizer
-
     try:
         weights_file, tokenizer_file = (hf_hub_download(GPT2, name) for name in ("model.safetensors", "tokenizer.json"))
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
@@ -90,14 +88,14 @@ def _layer(gpt2, n):
     }
 
 
-_built: dict[str, Path] = {}
+def make_like_sdxl(model: Path) -> None:
+    """Give it SDXL's activations, and weights in fp16.
 
-
-def standin_or_skip(tmp_path_factory, pad: str = _END) -> Path:
-    """The stand-in's folder, built once per test process."""
-    if pad not in _built:
-        try:
-            _built[pad] = build_standin(tmp_path_factory.mktemp("standin"), pad)
-        except HachimiError as error:
-            pytest.skip(str(error))
-    return _built[pad]
+    GPT-2's own GELU is the tanh form, which would hide a kernel that takes that in place of the exact one. Rounding
+    fp32 weights would add the same error to both sides, and bring their ratio closer to 1.
+    """
+    for encoder, activation in (("text_encoder", "quick_gelu"), ("text_encoder_2", "gelu")):
+        file = model / encoder / "config.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"hidden_act": activation}))
+        weights = model / encoder / "model.safetensors"
+        save_file({name: tensor.half() for name, tensor in load_file(weights).items()}, weights)

@@ -10,7 +10,6 @@ from typing import Any, Literal
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.setup import CAPTION_PARTS
 from hachimi_ray.checkpoint.blueprint import CLIP_KINDS
 from hachimi_ray.checkpoint.config import RANDOM_MARK
 from hachimi_ray.checkpoint.encoders.config import T5_KINDS, LanguageConfig
@@ -21,6 +20,7 @@ from hachimi_ray.checkpoint.small_tokenizer import small_tokenizers
 from hachimi_ray.checkpoint.tokenizer import read_tokenizer, write_tokenizer
 from hachimi_ray.encoder.quantize.samples import BUILT_IN
 from hachimi_ray.families.registry import FAMILIES
+from testbed.prompts import CAPTION_PARTS
 
 PIPELINES = {
     "sd15": "StableDiffusionPipeline",

@@ -1,4 +1,4 @@
-"""Fixtures for a real S3 server on loopback: SeaweedFS where `weed` is on PATH, else moto."""
+"""A real S3 server on loopback: SeaweedFS where `weed` is on PATH, else moto."""
 
 import contextlib
 import os
@@ -12,10 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow.fs as pafs
-import pytest
 
-from testbed.s3_proxy import FlakyProxy
-from tests.processes import free_port
+from hachimi_ray.errors import HachimiError
+from hachimi_ray.serve.deploy.proxy import reserve_address
 
 CREDENTIALS = {
     "AWS_ACCESS_KEY_ID": "testing",
@@ -58,7 +57,7 @@ class S3Server:
         return name
 
 
-def _seaweedfs_command():
+def _seaweedfs_command(free_port):
     names = [f"{part}.port{grpc}" for part in ("s3", "master", "volume", "filer") for grpc in ("", ".grpc")]
     ports = {name: free_port() for name in names}
     settings = {
@@ -79,7 +78,7 @@ def _seaweedfs_command():
     return ["weed", "server", *(f"-{name}={value}" for name, value in settings.items())], ports
 
 
-def _moto_command():
+def _moto_command(free_port):
     port = free_port()
     return [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)], {"s3.port": port}
 
@@ -95,19 +94,14 @@ def _wait_until_writable(server, process, log):
                     stream.write(bytes(4096))
             return
         time.sleep(0.2)
-    pytest.fail(f"{server.kind} did not start:\n{log.read_text()[-3000:]}")
-
-
-@pytest.fixture(scope="session")
-def s3_server(tmp_path_factory):
-    with running_server(tmp_path_factory.mktemp("s3")) as server:
-        yield server
+    raise HachimiError(f"{server.kind} did not start:\n{log.read_text()[-3000:]}")
 
 
 @contextlib.contextmanager
 def running_server(folder):
     kind = "seaweedfs" if shutil.which("weed") else "moto"
-    command, ports = _seaweedfs_command() if kind == "seaweedfs" else _moto_command()
+    reserved, build = contextlib.ExitStack(), _seaweedfs_command if kind == "seaweedfs" else _moto_command
+    command, ports = build(lambda: reserve_address("127.0.0.1", 0, reserved)[1])
     environment = {**os.environ, **CREDENTIALS, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
     log = folder / "server.log"
     with log.open("wb") as output:
@@ -119,22 +113,7 @@ def running_server(folder):
     finally:
         process.kill()
         process.wait()
+        reserved.close()
         for name, port in ports.items():
             if name.endswith(".grpc"):  # SeaweedFS has no setting for where these go
                 Path(f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{port}.sock").unlink(missing_ok=True)
-
-
-@pytest.fixture
-def s3(s3_server, monkeypatch):
-    """The URI of a fresh bucket, with the AWS_* variables set for this process and those that it starts."""
-    for name, value in s3_server.environment.items():
-        monkeypatch.setenv(name, value)
-    return f"s3://{s3_server.new_bucket()}"
-
-
-@pytest.fixture
-def flaky_s3(s3, s3_server, monkeypatch):
-    """A proxy that can be told to fail. It takes the server's place in AWS_ENDPOINT_URL, for the `s3` bucket too."""
-    with FlakyProxy(s3_server.port) as proxy:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
-        yield proxy

@@ -10,7 +10,6 @@ import pytest
 from benchmarks import bench_steps, contenders, families, race, serving, targets
 from benchmarks.bench import FAMILY_STEPS, OPTIONAL_STEPS, STEPS, evaluate_targets
 from benchmarks.bench_steps import Measurements
-from benchmarks.setup import captions
 from benchmarks.steps import Record, Row, Step, run_steps
 from hachimi_ray import Encoder
 from hachimi_ray.actor import EncoderActor
@@ -18,6 +17,7 @@ from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.clip_windows import ClipWindower
+from testbed.prompts import captions
 from tests.processes import is_alive, wait_for
 
 

@@ -6,18 +6,13 @@ import shutil
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from hachimi_ray.encoder.quantize.samples import BUILT_IN
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.clip_windows import ClipWindower
-
-aten = torch.ops.aten
-# In inference mode, `linear` and `matmul` arrive whole.
-MATMULS = (aten.mm, aten.bmm, aten.addmm, aten.addmm_, aten._addmm_activation, aten.linear, aten.matmul)
+from testbed.cublas import LikeCublas
 
 
 def variant_of(standin, out, activation, layers=12):
@@ -36,24 +31,6 @@ def variant_of(standin, out, activation, layers=12):
 
 def windows(model, prompts=BUILT_IN):
     return torch.from_numpy(ClipWindower(open_checkpoint(ModelOptions(model=model)).tokenizers)(list(prompts)).ids)
-
-
-class LikeCublas(TorchDispatchMode):
-    """Half-precision matmuls on the CPU as a GPU does them: summed in fp32 and rounded once.
-
-    The fused GELU is the tanh form there, while torch's CPU version of the same call is exact.
-    """
-
-    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        keywords = dict(keywords or {})
-        if function.overloadpacket not in MATMULS:
-            return function(*arguments, **keywords)
-        wide = [None if argument is None else argument.float() for argument in arguments]
-        if function.overloadpacket is aten.addmm_:
-            return arguments[0].copy_(torch.addmm(*wide, **keywords))
-        if keywords.pop("use_gelu", False):
-            return F.gelu(torch.addmm(*wide, **keywords), approximate="tanh").to(arguments[0].dtype)
-        return function(*wide, **keywords).to(arguments[0].dtype)
 
 
 class Encoded(NamedTuple):
