@@ -29,10 +29,11 @@ import numpy as np
 import psutil
 
 from benchmarks.processes import in_fresh_process
-from benchmarks.setup import captions, make_parser, model_of, print_heading, print_table
+from benchmarks.setup import make_parser, model_of, print_heading, print_table
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.serve.deploy.proxy import reserve_address
+from testbed.prompts import captions
 
 CLIENTS = (1, 16, 64)
 SECTIONS = ("load", "cached", "overload", "abandoned")

@@ -11,9 +11,8 @@ from hypothesis import settings
 from hypothesis.internal.conjecture import providers
 
 ROOT = Path(__file__).parent.parent
-SHARED = ROOT.parent / "shared" / "data"
 
-pytest_plugins = ["tests.fast.plugin", "tests.s3_server"]
+pytest_plugins = ["tests.fast.plugin"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -60,9 +59,11 @@ def _cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared_data():
-    if not SHARED.is_dir():
+    from testbed.prompts import DATA
+
+    if not DATA.is_dir():
         pytest.skip("the real tokenizers and prompt sets are not beside this checkout")
-    return SHARED
+    return DATA
 
 
 @pytest.fixture(scope="session")
@@ -92,7 +93,7 @@ def family_configs(tmp_path_factory, shared_data):
 @pytest.fixture(scope="session")
 def family_model(tmp_path_factory, request):
     """Gives a tiny diffusers folder of a family other than SDXL. Tests must not change it."""
-    from benchmarks.checkpoints import generate_family
+    from testbed.random_models import generate_family
 
     @functools.cache
     def model(name, real_tokenizers=False):
@@ -100,6 +101,48 @@ def family_model(tmp_path_factory, request):
         return generate_family(tmp_path_factory.mktemp(name) / "model", name, tokenizers=tokenizers)
 
     return model
+
+
+@pytest.fixture(scope="session")
+def gpt2_model(tmp_path_factory):
+    """Gives the trained stand-in for SDXL's encoders, or skips the test. Takes `build_standin`'s options."""
+    from hachimi_ray.errors import HachimiError
+    from testbed.gpt2 import build_standin
+
+    @functools.cache
+    def model(**options):
+        try:
+            return build_standin(tmp_path_factory.mktemp("standin"), **options)
+        except HachimiError as error:
+            pytest.skip(str(error))
+
+    return model
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    from testbed.s3_server import running_server
+
+    with running_server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """The URI of a fresh bucket, with the AWS_* variables set for this process and those that it starts."""
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{s3_server.new_bucket()}"
+
+
+@pytest.fixture
+def flaky_s3(s3, s3_server, monkeypatch):
+    """A proxy that can be told to fail. It takes the server's place in AWS_ENDPOINT_URL, for the `s3` bucket too."""
+    from testbed.s3_proxy import FlakyProxy
+
+    with FlakyProxy(s3_server.port) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy
 
 
 @pytest.fixture(scope="session")

@@ -13,8 +13,8 @@ from starlette.responses import JSONResponse, PlainTextResponse
 from hachimi_ray import Client, Encoder, HachimiError
 from hachimi_ray.errors import InputError
 from hachimi_ray.serve.http.routes import create_api
+from testbed.pipelines import render, tiny_pipeline
 from tests.conftest import ROOT
-from tests.pipelines import render, tiny_pipeline
 from tests.serve.conftest import load_actor, service_over
 from tests.serve.servers import running
 

@@ -5,8 +5,8 @@ import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 
 from hachimi_ray.errors import CheckpointError
+from testbed.pipelines import tiny_pipeline
 from tests.checkpoint.checks import errors_against, identity, opened
-from tests.pipelines import tiny_pipeline
 from tests.reference import reference_pipeline
 
 pytestmark = pytest.mark.slow

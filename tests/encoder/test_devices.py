@@ -13,8 +13,8 @@ from hachimi_ray.encoder.precision import DTYPES, precision_of
 from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
+from testbed.cublas import LikeCublas
 from tests.encoder.fake_gpu import GPU, FakeGpu
-from tests.encoder.trained import LikeCublas
 from tests.quantization.conftest import relative
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

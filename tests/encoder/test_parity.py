@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from benchmarks.setup import read_prompts
 from hachimi_ray import Encoder
 from hachimi_ray.checkpoint.generate import generate_checkpoint
 from hachimi_ray.encoder.backends.cpu import can_pack, pack
 from hachimi_ray.encoder.backends.cuda import FusedTowers
 from hachimi_ray.models.clip import Towers, attend
+from testbed.prompts import read_prompts
 from tests.encoder.towers import PROMPTS, cpu_towers, error, half_towers, some_ids
 from tests.reference import reference_encode, reference_pipeline, worst_row_error
 

@@ -14,13 +14,13 @@ from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.encoder.precision import DTYPES
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.models.clip import Towers
+from testbed.cublas import LikeCublas
 from tests.checkpoint.test_lora import LINEARS
 from tests.encoder.test_adaptation import adaptations_of
 from tests.encoder.test_engine import spec_of
 from tests.encoder.test_kernels import run
 from tests.encoder.towers import cpu_towers, half_towers
-from tests.encoder.trained import Encoded, LikeCublas, fused_encode, transformers_encode, variant_of, windows
-from tests.standin import standin_or_skip
+from tests.encoder.trained import Encoded, fused_encode, transformers_encode, variant_of, windows
 
 pytestmark = pytest.mark.download
 
@@ -30,9 +30,9 @@ ON_CPU, INTERPRETED = 8, 2  # prompts
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory, request):
+def model(tmp_path_factory, request, gpt2_model):
     """Builds a model for an activation. Four layers keep CPU tests short, and already reveal an inexact GELU."""
-    standin, few = standin_or_skip(tmp_path_factory, pad="!"), request.config.getoption("--trained-layers")
+    standin, few = gpt2_model(pad="!"), request.config.getoption("--trained-layers")
 
     @functools.cache
     def model(activation, layers=few):

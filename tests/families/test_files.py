@@ -53,9 +53,9 @@ def test_the_flag_offers_every_family():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_real_models_index_and_configs_are_understood(family_configs, family):
-    from benchmarks.checkpoints import LANGUAGE_SIZES
     from hachimi_ray.checkpoint.encoders.config import LanguageConfig, read_config
     from hachimi_ray.checkpoint.fetch.locate import Fetched
+    from testbed.random_models import LANGUAGE_SIZES
 
     folder = family_configs / family
     assert [each.name for each in TABLE.values() if each.recognizes(Fetched(folder, family))] == [family]

@@ -6,9 +6,9 @@ import shutil
 import pytest
 import torch
 
-from benchmarks.setup import read_prompts
 from hachimi_ray.encoder.check import comparison
 from hachimi_ray.options import ModelOptions
+from testbed.prompts import read_prompts
 from tests.families.models import FAMILIES, PROMPTS, assert_close, load, opened, real_rows, reference
 
 pytestmark = pytest.mark.slow

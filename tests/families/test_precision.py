@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from benchmarks.standins import T5_SMALL, trained_flux, trained_qwen_image
 from hachimi_ray import HachimiError, Store
 from hachimi_ray.encoder.check.comparison import relative_error
 from hachimi_ray.encoder.quantize.samples import BUILT_IN
 from hachimi_ray.models import language_loading
-from tests.encoder.trained import LikeCublas
+from testbed.cublas import LikeCublas
+from testbed.trained_models import T5_SMALL, trained_flux, trained_qwen_image
 from tests.families.models import FAMILIES, PROMPTS, assert_close, load, real_rows, reference
 from tests.stores import build_store
 

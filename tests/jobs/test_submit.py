@@ -20,11 +20,11 @@ from hachimi_ray import Encoder, Store
 from hachimi_ray.exports.export import export
 from hachimi_ray.exports.record import recorded_exports
 from hachimi_ray.location import Location
+from testbed.pipelines import tiny_pipeline
 from tests.batch.fakes import Spelling, numbered, write_lines
 from tests.conftest import ROOT
 from tests.exports.test_export import contents
 from tests.fast.plugin import STARTUP
-from tests.pipelines import tiny_pipeline
 from tests.processes import WITHOUT_REPORTS, free_port, quiet_ray_environment, wait_for
 from tests.stores import build_store
 

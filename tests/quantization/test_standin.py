@@ -14,7 +14,6 @@ from hachimi_ray.models.clip_loading import load_tower
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.clip_windows import ClipWindower
 from tests.quantization.conftest import relative
-from tests.standin import standin_or_skip
 
 pytestmark = pytest.mark.download
 
@@ -22,8 +21,8 @@ CPU = torch.device("cpu")
 
 
 @pytest.fixture(scope="module")
-def calibrated(tmp_path_factory):
-    options = ModelOptions(model=standin_or_skip(tmp_path_factory, pad="!"))
+def calibrated(gpt2_model):
+    options = ModelOptions(model=gpt2_model(pad="!"))
     checkpoint = open_checkpoint(options)
     sample = choose_sample(ClipWindower(checkpoint.tokenizers), [], 4)
     return options, checkpoint, sample, run_calibration(checkpoint, sample, CPU)

@@ -7,7 +7,7 @@ from hachimi_ray import Store
 from hachimi_ray.exports.export import export
 from hachimi_ray.location import Location
 from hachimi_ray.store.shard import write_shard
-from tests.standin import WIDTH, standin_or_skip
+from testbed.gpt2 import WIDTH
 from tests.stores import build_store
 
 PROMPTS = [
@@ -29,9 +29,9 @@ def shard_bytes(folder):
 
 
 @pytest.mark.download
-def test_int8_errs_at_most_one_percent_on_trained_weights_and_takes_half_the_disk(tmp_path, tmp_path_factory):
+def test_int8_errs_at_most_one_percent_on_trained_weights_and_takes_half_the_disk(tmp_path, gpt2_model):
     worst = 0.0
-    for exact, small in zip(*both_storages(standin_or_skip(tmp_path_factory), tmp_path), strict=True):
+    for exact, small in zip(*both_storages(gpt2_model(), tmp_path), strict=True):
         assert small["text_embeds"].dtype == torch.float16
         assert torch.equal(small["text_embeds"][0], exact["text_embeds"][0])
         assert torch.equal(small["pooled_text_embeds"], exact["pooled_text_embeds"])

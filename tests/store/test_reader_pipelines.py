@@ -12,8 +12,8 @@ from PIL import Image
 
 from hachimi_ray import Store
 from hachimi_ray.errors import InputError
+from testbed.pipelines import render, tiny_pipeline
 from tests.exports.expected import long_caption
-from tests.pipelines import render, tiny_pipeline
 from tests.stores import build_store
 
 pytestmark = pytest.mark.slow
