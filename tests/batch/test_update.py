@@ -145,7 +145,7 @@ def test_the_command_for_an_input_that_has_moved_keeps_its_options_and_exports(s
     assert prompts(tmp_path / "store") == ["ohwx $man a fox", "ohwx $man a dog"] and len(exported.kohya(moved)) == 2
 
 
-@pytest.mark.parametrize("damaged", ["index/*", "keys/*"])
+@pytest.mark.parametrize("damaged", ["index/*", "keys/*", "shards/*/*"])
 def test_the_command_for_a_damaged_file_repairs_it_with_the_recorded_options(shell, tmp_path, tiny_model, damaged):
     write_lines(tmp_path / "a.txt", ["a fox"])
     shell("extract a.txt --prefix ohwx")
