@@ -90,7 +90,7 @@ def test_a_pattern_is_matched_again_and_a_flag_replaces_its_recorded_value_for_g
 def test_a_flag_that_extract_refuses_for_these_inputs_is_refused_and_not_recorded(shell, tmp_path, given, flags, error):
     captioned(tmp_path / "images", {"a": "fox, red"})
     (tmp_path / "dataset.toml").write_text(
-        '[[datasets]]\n[[datasets.subsets]]\nimage_dir = "images"\nclass_tokens = "a"'
+        '[[datasets]]\n[[datasets.subsets]]\nimage_dir = "images"\ncaption_extension = ".txt"'
     )
     shell(f"extract {given}")
     assert error in shell(f"update STORE {flags}", status=2)
