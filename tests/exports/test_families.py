@@ -15,12 +15,16 @@ import safetensors.torch
 from safetensors import safe_open
 from tokenizers import Tokenizer
 
-from hachimi_ray import Store
+from hachimi_ray import Encoder, Store
 from hachimi_ray.cli import main
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.export import export
-from hachimi_ray.exports.formats import parquet
+from hachimi_ray.exports.formats import musubi, parquet
 from hachimi_ray.integrations.kohya.matching import StoredCaptions
+from hachimi_ray.location import Location
+from hachimi_ray.store.manifest import read_manifest
+from tests.compatibility.test_families import UNKNOWN, WAN
+from tests.exports.expected import assert_close
 from tests.exports.repairs import refusal, run
 from tests.stores import build_store, encode_here
 
@@ -259,6 +263,19 @@ def test_a_caption_that_musubi_would_cut_elsewhere_is_refused(images, extract, f
     run(*refusal(rf"1 caption\(s\): long.png.*--max-length {right}", store, "musubi"))
     assert export(store, "musubi")[0].written == 2
     assert export(store, "musubi")[0].written == 0  # the caption makes the header longer than one read
+
+
+def test_musubi_gets_unknown_characters_only_as_its_own_tokenizer_reads_them(images, extracted, tmp_path, monkeypatch):
+    tokenizer = shutil.copytree(UNKNOWN / "tokenizer", tmp_path / "tokenizer")
+    definition = json.loads((tokenizer / "tokenizer.json").read_bytes())
+    (tokenizer / "tokenizer.json").write_text(json.dumps(definition | {"model": definition["model"] | {"unk_id": 2}}))
+    store = extracted(images({"a.png": "a fox", "b.png": "a 猞猁"}), tokenizer=tokenizer, **WAN)
+    monkeypatch.setattr(musubi, "_UMT5_WITH_WRONG_UNKNOWN", read_manifest(Location(store)).tokenizers, raising=False)
+    shutil.copy(UNKNOWN / "tokenizer" / "tokenizer.json", tokenizer)
+    run(*refusal(r"1 caption\(s\): b\.png", store, "musubi"))
+    export(store, "musubi", tmp_path / "cache")
+    (got,) = read_musubi(tmp_path / "cache")["b_wan_te.safetensors"][1].values()
+    assert_close(got, Encoder.load(**WAN, tokenizer=tokenizer).encode(["a 猞猁"]).text_embeds[0].numpy())
 
 
 def test_musubi_gets_the_images_and_the_videos_of_one_folder(images, extract, tmp_path):

@@ -44,6 +44,8 @@ _ARCHITECTURES = {
 }
 FAMILIES = tuple(_ARCHITECTURES)
 _STAMP = "hachimi-musubi"  # not the key of `--format files`, or each would remove the other's files as outdated
+# The fingerprint that earlier releases recorded for umT5's tokenizer, when they gave unknown characters <s> for <unk>.
+_UMT5_WITH_WRONG_UNKNOWN = "828a54015244bb6fedd9bd65ca87806e"
 _PATH_KEYS = ("image_path", "video_path")  # of its JSONL files
 _EXTENSION = re.compile(r"\.[A-Za-z][A-Za-z0-9]{2,3}(#[0-9]+)?$")  # kohya's dataset config may add a subset's number
 
@@ -58,6 +60,7 @@ def plan(stored: Stored, out: Location, max_tokens: None, *, as_stored: bool) ->
             elif kind == "jsonl":
                 _check_ids(stored, number, location)
     _check_lengths(stored, architecture)
+    _check_unknown_characters(stored)
     for row in stored.rows:
         if is_too_long(name := _stem(_path(stored, row)) + architecture.suffix):
             raise InputError(f"The name of {row.id!r} is too long for musubi-tuner to name its cache. Shorten it.")
@@ -115,6 +118,18 @@ def _check_lengths(stored: Stored, architecture: _Architecture) -> None:
         raise InputError(
             f"musubi-tuner cuts a caption at {limit:,} tokens and this store at {layout.max_length:,}, which changes "
             f"{len(differing):,} caption(s): {differing}. {stored.repair(max_length=limit)}, and export again."
+        )
+
+
+def _check_unknown_characters(stored: Stored) -> None:
+    """Only the tokenizer knows which characters it lacks, but it has all of ASCII."""
+    if stored.manifest.tokenizers != _UMT5_WITH_WRONG_UNKNOWN:
+        return
+    if unsure := Tally(_path(stored, row) for row in stored.rows if not row.prompts[0].isascii()):
+        raise InputError(
+            "An earlier release gave the characters that umT5 lacks another token than musubi-tuner does, which may "
+            f"affect {len(unsure):,} caption(s): {unsure}. {stored.repair()}, which encodes only the affected ones, "
+            "and export again."
         )
 
 
