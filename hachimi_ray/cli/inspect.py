@@ -20,14 +20,14 @@ def command(
     import json
 
     from hachimi_ray.errors import DamageError, InputError
-    from hachimi_ray.location import Location
+    from hachimi_ray.location import Location, redact
     from hachimi_ray.report.page import render
     from hachimi_ray.report.summary import as_text, summarize
     from hachimi_ray.store.manifest import read_manifest, repair_advice
     from hachimi_ray.store.write.encoder_record import REPAIR_CALIBRATION
 
-    if html is not None and not html.lower().endswith((".html", ".htm")):
-        raise InputError(f"--html takes a file name that ends in .html, such as report.html, not {html!r}.")
+    if html is not None and not redact(html).lower().endswith((".html", ".htm")):
+        raise InputError(f"--html takes a file name that ends in .html, such as report.html, not {redact(html)!r}.")
     root = Location(store)
     manifest = read_manifest(root)
     summary = summarize(root, manifest, verify=verify)

@@ -8,6 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from hachimi_ray import Store
+from hachimi_ray.checkpoint.adapters.lora_file import split_scale
 from hachimi_ray.cli import build_app
 from hachimi_ray.location import Location
 from tests.batch.fakes import Spelling
@@ -92,3 +93,14 @@ def test_a_setting_of_the_wrong_type_is_refused_without_its_secret(file, tiny_mo
 def test_an_id_that_is_taken_from_an_image_column_has_no_secret(file):
     path = file("p.csv", f"image,text\ns3://key:{SECRET}@bucket/a.png,a fox")
     assert stored_pairs(path) == [("s3://bucket/a.png", ["a fox"])]
+
+
+@pytest.mark.parametrize(("name", "message"), [("page.txt", "--html takes"), ("page.html", "There is no store")])
+def test_a_report_may_be_named_by_a_uri_with_settings(tmp_path, name, message):
+    assert message in hachimi("inspect", tmp_path, "--html", f"s3://key:{SECRET}@bucket/{name}?region=hush").output
+
+
+@pytest.mark.parametrize(("end", "scale"), [(":9000", ""), (":9000", ":0.5"), (":9000", ":10"), ("", ":1")])
+def test_the_port_of_a_loras_endpoint_is_not_its_scale(end, scale):
+    uri = f"s3://bucket/ink.safetensors?endpoint_override=http://minio{end}"
+    assert split_scale(uri + scale) == (uri, float(scale[1:] or 1))
