@@ -122,10 +122,8 @@ def _parse(config: Location, encoding: str) -> Any:
 def _not_a_dataset_config(config: Location, document: dict[str, Any]) -> InputError:
     sections = [document, *(value for value in document.values() if isinstance(value, dict))]
     for key in ("dataset_config", "train_data_dir"):
-        if path := next(
-            (section[key] for section in sections if isinstance(section.get(key), str) and section[key]), None
-        ):
-            return InputError(f"{config} is kohya's training config. Name its {key} instead: {redact(path)}")
+        if path := next((section[key] for section in sections if section.get(key)), None):
+            return InputError(f"{config} is kohya's training config. Name its {key} instead: {redact(str(path))}")
     return InputError(f"{config} has no [[datasets]], so it is not a dataset config of kohya's sd-scripts.")
 
 
