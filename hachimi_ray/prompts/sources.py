@@ -205,9 +205,14 @@ def _folder(folder: Location, options: InputOptions) -> list[Source]:
         by_kind.setdefault(kind_of(path), []).append(path)
     metadata, tars = metadata_files(files), by_kind.get("webdataset")
     tables = next(filter(None, map(by_kind.get, _TABLES)), None)
-    has_data = metadata or tars or tables or "arrow" in by_kind
-    if not any(map(is_image, pairs)) and (has_data or not captions):  # videos come last, and only with caption files
-        pairs, captions = {}, set()
+    if not any(map(is_image, pairs)):  # videos count only with caption files
+        if metadata or tars or "arrow" in by_kind or not captions:
+            pairs, captions = {}, set()
+        elif tables and _holds_prompts(folder / tables[0], options):
+            raise InputError(
+                f"{folder} holds videos with caption files, and prompts in {tables[0]}. Name that file to read it, or "
+                "move it out of the folder to read the caption files."
+            )
     if captions or (pairs and not metadata and not tars):
         jsons = set(json_files(files, pairs, options).values())
         if metadata:

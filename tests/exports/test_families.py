@@ -229,8 +229,10 @@ def test_a_folder_of_videos_is_read_like_one_of_images(extract, tmp_path):
     (videos / "a.v2.txt").write_text("a ship")
     with pytest.raises(InputError, match=r"hachimi (extract|update)"):
         export(store, "musubi")
-    write_table(videos / "rows.jsonl", [{"caption": "a fox"}])
-    assert Store(extract("wan", videos))[0]["prompt"] == "a fox"
+    table = write_table(videos / "rows.jsonl", [{"caption": "a fox"}])
+    with pytest.raises(InputError, match="Name that file"):
+        extract("wan", videos)
+    assert Store(extract("wan", table))[0]["prompt"] == "a fox"
 
 
 def test_ids_that_are_not_musubis_paths_are_refused(extract, tmp_path):

@@ -77,6 +77,14 @@ def test_a_folder_of_images_and_videos_gives_rows_for_both(folder):
         prompts(folder({"e.webm": ""}))
 
 
+def test_captioned_videos_are_not_passed_over_for_a_table_unless_it_is_their_metadata(folder):
+    assert prompts(folder({"b.mp4": "", "b.txt": "a heron", "table.csv": "name,seconds\nb,3"})) == ["a heron"]
+    with pytest.raises(InputError, match=r"videos with caption files, and prompts in table\.csv"):
+        prompts(folder({"table.csv": "prompt\na sample"}))
+    (folder({}) / "table.csv").rename(folder({}) / "metadata.csv")
+    assert prompts(folder({})) == ["a sample"]
+
+
 def test_videos_that_have_no_captions_at_all_are_left_out_of_a_folder_of_images(folder, notices):
     assert pairs(folder({"5_fox/a.png": "", "5_fox/clip.mp4": ""})) == [("5_fox/a.png", ["fox"])]
     assert "left out videos" in notices.text and "clip.mp4" in notices.text
