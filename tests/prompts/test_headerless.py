@@ -184,3 +184,21 @@ def test_a_title_with_as_many_cells_as_a_headerless_table_is_no_empty_prompt(fil
     assert prompts(file("p.tsv", "a.jpg\t\nb.jpg\ta fox"), no_header=True, column="2") == ["", "a fox"]
     with pytest.raises(InputError, match="starts with a title"):
         prompts(file("p.tsv", "My report\t\n\t\nb.jpg\ta fox"), no_header=True, column="2")
+
+
+@pytest.mark.parametrize("first", ["My report\t", "description\tlink"])
+def test_a_title_or_header_above_rows_of_addresses_is_no_prompt(file, first):
+    with pytest.raises(InputError, match="starts with a title or a header"):
+        prompts(file("p.tsv", f"{first}\n{LINKS}"), no_header=True, column="1")
+
+
+def test_a_separator_inside_quotes_is_not_taken_for_the_tables(file):
+    path = file("p.csv", '1,"fox, red; ink"\n2,"dog, wet; oil"\n')
+    assert prompts(path, no_header=True, column="2") == ["fox, red; ink", "dog, wet; oil"]
+
+
+def test_a_table_that_two_separators_split_equally_well_is_refused_with_advice_that_works(file):
+    text = "a fox;1,5\na dog;2,5\n"
+    with pytest.raises(InputError, match=r"',' or ';'.*sep=;"):
+        prompts(file("p.csv", text), no_header=True, column="1")
+    assert prompts(file("p.csv", f"sep=;\n{text}"), no_header=True, column="1") == ["a fox", "a dog"]

@@ -27,7 +27,7 @@ def read(location: Location, options: InputOptions, notices: Notices, delimiter:
     if options.no_header:
         if stated := stated_delimiter(head):
             head = head[1:]
-        header = positions(head, stated or delimiter, options, notices)
+        header = positions(head, delimiter, stated, options, notices)
         options = dataclasses.replace(options, column=options.column or "1")
     else:
         header = find_header(head, delimiter, options, notices.source)

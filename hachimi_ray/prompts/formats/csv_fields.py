@@ -14,7 +14,7 @@ Line = tuple[int, str | None]
 Row = tuple[int, list[str] | BadRecord]
 
 MAX_LINES = 1_000  # per row; this limits how far a stray quote makes the parser read ahead
-_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _STRING = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""")
 _LIST = re.compile(rf"\[\s*(?:(?:{_STRING.pattern})\s*+,?\s*+)++\]")
 
@@ -86,7 +86,7 @@ def _are_whole_rows(first: str, more: list[Line], width: int, delimiter: str) ->
 
 
 def _unquoted(cell: str) -> str:
-    return cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell
+    return cell[1:-1].replace('""', '"') if QUOTED.fullmatch(cell) else cell
 
 
 def listed_captions(cell: str) -> list[str] | None:

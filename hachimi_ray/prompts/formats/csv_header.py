@@ -10,7 +10,7 @@ from typing import NamedTuple
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.columns import ID_NAMES, PROMPT_NAMES, is_label, normalized, prompt_names, quoted_names
-from hachimi_ray.prompts.formats.csv_fields import Line, Row, split
+from hachimi_ray.prompts.formats.csv_fields import QUOTED, Line, Row, split
 from hachimi_ray.prompts.image_paths import is_image
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import MAX_RECORD_BYTES
@@ -99,28 +99,38 @@ def _numbered(cells: list[str]) -> str:
     return ", ".join(f"{number}: {quoted_names([cell])}" for number, cell in enumerate(cells[:20], 1))
 
 
-def _first_row(head: Sequence[Line], usual_delimiter: str, needs_two: bool) -> tuple[str, list[str]]:
+def _first_row(head: Sequence[Line], delimiters: list[str], needs_two: bool, source: str) -> tuple[str, list[str]]:
     """The separator that gives the most rows the same number of cells, and the first such row."""
-    ranked = []
-    for delimiter in _delimiters(usual_delimiter):
+    unquoted = [QUOTED.sub("", text or "") for _, text in head]
+    ranked = collections.defaultdict(list)
+    for delimiter in (each for each in delimiters if any(each in text for text in unquoted)):
         rows = [cells for _, cells in _table(head, delimiter) if _filled(cells)]
         for width, count in collections.Counter(map(len, rows)).most_common(1):
             first = next(cells for cells in rows if len(cells) == width)
             # Captions are full of commas, so those need more evidence than a separator that captions rarely hold.
-            is_prose = _is_prose(delimiter, head[0][1])
-            is_plausible = delimiter in (usual_delimiter, "\t") or needs_two or _is_data(first) or not is_prose
+            is_prose = _is_prose(delimiter, unquoted[0])
+            is_plausible = not is_prose or delimiter == delimiters[0] or needs_two or _is_data(first)
             if width > 1 and 2 * count > len(rows) and is_plausible:
-                is_certain = delimiter != "," and delimiter in (usual_delimiter, "\t")
-                ranked.append(((is_certain, _is_data(first), count, not is_prose), delimiter, first))
+                ranked[delimiter == "\t", _is_data(first), count, not is_prose].append((delimiter, first))
     if not ranked:
-        return usual_delimiter, [(head[0][1] or "") if head else ""]
-    return max(ranked, key=lambda choice: choice[0])[1:]
+        return delimiters[0], [(head[0][1] or "") if head else ""]
+    best, *others = ranked[max(ranked)]
+    if others:
+        one, other = best[0], others[0][0]
+        raise InputError(
+            f"The separator of {source} could be {one!r} or {other!r}. Name it in a new first line: sep={one} or "
+            f"sep={other}"
+        )
+    return best
 
 
-def positions(head: Sequence[Line], usual_delimiter: str, options: InputOptions, notices: Notices) -> Header:
+def positions(
+    head: Sequence[Line], usual_delimiter: str, stated: str | None, options: InputOptions, notices: Notices
+) -> Header:
     """Stand in for a header, with the columns' positions as their names."""
     needs_two = options.column not in (None, "1") or bool(options.column_2 or options.id_column or options.keep_column)
-    delimiter, first = _first_row(head, usual_delimiter, needs_two)
+    delimiters = [stated] if stated else _delimiters(usual_delimiter)
+    delimiter, first = _first_row(head, delimiters, needs_two, notices.source)
     names = [str(number) for number in range(1, len(first) + 1)]
     given = [options.column or "1" * (len(names) == 1), options.column_2, options.id_column, *options.keep_column]
     if any(name is not None and name not in names for name in given):
@@ -132,7 +142,7 @@ def positions(head: Sequence[Line], usual_delimiter: str, options: InputOptions,
         rows = [cells for _, cells in _table(head, delimiter) if len(cells) == len(first) and _filled(cells)]
         column = names.index(options.column or "1")
         # Where the cell after the caption is quoted or has a use, the comma before it is a separator.
-        is_unsure = delimiter == "," != usual_delimiter and str(column + 2) not in given
+        is_unsure = delimiter == "," != delimiters[0] and str(column + 2) not in given
         if problem := _misreading(rows, column, is_unsure and not any('"' in (text or "") for _, text in head)):
             raise InputError(f"{notices.source}: {problem} Its first row is: {_numbered(first)}.")
     notices.say(f"read without a header. The first row is: {_numbered(first)}.")
@@ -145,8 +155,8 @@ def _misreading(rows: list[list[str]], column: int, may_cut: bool) -> str | None
         return f"column {column + 1} holds web addresses or names of images. Give --column the prompts' position."
     if normalized(rows[0][column]) in PROMPT_NAMES and not any(map(_is_value, rows[0])):
         return "it starts with a header. Leave out --no-header, and give --column the name of the prompts' column."
-    if not (rows[0][column].strip() or _is_data(rows[0])) and rows[1:] and all(map(_is_data, rows[1:])):
-        return "it starts with a title, which would be read as an empty prompt. Delete that line."
+    if not _is_data(rows[0]) and rows[1:] and all(map(_is_data, rows[1:])):
+        return "it starts with a title or a header, which would be read as a prompt. Delete that line."
     if may_cut and not all(_is_value(cell) for row in rows for cell in row[column + 1 : column + 2] if cell):
         return (
             "splitting its lines at commas may cut the captions short. If it is a CSV file, rename it to end in .csv. "
