@@ -208,3 +208,11 @@ def test_kohyas_separators_outside_a_config_stay_text_with_a_warning(folder, not
     assert prompts(path, variants=3, shuffle_tags=True) == captions
     (warning,) = warnings(notices)
     assert "dataset config" in warning and "(image 0.png and 2 more)" in warning
+
+
+@pytest.mark.parametrize("extension", ["cap", "tags"])
+def test_a_caption_file_with_another_extension_is_not_passed_over_for_the_folders_name(folder, extension):
+    path = folder({"5_ohwx/a.png": "", f"5_ohwx/a.{extension}": "a fox"})
+    with pytest.raises(InputError, match=rf'a\.{extension}.*caption_extension = "\.{extension}"'):
+        prompts(path)
+    assert prompts(folder({"5_ohwx/a.txt": "a dog"})) == ["a dog"]

@@ -163,6 +163,14 @@ def test_a_config_without_caption_extension_stops_at_caption_files_that_it_would
     assert prompts(config(text + for_files, {})) == ["a fox"] and prompts(config(text + for_tokens, {})) == ["ohwx"]
 
 
+def test_without_class_tokens_the_only_advice_is_to_read_the_caption_files(config):
+    text = '[[datasets]]\n[[datasets.subsets]]\nimage_dir = "d"\n'
+    with pytest.raises(InputError, match="subset 1 has no caption_extension") as raised:
+        prompts(config(text, {"d/a.png": "", "d/a.txt": "a fox"}))
+    (advice,) = re.findall(r'caption_extension = "\S+"', str(raised.value))
+    assert prompts(config(text + advice, {})) == ["a fox"]
+
+
 def test_a_dated_folder_keeps_its_caption_under_a_config(config):
     text = '[[datasets]]\n[[datasets.subsets]]\nimage_dir = "2024_05_12"\nclass_tokens = "05_12"\n'
     assert prompts(config(text, {"2024_05_12/a.png": ""})) == ["05_12"]

@@ -18,6 +18,7 @@ from hachimi_ray.prompts.stamps import REQUESTS
 from hachimi_ray.prompts.streams import BOM, error_text, undecodable
 
 CAPTION_EXTENSIONS = ("txt", "caption")  # in order of preference
+OTHER_EXTENSIONS = ("cap", "tags")  # of caption files that are read only if a dataset config says so
 NOT_UTF8 = "its path is not valid UTF-8, so the file or its folder must be renamed"
 
 

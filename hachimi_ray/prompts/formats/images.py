@@ -15,6 +15,7 @@ from hachimi_ray.prompts.columns import PROMPT_NAMES, normalized, quoted_names
 from hachimi_ray.prompts.formats.captions import (
     CAPTION_EXTENSIONS,
     NOT_UTF8,
+    OTHER_EXTENSIONS,
     caption_lines,
     fetch_each,
     json_captions,
@@ -71,6 +72,7 @@ def _records(folder: Location, options: InputOptions, notices: Notices) -> Itera
     files = files_under(folder)
     pairs = pair(files)
     jsons = json_files(files, pairs, options)
+    unread = {} if all(pairs.values()) else pair(files, OTHER_EXTENSIONS)
     _note_left_out(files, pairs, notices)
     texts = fetch_each(folder, files, [own[0] if own else None for own in pairs.values()])
     objects = fetch_each(folder, files, [jsons.get(image) for image in pairs])
@@ -89,6 +91,11 @@ def _records(folder: Location, options: InputOptions, notices: Notices) -> Itera
             else:
                 if image in jsons:
                     _refuse_second_caption(jsons[image], data, name, options)
+                if not own and (others := unread[image]):
+                    raise BadRecord(
+                        f"its caption seems to be in {others[0]}; rename such files to .txt, or extract a dataset "
+                        f'config that sets caption_extension = "{posixpath.splitext(others[0])[1]}"'
+                    )
                 captions = _from_text(image, name, own, text, options, notices)
             yield Record(image, number, captions)
         except BadRecord as error:

@@ -15,7 +15,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location, is_utf8, redact, spelled_out
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.formats import json, metadata
-from hachimi_ray.prompts.formats.captions import NOT_UTF8, decode, fetch_each
+from hachimi_ray.prompts.formats.captions import CAPTION_EXTENSIONS, NOT_UTF8, OTHER_EXTENSIONS, decode, fetch_each
 from hachimi_ray.prompts.formats.json_cursor import Cursor
 from hachimi_ray.prompts.formats.objects import by_name, excerpt
 from hachimi_ray.prompts.image_paths import is_image, is_mask, is_relative, joined
@@ -30,7 +30,6 @@ from hachimi_ray.prompts.streams import text_chunks
 
 DEFAULT_VARIANTS = 8
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl")  # those that kohya looks for
-_USUAL_EXTENSIONS = (".txt", ".caption", ".cap", ".tags")  # of caption files
 
 # An image's id, and its caption as kohya holds it before it applies the subset's settings.
 _Entry = tuple[str, str | BadRecord]
@@ -166,10 +165,11 @@ def _from_folder(folder: Location, subset: Subset, options: InputOptions, notice
     if passed_over and not subset.names_extension:
         # The extension is often given on kohya's command line. This is no bad record, since it affects them all.
         image, other = next(iter(passed_over.items()))
+        ignore = f', or caption_extension = "{subset.caption_extension}" to ignore them'
         raise InputError(
             f"{notices.source}: subset {subset.number} has no caption_extension, so kohya's default would pass over "
             f'the {other} file of {spelled_out(image)}. Set caption_extension = "{other}" in the config to read such '
-            f'files, or caption_extension = "{subset.caption_extension}" to ignore them.'
+            f"files{'' if subset.class_tokens is None else ignore}."
         )
     fetched = fetch_each(folder, files, list(pairs.values()))
     for (image, name), data in zip(pairs.items(), fetched, strict=True):
@@ -203,7 +203,7 @@ def _file_caption(text: str, name: str, subset: Subset, notices: Notices) -> str
 def _passed_over(files: dict[str, pafs.FileInfo], pairs: dict[str, str | None]) -> dict[str, str]:
     """For each image whose only caption file has another extension than the subset's, that extension."""
     found: dict[str, str] = {}
-    for extension in _USUAL_EXTENSIONS if not all(pairs.values()) else ():
+    for extension in (f".{each}" for each in (*CAPTION_EXTENSIONS, *OTHER_EXTENSIONS) if not all(pairs.values())):
         for image, name in _pair(files, extension).items():
             if name and not pairs[image]:
                 found.setdefault(image, extension)
