@@ -39,13 +39,13 @@ def error_text(error: Exception) -> str:
 
 
 def check_encoding(encoding: str) -> None:
-    try:
-        # Unlike codecs.lookup, this refuses codecs that give no text, such as base64.
-        io.TextIOWrapper(io.BytesIO(), encoding)
-    except (LookupError, ValueError):
-        raise InputError(
-            f"--encoding {encoding!r} is not a text encoding. Common ones are utf-8, utf-16, cp1252, cp932 and gb18030."
-        ) from None
+    """Refuse codecs that give no text, such as base64, and those that allow half a character, such as utf-7."""
+    with contextlib.suppress(LookupError, ValueError):
+        if not "\ud800".encode(encoding, "ignore").decode(encoding):
+            return
+    raise InputError(
+        f"--encoding {encoding!r} is not a text encoding. Common ones are utf-8, utf-16, cp1252, cp932 and gb18030."
+    )
 
 
 def undecodable(error: UnicodeError, encoding: str, file: str = "the file") -> str:

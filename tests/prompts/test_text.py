@@ -63,6 +63,12 @@ def test_an_unknown_encoding_is_refused(file, encoding):
         prompts(file("p.txt", "a"), encoding=encoding)
 
 
+@pytest.mark.parametrize("encoding", ["utf-7", "unicode_escape"])
+def test_an_encoding_that_can_give_half_a_character_is_refused(file, encoding):
+    with pytest.raises(InputError, match="is not a text encoding"):
+        prompts(file("p.txt", "a"), encoding=encoding)
+
+
 def test_a_nul_makes_a_bad_record(file):
     path = file("p.txt", "a\nb\0\nc")
     with pytest.raises(InputError, match=r"p\.txt, line 2: .*NUL.*--on-error skip"):

@@ -13,7 +13,6 @@ from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import (
     MAX_PROMPT_BYTES,
     PROMPT_TOO_LONG,
-    Record,
     bad_record,
     batches,
     numbered,
@@ -33,10 +32,6 @@ def read(location: Location, options: InputOptions, notices: Notices) -> Iterato
             yield from batches([bad_record(line, PROMPT_TOO_LONG)])
             line += 1
             continue
-        try:
-            prompts = pc.split_pattern(pa.array([block], pa.string()), "\n").flatten()
-        except UnicodeEncodeError:  # utf-7 and unicode_escape can produce lone surrogates
-            yield from batches(Record(None, n, [text]) for n, text in enumerate(block.split("\n"), line))
-        else:
-            yield numbered(line, singletons(prompts))
-        line += block.count("\n") + 1
+        prompts = pc.split_pattern(pa.array([block], pa.string()), "\n").flatten()
+        yield numbered(line, singletons(prompts))
+        line += len(prompts)
