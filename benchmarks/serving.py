@@ -1,11 +1,12 @@
 """`hachimi serve` under load, on loopback, with the clients on the same machine.
 
-python -m benchmarks.serving [--sections load cached overload abandoned]
+python -m benchmarks.serving [--sections load cached overload abandoned readers]
 
 load       distinct prompts from 1, 16 and 64 clients, beside a plain FastAPI app and our in-process rate
 cached     one repeated prompt
 overload   ten times the in-process rate, with the server's memory over time
 abandoned  a small request and /metrics, beside eight clients that send very long prompts and hang up
+readers    the replica's memory, and a small request, while 32 clients read replies of FLUX.1's size slowly
 """
 
 import asyncio
@@ -22,6 +23,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import aiohttp
 import httpx2
@@ -33,12 +35,14 @@ from benchmarks.setup import make_parser, model_of, print_heading, print_table
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.serve.deploy.proxy import reserve_address
+from hachimi_ray.serve.options import MIB
 from testbed.prompts import captions
 
 CLIENTS = (1, 16, 64)
-SECTIONS = ("load", "cached", "overload", "abandoned")
+SECTIONS = ("load", "cached", "overload", "abandoned", "readers")
 OVERLOAD_WAIT, OVERLOAD_CACHE_MB = 10, 4
 MAX_ARRIVAL_RATE = 200  # requests per second that one client process can send while reading the replies
+READERS, READER_PROMPTS, READER_BYTES_PER_SECOND = 32, 64, 256 << 10
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,9 @@ class Server:
             with contextlib.suppress(psutil.Error):
                 total += process.memory_info().rss
         return total / 2**20
+
+    def replica(self) -> psutil.Process:
+        return next(each for each in self.process.children(recursive=True) if "ServeReplica" in each.cmdline()[0])
 
 
 @contextlib.contextmanager
@@ -233,6 +240,68 @@ async def abandoned(server: Server, prompts: list[str]) -> None:
     print_table(["when", "the request, ms", "/metrics, ms"], rows)
 
 
+def thin_flux(folder: Path) -> Path:
+    """A tiny FLUX.1 whose T5 has the real width. Its replies have the real size, but take little time to compute."""
+    from testbed.random_models import LANGUAGE_SIZES, generate_family
+
+    width = LANGUAGE_SIZES["full"]["t5"][0]
+    with mock.patch.dict(LANGUAGE_SIZES["tiny"], t5=(width, *LANGUAGE_SIZES["tiny"]["t5"][1:])):
+        return generate_family(folder / "flux", "flux1", layers=1)
+
+
+async def slow_readers(server: Server, seconds: float) -> None:
+    """All clients ask at once. Those that are answered go on reading slowly until the end."""
+    replica, sizes, statuses = server.replica(), set(), []
+
+    def prompts_of(client: int) -> list[str]:
+        return [f"a red fox {client} {number}" for number in range(READER_PROMPTS)]
+
+    async def read_slowly(client: int) -> None:
+        async with session.post("/v1/encode", json={"prompts": prompts_of(client)}) as response:
+            statuses.append(response.status)
+            sizes.add(response.content_length or 0)
+            while await response.content.read(READER_BYTES_PER_SECOND // 4):
+                await asyncio.sleep(0.25)
+
+    async def ask_the_other_model(prompt: str) -> int:
+        async with session.post("/v1/encode", json={"prompts": prompt, "model": "other"}) as response:
+            await response.read()
+            return response.status
+
+    connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(server.url, connector=connector, timeout=aiohttp.ClientTimeout()) as session:
+        await ask_the_other_model("loads it")
+        await post(session, prompts_of(-1)[:8])  # so that the working memory of a batch is in use
+        limits = (await (await session.get("/info")).json())["limits"]
+        peak = idle = replica.memory_info().rss
+        readers, small = [asyncio.create_task(read_slowly(client)) for client in range(READERS)], []
+        last_start = math.inf
+        while time.perf_counter() < last_start + seconds:
+            small.append(await ask_the_other_model(f"a small request {len(small)}"))
+            peak = max(peak, replica.memory_info().rss)
+            for reader in readers:
+                if reader.done():
+                    reader.result()
+            if len(statuses) == READERS:
+                last_start = min(last_start, time.perf_counter())
+            await asyncio.sleep(0.5)
+        reading = sum(not reader.done() for reader in readers)
+        for reader in readers:
+            reader.cancel()
+        await asyncio.gather(*readers, return_exceptions=True)
+    bound = idle + limits["request_bytes"] + limits["cache_bytes"]
+    print(
+        f"{READERS} clients each ask for {max(sizes) / 1e6:.0f} MB, and read {READER_BYTES_PER_SECOND >> 10} KiB/s:\n"
+    )
+    counts = [reading, statuses.count(503), f"{small.count(200)} of {len(small)}"]
+    print_table(
+        ["still reading", "refused (503)", "small requests answered", "idle MiB", "peak MiB", "bound MiB"],
+        [[*counts, *(f"{size // MIB:,}" for size in (idle, peak, bound))]],
+    )
+    if peak > bound or set(small) != {200}:
+        raise HachimiError("The replica went over its bound, or did not answer a small request.")
+
+
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
@@ -280,6 +349,13 @@ def main() -> None:
     if "abandoned" in args.sections:
         with started(*ours, "--port") as server:
             asyncio.run(abandoned(server, prompts))
+
+    if "readers" in args.sections:
+        with tempfile.TemporaryDirectory() as folder:
+            models = ("--checkpoint", f"flux={thin_flux(Path(folder))}", "--checkpoint", f"other={model}")
+            # Only memory is to refuse a request, however slow this machine is.
+            with started("hachimi_ray", "serve", *models, "--max-replicas", 1, "--max-wait", 1e6, "--port") as server:
+                asyncio.run(slow_readers(server, seconds))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any
 
 import httpx2
-import psutil
 
 from benchmarks.adapters import write_lora
 from benchmarks.serving import Server, session_for, started
@@ -35,10 +34,6 @@ SECTIONS = ("cached", "switching")
 SERVE = ("hachimi_ray", "serve", "--max-replicas", 1)
 PLAIN = {"prompts": "blurry, low quality"}
 LORAS, RANK = 20, 32
-
-
-def replica_of(server: Server) -> psutil.Process:
-    return next(each for each in server.process.children(recursive=True) if "ServeReplica" in each.cmdline()[0])
 
 
 async def send(server: Server, bodies: Any, clients: int) -> int:
@@ -59,7 +54,7 @@ async def send(server: Server, bodies: Any, clients: int) -> int:
 
 def one_turn(server: Server, body: dict[str, Any], requests: int) -> tuple[float, float]:
     """Replies per second from 16 clients, and the replica's CPU seconds per reply."""
-    replica = replica_of(server)
+    replica = server.replica()
     start, cpu = time.perf_counter(), sum(replica.cpu_times()[:2])
     count = asyncio.run(send(server, itertools.repeat(body, requests), 16))
     return count / (time.perf_counter() - start), (sum(replica.cpu_times()[:2]) - cpu) / count
@@ -109,7 +104,7 @@ def switching(size: str, loras: Path, folder: Path, rounds: int) -> None:
             start, count = time.perf_counter(), asyncio.run(send(server, bodies, 12))
             seconds, page = time.perf_counter() - start, httpx2.get(f"{server.url}/metrics", trust_env=False).text
             loads = sum(map(float, re.findall(r"^hachimi_model_loads_total\S* (\S+)", page, re.MULTILINE)))
-            resident = replica_of(server).memory_info().rss >> 20
+            resident = server.replica().memory_info().rss >> 20
             rows.append([number, f"{count / seconds:.2f}", f"{loads:.0f}", f"{resident:,}"])
     print(f"Each round asks for all {len(choices)} pairs of a model and a LoRA, with `--models-mb {bound}`:\n")
     print_table(["round", "replies/s", "model loads so far", "the replica's resident MiB"], rows)

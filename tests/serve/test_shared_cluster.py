@@ -12,6 +12,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from hachimi_ray import Client
+from hachimi_ray.cluster import ray_private
 from hachimi_ray.cluster.sizing import Pool
 from hachimi_ray.errors import InputError
 from tests.processes import free_port, quiet_ray_environment, wait_for
@@ -103,7 +104,8 @@ def test_the_key_of_serve_run_is_enforced_on_a_gpu_node_that_joins_later(cluster
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"HACHIMIMT_API_KEY": key})
     request.addfinalizer(process.kill)  # after Ctrl-C, it would shut down the other tests' applications
     wait_for(lambda: (app := serve.status().applications.get("gpu")) and app.deployments, pause=0.5)
-    node = cluster.nodes.add_node(num_cpus=0, num_gpus=1, object_store_memory=100 << 20)
+    with ray_private.with_minimal_agent():  # on a busy machine, the full one takes longer than its node waits
+        node = cluster.nodes.add_node(num_cpus=0, num_gpus=1, object_store_memory=100 << 20)
     request.addfinalizer(lambda: (serve.delete("gpu"), cluster.nodes.remove_node(node)))
     wait_for(lambda: serve.status().applications["gpu"].status == "RUNNING", pause=0.5)
 

@@ -63,7 +63,9 @@ def find_haproxy() -> str | None:
         binary = get_haproxy_binary()
         subprocess.run([binary, "-v"], check=True, capture_output=True, timeout=30)
     except (ImportError, OSError, subprocess.SubprocessError) as error:
-        logger.warning("HAProxy does not run here (%s); using Serve's slower proxy.", error)
+        logger.warning(
+            "HAProxy does not run here (%s); using Serve's slower proxy, which buffers unread replies.", error
+        )
         return None
     return binary
 

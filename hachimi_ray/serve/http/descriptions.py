@@ -32,6 +32,7 @@ async def _entry(service: Service, name: str) -> dict[str, Any]:
     except Refusal as refusal:  # one broken model must not hide the others
         return entry | {"identity": None, "error": str(refusal)}
     return entry | {
+        "id": catalog.public_id(name),  # again, since the files may just have been read
         "identity": spec.identity,
         "layer": spec.parts.get("layer"),
         "encoders": spec.family.encoders,

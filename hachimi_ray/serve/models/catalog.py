@@ -156,10 +156,10 @@ class Catalog:
 
     def known(self, name: str | None) -> str:
         """The name of the model that a request means."""
-        if name in self._specs:
-            return name
         if name is None or name == self.public_id(self.names[0]):
             return self.names[0]
+        if name in self._specs:
+            return name
         close = difflib.get_close_matches(name, self.names, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"The models are: {', '.join(self.names)}."
         raise Refusal(404, "model_not_found", f"There is no model {redact(name)!r}. {hint}", param="model")
