@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -21,8 +20,6 @@ from hachimi_ray.prompts.sources import Source, sources_at
 from hachimi_ray.store.manifest import SourceRecord
 from hachimi_ray.text.dialects.dialect import Loaded
 from hachimi_ray.text.dialects.registry import dialect_named
-
-log = logging.getLogger(__name__)
 
 _SLICE_ROWS = 1024
 
@@ -89,14 +86,14 @@ def check_captions(
     ordered: bool = False,
     checked: Mapping[int, Collection[str]] | None = None,
 ) -> list[int]:
-    """Raises if an input has changed. Returns the numbers of the sources that were compared.
+    """Raises if an input has changed or can't be reached. Returns the numbers of the sources that were compared.
 
     `locations` says where to read each source. `checked` lists, per source, the ids that the caller has compared.
     """
     compared, unchecked = [], []
     for number, source in enumerate(stored.manifest.sources):
         done = (checked or {}).get(number, ())
-        if source.kind in IN_MEMORY or not source.rows:
+        if source.kind in IN_MEMORY or not (source.rows or number in locations):
             continue
         if done and all(id in done for id, _ in stored_captions(stored, number)):
             continue
@@ -107,8 +104,12 @@ def check_captions(
             rows, entries = stored_captions(stored, number), _current_captions(stored, number, where)
             _compare(stored, where, rows, entries, done, ordered)
         compared.append(number)
-    if unchecked:
-        log.warning("These inputs can't be reached, so their captions were not checked: %s.", examples(unchecked))
+    if unchecked and not stored.is_fresh:
+        raise InputError(
+            f"These inputs can't be reached, so the store may lack edits to their captions: {examples(unchecked)}. "
+            "If they have moved, extract them from their new place, which encodes only what has changed. To export "
+            "the store's captions as they are, pass --as-stored."
+        )
     return compared
 
 

@@ -1,5 +1,6 @@
 """Compares a plan with the existing files, to find which to write and which to remove. It changes nothing."""
 
+import fnmatch
 import functools
 import logging
 import os
@@ -38,6 +39,7 @@ def find_changes(
     existing, temporary = find_existing(plan, workers)
     keep, remove, mixed = DiskDict[bool](), DiskDict[Location](), dict.fromkeys(plan.reserved)
     unstamped, strangers, unchecked, conflicts = Tally(), Tally(), Tally(), {"encoder": Tally(), "store": Tally()}
+    strays = Tally()
     for file, stamp, output, is_ours, conflict in judge(plan, stored, existing, workers):
         if is_ours:
             mixed.pop(file, None)
@@ -59,8 +61,15 @@ def find_changes(
                 strangers.add(file)
             elif stamp.is_legacy:
                 unchecked.add(file)
+        elif fnmatch.fnmatchcase(file.name, plan.loaded_as):
+            strays.add(file)
 
     _refuse_mixed(stored, list(mixed))
+    if strays:
+        raise InputError(
+            f"{len(strays):,} file(s) that are not part of this export would be loaded with it: {strays}. "
+            "Move or delete them, or choose another folder with --out."
+        )
     if not overwrite:
         _refuse(unstamped, "that hachimi did not write")
         for origin, files in conflicts.items():

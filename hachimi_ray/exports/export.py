@@ -71,7 +71,7 @@ def export(
     if folder is None and format not in BESIDE_IMAGES:
         folder = root / "exports" / format
     with contextlib.nullcontext() if check_lock else export_lock(root, format, folder):
-        stored = Stored(root, out=folder)
+        stored = Stored(root, out=folder, fresh=bool(check_lock))
         record = _own_record(stored, format, folder)
         if record and _has_windows(stored):
             max_tokens = max_tokens or record.max_tokens

@@ -120,10 +120,10 @@ def _in_folder(stored: Stored, out: Location, *, as_stored: bool) -> Images:
     join, paths = inside(out), [finders[row.source](row.id) for row in stored.rows]
     for path in paths:
         join(path)
-    substitutes = [] if as_stored else check_folder(stored, out, names, tables, finders)
-    check_ids(stored, out, names, paths, {} if as_stored else stored.reachable_sources | tables, as_stored=as_stored)
+    check_ids(stored, out, names, paths, {} if as_stored else stored.reachable_sources | tables)
     require_a_match(stored, out, names, paths)
-    if substitutes:
+    # This comes last, because it may advise --as-stored, with which the ids are not compared with their table.
+    if not as_stored and (substitutes := check_folder(stored, out, names, tables, finders)):
         log.warning(
             "No captions in %s could be checked, so the store was checked against %s instead.",
             out,

@@ -48,7 +48,7 @@ def judge(plan: ExportPlan, stored: Stored, existing: DiskDict[Existing], worker
             has_other_encoder = has_other_encoder or (not is_ours and stamp.store in other_encoders)
             in_the_way = file in differing
         else:
-            in_the_way = not is_ours and (output is not None or plan.exclusive)
+            in_the_way = not is_ours and bool(output or plan.loaded_as)
             has_other_encoder = has_other_encoder and (is_ours or in_the_way)
         yield Verdict(file, stamp, output, is_ours, "encoder" if has_other_encoder else "store" if in_the_way else None)
 

@@ -59,13 +59,7 @@ def require_a_match(stored: Stored, out: Location, names: Collection[str], paths
 
 
 def check_ids(
-    stored: Stored,
-    out: Location,
-    names: Collection[str],
-    paths: Sequence[str],
-    locations: Mapping[int, Location],
-    *,
-    as_stored: bool,
+    stored: Stored, out: Location, names: Collection[str], paths: Sequence[str], locations: Mapping[int, Location]
 ) -> None:
     """Refuses ids that may match an image by accident: those that the user did not choose and that name no image."""
     stems = {image_stem(name) for name in names if is_image(name) and not is_mask(name)}
@@ -83,12 +77,6 @@ def check_ids(
         if source.kind in TABLES and number in locations:
             names_images = any(map(is_image, ids))
             numbers = _check_table(stored, number, locations[number], names_images=names_images, is_serial=is_serial)
-        elif source.kind in TABLES and not as_stored and stems & set(numbers):
-            raise InputError(
-                f"The ids of {source.name} may be row numbers, and the file can't be read to see which image each "
-                "row belongs to. Extract it again with --id-column naming the column of image paths, "
-                "or pass --as-stored if row N does belong to the image named N."
-            )
         numbered |= dict.fromkeys(numbers, number)
     if numbered:
         named = {image_stem(path) for path in paths if path not in numbered}
@@ -100,7 +88,13 @@ def _check_row_numbers(stored: Stored, out: Location, stems: set[str], numbered:
     number, last = next(iter(numbered.values())), len(numbered) - 1
     source = stored.manifest.sources[number]
     name = "the input" if source.kind in IN_MEMORY else source.name
-    if not stems or stems == numbered.keys() == set(map(str, range(last + 1))):
+    if not stems:
+        raise InputError(
+            f"The rows of {name} have only their row numbers to pair them with images, and {out} holds no image of "
+            f"theirs. Put the images there first, named exactly 0 to {last}. Or extract a table with --id-column "
+            "naming a column of image paths."
+        )
+    if stems == numbered.keys() == set(map(str, range(last + 1))):
         log.warning("The rows of %s name no image, so row N is written for the image named N, counting from 0.", name)
         return
     defaults = dataclasses.asdict(ModelOptions())

@@ -31,7 +31,7 @@ class ExportPlan:
     digests: Callable[[Stored, int | None], Iterable[str]] = Stored.row_digests
     removes_old: bool = True  # whether the files of deleted rows are removed
     nested: bool = False  # whether files may be in subfolders
-    exclusive: bool = False  # the folder is read as one dataset, so no other store's files may stay in it
+    loaded_as: str = ""  # a pattern of names that are loaded as one dataset, so that no other file may match it
     reserved: list[Location] = field(default_factory=list)  # unplanned files that the trainer would also read
     # Set if stores of the same encoder may share the folder. Tells whether an existing file holds an output's values.
     has_our_values: Callable[[Stored, Output], bool] | None = None

@@ -79,10 +79,12 @@ def reachable_sources(manifest: Manifest, given: Sequence[Location]) -> dict[int
 
 
 class Stored:
-    """One version of a store, opened without torch."""
+    """One version of a store, opened without torch. It is `fresh` if the run that made it has just read the inputs."""
 
-    def __init__(self, root: Location, version: int | None = None, *, out: Location | None = None) -> None:
-        self.root, self.manifest = root, read_manifest(root, version)
+    def __init__(
+        self, root: Location, version: int | None = None, *, out: Location | None = None, fresh: bool = False
+    ) -> None:
+        self.root, self.manifest, self.is_fresh = root, read_manifest(root, version), fresh
         self.rows, self.windows = RowReader(root, self.manifest), WindowReader(root, self.manifest)
         self.family, self.layout = self.manifest.encoder.family_name, self.windows.layout
         self.first_rows = [0, *itertools.accumulate(source.rows for source in self.manifest.sources)]
@@ -114,6 +116,9 @@ class Stored:
         # `update` keeps the rows that it can't read again, so it can't apply another option to them.
         if options and any(source.kind in IN_MEMORY for source in self.manifest.sources):
             return "Call `extract()` again with " + ", ".join(f"{name}={value!r}" for name, value in options.items())
+        if recorded_run(self.root, self.manifest) is None:
+            added = " ".join(f"{flag_name(name)} {value}" for name, value in options.items())
+            return "Run the store's `hachimi extract` command again" + (added and f" with {added}")
         return f"Run {command('update', self.root, **options)}"
 
     def tokens(self, row: Row) -> int:

@@ -5,6 +5,7 @@ import json
 import os
 import tracemalloc
 
+import pyarrow.parquet as pq
 import pytest
 
 from hachimi_ray.errors import InputError
@@ -44,7 +45,7 @@ def test_swapped_caption_files_of_one_size_and_time_are_refused(images, extracte
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl", "a.json", "a.parquet", "a.tar"])
-def test_every_kind_of_file_is_compared(extracted, tmp_path, caplog, name):
+def test_every_kind_of_file_is_compared(extracted, tmp_path, name):
     file = tmp_path / name
     store = extracted(["first"], write(file, ["a fox", "a cat"]))
     write(file, ["a fox", "a cat", "a lake"])
@@ -56,8 +57,19 @@ def test_every_kind_of_file_is_compared(extracted, tmp_path, caplog, name):
         with pytest.raises(InputError, match=r"has changed.*or was removed"):
             export(store, "files")
     file.unlink()
-    assert export(store, "files")[0].unchanged == 3
-    assert "were not checked" in caplog.text
+    with pytest.raises(InputError, match=r"can't be reached.*--as-stored"):
+        export(store, "files")
+    assert export(store, "files", as_stored=True)[0].unchanged == 3
+
+
+def test_an_input_that_had_no_rows_is_compared_too(extracted, tmp_path):
+    store = extracted(["a fox"], file := write(tmp_path / "a.jsonl", [None]), on_error="skip")
+    assert export(store, "files")[0].written == 1
+    write(file, ["a lake"])
+    with pytest.raises(InputError, match=r"1 row\(s\) that are not in the store"):
+        export(store, "files")
+    file.unlink()
+    assert export(store, "files")[0].unchanged == 1
 
 
 def test_an_input_is_compared_under_the_options_that_it_was_read_with(extracted, tmp_path):
@@ -71,6 +83,12 @@ def test_an_input_is_compared_under_the_options_that_it_was_read_with(extracted,
     file.write_text(json.dumps({"words": "a fox"}))
     with pytest.raises(InputError, match=r"has changed.*no column"):
         export(store, "files")
+
+
+def test_a_table_whose_kept_column_shows_its_separator_is_read_in_the_same_way(extracted, tmp_path):
+    store = extracted(save(tmp_path / "a.csv", "a red fox, 0.9\na lake, 0.4\n"), no_header=True, keep_column="2")
+    assert export(store, "parquet")[0].written == 1
+    assert pq.read_table(store / "exports/parquet")["prompt"].to_pylist() == ["a red fox", "a lake"]
 
 
 def test_another_order_matters_only_where_rows_are_paired_by_position(with_ids, tmp_path):
@@ -120,13 +138,13 @@ def test_an_input_is_reached_with_the_settings_of_the_store(spelled_uri, flaky_s
     assert not flaky_s3.requests
 
 
-def test_an_input_whose_settings_are_unknown_is_not_asked_for_elsewhere(spelled_uri, flaky_s3, extracted, caplog):
+def test_an_input_whose_settings_are_unknown_is_not_asked_for_elsewhere(spelled_uri, flaky_s3, extracted):
     folder = Location(spelled_uri("set"))
     (folder / "a.png").write(b"pixels")
     (folder / "a.txt").write(b"a fox")
     store = extracted(spelled_uri("set"))
-    export(store, "simpletuner")
-    assert "were not checked" in caplog.text
+    with pytest.raises(InputError, match="can't be reached"):
+        export(store, "simpletuner")
     with pytest.raises(InputError, match="Pass --out"):
         export(store, "kohya")
     assert export(store, "kohya", spelled_uri("set"))[0].written == 1
@@ -134,6 +152,14 @@ def test_an_input_whose_settings_are_unknown_is_not_asked_for_elsewhere(spelled_
     with pytest.raises(InputError, match="has changed"):
         export(store, "files", spelled_uri("files"))
     assert not flaky_s3.requests
+
+
+def test_a_run_refreshes_an_export_of_an_input_that_only_the_run_can_reach(spelled_uri, extracted):
+    (file := Location(spelled_uri("a.txt"))).write(b"a fox")
+    export(store := extracted(spelled_uri("a.txt")), "parquet", as_stored=True)
+    file.write(b"a dog")
+    extracted(spelled_uri("a.txt"), no_exports=False)
+    assert pq.read_table(store / "exports/parquet")["prompt"].to_pylist() == ["a dog"]
 
 
 def test_an_input_that_the_environment_reaches_is_checked_from_a_local_store(s3, extracted):

@@ -16,13 +16,13 @@ from tests.batch.fakes import Spelling
 from tests.exports.conftest import SDXL_FORMATS
 from tests.stores import build_store
 
-CAPTIONS = [f"fox number {n}" for n in range(6)]
+ROWS = [{"name": str(n), "prompt": f"fox number {n}"} for n in range(6)]
 
 
 @pytest.fixture(scope="module")
 def store(tiny_model, tmp_path_factory):
     out = tmp_path_factory.mktemp("exported") / "store"
-    build_store(CAPTIONS, out=out, model=tiny_model)
+    build_store(ROWS, out=out, model=tiny_model, id_column="name")
     return out
 
 
@@ -123,7 +123,6 @@ def test_the_plan_is_not_held_in_memory(extracted, tmp_path, monkeypatch):
 
 def test_a_store_that_cannot_be_written_to_is_still_exported(extracted, tmp_path, caplog):
     store = extracted(["a fox"], encode=Spelling())
-    shutil.rmtree(store / "commands")
     (store / "commands").touch()  # permissions would not stop root
     assert export(store, "files", tmp_path / "out")[0].written == 1
     assert "will not refresh it" in caplog.text
@@ -144,7 +143,7 @@ def test_bad_arguments_are_refused_by_name(store, tmp_path):
 
 
 def test_a_damaged_store_is_refused_before_anything_is_written(extracted, tmp_path):
-    store = extracted(CAPTIONS, shard_windows=2)
+    store = extracted(ROWS, shard_windows=2)
     max(store.glob("shards/*/*")).unlink()
     with pytest.raises(DamageError, match="is missing"):
         export(store, "files", tmp_path / "out")

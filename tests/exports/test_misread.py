@@ -97,6 +97,12 @@ def test_row_numbers_are_refused_unless_they_are_exactly_the_images(extracted, l
     assert export(store, format, pictures(tmp_path / "012", "012"))[0].written == 3
 
 
+@pytest.mark.parametrize("format", ["kohya", "ai-toolkit"])
+def test_row_numbers_are_refused_while_there_are_no_images_to_count(extracted, lines, tmp_path, format):
+    assert not refusal("no image of theirs", extracted(lines), format, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
 def test_images_that_count_from_one_get_their_own_captions(extracted, lines, tiny_model, tmp_path):
     store, folder = extracted(lines, prefix="oh wx"), pictures(tmp_path / "my images", "123")
     (command,) = refusal("not named exactly", store, "kohya", folder)

@@ -62,6 +62,16 @@ def test_no_parquet_file_of_the_replaced_store_stays_in_the_dataset(make, tmp_pa
     assert list(contents(tmp_path / "out")) == ["part-00000.parquet"]
 
 
+def test_a_parquet_file_that_would_be_loaded_with_the_export_is_refused_and_kept(make, tmp_path):
+    export(make("store", {"a": "a fox", "b": "a cat"}), "parquet", out := tmp_path / "out")
+    for name in ("part-00001.parquet", "mine.parquet"):
+        table(out / name, [{"id": "b", "prompt": "a cat"}])
+    before, store = contents(out), make("store", {"a": "a fox"})
+    with pytest.raises(InputError, match=r"^1 file.*would be loaded.*part-00001"):
+        export(store, "parquet", out, overwrite=True)
+    assert contents(out) == before
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("exporter", [export, export_as_then])
 def test_two_checkpoints_never_mix_in_a_simpletuner_cache(make, other_model, tmp_path, exporter):

@@ -89,7 +89,7 @@ def test_an_earlier_store_keeps_its_row_numbers_and_is_refused_until_it_has_ids(
 def test_row_numbers_are_refused_when_their_table_has_gone(img, extracted, caplog):
     store = extract_as_then(extracted, table(img.parent / "a.jsonl", ROWS))
     (img.parent / "a.jsonl").unlink()
-    with pytest.raises(InputError, match="may be row numbers"):
+    with pytest.raises(InputError, match="can't be reached"):
         export(store, "kohya", img)
     assert export(store, "kohya", img, as_stored=True)[0].written == 12
     assert "row N is written" in caplog.text

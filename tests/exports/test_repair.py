@@ -8,7 +8,7 @@ from hachimi_ray.store import verify
 from tests.batch.fakes import shard_files
 from tests.exports.conftest import SDXL_FORMATS
 from tests.exports.first_release import export_as_then
-from tests.exports.test_export import CAPTIONS, contents
+from tests.exports.test_export import ROWS, contents
 
 
 def damage(file):
@@ -21,31 +21,31 @@ def damage(file):
 @pytest.mark.slow
 @pytest.mark.parametrize("format", SDXL_FORMATS)
 def test_a_changed_shard_is_refused_and_the_advice_repairs_it(extracted, tmp_path, format):
-    store = extracted(CAPTIONS)
+    store = extracted(ROWS, id_column="name")
     export(store, format, tmp_path / "sound")
     damage(max(shard_files(store), key=lambda file: file.stat().st_size))
     with pytest.raises(DamageError, match=r"does not match its checksum.*--verify"):
         export(store, format, tmp_path / "out")
     assert not (tmp_path / "out").exists()
-    export(extracted(CAPTIONS, verify=True), format, tmp_path / "out")
+    export(extracted(ROWS, id_column="name", verify=True), format, tmp_path / "out")
     assert contents(tmp_path / "out") == contents(tmp_path / "sound")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("format", SDXL_FORMATS)
 def test_a_repair_reaches_what_the_first_release_exported_from_a_damaged_shard(extracted, tmp_path, format):
-    store = extracted(CAPTIONS)
+    store = extracted(ROWS, id_column="name")
     export(store, format, tmp_path / "sound")
     damage(max(shard_files(store), key=lambda file: file.stat().st_size))
     export_as_then(store, format, tmp_path / "out")
-    export(extracted(CAPTIONS, verify=True), format, tmp_path / "out")
+    export(extracted(ROWS, id_column="name", verify=True), format, tmp_path / "out")
     assert contents(tmp_path / "out") == contents(tmp_path / "sound")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("format", SDXL_FORMATS)
 def test_overwrite_rewrites_a_file_whose_stamp_is_current(extracted, tmp_path, format):
-    store, out = extracted(CAPTIONS), tmp_path / "out"
+    store, out = extracted(ROWS, id_column="name"), tmp_path / "out"
     export(store, format, out)
     sound = contents(out)
     damage(max(out.rglob("*")))
@@ -54,7 +54,7 @@ def test_overwrite_rewrites_a_file_whose_stamp_is_current(extracted, tmp_path, f
 
 
 def test_a_changed_index_footer_is_refused(extracted):
-    store = extracted(CAPTIONS)
+    store = extracted(ROWS, id_column="name")
     (index,) = store.glob("index/*")
     index.write_bytes(index.read_bytes().replace(b"parquet-cpp", b"parquet-cpq"))
     with pytest.raises(DamageError, match=r"index.*checksum"):
@@ -62,7 +62,7 @@ def test_a_changed_index_footer_is_refused(extracted):
 
 
 def test_only_the_shards_of_files_that_are_written_are_read(extracted, tmp_path, monkeypatch):
-    store, read, checksum = extracted(CAPTIONS, shard_windows=2), [], verify.file_checksum
+    store, read, checksum = extracted(ROWS, id_column="name", shard_windows=2), [], verify.file_checksum
     export(store, "files", tmp_path / "out")
     monkeypatch.setattr(verify, "file_checksum", lambda file: read.append(file.name) or checksum(file))
     export(store, "files", tmp_path / "out")

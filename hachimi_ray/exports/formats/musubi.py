@@ -53,12 +53,12 @@ _EXTENSION = re.compile(r"\.[A-Za-z][A-Za-z0-9]{2,3}(#[0-9]+)?$")  # kohya's dat
 def plan(stored: Stored, out: Location, max_tokens: None, *, as_stored: bool) -> ExportPlan:
     architecture, join, outputs = _ARCHITECTURES[stored.family], inside(out), DiskDict[Output]()
     if not as_stored:
-        check_captions(stored, stored.reachable_sources)
         for number, location in stored.reachable_sources.items():
             if (kind := stored.manifest.sources[number].kind) == "images":
                 _check_lines(stored, number, location)
             elif kind == "jsonl":
                 _check_ids(stored, number, location)
+        check_captions(stored, stored.reachable_sources)
     _check_lengths(stored, architecture)
     _check_unknown_characters(stored)
     for row in stored.rows:

@@ -17,6 +17,7 @@ from hachimi_ray.store.read.rows import Place, Row
 
 FAMILIES = None
 SUFFIX = ".parquet"
+_PATTERN = f"part-*{SUFFIX}"
 FILE_ROWS, FILE_BYTES = 1024, 512 << 20
 GROUP_ROWS, GROUP_BYTES = 32, 16 << 20  # readers decode a whole row group at a time
 
@@ -42,14 +43,14 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
         outputs[file] = stored.output(file, places, *texts, *kept, rows=(row for row, _ in records), content=part)
     columns = ["id", "prompt", *(DIFFUSERS_NAMES[name] for name in stored.layout.outputs), *stored.rows.kept.names]
     settings = (
-        f"Load them with datasets.load_dataset('parquet', data_files={str(out / 'part-*.parquet')!r}, split='train').\n"
+        f"Load them with datasets.load_dataset('parquet', data_files={str(out / _PATTERN)!r}, split='train').\n"
         f"The rows are in the store's order, and the columns are {', '.join(columns)}."
     )
 
     def digests(version: Stored, max_tokens: int | None) -> list[str]:
         return [output.digest for output in plan(version, out, max_tokens).outputs.values()]
 
-    return ExportPlan([out], outputs, _write, SUFFIX, _read_stamp, settings, digests, exclusive=True)
+    return ExportPlan([out], outputs, _write, SUFFIX, _read_stamp, settings, digests, loaded_as=_PATTERN)
 
 
 def _records(stored: Stored, part: _Part) -> list[_Record]:
