@@ -50,7 +50,9 @@ def read_entries(
     """Reads `location` with the options of source `number`. `changes` replaces some of them."""
     source, row = stored.manifest.sources[number], stored.first_rows[number]
     found = Source(str(location), kind or source.kind, 1, "", location, part=True)
-    batches = read_source(found, _options(source, changes), quiet=True)
+    # Kept columns are not compared, but without a header their numbers may be what shows that the file is a table.
+    kept = {} if source.options.get("no_header") and not kind else {"keep_column": ()}
+    batches = read_source(found, _options(source, changes | kept), quiet=True)
     if (syntax := dialect_named(stored.manifest.dialect).syntax) and stored.manifest.loaded:
         batches = skip_refused(batches, source.name, source.kind, 1, syntax, Loaded(**stored.manifest.loaded))
     for batch in batches:
@@ -71,7 +73,7 @@ def _python_rows(batch: pa.RecordBatch) -> Iterator[tuple[Any, ...]]:
 
 def _options(source: SourceRecord, changes: Mapping[str, Any]) -> InputOptions:
     # Variants depend only on the caption, and generating them would take most of the time.
-    options = InputOptions(**{**source.options, **changes, "keep_column": ()})
+    options = InputOptions(**{**source.options, **changes})
     variants = options.variants if source.kind == "kohya" else 1  # a config's also depend on its settings
     lines = options.caption_lines or "whole"  # a caption that has gained a line is then simply a changed one
     return dataclasses.replace(

@@ -86,7 +86,8 @@ def test_an_input_is_compared_under_the_options_that_it_was_read_with(extracted,
 
 
 def test_a_table_whose_kept_column_shows_its_separator_is_read_in_the_same_way(extracted, tmp_path):
-    store = extracted(save(tmp_path / "a.csv", "a red fox, 0.9\na lake, 0.4\n"), no_header=True, keep_column="2")
+    file = save(tmp_path / "a.txt", "a red fox, 0.9\na lake, 0.4\n")
+    store = extracted(file, no_header=True, column="1", keep_column="2")
     assert export(store, "parquet")[0].written == 1
     assert pq.read_table(store / "exports/parquet")["prompt"].to_pylist() == ["a red fox", "a lake"]
 
