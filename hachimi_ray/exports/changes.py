@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from hachimi_ray.errors import InputError, OverwriteError
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.existing import Existing, find_existing
-from hachimi_ray.exports.ownership import judge
-from hachimi_ray.exports.plan import ExportPlan, Tally, examples
+from hachimi_ray.exports.plan import ExportPlan, Tally
+from hachimi_ray.exports.stamps import Stamp
 from hachimi_ray.exports.stored import Output, Stored
 from hachimi_ray.exports.workers import Workers
 from hachimi_ray.location import Location
@@ -37,44 +37,45 @@ def find_changes(
     With `keep_current`, up-to-date files are kept. With `adopt`, a planned file that the trainer wrote is replaced.
     """
     existing, temporary = find_existing(plan, workers)
+    differing = _with_other_values(plan, stored, existing, workers)
     keep, remove, mixed = DiskDict[bool](), DiskDict[Location](), dict.fromkeys(plan.reserved)
-    unstamped, strangers, unchecked, conflicts = Tally(), Tally(), Tally(), {"encoder": Tally(), "store": Tally()}
-    strays = Tally()
-    for file, stamp, output, is_ours, conflict in judge(plan, stored, existing, workers):
-        if is_ours:
+    foreign, strays, strangers, conflicts = Tally(), Tally(), Tally(), {"encoder": Tally(), "store": Tally()}
+    for file, _, stamp in existing.values():
+        output = plan.outputs.get(file)
+        if stamp is None:
+            if output and output.trainer_rewrites and not overwrite:
+                keep[file] = True
+            elif output and not adopt:
+                foreign.add(file)
+            elif not output and fnmatch.fnmatchcase(file.name, plan.loaded_as):
+                strays.add(file)
+            continue
+        if is_ours := _is_ours(stored, file, stamp):
             mixed.pop(file, None)
-        if conflict:
-            conflicts[conflict].add(file)
-        if output and not stamp:
-            if output.trainer_rewrites and not overwrite:
+        is_shared, has_other_encoder = bool(plan.has_our_values), stamp.encoder != stored.manifest.encoder.identity
+        in_the_way = file in differing if is_shared else not is_ours and bool(output or plan.loaded_as)
+        if conflict := in_the_way or (has_other_encoder and (is_ours or is_shared)):
+            conflicts["encoder" if has_other_encoder else "store"].add(file)
+        if output:
+            if keep_current and not conflict and stamp.digest == output.digest:
                 keep[file] = True
-            elif not adopt:
-                unstamped.add(file)
-        elif output and stamp:
-            if keep_current and not conflict and not stamp.is_legacy and stamp.digest == output.digest:
-                keep[file] = True
-        elif stamp and plan.removes_old:
-            # In a shared cache, the file of an old caption is still correct, and another dataset may need it.
-            if conflict or (is_ours and (not plan.has_our_values or (overwrite and stamp.is_legacy))):
+        # In a shared cache, the file of an old caption is still correct, and another dataset may need it.
+        elif plan.removes_old and (conflict or not is_shared):
+            if conflict or is_ours:
                 remove[file] = file
-            elif not plan.has_our_values:
+            else:
                 strangers.add(file)
-            elif stamp.is_legacy:
-                unchecked.add(file)
-        elif fnmatch.fnmatchcase(file.name, plan.loaded_as):
-            strays.add(file)
 
-    _refuse_mixed(stored, list(mixed))
-    if strays:
-        raise InputError(
-            f"{len(strays):,} file(s) that are not part of this export would be loaded with it: {strays}. "
-            "Move or delete them, or choose another folder with --out."
-        )
+    _refuse_leftovers(stored, Tally(mixed), strays)
     if not overwrite:
-        _refuse(unstamped, "that hachimi did not write")
+        _refuse(foreign, "that hachimi did not write")
         for origin, files in conflicts.items():
             _refuse(files, f"that were exported from another {origin}")
-    _warn_of_others(strangers, unchecked)
+    if strangers:
+        log.warning(
+            "The folder also holds files that were exported from another store. They were left as they are: %s.",
+            strangers,
+        )
     write, shards, size = DiskDict[Output](), set[int](), 0
     for output in plan.outputs.values():
         if output.file not in keep:
@@ -86,12 +87,44 @@ def find_changes(
     return Changes(write, remove, temporary, size)
 
 
-def _refuse_mixed(stored: Stored, files: list[Location]) -> None:
-    if files:
+def _is_ours(stored: Stored, file: Location, stamp: Stamp) -> bool:
+    """Whether it was exported from this store, possibly with an earlier encoder."""
+    # A former id may still be that of the store that this one was copied from, so it counts only in our own folder.
+    is_inside = str(file).startswith(f"{stored.root}/exports/")
+    return stamp.store == stored.manifest.store_id or (is_inside and stamp.store in stored.manifest.former_ids)
+
+
+def _with_other_values(
+    plan: ExportPlan, stored: Stored, existing: DiskDict[Existing], workers: Workers
+) -> DiskDict[bool]:
+    """In a shared cache, the planned files that another store of the same encoder filled with other values."""
+    unsure, differing = DiskDict[Output](), DiskDict[bool]()
+    if not plan.has_our_values:
+        return differing
+    for file, _, stamp in existing.values():
+        if stamp and stamp.encoder == stored.manifest.encoder.identity and not _is_ours(stored, file, stamp):
+            output = plan.outputs.get(file)
+            if output and output.digest != stamp.digest:
+                unsure[file] = output
+    stored.verify({shard for output in unsure.values() for shard in output.shards}, workers)
+    compare = functools.partial(plan.has_our_values, stored)
+    for output, is_same in workers(compare, unsure.values(), size=lambda output: output.size, folders=plan.folders):
+        if not is_same:
+            differing[output.file] = True
+    return differing
+
+
+def _refuse_leftovers(stored: Stored, caches: Tally, strays: Tally) -> None:
+    """These files would be read along with the export. They may be anyone's, so not even --overwrite removes them."""
+    if caches:
         raise InputError(
-            f"{len(files):,} image(s) that are not in the store have a cache from elsewhere, which the trainer would "
-            f"use unchecked: {examples(files)}. {stored.repair()} once each image has a caption, or delete these "
-            "caches."
+            f"{len(caches):,} image(s) that are not in the store have a cache from elsewhere, which the trainer would "
+            f"use unchecked: {caches}. {stored.repair()} once each image has a caption, or delete these caches."
+        )
+    if strays:
+        raise InputError(
+            f"{len(strays):,} file(s) that are not part of this export would be loaded with it: {strays}. "
+            "Move or delete them, or choose another folder with --out."
         )
 
 
@@ -100,21 +133,6 @@ def _refuse(files: Tally, which: str) -> None:
         raise OverwriteError(
             f"{len(files):,} file(s) {which} are in the way: {files}. Nothing was changed. "
             "Pass --overwrite to replace them, or choose another folder with --out."
-        )
-
-
-def _warn_of_others(strangers: Tally, unchecked: Tally) -> None:
-    if strangers:
-        log.warning(
-            "The folder also holds files that were exported from another store. They were left as they are: %s.",
-            strangers,
-        )
-    if unchecked:
-        log.warning(
-            "An earlier release wrote %s file(s) in this cache for other captions, and they can't be checked: %s. "
-            "Export the stores that hold those captions again, or delete the files.",
-            f"{len(unchecked):,}",
-            unchecked,
         )
 
 

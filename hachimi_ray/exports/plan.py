@@ -27,8 +27,6 @@ class ExportPlan:
     suffix: str  # of the format's files
     read_stamp: ReadStamp
     settings: str  # how the trainer must be set up to use them
-    # The digests of an export of another version or length. They identify files with legacy stamps after a rename.
-    digests: Callable[[Stored, int | None], Iterable[str]] = Stored.row_digests
     removes_old: bool = True  # whether the files of deleted rows are removed
     nested: bool = False  # whether files may be in subfolders
     loaded_as: str = ""  # a pattern of names that are loaded as one dataset, so that no other file may match it

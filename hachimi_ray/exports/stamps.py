@@ -5,7 +5,6 @@ to date. An interrupted export can therefore resume, and a file that the trainer
 """
 
 import contextlib
-import os
 import re
 import struct
 import tarfile
@@ -14,42 +13,32 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import pyarrow as pa
-import xxhash
 
 from hachimi_ray.location import Location
 from hachimi_ray.safetensors_header import Header, decode_header, header_size
 
 ReadStamp = Callable[[pa.NativeFile], str | None]  # may raise on a file of another kind
 
-_STAMP = re.compile(r"hachimi-ray:([0-9a-f]+):([0-9a-f]{32})(?::([0-9a-f]+):([0-9]+))?")
+_STAMP = re.compile(r"hachimi-ray:([0-9a-f]+):([0-9a-f]{32}):([0-9a-f]+):([0-9]+)")
 _MOST_HEADER_BYTES = 8 << 20  # enough for the longest caption, which musubi-tuner keeps in the header
 _ANOTHER_KIND = (ValueError, EOFError, struct.error, tarfile.TarError, zipfile.BadZipFile, pa.ArrowException)
 
 
 class Stamp(NamedTuple):
-    store: str  # the store's id, or in a legacy stamp its `path_hash`
+    store: str  # the store's id
     digest: str  # a hash of everything that the content depends on
-    encoder: str | None = None  # the encoder's identity
-    depth: int | None = None  # the number of folders between the export's folder and the file
-
-    @property
-    def is_legacy(self) -> bool:
-        """Whether the first release wrote it. That release wrote two fields, and did not verify the shards."""
-        return self.encoder is None
+    encoder: str  # the encoder's identity
+    depth: int  # the number of folders between the export's folder and the file
 
     def __str__(self) -> str:
         return f"hachimi-ray:{self.store}:{self.digest}:{self.encoder}:{self.depth}"
-
-
-def path_hash(root: Location) -> str:
-    return xxhash.xxh3_64_hexdigest(os.fsencode(os.path.realpath(root.path) if root.is_local else str(root)))
 
 
 def stamp_of(file: Location, read_stamp: ReadStamp) -> Stamp | None:
     """Returns None for a file that hachimi did not write."""
     with contextlib.suppress(*_ANOTHER_KIND):
         if match := _STAMP.fullmatch(file.use(read_stamp) or ""):
-            return Stamp(match[1], match[2], match[3], int(match[4]) if match[4] else None)
+            return Stamp(match[1], match[2], match[3], int(match[4]))
     return None
 
 

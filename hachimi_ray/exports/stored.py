@@ -179,10 +179,6 @@ class Stored:
     def _bytes(self, text_rows: int) -> int:
         return np.dtype(self.layout.dtype).itemsize * (text_rows * self.layout.width + self.layout.pooled_width)
 
-    def row_digests(self, max_tokens: int | None) -> Iterator[str]:
-        """The digests of the files, in a format that has one file per row."""
-        return (self.digest(self.places(row, max_tokens)) for row in self.rows)
-
     def verify(self, shards: Iterable[int], workers: Workers) -> None:
         """Raises unless these shards match their checksums."""
         places = ([Place(shard, 0)] for shard in sorted(shards))

@@ -31,7 +31,6 @@ def carry_out(
     changes: Changes, plan: ExportPlan, stored: Stored, workers: Workers, progress: ProgressCallback | None = None
 ) -> ExportResult:
     """Writes missing and outdated files, and removes those of deleted rows."""
-    # Remove first: once the other legacy files are rewritten, a leftover one could no longer be recognised as ours.
     for _ in in_threads(Location.delete, itertools.chain(changes.temporary, changes.remove.values())):
         pass
     store, encoder = stored.manifest.store_id, stored.manifest.encoder.identity

@@ -9,7 +9,6 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.exports.export import export
 from hachimi_ray.exports.formats import parquet
 from tests.batch.fakes import other_tokenizer
-from tests.exports.first_release import export_as_then
 from tests.exports.test_export import contents
 from tests.exports.test_pairing import table
 from tests.exports.test_simpletuner import assert_cached, cache_file
@@ -43,10 +42,9 @@ def a_parquet_file_per_row(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("exporter", [export, export_as_then])
 @pytest.mark.parametrize("format", OWNED)
-def test_a_second_store_replaces_files_only_with_overwrite(make, tmp_path, format, exporter):
-    exporter(make("first", {"a": "a fox"}), format, out := tmp_path / "out")
+def test_a_second_store_replaces_files_only_with_overwrite(make, tmp_path, format):
+    export(make("first", {"a": "a fox"}), format, out := tmp_path / "out")
     before, second = contents(out), make("second", {"a": "a lake"})
     with pytest.raises(InputError, match=r"another store.*--overwrite"):
         export(second, format, out)
@@ -73,9 +71,8 @@ def test_a_parquet_file_that_would_be_loaded_with_the_export_is_refused_and_kept
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("exporter", [export, export_as_then])
-def test_two_checkpoints_never_mix_in_a_simpletuner_cache(make, other_model, tmp_path, exporter):
-    exporter(make("first", {"a": "a fox"}), "simpletuner", out := tmp_path / "out")
+def test_two_checkpoints_never_mix_in_a_simpletuner_cache(make, other_model, tmp_path):
+    export(make("first", {"a": "a fox"}), "simpletuner", out := tmp_path / "out")
     before, second = contents(out), make("second", {"b": "a lake"}, model=other_model)
     with pytest.raises(InputError, match=r"another encoder.*--overwrite"):
         export(second, "simpletuner", out)
@@ -95,9 +92,8 @@ def test_a_store_rebuilt_with_another_checkpoint_leaves_no_old_caption_in_the_ca
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("exporter", [export, export_as_then])
-def test_stores_of_one_encoder_share_a_simpletuner_cache(make, tiny_model, tmp_path, exporter):
-    exporter(make("first", {"a": "a fox", "b": "a cat"}, storage="int8"), "simpletuner", out := tmp_path / "out")
+def test_stores_of_one_encoder_share_a_simpletuner_cache(make, tiny_model, tmp_path):
+    export(make("first", {"a": "a fox", "b": "a cat"}, storage="int8"), "simpletuner", out := tmp_path / "out")
     second = make("second", {"b": "a cat", "c": "a lake"})
     for overwrite in (False, True):
         export(second, "simpletuner", out, overwrite=overwrite)
@@ -106,11 +102,10 @@ def test_stores_of_one_encoder_share_a_simpletuner_cache(make, tiny_model, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("exporter", [export, export_as_then])
 @pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
 @pytest.mark.parametrize("format", OWNED)
-def test_a_renamed_or_copied_store_recognises_its_exports(make, tmp_path, format, move, exporter):
-    exporter(make("old", {"a": "a fox", "b": "a cat"}), format, out := tmp_path / "out")
+def test_a_renamed_or_copied_store_recognises_its_exports(make, tmp_path, format, move):
+    export(make("old", {"a": "a fox", "b": "a cat"}), format, out := tmp_path / "out")
     move(tmp_path / "old", tmp_path / "new")
     store = make("new", {"a": "a lake"})
     assert export(store, format, out)[0].removed == 1
@@ -136,13 +131,10 @@ def test_the_last_row_of_a_subfolder_is_removed_but_an_export_made_into_one_stay
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("exporter", [export, export_as_then])
 @pytest.mark.parametrize("change", ["tokenizer", "column_2"])
-def test_another_stores_embedding_of_a_caption_is_replaced_only_with_overwrite(
-    make, tiny_model, tmp_path, change, exporter
-):
+def test_another_stores_embedding_of_a_caption_is_replaced_only_with_overwrite(make, tiny_model, tmp_path, change):
     caption = "a lake " * 35 + "fox"  # another tokenizer changes only the last few positions
-    exporter(make("first", {"a": caption, "b": "a cat"}), "simpletuner", out := tmp_path / "out")
+    export(make("first", {"a": caption, "b": "a cat"}), "simpletuner", out := tmp_path / "out")
     options = {change: other_tokenizer(tiny_model, tmp_path / "tokenizer") if change == "tokenizer" else "style"}
     file = table(tmp_path / "second.jsonl", [{"text": caption, "style": "ink"}])
     build_store(file, out=(second := tmp_path / "second"), model=tiny_model, precision="fp32", **options)
@@ -155,10 +147,9 @@ def test_another_stores_embedding_of_a_caption_is_replaced_only_with_overwrite(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("exporter", [export, export_as_then])
 @pytest.mark.parametrize("format", OWNED)
-def test_a_file_of_another_encoder_is_replaced_only_with_overwrite(make, other_model, tmp_path, format, exporter):
-    exporter(make("first", {"a": "a fox", "b": "a cat"}), format, out := tmp_path / "out")
+def test_a_file_of_another_encoder_is_replaced_only_with_overwrite(make, other_model, tmp_path, format):
+    export(make("first", {"a": "a fox", "b": "a cat"}), format, out := tmp_path / "out")
     shutil.copytree(tmp_path / "first", tmp_path / "copy")
     before, copy = contents(out), make("copy", {"a": "a fox"}, model=other_model, overwrite=True)
     with pytest.raises(InputError, match=r"^2 file.*another encoder.*--overwrite"):
@@ -170,11 +161,10 @@ def test_a_file_of_another_encoder_is_replaced_only_with_overwrite(make, other_m
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("exporter", [export, export_as_then])
 @pytest.mark.parametrize("name", ["first", "copy"])
-def test_a_store_that_is_filled_with_other_data_becomes_another_store(make, tiny_model, tmp_path, name, exporter):
-    exporter(first := make("first", {"a": "a fox", "b": "a cat"}), "files", out := tmp_path / "out")
-    exporter(first, "files")
+def test_a_store_that_is_filled_with_other_data_becomes_another_store(make, tiny_model, tmp_path, name):
+    export(first := make("first", {"a": "a fox", "b": "a cat"}), "files", out := tmp_path / "out")
+    export(first, "files")
     shutil.copytree(first, tmp_path / "copy")
     before, file = contents(out), table(tmp_path / "other.jsonl", [{"id": "a", "text": "a lake"}])
     build_store(file, out=(store := tmp_path / name), model=tiny_model, precision="fp32", no_exports=True)

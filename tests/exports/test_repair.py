@@ -7,7 +7,6 @@ from hachimi_ray.exports.export import export
 from hachimi_ray.store import verify
 from tests.batch.fakes import shard_files
 from tests.exports.conftest import SDXL_FORMATS
-from tests.exports.first_release import export_as_then
 from tests.exports.test_export import ROWS, contents
 
 
@@ -27,17 +26,6 @@ def test_a_changed_shard_is_refused_and_the_advice_repairs_it(extracted, tmp_pat
     with pytest.raises(DamageError, match=r"does not match its checksum.*--verify"):
         export(store, format, tmp_path / "out")
     assert not (tmp_path / "out").exists()
-    export(extracted(ROWS, id_column="name", verify=True), format, tmp_path / "out")
-    assert contents(tmp_path / "out") == contents(tmp_path / "sound")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("format", SDXL_FORMATS)
-def test_a_repair_reaches_what_the_first_release_exported_from_a_damaged_shard(extracted, tmp_path, format):
-    store = extracted(ROWS, id_column="name")
-    export(store, format, tmp_path / "sound")
-    damage(max(shard_files(store), key=lambda file: file.stat().st_size))
-    export_as_then(store, format, tmp_path / "out")
     export(extracted(ROWS, id_column="name", verify=True), format, tmp_path / "out")
     assert contents(tmp_path / "out") == contents(tmp_path / "sound")
 

@@ -46,11 +46,7 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
         f"Load them with datasets.load_dataset('parquet', data_files={str(out / _PATTERN)!r}, split='train').\n"
         f"The rows are in the store's order, and the columns are {', '.join(columns)}."
     )
-
-    def digests(version: Stored, max_tokens: int | None) -> list[str]:
-        return [output.digest for output in plan(version, out, max_tokens).outputs.values()]
-
-    return ExportPlan([out], outputs, _write, SUFFIX, _read_stamp, settings, digests, loaded_as=_PATTERN)
+    return ExportPlan([out], outputs, _write, SUFFIX, _read_stamp, settings, loaded_as=_PATTERN)
 
 
 def _records(stored: Stored, part: _Part) -> list[_Record]:

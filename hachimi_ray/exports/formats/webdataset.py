@@ -49,11 +49,7 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
         f"A sample has {arrays}prompt.txt and id.txt.\n"
         "They hold no images: pair each tar with the input of the same name by __key__, before shuffling samples."
     )
-
-    def digests(version: Stored, max_tokens: int | None) -> list[str]:
-        return [output.digest for output in plan(version, out, max_tokens).outputs.values()]
-
-    return ExportPlan([out], outputs, _write, SUFFIX, _read_stamp, settings, digests, nested=True)
+    return ExportPlan([out], outputs, _write, SUFFIX, _read_stamp, settings, nested=True)
 
 
 def _stems(stored: Stored) -> list[str]:
