@@ -120,6 +120,22 @@ def test_the_host_of_serve_comes_from_its_client(monkeypatch):
         assert ray_private.serve_http_host() == host
 
 
+def test_the_latest_serve_run_comes_from_the_table_of_jobs(monkeypatch):
+    from ray._private import state, worker
+
+    commands = ["python /bin/serve run a.yaml", 'python "/my venv/serve" run b.yaml', "python observe run c.yaml"]
+    jobs = [
+        {"Entrypoint": command, "StartTime": number, "DriverIPAddress": "127.0.0.1", "DriverPid": number}
+        for number, command in enumerate(commands)
+    ]
+    assert all(f'"{name}"' in inspect.getsource(state.GlobalState.job_table) for name in jobs[0])
+    monkeypatch.setattr(state, "jobs", lambda: jobs)
+    monkeypatch.setattr(worker.global_worker, "mode", worker.WORKER_MODE)
+    assert ray_private.serve_run_driver() == ("127.0.0.1", 1, commands[1])
+    monkeypatch.setattr(worker.global_worker, "mode", worker.SCRIPT_MODE)
+    assert ray_private.serve_run_driver() is None
+
+
 def test_a_replicas_grpc_port_takes_the_given_host(monkeypatch):
     from ray.serve._private import replica
 

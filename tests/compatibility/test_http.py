@@ -1,7 +1,8 @@
 """The HTTP API of each release keeps working.
 
 http-v1.txt is what `describe` gave for the first release's server. Never regenerate it. A later release may add
-fields, and pins them in a file of its own: http-v2.txt has those for choosing a model, a dialect, a layer and LoRAs.
+fields, and pins them in a file of its own: http-v2.txt has those for choosing a model, a dialect, a layer and LoRAs,
+and http-v3.txt those for truncating, for the memory of requests, and for metrics by model.
 """
 
 import json
@@ -53,6 +54,11 @@ REQUESTS_2 = {
     "error-model": ("POST", "/v1/encode", {"json": TEXTS | {"model": "none"}}),
     "error-lora": ("POST", "/v1/encode", {"json": TEXTS | {"loras": [{"name": "none"}]}}),
     "error-ids": ("POST", "/v1/encode", {"json": {"input_ids": [[[WINDOW]]]}}),
+    "metrics": ("GET", "/metrics", {}),
+}
+REQUESTS_3 = {
+    "error-long": ("POST", "/v1/embeddings", {"json": {"input": LONG}}),
+    "info": ("GET", "/info", {}),
     "metrics": ("GET", "/metrics", {}),
 }
 # Programs compare these fields with constants, so their values are pinned along with their types.
@@ -136,3 +142,8 @@ def test_requests_can_still_choose_a_model_a_dialect_a_layer_loras_and_padding(t
     write_lora(tmp_path / "ink.safetensors", 0)
     with api_for({"max_windows": 2}, checkpoint=f"anime={tiny_model}", lora_dir=tmp_path) as http:
         assert_pinned("http-v2.txt", describe(http, REQUESTS_2))
+
+
+def test_long_inputs_are_still_refused_and_metrics_still_name_the_model(tiny_model):
+    with api_over(load_actor(tiny_model)) as http:
+        assert_pinned("http-v3.txt", describe(http, REQUESTS_3))
