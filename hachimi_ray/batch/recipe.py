@@ -16,6 +16,12 @@ from hachimi_ray.store.commands import recorded_run
 from hachimi_ray.store.manifest import Manifest, read_manifest
 
 ONE_OFF = ("append", "overwrite", "dry_run", "verify", "no_exports", "without")  # the run options that apply only once
+_PLACEMENT = (
+    "batch_size",
+    "actors",
+    "gpus_per_actor",
+    "address",
+)  # no row depends on them, so alone they add no version
 
 
 class InputGroup(TypedDict):
@@ -113,17 +119,22 @@ def is_recorded(root: Location, manifest: Manifest, recipe: Recipe) -> bool:
     if not recipe.groups:
         return True
     old = (recorded := read_recipe(root, manifest)) or implied_recipe(root, manifest)
-    if (old.inputs, old.withheld) != (recipe.inputs, recipe.withheld) or _copied_inputs(root, old):
+    if old.inputs != recipe.inputs or _copied_inputs(root, old):
         return False
     pairs = zip(_options_by_input(old), _options_by_input(recipe), strict=True)
     if not all(has_same_options(*pair) for pair in pairs):
         return False
-    then, now = non_default(old.model | old.run), non_default(recipe.model | recipe.run)
+    then, now = _decisive_options(old), _decisive_options(recipe)
     if not recorded:  # a manifest also has the values that were left to their defaults
         return now.items() - {("storage", manifest.storage)} <= then.items()
     # After an --append that adds nothing, `update` loses no row if it stops at every input that is gone.
     is_harmless = recipe.appended and {source.name for source in manifest.sources} <= set(recipe.inputs)
     return then == now and (old.appended == recipe.appended or is_harmless)
+
+
+def _decisive_options(recipe: Recipe) -> dict[str, Any]:
+    options = non_default(recipe.model | recipe.run) | dict.fromkeys(recipe.withheld)
+    return {name: value for name, value in options.items() if name not in _PLACEMENT}
 
 
 def has_same_options(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:

@@ -107,6 +107,16 @@ def test_a_run_that_changes_no_row_is_still_the_last_run(shell, tmp_path):
     assert prompts(tmp_path / "store") == ["a fox", "a lake"]
 
 
+def test_where_and_how_fast_a_run_works_is_recorded_only_with_another_change(shell, tmp_path):
+    write_lines(tmp_path / "a.txt", ["a fox"])
+    shell("extract a.txt --batch-size 4")
+    for again in ("extract a.txt", "update STORE"):
+        assert "version 1, unchanged" in shell(f"{again} --batch-size 8 --actors 2 --gpus-per-actor 0 --address local")
+    write_lines(tmp_path / "a.txt", ["a dog"])
+    shell("update STORE --batch-size 8")
+    assert read_manifest(Location(tmp_path / "store")).recipe["model"]["batch_size"] == 8
+
+
 def test_appended_inputs_are_read_again_with_their_own_options_and_kept_if_they_are_gone(shell, tmp_path):
     for name, options in (("b", "--prefix ohwx"), ("a", "--append")):
         write_lines(tmp_path / f"{name}.txt", [f"fox {name}"])
