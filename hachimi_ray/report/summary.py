@@ -32,7 +32,7 @@ def summarize(root: Location, manifest: Manifest, *, verify: bool) -> dict[str, 
         "versions": list_versions(root),
         "created": manifest.created,
         "family": manifest.encoder.family_name,
-        "clip_truncated": 0,  # a manifest has this count only if it is above 0
+        "clip_truncated": 0,  # a manifest has this count only in a family that has both CLIP and a language model
         **manifest.counts,
         "dialect": manifest.dialect,
         "max_windows": manifest.max_windows,

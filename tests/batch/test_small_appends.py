@@ -1,11 +1,13 @@
 """An append does work in proportion to its own rows, and gives the same store as one run over all inputs."""
 
+import json
 import random
 
 import pytest
 
 from hachimi_ray.batch import scratch
 from hachimi_ray.batch.steps import earlier_rows, tokenize
+from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.errors import DamageError
 from hachimi_ray.location import Location
 from hachimi_ray.store import keys
@@ -13,6 +15,7 @@ from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.tables import read_table
 from hachimi_ray.store.write.gc import collect
 from tests.batch.fakes import Spelling, assert_spells, flip, numbered, shard_files
+from tests.stores import build_store
 
 
 def manifest(out):
@@ -116,3 +119,16 @@ def test_in_a_large_store_a_damaged_page_of_keys_is_found_when_it_is_read(run, o
     (out / table.path).write_bytes(data)
     with pytest.raises(DamageError, match="can't be read"):
         run(numbered(1), append=True)
+
+
+@pytest.mark.slow
+def test_an_append_counts_what_clip_cut_of_rows_that_were_stored_without_that_count(out, family_model):
+    options = {"out": out, "model": family_model("flux1"), "max_length": 96}
+    build_store(["a " * 80], **options)
+    file = out / "manifests/000001.json"
+    data = json.loads(file.read_text())
+    del data["checksum"], data["counts"]["clip_truncated"]
+    data["counts"]["truncated"] = 0
+    file.write_text(json.dumps(data | {"checksum": digest(data)}))
+    summary = build_store(["a fox"], append=True, **options)
+    assert (summary.truncated, summary.clip_truncated, summary.encoded) == (1, 1, 1)

@@ -17,6 +17,7 @@ from hachimi_ray.batch.steps.encode import EncodeResult
 from hachimi_ray.batch.steps.key_tables import write_key_tables
 from hachimi_ray.batch.steps.plan import RunPlan, places_in
 from hachimi_ray.batch.steps.read import Part
+from hachimi_ray.batch.steps.tokenize import counts_clip_cuts
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.store.kept import kept_values, schema_text
@@ -142,7 +143,7 @@ def _next_manifest(
         counts={
             "rows": tokens.rows.count,
             "truncated": tokens.truncated,
-            **({"clip_truncated": tokens.clip_truncated} if tokens.clip_truncated else {}),
+            **({"clip_truncated": tokens.clip_truncated} if counts_clip_cuts(plan.spec.layout) else {}),
             "skipped": tokens.rows.skipped,
             **({"weighted": weighted} if plan.spec.dialect.syntax else {}),
             "windows": counts.missing + counts.stored + counts.duplicate,

@@ -12,7 +12,7 @@ from hachimi_ray.batch.last_run import other_tokenizer_error
 from hachimi_ray.batch.scratch import EXPECTED_KEYS, WINDOWS, Piece, Scratch, as_numpy, fixed_width, to_buckets
 from hachimi_ray.batch.shuffle import shuffle
 from hachimi_ray.batch.steps.catalog import StoredKeys, are_whole, error_ranks
-from hachimi_ray.batch.steps.tokenize import Tokens
+from hachimi_ray.batch.steps.tokenize import Tokens, counts_clip_cuts
 from hachimi_ray.location import Location
 from hachimi_ray.prompts.stamps import REQUESTS
 from hachimi_ray.store.manifest import Manifest, TableFile
@@ -26,6 +26,8 @@ CHECKED_BYTES = 64 << 20  # of tables. Reading more would make an append cost as
 def can_stay(run: Run, kept: Manifest) -> bool:
     """Whether every earlier row keeps its places, so that the run need not tokenize it and look it up again."""
     if run.options.verify or kept.tokenizers != run.checkpoint.tokenizer_fingerprint:
+        return False
+    if counts_clip_cuts(kept.encoder.layout) and "clip_truncated" not in kept.counts:  # earlier releases did not count
         return False
     shards = read_table(run.root, kept.shards)
     used = shards.filter(shards["used"])

@@ -28,6 +28,7 @@ from hachimi_ray.batch.steps.read import Part, Rows, write_part
 from hachimi_ray.cluster.tasks import Mapper
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import InputError, PromptError
+from hachimi_ray.families.family import Layout
 from hachimi_ray.prompts.refusals import refusal
 from hachimi_ray.prompts.sizes import runs
 from hachimi_ray.store.keys import GROUP_KEYS
@@ -88,6 +89,11 @@ def tokenize(run: Run, rows: Rows, spec: EncoderSpec) -> Tokens:
     truncated = rows.settled_count("truncated") + sum(result.truncated for result in results)
     clip_truncated = rows.settled_count("clip_truncated") + sum(result.clip_truncated for result in results)
     return Tokens(rows, parts, wanted, truncated, clip_truncated, mapper)
+
+
+def counts_clip_cuts(layout: Layout) -> bool:
+    """Whether a CLIP encoder beside a language model may cut a prompt, so that a manifest has `clip_truncated`."""
+    return bool(layout.max_length) and layout.ids[0] > 1
 
 
 def _unused_notice(words: list[str], spec: EncoderSpec) -> str:
