@@ -12,7 +12,6 @@ from hachimi_ray.batch.export import run_export
 from hachimi_ray.errors import HachimiError, OverwriteError
 from hachimi_ray.exports.record import ExportRecord, export_records
 from hachimi_ray.exports.writer import ProgressCallback
-from hachimi_ray.store.manifest import Manifest
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ class Refreshed:
 
 
 def refresh_exports(
-    run: Run, manifest: Manifest, explicit: Collection[str], progress: ExportProgress
+    run: Run, former_ids: list[str], explicit: Collection[str], progress: ExportProgress
 ) -> list[Refreshed]:
     """One that fails does not stop the others. The run's --overwrite applies to them too."""
     outcomes = []
@@ -49,7 +48,7 @@ def refresh_exports(
                 record, address=None if run.options.address == "local" else run.options.address
             )
         try:
-            outcomes.append(_refresh(run, manifest, record, progress))
+            outcomes.append(_refresh(run, former_ids, record, progress))
         except (HachimiError, OSError) as failure:
             command = record.command(run.root, overwrite=isinstance(failure, OverwriteError))
             error = f"{failure}\nTo export it again, run `{command}`. To forget it, delete {file}."
@@ -57,13 +56,15 @@ def refresh_exports(
     return outcomes
 
 
-def _refresh(run: Run, manifest: Manifest, record: ExportRecord, progress: ExportProgress) -> Refreshed:
+def _refresh(run: Run, former_ids: list[str], record: ExportRecord, progress: ExportProgress) -> Refreshed:
     root, file = run.root, record.file(run.root)
     format, out = record.format, record.folder(root)
     name = f"The {format} export in {out or 'the folders of the images'}"
-    if record.store_id in manifest.former_ids:
-        logger.warning(f"{name} is no longer refreshed, because the store now holds other data. Its files stay.")
-        if not run.options.dry_run:
+    if record.store_id in former_ids:
+        if run.options.dry_run:
+            logger.warning(f"{name} would be forgotten, because the store would hold other data. Its files would stay.")
+        else:
+            logger.warning(f"{name} is no longer refreshed, because the store now holds other data. Its files stay.")
             file.delete()
         return Refreshed(format, out, "forgotten")
     if record.is_of_original(root):

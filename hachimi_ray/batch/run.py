@@ -18,7 +18,7 @@ from hachimi_ray.batch.refresh import ExportProgress, Refreshed, refresh_exports
 from hachimi_ray.batch.stage.pool import OnProgress
 from hachimi_ray.batch.steps.append import append_rows
 from hachimi_ray.batch.steps.choose_encoder import choose_encoder
-from hachimi_ray.batch.steps.commit import commit
+from hachimi_ray.batch.steps.commit import commit, store_ids
 from hachimi_ray.batch.steps.encode import encode_missing
 from hachimi_ray.batch.steps.plan import RunPlan, make_plan, update_plan
 from hachimi_ray.batch.steps.read import (
@@ -98,10 +98,13 @@ def run_steps(
     spec = choose_encoder(run, rows)
     tokens = tokenize(run, rows, spec)
     plan = make_plan(run, spec, tokens)
-    summary, manifest = _forecast(run, plan), run.previous
-    if not run.options.dry_run:
+    summary = _forecast(run, plan)
+    if run.options.dry_run:
+        _, former_ids = store_ids(run, rows, recipe)
+    else:
         encoded = encode_missing(run, plan, command, caller.on_progress, caller.edits_in_process)
         manifest, changed = commit(run, update_plan(run, plan), encoded, recipe)
+        former_ids = manifest.former_ids
         summary = dataclasses.replace(
             summary,
             bytes=encoded.stats.bytes,
@@ -111,9 +114,11 @@ def run_steps(
             committed=manifest is not run.previous,
             changed=changed,
         )
-    if manifest and not run.options.no_exports:
+    if not run.options.no_exports:
         run.session.stop()  # an export may run on another cluster
-        summary = dataclasses.replace(summary, exports=refresh_exports(run, manifest, explicit, caller.export_progress))
+        summary = dataclasses.replace(
+            summary, exports=refresh_exports(run, former_ids, explicit, caller.export_progress)
+        )
     if any(each.error for each in summary.exports):
         raise StaleExportsError(summary)
     return summary

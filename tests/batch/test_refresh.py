@@ -74,6 +74,9 @@ def test_a_run_on_other_inputs_forgets_the_exports_and_leaves_their_files(shell,
     shell("export store --format files --as-stored")
     files = {file: file.read_bytes() for file in (*edited.glob("*.npz"), *out.glob("exports/files/*"))}
     captioned(tmp_path / "others", {"c": "a boat"})
+    assert "Would refresh" in shell("extract images --dry-run")
+    shell("extract others --dry-run --json")
+    assert [each["status"] for each in json.loads(shell.stdout)["exports"]] == ["forgotten"] * 2
     assert shell("extract others").count("is no longer refreshed") == 2
     assert "export" not in shell("update STORE").replace(str(tmp_path), "")
     assert len(files) == 4 and all(file.read_bytes() == content for file, content in files.items())

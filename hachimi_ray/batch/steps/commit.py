@@ -16,7 +16,7 @@ from hachimi_ray.batch.steps.check_weights import check_weights, risky_rows
 from hachimi_ray.batch.steps.encode import EncodeResult
 from hachimi_ray.batch.steps.key_tables import write_key_tables
 from hachimi_ray.batch.steps.plan import RunPlan, places_in
-from hachimi_ray.batch.steps.read import Part
+from hachimi_ray.batch.steps.read import Part, Rows
 from hachimi_ray.batch.steps.tokenize import counts_clip_cuts
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
@@ -87,6 +87,20 @@ def commit(run: Run, plan: RunPlan, encoded: EncodeResult, recipe: Recipe) -> tu
     return manifest, not is_unchanged
 
 
+def store_ids(run: Run, rows: Rows, recipe: Recipe) -> tuple[str, list[str]]:
+    """The `store_id` and `former_ids` of the version with these rows, which a dry run also needs."""
+    same_inputs = bool(run.previous and set(last_recipe(run.root, run.previous).inputs) & set(recipe.inputs))
+    tables = (_numbered_rows(run.scratch, part) for part in rows.parts if part.rows)
+    return next_ids(run.root, run.base, rows.sources, tables, same_inputs=same_inputs)
+
+
+def _numbered_rows(scratch: Scratch, part: Part) -> pa.Table:
+    """A row without an id takes its number."""
+    rows = scratch.get(PART_ROWS, part.name)
+    numbers = pa.array(np.arange(part.first_row, part.first_row + part.rows)).cast(pa.string())
+    return rows.drop_columns("id").append_column("id", pc.coalesce(rows["id"], numbers))
+
+
 def _has_same_arguments(run: Run, old: Manifest, recipe: Recipe, sources: list[SourceRecord]) -> bool:
     pairs = zip(old.sources, sources, strict=True)
     return all(has_same_options(then.options, now.options) for then, now in pairs) and is_recorded(
@@ -113,8 +127,7 @@ def _next_manifest(
     is_used = np.isin(shards["shard"].to_numpy(), used) | (shards["used"].to_numpy() & bool(tokens.rows.settled))
     shards = shards.drop_columns("used").append_column("used", pa.array(is_used))
     keys, recent_keys = write_key_tables(run, plan)
-    same_inputs = bool(run.previous and set(last_recipe(run.root, run.previous).inputs) & set(recipe.inputs))
-    store_id, former_ids = next_ids(run.root, run.base, content.sources, content.index, same_inputs=same_inputs)
+    store_id, former_ids = store_ids(run, tokens.rows, recipe)
     return Manifest(
         version=run.base.version + 1,
         store_id=store_id,
@@ -180,16 +193,15 @@ def _write_part_tables(
 
 
 def _index(scratch: Scratch, part: Part, places: pa.Table, kept_columns: pa.Schema, has_weights: bool) -> pa.Table:
-    rows, lengths = scratch.get(PART_ROWS, part.name), scratch.get(LENGTHS, part.name)
+    rows, lengths = _numbered_rows(scratch, part), scratch.get(LENGTHS, part.name)
     variants = _offsets(pc.list_value_length(rows["prompts"]))
     flat = pa.StructArray.from_arrays([places[field.name].combine_chunks() for field in PLACE], fields=list(PLACE))
-    numbers = pa.array(np.arange(part.first_row, part.first_row + part.rows)).cast(pa.string())
 
     def by_variant(by_window: pa.Array) -> pa.Array:
         return pa.ListArray.from_arrays(variants, pa.ListArray.from_arrays(_offsets(lengths["windows"]), by_window))
 
     columns = {
-        "id": pc.coalesce(rows["id"], numbers),
+        "id": rows["id"],
         "source": np.full(part.rows, part.source),
         "source_row": rows["source_row"],
         "prompts": rows["prompts"],
