@@ -112,3 +112,26 @@ def test_a_store_that_does_not_record_its_tokenizer_still_notices_that_it_is_lef
         run(["a fox"])
     run(["a fox"], without="tokenizer")
     assert_spells(out, ["a fox"], tiny_model)
+
+
+@pytest.mark.parametrize("versions", [1, 2])
+@pytest.mark.parametrize("had", ["--prefix ohwx", "--max-windows 2", "--variants 4 --shuffle-tags"])
+def test_the_repair_of_an_unreadable_manifest_notices_an_option_that_is_left_out(shell, out, tmp_path, had, versions):
+    write_lines(tmp_path / "p.txt", ["red, fox, snow, lake", "a " * 80])
+    for flags in ["", had][-versions:]:
+        shell(f"extract p.txt {flags}")
+    before = prompts(out)
+    max(out.glob("manifests/*")).write_text("")
+    assert "Add any option or input that is left out" in shell("extract p.txt --verify", 2)
+    assert "encoded     0" in shell(f"extract p.txt --verify {had}") and prompts(out) == before
+
+
+def test_such_a_repair_takes_another_encoder_or_an_edit_only_with_overwrite(shell, out, tmp_path, other_model):
+    write_lines(tmp_path / "p.txt", ["a fox"])
+    shell(f"extract p.txt --model {other_model}")
+    (out / "manifests/000001.json").write_text("")
+    assert "holds no window of this encoder" in shell("extract p.txt --verify", 2)
+    write_lines(tmp_path / "p.txt", ["a dog"])
+    assert "'a fox'" in shell(f"extract p.txt --verify --model {other_model}", 2)
+    shell(f"extract p.txt --verify --model {other_model} --overwrite")
+    assert_spells(out, ["a dog"], other_model)

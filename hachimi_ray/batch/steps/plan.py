@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from rich.filesize import decimal
 
 from hachimi_ray.batch.context import Run
-from hachimi_ray.batch.scratch import LENGTHS, PLACES, WANTED_KEYS, WINDOWS, Piece, Scratch
+from hachimi_ray.batch.scratch import LENGTHS, PART_ROWS, PLACES, WANTED_KEYS, WINDOWS, Piece, Scratch
 from hachimi_ray.batch.shuffle import shuffle
 from hachimi_ray.batch.steps.catalog import Catalog, StoredKeys, discard_corrupt, error_ranks, scan_shards
 from hachimi_ray.batch.steps.earlier_rows import check_kept_keys
@@ -28,6 +28,8 @@ from hachimi_ray.errors import HachimiError, StoreError
 from hachimi_ray.families.family import Layout
 from hachimi_ray.location import Location
 from hachimi_ray.store.shard import suits_int8, window_bytes
+from hachimi_ray.store.tables import hash_texts
+from hachimi_ray.store.write.base_version import unlisted_index
 
 logger = logging.getLogger(__name__)
 
@@ -91,6 +93,8 @@ def make_plan(run: Run, spec: EncoderSpec, tokens: Tokens) -> RunPlan:
             "Their windows will be encoded again."
         )
     plan = RunPlan(spec, run.storage, tokens, catalog, *_look_up(run, tokens, catalog))
+    if run.base.is_unreadable and not run.options.overwrite:
+        _check_repair(run, plan)
     _check_room(
         run.root, plan.bytes_needed, plan.storage == "fp16" and suits_int8(spec.layout), refuse=not run.options.dry_run
     )
@@ -119,6 +123,29 @@ def _check_unchanged(run: Run, tokens: Tokens, catalog: Catalog) -> None:
             f"{catalog.lost[0]} was removed or changed during this run. Check that nothing else changes files in "
             f"{run.root}, and run again."
         )
+
+
+def _check_repair(run: Run, plan: RunPlan) -> None:
+    """A manifest that can't be read does not say which options are left out, so compare with what its run stored."""
+
+    def refusal(problem: str) -> StoreError:
+        return StoreError(
+            f"The manifest of {run.root} is damaged, so its last run's options are unknown, and {problem}. Add any "
+            "option or input that is left out. If the change is intended, add --overwrite: the shards will be reused."
+        )
+
+    def hashes(prompts: pa.ChunkedArray, windows: pa.ChunkedArray) -> np.ndarray:
+        return hash_texts(pc.list_flatten(prompts).combine_chunks()) + windows.to_numpy().astype(np.uint64)
+
+    if not run.previous and not len(plan.catalog.shards):
+        raise refusal("the store holds no window of this encoder")
+    get, names = run.scratch.get, [part.name for part in plan.tokens.rows.parts if part.rows]
+    given = np.sort(np.concatenate([hashes(get(PART_ROWS, n)["prompts"], get(LENGTHS, n)["windows"]) for n in names]))
+    for index in unlisted_index(run.root, ["prompts", "places"]):
+        held = hashes(index["prompts"], pc.list_value_length(pc.list_flatten(index["places"])))
+        if len(lost := np.flatnonzero(given.take(given.searchsorted(held), mode="clip") != held)):
+            prompt = pc.list_flatten(index["prompts"])[lost[0]].as_py()
+            raise refusal(f"this run would drop or change {prompt[:80]!r}")
 
 
 def place(keys: pa.ChunkedArray, stored: pa.Table) -> pa.Table:

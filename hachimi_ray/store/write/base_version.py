@@ -3,12 +3,16 @@
 import contextlib
 import logging
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
+
+import pyarrow as pa
 
 from hachimi_ray.errors import DamageError
 from hachimi_ray.location import Location
 from hachimi_ray.store.format1 import manifest_problem
-from hachimi_ray.store.manifest import Manifest, list_versions, manifest_file, read_manifest, salvage
+from hachimi_ray.store.manifest import Manifest, TableFile, list_versions, manifest_file, read_manifest, salvage
+from hachimi_ray.store.tables import read_table
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +24,11 @@ class BaseVersion:
     image_ids: bool
     manifest: Manifest | None  # the newest that can be read
     damaged: bool = False  # if so, the run must commit, even if nothing has changed
+
+    @property
+    def is_unreadable(self) -> bool:
+        """Whether the newest manifest can't be read, so that its run's options are unknown."""
+        return self.version > (self.manifest.version if self.manifest else 0)
 
 
 def read_base_version(root: Location, *, repair: bool) -> BaseVersion:
@@ -47,3 +56,14 @@ def read_base_version(root: Location, *, repair: bool) -> BaseVersion:
         if earlier.format_version > 1 or not store_id:  # format 1's id depends on the version
             store_id = earlier.store_id
     return BaseVersion(versions[-1], store_id or uuid.uuid4().hex, image_ids, earlier, damaged=True)
+
+
+def unlisted_index(root: Location, columns: list[str]) -> Iterator[pa.Table]:
+    """The intact index files that no readable manifest lists. They include those of a version that can't be read."""
+    paths = {f"index/{file.base_name}" for file in (root / "index").list()}
+    for version in list_versions(root):
+        with contextlib.suppress(DamageError):
+            paths -= set(read_manifest(root, version).table_paths)
+    for path in sorted(paths):
+        with contextlib.suppress(DamageError):
+            yield read_table(root, TableFile(path, 0), columns)
