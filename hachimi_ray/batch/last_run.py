@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hachimi_ray.batch.recipe import Recipe, implied_recipe, read_recipe
+from hachimi_ray.batch.recipe import Recipe, read_recipe, repeats_an_input
 from hachimi_ray.batch.scratch import fixed_width
 from hachimi_ray.checkpoint.checkpoint import Checkpoint
 from hachimi_ray.encoder.identity import parts_before_calibration
@@ -116,8 +116,8 @@ def check_left_out(
 
     `recipe` is that of this run, and `explicit` names the options that it was given.
     """
-    last = (recorded := read_recipe(root, previous)) or implied_recipe(root, previous)
-    pairs = _counterparts(previous, last, recipe, inputs)
+    last, has_same_pattern = read_recipe(root, previous), repeats_an_input(root, previous, recipe)
+    pairs = _counterparts(previous, inputs, recipe.appended, has_same_pattern)
     left_out: dict[str, Any] = {}
     for source, now in pairs or [(previous.sources[-1], each) for each in inputs]:
         left_out = _lost_input_options(source, now, explicit) | left_out
@@ -128,38 +128,39 @@ def check_left_out(
             changed.pop("max_windows", None)  # it follows the dialect
         left_out |= {name: then for name, then in changed.items() if name not in explicit}
         # An --embedding adds words to the tokenizer, so a change that was asked for also shows in its fingerprint.
-        may_have_had_one = not recorded or last.model.get("tokenizer") or "tokenizer" in last.withheld
+        tokenizer = last.model.get("tokenizer") if last else None
+        may_have_had_one = not last or tokenizer or "tokenizer" in last.withheld
         if may_have_had_one and "tokenizer" not in explicit and not _has_same_tokenizer(root, previous, checkpoint):
-            if not last.model.get("tokenizer") and pairs:
+            if not tokenizer and pairs:
                 raise StoreError(
                     f"{root} was made with another tokenizer than that of {redact(model.model)}, and does not say "
                     "with which. Pass the same --tokenizer once, or `--without tokenizer` to use the model's own."
                 )
-            left_out["tokenizer"] = last.model.get("tokenizer")
+            left_out["tokenizer"] = tokenizer
     if not left_out:
         return
     problem = f"{root} was made with {_shown(left_out)}, which this run leaves out"
     if not pairs:
         logger.warning(f"{problem} for its new inputs.")
         return
-    # `update` would not find an input that has moved, and it stops at a damaged manifest.
-    is_repeat = any(source.name == now.name for source, now in pairs) or set(last.inputs) & set(recipe.inputs)
-    can_update = is_repeat and previous.version == list_versions(root)[-1]
+    # `update` would not find an input that has moved, and it stops without a record or at a damaged manifest.
+    is_repeat = any(source.name == now.name for source, now in pairs) or has_same_pattern
+    can_update = last and is_repeat and previous.version == list_versions(root)[-1]
     update = f"To repeat the last run, use `{shlex.join(['hachimi', 'update', str(root)])}`. " if can_update else ""
     without = " ".join(f"--without {flag_name(name)[2:]}" for name in left_out)
     raise StoreError(f"{problem}. {update}To run this command, add the same options, or add `{without}`.")
 
 
 def _counterparts(
-    previous: Manifest, last: Recipe, recipe: Recipe, inputs: Sequence[Reading]
+    previous: Manifest, inputs: Sequence[Reading], appended: bool, has_same_pattern: bool
 ) -> list[tuple[SourceRecord, Reading]]:
     """Each input that the store has read before, with its source. Without --append, one may stand in for another."""
     known = {source.name: source for source in previous.sources}
     pairs = [(known[each.name], each) for each in inputs if each.name in known]
     new = [each for each in inputs if each.name not in known]
-    if recipe.appended or not new:
+    if appended or not new:
         return pairs
-    names, has_same_pattern = {each.name for each in inputs}, not set(last.inputs).isdisjoint(recipe.inputs)
+    names = {each.name for each in inputs}
     dropped = [source for source in previous.sources if source.name not in names]
     by_file_name = {os.path.basename(source.name): source for source in dropped}
     by_kind = {source.kind: source for source in dropped if has_same_pattern or _may_have_moved(source)}

@@ -68,25 +68,20 @@ def read_recipe(root: Location, manifest: Manifest) -> Recipe | None:
     return Recipe(**{field.name: fields[field.name] for field in dataclasses.fields(Recipe)}) if fields else None
 
 
-def implied_recipe(root: Location, manifest: Manifest) -> Recipe:
-    """What a manifest without a record tells: the files that were read, but not the patterns that found them."""
-    encoder = manifest.encoder
-    model: dict[str, Any] = {"model": encoder.model, "max_windows": manifest.max_windows, "dialect": manifest.dialect}
-    model |= {"layer": encoder.parts["layer"]} if "layer" in encoder.parts else {}
-    model |= {"family": encoder.family_name, "max_length": encoder.layout.max_length or None} if encoder.family else {}
-    if encoder.method:
-        model |= {"quantize": (encoder.fidelity or {}).get("requested", encoder.method), "backend": encoder.backend}
-    groups = [
+def last_groups(root: Location, manifest: Manifest) -> list[InputGroup]:
+    """The inputs of this version. A manifest without a record tells the files, but not their patterns."""
+    if recipe := read_recipe(root, manifest):
+        return recipe.groups
+    return [
         InputGroup(inputs=[each.name], with_settings=[each.name] * each.has_settings, options=each.options)
         for each in manifest.sources
         if each.rows and each.kind not in IN_MEMORY
     ]
-    # Whether there was an --append is unknown. Assuming so keeps the rows of an input that is gone.
-    return Recipe(_merged(groups), len(manifest.sources) > 1, model, [], {}, str(root))
 
 
-def last_recipe(root: Location, manifest: Manifest) -> Recipe:
-    return read_recipe(root, manifest) or implied_recipe(root, manifest)
+def repeats_an_input(root: Location, manifest: Manifest, recipe: Recipe) -> bool:
+    """Whether `recipe` names a path or pattern that the run of this version named, whatever that matches now."""
+    return any(set(group["inputs"]) & set(recipe.inputs) for group in last_groups(root, manifest))
 
 
 def input_group(given: Sequence[Any], options: InputOptions) -> InputGroup:
@@ -118,18 +113,15 @@ def is_recorded(root: Location, manifest: Manifest, recipe: Recipe) -> bool:
     """Whether `hachimi update` would already repeat this run, so that a run that changes no row need not commit."""
     if not recipe.groups:
         return True
-    old = (recorded := read_recipe(root, manifest)) or implied_recipe(root, manifest)
-    if old.inputs != recipe.inputs or _copied_inputs(root, old):
+    old = read_recipe(root, manifest)
+    if not old or old.inputs != recipe.inputs or _copied_inputs(root, old):
         return False
     pairs = zip(_options_by_input(old), _options_by_input(recipe), strict=True)
     if not all(has_same_options(*pair) for pair in pairs):
         return False
-    then, now = _decisive_options(old), _decisive_options(recipe)
-    if not recorded:  # a manifest also has the values that were left to their defaults
-        return now.items() - {("storage", manifest.storage)} <= then.items()
     # After an --append that adds nothing, `update` loses no row if it stops at every input that is gone.
     is_harmless = recipe.appended and {source.name for source in manifest.sources} <= set(recipe.inputs)
-    return then == now and (old.appended == recipe.appended or is_harmless)
+    return _decisive_options(old) == _decisive_options(recipe) and (old.appended == recipe.appended or is_harmless)
 
 
 def _decisive_options(recipe: Recipe) -> dict[str, Any]:

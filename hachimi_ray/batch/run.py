@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from hachimi_ray.batch.context import Run, open_run, store_location
 from hachimi_ray.batch.last_run import Reading, check_left_out
-from hachimi_ray.batch.recipe import Recipe, input_group, last_recipe, make_recipe, resuming_arguments
+from hachimi_ray.batch.recipe import Recipe, input_group, last_groups, make_recipe, resuming_arguments
 from hachimi_ray.batch.refresh import ExportProgress, Refreshed, refresh_exports
 from hachimi_ray.batch.stage.pool import OnProgress
 from hachimi_ray.batch.steps.append import append_rows
@@ -78,7 +78,7 @@ def run_extract(
     inputs = collect_inputs(given, reading, root)
     reading = with_input_defaults(inputs, reading)
     with open_run(root, model, reading, options, started, default_dialect(inputs)) as run:
-        kept = last_recipe(root, run.appending_to).groups if run.appending_to else []
+        kept = last_groups(root, run.appending_to) if run.appending_to else []
         recipe = make_recipe(root, [*kept, input_group(given, reading)], options.append, run.model, options)
         values = non_default(vars(run.model) | vars(reading) | vars(options))
         without = sorted({*options.without, *named.intersection(vars(reading))} - values.keys())

@@ -13,7 +13,6 @@ from hachimi_ray.batch.recipe import (
     InputGroup,
     Recipe,
     describe_copied_input,
-    implied_recipe,
     make_recipe,
     read_recipe,
     with_options,
@@ -28,7 +27,6 @@ from hachimi_ray.options import DEFAULTS, InputOptions, ModelOptions, Options, R
 from hachimi_ray.prompts.listing import STORE_FILE, expand_ranges, is_pattern, matches
 from hachimi_ray.prompts.sources import Source, check_options, sources_at
 from hachimi_ray.store.manifest import Manifest, read_manifest
-from hachimi_ray.store.write.encoder_record import open_for_store
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +47,11 @@ def update_store(store: str | os.PathLike[str], changes: Mapping[str, Any], **ca
     if problem := describe_copied_input(root):
         raise InputError(problem)
     changes = {name: DEFAULTS[name] for name in _options(RunOptions, {}, changes).without} | dict(changes)
-    last = read_recipe(root, manifest) or _without_record(root, manifest, changes)
+    if not (last := read_recipe(root, manifest)):
+        raise StoreError(
+            f"{root} has no record of its last run, which is usual for a store from the first release. Run "
+            "`hachimi extract` once with its inputs and options: only what the store lacks is encoded."
+        )
     secret = ["base_dir" for group in last.groups if group["options"].get("base_dir") in group["with_settings"]]
     if missing := [flag_name(name) for name in (*last.withheld, *secret[:1]) if name not in changes]:
         raise StoreError(
@@ -83,28 +85,6 @@ def update_store(store: str | os.PathLike[str], changes: Mapping[str, Any], **ca
                 f"{error.name} has changed, and {root} can't take up an edit while it keeps the rows of inputs that "
                 f"can't be read again. {_drop(root, recipe, gone)}"
             ) from None
-
-
-def _without_record(root: Location, manifest: Manifest, changes: Mapping[str, Any]) -> Recipe:
-    """Says what is not known, and raises if the run can't do without it."""
-    older = f"{root} has no record of its last run, which is usual for a store from the first release."
-    parts = manifest.encoder.parts
-    if unknown := [flag_name(name) for name in ("lora", "embedding") if parts.get(name) and name not in changes]:
-        raise StoreError(
-            f"{older} It was made with {' and '.join(unknown)}, but does not say with which files. "
-            "Pass the same values to `hachimi update` once."
-        )
-    logger.warning(
-        f"{older} Its input files, input options and model are known. These are not: any pattern or folder that the "
-        "files were found by, --precision, --batch-size, --max-error and where the run took place. Options take their "
-        "defaults unless you pass them. To add files, run `hachimi extract` once. If that release made an export, "
-        "run it again, so that it is recorded."
-    )
-    recipe = implied_recipe(root, manifest)
-    plain = {name: value for name, value in recipe.model.items() if name not in ("quantize", "backend")}
-    where = {name: changes[name] for name in ("model", "tokenizer") if name in changes}
-    is_quantized_folder = manifest.encoder.method and open_for_store(ModelOptions(**plain | where), manifest).quantized
-    return dataclasses.replace(recipe, model=plain) if is_quantized_folder else recipe
 
 
 def _options(kind: type[O], recorded: Mapping[str, Any], changes: Mapping[str, Any]) -> O:

@@ -5,11 +5,12 @@ No row depends on them, and they are rewritten in place.
 
 import contextlib
 import json
+import shlex
 from typing import Any
 
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.location import Location
-from hachimi_ray.store.manifest import Manifest
+from hachimi_ray.store.manifest import REPAIR, Manifest
 
 
 def command_file(root: Location, name: str) -> Location:
@@ -42,3 +43,12 @@ def recorded_run(root: Location, manifest: Manifest) -> dict[str, Any] | None:
     fields = read_command(command_file(root, "extract"))
     is_current = fields and (fields["version"], fields["store_id"]) == (manifest.version, manifest.store_id)
     return fields if is_current else None
+
+
+def repair_advice(root: Location, manifest: Manifest) -> str:
+    """The start of a sentence that says how to repair a damaged table or shard of the current version."""
+    can_be_read_again = all(source.stamp for source in manifest.sources)  # unlike a list or Dataset
+    if not (can_be_read_again and recorded_run(root, manifest)):
+        return REPAIR
+    command = shlex.join(["hachimi", "update", str(root), "--verify"])
+    return f"Run `{command}`, or `hachimi extract --verify` with the store's inputs and options,"

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import re
-import shlex
 import uuid
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -166,14 +165,6 @@ def read_manifest(root: Location, version: int | None = None, *, writing: bool =
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise damaged_manifest(root, version, f"is not a valid manifest ({type(error).__name__}: {error})") from None
-
-
-def repair_advice(root: Location, manifest: Manifest) -> str:
-    """The start of a sentence that says how to repair a damaged table or shard of the current version."""
-    if not all(source.stamp for source in manifest.sources):  # a list or Dataset can't be read again
-        return REPAIR
-    command = shlex.join(["hachimi", "update", str(root), "--verify"])
-    return f"Run `{command}`, or `hachimi extract --verify` with the store's inputs and options,"
 
 
 def damaged_manifest(root: Location, version: int, problem: str) -> DamageError:

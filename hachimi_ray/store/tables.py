@@ -11,7 +11,8 @@ import xxhash
 
 from hachimi_ray.errors import DamageError, HachimiError
 from hachimi_ray.location import Location
-from hachimi_ray.store.manifest import NO_REPAIR, REPAIR, TableFile, read_manifest, repair_advice
+from hachimi_ray.store.commands import repair_advice
+from hachimi_ray.store.manifest import NO_REPAIR, REPAIR, TableFile, read_manifest
 
 T = TypeVar("T")
 

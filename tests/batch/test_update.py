@@ -19,7 +19,6 @@ from tests.batch.fakes import (
     assert_spells,
     captioned,
     flip,
-    other_tokenizer,
     to_format_1,
     without_recipe,
     write_lines,
@@ -231,29 +230,30 @@ def test_a_store_that_was_copied_with_its_input_does_not_silently_follow_the_ori
 
 
 @pytest.mark.parametrize("older", [to_format_1, without_recipe], ids=["format 1", "format 2"])
-def test_an_older_store_says_what_it_did_not_record_and_asks_for_what_matters(shell, tmp_path, tiny_model, older):
+def test_an_older_store_is_updated_once_an_extract_has_recorded_its_run(shell, out, tmp_path, older):
     write_lines(tmp_path / "a.txt", ["a fox"])
-    write_lora(lora := tmp_path / "ink.safetensors")
-    tokenizer = other_tokenizer(tiny_model, tmp_path / "tokenizer")
-    shell(f"extract a.txt --prefix ohwx --layer -3 --lora {lora} --tokenizer {tokenizer}")
-    older(tmp_path / "store")
+    shell("extract a.txt --prefix ohwx")
+    older(out)
+    assert "Run `hachimi extract` once" in shell("update STORE", 2)
+    assert "hachimi update" not in shell("extract a.txt", 2)
+    next(out.glob("shards/*/*")).unlink()
+    assert "hachimi update" not in shell("inspect store", 1)
+    shell("extract a.txt --prefix ohwx")
     write_lines(tmp_path / "a.txt", ["a fox", "a lake"])
-    assert "made with --lora" in shell("update STORE", 2)
-    assert "Pass the same --tokenizer" in shell(f"update STORE --lora {lora}", 2)
-    printed = shell(f"update STORE --lora {lora} --tokenizer {tokenizer}")
-    assert "These are not: any pattern" in printed and "encoded     1" in printed and "made an export" in printed
-    assert prompts(tmp_path / "store") == ["ohwx a fox", "ohwx a lake"]
-    assert "no record" not in shell("update STORE")
+    assert "encoded     1" in shell("update STORE") and prompts(out) == ["ohwx a fox", "ohwx a lake"]
 
 
-def test_the_first_releases_quantized_store_is_updated_with_its_own_encoder(shell, tmp_path):
-    write_lines(tmp_path / "a.txt", ["a fox"])
+@pytest.mark.parametrize("again", ["extract a.txt", "extract b.txt --append"])
+def test_the_run_that_gives_an_older_store_its_record_keeps_its_encoder_and_rows(shell, out, tmp_path, again):
+    for name in "ab":
+        write_lines(tmp_path / f"{name}.txt", ["a fox"] * (1 + (name == "b")))
     shell("extract a.txt --quantize int8")
-    identity = Store(tmp_path / "store").identity
-    to_format_1(tmp_path / "store")
+    identity = Store(out).identity
+    to_format_1(out)
+    assert "encoded     0" in shell(f"{again} --quantize int8")
     write_lines(tmp_path / "a.txt", ["a lake"])
-    assert "no record" in shell("update STORE")
-    assert (Store(tmp_path / "store").identity, prompts(tmp_path / "store")) == (identity, ["a lake"])
+    shell("update STORE")
+    assert (Store(out).identity, prompts(out)) == (identity, ["a lake", *["a fox"] * 2 * ("append" in again)])
 
 
 def test_a_dataset_config_with_relative_paths_is_updated_from_another_folder(shell, tmp_path):

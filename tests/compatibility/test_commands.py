@@ -56,5 +56,6 @@ def test_its_patterns_options_and_export_are_kept_by_later_runs(store, tmp_path,
 def test_a_damaged_record_is_never_followed(store, capsys):
     file = store / "commands/extract.json"
     file.write_text(file.read_text().replace("ohwx", "ohwy"))
-    hachimi("update store")
+    with pytest.raises(SystemExit, match=r"^2$"):
+        main(["update", "store"])
     assert "no record" in capsys.readouterr().err and prompts(store) == ["ohwx a red fox"] * 2

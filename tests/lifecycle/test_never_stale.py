@@ -266,7 +266,6 @@ class Lifecycle(Dataset):
         if is_old:
             note("The store is in format 1.")
             to_format_1(self.store)
-            self.appended = len(self.held) > 1
 
     @rule()
     def step(self):
@@ -512,6 +511,7 @@ class Lifecycle(Dataset):
                 exports = exports_of(lambda: update_store(self.store, {"verify": verify}))
         except HachimiError as error:
             is_stuck = gone and (not self.appended or today != self.held or gone == self.held)
+            is_stuck = is_stuck or '"recipe"' not in self.newest_manifest()
             assert self.harmed if isinstance(error, DamageError) else is_stuck or (gone and self.harmed), error
             self.seen["update refused"] += 1
             return

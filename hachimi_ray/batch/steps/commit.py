@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hachimi_ray.batch.context import Run
-from hachimi_ray.batch.recipe import Recipe, has_same_options, is_recorded, last_recipe
+from hachimi_ray.batch.recipe import Recipe, has_same_options, is_recorded, repeats_an_input
 from hachimi_ray.batch.scratch import BAD_RECORDS, LENGTHS, PART_ROWS, WINDOW_WEIGHTS, Piece, Scratch
 from hachimi_ray.batch.steps.check_weights import check_weights, risky_rows
 from hachimi_ray.batch.steps.encode import EncodeResult
@@ -89,7 +89,7 @@ def commit(run: Run, plan: RunPlan, encoded: EncodeResult, recipe: Recipe) -> tu
 
 def store_ids(run: Run, rows: Rows, recipe: Recipe) -> tuple[str, list[str]]:
     """The `store_id` and `former_ids` of the version with these rows, which a dry run also needs."""
-    same_inputs = bool(run.previous and set(last_recipe(run.root, run.previous).inputs) & set(recipe.inputs))
+    same_inputs = bool(run.previous and repeats_an_input(run.root, run.previous, recipe))
     tables = (_numbered_rows(run.scratch, part) for part in rows.parts if part.rows)
     return next_ids(run.root, run.base, rows.sources, tables, same_inputs=same_inputs)
 

@@ -15,8 +15,9 @@ from hachimi_ray.conditioning import Window, apply_weights, assemble
 from hachimi_ray.errors import DamageError, HachimiError, StoreError
 from hachimi_ray.families.family import Layout
 from hachimi_ray.location import Location
+from hachimi_ray.store.commands import repair_advice
 from hachimi_ray.store.format1 import manifest_problem
-from hachimi_ray.store.manifest import NO_REPAIR, Manifest, damaged_manifest, list_versions, repair_advice
+from hachimi_ray.store.manifest import NO_REPAIR, Manifest, damaged_manifest, list_versions
 from hachimi_ray.store.read.checksums import computed_checksums
 from hachimi_ray.store.read.rows import Place
 from hachimi_ray.store.shard import ReadAt, ShardHeader, ShardReader, list_shards, read_header, shard_file
@@ -102,8 +103,7 @@ class WindowReader:
     def __init__(self, root: Location, manifest: Manifest) -> None:
         if problem := manifest_problem(root, manifest):
             raise damaged_manifest(root, manifest.version, problem)
-        self._root, self._identity, self._version = root, manifest.encoder.identity, manifest.version
-        self._repair = f"{repair_advice(root, manifest)} to encode it again."
+        self._root, self._manifest, self._identity = root, manifest, manifest.encoder.identity
         self.layout = manifest.encoder.layout
         self.empty = Place(manifest.empty["shard"], manifest.empty["offset"])
         self._dialect = manifest.dialect
@@ -120,8 +120,9 @@ class WindowReader:
         return {**vars(self), "_pid": None, "_open": None}
 
     def error(self, damage: Damage) -> DamageError:
-        is_current = list_versions(self._root)[-1:] == [self._version]
-        return DamageError(f"{damage.path} {damage.problem}. {self._repair if is_current else NO_REPAIR}")
+        is_current = list_versions(self._root)[-1:] == [self._manifest.version]
+        advice = f"{repair_advice(self._root, self._manifest)} to encode it again." if is_current else NO_REPAIR
+        return DamageError(f"{damage.path} {damage.problem}. {advice}")
 
     def checksum(self, shard: int) -> str:
         return self._shards[shard].checksum
