@@ -93,7 +93,7 @@ def test_a_shard_of_a_wide_model_has_about_the_usual_size(rows):
 
 
 def test_a_lost_node_never_counts_against_a_batch(monkeypatch):
-    monkeypatch.setattr(tracker, "_alive_nodes", lambda: {"alive"})
+    monkeypatch.setattr(tracker, "alive_nodes", lambda: {"alive"})
     batches = tracker.BatchTracker()
     assert {batches.begin(b"batch", f"lost {number}") for number in range(20)} == {"go"}
     assert [batches.begin(b"batch", "alive") for _ in range(4)] == ["go", "go", "go", "fatal"]
