@@ -2,15 +2,18 @@
 
 import functools
 import importlib
+import re
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import hachimi_ray
 from hachimi_ray.cli.console import run_guarded
 
 COMMANDS = ("extract", "update", "serve", "inspect", "export", "quantize", "check", "hardware", "gc")
+_URI = re.compile(r"\w[\w+.-]*://\S+?(?=[')]?\.?(\s|$))")  # without the quote or bracket around it
 
 
 def _show_version(asked: bool) -> None:
@@ -38,8 +41,21 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
     return guarded
 
 
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """A usage error repeats the argument, which may be a URI with a secret."""
+        try:
+            return super().invoke(ctx)
+        except Exception as error:  # Typer does not export the class of its usage errors
+            if hasattr(error, "format_message") and "://" in (message := vars(error)["message"]):
+                from hachimi_ray.location import redact
+
+                vars(error)["message"] = _URI.sub(lambda found: redact(found[0]), message)
+            raise
+
+
 def build_app() -> typer.Typer:
-    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app = typer.Typer(cls=_Commands, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
     for name in COMMANDS:
         app.command(name)(_guarded(importlib.import_module(f"{__name__}.{name}").command))
