@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from hachimi_ray.batch.last_run import check_same_encoder, check_same_windows, warn_about_model
+from hachimi_ray.batch.steps.last_run import check_same_encoder, check_same_windows, warn_about_model
 from hachimi_ray.batch.scratch import Scratch, open_scratch
 from hachimi_ray.checkpoint.checkpoint import Checkpoint, ModelSize
 from hachimi_ray.cluster.connect import connect, forwarded_environment, uses_existing_cluster
@@ -33,8 +33,8 @@ from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
 from hachimi_ray.store.manifest import Manifest
 from hachimi_ray.store.shard import suits_int8
-from hachimi_ray.store.write.base_version import BaseVersion, read_base_version
 from hachimi_ray.store.write.encoder_record import open_for_store
+from hachimi_ray.store.write.lineage import BaseVersion, read_base_version
 from hachimi_ray.store.write.lock import writer_lock
 from hachimi_ray.text.windows import Windower
 

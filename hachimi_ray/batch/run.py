@@ -7,19 +7,17 @@ import dataclasses
 import logging
 import os
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from hachimi_ray.batch.context import Run, open_run, store_location
-from hachimi_ray.batch.last_run import Reading, check_left_out
-from hachimi_ray.batch.recipe import Recipe, input_group, last_groups, make_recipe, resuming_arguments
-from hachimi_ray.batch.refresh import ExportProgress, Refreshed, refresh_exports
-from hachimi_ray.batch.stage.pool import OnProgress
+from hachimi_ray.batch.export import run_export
+from hachimi_ray.batch.steps.last_run import Reading, check_left_out
 from hachimi_ray.batch.steps.append import append_rows
 from hachimi_ray.batch.steps.choose_encoder import choose_encoder
 from hachimi_ray.batch.steps.commit import commit, store_ids
-from hachimi_ray.batch.steps.encode import encode_missing
+from hachimi_ray.batch.steps.encode import OnProgress, encode_missing
 from hachimi_ray.batch.steps.plan import RunPlan, make_plan, update_plan
 from hachimi_ray.batch.steps.read import (
     Input,
@@ -30,18 +28,28 @@ from hachimi_ray.batch.steps.read import (
     with_input_defaults,
 )
 from hachimi_ray.batch.steps.tokenize import tokenize
-from hachimi_ray.errors import HachimiError, InputError
+from hachimi_ray.errors import HachimiError, InputError, OverwriteError
+from hachimi_ray.exports.writer import ProgressCallback
 from hachimi_ray.families.family import length_flag
 from hachimi_ray.location import redact
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions, fill, flag_name, non_default
 from hachimi_ray.prompts.formats.registry import FORMATS
 from hachimi_ray.store.manifest import Manifest
+from hachimi_ray.store.record import (
+    ExportRecord,
+    Recipe,
+    export_records,
+    input_group,
+    last_groups,
+    make_recipe,
+    resuming_arguments,
+)
 from hachimi_ray.text.truncation import truncation_notice
+
+logger = logging.getLogger(__name__)
 
 if TYPE_CHECKING:
     from hachimi_ray.store.read.dataset import Store
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -215,3 +223,75 @@ def _forecast(run: Run, plan: RunPlan) -> Summary:
         max_tokens=plan.spec.max_tokens,
         length_flag=length_flag(plan.spec.layout.max_length),
     )
+
+
+ExportProgress = Callable[[], contextlib.AbstractContextManager[ProgressCallback | None]]
+
+
+@dataclass(frozen=True)
+class Refreshed:
+    """What a run did with one export. `due` is what a dry run finds."""
+
+    format: str
+    out: str | None  # None means beside the images
+    status: Literal["refreshed", "due", "skipped", "forgotten", "failed"]
+    written: int = 0  # files, as are the next two
+    unchanged: int = 0
+    removed: int = 0
+    bytes: int = 0
+    error: str | None = None  # why it failed, and what to do
+
+
+def refresh_exports(
+    run: Run, former_ids: list[str], explicit: Collection[str], progress: ExportProgress
+) -> list[Refreshed]:
+    """One that fails does not stop the others. The run's --overwrite applies to them too."""
+    outcomes = []
+    for file, record in export_records(run.root).items():
+        if not record:
+            format = file.name.removeprefix("export-").rpartition("-")[0]
+            error = f"Its record is damaged. Delete {file}, and make that export again."
+            outcomes.append(Refreshed(format, None, "failed", error=error))
+            continue
+        if record.address and "address" in explicit:
+            record = dataclasses.replace(
+                record, address=None if run.options.address == "local" else run.options.address
+            )
+        try:
+            outcomes.append(_refresh(run, former_ids, record, progress))
+        except (HachimiError, OSError) as failure:
+            command = record.command(run.root, overwrite=isinstance(failure, OverwriteError))
+            error = f"{failure}\nTo export it again, run `{command}`. To forget it, delete {file}."
+            outcomes.append(Refreshed(record.format, record.folder(run.root), "failed", error=error))
+    return outcomes
+
+
+def _refresh(run: Run, former_ids: list[str], record: ExportRecord, progress: ExportProgress) -> Refreshed:
+    root, file = run.root, record.file(run.root)
+    format, out = record.format, record.folder(root)
+    name = f"The {format} export in {out or 'the folders of the images'}"
+    if record.store_id in former_ids:
+        if run.options.dry_run:
+            logger.warning(f"{name} would be forgotten, because the store would hold other data. Its files would stay.")
+        else:
+            logger.warning(f"{name} is no longer refreshed, because the store now holds other data. Its files stay.")
+            file.delete()
+        return Refreshed(format, out, "forgotten")
+    if record.is_of_original(root):
+        logger.warning(
+            f"{name} was skipped, because it was made from {record.store}, of which this store is a copy. "
+            f"To forget it, delete {file}."
+        )
+        return Refreshed(format, out, "skipped")
+    if (folder := record.locate(root)) and not folder.exists():
+        logger.warning(
+            f"{name} was skipped, because that folder is gone. To export it again, run `{record.command(root)}`. "
+            f"To forget it, delete {file}."
+        )
+        return Refreshed(format, out, "skipped")
+    if run.options.dry_run:
+        return Refreshed(format, out, "due")
+    with progress() as on_progress:
+        options = {"overwrite": run.options.overwrite, "progress": on_progress, "check_lock": run.check_lock}
+        result, _ = run_export(root, format, folder, address=record.address, **options)
+    return Refreshed(format, out, "refreshed", result.written, result.unchanged, result.removed, result.bytes)

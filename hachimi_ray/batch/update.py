@@ -9,24 +9,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from hachimi_ray.batch.context import open_run, store_location
-from hachimi_ray.batch.recipe import (
-    InputGroup,
-    Recipe,
-    describe_copied_input,
-    make_recipe,
-    read_recipe,
-    with_options,
-)
 from hachimi_ray.batch.run import Caller, Summary, run_steps
 from hachimi_ray.batch.steps.read import Input, file_input, with_input_defaults
 from hachimi_ray.errors import ChangedInputError, InputError, StoreError
 from hachimi_ray.exports.plan import examples
-from hachimi_ray.exports.stored import IN_MEMORY
 from hachimi_ray.location import Location, locate
 from hachimi_ray.options import DEFAULTS, InputOptions, ModelOptions, Options, RunOptions, flag_name
 from hachimi_ray.prompts.listing import STORE_FILE, expand_ranges, is_pattern, matches
 from hachimi_ray.prompts.sources import Source, check_options, sources_at
-from hachimi_ray.store.manifest import Manifest, read_manifest
+from hachimi_ray.store.manifest import IN_MEMORY, Manifest, read_manifest
+from hachimi_ray.store.record import InputGroup, Recipe, describe_copied_input, make_recipe, read_recipe, with_options
 
 logger = logging.getLogger(__name__)
 

@@ -48,7 +48,7 @@ def command(
 def run_and_report(run: Callable[..., "Summary"], as_json: bool) -> None:
     """Show the run's progress, and print its summary even if an export fails."""
     from hachimi_ray.batch.run import StaleExportsError
-    from hachimi_ray.cli.progress import show_progress
+    from hachimi_ray.cli.console import show_progress
 
     def report(summary: "Summary") -> None:
         print(json.dumps(dataclasses.asdict(summary)) if as_json else describe(summary), flush=True)

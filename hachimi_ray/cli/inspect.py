@@ -23,8 +23,8 @@ def command(
     from hachimi_ray.location import Location, redact
     from hachimi_ray.report.page import render
     from hachimi_ray.report.summary import as_text, summarize
-    from hachimi_ray.store.commands import repair_advice
     from hachimi_ray.store.manifest import read_manifest
+    from hachimi_ray.store.record import repair_advice
     from hachimi_ray.store.write.encoder_record import REPAIR_CALIBRATION
 
     if html is not None and not redact(html).lower().endswith((".html", ".htm")):

@@ -8,8 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from hachimi_ray.store.read.rows import RowReader
-from hachimi_ray.store.tables import WEIGHTS, hash_texts
-from hachimi_ray.store.weights import weight_ranges
+from hachimi_ray.store.tables import WEIGHTS, hash_texts, weight_ranges
 
 MAX_TRUNCATED = 200  # keeps the page small, however large the store is
 MAX_REPEATED = 20

@@ -2,12 +2,20 @@
 
 import base64
 import json
+import logging
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
+from hachimi_ray.batch.steps.last_run import WITHOUT_APPEND
+from hachimi_ray.errors import InputError
+from hachimi_ray.prompts.kept import common_type, literal_type
 from hachimi_ray.store.manifest import Manifest
+
+logger = logging.getLogger(__name__)
 
 
 def kept_schema(manifest: Manifest) -> pa.Schema:
@@ -44,3 +52,71 @@ def kept_columns(rows: Sequence[pa.StructScalar | None]) -> dict[str, pa.Array]:
 def as_text(values: object) -> str:
     """Text to hash kept values by. Unlike their Arrow buffers, it is equal whenever the values are."""
     return json.dumps(values, default=str)
+
+
+class KeptType(NamedTuple):
+    """What one kept column holds in some rows."""
+
+    type: pa.DataType
+    has_nulls: bool
+    is_inferred: bool = False  # the values are still text, and can stay text if other rows need that
+    has_long_integers: bool = False  # a float would round them
+
+
+def types_of(rows: pa.Table, *, infer: bool = False) -> dict[str, KeptType]:
+    if "kept" not in rows.column_names:
+        return {}
+    columns = zip(rows["kept"].type.names, rows["kept"].flatten(), strict=True)
+    return {name: _type_of(values, infer) for name, values in columns}
+
+
+def _type_of(values: pa.ChunkedArray, infer: bool) -> KeptType:
+    type = literal_type(values) if infer else values.type
+    extremes = pc.min_max(values.cast(type)).as_py().values() if pa.types.is_integer(type) else ()
+    return KeptType(type, values.null_count > 0, infer, any(abs(value or 0) > 1 << 53 for value in extremes))
+
+
+def choose_types(parts: Sequence[tuple[str, dict[str, KeptType]]], *, appending: bool) -> pa.Schema:
+    """`parts` has the name of the source and the result of `types_of` for each part that has rows."""
+    fields = []
+    for name in dict.fromkeys(name for _, types in parts for name in types):
+        found: dict[KeptType, str] = {}
+        for source, types in parts:
+            if name in types:
+                found.setdefault(types[name], source)
+        if lacking := next((source for source, types in parts if name not in types), None):
+            logger.warning(f"The kept column {name!r} is null in the rows of {lacking}, which were read without it.")
+        type = _storable(name, _common(name, found, appending))
+        fields.append(pa.field(name, type, nullable=bool(lacking) or any(each.has_nulls for each in found)))
+    return pa.schema(fields)
+
+
+def _common(name: str, found: dict[KeptType, str], appending: bool) -> pa.DataType:
+    as_text = [pa.string() if each.is_inferred else each.type for each in found]
+    for types in ([each.type for each in found], as_text):
+        try:
+            type = common_type(types)
+        except pa.ArrowException:
+            continue
+        would_round = pa.types.is_floating(type) and any(each.has_long_integers for each in found)
+        if not would_round:
+            return type
+    sources = {each.type: source for each, source in found.items() if not pa.types.is_null(each.type)}
+    holds = " and ".join(f"{type} in {source}" for type, source in sources.items())
+    as_csv = f" If the earlier inputs are CSV files, run {WITHOUT_APPEND}." if appending else ""
+    raise InputError(
+        f"The kept column {name!r} holds {holds}. Give it one type in all inputs, or leave out that --keep-column."
+        + as_csv
+    )
+
+
+def _storable(name: str, type: pa.DataType) -> pa.DataType:
+    """The type as it comes back from Parquet, which has no timestamps in seconds, for example."""
+    sink = pa.BufferOutputStream()
+    try:
+        pq.write_table(pa.table({name: pa.nulls(0, type)}), sink)
+    except pa.ArrowException:
+        raise InputError(
+            f"The kept column {name!r} holds {type}, which Parquet can't store. Leave out that --keep-column."
+        ) from None
+    return pq.read_schema(pa.BufferReader(sink.getvalue())).types[0]

@@ -22,6 +22,7 @@ T = TypeVar("T")
 MANIFEST_FORMAT = 2
 # The additions to format 2 that this release understands.
 FEATURES: frozenset[str] = frozenset({"dialect", "family", "headers", "kept", "weights"})
+IN_MEMORY = ("list", "dataset")  # the kinds of source that can't be read again
 REPAIR = "Run `hachimi extract --verify` on all of the store's inputs"
 NO_REPAIR = "It belongs to an earlier version, which can't be rebuilt: use the current one, or restore the file."
 

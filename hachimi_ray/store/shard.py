@@ -4,7 +4,7 @@ import base64
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,7 +23,41 @@ from hachimi_ray.safetensors_header import (
     encode_header,
     header_size,
 )
-from hachimi_ray.store import trimmed
+
+ROWS, STARTS, SCALES = (f"{TEXT}_{name}" for name in ("rows", "starts", "scales"))
+
+_LARGEST_EXPONENT = 15  # a value below 2**15 is finite in fp16
+
+
+def pack(windows: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    """fp32 rows are stored in fp16 too. Each is divided by a power of two, which is 1 unless it would overflow."""
+    rows = np.concatenate(windows)
+    tensors = {STARTS: np.cumsum([0, *map(len, windows)], dtype=np.int64)}
+    if rows.dtype == np.float32:
+        import torch  # writers have already imported it, and numpy's conversion to fp16 is far slower
+
+        exponents = np.frexp(np.maximum(rows.max(1), -rows.min(1)))[1]
+        tensors[SCALES] = np.exp2(np.maximum(exponents - _LARGEST_EXPONENT, 0)).astype(np.float32)
+        rows = torch.from_numpy(rows).div_(torch.from_numpy(tensors[SCALES])[:, None]).half().numpy()
+    return tensors | {ROWS: rows}
+
+
+def unpack(tensors: Mapping[str, np.ndarray]) -> np.ndarray:
+    return tensors[ROWS] * tensors[SCALES][:, None] if SCALES in tensors else tensors[ROWS]
+
+
+def row_shapes(layout: Layout) -> dict[str, tuple[int, ...]]:
+    """The shape of one row's entry in each tensor."""
+    return {ROWS: (layout.width,), SCALES: ()} if layout.dtype == "float32" else {ROWS: (layout.width,)}
+
+
+def bounds(starts: np.ndarray, layout: Layout) -> list[int]:
+    """Raises ValueError if the windows that begin at these rows do not fit the layout."""
+    lengths = np.diff(starts)
+    if starts[0] or lengths.min(initial=1) < 1 or lengths.max(initial=1) > layout.rows:
+        raise ValueError("a window of the shard has an impossible length")
+    return starts.tolist()
+
 
 # It is part of a shard's checksum, so a shard has the lowest that it can: 2 for trimmed windows, and otherwise 1.
 SHARD_FORMAT = 2
@@ -36,7 +70,7 @@ _DTYPES: dict[str, np.dtype] = {
     code: np.dtype(name) for code, name in {"F16": "<f2", "F32": "<f4", "I8": "i1", "I64": "<i8", "U8": "u1"}.items()
 }
 _TEXT_FORMS = {  # the tensors that may hold `text_embeds`
-    "fp16": ({TEXT}, {trimmed.ROWS, trimmed.STARTS}, {trimmed.ROWS, trimmed.STARTS, trimmed.SCALES}),
+    "fp16": ({TEXT}, {ROWS, STARTS}, {ROWS, STARTS, SCALES}),
     "int8": ({f"{TEXT}_row0", f"{TEXT}_scales", f"{TEXT}_int8"},),
 }
 _NOT_TEXT = {"keys", *OUTPUT_NAMES} - {TEXT}
@@ -100,7 +134,7 @@ class Int8Text(NamedTuple):
 
 def _text_tensors(text: np.ndarray | list[np.ndarray] | Int8Text, storage: str) -> dict[str, np.ndarray]:
     if isinstance(text, list):
-        return trimmed.pack(text)
+        return pack(text)
     if not isinstance(text, Int8Text):
         if storage == "fp16":
             return {TEXT: text}
@@ -124,7 +158,7 @@ def write_shard(
     # Keys come first, so that they are next to the header when an unlisted shard is scanned.
     tensors = {"keys": keys} | {name: output for name, output in outputs.items() if name != TEXT}
     tensors |= _text_tensors(outputs[TEXT], storage)
-    version = SHARD_FORMAT if trimmed.ROWS in tensors else 1
+    version = SHARD_FORMAT if ROWS in tensors else 1
     metadata = {"format_version": str(version), "identity": identity, "precision": precision, "storage": storage}
     if len(keys) <= _MOST_CHECKSUMS:  # they are metadata because earlier releases refuse a tensor that they don't know
         metadata["checksums"] = base64.b64encode(_checksums_of(tensors)).decode()
@@ -149,8 +183,8 @@ def _window_checksum(parts: Iterable[Any]) -> int:
 
 
 def _checksums_of(tensors: Mapping[str, np.ndarray]) -> bytes:
-    values = [tensor for name, tensor in tensors.items() if name not in ("keys", trimmed.STARTS)]
-    bounds = itertools.pairwise(tensors.get(trimmed.STARTS, range(len(tensors["keys"]) + 1)))
+    values = [tensor for name, tensor in tensors.items() if name not in ("keys", STARTS)]
+    bounds = itertools.pairwise(tensors.get(STARTS, range(len(tensors["keys"]) + 1)))
     checksums = [_window_checksum(_bytes_of(tensor[start:stop]) for tensor in values) for start, stop in bounds]
     return np.array(checksums, _CHECKSUM).tobytes()
 
@@ -203,10 +237,10 @@ class ShardReader:
         self._bounds: Any = range(header.windows + 1)  # the entries of each tensor at which the windows start
         shapes = dict(layout.outputs)
         if layout.trimmed:
-            if trimmed.STARTS not in header.tensors or header.tensors[trimmed.STARTS].shape != (header.windows + 1,):
+            if STARTS not in header.tensors or header.tensors[STARTS].shape != (header.windows + 1,):
                 raise ValueError("the shard does not say where its windows start")
-            self._bounds = trimmed.bounds(read_rows(read_at, header, trimmed.STARTS, 0, header.windows + 1), layout)
-            shapes = trimmed.row_shapes(layout)
+            self._bounds = bounds(read_rows(read_at, header, STARTS, 0, header.windows + 1), layout)
+            shapes = row_shapes(layout)
         elif header.storage == "int8":
             rows, width = shapes.pop(TEXT)
             shapes |= {f"{TEXT}_row0": (width,), f"{TEXT}_scales": (width,), f"{TEXT}_int8": (rows - 1, width)}
@@ -230,7 +264,7 @@ class ShardReader:
             for each, part in zip(self._tensors, parts, strict=True)
         }
         if self._layout.trimmed:
-            return {TEXT: trimmed.unpack(tensors)}
+            return {TEXT: unpack(tensors)}
         if self._header.storage == "int8":
             text = _from_int8(Int8Text(*(tensors.pop(f"{TEXT}_{name}") for name in Int8Text._fields)))
             return {TEXT: text, **tensors}

@@ -7,8 +7,8 @@ import shutil
 import numpy as np
 
 from hachimi_ray import Store
-from hachimi_ray.batch.stage.tracker import EncodeStats
-from hachimi_ray.batch.stage.worker import unpack
+from hachimi_ray.batch.steps.encode import unpack
+from hachimi_ray.batch.tracker import EncodeStats
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions

@@ -16,7 +16,7 @@ from hachimi_ray.actor import EncoderActor
 from hachimi_ray.batch import context, scratch
 from hachimi_ray.batch.datasets import encode as dataset_stage
 from hachimi_ray.batch.export import run_export
-from hachimi_ray.batch.stage.pool import encode_on_ray
+from hachimi_ray.batch.steps.encode import encode_on_ray
 from hachimi_ray.cluster.shared_paths import require_everywhere
 from hachimi_ray.errors import CheckpointError, DamageError, HachimiError, InputError, StoreError
 from hachimi_ray.location import Location

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from hachimi_ray.batch import scratch
-from hachimi_ray.batch.shuffle import shuffle
+from hachimi_ray.batch.scratch import shuffle
 from hachimi_ray.batch.steps import read
 from hachimi_ray.batch.steps.plan import place
 from hachimi_ray.location import Location

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from hachimi_ray.batch.stage import tracker
+from hachimi_ray.batch import tracker
 from hachimi_ray.checkpoint.clip import clip_size
 from hachimi_ray.checkpoint.config import TowerConfig
 from hachimi_ray.cluster.connect import forwarded_environment

@@ -6,11 +6,11 @@ import random
 import pytest
 
 from hachimi_ray.batch import scratch
-from hachimi_ray.batch.steps import earlier_rows, tokenize
+from hachimi_ray.batch.steps import append, tokenize
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.errors import DamageError
 from hachimi_ray.location import Location
-from hachimi_ray.store import keys
+from hachimi_ray.store import tables
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.tables import read_table
 from hachimi_ray.store.write.gc import collect
@@ -57,7 +57,7 @@ def test_only_the_new_rows_are_tokenized_and_the_earlier_tables_stay(run, out, t
 @pytest.mark.parametrize("seed", range(3))
 def test_appends_count_as_one_run_over_all_inputs_does(run, out, tmp_path, tiny_model, monkeypatch, seed):
     monkeypatch.setattr(scratch, "BUCKET_KEYS", 32)
-    monkeypatch.setattr(keys, "GROUP_KEYS", 2)
+    monkeypatch.setattr(tables, "GROUP_KEYS", 2)
     monkeypatch.setattr(tokenize, "GROUP_KEYS", 2)
     chance, stored = random.Random(seed), {"", *numbered(110)}
     run(numbered(110))
@@ -109,8 +109,8 @@ def test_a_damaged_index_stops_an_append(run, out, damage):
 
 
 def test_in_a_large_store_a_damaged_page_of_keys_is_found_when_it_is_read(run, out, monkeypatch):
-    monkeypatch.setattr(earlier_rows, "CHECKED_BYTES", 0)
-    monkeypatch.setattr(keys, "GROUP_KEYS", 4)
+    monkeypatch.setattr(append, "CHECKED_BYTES", 0)
+    monkeypatch.setattr(tables, "GROUP_KEYS", 4)
     run(numbered(40))
     (table,) = manifest(out).keys
     data = (out / table.path).read_bytes()

@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import save_file
 
 from hachimi_ray import Store
-from hachimi_ray.batch.recipe import ONE_OFF
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
 from hachimi_ray.store.manifest import read_manifest
+from hachimi_ray.store.record import ONE_OFF
 from hachimi_ray.store.unfinished import read_unfinished
 from tests.batch.fakes import (
     Spelling,

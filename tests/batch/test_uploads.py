@@ -7,7 +7,7 @@ from unittest import mock
 import pyarrow as pa
 import pytest
 
-from hachimi_ray.batch.stage.worker import Assignment, ShardWorker
+from hachimi_ray.batch.steps.encode import Assignment, ShardWorker
 from hachimi_ray.cluster.sizing import Pool
 from hachimi_ray.location import Location
 

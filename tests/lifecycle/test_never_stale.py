@@ -31,7 +31,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from hachimi_ray import Store
-from hachimi_ray.batch import refresh
+from hachimi_ray.batch import run as batch_run
 from hachimi_ray.batch.run import StaleExportsError
 from hachimi_ray.batch.scratch import Piece, Scratch
 from hachimi_ray.batch.steps import commit
@@ -416,7 +416,7 @@ class Lifecycle(Dataset):
     def interrupt_a_commit(self, source, option, moment, retry):
         """What follows is the same command, or else `update`, which must know the last run that committed."""
         names, options, versions = self.named([source]), self.changed(option), set(self.store.glob("manifests/*"))
-        where = (refresh, "run_export") if moment == "among the exports" else (commit, "write_manifest")
+        where = (batch_run, "run_export") if moment == "among the exports" else (commit, "write_manifest")
         try:
             with interrupting(*where, after=moment != "before the commit"):
                 self.run(names, options, Spelling(2), overwrite=True)

@@ -19,7 +19,7 @@ import pyarrow as pa
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.batch.context import Session
 from hachimi_ray.batch.datasets.tensors import WINDOWS, TensorColumns
-from hachimi_ray.batch.stage.worker import load_actor
+from hachimi_ray.batch.steps.encode import load_actor
 from hachimi_ray.cluster.encoder_setup import resolve_on_cluster
 from hachimi_ray.cluster.shared_paths import SharedPath, model_paths, with_absolute_paths
 from hachimi_ray.cluster.sizing import Pool, cluster_nodes, reserved_cpus, shard_windows, window_cost

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,21 +11,41 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hachimi_ray.batch.context import Run
-from hachimi_ray.batch.recipe import Recipe, has_same_options, is_recorded, repeats_an_input
-from hachimi_ray.batch.scratch import BAD_RECORDS, LENGTHS, PART_ROWS, WINDOW_WEIGHTS, Piece, Scratch
-from hachimi_ray.batch.steps.check_weights import check_weights, risky_rows
+from hachimi_ray.batch.scratch import (
+    BAD_RECORDS,
+    LENGTHS,
+    PART_ROWS,
+    WANTED_KEYS,
+    WINDOW_WEIGHTS,
+    Piece,
+    Scratch,
+    bucket_count,
+    task_keys,
+)
 from hachimi_ray.batch.steps.encode import EncodeResult
-from hachimi_ray.batch.steps.key_tables import write_key_tables
+from hachimi_ray.batch.steps.inventory import StoredKeys, share_of
 from hachimi_ray.batch.steps.plan import RunPlan, places_in
 from hachimi_ray.batch.steps.read import Part, Rows
-from hachimi_ray.batch.steps.tokenize import counts_clip_cuts
-from hachimi_ray.errors import InputError
+from hachimi_ray.batch.steps.tokenize import KEYS_PER_PROMPT, counts_clip_cuts
+from hachimi_ray.errors import InputError, WeightError
 from hachimi_ray.location import Location
 from hachimi_ray.store.kept import kept_values, schema_text
 from hachimi_ray.store.manifest import Manifest, SourceRecord, TableFile, write_manifest
-from hachimi_ray.store.tables import INDEX, PLACE, SKIPPED, WEIGHTS, write_table
+from hachimi_ray.store.read.rows import RowReader
+from hachimi_ray.store.read.windows import WindowReader
+from hachimi_ray.store.record import Recipe, has_same_options, is_recorded, repeats_an_input
+from hachimi_ray.store.tables import (
+    INDEX,
+    PLACE,
+    SKIPPED,
+    WEIGHTS,
+    WeightRanges,
+    read_keys,
+    weight_ranges,
+    write_keys,
+    write_table,
+)
 from hachimi_ray.store.unfinished import end_run
-from hachimi_ray.store.weights import weight_ranges
 from hachimi_ray.store.write.lineage import next_ids
 from hachimi_ray.text.dialects.plain import PLAIN
 
@@ -230,3 +251,75 @@ def _kept(rows: pa.Table, kept_columns: pa.Schema) -> pa.StructArray:
 
 def _offsets(lengths: pa.ChunkedArray) -> np.ndarray:
     return np.concatenate([[0], lengths.to_numpy().cumsum()]).astype(np.int32)
+
+
+def write_key_tables(run: Run, plan: RunPlan) -> tuple[list[TableFile], list[TableFile]]:
+    """Returns the manifest's `keys` and `recent_keys`."""
+    tokens, stored, settled = plan.tokens, plan.catalog.keys, plan.tokens.rows.settled
+    total, empty_part = pc.sum(plan.catalog.shards["windows"]).as_py(), len(tokens.parts) - 1
+    if settled and _fits_in_recent(plan):
+        task = functools.partial(_changes, stored, empty_part)
+        changes = tokens.mapper(task, list(enumerate(tokens.wanted)))
+        recent = pa.concat_tables([*(read_keys(run.root, table) for table in settled.recent_keys), *changes])
+        return settled.keys, [write_keys(run.root, recent)] if len(recent) else []
+    buckets = max(len(tokens.wanted), bucket_count(total) if settled else 1)
+    mapper = run.session.mapper(prompts=total // KEYS_PER_PROMPT) if settled else tokens.mapper
+    items = [(bucket, share_of(tokens.wanted, bucket, buckets)) for bucket in range(buckets)]
+    return mapper(functools.partial(_write_bucket, stored, empty_part, bool(settled), buckets), items), []
+
+
+def _fits_in_recent(plan: RunPlan) -> bool:
+    settled, catalog = plan.tokens.rows.settled, plan.catalog
+    # If a shard was removed, a later one may get its number, so its keys must not stay in any table.
+    if not settled or len(catalog.shards) - catalog.new < settled.shards.rows:
+        return False
+    sorted_in = sum(table.rows for table in settled.keys)
+    wanted = sum(piece.rows for pieces in plan.tokens.wanted for piece in pieces)
+    unlisted = sum(piece.rows for pieces in catalog.keys.unlisted for piece in pieces)
+    recent = sum(table.rows for table in settled.recent_keys)
+    return recent + max(wanted, unlisted) <= min(sorted_in // 8, task_keys())
+
+
+def _keys_of_rows(stored: StoredKeys, empty_part: int, pieces: list[Piece]) -> pa.ChunkedArray:
+    wanted = stored.scratch.gather(WANTED_KEYS, pieces)
+    return wanted["key"].filter(pc.not_equal(wanted["part"], empty_part))
+
+
+def _marked(keys: pa.Table, used: pa.ChunkedArray) -> pa.Table:
+    return keys.drop_columns("used").append_column("used", used)
+
+
+def _changes(stored: StoredKeys, empty_part: int, item: tuple[int, list[Piece]]) -> pa.Table:
+    """One bucket's keys that no table lists, and those that a row now uses for the first time."""
+    wanted = _keys_of_rows(stored, empty_part, item[1])
+    held = stored.read(item[0], len(stored.unlisted), wanted)
+    changed = held.filter(pc.invert(held["used"]))
+    return _marked(changed, pc.is_in(changed["key"], wanted))
+
+
+def _write_bucket(
+    stored: StoredKeys, empty_part: int, settled: bool, buckets: int, item: tuple[int, list[Piece]]
+) -> TableFile:
+    held = stored.read(item[0], buckets)
+    used = pc.is_in(held["key"], _keys_of_rows(stored, empty_part, item[1]))
+    return write_keys(stored.root, _marked(held, pc.or_(used, held["used"]) if settled else used))
+
+
+# Up to this weight, a token's hidden state would have to reach 1,000 to overflow fp16. Reading every weighted
+# window back would make each edit cost as much as reading the store. Readers check every result anyway.
+_HARMLESS = 32
+
+
+def risky_rows(ranges: WeightRanges) -> np.ndarray:
+    return ranges.rows[np.maximum(-ranges.lowest, ranges.highest) > _HARMLESS]
+
+
+def check_weights(root: Location, manifest: Manifest, numbers: Iterable[int]) -> None:
+    """Apply the weights of these rows of a version that is about to be committed."""
+    rows, windows = RowReader(root, manifest), WindowReader(root, manifest)
+    for row in map(rows.__getitem__, numbers):
+        try:
+            for places in row.places:
+                windows.read(places)
+        except WeightError as error:
+            raise WeightError(f"{manifest.sources[row.source].name}, row {row.id!r}: {error}") from None

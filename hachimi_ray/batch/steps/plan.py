@@ -18,10 +18,9 @@ import pyarrow.compute as pc
 from rich.filesize import decimal
 
 from hachimi_ray.batch.context import Run
-from hachimi_ray.batch.scratch import LENGTHS, PART_ROWS, PLACES, WANTED_KEYS, WINDOWS, Piece, Scratch
-from hachimi_ray.batch.shuffle import shuffle
-from hachimi_ray.batch.steps.catalog import Catalog, StoredKeys, discard_corrupt, error_ranks, scan_shards
-from hachimi_ray.batch.steps.earlier_rows import check_kept_keys
+from hachimi_ray.batch.scratch import LENGTHS, PART_ROWS, PLACES, WANTED_KEYS, WINDOWS, Piece, Scratch, shuffle
+from hachimi_ray.batch.steps.append import check_kept_keys
+from hachimi_ray.batch.steps.inventory import Catalog, StoredKeys, discard_corrupt, error_ranks, scan_shards
 from hachimi_ray.batch.steps.tokenize import Tokens
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import HachimiError, StoreError
@@ -29,7 +28,7 @@ from hachimi_ray.families.family import Layout
 from hachimi_ray.location import Location
 from hachimi_ray.store.shard import suits_int8, window_bytes
 from hachimi_ray.store.tables import hash_texts
-from hachimi_ray.store.write.base_version import unlisted_index
+from hachimi_ray.store.write.lineage import unlisted_index
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,6 @@ import pyarrow.compute as pc
 import xxhash
 
 from hachimi_ray.batch.context import Run
-from hachimi_ray.batch.kept_types import KeptType, choose_types, types_of
 from hachimi_ray.batch.scratch import BAD_RECORDS, PART_ROWS, Scratch
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location, redact
@@ -29,7 +28,7 @@ from hachimi_ray.prompts.refusals import skip_refused
 from hachimi_ray.prompts.repeats import COMPARED_IDS, warn_of_repeated_ids
 from hachimi_ray.prompts.rows import with_image_ids
 from hachimi_ray.prompts.sources import Source, find_sources
-from hachimi_ray.store.kept import as_text
+from hachimi_ray.store.kept import KeptType, as_text, choose_types, types_of
 from hachimi_ray.store.manifest import Manifest, SourceRecord, TableFile
 from hachimi_ray.text.dialects.dialect import Dialect, Loaded
 

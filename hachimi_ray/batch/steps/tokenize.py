@@ -21,9 +21,9 @@ from hachimi_ray.batch.scratch import (
     Scratch,
     bucket_count,
     fixed_width,
+    shuffle,
     to_buckets,
 )
-from hachimi_ray.batch.shuffle import shuffle
 from hachimi_ray.batch.steps.read import Part, Rows, write_part
 from hachimi_ray.cluster.tasks import Mapper
 from hachimi_ray.encoder.spec import EncoderSpec
@@ -31,8 +31,7 @@ from hachimi_ray.errors import InputError, PromptError
 from hachimi_ray.families.family import Layout
 from hachimi_ray.prompts.refusals import refusal
 from hachimi_ray.prompts.sizes import runs
-from hachimi_ray.store.keys import GROUP_KEYS
-from hachimi_ray.store.tables import INDEX
+from hachimi_ray.store.tables import GROUP_KEYS, INDEX
 from hachimi_ray.text.windows import Windower, Windows, window_keys
 
 logger = logging.getLogger(__name__)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
+import pyarrow as pa
 import torch
 import xxhash
 from torch.utils.data import Dataset, IterableDataset, default_collate
@@ -21,10 +23,8 @@ from hachimi_ray.families.family import LENGTHS, TEXT
 from hachimi_ray.families.registry import family_named
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import read_manifest
-from hachimi_ray.store.read.kept_batches import collate_kept
-from hachimi_ray.store.read.passes import Passes
 from hachimi_ray.store.read.rows import Place, Row, RowReader
-from hachimi_ray.store.read.streaming import Order, Origin, Stream, process_group
+from hachimi_ray.store.read.streaming import Order, Origin, Passes, Stream, process_group
 from hachimi_ray.store.read.windows import WindowReader
 from hachimi_ray.text.dialects.registry import dialect_named
 
@@ -333,3 +333,16 @@ def _listed(choices: Any) -> list[Any]:
     if hasattr(choices, "tolist"):  # row numbers from numpy or torch
         choices = choices.tolist()
     return list(choices) if isinstance(choices, Sequence) and not isinstance(choices, str) else [choices]
+
+
+def collate_kept(values: list[Any], field: pa.Field) -> torch.Tensor | list[Any]:
+    """A tensor of the column's own type if all of the store's values fit one, and otherwise a list.
+
+    The column decides, not the batch, so that all batches have the same form.
+    """
+    if pa.types.is_floating(field.type):
+        values = [math.nan if value is None else value for value in values]
+    elif field.nullable or None in values or not (pa.types.is_integer(field.type) or pa.types.is_boolean(field.type)):
+        return values
+    names = {"halffloat": "half"}  # Arrow's other names for numbers are also torch's
+    return torch.tensor(values, dtype=getattr(torch, names.get(str(field.type), str(field.type))))

@@ -1,31 +1,35 @@
 """Reading windows from a store's shards, by byte range. Every read is checked."""
 
+import contextlib
 import functools
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import xxhash
+from filelock import FileLock
 
+from hachimi_ray.cache import cache_dir
 from hachimi_ray.conditioning import Window, apply_weights, assemble
 from hachimi_ray.errors import DamageError, HachimiError, StoreError
 from hachimi_ray.families.family import Layout
 from hachimi_ray.location import Location
-from hachimi_ray.store.commands import repair_advice
-from hachimi_ray.store.format1 import manifest_problem
 from hachimi_ray.store.manifest import NO_REPAIR, Manifest, damaged_manifest, list_versions
-from hachimi_ray.store.read.checksums import computed_checksums
 from hachimi_ray.store.read.rows import Place
+from hachimi_ray.store.record import repair_advice
 from hachimi_ray.store.shard import ReadAt, ShardHeader, ShardReader, list_shards, read_header, shard_file
 from hachimi_ray.store.tables import read_table
-from hachimi_ray.store.verify import MISMATCH, Damage, checksum_problem, size_problem
+from hachimi_ray.store.verify import MISMATCH, Damage, checksum_problem, manifest_problem, size_problem
 from hachimi_ray.text.dialects.registry import dialect_named
 
 T = TypeVar("T")
+
 
 MAX_OPEN_SHARDS = 128  # in each process; each holds a file descriptor
 
@@ -207,3 +211,36 @@ class WindowReader:
 
     def _file(self, shard: int) -> Location:
         return shard_file(self._root, self._identity, self.checksum(shard))
+
+
+_WAIT_SECONDS = 120  # for another process that is reading the same shard, which may have been suspended
+_SEAL_BYTES = 8
+
+
+def computed_checksums(file: Location, header: ShardHeader, reader: ShardReader) -> bytes | None:
+    """None if the shard does not match its name."""
+    entry = None
+    with contextlib.ExitStack() as stack:
+        # A cache that can't be written or locked costs only time.
+        with contextlib.suppress(OSError, NotImplementedError):
+            # With the header's digest in the name, a header that is damaged later finds no entry.
+            entry = cache_dir() / "checksums" / f"{Path(file.name).stem}-{header.digest}"
+            if known := _load(entry):
+                return known
+            entry.parent.mkdir(exist_ok=True)
+            stack.enter_context(FileLock(entry.with_suffix(".lock"), timeout=_WAIT_SECONDS))
+            if known := _load(entry):
+                return known
+        whole, checksums = file.use(reader.scan)
+        if not file.name.startswith(whole):
+            return None
+        if entry:
+            with contextlib.suppress(OSError):
+                entry.write_bytes(xxhash.xxh3_64_digest(checksums) + checksums)
+        return checksums
+
+
+def _load(entry: Path) -> bytes | None:
+    """An entry that is incomplete or damaged itself is ignored, or it would make an intact shard look damaged."""
+    data = entry.read_bytes() if entry.exists() else b""
+    return data[_SEAL_BYTES:] if data[:_SEAL_BYTES] == xxhash.xxh3_64_digest(data[_SEAL_BYTES:]) else None

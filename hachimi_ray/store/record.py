@@ -1,19 +1,22 @@
 """The record of a run: its inputs and options. It is committed with the manifest, and `hachimi update` repeats it."""
 
+import contextlib
 import dataclasses
 import itertools
+import json
+import logging
 import os
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from hachimi_ray.exports.stored import IN_MEMORY
-from hachimi_ray.location import Location, is_uri, redact
+from hachimi_ray.checkpoint.memo import digest
+from hachimi_ray.errors import InputError
+from hachimi_ray.location import Location, is_uri, locate, redact
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions, as_flags, non_default
 from hachimi_ray.prompts.listing import expand_ranges, matches
-from hachimi_ray.store.commands import recorded_run
-from hachimi_ray.store.manifest import Manifest, read_manifest
+from hachimi_ray.store.manifest import IN_MEMORY, REPAIR, Manifest, list_versions, read_manifest
 
 ONE_OFF = ("append", "overwrite", "dry_run", "verify", "no_exports", "without")  # the run options that apply only once
 _PLACEMENT = (
@@ -202,3 +205,126 @@ def _merged(groups: list[InputGroup]) -> list[InputGroup]:
         with_settings = dict.fromkeys(name for group in same for name in group["with_settings"])
         merged.append(InputGroup(inputs=list(inputs), with_settings=list(with_settings), options=same[0]["options"]))
     return merged
+
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ExportRecord:
+    format: str
+    out: str | None  # None means beside the images. A folder in the store is relative, so that it moves along.
+    has_settings: bool  # `out` had credentials or connection settings, which are left out
+    max_tokens: int | None
+    address: str | None
+    store: str  # where the store was at the time
+    store_id: str
+    dialect: str | None = None  # one with weights that the user chose to export, though the trainer reads it as text
+
+    def file(self, root: Location) -> Location:
+        """A later export of the same format to the same folder replaces it."""
+        return command_file(root, f"export-{self.format}-{digest(self.out)[:12]}")
+
+    @property
+    def is_inside(self) -> bool:
+        return (self.out or "").startswith("./")
+
+    def folder(self, root: Location) -> str | None:
+        return f"{root}/{self.out[2:]}" if self.out and self.is_inside else self.out
+
+    def locate(self, root: Location) -> Location | None:
+        """The folder, with the store's credentials and settings if it is in the same bucket."""
+        if (name := self.folder(root)) is None:
+            return None
+        if not (folder := locate(name, [root])) and self.has_settings:
+            raise InputError("Its URI had credentials or settings, which are never stored. Add them to --out.")
+        return folder or Location(name)
+
+    def is_of_original(self, root: Location) -> bool:
+        """Whether it belongs to another store, which `root` was copied from. If that can't be seen, it may."""
+        if self.is_inside or self.store == str(root):
+            return False
+        if not (earlier := locate(self.store, [root])):
+            return True
+        is_link = earlier.is_local and root.is_local and os.path.realpath(earlier.path) == os.path.realpath(root.path)
+        return not is_link and bool(list_versions(earlier))
+
+    def command(self, root: Location, *, overwrite: bool = False) -> str:
+        flags = {"--format": self.format, "--out": self.folder(root), "--max-tokens": self.max_tokens}
+        words = (word for flag, value in flags.items() if value for word in (flag, str(value)))
+        return shlex.join(["hachimi", "export", str(root), *words, *["--overwrite"] * overwrite])
+
+
+def record_export(
+    root: Location,
+    manifest: Manifest,
+    format: str,
+    out: Location | None,
+    max_tokens: int | None,
+    address: str | None,
+    dialect: str | None = None,
+) -> None:
+    name = None if out is None else str(out)
+    if name and name.startswith(f"{root}/"):
+        name = "." + name.removeprefix(str(root))
+    has_settings, address = bool(out and out.has_settings), address and redact(address)
+    record = ExportRecord(format, name, has_settings, max_tokens, address, str(root), manifest.store_id, dialect)
+    try:
+        write_command(record.file(root), dataclasses.asdict(record))
+    except OSError as error:  # an export needs only to read the store
+        log.warning("This export can't be recorded in the store (%s), so later runs will not refresh it.", error)
+
+
+def export_records(root: Location) -> dict[Location, ExportRecord | None]:
+    """What each file of a record holds, or None if it is damaged."""
+
+    def read(file: Location) -> ExportRecord | None:
+        fields, known = read_command(file), ExportRecord.__dataclass_fields__
+        return ExportRecord(**{name: value for name, value in fields.items() if name in known}) if fields else None
+
+    return {file: read(file) for file in list_commands(root, "export-")}
+
+
+def recorded_exports(root: Location) -> list[ExportRecord]:
+    return [record for record in export_records(root).values() if record]
+
+
+def command_file(root: Location, name: str) -> Location:
+    return root / "commands" / f"{name}.json"
+
+
+def list_commands(root: Location, prefix: str) -> list[Location]:
+    names = (info.base_name for info in (root / "commands").list())
+    return [root / "commands" / name for name in names if name.startswith(prefix) and name.endswith(".json")]
+
+
+def write_command(file: Location, fields: dict[str, Any]) -> None:
+    if read_command(file) != fields:
+        file.publish(json.dumps(fields | {"checksum": digest(fields)}, indent=1).encode())
+
+
+def read_command(file: Location) -> dict[str, Any] | None:
+    """Returns None if the file is missing or damaged."""
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        fields: dict[str, Any] = json.loads(file.read())
+        if fields.pop("checksum") == digest(fields):
+            return fields
+    return None
+
+
+def recorded_run(root: Location, manifest: Manifest) -> dict[str, Any] | None:
+    """The inputs and options of the run that made this version, or None if it left no record."""
+    if manifest.recipe:
+        return manifest.recipe
+    fields = read_command(command_file(root, "extract"))
+    is_current = fields and (fields["version"], fields["store_id"]) == (manifest.version, manifest.store_id)
+    return fields if is_current else None
+
+
+def repair_advice(root: Location, manifest: Manifest) -> str:
+    """The start of a sentence that says how to repair a damaged table or shard of the current version."""
+    can_be_read_again = all(source.stamp for source in manifest.sources)  # unlike a list or Dataset
+    if not (can_be_read_again and recorded_run(root, manifest)):
+        return REPAIR
+    command = shlex.join(["hachimi", "update", str(root), "--verify"])
+    return f"Run `{command}`, or `hachimi extract --verify` with the store's inputs and options,"

@@ -10,15 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hachimi_ray.batch.context import Run
-from hachimi_ray.batch.scratch import UNLISTED_KEYS, Piece, Scratch, fixed_width, to_buckets
-from hachimi_ray.batch.shuffle import shuffle
+from hachimi_ray.batch.scratch import UNLISTED_KEYS, Piece, Scratch, fixed_width, shuffle, to_buckets
 from hachimi_ray.batch.steps.tokenize import Tokens
 from hachimi_ray.errors import StoreError
 from hachimi_ray.location import Location
-from hachimi_ray.store.keys import bucket_of, read_keys
 from hachimi_ray.store.manifest import Manifest, TableFile
 from hachimi_ray.store.shard import PRECISIONS, STORAGES, list_shards, read_header, read_rows, shard_file
-from hachimi_ray.store.tables import KEYS, SHARDS, read_table
+from hachimi_ray.store.tables import KEYS, SHARDS, bucket_of, read_keys, read_table
 from hachimi_ray.store.verify import checksum_problem, size_problem
 
 logger = logging.getLogger(__name__)

@@ -10,18 +10,17 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hachimi_ray.batch.recipe import Recipe, read_recipe, repeats_an_input
 from hachimi_ray.batch.scratch import fixed_width
 from hachimi_ray.checkpoint.checkpoint import Checkpoint
 from hachimi_ray.encoder.identity import parts_before_calibration
 from hachimi_ray.errors import DamageError, StoreError
-from hachimi_ray.exports.stored import IN_MEMORY
 from hachimi_ray.families.family import Layout
 from hachimi_ray.families.registry import family_named
 from hachimi_ray.location import Location, is_uri, redact
 from hachimi_ray.options import DEFAULT_MODEL, InputOptions, ModelOptions, as_flags, flag_name, non_default
 from hachimi_ray.prompts.formats.registry import FORMAT_OPTIONS, FORMATS
-from hachimi_ray.store.manifest import EncoderRecord, Manifest, SourceRecord, list_versions
+from hachimi_ray.store.manifest import IN_MEMORY, EncoderRecord, Manifest, SourceRecord, list_versions
+from hachimi_ray.store.record import Recipe, read_recipe, repeats_an_input
 from hachimi_ray.store.tables import read_table
 from hachimi_ray.store.write.encoder_record import refuse_other_encoder
 from hachimi_ray.text.dialects.registry import dialect_named

@@ -1,1 +1,0 @@
-"""The Ray Data stage that encodes windows on a pool of actors."""
