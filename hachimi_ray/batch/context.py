@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import os
 import tempfile
 import time
@@ -10,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from hachimi_ray.batch.steps.last_run import check_same_encoder, check_same_windows, warn_about_model
 from hachimi_ray.batch.scratch import Scratch, open_scratch
 from hachimi_ray.checkpoint.checkpoint import Checkpoint, ModelSize
 from hachimi_ray.cluster.connect import connect, forwarded_environment, uses_existing_cluster
@@ -26,17 +26,20 @@ from hachimi_ray.cluster.shared_paths import (
 from hachimi_ray.cluster.sizing import Pool, cluster_nodes, cpu_actor_bytes, size_pool
 from hachimi_ray.cluster.tasks import Mapper, in_process, on_ray
 from hachimi_ray.errors import HachimiError, InputError, StoreError
+from hachimi_ray.families.family import Layout
 from hachimi_ray.families.registry import family_named
 from hachimi_ray.hardware.environment import overridden
 from hachimi_ray.hardware.recommend import WORKER_RANGE, recommend_tokenize_workers
 from hachimi_ray.location import Location
-from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
+from hachimi_ray.options import DEFAULT_MODEL, InputOptions, ModelOptions, RunOptions
 from hachimi_ray.store.manifest import Manifest
 from hachimi_ray.store.shard import suits_int8
 from hachimi_ray.store.write.encoder_record import open_for_store
 from hachimi_ray.store.write.lineage import BaseVersion, read_base_version
 from hachimi_ray.store.write.lock import writer_lock
 from hachimi_ray.text.windows import Windower
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -137,6 +140,10 @@ class Run:
         """The version whose rows `--append` keeps."""
         return self.previous if self.options.append else None
 
+    @property
+    def layout(self) -> Layout:
+        return family_named(self.checkpoint.family).layout(self.checkpoint)
+
     @functools.cached_property
     def windower(self) -> Windower:
         family = family_named(self.checkpoint.family)
@@ -178,7 +185,7 @@ def open_run(
     started: float,
     dialect: str | None = None,
 ) -> Iterator[Run]:
-    """Lock the store, open the checkpoint, and refuse options that conflict with the store.
+    """Lock the store and open the checkpoint.
 
     `dialect` is the default that the inputs ask for. It applies if the model has that dialect.
     """
@@ -192,22 +199,18 @@ def open_run(
         # The rows of a damaged manifest are unknown, so --append can't repair it.
         base = read_base_version(root, repair=(options.verify or options.overwrite) and not options.append)
         continued = None if options.overwrite else base.manifest
-        if continued:
-            warn_about_model(root, continued, model)
+        # Point out a forgotten --model before the default one is downloaded.
+        if continued and model.model == DEFAULT_MODEL and not (made := continued.encoder.model).endswith(DEFAULT_MODEL):
+            logger.info(f"{root} was made from {made}. Without --model, this run uses {DEFAULT_MODEL}.")
         checkpoint = open_for_store(model, continued)
         model, family = with_absolute_paths(model), family_named(checkpoint.family)
         if dialect in family.dialects and ("dialect" in options.without or not _read_config_as_plain(base.manifest)):
             model = dataclasses.replace(model, dialect=model.dialect or dialect)
-        layout = family.layout(checkpoint)
-        if continued:
-            check_same_encoder(root, continued.encoder, model, checkpoint)
-            if options.append:
-                check_same_windows(root, continued, model, layout, checkpoint)
         # The session is last on the stack, so Ray stops before the scratch files and the lock are released.
         shared = [(scratch.marker, f"the output folder {root}"), *model_paths(model)]
         session = Session(options, shared, stack.enter_context(contextlib.ExitStack()))
         run = Run(root, base, check_lock, model, reading, options, checkpoint, scratch, session, started)
-        if run.storage == "int8" and not suits_int8(layout):
+        if run.storage == "int8" and not suits_int8(run.layout):
             raise InputError(
                 f"--storage int8 does not apply to a {family.name} model. Leave it out, or pass --storage fp16."
             )

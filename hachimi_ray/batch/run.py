@@ -1,4 +1,4 @@
-"""A batch run, from prompts to a new version of a store. The command, the job scripts and `extract()` all call it."""
+"""A batch run, from prompts to a new version of a store and its exports. Every way to extract goes through it."""
 
 from __future__ import annotations
 
@@ -13,17 +13,16 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from hachimi_ray.batch.context import Run, open_run, store_location
 from hachimi_ray.batch.export import run_export
-from hachimi_ray.batch.steps.last_run import Reading, check_left_out
 from hachimi_ray.batch.steps.append import append_rows
 from hachimi_ray.batch.steps.choose_encoder import choose_encoder
 from hachimi_ray.batch.steps.commit import commit, store_ids
 from hachimi_ray.batch.steps.encode import OnProgress, encode_missing
+from hachimi_ray.batch.steps.last_run import check_last_run
 from hachimi_ray.batch.steps.plan import RunPlan, make_plan, update_plan
 from hachimi_ray.batch.steps.read import (
     Input,
     collect_inputs,
     default_dialect,
-    file_input,
     read_rows,
     with_input_defaults,
 )
@@ -33,8 +32,6 @@ from hachimi_ray.exports.writer import ProgressCallback
 from hachimi_ray.families.family import length_flag
 from hachimi_ray.location import redact
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions, fill, flag_name, non_default
-from hachimi_ray.prompts.formats.registry import FORMATS
-from hachimi_ray.store.manifest import Manifest
 from hachimi_ray.store.record import (
     ExportRecord,
     Recipe,
@@ -52,6 +49,9 @@ if TYPE_CHECKING:
     from hachimi_ray.store.read.dataset import Store
 
 
+ExportProgress = Callable[[], contextlib.AbstractContextManager[ProgressCallback | None]]
+
+
 @dataclass(frozen=True)
 class Caller:
     """What the command asks of a run, and a library call does not."""
@@ -63,106 +63,18 @@ class Caller:
     edits_in_process: bool = False
 
 
-def run_extract(
-    given: Sequence[Any],
-    out: str | os.PathLike[str],
-    model: ModelOptions,
-    reading: InputOptions,
-    options: RunOptions,
-    *,
-    explicit: Collection[str] = (),
-    **caller: Any,
-) -> Summary:
-    """Bring the store at `out` and its exports up to date with the inputs.
+@dataclass(frozen=True)
+class Refreshed:
+    """What a run did with one export. `due` is what a dry run finds."""
 
-    `explicit` names the options that the user gave, even if at their defaults. `caller` has the fields of `Caller`.
-    """
-    started = time.monotonic()
-    root = store_location(out)
-    values = non_default(vars(model) | vars(reading) | vars(options))
-    if both := [name for name in options.without if name in values]:
-        raise InputError(f"{flag_name(both[0])} is given, and also named by --without: choose one.")
-    named = {*values, *explicit, *options.without}
-    inputs = collect_inputs(given, reading, root)
-    reading = with_input_defaults(inputs, reading)
-    with open_run(root, model, reading, options, started, default_dialect(inputs)) as run:
-        kept = last_groups(root, run.appending_to) if run.appending_to else []
-        recipe = make_recipe(root, [*kept, input_group(given, reading)], options.append, run.model, options)
-        values = non_default(vars(run.model) | vars(reading) | vars(options))
-        without = sorted({*options.without, *named.intersection(vars(reading))} - values.keys())
-        command = resuming_arguments(given, values | {"without": without})
-        return run_steps(run, inputs, recipe, named, command, Caller(**caller))
-
-
-def run_steps(
-    run: Run, inputs: list[Input], recipe: Recipe, explicit: Collection[str], command: list[str] | None, caller: Caller
-) -> Summary:
-    """`recipe` is what `hachimi update` will repeat, and `command` is what resumes this run if it is interrupted."""
-    if run.previous:
-        inputs = _with_first_lines(inputs, run.previous, run.options)
-        readings = [Reading(each.name, each.kind, each.options) for each in inputs]
-        check_left_out(run.root, run.previous, recipe, readings, run.model, run.checkpoint, explicit)
-    rows = append_rows(run, run.appending_to, inputs) if run.appending_to else read_rows(run, inputs)
-    spec = choose_encoder(run, rows)
-    tokens = tokenize(run, rows, spec)
-    plan = make_plan(run, spec, tokens)
-    summary = _forecast(run, plan)
-    if run.options.dry_run:
-        _, former_ids = store_ids(run, rows, recipe)
-    else:
-        encoded = encode_missing(run, plan, command, caller.on_progress, caller.edits_in_process)
-        manifest, changed = commit(run, update_plan(run, plan), encoded, recipe)
-        former_ids = manifest.former_ids
-        summary = dataclasses.replace(
-            summary,
-            bytes=encoded.stats.bytes,
-            seconds=run.seconds(),
-            steady_rate=encoded.rate,
-            version=manifest.version,
-            committed=manifest is not run.previous,
-            changed=changed,
-        )
-    if not run.options.no_exports:
-        run.session.stop()  # an export may run on another cluster
-        summary = dataclasses.replace(
-            summary, exports=refresh_exports(run, former_ids, explicit, caller.export_progress)
-        )
-    if any(each.error for each in summary.exports):
-        raise StaleExportsError(summary)
-    return summary
-
-
-def _with_first_lines(inputs: list[Input], previous: Manifest, options: RunOptions) -> list[Input]:
-    """A source keeps `--caption-lines first`, which earlier releases recorded without being asked."""
-    first = {source.name for source in previous.sources if source.options.get("caption_lines") == "first"}
-
-    def kept(found: Input) -> Input:
-        is_left_out = not found.options.caption_lines and "caption_lines" not in options.without
-        if found.source and found.name in first and is_left_out and "caption_lines" in FORMATS[found.kind].options:
-            return file_input(found.source, dataclasses.replace(found.options, caption_lines="first"))
-        return found
-
-    return list(map(kept, inputs))
-
-
-def extract(*inputs: Any, out: str | os.PathLike[str], **options: Any) -> Store:
-    """Encode the prompts that are missing from the store at `out`, commit a version, refresh its exports, and open it.
-
-    An input is a path, a glob, a URI, a list of prompts or a Ray Dataset. The options are those of
-    `hachimi extract`, as keyword arguments: `model=...`, `max_windows=3`, `append=True`.
-    If this process is already connected to Ray, the job runs on that cluster.
-    """
-    model, reading, run = fill(options, ModelOptions, InputOptions, RunOptions)
-    if run.dry_run:
-        raise InputError("A dry run makes no store to return. Use `hachimi extract --dry-run`.")
-    explicit = [name for name, value in options.items() if value is not None]
-    summary = run_extract(inputs, out, model, reading, run, explicit=explicit)
-    option = summary.length_flag[2:].replace("-", "_")
-    if notice := truncation_notice(summary.truncated, summary.clip_truncated, summary.max_tokens, option):
-        logger.warning(notice)
-    from hachimi_ray.store.read.dataset import Store  # it imports torch, which a run does not need
-
-    return Store(out, version=summary.version)
+    format: str
+    out: str | None  # None means beside the images
+    status: Literal["refreshed", "due", "skipped", "forgotten", "failed"]
+    written: int = 0  # files, as are the next two
+    unchanged: int = 0
+    removed: int = 0
+    bytes: int = 0
+    error: str | None = None  # why it failed, and what to do
 
 
 @dataclass(frozen=True)
@@ -206,6 +118,91 @@ class StaleExportsError(HachimiError):
         return f"{state}, but {len(failed)} export(s) are not up to date.{reasons}"
 
 
+def extract(*inputs: Any, out: str | os.PathLike[str], **options: Any) -> Store:
+    """Encode the prompts that are missing from the store at `out`, commit a version, refresh its exports, and open it.
+
+    An input is a path, a glob, a URI, a list of prompts or a Ray Dataset. The options are those of
+    `hachimi extract`, as keyword arguments: `model=...`, `max_windows=3`, `append=True`.
+    If this process is already connected to Ray, the job runs on that cluster.
+    """
+    model, reading, run = fill(options, ModelOptions, InputOptions, RunOptions)
+    if run.dry_run:
+        raise InputError("A dry run makes no store to return. Use `hachimi extract --dry-run`.")
+    explicit = [name for name, value in options.items() if value is not None]
+    summary = run_extract(inputs, out, model, reading, run, explicit=explicit)
+    option = summary.length_flag[2:].replace("-", "_")
+    if notice := truncation_notice(summary.truncated, summary.clip_truncated, summary.max_tokens, option):
+        logger.warning(notice)
+    from hachimi_ray.store.read.dataset import Store  # it imports torch, which a run does not need
+
+    return Store(out, version=summary.version)
+
+
+def run_extract(
+    given: Sequence[Any],
+    out: str | os.PathLike[str],
+    model: ModelOptions,
+    reading: InputOptions,
+    options: RunOptions,
+    *,
+    explicit: Collection[str] = (),
+    **caller: Any,
+) -> Summary:
+    """Bring the store at `out` and its exports up to date with the inputs.
+
+    `explicit` names the options that the user gave, even if at their defaults. `caller` has the fields of `Caller`.
+    """
+    started = time.monotonic()
+    root = store_location(out)
+    values = non_default(vars(model) | vars(reading) | vars(options))
+    if both := [name for name in options.without if name in values]:
+        raise InputError(f"{flag_name(both[0])} is given, and also named by --without: choose one.")
+    named = {*values, *explicit, *options.without}
+    inputs = collect_inputs(given, reading, root)
+    reading = with_input_defaults(inputs, reading)
+    with open_run(root, model, reading, options, started, default_dialect(inputs)) as run:
+        kept = last_groups(root, run.appending_to) if run.appending_to else []
+        recipe = make_recipe(root, [*kept, input_group(given, reading)], options.append, run.model, options)
+        values = non_default(vars(run.model) | vars(reading) | vars(options))
+        without = sorted({*options.without, *named.intersection(vars(reading))} - values.keys())
+        command = resuming_arguments(given, values | {"without": without})
+        return run_steps(run, inputs, recipe, named, command, Caller(**caller))
+
+
+def run_steps(
+    run: Run, inputs: list[Input], recipe: Recipe, explicit: Collection[str], command: list[str] | None, caller: Caller
+) -> Summary:
+    """`recipe` is what `hachimi update` will repeat, and `command` is what resumes this run if it is interrupted."""
+    inputs = check_last_run(run, inputs, recipe, explicit)
+    rows = append_rows(run, run.appending_to, inputs) if run.appending_to else read_rows(run, inputs)
+    spec = choose_encoder(run, rows)
+    tokens = tokenize(run, rows, spec)
+    plan = make_plan(run, spec, tokens)
+    summary = _forecast(run, plan)
+    if run.options.dry_run:
+        _, former_ids = store_ids(run, rows, recipe)
+    else:
+        encoded = encode_missing(run, plan, command, caller.on_progress, caller.edits_in_process)
+        manifest, changed = commit(run, update_plan(run, plan), encoded, recipe)
+        former_ids = manifest.former_ids
+        summary = dataclasses.replace(
+            summary,
+            bytes=encoded.stats.bytes,
+            seconds=run.seconds(),
+            steady_rate=encoded.rate,
+            version=manifest.version,
+            committed=manifest is not run.previous,
+            changed=changed,
+        )
+    if not run.options.no_exports:
+        run.session.stop()  # an export may run on another cluster
+        exports = _refresh_exports(run, former_ids, explicit, caller.export_progress)
+        summary = dataclasses.replace(summary, exports=exports)
+    if any(each.error for each in summary.exports):
+        raise StaleExportsError(summary)
+    return summary
+
+
 def _forecast(run: Run, plan: RunPlan) -> Summary:
     rows, counts = plan.tokens.rows, plan.counts
     return Summary(
@@ -225,24 +222,7 @@ def _forecast(run: Run, plan: RunPlan) -> Summary:
     )
 
 
-ExportProgress = Callable[[], contextlib.AbstractContextManager[ProgressCallback | None]]
-
-
-@dataclass(frozen=True)
-class Refreshed:
-    """What a run did with one export. `due` is what a dry run finds."""
-
-    format: str
-    out: str | None  # None means beside the images
-    status: Literal["refreshed", "due", "skipped", "forgotten", "failed"]
-    written: int = 0  # files, as are the next two
-    unchanged: int = 0
-    removed: int = 0
-    bytes: int = 0
-    error: str | None = None  # why it failed, and what to do
-
-
-def refresh_exports(
+def _refresh_exports(
     run: Run, former_ids: list[str], explicit: Collection[str], progress: ExportProgress
 ) -> list[Refreshed]:
     """One that fails does not stop the others. The run's --overwrite applies to them too."""

@@ -2,7 +2,7 @@
 
 They are Arrow files inside the store, so every node can read them and they survive the loss of a node. Work is
 divided in two ways: rows into *parts* (consecutive rows of one input), and window keys into *buckets* (by their
-leading bits). `shuffle.py` regroups rows from one to the other. A file may hold several *pieces*, which are Arrow
+leading bits). `shuffle` regroups rows from one to the other. A file may hold several *pieces*, which are Arrow
 streams that can be read separately.
 """
 
@@ -23,7 +23,8 @@ from hachimi_ray.location import Location
 from hachimi_ray.store.tables import INDEX, KEY, KEYS, PLACE, SKIPPED, bucket_of
 from hachimi_ray.store.unfinished import SCRATCH
 
-BUCKET_KEYS = 2_000_000
+BUCKET_KEYS = 2_000_000  # as many as one task can hold
+_MOST_RANGES = 32
 
 
 @dataclass(frozen=True)
@@ -131,11 +132,6 @@ def open_scratch(root: Location) -> Iterator[Scratch]:
                 (root / SCRATCH).delete_folder()
 
 
-def task_keys() -> int:
-    """The number of keys that one task can hold."""
-    return BUCKET_KEYS
-
-
 def bucket_count(keys: int) -> int:
     """A power of two, so that the buckets of one run nest inside those of another."""
     return 1 << (max(keys - 1, 0) // BUCKET_KEYS).bit_length()
@@ -158,9 +154,6 @@ def as_numpy(column: pa.ChunkedArray, dtype: type = np.uint8) -> np.ndarray:
     return data.reshape(len(array), width).view(dtype)
 
 
-_MOST_RANGES = 32
-
-
 class _Task(NamedTuple):
     name: str
     pieces: list[Piece]
@@ -168,7 +161,11 @@ class _Task(NamedTuple):
 
 
 def shuffle(mapper: Mapper, scratch: Scratch, kind: FileKind, pieces: Sequence[Piece], count: int) -> list[list[Piece]]:
-    """For each destination from 0 to `count`, the pieces with the rows whose column `to` names it, in their order."""
+    """For each destination from 0 to `count`, the pieces with the rows whose column `to` names it, in their order.
+
+    If each bucket read its rows from each part, the number of reads would grow with the square of the input. Instead,
+    tasks merge small pieces and split them into ranges of destinations, until each range is one destination.
+    """
     ranges = {(0, count): list(pieces)}
     for turn in itertools.count():
         tasks: list[_Task] = []
@@ -190,7 +187,7 @@ def shuffle(mapper: Mapper, scratch: Scratch, kind: FileKind, pieces: Sequence[P
 def _task_sized(pieces: list[Piece]) -> Iterator[list[Piece]]:
     run, rows = list[Piece](), 0
     for piece in pieces:
-        if run and rows + piece.rows > task_keys():
+        if run and rows + piece.rows > BUCKET_KEYS:
             yield run
             run, rows = [], 0
         run.append(piece)

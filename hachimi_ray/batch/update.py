@@ -3,22 +3,21 @@
 import dataclasses
 import logging
 import os
-import re
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from hachimi_ray.batch.context import open_run, store_location
 from hachimi_ray.batch.run import Caller, Summary, run_steps
-from hachimi_ray.batch.steps.read import Input, file_input, with_input_defaults
+from hachimi_ray.batch.steps.read import Input, file_input, is_own_file, with_input_defaults
 from hachimi_ray.errors import ChangedInputError, InputError, StoreError
 from hachimi_ray.exports.plan import examples
 from hachimi_ray.location import Location, locate
 from hachimi_ray.options import DEFAULTS, InputOptions, ModelOptions, Options, RunOptions, flag_name
-from hachimi_ray.prompts.listing import STORE_FILE, expand_ranges, is_pattern, matches
+from hachimi_ray.prompts.listing import expand_ranges, is_pattern, matches
 from hachimi_ray.prompts.sources import Source, check_options, sources_at
 from hachimi_ray.store.manifest import IN_MEMORY, Manifest, read_manifest
-from hachimi_ray.store.record import InputGroup, Recipe, describe_copied_input, make_recipe, read_recipe, with_options
+from hachimi_ray.store.record import InputGroup, Recipe, describe_copied_input, group_with, make_recipe, read_recipe
 
 logger = logging.getLogger(__name__)
 
@@ -111,7 +110,6 @@ def _find_inputs(
 ) -> tuple[list[Input], list[InputGroup]]:
     """The inputs that the recorded paths and patterns give today, and the groups to record in turn."""
     known = {source.name: (number, source) for number, source in enumerate(manifest.sources)}
-    own = re.compile(f"{re.escape(str(root))}/(?:{STORE_FILE})")  # a shell pattern may have matched these
     inputs: dict[str, Input] = {}
     groups: list[InputGroup] = []
     for group in recipe.groups:
@@ -121,7 +119,7 @@ def _find_inputs(
             options = reading
             if str(location) in known and not reading.base_dir:  # the configs of one run may each have their own
                 options = dataclasses.replace(reading, base_dir=known[str(location)][1].options.get("base_dir"))
-            if not own.fullmatch(str(location)):
+            if not is_own_file(root, str(location)):
                 sources += [(source, options) for source in sources_at(location, options)]
         if sources and any(field.name in changes for field in dataclasses.fields(InputOptions)):
             check_options([source for source, _ in sources], reading)
@@ -130,7 +128,7 @@ def _find_inputs(
             # --append does not add a file again that it finds through a link.
             is_local = recipe.appended and each.location and each.location.is_local and each.name not in known
             inputs.setdefault(os.path.realpath(each.name or "") if is_local else each.name or "", each)
-        groups.append(with_options(group, with_input_defaults(found, reading)))
+        groups.append(group_with(group, with_input_defaults(found, reading)))
     if not inputs:
         raise InputError(f"None of the inputs of {root} is where it was. {_if_moved(root, recipe)}")
     if not recipe.appended:

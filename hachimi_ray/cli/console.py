@@ -1,4 +1,4 @@
-"""Prints notices and errors to standard error, and sets the exit status."""
+"""What a command shows on standard error: notices, errors and progress. It also sets the exit status."""
 
 import contextlib
 import datetime
@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hachimi_ray.errors import HachimiError
+
+_LOG_SECONDS = 15
 
 
 class _Notices(logging.Handler):
@@ -56,9 +58,6 @@ def stop_signals_interrupt() -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-
-
-_LOG_SECONDS = 15
 
 
 class _RateEstimate:

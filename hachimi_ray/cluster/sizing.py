@@ -16,7 +16,7 @@ from hachimi_ray.hardware.recommend import WINDOW_ROWS, WINDOWS_PER_CPU_THREAD
 from hachimi_ray.store.shard import SHARD_BYTES, window_bytes
 
 # Ray's autoscaler retries for ever, and the job is not told why a node failed to start.
-GPU_QUOTA_HINT = (
+AUTOSCALER_LOG_HINT = (
     "If no node joins, the autoscaler's log says why (`ray monitor cluster.yaml`). On AWS, the quota "
     '"All G and VT Spot Instance Requests" is 0 in a new account.'
 )

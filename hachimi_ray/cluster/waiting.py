@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from hachimi_ray.cluster.sizing import GPU_QUOTA_HINT, possible_nodes
+from hachimi_ray.cluster.sizing import AUTOSCALER_LOG_HINT, possible_nodes
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def explanation(purpose: str, need: Need, nodes: Sequence[Resources], free: Reso
     else:
         sentences.append("The work continues when one joins.")
     if can_grow:
-        sentences.append(GPU_QUOTA_HINT)
+        sentences.append(AUTOSCALER_LOG_HINT)
     return " ".join(sentences)
 
 

@@ -1,4 +1,4 @@
-"""The kept columns of a store: the index's `kept` struct, whose types the manifest records."""
+"""The kept columns of a store: the index's `kept` struct, and the one type per column that the manifest records."""
 
 import base64
 import json
@@ -10,10 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from hachimi_ray.batch.steps.last_run import WITHOUT_APPEND
 from hachimi_ray.errors import InputError
 from hachimi_ray.prompts.kept import common_type, literal_type
-from hachimi_ray.store.manifest import Manifest
+from hachimi_ray.store.manifest import WITHOUT_APPEND, Manifest
 
 logger = logging.getLogger(__name__)
 

@@ -24,6 +24,7 @@ MANIFEST_FORMAT = 2
 FEATURES: frozenset[str] = frozenset({"dialect", "family", "headers", "kept", "weights"})
 IN_MEMORY = ("list", "dataset")  # the kinds of source that can't be read again
 REPAIR = "Run `hachimi extract --verify` on all of the store's inputs"
+WITHOUT_APPEND = "without --append, naming all inputs: only what the store lacks is encoded"
 NO_REPAIR = "It belongs to an earlier version, which can't be rebuilt: use the current one, or restore the file."
 
 
@@ -64,7 +65,7 @@ class SourceRecord:
     kind: str
     rows: int
     digest: str  # of the rows read
-    stamp: str  # if this is unchanged, `--append` need not read the input again
+    stamp: str  # the input's signature: if it is unchanged, `--append` need not read the input again
     options: dict[str, Any]  # the InputOptions that it was read with
     has_settings: bool = False  # its URI had credentials or connection settings, which `name` leaves out
     subsets: list[dict[str, Any]] = field(default_factory=list)  # the settings of each, in kohya's dataset config
@@ -106,7 +107,7 @@ class Manifest:
     writer_features: list[str] = field(default_factory=list)  # additions that only a run or `gc` must understand
     format_version: int = MANIFEST_FORMAT
     kept_schema: str | None = None  # the types of the columns that --keep-column added; see kept.py
-    recipe: dict[str, Any] | None = None  # the inputs and options of the run; see batch/recipe.py
+    recipe: dict[str, Any] | None = None  # the inputs and options of the run; see record.py
 
     @property
     def has_weights(self) -> bool:
@@ -206,7 +207,7 @@ def salvage(root: Location, version: int) -> tuple[str | None, bool]:
 
 
 def _contradiction(manifest: Manifest) -> str | None:
-    """Format 1 has no checksum, so compare the values that it records twice. `format1.py` checks the others."""
+    """Format 1 has no checksum, so compare the values that it records twice. `verify.py` checks the others."""
     rows = (sum(table.rows for table in manifest.index), sum(source.rows for source in manifest.sources))
     if set(rows) != {manifest.counts["rows"]}:
         return "has row counts that disagree"

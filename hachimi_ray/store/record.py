@@ -1,4 +1,8 @@
-"""The record of a run: its inputs and options. It is committed with the manifest, and `hachimi update` repeats it."""
+"""What a store records of the commands that made it, so that `hachimi update` can repeat them.
+
+A run's inputs and options are its *recipe*, which is committed with the manifest. Each export has a file in
+`commands/`, which is rewritten in place. So has the last run of an earlier release's store. No row depends on them.
+"""
 
 import contextlib
 import dataclasses
@@ -18,13 +22,10 @@ from hachimi_ray.options import InputOptions, ModelOptions, RunOptions, as_flags
 from hachimi_ray.prompts.listing import expand_ranges, matches
 from hachimi_ray.store.manifest import IN_MEMORY, REPAIR, Manifest, list_versions, read_manifest
 
+logger = logging.getLogger(__name__)
+
 ONE_OFF = ("append", "overwrite", "dry_run", "verify", "no_exports", "without")  # the run options that apply only once
-_PLACEMENT = (
-    "batch_size",
-    "actors",
-    "gpus_per_actor",
-    "address",
-)  # no row depends on them, so alone they add no version
+_PLACEMENT = ("batch_size", "actors", "gpus_per_actor", "address")  # they change no row, so alone they add no version
 
 
 class InputGroup(TypedDict):
@@ -65,8 +66,16 @@ class Recipe:
         return " --no-exports && ".join(lines)
 
 
+def recorded_run(root: Location, manifest: Manifest) -> dict[str, Any] | None:
+    """The inputs and options of the run that made this version, or None if it was one of the first release."""
+    if manifest.recipe:
+        return manifest.recipe
+    fields = _read_command(_command_file(root, "extract"))
+    is_current = fields and (fields["version"], fields["store_id"]) == (manifest.version, manifest.store_id)
+    return fields if is_current else None
+
+
 def read_recipe(root: Location, manifest: Manifest) -> Recipe | None:
-    """Returns None if the run that made this version left no record, as those of the first release did not."""
     fields = recorded_run(root, manifest)
     return Recipe(**{field.name: fields[field.name] for field in dataclasses.fields(Recipe)}) if fields else None
 
@@ -87,15 +96,32 @@ def repeats_an_input(root: Location, manifest: Manifest, recipe: Recipe) -> bool
     return any(set(group["inputs"]) & set(recipe.inputs) for group in last_groups(root, manifest))
 
 
+def repair_advice(root: Location, manifest: Manifest) -> str:
+    """The start of a sentence that says how to repair a damaged table or shard of the current version."""
+    can_be_read_again = all(source.stamp for source in manifest.sources)  # unlike a list or Dataset
+    if not (can_be_read_again and recorded_run(root, manifest)):
+        return REPAIR
+    command = shlex.join(["hachimi", "update", str(root), "--verify"])
+    return f"Run `{command}`, or `hachimi extract --verify` with the store's inputs and options,"
+
+
+def flattened(given: Sequence[Any]) -> list[Any]:
+    """The inputs of `extract`, with the paths of each list of `Path` objects. Any other list holds prompts."""
+
+    def holds_paths(item: Any) -> bool:
+        return isinstance(item, list | tuple) and bool(item) and all(isinstance(each, os.PathLike) for each in item)
+
+    return [each for item in given for each in (item if holds_paths(item) else [item])]
+
+
 def input_group(given: Sequence[Any], options: InputOptions) -> InputGroup:
     """The paths among the inputs of `extract`."""
-    items = (each for item in given for each in (item if _holds_paths(item) else [item]))
-    locations = [Location(item) for item in items if isinstance(item, str | os.PathLike)]
+    locations = [Location(item) for item in flattened(given) if isinstance(item, str | os.PathLike)]
     with_settings = [str(location) for location in locations if location.has_settings]
-    return with_options(InputGroup(inputs=list(map(str, locations)), with_settings=with_settings, options={}), options)
+    return group_with(InputGroup(inputs=list(map(str, locations)), with_settings=with_settings, options={}), options)
 
 
-def with_options(group: InputGroup, options: InputOptions) -> InputGroup:
+def group_with(group: InputGroup, options: InputOptions) -> InputGroup:
     fields = _as_json(options) | {"base_dir": (folder := options.base_dir and redact(options.base_dir))}
     secret = [folder] if folder and folder != options.base_dir else []
     return InputGroup(inputs=group["inputs"], with_settings=group["with_settings"] + secret, options=fields)
@@ -162,7 +188,7 @@ def _copied_inputs(root: Location, recipe: Recipe) -> dict[str, str]:
     """For each input and --base-dir, what is in the same place relative to the store now, if that is another file."""
     if not root.is_local or is_uri(recipe.store) or recipe.store == str(root):
         return {}
-    copies = {}
+    copies: dict[str, str] = {}
     for name in (*recipe.inputs, *filter(None, (group["options"].get("base_dir") for group in recipe.groups))):
         if is_uri(name) or not (copies or name in recipe.inputs):
             continue
@@ -191,11 +217,6 @@ def _holds_secret(value: object) -> bool:
     return any(redact(text) != text for text in map(str, value if isinstance(value, tuple) else [value]))
 
 
-def _holds_paths(item: object) -> bool:
-    """Any other list holds prompts."""
-    return isinstance(item, list | tuple) and all(isinstance(each, os.PathLike) for each in item)
-
-
 def _merged(groups: list[InputGroup]) -> list[InputGroup]:
     """Joins neighbours that have the same options, so that a daily `--append` of one pattern adds nothing."""
     merged = []
@@ -205,9 +226,6 @@ def _merged(groups: list[InputGroup]) -> list[InputGroup]:
         with_settings = dict.fromkeys(name for group in same for name in group["with_settings"])
         merged.append(InputGroup(inputs=list(inputs), with_settings=list(with_settings), options=same[0]["options"]))
     return merged
-
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -223,7 +241,7 @@ class ExportRecord:
 
     def file(self, root: Location) -> Location:
         """A later export of the same format to the same folder replaces it."""
-        return command_file(root, f"export-{self.format}-{digest(self.out)[:12]}")
+        return _command_file(root, f"export-{self.format}-{digest(self.out)[:12]}")
 
     @property
     def is_inside(self) -> bool:
@@ -270,61 +288,39 @@ def record_export(
     has_settings, address = bool(out and out.has_settings), address and redact(address)
     record = ExportRecord(format, name, has_settings, max_tokens, address, str(root), manifest.store_id, dialect)
     try:
-        write_command(record.file(root), dataclasses.asdict(record))
+        _write_command(record.file(root), dataclasses.asdict(record))
     except OSError as error:  # an export needs only to read the store
-        log.warning("This export can't be recorded in the store (%s), so later runs will not refresh it.", error)
+        logger.warning("This export can't be recorded in the store (%s), so later runs will not refresh it.", error)
 
 
 def export_records(root: Location) -> dict[Location, ExportRecord | None]:
     """What each file of a record holds, or None if it is damaged."""
 
     def read(file: Location) -> ExportRecord | None:
-        fields, known = read_command(file), ExportRecord.__dataclass_fields__
+        fields, known = _read_command(file), ExportRecord.__dataclass_fields__
         return ExportRecord(**{name: value for name, value in fields.items() if name in known}) if fields else None
 
-    return {file: read(file) for file in list_commands(root, "export-")}
+    files = (root / "commands" / info.base_name for info in (root / "commands").list())
+    return {file: read(file) for file in files if file.name.startswith("export-") and file.name.endswith(".json")}
 
 
 def recorded_exports(root: Location) -> list[ExportRecord]:
     return [record for record in export_records(root).values() if record]
 
 
-def command_file(root: Location, name: str) -> Location:
+def _command_file(root: Location, name: str) -> Location:
     return root / "commands" / f"{name}.json"
 
 
-def list_commands(root: Location, prefix: str) -> list[Location]:
-    names = (info.base_name for info in (root / "commands").list())
-    return [root / "commands" / name for name in names if name.startswith(prefix) and name.endswith(".json")]
-
-
-def write_command(file: Location, fields: dict[str, Any]) -> None:
-    if read_command(file) != fields:
+def _write_command(file: Location, fields: dict[str, Any]) -> None:
+    if _read_command(file) != fields:
         file.publish(json.dumps(fields | {"checksum": digest(fields)}, indent=1).encode())
 
 
-def read_command(file: Location) -> dict[str, Any] | None:
+def _read_command(file: Location) -> dict[str, Any] | None:
     """Returns None if the file is missing or damaged."""
     with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         fields: dict[str, Any] = json.loads(file.read())
         if fields.pop("checksum") == digest(fields):
             return fields
     return None
-
-
-def recorded_run(root: Location, manifest: Manifest) -> dict[str, Any] | None:
-    """The inputs and options of the run that made this version, or None if it left no record."""
-    if manifest.recipe:
-        return manifest.recipe
-    fields = read_command(command_file(root, "extract"))
-    is_current = fields and (fields["version"], fields["store_id"]) == (manifest.version, manifest.store_id)
-    return fields if is_current else None
-
-
-def repair_advice(root: Location, manifest: Manifest) -> str:
-    """The start of a sentence that says how to repair a damaged table or shard of the current version."""
-    can_be_read_again = all(source.stamp for source in manifest.sources)  # unlike a list or Dataset
-    if not (can_be_read_again and recorded_run(root, manifest)):
-        return REPAIR
-    command = shlex.join(["hachimi", "update", str(root), "--verify"])
-    return f"Run `{command}`, or `hachimi extract --verify` with the store's inputs and options,"

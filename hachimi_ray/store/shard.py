@@ -1,4 +1,7 @@
-"""One shard: a safetensors file of windows, named by its checksum."""
+"""One shard: a safetensors file of windows, named by its checksum.
+
+Trimmed windows differ in length, so a shard holds all of their rows, and where each window starts.
+"""
 
 import base64
 import itertools
@@ -24,41 +27,6 @@ from hachimi_ray.safetensors_header import (
     header_size,
 )
 
-ROWS, STARTS, SCALES = (f"{TEXT}_{name}" for name in ("rows", "starts", "scales"))
-
-_LARGEST_EXPONENT = 15  # a value below 2**15 is finite in fp16
-
-
-def pack(windows: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-    """fp32 rows are stored in fp16 too. Each is divided by a power of two, which is 1 unless it would overflow."""
-    rows = np.concatenate(windows)
-    tensors = {STARTS: np.cumsum([0, *map(len, windows)], dtype=np.int64)}
-    if rows.dtype == np.float32:
-        import torch  # writers have already imported it, and numpy's conversion to fp16 is far slower
-
-        exponents = np.frexp(np.maximum(rows.max(1), -rows.min(1)))[1]
-        tensors[SCALES] = np.exp2(np.maximum(exponents - _LARGEST_EXPONENT, 0)).astype(np.float32)
-        rows = torch.from_numpy(rows).div_(torch.from_numpy(tensors[SCALES])[:, None]).half().numpy()
-    return tensors | {ROWS: rows}
-
-
-def unpack(tensors: Mapping[str, np.ndarray]) -> np.ndarray:
-    return tensors[ROWS] * tensors[SCALES][:, None] if SCALES in tensors else tensors[ROWS]
-
-
-def row_shapes(layout: Layout) -> dict[str, tuple[int, ...]]:
-    """The shape of one row's entry in each tensor."""
-    return {ROWS: (layout.width,), SCALES: ()} if layout.dtype == "float32" else {ROWS: (layout.width,)}
-
-
-def bounds(starts: np.ndarray, layout: Layout) -> list[int]:
-    """Raises ValueError if the windows that begin at these rows do not fit the layout."""
-    lengths = np.diff(starts)
-    if starts[0] or lengths.min(initial=1) < 1 or lengths.max(initial=1) > layout.rows:
-        raise ValueError("a window of the shard has an impossible length")
-    return starts.tolist()
-
-
 # It is part of a shard's checksum, so a shard has the lowest that it can: 2 for trimmed windows, and otherwise 1.
 SHARD_FORMAT = 2
 SHARD_BYTES = 245_000_000  # the size to aim for
@@ -66,11 +34,13 @@ PRECISIONS = ("bf16", "fp16", "fp32")  # from worst to best
 STORAGES = ("int8", "fp16")
 SHARD_NAME = re.compile(r"([0-9a-f]{32})\.safetensors")
 
+_ROWS, _STARTS, _SCALES = (f"{TEXT}_{name}" for name in ("rows", "starts", "scales"))
+_LARGEST_EXPONENT = 15  # a value below 2**15 is finite in fp16
 _DTYPES: dict[str, np.dtype] = {
     code: np.dtype(name) for code, name in {"F16": "<f2", "F32": "<f4", "I8": "i1", "I64": "<i8", "U8": "u1"}.items()
 }
 _TEXT_FORMS = {  # the tensors that may hold `text_embeds`
-    "fp16": ({TEXT}, {ROWS, STARTS}, {ROWS, STARTS, SCALES}),
+    "fp16": ({TEXT}, {_ROWS, _STARTS}, {_ROWS, _STARTS, _SCALES}),
     "int8": ({f"{TEXT}_row0", f"{TEXT}_scales", f"{TEXT}_int8"},),
 }
 _NOT_TEXT = {"keys", *OUTPUT_NAMES} - {TEXT}
@@ -134,7 +104,7 @@ class Int8Text(NamedTuple):
 
 def _text_tensors(text: np.ndarray | list[np.ndarray] | Int8Text, storage: str) -> dict[str, np.ndarray]:
     if isinstance(text, list):
-        return pack(text)
+        return _pack_trimmed(text)
     if not isinstance(text, Int8Text):
         if storage == "fp16":
             return {TEXT: text}
@@ -144,6 +114,19 @@ def _text_tensors(text: np.ndarray | list[np.ndarray] | Int8Text, storage: str) 
 
         text = Int8Text(text[:, 0], *(part.numpy() for part in to_int8(torch.from_numpy(text)[:, 1:])))
     return {f"{TEXT}_{name}": tensor for name, tensor in text._asdict().items()}
+
+
+def _pack_trimmed(windows: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    """fp32 rows are stored in fp16 too. Each is divided by a power of two, which is 1 unless it would overflow."""
+    rows = np.concatenate(windows)
+    tensors = {_STARTS: np.cumsum([0, *map(len, windows)], dtype=np.int64)}
+    if rows.dtype == np.float32:
+        import torch  # writers have already imported it, and numpy's conversion to fp16 is far slower
+
+        exponents = np.frexp(np.maximum(rows.max(1), -rows.min(1)))[1]
+        tensors[_SCALES] = np.exp2(np.maximum(exponents - _LARGEST_EXPONENT, 0)).astype(np.float32)
+        rows = torch.from_numpy(rows).div_(torch.from_numpy(tensors[_SCALES])[:, None]).half().numpy()
+    return tensors | {_ROWS: rows}
 
 
 def write_shard(
@@ -158,7 +141,7 @@ def write_shard(
     # Keys come first, so that they are next to the header when an unlisted shard is scanned.
     tensors = {"keys": keys} | {name: output for name, output in outputs.items() if name != TEXT}
     tensors |= _text_tensors(outputs[TEXT], storage)
-    version = SHARD_FORMAT if ROWS in tensors else 1
+    version = SHARD_FORMAT if _ROWS in tensors else 1
     metadata = {"format_version": str(version), "identity": identity, "precision": precision, "storage": storage}
     if len(keys) <= _MOST_CHECKSUMS:  # they are metadata because earlier releases refuse a tensor that they don't know
         metadata["checksums"] = base64.b64encode(_checksums_of(tensors)).decode()
@@ -183,8 +166,8 @@ def _window_checksum(parts: Iterable[Any]) -> int:
 
 
 def _checksums_of(tensors: Mapping[str, np.ndarray]) -> bytes:
-    values = [tensor for name, tensor in tensors.items() if name not in ("keys", STARTS)]
-    bounds = itertools.pairwise(tensors.get(STARTS, range(len(tensors["keys"]) + 1)))
+    values = [tensor for name, tensor in tensors.items() if name not in ("keys", _STARTS)]
+    bounds = itertools.pairwise(tensors.get(_STARTS, range(len(tensors["keys"]) + 1)))
     checksums = [_window_checksum(_bytes_of(tensor[start:stop]) for tensor in values) for start, stop in bounds]
     return np.array(checksums, _CHECKSUM).tobytes()
 
@@ -237,10 +220,10 @@ class ShardReader:
         self._bounds: Any = range(header.windows + 1)  # the entries of each tensor at which the windows start
         shapes = dict(layout.outputs)
         if layout.trimmed:
-            if STARTS not in header.tensors or header.tensors[STARTS].shape != (header.windows + 1,):
+            if _STARTS not in header.tensors or header.tensors[_STARTS].shape != (header.windows + 1,):
                 raise ValueError("the shard does not say where its windows start")
-            self._bounds = bounds(read_rows(read_at, header, STARTS, 0, header.windows + 1), layout)
-            shapes = row_shapes(layout)
+            self._bounds = _trimmed_bounds(read_rows(read_at, header, _STARTS, 0, header.windows + 1), layout)
+            shapes = {_ROWS: (layout.width,)} | ({_SCALES: ()} if layout.dtype == "float32" else {})
         elif header.storage == "int8":
             rows, width = shapes.pop(TEXT)
             shapes |= {f"{TEXT}_row0": (width,), f"{TEXT}_scales": (width,), f"{TEXT}_int8": (rows - 1, width)}
@@ -264,7 +247,7 @@ class ShardReader:
             for each, part in zip(self._tensors, parts, strict=True)
         }
         if self._layout.trimmed:
-            return {TEXT: unpack(tensors)}
+            return {TEXT: tensors[_ROWS] * tensors[_SCALES][:, None] if _SCALES in tensors else tensors[_ROWS]}
         if self._header.storage == "int8":
             text = _from_int8(Int8Text(*(tensors.pop(f"{TEXT}_{name}") for name in Int8Text._fields)))
             return {TEXT: text, **tensors}
@@ -294,6 +277,14 @@ class ShardReader:
         while take(_BLOCK_BYTES):
             pass
         return whole.hexdigest(), sums.tobytes()
+
+
+def _trimmed_bounds(starts: np.ndarray, layout: Layout) -> list[int]:
+    """Raises ValueError if the windows that begin at these rows do not fit the layout."""
+    lengths = np.diff(starts)
+    if starts[0] or lengths.min(initial=1) < 1 or lengths.max(initial=1) > layout.rows:
+        raise ValueError("a window of the shard has an impossible length")
+    return starts.tolist()
 
 
 def _from_int8(window: Int8Text) -> np.ndarray:

@@ -1,4 +1,7 @@
-"""The store's Parquet tables. Each file is named by the checksum of its content."""
+"""The store's Parquet tables. Each file is named by the checksum of its content.
+
+The key tables say where each window is stored. They are sorted, so that a few keys can be found quickly.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -53,6 +56,7 @@ SHARDS = pa.schema(
 SKIPPED = pa.schema([("source", pa.int32()), ("source_row", pa.int64()), ("id", pa.string()), ("error", pa.string())])
 
 INDEX_ROW_GROUP = 2048  # small, because reading a random row decodes its whole row group
+GROUP_KEYS = 2048  # in a key table's row group, which is the least that a search reads
 
 
 def write_named(root: Location, folder: str, suffix: str, data: bytes | pa.Buffer) -> str:
@@ -78,6 +82,11 @@ def write_table(root: Location, folder: str, table: pa.Table, *, row_group: int 
 
 
 def read_table(root: Location, table: TableFile, columns: Sequence[str] | None = None) -> pa.Table:
+    return checked_table(root, table).read(columns)
+
+
+def checked_table(root: Location, table: TableFile) -> pq.ParquetFile:
+    """The whole file in memory. Parquet's own checksums cover neither the pages' headers nor the footer."""
     try:
         # Use an Arrow buffer: Arrow's threads need the interpreter to release `bytes`, and abort if it is exiting.
         data = (root / table.path).use(lambda file: file.read_buffer())
@@ -85,7 +94,7 @@ def read_table(root: Location, table: TableFile, columns: Sequence[str] | None =
         raise damaged_table(root, table, "is missing") from None
     if not table.path.endswith(xxhash.xxh3_128_hexdigest(data) + ".parquet"):
         raise damaged_table(root, table, "does not match its checksum")
-    return pq.ParquetFile(pa.BufferReader(data)).read(columns)
+    return pq.ParquetFile(pa.BufferReader(data))
 
 
 def use_table(root: Location, table: TableFile, reader: Callable[[pa.NativeFile], T]) -> T:
@@ -112,10 +121,7 @@ def damaged_table(root: Location, table: TableFile, problem: str) -> DamageError
     return DamageError(f"{root / table.path} {problem}. {advice}")
 
 
-GROUP_KEYS = 2048  # in a row group, which is the least that a search reads
-
-
-def prefixes(keys: pa.ChunkedArray) -> np.ndarray:
+def _prefixes(keys: pa.ChunkedArray) -> np.ndarray:
     """The first 8 bytes of each key, as numbers that sort as the keys do."""
     array = keys.combine_chunks()
     words = np.frombuffer(array.buffers()[1] or b"", ">u8", 2 * len(array), 16 * array.offset)
@@ -123,14 +129,14 @@ def prefixes(keys: pa.ChunkedArray) -> np.ndarray:
 
 
 def bucket_of(keys: pa.ChunkedArray, buckets: int) -> np.ndarray:
-    return (prefixes(keys) >> 32).astype(np.int64) * buckets >> 32
+    return (_prefixes(keys) >> 32).astype(np.int64) * buckets >> 32
 
 
 def write_keys(root: Location, keys: pa.Table) -> TableFile:
     """Of several rows with the same place, the last is written."""
     places = keys["shard"].to_numpy().astype(np.int64) << 32 | keys["offset"].to_numpy()
     last = len(keys) - 1 - np.unique(places[::-1], return_index=True)[1]
-    order = last[np.argsort(prefixes(keys["key"])[last], kind="stable")]
+    order = last[np.argsort(_prefixes(keys["key"])[last], kind="stable")]
     return write_table(root, "keys", keys.select(KEYS.names).take(order), row_group=GROUP_KEYS)
 
 
@@ -139,7 +145,7 @@ def read_keys(root: Location, table: TableFile, only: pa.ChunkedArray | None = N
     if only is None or len(only) * GROUP_KEYS >= table.rows:
         found = read_table(root, table)
     else:
-        wanted = np.sort(prefixes(only))
+        wanted = np.sort(_prefixes(only))
         found = use_table(root, table, lambda file: _read_groups(file, wanted, remote=not root.is_local))
     if "used" not in found.column_names:  # format 1
         found = found.append_column("used", pa.repeat(True, len(found)))

@@ -18,6 +18,8 @@ from hachimi_ray.text.clip import ROWS
 from hachimi_ray.text.windows import window_keys
 
 MISMATCH = "does not match its checksum"
+_MISPLACED = "does not point to the empty prompt's window"
+_CLIP_START = 49406
 
 
 @dataclass(frozen=True)
@@ -63,12 +65,11 @@ def find_damage(root: Location, manifest: Manifest, *, checksums: bool) -> list[
     return damage
 
 
-_CLIP_START = 49406
-_MISPLACED = "does not point to the empty prompt's window"
-
-
 def manifest_problem(root: Location, manifest: Manifest) -> str | None:
-    """What is wrong with the manifest, as a phrase to follow its path. Damage to other files is not reported."""
+    """Format 1 has no checksum, so check such a manifest against the files that it points to.
+
+    Returns a phrase to follow its path. Damage to other files is not reported.
+    """
     if manifest.format_version > 1:
         return None
     try:

@@ -616,6 +616,9 @@ class Lifecycle(Dataset):
                         self.strangers or ("another encoder" in message and len(self.models) > 1)
                     ), error
                     overwrite = True
+                elif "can't be reached" in message:
+                    assert {held.name for held in self.held} - self.today.keys(), error
+                    keywords["as_stored"] = True
                 elif "share the id" in message:
                     self.extract_as_advised(self.named([0]), self.options)
                 elif "would tokenize" in message and "--as-stored" in message:

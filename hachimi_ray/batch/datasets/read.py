@@ -25,15 +25,13 @@ from hachimi_ray.location import Location
 from hachimi_ray.prompts.columns import quoted_names
 from hachimi_ray.store.kept import kept_columns, kept_schema
 from hachimi_ray.store.manifest import Manifest, read_manifest
-from hachimi_ray.store.read.rows import Place, Row, RowReader
-from hachimi_ray.store.read.windows import WindowReader
+from hachimi_ray.store.read.rows import IMAGE_PATH, Place, Row, RowReader
+from hachimi_ray.store.read.windows import REMOTE_READS, WindowReader
 from hachimi_ray.store.tables import read_table
 
 if TYPE_CHECKING:
     from ray.data import Dataset
 
-_IMAGE_PATH = "image_path"
-_REMOTE_READS = 16  # in flight in one task, to hide object storage's latency
 _TEXT_BYTES = 128  # a guess at one row's value in a column that is not a tensor
 
 
@@ -113,8 +111,8 @@ class Scan:
             WINDOWS: [len(self._places(row)) for row in rows],
             **kept_columns([row.kept for row in rows]),
         }
-        if _IMAGE_PATH in self.fields:
-            columns[_IMAGE_PATH] = [manifest.sources[row.source].image_path(row.id) for row in rows]
+        if IMAGE_PATH in self.fields:
+            columns[IMAGE_PATH] = [manifest.sources[row.source].image_path(row.id) for row in rows]
         if outputs := [name for name in self.tensors.names if name in self.fields and name != WINDOWS]:
             count = None if TEXT in outputs else 1  # any other output comes from a prompt's first window
             empty, *prompts = self._read([[windows.empty], *(self._places(row)[:count] for row in rows)], windows)
@@ -123,7 +121,7 @@ class Scan:
 
     def _read(self, prompts: list[list[Place]], windows: WindowReader) -> list[list[Window]]:
         distinct = list(dict.fromkeys(itertools.chain.from_iterable(prompts)))
-        with ThreadPoolExecutor(1 if self.root.is_local else _REMOTE_READS) as pool:
+        with ThreadPoolExecutor(1 if self.root.is_local else REMOTE_READS) as pool:
             found = dict(zip(distinct, pool.map(lambda place: windows.read([place]), distinct), strict=True))
         return [[found[place] for place in places] for places in prompts]
 
@@ -139,7 +137,7 @@ def plan_scan(root: Location, version: int | None, columns: Sequence[str] | None
     if columns is not None:
         asked, known = (
             [columns] if isinstance(columns, str) else list(columns),
-            fields | {WINDOWS: None, _IMAGE_PATH: pa.string()},
+            fields | {WINDOWS: None, IMAGE_PATH: pa.string()},
         )
         if not asked or set(asked) - known.keys():
             problem = next(

@@ -1,1 +1,1 @@
-"""The steps of a batch run. `batch/run.py` calls them in order."""
+"""The steps of a batch run. `batch/run.py` calls them in order, and `inventory` serves the later ones."""

@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hachimi_ray.batch.context import Run
-from hachimi_ray.batch.steps.last_run import WITHOUT_APPEND, other_tokenizer_error
 from hachimi_ray.batch.scratch import (
     EXPECTED_KEYS,
     PART_ROWS,
@@ -24,6 +23,7 @@ from hachimi_ray.batch.scratch import (
     to_buckets,
 )
 from hachimi_ray.batch.steps.inventory import StoredKeys, are_whole, error_ranks
+from hachimi_ray.batch.steps.last_run import other_tokenizer_error
 from hachimi_ray.batch.steps.read import Input, Part, Rows, file_input, number_rows, read_parts, write_part
 from hachimi_ray.batch.steps.tokenize import Tokens, counts_clip_cuts
 from hachimi_ray.errors import ChangedInputError, DamageError, InputError
@@ -32,7 +32,7 @@ from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.sources import sources_at
 from hachimi_ray.prompts.stamps import REQUESTS
 from hachimi_ray.store.kept import KeptType, kept_schema
-from hachimi_ray.store.manifest import Manifest, SourceRecord, TableFile
+from hachimi_ray.store.manifest import WITHOUT_APPEND, Manifest, SourceRecord, TableFile
 from hachimi_ray.store.record import has_same_options
 from hachimi_ray.store.shard import list_shards
 from hachimi_ray.store.tables import damaged_table, read_table
@@ -40,16 +40,18 @@ from hachimi_ray.store.verify import checksum_problem
 
 logger = logging.getLogger(__name__)
 
+CHECKED_BYTES = 64 << 20  # of tables. Reading more would make an append cost as much as the store is large.
 
-def append_rows(run: Run, kept: Manifest, inputs: list[Input]) -> Rows:
+
+def append_rows(run: Run, previous: Manifest, inputs: list[Input]) -> Rows:
     """With `--verify`, the rows of a damaged table are read from their source again."""
-    root, owners = run.root, _source_of_each_index(kept)
-    lost, skipped = _lost_sources(root, kept, owners) if run.options.verify else (set(), kept.skipped)
-    sources, parts = list(kept.sources), [list[Part]() for _ in kept.sources]
-    types = {field.name: KeptType(field.type, field.nullable) for field in kept_schema(kept)}
-    for number, (owner, table) in enumerate(zip(owners, kept.index, strict=True)):
+    root, owners = run.root, _source_of_each_index(previous)
+    lost, skipped = _lost_sources(root, previous, owners) if run.options.verify else (set(), previous.skipped)
+    sources, parts = list(previous.sources), [list[Part]() for _ in previous.sources]
+    types = {field.name: KeptType(field.type, field.nullable) for field in kept_schema(previous)}
+    for number, (owner, table) in enumerate(zip(owners, previous.index, strict=True)):
         if owner not in lost:
-            parts[owner].append(Part(f"kept-{number}", table.rows, table.rows, kept=table, column_types=types))
+            parts[owner].append(Part(f"kept-{number}", table.rows, table.rows, earlier_index=table, column_types=types))
 
     by_name = {source.name: number for number, source in enumerate(sources)}
     # A URI is recorded without its credentials and settings, so those of this run's locations are used to reach it.
@@ -59,7 +61,7 @@ def append_rows(run: Run, kept: Manifest, inputs: list[Input]) -> Rows:
     for position, source in enumerate(sources):
         by_digest.setdefault(source.digest, []).extend([position] if source.rows else [])
     added = []
-    for now, read in read_parts(run, _to_read(root, kept, inputs, {sources[each].name for each in lost}, buckets)):
+    for now, read in read_parts(run, _to_read(root, previous, inputs, {sources[each].name for each in lost}, buckets)):
         same = (each for each in by_digest.get(now.digest, ()) if not _is_separate(sources[each], now, buckets))
         if (match := by_name[now.name] if now.name in by_name else next(same, None)) is None:
             added.append((now, read))
@@ -74,38 +76,39 @@ def append_rows(run: Run, kept: Manifest, inputs: list[Input]) -> Rows:
             f"available to rebuild them from. Name it among the inputs, wherever it is now, or run {WITHOUT_APPEND}."
         )
     rows = number_rows([*zip(sources, parts, strict=True), *added], skipped)
-    if rows.kept_columns == kept_schema(kept) and can_stay(run, kept):
-        return dataclasses.replace(rows, parts=[part for part in rows.parts if not part.kept], settled=kept)
-    mapper = run.session.mapper(prompts=kept.counts["rows"])
+    if rows.kept_columns == kept_schema(previous) and _can_stay(run, previous):
+        new = [part for part in rows.parts if not part.earlier_index]
+        return dataclasses.replace(rows, parts=new, extended=previous)
+    mapper = run.session.mapper(prompts=previous.counts["rows"])
     return dataclasses.replace(rows, parts=mapper(functools.partial(_copy_index, root, run.scratch), rows.parts))
 
 
-def _source_of_each_index(kept: Manifest) -> list[int]:
-    starts = np.cumsum([0, *(table.rows for table in kept.index)])[:-1]
-    return np.cumsum([source.rows for source in kept.sources]).searchsorted(starts, "right").tolist()
+def _source_of_each_index(previous: Manifest) -> list[int]:
+    starts = np.cumsum([0, *(table.rows for table in previous.index)])[:-1]
+    return np.cumsum([source.rows for source in previous.sources]).searchsorted(starts, "right").tolist()
 
 
-def _lost_sources(root: Location, kept: Manifest, owners: list[int]) -> tuple[set[int], list[TableFile]]:
+def _lost_sources(root: Location, previous: Manifest, owners: list[int]) -> tuple[set[int], list[TableFile]]:
     """The sources that have a damaged table, and the other sources' tables of skipped records."""
-    lost = {owner for owner, table in zip(owners, kept.index, strict=True) if checksum_problem(root / table.path)}
-    sound = [table for table in kept.skipped if not checksum_problem(root / table.path)]
-    if len(sound) < len(kept.skipped):  # only the damaged table recorded which source it belonged to
-        lost |= {number for number, source in enumerate(kept.sources) if source.options["on_error"] == "skip"}
+    lost = {owner for owner, table in zip(owners, previous.index, strict=True) if checksum_problem(root / table.path)}
+    sound = [table for table in previous.skipped if not checksum_problem(root / table.path)]
+    if len(sound) < len(previous.skipped):  # only the damaged table recorded which source it belonged to
+        lost |= {number for number, source in enumerate(previous.sources) if source.options["on_error"] == "skip"}
     return lost, [table for table in sound if read_table(root, table, ["source"])["source"][0].as_py() not in lost]
 
 
 def _copy_index(root: Location, scratch: Scratch, part: Part) -> Part:
-    if not part.kept:
+    if not part.earlier_index:
         return part
-    rows = read_table(root, part.kept, [*PART_ROWS.columns, *PART_ROWS.optional])
+    rows = read_table(root, part.earlier_index, [*PART_ROWS.columns, *PART_ROWS.optional])
     return dataclasses.replace(part, prompts=write_part(scratch, part.name, rows).prompts)
 
 
 def _to_read(
-    root: Location, kept: Manifest, inputs: list[Input], lost: set[str], buckets: list[Location]
+    root: Location, previous: Manifest, inputs: list[Input], lost: set[str], buckets: list[Location]
 ) -> list[Input]:
     """The new inputs, and any earlier source that may have changed or has lost its rows, even if it is not named."""
-    known = {source.name: source for source in kept.sources}
+    known = {source.name: source for source in previous.sources}
 
     def is_current(found: Input) -> bool:
         old = known.get(found.name or "")
@@ -113,7 +116,7 @@ def _to_read(
         return bool(same) and found.name not in lost
 
     named = {found.name for found in inputs}
-    unnamed = [source for source in kept.sources if source.stamp and source.name not in named]
+    unnamed = [source for source in previous.sources if source.stamp and source.name not in named]
     # A local source with settings is a dataset config whose --base-dir had them.
     places = [locate(each.name, buckets) if is_uri(each.name) or not each.has_settings else None for each in unnamed]
     if unchecked := [source.name for source, place in zip(unnamed, places, strict=True) if not place]:
@@ -170,22 +173,19 @@ def _changed(root: Location, name: str) -> ChangedInputError:
     return error
 
 
-CHECKED_BYTES = 64 << 20  # of tables. Reading more would make an append cost as much as the store is large.
-
-
-def can_stay(run: Run, kept: Manifest) -> bool:
+def _can_stay(run: Run, previous: Manifest) -> bool:
     """Whether every earlier row keeps its places, so that the run need not tokenize it and look it up again."""
-    if run.options.verify or kept.tokenizers != run.checkpoint.tokenizer_fingerprint:
+    if run.options.verify or previous.tokenizers != run.checkpoint.tokenizer_fingerprint:
         return False
-    if counts_clip_cuts(kept.encoder.layout) and "clip_truncated" not in kept.counts:  # earlier releases did not count
-        return False
-    shards = read_table(run.root, kept.shards)
+    if counts_clip_cuts(previous.encoder.layout) and "clip_truncated" not in previous.counts:
+        return False  # earlier releases did not count them
+    shards = read_table(run.root, previous.shards)
     used = shards.filter(shards["used"])
     if (error_ranks(used, run.model.precision, run.storage)[used["shard"].to_numpy()] < 0).any():
         return False
-    if are_whole(used, list_shards(run.root, kept.encoder.identity)).false_count:
+    if are_whole(used, list_shards(run.root, previous.encoder.identity)).false_count:
         return False
-    _check_tables(run.root, [*kept.index, *kept.keys, *kept.recent_keys])
+    _check_tables(run.root, [*previous.index, *previous.keys, *previous.recent_keys])
     return True
 
 
@@ -201,19 +201,19 @@ def _check_tables(root: Location, tables: list[TableFile]) -> None:
                 raise damaged_table(root, table, problem)
 
 
-def check_kept_keys(run: Run, kept: Manifest, tokens: Tokens) -> None:
+def check_kept_keys(run: Run, previous: Manifest, tokens: Tokens) -> None:
     """Refuse another tokenizer when the store, being of format 1, has no fingerprint to compare.
 
     Each kept window has been tokenized again. Its new key must be the one that is stored at its old place.
     """
     root, scratch, buckets = run.root, run.scratch, len(tokens.wanted)
-    parts = [(part.name, part.kept) for part in tokens.parts if part.kept]
+    parts = [(part.name, part.earlier_index) for part in tokens.parts if part.earlier_index]
     written = tokens.mapper(functools.partial(_write_expected_keys, root, scratch, buckets), parts)
     if not all(written):
         raise other_tokenizer_error(root)
     expected = shuffle(tokens.mapper, scratch, EXPECTED_KEYS, [piece for each in written for piece in each], buckets)
-    shards = read_table(root, kept.shards, ["shard"])["shard"].to_numpy()
-    stored = StoredKeys(root, scratch, kept.keys, [], [[]], shards)
+    shards = read_table(root, previous.shards, ["shard"])["shard"].to_numpy()
+    stored = StoredKeys(root, scratch, previous.keys, [], [[]], shards)
     if not all(tokens.mapper(functools.partial(_all_stored, stored, buckets), list(enumerate(expected)))):
         raise other_tokenizer_error(root)
 

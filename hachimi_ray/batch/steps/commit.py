@@ -20,7 +20,6 @@ from hachimi_ray.batch.scratch import (
     Piece,
     Scratch,
     bucket_count,
-    task_keys,
 )
 from hachimi_ray.batch.steps.encode import EncodeResult
 from hachimi_ray.batch.steps.inventory import StoredKeys, share_of
@@ -39,7 +38,6 @@ from hachimi_ray.store.tables import (
     PLACE,
     SKIPPED,
     WEIGHTS,
-    WeightRanges,
     read_keys,
     weight_ranges,
     write_keys,
@@ -48,6 +46,10 @@ from hachimi_ray.store.tables import (
 from hachimi_ray.store.unfinished import end_run
 from hachimi_ray.store.write.lineage import next_ids
 from hachimi_ray.text.dialects.plain import PLAIN
+
+# Up to this weight, a token's hidden state would have to reach 1,000 to overflow fp16. Reading every weighted
+# window back would make each edit cost as much as reading the store. Readers check every result anyway.
+_HARMLESS = 32
 
 
 @dataclass(frozen=True)
@@ -89,8 +91,8 @@ def commit(run: Run, plan: RunPlan, encoded: EncodeResult, recipe: Recipe) -> tu
         max_windows=plan.spec.max_windows,
         storage=plan.storage,
         sources=rows.sources,
-        index=(rows.settled.index if rows.settled else []) + [part.index for part in tables if part.index],
-        skipped=rows.kept_skipped + [part.skipped for part in tables if part.skipped],
+        index=(rows.extended.index if rows.extended else []) + [part.index for part in tables if part.index],
+        skipped=rows.earlier_skipped + [part.skipped for part in tables if part.skipped],
         empty=places_in(run.scratch, plan.places[-1]).select(["shard", "offset"]).to_pylist()[0],
     )
     is_unchanged = bool(run.previous and _is_unchanged(run, run.previous, plan, content))
@@ -98,10 +100,10 @@ def commit(run: Run, plan: RunPlan, encoded: EncodeResult, recipe: Recipe) -> tu
         manifest = run.previous
     else:
         used = np.concatenate([[content.empty["shard"]], *(part.shards for part in tables)])
-        weighted = rows.settled_count("weighted") + sum(part.weighted for part in tables)
+        weighted = rows.earlier_count("weighted") + sum(part.weighted for part in tables)
         manifest = _next_manifest(run, plan, encoded, content, used, weighted, recipe)
         if risky := [row for part in tables for row in part.risky]:
-            check_weights(run.root, manifest, risky)
+            _check_weights(run.root, manifest, risky)
         run.check_lock()
         write_manifest(run.root, manifest)
     end_run(run.root)
@@ -131,7 +133,7 @@ def _has_same_arguments(run: Run, old: Manifest, recipe: Recipe, sources: list[S
 
 def _is_unchanged(run: Run, old: Manifest, plan: RunPlan, content: _Content) -> bool:
     # A format 1 store records no tokenizers. It is left as it is until something else changes.
-    if run.base.damaged or plan.catalog.new or old.tokenizers not in (None, run.checkpoint.tokenizer_fingerprint):
+    if run.base.damaged or plan.inventory.new or old.tokenizers not in (None, run.checkpoint.tokenizer_fingerprint):
         return False
     before = _Content(
         old.encoder.identity, old.dialect, old.max_windows, old.storage, old.sources, old.index, old.skipped, old.empty
@@ -144,10 +146,10 @@ def _next_manifest(
 ) -> Manifest:
     """Also writes the tables of keys and shards. `used` holds the numbers of the shards that this version needs."""
     tokens, counts, seconds = plan.tokens, plan.counts, run.seconds()
-    shards = plan.catalog.shards
-    is_used = np.isin(shards["shard"].to_numpy(), used) | (shards["used"].to_numpy() & bool(tokens.rows.settled))
+    shards = plan.inventory.shards
+    is_used = np.isin(shards["shard"].to_numpy(), used) | (shards["used"].to_numpy() & bool(tokens.rows.extended))
     shards = shards.drop_columns("used").append_column("used", pa.array(is_used))
-    keys, recent_keys = write_key_tables(run, plan)
+    keys, recent_keys = _write_key_tables(run, plan)
     store_id, former_ids = store_ids(run, tokens.rows, recipe)
     return Manifest(
         version=run.base.version + 1,
@@ -209,7 +211,8 @@ def _write_part_tables(
         index = write_table(root, "index", table)
         if has_weights:
             ranges = weight_ranges(table[WEIGHTS.name])
-            weighted, risky = len(ranges.rows), (part.first_row + risky_rows(ranges)).tolist()
+            is_risky = np.maximum(-ranges.lowest, ranges.highest) > _HARMLESS
+            weighted, risky = len(ranges.rows), (part.first_row + ranges.rows[is_risky]).tolist()
     return _PartTables(index, skipped, pc.unique(places["shard"]).to_numpy(), weighted, risky)
 
 
@@ -253,31 +256,31 @@ def _offsets(lengths: pa.ChunkedArray) -> np.ndarray:
     return np.concatenate([[0], lengths.to_numpy().cumsum()]).astype(np.int32)
 
 
-def write_key_tables(run: Run, plan: RunPlan) -> tuple[list[TableFile], list[TableFile]]:
-    """Returns the manifest's `keys` and `recent_keys`."""
-    tokens, stored, settled = plan.tokens, plan.catalog.keys, plan.tokens.rows.settled
-    total, empty_part = pc.sum(plan.catalog.shards["windows"]).as_py(), len(tokens.parts) - 1
-    if settled and _fits_in_recent(plan):
+def _write_key_tables(run: Run, plan: RunPlan) -> tuple[list[TableFile], list[TableFile]]:
+    """Returns the manifest's `keys` and `recent_keys`. After a small append, only the latter is written."""
+    tokens, stored, extended = plan.tokens, plan.inventory.keys, plan.tokens.rows.extended
+    total, empty_part = pc.sum(plan.inventory.shards["windows"]).as_py(), len(tokens.parts) - 1
+    if extended and _fits_in_recent(plan):
         task = functools.partial(_changes, stored, empty_part)
         changes = tokens.mapper(task, list(enumerate(tokens.wanted)))
-        recent = pa.concat_tables([*(read_keys(run.root, table) for table in settled.recent_keys), *changes])
-        return settled.keys, [write_keys(run.root, recent)] if len(recent) else []
-    buckets = max(len(tokens.wanted), bucket_count(total) if settled else 1)
-    mapper = run.session.mapper(prompts=total // KEYS_PER_PROMPT) if settled else tokens.mapper
+        recent = pa.concat_tables([*(read_keys(run.root, table) for table in extended.recent_keys), *changes])
+        return extended.keys, [write_keys(run.root, recent)] if len(recent) else []
+    buckets = max(len(tokens.wanted), bucket_count(total) if extended else 1)
+    mapper = run.session.mapper(prompts=total // KEYS_PER_PROMPT) if extended else tokens.mapper
     items = [(bucket, share_of(tokens.wanted, bucket, buckets)) for bucket in range(buckets)]
-    return mapper(functools.partial(_write_bucket, stored, empty_part, bool(settled), buckets), items), []
+    return mapper(functools.partial(_write_bucket, stored, empty_part, bool(extended), buckets), items), []
 
 
 def _fits_in_recent(plan: RunPlan) -> bool:
-    settled, catalog = plan.tokens.rows.settled, plan.catalog
+    extended, inventory = plan.tokens.rows.extended, plan.inventory
     # If a shard was removed, a later one may get its number, so its keys must not stay in any table.
-    if not settled or len(catalog.shards) - catalog.new < settled.shards.rows:
+    if not extended or len(inventory.shards) - inventory.new < extended.shards.rows:
         return False
-    sorted_in = sum(table.rows for table in settled.keys)
+    sorted_in = sum(table.rows for table in extended.keys)
     wanted = sum(piece.rows for pieces in plan.tokens.wanted for piece in pieces)
-    unlisted = sum(piece.rows for pieces in catalog.keys.unlisted for piece in pieces)
-    recent = sum(table.rows for table in settled.recent_keys)
-    return recent + max(wanted, unlisted) <= min(sorted_in // 8, task_keys())
+    unlisted = sum(piece.rows for pieces in inventory.keys.unlisted for piece in pieces)
+    recent = sum(table.rows for table in extended.recent_keys)
+    return (count := recent + max(wanted, unlisted)) <= sorted_in // 8 and bucket_count(count) == 1
 
 
 def _keys_of_rows(stored: StoredKeys, empty_part: int, pieces: list[Piece]) -> pa.ChunkedArray:
@@ -298,24 +301,15 @@ def _changes(stored: StoredKeys, empty_part: int, item: tuple[int, list[Piece]])
 
 
 def _write_bucket(
-    stored: StoredKeys, empty_part: int, settled: bool, buckets: int, item: tuple[int, list[Piece]]
+    stored: StoredKeys, empty_part: int, extended: bool, buckets: int, item: tuple[int, list[Piece]]
 ) -> TableFile:
     held = stored.read(item[0], buckets)
     used = pc.is_in(held["key"], _keys_of_rows(stored, empty_part, item[1]))
-    return write_keys(stored.root, _marked(held, pc.or_(used, held["used"]) if settled else used))
+    return write_keys(stored.root, _marked(held, pc.or_(used, held["used"]) if extended else used))
 
 
-# Up to this weight, a token's hidden state would have to reach 1,000 to overflow fp16. Reading every weighted
-# window back would make each edit cost as much as reading the store. Readers check every result anyway.
-_HARMLESS = 32
-
-
-def risky_rows(ranges: WeightRanges) -> np.ndarray:
-    return ranges.rows[np.maximum(-ranges.lowest, ranges.highest) > _HARMLESS]
-
-
-def check_weights(root: Location, manifest: Manifest, numbers: Iterable[int]) -> None:
-    """Apply the weights of these rows of a version that is about to be committed."""
+def _check_weights(root: Location, manifest: Manifest, numbers: Iterable[int]) -> None:
+    """Apply the weights of these rows, to find an overflow now and not when a trainer reads them."""
     rows, windows = RowReader(root, manifest), WindowReader(root, manifest)
     for row in map(rows.__getitem__, numbers):
         try:

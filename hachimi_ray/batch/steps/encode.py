@@ -1,4 +1,4 @@
-"""The encode step: write the missing windows to shards, on Ray or, for a few edits, in this process."""
+"""The encode step: write the missing windows to shards, on Ray actors or, for a few edits, in this process."""
 
 import contextlib
 import functools
@@ -37,9 +37,78 @@ from hachimi_ray.store.write.encoder_record import record_encoder
 
 logger = logging.getLogger(__name__)
 
+OnProgress = Callable[[int, int], None]  # called with the windows done and their total
+Batches = Callable[[int, int], Iterator[pa.Table]]  # given a part's number and a batch size, yields its missing windows
+
+FEW_WINDOWS = 32  # one shard, which CLIP encodes in under a minute on any CPU
+_BLOCKS_AHEAD = 32
+_STALL_SECONDS = 90  # an actor's process starts in far less
 # A Hopper GPU produces 1.6 GB/s of embeddings, and one S3 connection carries under 0.1 GB/s.
 # pyarrow uploads one part per I/O thread.
 _UPLOAD_THREADS = 64
+
+
+@dataclass(frozen=True)
+class Work:
+    root: Location
+    spec: EncoderSpec
+    storage: str
+    missing: np.ndarray  # the number of windows to encode in each part
+    batches: Batches
+    on_progress: OnProgress
+    mean_rows: float  # of the missing windows
+
+
+@dataclass(frozen=True)
+class EncodeResult:
+    encoder: EncoderRecord
+    stats: EncodeStats
+    rate: float | None  # windows per second, from the first encoder being ready to the last shard
+
+
+def encode_missing(
+    run: Run, plan: RunPlan, command: list[str] | None, on_progress: OnProgress, edits_in_process: bool
+) -> EncodeResult:
+    """`command` is saved in the store first, so that `hachimi inspect` can show how to resume an interrupted run."""
+    encoder, total = record_encoder(run.root, plan.spec), int(plan.missing.sum())
+    if not total:
+        return EncodeResult(encoder, EncodeStats(), None)
+    size = None if plan.spec.layout.trimmed else int(plan.window_bytes)
+    begin_run(run.root, run.base.version, plan.spec.identity, total, size, command)
+    batches = functools.partial(missing_windows, run.scratch, [part.name for part in plan.tokens.parts], plan.places)
+    work = Work(run.root, plan.spec, plan.storage, plan.missing, batches, on_progress, plan.mean_rows)
+    if edits_in_process and _is_small_edit(run, total):
+        on_progress(0, total)
+        stats = encode_in_process(work, EncoderActor(plan.spec, shared=False), FEW_WINDOWS)
+    else:
+        stats = encode_on_ray(work, run.session)
+    return EncodeResult(encoder, stats, total / (stats.ended - stats.started) if stats.ended > stats.started else None)
+
+
+def _is_small_edit(run: Run, windows: int) -> bool:
+    """Whether this is a small change to an existing store, and the user has not said where it should run."""
+    options = run.session.options
+    placed = options.actors or options.gpus_per_actor is not None or os.environ.get("HACHIMIMT_GPU_INDICES")
+    return run.previous is not None and windows <= FEW_WINDOWS and run.session.embedded and not placed
+
+
+def unpack(batch: pa.Table, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    """Convert a batch of windows to keys [N, 16] and ids [N, encoders, length]."""
+    return as_numpy(batch["key"]), as_numpy(batch["ids"], np.int32).reshape(len(batch), *layout.ids)
+
+
+def encode_in_process(work: Work, actor: EncoderActor, shard_windows: int) -> EncodeStats:
+    stats, total = EncodeStats(started=time.monotonic(), hardware={actor.hardware}), int(work.missing.sum())
+
+    def advance(windows: int) -> None:
+        stats.windows += windows
+        work.on_progress(stats.windows, total)
+
+    parts = (work.batches(int(part), shard_windows) for part in np.flatnonzero(work.missing))
+    for batch in itertools.chain.from_iterable(parts):
+        stats.bytes += actor.write_shard(work.root, work.storage, *unpack(batch, work.spec.layout), advance)
+    stats.ended = time.monotonic()
+    return stats
 
 
 @dataclass(frozen=True)
@@ -63,107 +132,6 @@ class Assignment:
         if not self.pool.gpus:
             return 2
         return 4 if self.root.is_local else 8
-
-
-def unpack(batch: pa.Table, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
-    """Convert a batch of windows to keys [N, 16] and ids [N, encoders, length]."""
-    return as_numpy(batch["key"]), as_numpy(batch["ids"], np.int32).reshape(len(batch), *layout.ids)
-
-
-class _TrackerHandler(logging.Handler):
-    def __init__(self, tracker: Any) -> None:
-        super().__init__()
-        self.tracker = tracker
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.tracker.notice.remote(record.levelno, record.getMessage())
-
-
-class ShardWorker:
-    def __init__(self, assignment: Assignment, tracker: Any) -> None:
-        os.environ.update(assignment.environment)
-        if assignment.pool.gpus and "ARROW_IO_THREADS" not in os.environ:
-            pa.set_io_thread_count(_UPLOAD_THREADS)  # before connecting, since it also sizes S3's connection pool
-        logger = logging.getLogger("hachimi_ray")
-        logger.setLevel(logging.INFO)
-        logger.addHandler(_TrackerHandler(tracker))
-        self._assignment, self._tracker = assignment, tracker
-        self._actor: EncoderActor | None = None
-        self._loading = threading.Lock()
-
-    def __call__(self, batch: pa.Table) -> pa.Table:
-        try:
-            self._write(*unpack(batch, self._assignment.spec.layout))
-        except (HachimiError, OSError) as error:
-            return TaskResult(error=error).pack()
-        return TaskResult().pack()
-
-    def _write(self, keys: np.ndarray, ids: np.ndarray) -> None:
-        import ray
-
-        job, tracker, name = self._assignment, self._tracker, keys[0].tobytes()
-        verdict = ray.get(tracker.begin.remote(name, ray.get_runtime_context().get_node_id()))
-        if verdict == "fatal":
-            raise HachimiError(
-                f"A batch of {len(keys)} windows killed its actor {ATTEMPTS} times, on nodes that are still alive. "
-                "The usual cause is too little memory: lower --batch-size or --actors, and run again. "
-                "Finished shards are kept."
-            )
-        if verdict == "go":
-            # A GPU finishes a shard in seconds, and per-batch reports from a large pool would overload the tracker.
-            on_batch = None if job.pool.gpus else functools.partial(tracker.advance.remote, name)
-            size = self._loaded().write_shard(job.root, job.storage, keys, ids, on_batch)
-            ray.get(tracker.finish.remote(name, len(keys), size))
-
-    def _loaded(self) -> EncoderActor:
-        """The first batch loads the encoder, so that the tracker also counts actors that die while loading."""
-        job = self._assignment
-        with self._loading:
-            if self._actor is None:
-                self._actor = load_actor(job.make_actor, job.spec, job.pool, job.shared)
-                self._tracker.ready.remote(self._actor.hardware)
-        return self._actor
-
-
-def load_actor(
-    make_actor: Callable[..., EncoderActor], spec: EncoderSpec, pool: Pool, shared: list[SharedPath]
-) -> EncoderActor:
-    """Load the encoder in one of the pool's Ray actors. An error names the node."""
-    require_here(shared)
-    refuse_idle_gpu(spec.backend, pool.gpus, "actor")
-    try:
-        return make_actor(spec, cpus=_cores(pool), gpu_share=pool.gpus)
-    except HachimiError as error:
-        raise type(error)(f"On the node {socket.gethostname()}: {error}") from None
-
-
-def _cores(pool: Pool) -> int:
-    """A GPU actor's share of its node's cores is its share of the node's GPUs."""
-    import ray
-
-    if not pool.gpus:
-        return pool.cpus
-    here = ray.get_runtime_context().get_node_id()
-    resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
-    return max(1, int(resources.get("CPU", 1) * pool.gpus / resources["GPU"]))
-
-
-OnProgress = Callable[[int, int], None]  # called with the windows done and their total
-Batches = Callable[[int, int], Iterator[pa.Table]]  # given a part's number and a batch size, yields its missing windows
-
-_BLOCKS_AHEAD = 32
-_STALL_SECONDS = 90  # an actor's process starts in far less
-
-
-@dataclass(frozen=True)
-class Work:
-    root: Location
-    spec: EncoderSpec
-    storage: str
-    missing: np.ndarray  # the number of windows to encode in each part
-    batches: Batches
-    on_progress: OnProgress
-    mean_rows: float  # of the missing windows
 
 
 def encode_on_ray(work: Work, session: Session, make_actor: Callable[..., EncoderActor] = EncoderActor) -> EncodeStats:
@@ -287,51 +255,81 @@ class _Watcher:
             thread.join(5)
 
 
-FEW_WINDOWS = 32  # one shard, which CLIP encodes in under a minute on any CPU
+class _TrackerHandler(logging.Handler):
+    def __init__(self, tracker: Any) -> None:
+        super().__init__()
+        self.tracker = tracker
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.tracker.notice.remote(record.levelno, record.getMessage())
 
 
-@dataclass(frozen=True)
-class EncodeResult:
-    encoder: EncoderRecord
-    stats: EncodeStats
-    rate: float | None  # windows per second, from the first encoder being ready to the last shard
+class ShardWorker:
+    """What Ray Data runs in each actor of the pool: an EncoderActor that reports to the tracker."""
+
+    def __init__(self, assignment: Assignment, tracker: Any) -> None:
+        os.environ.update(assignment.environment)
+        if assignment.pool.gpus and "ARROW_IO_THREADS" not in os.environ:
+            pa.set_io_thread_count(_UPLOAD_THREADS)  # before connecting, since it also sizes S3's connection pool
+        logger = logging.getLogger("hachimi_ray")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(_TrackerHandler(tracker))
+        self._assignment, self._tracker = assignment, tracker
+        self._actor: EncoderActor | None = None
+        self._loading = threading.Lock()
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        try:
+            self._write(*unpack(batch, self._assignment.spec.layout))
+        except (HachimiError, OSError) as error:
+            return TaskResult(error=error).pack()
+        return TaskResult().pack()
+
+    def _write(self, keys: np.ndarray, ids: np.ndarray) -> None:
+        import ray
+
+        job, tracker, name = self._assignment, self._tracker, keys[0].tobytes()
+        verdict = ray.get(tracker.begin.remote(name, ray.get_runtime_context().get_node_id()))
+        if verdict == "fatal":
+            raise HachimiError(
+                f"A batch of {len(keys)} windows killed its actor {ATTEMPTS} times, on nodes that are still alive. "
+                "The usual cause is too little memory: lower --batch-size or --actors, and run again. "
+                "Finished shards are kept."
+            )
+        if verdict == "go":
+            # A GPU finishes a shard in seconds, and per-batch reports from a large pool would overload the tracker.
+            on_batch = None if job.pool.gpus else functools.partial(tracker.advance.remote, name)
+            size = self._loaded().write_shard(job.root, job.storage, keys, ids, on_batch)
+            ray.get(tracker.finish.remote(name, len(keys), size))
+
+    def _loaded(self) -> EncoderActor:
+        """The first batch loads the encoder, so that the tracker also counts actors that die while loading."""
+        job = self._assignment
+        with self._loading:
+            if self._actor is None:
+                self._actor = load_actor(job.make_actor, job.spec, job.pool, job.shared)
+                self._tracker.ready.remote(self._actor.hardware)
+        return self._actor
 
 
-def encode_missing(
-    run: Run, plan: RunPlan, command: list[str] | None, on_progress: OnProgress, edits_in_process: bool
-) -> EncodeResult:
-    """`command` is saved in the store first, so that `hachimi inspect` can show how to resume an interrupted run."""
-    encoder, total = record_encoder(run.root, plan.spec), int(plan.missing.sum())
-    if not total:
-        return EncodeResult(encoder, EncodeStats(), None)
-    size = None if plan.spec.layout.trimmed else int(plan.window_bytes)
-    begin_run(run.root, run.base.version, plan.spec.identity, total, size, command)
-    batches = functools.partial(missing_windows, run.scratch, [part.name for part in plan.tokens.parts], plan.places)
-    work = Work(run.root, plan.spec, plan.storage, plan.missing, batches, on_progress, plan.mean_rows)
-    if edits_in_process and _is_small_edit(run, total):
-        on_progress(0, total)
-        stats = encode_in_process(work, EncoderActor(plan.spec, shared=False), FEW_WINDOWS)
-    else:
-        stats = encode_on_ray(work, run.session)
-    return EncodeResult(encoder, stats, total / (stats.ended - stats.started) if stats.ended > stats.started else None)
+def load_actor(
+    make_actor: Callable[..., EncoderActor], spec: EncoderSpec, pool: Pool, shared: list[SharedPath]
+) -> EncoderActor:
+    """Load the encoder in one of the pool's Ray actors. An error names the node."""
+    require_here(shared)
+    refuse_idle_gpu(spec.backend, pool.gpus, "actor")
+    try:
+        return make_actor(spec, cpus=_cores(pool), gpu_share=pool.gpus)
+    except HachimiError as error:
+        raise type(error)(f"On the node {socket.gethostname()}: {error}") from None
 
 
-def _is_small_edit(run: Run, windows: int) -> bool:
-    """Whether this is a small change to an existing store, and the user has not said where it should run."""
-    options = run.session.options
-    placed = options.actors or options.gpus_per_actor is not None or os.environ.get("HACHIMIMT_GPU_INDICES")
-    return run.previous is not None and windows <= FEW_WINDOWS and run.session.embedded and not placed
+def _cores(pool: Pool) -> int:
+    """A GPU actor's share of its node's cores is its share of the node's GPUs."""
+    import ray
 
-
-def encode_in_process(work: Work, actor: EncoderActor, shard_windows: int) -> EncodeStats:
-    stats, total = EncodeStats(started=time.monotonic(), hardware={actor.hardware}), int(work.missing.sum())
-
-    def advance(windows: int) -> None:
-        stats.windows += windows
-        work.on_progress(stats.windows, total)
-
-    parts = (work.batches(int(part), shard_windows) for part in np.flatnonzero(work.missing))
-    for batch in itertools.chain.from_iterable(parts):
-        stats.bytes += actor.write_shard(work.root, work.storage, *unpack(batch, work.spec.layout), advance)
-    stats.ended = time.monotonic()
-    return stats
+    if not pool.gpus:
+        return pool.cpus
+    here = ray.get_runtime_context().get_node_id()
+    resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
+    return max(1, int(resources.get("CPU", 1) * pool.gpus / resources["GPU"]))

@@ -57,7 +57,7 @@ def share_of(by_bucket: list[list[Piece]], bucket: int, buckets: int) -> list[Pi
 
 
 @dataclass(frozen=True)
-class Catalog:
+class Inventory:
     listed: Manifest | None  # the version whose tables were used, if any
     shards: pa.Table  # the intact shards
     new: int  # how many of them that version does not list
@@ -89,7 +89,7 @@ def are_whole(shards: pa.Table, sizes: dict[str, int]) -> pa.Array:
 
 def scan_shards(
     run: Run, identity: str, listed: Manifest | None, tokens: Tokens, ignore: Collection[str] = ()
-) -> Catalog:
+) -> Inventory:
     """List the encoder's shard folder once, and read the keys of each shard that `listed` does not include."""
     root, scratch, buckets = run.root, run.scratch, len(tokens.wanted)
     sizes = {checksum: size for checksum, size in list_shards(root, identity).items() if checksum not in ignore}
@@ -104,7 +104,7 @@ def scan_shards(
     tables = (listed.keys, listed.recent_keys) if listed else ([], [])
     keys = StoredKeys(root, scratch, *tables, pieces, shards["shard"].to_numpy())
     lost_files = [str(shard_file(root, identity, name)) for name in lost]
-    return Catalog(listed, shards, sum(len(table) for table, _ in found), lost_files, keys)
+    return Inventory(listed, shards, sum(len(table) for table, _ in found), lost_files, keys)
 
 
 def _read_unlisted(

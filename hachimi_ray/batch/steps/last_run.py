@@ -1,25 +1,27 @@
-"""Refuses a run whose options conflict with those of the store's last run, or that leaves one of them out."""
+"""The first step: refuse options that conflict with those of the store's last run, or that leave one of them out."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import shlex
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hachimi_ray.batch.context import Run
 from hachimi_ray.batch.scratch import fixed_width
+from hachimi_ray.batch.steps.read import Input, file_input
 from hachimi_ray.checkpoint.checkpoint import Checkpoint
 from hachimi_ray.encoder.identity import parts_before_calibration
 from hachimi_ray.errors import DamageError, StoreError
-from hachimi_ray.families.family import Layout
 from hachimi_ray.families.registry import family_named
 from hachimi_ray.location import Location, is_uri, redact
-from hachimi_ray.options import DEFAULT_MODEL, InputOptions, ModelOptions, as_flags, flag_name, non_default
+from hachimi_ray.options import RunOptions, as_flags, flag_name, non_default
 from hachimi_ray.prompts.formats.registry import FORMAT_OPTIONS, FORMATS
-from hachimi_ray.store.manifest import IN_MEMORY, EncoderRecord, Manifest, SourceRecord, list_versions
+from hachimi_ray.store.manifest import IN_MEMORY, WITHOUT_APPEND, Manifest, SourceRecord, list_versions
 from hachimi_ray.store.record import Recipe, read_recipe, repeats_an_input
 from hachimi_ray.store.tables import read_table
 from hachimi_ray.store.write.encoder_record import refuse_other_encoder
@@ -29,36 +31,34 @@ from hachimi_ray.text.windows import window_keys
 
 logger = logging.getLogger(__name__)
 
-WITHOUT_APPEND = "without --append, naming all inputs: only what the store lacks is encoded"
 _CHECKED_ROWS = 20_000
 _OF_VARIANTS = ("shuffle_tags", "keep_tags", "tag_dropout", "seed")
 
 
-def warn_about_model(root: Location, previous: Manifest, model: ModelOptions) -> None:
-    """Point out a forgotten --model, before the default one is downloaded."""
-    if model.model == DEFAULT_MODEL and not previous.encoder.model.endswith(DEFAULT_MODEL):
-        logger.info(f"{root} was made from {previous.encoder.model}. Without --model, this run uses {DEFAULT_MODEL}.")
+def check_last_run(run: Run, inputs: list[Input], recipe: Recipe, explicit: Collection[str]) -> list[Input]:
+    """`recipe` is that of this run, and `explicit` names the options that it was given. Returns the inputs to read."""
+    if not (previous := run.previous):
+        return inputs
+    if not run.options.overwrite:
+        # A quantized encoder's full identity is known only after calibration, so `choose_encoder` checks again.
+        parts = parts_before_calibration(run.model, run.checkpoint, previous.encoder.parts)
+        refuse_other_encoder(run.root, previous.encoder, parts)
+    if run.options.append:
+        _check_same_windows(run, previous)
+    inputs = _with_first_lines(inputs, previous, run.options)
+    _check_left_out(run, previous, recipe, inputs, explicit)
+    return inputs
 
 
-def check_same_encoder(root: Location, stored: EncoderRecord, model: ModelOptions, checkpoint: Checkpoint) -> None:
-    """Refuse an encoder that clearly differs from the store's, before any time is spent on reading or calibrating.
-
-    A quantized encoder's full identity is known only after calibration, so `choose_encoder` checks again.
-    """
-    refuse_other_encoder(root, stored, parts_before_calibration(model, checkpoint, stored.parts))
-
-
-def check_same_windows(
-    root: Location, previous: Manifest, model: ModelOptions, layout: Layout, checkpoint: Checkpoint
-) -> None:
+def _check_same_windows(run: Run, previous: Manifest) -> None:
     """`--append` keeps the existing rows, so it must split prompts into windows in the same way as before."""
-    if changed := _changed_windows(previous, model, layout):
+    if changed := _changed_windows(run, previous):
         raise StoreError(
-            f"{root} was made with {_shown(changed)}, and --append keeps its rows as they "
+            f"{run.root} was made with {_shown(changed)}, and --append keeps its rows as they "
             "are. Pass the same value, or run without --append, naming all inputs."
         )
-    if previous.tokenizers and not _has_same_tokenizer(root, previous, checkpoint):
-        raise other_tokenizer_error(root)
+    if previous.tokenizers and not _has_same_tokenizer(run.root, previous, run.checkpoint):
+        raise other_tokenizer_error(run.root)
 
 
 def other_tokenizer_error(root: Location) -> StoreError:
@@ -68,13 +68,13 @@ def other_tokenizer_error(root: Location) -> StoreError:
     )
 
 
-def _changed_windows(previous: Manifest, model: ModelOptions, layout: Layout) -> dict[str, Any]:
+def _changed_windows(run: Run, previous: Manifest) -> dict[str, Any]:
     """The store's values of the options that divide prompts into windows, where this run has others."""
-    dialect = dialect_named(model.dialect)
+    dialect = dialect_named(run.model.dialect)
     values = {
         "dialect": (previous.dialect, dialect.name),
-        "max_windows": (previous.max_windows, dialect.window_limit(model.max_windows)),
-        "max_length": (previous.encoder.layout.max_length, layout.max_length),
+        "max_windows": (previous.max_windows, dialect.window_limit(run.model.max_windows)),
+        "max_length": (previous.encoder.layout.max_length, run.layout.max_length),
     }
     return {name: then for name, (then, now) in values.items() if then != now}
 
@@ -94,35 +94,31 @@ def _has_same_tokenizer(root: Location, previous: Manifest, checkpoint: Checkpoi
     return True
 
 
-class Reading(NamedTuple):
-    """How a run reads one of its inputs."""
+def _with_first_lines(inputs: list[Input], previous: Manifest, options: RunOptions) -> list[Input]:
+    """A source keeps `--caption-lines first`, which earlier releases recorded without being asked."""
+    first = {source.name for source in previous.sources if source.options.get("caption_lines") == "first"}
 
-    name: str | None  # None for a list or Dataset
-    kind: str
-    options: InputOptions
+    def kept(found: Input) -> Input:
+        is_left_out = not found.options.caption_lines and "caption_lines" not in options.without
+        if found.source and found.name in first and is_left_out and "caption_lines" in FORMATS[found.kind].options:
+            return file_input(found.source, dataclasses.replace(found.options, caption_lines="first"))
+        return found
+
+    return list(map(kept, inputs))
 
 
-def check_left_out(
-    root: Location,
-    previous: Manifest,
-    recipe: Recipe,
-    inputs: Sequence[Reading],
-    model: ModelOptions,
-    checkpoint: Checkpoint,
-    explicit: Collection[str],
+def _check_left_out(
+    run: Run, previous: Manifest, recipe: Recipe, inputs: list[Input], explicit: Collection[str]
 ) -> None:
-    """Refuse to read the store's own inputs without an option that shaped their captions or windows.
-
-    `recipe` is that of this run, and `explicit` names the options that it was given.
-    """
+    """Refuse to read the store's own inputs without an option that shaped their captions or windows."""
+    root, checkpoint = run.root, run.checkpoint
     last, has_same_pattern = read_recipe(root, previous), repeats_an_input(root, previous, recipe)
     pairs = _counterparts(previous, inputs, recipe.appended, has_same_pattern)
     left_out: dict[str, Any] = {}
     for source, now in pairs or [(previous.sources[-1], each) for each in inputs]:
         left_out = _lost_input_options(source, now, explicit) | left_out
-    family = family_named(checkpoint.family)
-    if family.name == previous.encoder.family_name:
-        changed = _changed_windows(previous, model, family.layout(checkpoint))
+    if checkpoint.family == previous.encoder.family_name:
+        changed = _changed_windows(run, previous)
         if previous.max_windows == dialect_named(previous.dialect).default_windows:
             changed.pop("max_windows", None)  # it follows the dialect
         left_out |= {name: then for name, then in changed.items() if name not in explicit}
@@ -132,7 +128,7 @@ def check_left_out(
         if may_have_had_one and "tokenizer" not in explicit and not _has_same_tokenizer(root, previous, checkpoint):
             if not tokenizer and pairs:
                 raise StoreError(
-                    f"{root} was made with another tokenizer than that of {redact(model.model)}, and does not say "
+                    f"{root} was made with another tokenizer than that of {redact(run.model.model)}, and does not say "
                     "with which. Pass the same --tokenizer once, or `--without tokenizer` to use the model's own."
                 )
             left_out["tokenizer"] = tokenizer
@@ -151,8 +147,8 @@ def check_left_out(
 
 
 def _counterparts(
-    previous: Manifest, inputs: Sequence[Reading], appended: bool, has_same_pattern: bool
-) -> list[tuple[SourceRecord, Reading]]:
+    previous: Manifest, inputs: Sequence[Input], appended: bool, has_same_pattern: bool
+) -> list[tuple[SourceRecord, Input]]:
     """Each input that the store has read before, with its source. Without --append, one may stand in for another."""
     known = {source.name: source for source in previous.sources}
     pairs = [(known[each.name], each) for each in inputs if each.name in known]
@@ -171,7 +167,7 @@ def _may_have_moved(source: SourceRecord) -> bool:
     return source.kind in IN_MEMORY or not (is_uri(source.name) or os.path.exists(source.name))
 
 
-def _lost_input_options(source: SourceRecord, now: Reading, explicit: Collection[str]) -> dict[str, Any]:
+def _lost_input_options(source: SourceRecord, now: Input, explicit: Collection[str]) -> dict[str, Any]:
     harmless = {"on_error"}  # without it, a bad record stops the run
     if source.options.get("caption_lines") == "first":  # likewise a caption of several lines
         harmless.add("caption_lines")

@@ -20,7 +20,7 @@ from rich.filesize import decimal
 from hachimi_ray.batch.context import Run
 from hachimi_ray.batch.scratch import LENGTHS, PART_ROWS, PLACES, WANTED_KEYS, WINDOWS, Piece, Scratch, shuffle
 from hachimi_ray.batch.steps.append import check_kept_keys
-from hachimi_ray.batch.steps.inventory import Catalog, StoredKeys, discard_corrupt, error_ranks, scan_shards
+from hachimi_ray.batch.steps.inventory import Inventory, StoredKeys, discard_corrupt, error_ranks, scan_shards
 from hachimi_ray.batch.steps.tokenize import Tokens
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import HachimiError, StoreError
@@ -47,7 +47,7 @@ class RunPlan:
     spec: EncoderSpec
     storage: str
     tokens: Tokens
-    catalog: Catalog
+    inventory: Inventory
     counts: WindowCounts
     missing: np.ndarray  # the number of windows to encode in each part
     found: list[Piece]  # of PLACES, one per bucket
@@ -55,7 +55,7 @@ class RunPlan:
     @functools.cached_property
     def places(self) -> list[list[Piece]]:
         """The pieces of PLACES, by part. Most dry runs do not need them."""
-        return shuffle(self.tokens.mapper, self.catalog.keys.scratch, PLACES, self.found, len(self.tokens.parts))
+        return shuffle(self.tokens.mapper, self.inventory.keys.scratch, PLACES, self.found, len(self.tokens.parts))
 
     @functools.cached_property
     def mean_rows(self) -> float:
@@ -63,7 +63,7 @@ class RunPlan:
         layout, parts = self.spec.layout, np.flatnonzero(self.missing).tolist()
         if not layout.trimmed or not parts:
             return layout.rows
-        task = functools.partial(_missing_rows, self.catalog.keys.scratch, layout)
+        task = functools.partial(_missing_rows, self.inventory.keys.scratch, layout)
         items = [(self.tokens.parts[part].name, self.places[part]) for part in parts]
         return sum(self.tokens.mapper(task, items)) / int(self.missing.sum())
 
@@ -84,14 +84,14 @@ def make_plan(run: Run, spec: EncoderSpec, tokens: Tokens) -> RunPlan:
         listed, corrupt = discard_corrupt(run, spec.identity, listed)
     if run.appending_to and listed and not listed.tokenizers:
         check_kept_keys(run, listed, tokens)
-    catalog = scan_shards(run, spec.identity, listed, tokens, ignore=corrupt)
-    _check_unchanged(run, tokens, catalog)
-    if catalog.lost and not run.options.verify:
+    inventory = scan_shards(run, spec.identity, listed, tokens, ignore=corrupt)
+    _check_unchanged(run, tokens, inventory)
+    if inventory.lost and not run.options.verify:
         logger.warning(
-            f"{len(catalog.lost)} of the store's shards are missing or cut short, such as {catalog.lost[0]}. "
+            f"{len(inventory.lost)} of the store's shards are missing or cut short, such as {inventory.lost[0]}. "
             "Their windows will be encoded again."
         )
-    plan = RunPlan(spec, run.storage, tokens, catalog, *_look_up(run, tokens, catalog))
+    plan = RunPlan(spec, run.storage, tokens, inventory, *_look_up(run, tokens, inventory))
     if run.base.is_unreadable and not run.options.overwrite:
         _check_repair(run, plan)
     _check_room(
@@ -104,22 +104,22 @@ def update_plan(run: Run, plan: RunPlan) -> RunPlan:
     """After encoding, find the new shards in the same way as those of a crashed run. No window may be missing now."""
     if not plan.missing.any():
         return plan
-    catalog = scan_shards(run, plan.spec.identity, plan.catalog.listed, plan.tokens)
-    _check_unchanged(run, plan.tokens, catalog)
-    _, missing, found = _look_up(run, plan.tokens, catalog)
+    inventory = scan_shards(run, plan.spec.identity, plan.inventory.listed, plan.tokens)
+    _check_unchanged(run, plan.tokens, inventory)
+    _, missing, found = _look_up(run, plan.tokens, inventory)
     if missing.any():
         raise HachimiError(
             f"Shards that this run wrote are not in {run.root}. Check that nothing else removes files there, "
             "and run again."
         )
-    return dataclasses.replace(plan, catalog=catalog, missing=missing, found=found)
+    return dataclasses.replace(plan, inventory=inventory, missing=missing, found=found)
 
 
-def _check_unchanged(run: Run, tokens: Tokens, catalog: Catalog) -> None:
-    """Settled rows are not looked up, so a shard that they use must not be lost during the run."""
-    if tokens.rows.settled and catalog.lost:
+def _check_unchanged(run: Run, tokens: Tokens, inventory: Inventory) -> None:
+    """The rows of an extended version are not looked up, so a shard that they use must not be lost during the run."""
+    if tokens.rows.extended and inventory.lost:
         raise HachimiError(
-            f"{catalog.lost[0]} was removed or changed during this run. Check that nothing else changes files in "
+            f"{inventory.lost[0]} was removed or changed during this run. Check that nothing else changes files in "
             f"{run.root}, and run again."
         )
 
@@ -136,7 +136,7 @@ def _check_repair(run: Run, plan: RunPlan) -> None:
     def hashes(prompts: pa.ChunkedArray, windows: pa.ChunkedArray) -> np.ndarray:
         return hash_texts(pc.list_flatten(prompts).combine_chunks()) + windows.to_numpy().astype(np.uint64)
 
-    if not run.previous and not len(plan.catalog.shards):
+    if not run.previous and not len(plan.inventory.shards):
         raise refusal("the store holds no window of this encoder")
     get, names = run.scratch.get, [part.name for part in plan.tokens.rows.parts if part.rows]
     given = np.sort(np.concatenate([hashes(get(PART_ROWS, n)["prompts"], get(LENGTHS, n)["windows"]) for n in names]))
@@ -179,33 +179,33 @@ class _Found(NamedTuple):
     piece: Piece
     missing: np.ndarray  # by part
     windows: int  # without the empty prompt's, as is the next
-    distinct: int  # without those that settled rows have
+    distinct: int  # without those that an extended version's rows have
 
 
-def _look_up(run: Run, tokens: Tokens, catalog: Catalog) -> tuple[WindowCounts, np.ndarray, list[Piece]]:
+def _look_up(run: Run, tokens: Tokens, inventory: Inventory) -> tuple[WindowCounts, np.ndarray, list[Piece]]:
     """Write the places of all keys. Returns the fields of the plan that depend on them."""
-    rows, ranks = tokens.rows, error_ranks(catalog.shards, run.model.precision, run.storage)
-    task = functools.partial(_look_up_bucket, catalog.keys, ranks, len(tokens.parts), bool(rows.settled))
+    rows, ranks = tokens.rows, error_ranks(inventory.shards, run.model.precision, run.storage)
+    task = functools.partial(_look_up_bucket, inventory.keys, ranks, len(tokens.parts), bool(rows.extended))
     found = tokens.mapper(task, list(enumerate(tokens.wanted)))
     missing = np.sum([each.missing for each in found], axis=0)
-    windows = rows.settled_count("windows") + sum(each.windows for each in found)
-    distinct = rows.settled_count("distinct") + sum(each.distinct for each in found)
+    windows = rows.earlier_count("windows") + sum(each.windows for each in found)
+    distinct = rows.earlier_count("distinct") + sum(each.distinct for each in found)
     absent = int(missing[:-1].sum())
     return WindowCounts(absent, distinct - absent, windows - distinct), missing, [each.piece for each in found]
 
 
 def _look_up_bucket(
-    stored: StoredKeys, ranks: np.ndarray, parts: int, settled: bool, item: tuple[int, list[Piece]]
+    stored: StoredKeys, ranks: np.ndarray, parts: int, extended: bool, item: tuple[int, list[Piece]]
 ) -> _Found:
     bucket, wanted = item[0], stored.scratch.gather(WANTED_KEYS, item[1])
-    held = stored.read(bucket, len(stored.unlisted), wanted["key"] if settled else None)
+    held = stored.read(bucket, len(stored.unlisted), wanted["key"] if extended else None)
     shards = held["shard"].to_numpy()
     best_first = np.lexsort((shards, ranks[shards]))
     places = place(wanted["key"], held.take(best_first[ranks[shards[best_first]] >= 0]))
     places = places.append_column("position", wanted["position"]).append_column("to", wanted["part"])
     (piece,) = stored.scratch.put(PLACES, bucket, [places])
     part, is_new = wanted["part"].to_numpy(), places["first"]
-    if settled:
+    if extended:
         is_new = pc.and_not(is_new, pc.is_in(wanted["key"], held["key"].filter(held["used"])))
     of_rows, missing = part < parts - 1, np.bincount(part[_is_missing(places)], minlength=parts).astype(np.int32)
     return _Found(piece, missing, int(of_rows.sum()), int((is_new.to_numpy() & of_rows).sum()))

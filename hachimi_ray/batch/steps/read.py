@@ -30,6 +30,7 @@ from hachimi_ray.prompts.rows import with_image_ids
 from hachimi_ray.prompts.sources import Source, find_sources
 from hachimi_ray.store.kept import KeptType, as_text, choose_types, types_of
 from hachimi_ray.store.manifest import Manifest, SourceRecord, TableFile
+from hachimi_ray.store.record import flattened
 from hachimi_ray.text.dialects.dialect import Dialect, Loaded
 
 logger = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ class Part:
     skipped: int = 0
     source: int = 0
     first_row: int = 0
-    kept: TableFile | None = None  # with --append, the previous version's index file that it was read from
+    earlier_index: TableFile | None = None  # with --append, the previous version's file that it was read from
     column_types: dict[str, KeptType] = dataclasses.field(default_factory=dict)  # of the columns of --keep-column
 
 
@@ -75,16 +76,16 @@ class Rows:
 
     sources: list[SourceRecord]
     parts: list[Part]
-    kept_skipped: list[TableFile]  # with --append, the previous version's tables of skipped records
+    earlier_skipped: list[TableFile]  # with --append, the previous version's tables of skipped records
     kept_columns: pa.Schema  # those of --keep-column
-    settled: Manifest | None = None  # with --append, a version whose index comes before `parts` and stays as it is
+    extended: Manifest | None = None  # with --append, a version whose index comes before `parts` and stays as it is
 
     @property
     def count(self) -> int:
-        return self.settled_count("rows") + sum(part.rows for part in self.parts)
+        return self.earlier_count("rows") + sum(part.rows for part in self.parts)
 
-    def settled_count(self, name: str) -> int:
-        return self.settled.counts.get(name, 0) if self.settled else 0
+    def earlier_count(self, name: str) -> int:
+        return self.extended.counts.get(name, 0) if self.extended else 0
 
     @property
     def prompts(self) -> int:
@@ -92,13 +93,12 @@ class Rows:
 
     @property
     def skipped(self) -> int:
-        return sum(part.skipped for part in self.parts) + sum(table.rows for table in self.kept_skipped)
+        return sum(part.skipped for part in self.parts) + sum(table.rows for table in self.earlier_skipped)
 
 
 def collect_inputs(given: Sequence[Any], options: InputOptions, store: Location) -> list[Input]:
     """Expand folders and globs, and describe every input in the same way. No rows are read yet."""
-    items = [each for item in given for each in (item if _is_list_of(item, os.PathLike) else [item])]
-    groups = [list(group) for _, group in itertools.groupby(items, _is_path)]
+    groups = [list(group) for _, group in itertools.groupby(flattened(given), _is_path)]
     inputs: list[Input] = []
     for group in groups:
         if _is_path(group[0]):
@@ -106,12 +106,15 @@ def collect_inputs(given: Sequence[Any], options: InputOptions, store: Location)
             inputs += [file_input(source, options) for source in sources]
         else:
             inputs += [_memory_input(item, options) for item in group]
-    # The store's own files are never inputs, even if a shell pattern matched them.
-    own = re.compile(f"{re.escape(str(store))}/(?:{STORE_FILE})")
-    inputs = [found for found in inputs if not own.fullmatch(found.name or "")]
+    inputs = [found for found in inputs if not is_own_file(store, found.name or "")]
     if not inputs:
         raise InputError("There is nothing to read. Name a prompt file, a folder of captioned images or a glob.")
     return inputs
+
+
+def is_own_file(store: Location, name: str) -> bool:
+    """The store's own files are never inputs, even if a shell pattern matched them."""
+    return bool(re.fullmatch(f"{re.escape(str(store))}/(?:{STORE_FILE})", name))
 
 
 def file_input(source: Source, options: InputOptions) -> Input:
@@ -138,17 +141,13 @@ def _is_path(item: Any) -> bool:
     return isinstance(item, str | os.PathLike)
 
 
-def _is_list_of(item: Any, kind: type) -> bool:
-    return isinstance(item, list | tuple) and bool(item) and all(isinstance(each, kind) for each in item)
-
-
 def _memory_input(item: Any, options: InputOptions) -> Input:
     own = dataclasses.replace(options, variants=options.tag_variants)
     if "ray.data" in sys.modules and isinstance(item, sys.modules["ray.data"].Dataset):
         return Input("dataset", functools.partial(_read_dataset, item, options), own)
     if not isinstance(item, list | tuple):
         raise InputError(f"An input is a path, a list of prompts or a Ray Dataset, not {type(item).__name__!r}.")
-    if _is_list_of(item, str) and all("." in text and os.path.isfile(text) for text in item):
+    if item and all(isinstance(text, str) and "." in text and os.path.isfile(text) for text in item):
         raise InputError(
             f"A list of strings is taken as prompts, but these name files ({item[0]}). "
             "Pass files as separate arguments, extract(*paths, out=...), or as pathlib.Path objects."
@@ -212,7 +211,7 @@ def _record(found: Input, digest: str, parts: list[Part]) -> SourceRecord:
     return SourceRecord(name, found.kind, rows, digest, found.stamp, options, has_settings, found.subsets)
 
 
-def number_rows(sources: list[SourceParts], kept_skipped: Sequence[TableFile] = ()) -> Rows:
+def number_rows(sources: list[SourceParts], earlier_skipped: Sequence[TableFile] = ()) -> Rows:
     """Give each part the number of its source and of its first row."""
     parts, rows = [], 0
     for number, (_, of_source) in enumerate(sources):
@@ -222,8 +221,8 @@ def number_rows(sources: list[SourceParts], kept_skipped: Sequence[TableFile] = 
     if not rows:
         raise InputError("The inputs hold no usable prompt. Run with --on-error stop to see the first bad record.")
     types = [(sources[part.source][0].name, part.column_types) for part in parts if part.rows]
-    kept_columns = choose_types(types, appending=any(part.kept for part in parts))
-    return Rows([source for source, _ in sources], parts, list(kept_skipped), kept_columns)
+    kept_columns = choose_types(types, appending=any(part.earlier_index for part in parts))
+    return Rows([source for source, _ in sources], parts, list(earlier_skipped), kept_columns)
 
 
 def _read_input(

@@ -63,7 +63,7 @@ def tokenize(run: Run, rows: Rows, spec: EncoderSpec) -> Tokens:
     """The buckets are sized for the input or for the stored keys that the run will read, whichever is more."""
     previous = run.previous_with(spec.identity)
     stored = sum(table.rows for table in previous.keys) if previous else 0
-    if rows.settled:
+    if rows.extended:
         stored = min(stored, rows.prompts * GROUP_KEYS)
     buckets = bucket_count(max(rows.prompts * min(spec.max_windows, 2), stored))
     mapper = run.session.mapper(prompts=max(rows.prompts, stored // KEYS_PER_PROMPT))
@@ -76,17 +76,17 @@ def tokenize(run: Run, rows: Rows, spec: EncoderSpec) -> Tokens:
     for part, result in zip(parts, results, strict=True):
         if result.refused:
             source = rows.sources[part.source]
-            can_skip = not part.kept and source.options["on_error"] != "skip"
+            can_skip = not part.earlier_index and source.options["on_error"] != "skip"
             advice = " To leave such records out, add --on-error skip." if can_skip else ""
             raise InputError(refusal(source.name, source.kind, *result.refused) + advice)
     if notice := next((result.notice for result in results if result.notice), None):
         logger.warning(notice)
     unused = set(run.checkpoint.triggers).difference(*(result.triggered for result in results))
-    if unused and not rows.settled:  # rows that are not tokenized again may use them
+    if unused and not rows.extended:  # rows that are not tokenized again may use them
         logger.warning(_unused_notice(sorted(unused), spec))
     wanted = shuffle(mapper, run.scratch, WANTED_KEYS, [piece for result in results for piece in result.keys], buckets)
-    truncated = rows.settled_count("truncated") + sum(result.truncated for result in results)
-    clip_truncated = rows.settled_count("clip_truncated") + sum(result.clip_truncated for result in results)
+    truncated = rows.earlier_count("truncated") + sum(result.truncated for result in results)
+    clip_truncated = rows.earlier_count("clip_truncated") + sum(result.clip_truncated for result in results)
     return Tokens(rows, parts, wanted, truncated, clip_truncated, mapper)
 
 

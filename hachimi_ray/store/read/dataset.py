@@ -23,9 +23,9 @@ from hachimi_ray.families.family import LENGTHS, TEXT
 from hachimi_ray.families.registry import family_named
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import read_manifest
-from hachimi_ray.store.read.rows import Place, Row, RowReader
+from hachimi_ray.store.read.rows import IMAGE_PATH, Place, Row, RowReader
 from hachimi_ray.store.read.streaming import Order, Origin, Passes, Stream, process_group
-from hachimi_ray.store.read.windows import WindowReader
+from hachimi_ray.store.read.windows import REMOTE_READS, WindowReader
 from hachimi_ray.text.dialects.registry import dialect_named
 
 log = logging.getLogger(__name__)
@@ -33,9 +33,7 @@ log = logging.getLogger(__name__)
 Item = dict[str, Any]
 Choice = int | str | Mapping[str, Any]  # a row number, a stored prompt, or an item
 Index = int | tuple[int, int]  # a row number, alone or with the number of its repeat within the epoch
-_IMAGE_PATH = "image_path"
 _NO_EPOCH = -1
-_REMOTE_READS = 16  # in flight at once, to hide object storage's latency
 _READERS = 1024  # ranks and workers whose streams count their passes apart
 
 
@@ -77,9 +75,9 @@ class Store(Dataset[Item]):
         self._windows = WindowReader(self._root, self._manifest)
         self._layout = self._windows.layout
         self._image_paths = image_paths
-        if image_paths and _IMAGE_PATH in self._rows.kept.names:
+        if image_paths and IMAGE_PATH in self._rows.kept.names:
             raise InputError(
-                f"The store has a kept column named {_IMAGE_PATH}, which image_paths=True would hide. Leave that "
+                f"The store has a kept column named {IMAGE_PATH}, which image_paths=True would hide. Leave that "
                 "argument out, and use the column or call store.image_path(row)."
             )
         # In shared memory, so that persistent DataLoader workers see `set_epoch`.
@@ -177,14 +175,14 @@ class Store(Dataset[Item]):
         rows = self._layout.rows
         texts = [item[TEXT][: windows * rows] if windows else item[TEXT] for item in items]
         length = windows * rows if windows else max(map(len, texts))
-        listed = ("id", "prompt", _IMAGE_PATH) if self._image_paths else ("id", "prompt")
+        listed = ("id", "prompt", IMAGE_PATH) if self._image_paths else ("id", "prompt")
         kept = {field.name: field for field in self._rows.kept if field.name in items[0]}
         batch = {
             key: [item[key] for item in items] if key in listed else default_collate([i[key] for i in items])
             for key in items[0]
             if key != TEXT and key not in kept
         }
-        batch |= {name: collate_kept([item[name] for item in items], field) for name, field in kept.items()}
+        batch |= {name: _collate_kept([item[name] for item in items], field) for name, field in kept.items()}
         if self._layout.trimmed:
             batch[TEXT] = default_collate([torch.nn.functional.pad(t, (0, 0, 0, length - len(t))) for t in texts])
             batch[LENGTHS] = torch.tensor([len(text) for text in texts], dtype=torch.int32)
@@ -268,7 +266,7 @@ class Store(Dataset[Item]):
         found = [(*self._find(row), stream_pass) for row in rows]
         if self._root.is_local:
             return [self._drawn(*each) for each in found]
-        with ThreadPoolExecutor(_REMOTE_READS) as pool:
+        with ThreadPoolExecutor(REMOTE_READS) as pool:
             return list(pool.map(lambda each: self._drawn(*each), found))
 
     def _drawn(self, row: Row, repeat: int = 0, stream_pass: int | None = None, *, is_look: bool = False) -> Item:
@@ -290,7 +288,7 @@ class Store(Dataset[Item]):
     def _extras(self, row: Row | None) -> Item:
         """What an item has beside its caption. All values are None for the empty prompt, which belongs to no row."""
         kept = row.kept_values if row else dict.fromkeys(self._rows.kept.names)
-        return kept | {_IMAGE_PATH: self._image_path(row) if row else None} if self._image_paths else kept
+        return kept | {IMAGE_PATH: self._image_path(row) if row else None} if self._image_paths else kept
 
     def _image_path(self, row: Row) -> str | None:
         return self._manifest.sources[row.source].image_path(row.id)
@@ -335,7 +333,7 @@ def _listed(choices: Any) -> list[Any]:
     return list(choices) if isinstance(choices, Sequence) and not isinstance(choices, str) else [choices]
 
 
-def collate_kept(values: list[Any], field: pa.Field) -> torch.Tensor | list[Any]:
+def _collate_kept(values: list[Any], field: pa.Field) -> torch.Tensor | list[Any]:
     """A tensor of the column's own type if all of the store's values fit one, and otherwise a list.
 
     The column decides, not the batch, so that all batches have the same form.

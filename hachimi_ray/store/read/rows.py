@@ -5,8 +5,8 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator, MutableMapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,11 +17,9 @@ import xxhash
 from hachimi_ray.location import Location
 from hachimi_ray.store.kept import kept_schema, kept_values
 from hachimi_ray.store.manifest import Manifest
-from hachimi_ray.store.tables import WEIGHTS, damaged_table, hash_texts, use_table
-from hachimi_ray.store.verify import MISMATCH
+from hachimi_ray.store.tables import WEIGHTS, checked_table, hash_texts, use_table
 
-T = TypeVar("T")
-
+IMAGE_PATH = "image_path"  # the key or column under which readers give a row's image
 CACHE_BYTES = 256 << 20  # of decoded rows in each process: over a million short captions
 _COLUMNS = ["id", "source", "prompts", "cut", "places"]
 
@@ -181,11 +179,7 @@ class RowReader:
     def _layout(self, part: int) -> tuple[pq.FileMetaData, list[int]]:
         """The Parquet footer of one index file, and the store's row numbers at the boundaries of its row groups."""
         if part not in self._layouts:
-            # Parquet's own checksums cover the data in the pages, but neither their headers nor the footer.
-            table, data = self._manifest.index[part], self._use(part, lambda file: file.read_buffer())
-            if not table.path.endswith(f"{xxhash.xxh3_128_hexdigest(data)}.parquet"):
-                raise damaged_table(self._root, table, MISMATCH)
-            footer = pq.read_metadata(pa.BufferReader(data))
+            footer = checked_table(self._root, self._manifest.index[part]).metadata
             sizes = (footer.row_group(group).num_rows for group in range(footer.num_row_groups))
             self._layouts[part] = footer, list(itertools.accumulate(sizes, initial=self._starts[part]))
         return self._layouts[part]
@@ -201,7 +195,4 @@ class RowReader:
             parquet = pq.ParquetFile(file, metadata=footer, pre_buffer=remote, page_checksum_verification=True)
             return parquet.read_row_group(group, columns, use_threads=False)
 
-        return self._use(part, read)
-
-    def _use(self, part: int, reader: Callable[[pa.NativeFile], T]) -> T:
-        return use_table(self._root, self._manifest.index[part], reader)
+        return use_table(self._root, self._manifest.index[part], read)

@@ -12,13 +12,19 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from hachimi_ray.errors import InputError
 
+RANGE_ROWS = 128  # adjacent rows share a shard and a row group of the index
+MIXED_ROWS = 64 * RANGE_ROWS  # rows shuffled together; few enough ranges that their shards stay open
+READ_ROWS = 32  # rows fetched in one call
 _MOST_COUNTERS = 1 << 20  # containers have little shared memory. Rows that share a counter only draw anew more often.
 # Successive looks at one row that share a draw. Without a limit, a dataset of one row would never get another.
 _LOOKS = 12
 
 
 class Passes:
-    """A counter for each row or reader. They are in shared memory, as a DataLoader's workers may last only one pass."""
+    """For each row or reader, a count of its passes, which take the place of epochs until `set_epoch` is called.
+
+    The counts are in shared memory, as a DataLoader's workers may last only one pass.
+    """
 
     def __init__(self, size: int) -> None:
         self._counts = torch.zeros(min(max(size, 1), _MOST_COUNTERS), dtype=torch.int32, device="cpu").share_memory_()
@@ -42,11 +48,6 @@ class Passes:
             number, looks = self.begin(row), 0
         self._latest = wanted, number, looks + 1
         return number
-
-
-RANGE_ROWS = 128  # adjacent rows share a shard and a row group of the index
-MIXED_ROWS = 64 * RANGE_ROWS  # rows shuffled together; few enough ranges that their shards stay open
-READ_ROWS = 32  # rows fetched in one call
 
 
 def _share(span: range, part: int, parts: int) -> range:

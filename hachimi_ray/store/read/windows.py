@@ -31,7 +31,10 @@ from hachimi_ray.text.dialects.registry import dialect_named
 T = TypeVar("T")
 
 
+REMOTE_READS = 16  # in flight in one reader, to hide object storage's latency
 MAX_OPEN_SHARDS = 128  # in each process; each holds a file descriptor
+_WAIT_SECONDS = 120  # for another process that is reading the same shard, which may have been suspended
+_SEAL_BYTES = 8
 
 
 class _Listed(NamedTuple):
@@ -96,9 +99,42 @@ def _first_read(file: Location, read_at: ReadAt, listed: _Listed, layout: Layout
         return header, header.checksums
     if header.size != listed.size:
         raise ValueError("the tensors do not end where the file does")
-    if checksums := computed_checksums(file, header, ShardReader(read_at, header, layout)):
+    if checksums := _computed_checksums(file, header, ShardReader(read_at, header, layout)):
         return header, checksums
     raise _Damaged(MISMATCH)
+
+
+def _computed_checksums(file: Location, header: ShardHeader, reader: ShardReader) -> bytes | None:
+    """For a shard whose header has none that the shard table vouches for. None if it does not match its name.
+
+    They are computed while the whole shard is checked, and kept in the cache folder. So a machine reads such a shard in
+    full only once, whatever the number of workers, epochs and runs, and still notices later damage.
+    """
+    entry = None
+    with contextlib.ExitStack() as stack:
+        # A cache that can't be written or locked costs only time.
+        with contextlib.suppress(OSError, NotImplementedError):
+            # With the header's digest in the name, a header that is damaged later finds no entry.
+            entry = cache_dir() / "checksums" / f"{Path(file.name).stem}-{header.digest}"
+            if known := _cached(entry):
+                return known
+            entry.parent.mkdir(exist_ok=True)
+            stack.enter_context(FileLock(entry.with_suffix(".lock"), timeout=_WAIT_SECONDS))
+            if known := _cached(entry):
+                return known
+        whole, checksums = file.use(reader.scan)
+        if not file.name.startswith(whole):
+            return None
+        if entry:
+            with contextlib.suppress(OSError):
+                entry.write_bytes(xxhash.xxh3_64_digest(checksums) + checksums)
+        return checksums
+
+
+def _cached(entry: Path) -> bytes | None:
+    """An entry that is incomplete or damaged itself is ignored, or it would make an intact shard look damaged."""
+    data = entry.read_bytes() if entry.exists() else b""
+    return data[_SEAL_BYTES:] if data[:_SEAL_BYTES] == xxhash.xxh3_64_digest(data[_SEAL_BYTES:]) else None
 
 
 class WindowReader:
@@ -211,36 +247,3 @@ class WindowReader:
 
     def _file(self, shard: int) -> Location:
         return shard_file(self._root, self._identity, self.checksum(shard))
-
-
-_WAIT_SECONDS = 120  # for another process that is reading the same shard, which may have been suspended
-_SEAL_BYTES = 8
-
-
-def computed_checksums(file: Location, header: ShardHeader, reader: ShardReader) -> bytes | None:
-    """None if the shard does not match its name."""
-    entry = None
-    with contextlib.ExitStack() as stack:
-        # A cache that can't be written or locked costs only time.
-        with contextlib.suppress(OSError, NotImplementedError):
-            # With the header's digest in the name, a header that is damaged later finds no entry.
-            entry = cache_dir() / "checksums" / f"{Path(file.name).stem}-{header.digest}"
-            if known := _load(entry):
-                return known
-            entry.parent.mkdir(exist_ok=True)
-            stack.enter_context(FileLock(entry.with_suffix(".lock"), timeout=_WAIT_SECONDS))
-            if known := _load(entry):
-                return known
-        whole, checksums = file.use(reader.scan)
-        if not file.name.startswith(whole):
-            return None
-        if entry:
-            with contextlib.suppress(OSError):
-                entry.write_bytes(xxhash.xxh3_64_digest(checksums) + checksums)
-        return checksums
-
-
-def _load(entry: Path) -> bytes | None:
-    """An entry that is incomplete or damaged itself is ignored, or it would make an intact shard look damaged."""
-    data = entry.read_bytes() if entry.exists() else b""
-    return data[_SEAL_BYTES:] if data[:_SEAL_BYTES] == xxhash.xxh3_64_digest(data[_SEAL_BYTES:]) else None

@@ -1,7 +1,7 @@
-"""Decides whether a new version continues its store, or replaces its contents and so needs a new store id.
+"""The version that a run builds on, and whether the next one continues the store or replaces its contents.
 
-A copy of a store has the original's id. If it kept that id when filled with other data, its exports would replace
-the original's without asking.
+Replacing them gives the store a new id. A copy of a store has the original's id, and if it kept that when filled with
+other data, its exports would replace the original's without asking.
 """
 
 import contextlib
