@@ -4,11 +4,11 @@ That means calibrating a quantized encoder, and finding out whether CTranslate2 
 """
 
 import logging
-import os
 import socket
 from collections.abc import Sequence
 
 from hachimi_ray.checkpoint.fetch.hub import Snapshot
+from hachimi_ray.cluster.connect import adopt_environment
 from hachimi_ray.cluster.tasks import TaskResult, captured, ray_errors
 from hachimi_ray.cluster.waiting import Need, waits_reported
 from hachimi_ray.encoder.selection import resolve_spec
@@ -50,7 +50,7 @@ def _resolve(
 
     from hachimi_ray.hardware import detect_hardware_profile
 
-    os.environ.update(environment)
+    adopt_environment(environment)
     torch.set_num_threads(detect_hardware_profile().ct2_threads)
     with captured() as result:
         result.value = resolve_spec(options, open_checkpoint(options, snapshots), prompts=prompts, recorded=recorded)
@@ -83,5 +83,5 @@ def refuse_idle_gpu(backend: str, gpus: float, noun: str) -> None:
 def _obstacle(environment: dict[str, str]) -> str | None:
     from hachimi_ray.encoder.backends.ct2_cuda import gpu_obstacle
 
-    os.environ.update(environment)
+    adopt_environment(environment)
     return gpu_obstacle()

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import logging
 import math
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -20,6 +19,7 @@ from hachimi_ray.actor import EncoderActor
 from hachimi_ray.batch.context import Session
 from hachimi_ray.batch.datasets.tensors import WINDOWS, TensorColumns
 from hachimi_ray.batch.steps.encode import load_actor
+from hachimi_ray.cluster.connect import adopt_environment
 from hachimi_ray.cluster.encoder_setup import resolve_on_cluster
 from hachimi_ray.cluster.shared_paths import SharedPath, model_paths, with_absolute_paths
 from hachimi_ray.cluster.sizing import Pool, cluster_nodes, reserved_cpus, shard_windows, window_cost
@@ -180,7 +180,7 @@ class EncodePrompts:
     """Ray Data runs this in each actor of the pool, from several threads."""
 
     def __init__(self, stage: Stage) -> None:
-        os.environ.update(stage.environment)
+        adopt_environment(stage.environment)
         self._stage = stage
         self._loading = threading.Lock()
         self._warned: set[str] = set()  # the kinds of warning that this actor has given

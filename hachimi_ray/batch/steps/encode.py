@@ -22,6 +22,7 @@ from hachimi_ray.batch.scratch import as_numpy
 from hachimi_ray.batch.steps.plan import RunPlan, missing_windows
 from hachimi_ray.batch.tracker import ATTEMPTS, BatchTracker, EncodeStats, alive_nodes
 from hachimi_ray.cluster import ray_private
+from hachimi_ray.cluster.connect import adopt_environment
 from hachimi_ray.cluster.encoder_setup import refuse_idle_gpu
 from hachimi_ray.cluster.shared_paths import SharedPath, require_here
 from hachimi_ray.cluster.sizing import Pool, shard_windows, window_cost
@@ -203,7 +204,7 @@ def _pipeline(work: Work, assignment: Assignment, tracker: Any, driver_node: dic
 
 
 def _load(batches: Batches, block: int, environment: dict[str, str], batch: pa.Table) -> Iterator[pa.Table]:
-    os.environ.update(environment)
+    adopt_environment(environment)
     for number in batch["item"].to_pylist():
         yield from batches(number, block)
 
@@ -268,7 +269,7 @@ class ShardWorker:
     """What Ray Data runs in each actor of the pool: an EncoderActor that reports to the tracker."""
 
     def __init__(self, assignment: Assignment, tracker: Any) -> None:
-        os.environ.update(assignment.environment)
+        adopt_environment(assignment.environment)
         if assignment.pool.gpus and "ARROW_IO_THREADS" not in os.environ:
             pa.set_io_thread_count(_UPLOAD_THREADS)  # before connecting, since it also sizes S3's connection pool
         logger = logging.getLogger("hachimi_ray")
