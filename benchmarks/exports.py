@@ -77,8 +77,8 @@ def update(source: Path, count: int, folder: Path) -> None:
 def narrow_store(file: Path, store: Path) -> None:
     """A real run, except that the model is 4 wide and its outputs are zeros."""
     from hachimi_ray.batch.run import run_extract
-    from hachimi_ray.batch.stage.tracker import EncodeStats
-    from hachimi_ray.batch.stage.worker import unpack
+    from hachimi_ray.batch.steps.encode import unpack
+    from hachimi_ray.batch.tracker import EncodeStats
     from hachimi_ray.checkpoint import generate
     from hachimi_ray.store.shard import write_shard
 

@@ -80,7 +80,7 @@ def run_job(source: Path, model: Path, rate: float, actors: int, count: int) -> 
 
     from benchmarks.scale import Waiting  # under the name by which workers import it
     from hachimi_ray.batch.run import run_extract
-    from hachimi_ray.batch.stage.pool import encode_on_ray
+    from hachimi_ray.batch.steps.encode import encode_on_ray
     from hachimi_ray.cluster import connect
 
     with (

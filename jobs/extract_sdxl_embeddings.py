@@ -59,7 +59,7 @@ def as_text(prompts: str) -> Iterator[str]:
 
 def run(arguments: argparse.Namespace) -> None:
     from hachimi_ray.batch.run import run_extract
-    from hachimi_ray.cli.progress import show_progress
+    from hachimi_ray.cli.console import show_progress
     from hachimi_ray.exports.formats.files import other_numbered_files, refuse_other_numbered_files, write_numbered
     from hachimi_ray.location import Location
     from hachimi_ray.options import InputOptions, ModelOptions, RunOptions

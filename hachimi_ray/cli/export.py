@@ -70,9 +70,9 @@ def command(
     the store runs it again for you.
     """
     from hachimi_ray.batch.export import run_export
-    from hachimi_ray.batch.recipe import describe_copied_input
     from hachimi_ray.exports.export import BESIDE_IMAGES
     from hachimi_ray.location import Location
+    from hachimi_ray.store.record import describe_copied_input
 
     checks_own_folder = out is not None and format in BESIDE_IMAGES
     if not (as_stored or checks_own_folder) and (problem := describe_copied_input(Location(store))):

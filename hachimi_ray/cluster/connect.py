@@ -52,6 +52,11 @@ def forwarded_environment(*, cpu_only: bool) -> dict[str, str]:
     return values | {"HACHIMIMT_GPUS_FROM_RAY": "0" if set_by_user else "1"}
 
 
+def adopt_environment(environment: Mapping[str, str]) -> None:
+    """In a worker, take on `forwarded_environment`. A runtime environment would cost each task a new process."""
+    os.environ.update(environment)
+
+
 def in_submitted_job() -> bool:
     return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
 

@@ -10,14 +10,14 @@ import pyarrow as pa
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.plan import Tally, examples
-from hachimi_ray.exports.stored import IN_MEMORY, Stored
+from hachimi_ray.exports.stored import Stored
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.read import read_source
 from hachimi_ray.prompts.refusals import skip_refused
 from hachimi_ray.prompts.rows import with_image_ids
 from hachimi_ray.prompts.sources import Source, sources_at
-from hachimi_ray.store.manifest import SourceRecord
+from hachimi_ray.store.manifest import IN_MEMORY, SourceRecord
 from hachimi_ray.text.dialects.dialect import Loaded
 from hachimi_ray.text.dialects.registry import dialect_named
 

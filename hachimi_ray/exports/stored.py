@@ -19,16 +19,15 @@ from hachimi_ray.families.family import POOLED, TEXT
 from hachimi_ray.location import Location, is_uri, locate
 from hachimi_ray.options import flag_name
 from hachimi_ray.prompts.formats.registry import FORMATS
-from hachimi_ray.store.commands import recorded_run
-from hachimi_ray.store.manifest import Manifest, read_manifest
+from hachimi_ray.store.manifest import IN_MEMORY, Manifest, read_manifest
 from hachimi_ray.store.read.rows import Place, Row, RowReader
 from hachimi_ray.store.read.windows import WindowReader
+from hachimi_ray.store.record import recorded_run
 from hachimi_ray.store.tables import read_table
 from hachimi_ray.text.clip import WINDOW_TOKENS
 
 log = logging.getLogger(__name__)
 
-IN_MEMORY = ("list", "dataset")  # the kinds of source that can't be read again
 TABLES = [kind for kind, format in FORMATS.items() if "id_column" in format.options]  # files with columns
 DIFFUSERS_NAMES = {TEXT: "prompt_embeds", POOLED: "pooled_prompt_embeds"}
 _SHARD_BYTES = 128 << 20  # a typical size, for dividing the work

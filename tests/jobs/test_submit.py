@@ -18,8 +18,8 @@ from PIL import Image
 
 from hachimi_ray import Encoder, Store
 from hachimi_ray.exports.export import export
-from hachimi_ray.exports.record import recorded_exports
 from hachimi_ray.location import Location
+from hachimi_ray.store.record import recorded_exports
 from testbed.pipelines import tiny_pipeline
 from tests.batch.fakes import Spelling, numbered, write_lines
 from tests.conftest import ROOT

@@ -8,7 +8,7 @@ import ray
 from ray import serve
 from ray.serve.config import DeploymentActorConfig
 
-from hachimi_ray.cluster.sizing import GPU_QUOTA_HINT, Pool
+from hachimi_ray.cluster.sizing import AUTOSCALER_LOG_HINT, Pool
 from hachimi_ray.serve.deploy.shared_metrics import ON_HEAD_NODE
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ def explanation(application: str, pool: Pool, free: dict[str, float]) -> str:
     needs, fixes = [], []
     if pool.gpus:
         needs.append(f"{pool.gpus:g} GPU ({free.get('GPU', 0):g} free in the cluster)")
-        fixes.append(f"To share a GPU, lower gpus_per_replica in every application. {GPU_QUOTA_HINT}")
+        fixes.append(f"To share a GPU, lower gpus_per_replica in every application. {AUTOSCALER_LOG_HINT}")
     if pool.cpus:
         needs.append(f"{pool.cpus} CPU core{'s' * (pool.cpus > 1)} ({free.get('CPU', 0):g} free in the cluster)")
         fixes.append("To share a node, set cpus_per_replica in every application so that all their replicas fit.")
