@@ -22,9 +22,9 @@ from hachimi_ray.prompts.formats import kohya
 from hachimi_ray.prompts.formats.arrow_files import data_files
 from hachimi_ray.prompts.formats.csv_header import header_in
 from hachimi_ray.prompts.formats.images import json_files, pair, split_extension
+from hachimi_ray.prompts.formats.kohya_config import is_json_config
 from hachimi_ray.prompts.formats.registry import FORMAT_OPTIONS, FORMATS, OTHER_OPTIONS, kind_of
 from hachimi_ray.prompts.image_paths import is_image
-from hachimi_ray.prompts.kohya.config import is_json_config
 from hachimi_ray.prompts.listing import expand_ranges, files_under, is_pattern, is_store, matches, without_stores
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.stamps import REQUESTS, file_stamp, folder_stamp

@@ -12,7 +12,7 @@ import pyarrow.fs as pafs
 from hachimi_ray.location import Location, is_utf8, spelled_out
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.columns import PROMPT_NAMES, normalized, quoted_names
-from hachimi_ray.prompts.formats.captions import (
+from hachimi_ray.prompts.formats.caption_files import (
     CAPTION_EXTENSIONS,
     NOT_UTF8,
     OTHER_EXTENSIONS,

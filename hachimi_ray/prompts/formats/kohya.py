@@ -15,12 +15,12 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location, is_utf8, redact, spelled_out
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.formats import json, metadata
-from hachimi_ray.prompts.formats.captions import CAPTION_EXTENSIONS, NOT_UTF8, OTHER_EXTENSIONS, decode, fetch_each
+from hachimi_ray.prompts.formats.caption_files import CAPTION_EXTENSIONS, NOT_UTF8, OTHER_EXTENSIONS, decode, fetch_each
 from hachimi_ray.prompts.formats.json_cursor import Cursor
+from hachimi_ray.prompts.formats.kohya_config import Subset, choose_base_dir, read_subsets, resolve
 from hachimi_ray.prompts.formats.objects import by_name, excerpt
 from hachimi_ray.prompts.image_paths import is_image, is_mask, is_relative, joined
-from hachimi_ray.prompts.kohya.captions import CaptionSettings, caption_variants, variants_needed
-from hachimi_ray.prompts.kohya.config import Subset, choose_base_dir, read_subsets, resolve
+from hachimi_ray.prompts.kohya_variants import CaptionSettings, caption_variants, variants_needed
 from hachimi_ray.prompts.listing import files_in
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import BadRecord, Record, bad_record, batches, with_columns

@@ -13,7 +13,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.columns import PROMPT_NAMES, matching, normalized, quoted_names
-from hachimi_ray.prompts.formats.captions import (
+from hachimi_ray.prompts.formats.caption_files import (
     CAPTION_EXTENSIONS,
     caption_lines,
     check_size,

@@ -12,7 +12,7 @@ from typing import Any
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location, is_uri, locate, redact
 from hachimi_ray.prompts.image_paths import is_relative, joined
-from hachimi_ray.prompts.kohya.captions import CaptionSettings
+from hachimi_ray.prompts.kohya_variants import CaptionSettings
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import printable
 from hachimi_ray.prompts.streams import BOM, text_chunks

@@ -1,1 +1,0 @@
-"""The dataset config of kohya's sd-scripts, and the captions that it describes."""
