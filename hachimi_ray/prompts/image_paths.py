@@ -44,3 +44,13 @@ def joined(folder: str, path: str) -> str:
         return redact(path)
     scheme, mark, rest = ("", "", "") if posixpath.isabs(path) else redact(folder).rpartition("://")
     return scheme + mark + posixpath.normpath(posixpath.join(rest, path))
+
+
+def image_stem(path: str) -> str:
+    """Remove an image extension. An id from a table may have none, and a dot in it is then part of the name."""
+    return posixpath.splitext(path)[0] if is_image(path) else path
+
+
+def split_extension(path: str) -> tuple[str, str]:
+    stem, extension = posixpath.splitext(path)
+    return stem, extension[1:].lower()

@@ -1,4 +1,8 @@
-"""Listing the files in a folder or those that match a pattern, on any file system."""
+"""Listing the files in a folder or those that match a pattern, on any file system, and noticing when they change.
+
+A signature is a hash of file metadata. If it is the same as before, so is the content. If it differs, the content may
+still be the same, and must be read to find out.
+"""
 
 import errno
 import fnmatch
@@ -6,11 +10,14 @@ import functools
 import os
 import re
 import stat
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 from typing import TypeVar
 
 import pyarrow.fs as pafs
+import xxhash
 
 from hachimi_ray.location import Location
 from hachimi_ray.prompts.image_paths import is_image, is_video
@@ -27,6 +34,9 @@ STORE_FILE = (
     r"|exports/.+\.(?:parquet|tar|pt|safetensors)|commands/(?:extract|export-[a-z0-9-]+)\.json"
 )
 _SIGN_OF_STORE = re.compile(r"(.*/)?(?:manifests/[0-9]{6,}\.json|shards/unfinished\.json)")
+
+REQUESTS = 32  # concurrent requests to object storage
+_CLOCK_STEP_NS = 10**9  # S3 gives times in whole seconds
 
 
 def files_under(folder: Location) -> dict[str, pafs.FileInfo]:
@@ -134,3 +144,42 @@ def _scan(folder: str) -> Iterator[tuple[str, pafs.FileInfo]]:
         kind = kinds.get(stat.S_IFMT(found.st_mode), pafs.FileType.Unknown)
         info = pafs.FileInfo(path, kind, size=found.st_size, mtime_ns=found.st_mtime_ns)
         yield name.decode(errors="surrogateescape"), info
+
+
+def file_stamp(file: Location) -> str:
+    return _digest([_version(file)])
+
+
+def folder_stamp(folder: Location, images: Iterable[str], captions: Mapping[str, pafs.FileInfo]) -> str:
+    """The stamp covers the caption files and the names of the images, but not their content."""
+    if folder.is_local:
+        return _digest([*images, *((path, _version(folder / path)) for path in captions)])
+    # Fetching an ETag costs one request, as much as reading the caption. But the server sets modification times,
+    # so only the newest objects can be rewritten without their time changing. Only those need their ETag.
+    times = {path: info.mtime_ns or 0 for path, info in captions.items()}
+    settled = max(times.values(), default=0) - _CLOCK_STEP_NS
+    with ThreadPoolExecutor(REQUESTS) as pool:
+        etags = list(pool.map(_version, [folder / path for path, time in times.items() if time >= settled]))
+    return _digest([*images, *((path, info.size, times[path]) for path, info in captions.items()), *etags])
+
+
+def joined_stamp(stamps: Iterable[str]) -> str:
+    return _digest(stamps)
+
+
+def _version(file: Location) -> object:
+    try:
+        if not file.is_local:
+            return file.etag() or uuid.uuid4()
+        # Some tools preserve mtime, but none can set ctime. Repointing a symbolic link changes the inode.
+        status = os.stat(file.path)
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+    except OSError:  # the reader will report the error
+        return uuid.uuid4()
+
+
+def _digest(facts: Iterable[object]) -> str:
+    digest = xxhash.xxh3_128()
+    for fact in facts:
+        digest.update(ascii(fact).encode())
+    return digest.hexdigest()

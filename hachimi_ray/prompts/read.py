@@ -1,23 +1,23 @@
-"""Reading any input as batches of checked rows, in the schema `ROW_SCHEMA`."""
+"""Reading any input as batches of checked rows in `ROW_SCHEMA`, with their variants, prefix and suffix."""
 
+import random
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts.checks import checked
+from hachimi_ray.prompts.checks import checked, oversized, slices
 from hachimi_ray.prompts.columns import COLUMN_OPTIONS
 from hachimi_ray.prompts.formats import arrow, objects
 from hachimi_ray.prompts.formats.registry import FORMATS
-from hachimi_ray.prompts.markup import note_doubtful
-from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.rows import batches, printable, with_columns
-from hachimi_ray.prompts.sizes import oversized, slices
-from hachimi_ray.prompts.sources import Source, refuse_unused_options
+from hachimi_ray.prompts.notices import Notices, note_doubtful
+from hachimi_ray.prompts.rows import CAPTIONS, batches, printable, with_columns
+from hachimi_ray.prompts.sources import Source, refuse_unused_options, require_variation
 from hachimi_ray.prompts.streams import check_encoding, error_text
-from hachimi_ray.prompts.variants import require_variation, with_affixes, with_variants
 
 
 def read_source(source: Source, options: InputOptions, *, quiet: bool = False) -> Iterator[pa.RecordBatch]:
@@ -43,7 +43,7 @@ def read_table(table: pa.Table, options: InputOptions, name: str, first_row: int
     require_variation(options)
     if len(table):
         notices = Notices(name)
-        yield from _finished(arrow.read(table, first_row + 1, options, notices), options, notices, "row {row}")
+        yield from _finished(arrow.table_rows(table, first_row + 1, options, notices), options, notices, "row {row}")
 
 
 def read_list(prompts: Iterable[Any], options: InputOptions) -> Iterator[pa.RecordBatch]:
@@ -76,3 +76,45 @@ def _finished(
                 prompts_2=with_affixes(with_variants(batch["prompts_2"], options), options, keep_empty=True),
             )
     notices.flush()
+
+
+def variants(caption: str, options: InputOptions) -> list[str]:
+    """The caption, followed by versions with shuffled or dropped tags. They depend only on the text and options."""
+    tags = [tag for part in caption.split(",") if (tag := part.strip())]
+    kept, loose = tags[: options.keep_tags], tags[options.keep_tags :]
+    if len(tags) < 2 or not loose:
+        return [caption] * options.tag_variants
+    # Of random's methods, only random() promises the same numbers in every version of Python.
+    draw = random.Random(xxhash.xxh3_64_intdigest(f"{options.seed}\0{caption}".encode())).random
+    made = [caption]
+    for _ in range(options.tag_variants - 1):
+        order = sorted(loose, key=lambda _: draw()) if options.shuffle_tags else loose
+        left = [tag for tag in order if draw() >= options.tag_dropout] if options.tag_dropout else order
+        # Dropping every tag would be caption dropout, which is left to the trainer.
+        made.append(", ".join(kept + left or [order[int(draw() * len(order))]]))
+    return made
+
+
+def with_variants(column: pa.Array, options: InputOptions) -> pa.Array:
+    """Add the variants to each row: first the original captions, then one variant of each, and so on."""
+    if options.tag_variants == 1 or column.null_count == len(column):
+        return column
+    rows = [
+        row and [text for turn in zip(*(variants(caption, options) for caption in row), strict=True) for text in turn]
+        for row in column.to_pylist()
+    ]
+    return pa.array(rows, CAPTIONS)
+
+
+def with_affixes(column: pa.Array, options: InputOptions, *, keep_empty: bool = False) -> pa.Array:
+    """Add --prefix and --suffix, and a space where they would run into the caption."""
+    prefix, suffix = options.prefix, options.suffix
+    if not (prefix or suffix) or column.null_count == len(column):
+        return column
+    before = prefix + " " * (bool(prefix) and not prefix[-1].isspace())
+    after = " " * (bool(suffix) and not suffix[0].isspace() and suffix[0] not in ",.;") + suffix
+    alone = "" if keep_empty else (before + suffix.lstrip(" ,") if prefix else suffix).strip(" ,")
+    column = pa.concat_arrays([column])  # from_arrays does not accept a sliced array
+    joined = pc.binary_join_element_wise(before, column.values, after, "")
+    texts = pc.if_else(pc.equal(column.values, ""), alone, joined)
+    return pa.ListArray.from_arrays(column.offsets, texts, CAPTIONS, mask=column.is_null())

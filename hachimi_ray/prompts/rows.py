@@ -1,7 +1,6 @@
 """The schema of the rows that every reader yields, and functions that build batches of them."""
 
 import json
-import posixpath
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hachimi_ray.prompts.image_paths import IMAGE_EXTENSIONS, is_image
+from hachimi_ray.prompts.image_paths import IMAGE_EXTENSIONS
 from hachimi_ray.prompts.kept import from_values
 
 CAPTIONS = pa.list_(pa.string())
@@ -27,6 +26,8 @@ ROW_SCHEMA = pa.schema(
 
 MAX_PROMPT_BYTES = 1 << 20
 MAX_RECORD_BYTES = 16 << 20  # a record may hold more than its prompt, such as an inline image
+# Every step of a run keeps several copies of a whole row in memory, and so does a reader of the store.
+MAX_ROW_BYTES = 64 << 20
 BATCH_ROWS = 20_000
 BATCH_BYTES = 8 << 20
 
@@ -57,11 +58,6 @@ def bad_record(source_row: int, reason: object, id: str | None = None) -> Record
 def printable(text: str) -> str:
     """Escape lone surrogates, which Arrow can't store."""
     return text.encode("utf-8", "backslashreplace").decode()
-
-
-def image_stem(path: str) -> str:
-    """Remove an image extension. An id from a table may have none, and a dot in it is then part of the name."""
-    return posixpath.splitext(path)[0] if is_image(path) else path
 
 
 def with_image_ids(batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -19,17 +19,25 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location, require_utf8
 from hachimi_ray.options import InputOptions, flag_name
 from hachimi_ray.prompts.formats import kohya
-from hachimi_ray.prompts.formats.arrow_files import data_files
+from hachimi_ray.prompts.formats.arrow import data_files
 from hachimi_ray.prompts.formats.csv_header import header_in
-from hachimi_ray.prompts.formats.images import json_files, pair, split_extension
+from hachimi_ray.prompts.formats.images import json_files, pair
 from hachimi_ray.prompts.formats.kohya_config import is_json_config
 from hachimi_ray.prompts.formats.registry import FORMAT_OPTIONS, FORMATS, OTHER_OPTIONS, kind_of
-from hachimi_ray.prompts.image_paths import is_image
-from hachimi_ray.prompts.listing import expand_ranges, files_under, is_pattern, is_store, matches, without_stores
+from hachimi_ray.prompts.image_paths import is_image, split_extension
+from hachimi_ray.prompts.listing import (
+    REQUESTS,
+    expand_ranges,
+    file_stamp,
+    files_under,
+    folder_stamp,
+    is_pattern,
+    is_store,
+    matches,
+    without_stores,
+)
 from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.stamps import REQUESTS, file_stamp, folder_stamp
 from hachimi_ray.prompts.streams import check_encoding, compression, error_text, text_start
-from hachimi_ray.prompts.variants import require_variation
 
 logger = logging.getLogger(__name__)
 
@@ -129,6 +137,12 @@ def refuse_unused_options(options: InputOptions, used: Collection[str], where: s
         if getattr(options, option) != getattr(_DEFAULTS, option) and option not in used:
             reason = OTHER_OPTIONS.get(option, no_columns)
             raise InputError(f"{flag_name(option)} doesn't apply to {where}: {reason}. Leave it out.")
+
+
+def require_variation(options: InputOptions) -> None:
+    """For inputs that, unlike a dataset config, have no settings of their own that make variants."""
+    if (options.variants or 1) > options.tag_variants:
+        raise InputError("--variants needs --shuffle-tags or --tag-dropout, or all variants would be the same.")
 
 
 def metadata_files(paths: Iterable[str]) -> list[str]:

@@ -1,24 +1,121 @@
-"""Arrow tables, which come from the row groups of a Parquet file or the blocks of a Ray Dataset."""
+"""Arrow tables: Parquet, Arrow's own files, Hugging Face's `save_to_disk` folders and the blocks of a Ray Dataset."""
 
 import dataclasses
-from collections.abc import Iterator
+import json
+import posixpath
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from hachimi_ray.errors import InputError
+from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, Columns, choose, choose_kept, image_name, quoted_names
 from hachimi_ray.prompts.formats.objects import identifier
 from hachimi_ray.prompts.kept import from_arrays
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import CAPTIONS, numbered, rows_per_batch, singletons, with_columns
-from hachimi_ray.prompts.streams import undecodable
+from hachimi_ray.prompts.streams import CHUNK_BYTES, error_text, undecodable
+
+_FILE_MAGIC = b"ARROW1"  # the stream format, which `datasets` writes, has none
+_END_MARKERS = (b"\xff" * 4 + bytes(4), bytes(4))  # the second is from before Arrow 0.15
 
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
 _BINARIES = (pa.binary(), pa.large_binary(), pa.binary_view())
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+def read_parquet(location: Location, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
+    """Only the columns in use are read, so images in the same file cost nothing."""
+    try:
+        with location.open() as stream:
+            file = pq.ParquetFile(stream, buffer_size=CHUNK_BYTES, pre_buffer=False, page_checksum_verification=True)
+            columns = choose_columns(file.schema_arrow, options, notices.source)
+            names = [None if i is None else file.schema_arrow.names[i] for i in columns]
+            kept = choose_kept(every := file.schema_arrow.names, options, notices.source).values()
+            used = list(dict.fromkeys(name for name in (*names, *(every[i] for i in kept)) if name is not None))
+            first = 1
+            for group in range(file.num_row_groups):
+                # This uses the size of all columns: asking for one column's aborts the process on damaged metadata.
+                metadata = file.metadata.row_group(group)
+                size = rows_per_batch(metadata.num_rows, metadata.total_byte_size)
+                for batch in file.iter_batches(size, row_groups=[group], columns=used, use_threads=False):
+                    positions: list[Any] = [None if name is None else batch.schema.names.index(name) for name in names]
+                    yield _rows(batch, Columns(*positions), first, options, notices)
+                    first += len(batch)
+    except MemoryError:  # Arrow's MemoryError is also an ArrowException, but the file is not at fault
+        raise
+    except (OSError, UnicodeError, pa.ArrowException) as error:
+        raise InputError(
+            f"Can't read {location} as Parquet: {error_text(error)}. Is it a whole Parquet file?"
+        ) from None
+
+
+def read_ipc(location: Location, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
+    try:
+        with location.open() as file:
+            first = 1
+            for batch in _batches(file):
+                batch.validate()
+                yield from table_rows(pa.table(batch), first, options, notices)
+                first += len(batch)
+    except MemoryError:  # Arrow's MemoryError is also an ArrowException, but the file is not at fault
+        raise
+    except (OSError, UnicodeError, pa.ArrowException) as error:
+        raise InputError(f"Can't read {location} as Arrow: {error_text(error)}. Is it a whole Arrow file?") from None
+
+
+def _batches(file: pa.NativeFile) -> Iterator[pa.RecordBatch]:
+    is_stream = file.read(len(_FILE_MAGIC)) != _FILE_MAGIC
+    file.seek(0)
+    if not is_stream:
+        reader = pa.ipc.open_file(file)
+        yield from map(reader.get_batch, range(reader.num_record_batches))
+        return
+    stream, end = pa.ipc.open_stream(file), file.tell()
+    for batch in stream:
+        end = file.tell()
+        yield batch
+    # A stream need not have an end marker, so Arrow accepts a file that is cut between two batches.
+    file.seek(end)
+    if (rest := file.read(len(_END_MARKERS[0]) + 1)) not in _END_MARKERS:
+        is_longer = rest.startswith(_END_MARKERS)
+        raise pa.ArrowInvalid(
+            "more follows its end marker" if is_longer else "it has no end marker, so rows may be lost"
+        )
+
+
+def data_files(folder: Location, files: Collection[str], arrows: list[str]) -> list[str]:
+    """The Arrow files that hold a folder's rows. `datasets` also leaves the results of `map` and `filter` there."""
+    by_parent: dict[str, list[str]] = {}
+    for path in arrows:
+        by_parent.setdefault(posixpath.dirname(path), []).append(path)
+    for parent, name in map(posixpath.split, files):  # a split may have lost all of its Arrow files
+        if name == "state.json" and posixpath.join(posixpath.dirname(parent), "dataset_dict.json") in files:
+            by_parent.setdefault(parent, [])
+    chosen = []
+    for parent, paths in by_parent.items():
+        if (state := posixpath.join(parent, "state.json")) in files:
+            chosen += [posixpath.join(parent, name) for name in _listed(folder / state)]
+        else:
+            chosen += [path for path in paths if not posixpath.basename(path).startswith("cache-")]
+    if missing := [path for path in chosen if path not in files]:
+        raise InputError(f"{folder / missing[0]} is listed in state.json, but is missing. Copy the dataset again.")
+    return chosen
+
+
+def _listed(state: Location) -> list[str]:
+    try:
+        values = json.loads(state.read())
+        names = [str(each["filename"]) for each in values["_data_files"]]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise InputError(f"{state} does not list the dataset's files. Name its .arrow files instead.") from None
+    if values.get("_indices_data_files"):
+        raise InputError(f"{state.parent} uses only some rows of its files. Save it again with a newer `datasets`.")
+    return names
 
 
 def choose_columns(schema: pa.Schema, options: InputOptions, source: str) -> Columns:
@@ -45,7 +142,7 @@ def choose_columns(schema: pa.Schema, options: InputOptions, source: str) -> Col
     return columns
 
 
-def rows(
+def _rows(
     batch: pa.RecordBatch, columns: Columns, first: int, options: InputOptions, notices: Notices
 ) -> pa.RecordBatch:
     prompts, prompts_2, ids, status, images = (None if i is None else batch.column(i) for i in columns)
@@ -75,12 +172,12 @@ def rows(
     return batch
 
 
-def read(table: pa.Table, first: int, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
+def table_rows(table: pa.Table, first: int, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
     columns = choose_columns(table.schema, options, notices.source)
     kept = choose_kept(table.column_names, options, notices.source).values()
     size = sum(table.column(i).nbytes for i in (*columns, *kept) if i is not None)
     for batch in table.to_batches(rows_per_batch(len(table), size)):
-        yield rows(batch, columns, first, options, notices)
+        yield _rows(batch, columns, first, options, notices)
         first += len(batch)
 
 

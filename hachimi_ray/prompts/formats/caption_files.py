@@ -12,9 +12,9 @@ from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.columns import PROMPT_NAMES, matching, normalized, quoted_names
 from hachimi_ray.prompts.formats import objects
 from hachimi_ray.prompts.formats.json_cursor import parse
+from hachimi_ray.prompts.listing import REQUESTS
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import MAX_PROMPT_BYTES, MAX_RECORD_BYTES, BadRecord
-from hachimi_ray.prompts.stamps import REQUESTS
 from hachimi_ray.prompts.streams import BOM, error_text, undecodable
 
 CAPTION_EXTENSIONS = ("txt", "caption")  # in order of preference

@@ -21,7 +21,7 @@ from hachimi_ray.prompts.formats.caption_files import (
     json_captions,
     json_fields,
 )
-from hachimi_ray.prompts.image_paths import is_image, is_mask, is_video
+from hachimi_ray.prompts.image_paths import is_image, is_mask, is_video, split_extension
 from hachimi_ray.prompts.listing import files_under
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import BadRecord, Record, bad_record, batches
@@ -30,11 +30,6 @@ _KOHYA_FOLDER = re.compile(r"[0-9]+_(.*\S.*)")  # the number of repeats, then th
 # Folders that only look like kohya's: a padded number, a year or a date comes first, or no letter follows.
 _NUMBERED_FOLDER = re.compile(r"(0[0-9]*|[0-9]{4,})_.*|[0-9]+_[0-9]+[-_.][0-9]{2}.*|[\W\d_]*")
 _WITHOUT_COLUMN = "to read the caption files, extract this folder without --column"
-
-
-def split_extension(path: str) -> tuple[str, str]:
-    stem, extension = posixpath.splitext(path)
-    return stem, extension[1:].lower()
 
 
 def pair(files: Collection[str], extensions: tuple[str, ...] = CAPTION_EXTENSIONS) -> dict[str, list[str]]:

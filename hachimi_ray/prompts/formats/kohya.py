@@ -14,18 +14,16 @@ import xxhash
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location, is_utf8, redact, spelled_out
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts.formats import json, metadata
+from hachimi_ray.prompts.formats import json
 from hachimi_ray.prompts.formats.caption_files import CAPTION_EXTENSIONS, NOT_UTF8, OTHER_EXTENSIONS, decode, fetch_each
 from hachimi_ray.prompts.formats.json_cursor import Cursor
 from hachimi_ray.prompts.formats.kohya_config import Subset, choose_base_dir, read_subsets, resolve
 from hachimi_ray.prompts.formats.objects import by_name, excerpt
 from hachimi_ray.prompts.image_paths import is_image, is_mask, is_relative, joined
 from hachimi_ray.prompts.kohya_variants import CaptionSettings, caption_variants, variants_needed
-from hachimi_ray.prompts.listing import files_in
+from hachimi_ray.prompts.listing import file_stamp, files_in, folder_stamp, joined_stamp
 from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.rows import BadRecord, Record, bad_record, batches, with_columns
-from hachimi_ray.prompts.sizes import MAX_ROW_BYTES
-from hachimi_ray.prompts.stamps import file_stamp, folder_stamp, joined_stamp
+from hachimi_ray.prompts.rows import MAX_ROW_BYTES, BadRecord, Record, bad_record, batches, with_columns
 from hachimi_ray.prompts.streams import text_chunks
 
 DEFAULT_VARIANTS = 8
@@ -228,7 +226,7 @@ def _from_metadata(file: Location, subset: Subset, options: InputOptions, notice
     if file.name.lower().endswith(".jsonl"):
         unit, path_key, items = "line", "image_path", json.line_items(chunks, str(file))
     else:
-        unit, path_key, items = "entry", metadata.IMAGE_KEY, metadata.keyed_items(Cursor(chunks, str(file)))
+        unit, path_key, items = "entry", json.IMAGE_KEY, json.keyed_items(Cursor(chunks, str(file)))
     for number, value, _ in items:
         id = redact(subset.path)
         try:
@@ -246,7 +244,7 @@ def _from_metadata(file: Location, subset: Subset, options: InputOptions, notice
 
 
 def _metadata_caption(id: str, fields: dict[str, Any], settings: CaptionSettings, notices: Notices) -> str:
-    caption, tags = metadata.text_of(fields, "caption"), metadata.text_of(fields, "tags")
+    caption, tags = json.text_of(fields, "caption"), json.text_of(fields, "tags")
     if caption is None and tags is None:
         notices.count("as in kohya, entries with no caption or tags got an empty caption", id, warning=True)
     caption, separator = caption or "", settings.caption_separator

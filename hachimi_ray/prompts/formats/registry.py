@@ -10,7 +10,8 @@ import pyarrow as pa
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.columns import COLUMN_OPTIONS
-from hachimi_ray.prompts.formats import arrow_files, csv, images, json, kohya, parquet, text, webdataset
+from hachimi_ray.prompts.formats import arrow, csv, images, json, kohya, text, webdataset
+from hachimi_ray.prompts.image_paths import split_extension
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.streams import compression
 
@@ -49,8 +50,8 @@ FORMATS = {
     ),
     "jsonl": Format(json.read_lines, ("jsonl", "ndjson"), "line {row}"),
     "json": Format(json.read, ("json",), "record {row}"),
-    "parquet": Format(parquet.read, ("parquet", "parq", "pq"), "row {row}"),
-    "arrow": Format(arrow_files.read, ("arrow", "feather"), "row {row}"),
+    "parquet": Format(arrow.read_parquet, ("parquet", "parq", "pq"), "row {row}"),
+    "arrow": Format(arrow.read_ipc, ("arrow", "feather"), "row {row}"),
     "webdataset": Format(
         webdataset.read,
         ("tar",),
@@ -77,4 +78,4 @@ def kind_of(name: str) -> str | None:
     """The key in FORMATS for a file name, which may end in a compression suffix."""
     if name.lower().endswith(".tgz"):
         return "webdataset"
-    return _KINDS.get(images.split_extension(posixpath.splitext(name)[0] if compression(name) else name)[1])
+    return _KINDS.get(split_extension(posixpath.splitext(name)[0] if compression(name) else name)[1])
