@@ -3,7 +3,7 @@
 Variants can make a row thousands of times as large as in the input, so sizes are estimated before they are made.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -25,25 +25,24 @@ from hachimi_ray.prompts.rows import (
 )
 from hachimi_ray.text.dialects.dialect import Loaded, Syntax
 
-NUL = "the prompt holds a NUL character (if the file is UTF-16, add --encoding utf-16-le)"
+_NUL = "the prompt holds a NUL character (if the file is UTF-16, add --encoding utf-16-le)"
 
 # Even an empty prompt needs memory in later steps, for its token ids, key and position.
 _PROMPT_OVERHEAD = 256
 
 
-def checked(
-    batch: pa.RecordBatch, place: Callable[[int, str | None], str], oversized: dict[int, str], *, skip: bool
-) -> pa.RecordBatch:
-    """Raise at the first bad record or, with `skip`, mark all of them. Give each row one second prompt per prompt."""
+def checked(batch: pa.RecordBatch, options: InputOptions, source: str, unit: str) -> pa.RecordBatch:
+    """Raise at the first bad record, or mark all of them for skipping. Give each row one second prompt per prompt."""
     faults: dict[int, str] = {}
     for rows, reason in _faults(batch):
         for row in rows.tolist():
             faults.setdefault(row, reason or batch["error"][row].as_py())
-    if faults := oversized | faults:
+    if faults := _oversized(batch, options) | faults:
         errors: list[str | None] = [None] * len(batch)
         for row in sorted(faults):
-            errors[row] = f"{place(batch['source_row'][row].as_py(), batch['id'][row].as_py())}: {faults[row]}."
-            if not skip:
+            place = unit.format(row=batch["source_row"][row].as_py(), id=batch["id"][row].as_py())
+            errors[row] = f"{source}, {place}: {faults[row]}."
+            if options.on_error != "skip":
                 raise InputError(f"{errors[row]} Correct it, or add --on-error skip to leave bad records out.")
         batch = with_errors(batch, errors)
     return with_columns(batch, prompts_2=_aligned(batch["prompts_2"], caption_counts(batch["prompts"])))
@@ -61,7 +60,7 @@ def _faults(batch: pa.RecordBatch) -> Iterator[tuple[np.ndarray, str | None]]:
         texts, owners = column.flatten(), np.repeat(np.arange(len(batch)), lengths)
         yield owners[_where(texts.is_null())], "the list of captions holds null, not text"
         yield owners[_where(pc.greater(pc.binary_length(texts), MAX_PROMPT_BYTES))], PROMPT_TOO_LONG
-        yield owners[_where(pc.match_substring(texts, "\0"))], NUL
+        yield owners[_where(pc.match_substring(texts, "\0"))], _NUL
 
 
 def _where(mask: pa.Array) -> np.ndarray:
@@ -99,7 +98,7 @@ def runs(sizes: np.ndarray, most: int) -> Iterator[slice]:
         start = stop
 
 
-def oversized(batch: pa.RecordBatch, options: InputOptions) -> dict[int, str]:
+def _oversized(batch: pa.RecordBatch, options: InputOptions) -> dict[int, str]:
     """The rows that would be over the limit, each with the reason."""
     sizes, reasons = _variant_bytes(batch, options), {}
     for row in np.flatnonzero(sizes * options.tag_variants > MAX_ROW_BYTES).tolist():
@@ -137,7 +136,10 @@ def refusal(name: str | None, kind: str, source_row: int, id: str | None, error:
 def skip_refused(
     batches: Iterator[pa.RecordBatch], name: str | None, kind: str, variants: int, syntax: Syntax, loaded: Loaded
 ) -> Iterator[pa.RecordBatch]:
-    """Only a row's original captions count, so an export finds the same rows without making their variants again."""
+    """Turn each row with a prompt that its dialect refuses into a bad record.
+
+    Only a row's original captions count, so an export finds the same rows without making their variants again.
+    """
     for batch in batches:
         errors = batch["error"].to_pylist()
         columns = batch.select(["source_row", "id", "prompts", "prompts_2"]).to_pydict().values()

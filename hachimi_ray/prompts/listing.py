@@ -146,25 +146,21 @@ def _scan(folder: str) -> Iterator[tuple[str, pafs.FileInfo]]:
         yield name.decode(errors="surrogateescape"), info
 
 
-def file_stamp(file: Location) -> str:
-    return _digest([_version(file)])
+def file_signature(file: Location) -> str:
+    return signature_of([_version(file)])
 
 
-def folder_stamp(folder: Location, images: Iterable[str], captions: Mapping[str, pafs.FileInfo]) -> str:
-    """The stamp covers the caption files and the names of the images, but not their content."""
+def folder_signature(folder: Location, images: Iterable[str], captions: Mapping[str, pafs.FileInfo]) -> str:
+    """The signature covers the caption files and the names of the images, but not their content."""
     if folder.is_local:
-        return _digest([*images, *((path, _version(folder / path)) for path in captions)])
+        return signature_of([*images, *((path, _version(folder / path)) for path in captions)])
     # Fetching an ETag costs one request, as much as reading the caption. But the server sets modification times,
     # so only the newest objects can be rewritten without their time changing. Only those need their ETag.
     times = {path: info.mtime_ns or 0 for path, info in captions.items()}
-    settled = max(times.values(), default=0) - _CLOCK_STEP_NS
+    recent = max(times.values(), default=0) - _CLOCK_STEP_NS
     with ThreadPoolExecutor(REQUESTS) as pool:
-        etags = list(pool.map(_version, [folder / path for path, time in times.items() if time >= settled]))
-    return _digest([*images, *((path, info.size, times[path]) for path, info in captions.items()), *etags])
-
-
-def joined_stamp(stamps: Iterable[str]) -> str:
-    return _digest(stamps)
+        etags = list(pool.map(_version, [folder / path for path, time in times.items() if time >= recent]))
+    return signature_of([*images, *((path, info.size, times[path]) for path, info in captions.items()), *etags])
 
 
 def _version(file: Location) -> object:
@@ -178,7 +174,7 @@ def _version(file: Location) -> object:
         return uuid.uuid4()
 
 
-def _digest(facts: Iterable[object]) -> str:
+def signature_of(facts: Iterable[object]) -> str:
     digest = xxhash.xxh3_128()
     for fact in facts:
         digest.update(ascii(fact).encode())

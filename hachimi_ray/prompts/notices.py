@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 
 logger = logging.getLogger(__name__)
 
-
 _MOST_SHOWN = 20
 
 _FLAGS = "n|w|h|d|s|l|ar|v|no|prompt|negative_prompt|neg|seed|steps|width|height|cfg_scale"
@@ -25,7 +24,6 @@ _MARKUP = [
     ),
 ]
 _ANY = "|".join(f"({pattern})" for pattern, _ in _MARKUP)
-
 
 COMPARED_IDS = 200_000  # per run, so that the check needs the same memory for any input
 
@@ -59,6 +57,7 @@ class Notices:
 
 
 def note_doubtful(batch: pa.RecordBatch, notices: Notices, unit: str) -> None:
+    """Point out blank prompts, and text that was probably meant for another program but is encoded like any other."""
     captions, owners = pc.list_flatten(batch["prompts"]), pc.list_parent_indices(batch["prompts"])
 
     def note(found: pa.Array, message: str, warning: bool) -> None:
@@ -73,7 +72,7 @@ def note_doubtful(batch: pa.RecordBatch, notices: Notices, unit: str) -> None:
 
 
 def warn_of_repeated_ids(names: Sequence[str], ids: Sequence[pa.Array]) -> None:
-    """`ids` holds the first ids of each of the named inputs."""
+    """Look-ups and most exports will refuse them later. `ids` holds the first ids of each of the named inputs."""
     counts = pc.value_counts(pa.chunked_array(ids, pa.string()))
     repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
     if not len(repeated):

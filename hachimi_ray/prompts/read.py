@@ -10,7 +10,7 @@ import xxhash
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts.checks import checked, oversized, slices
+from hachimi_ray.prompts.checks import checked, slices
 from hachimi_ray.prompts.columns import COLUMN_OPTIONS
 from hachimi_ray.prompts.formats import arrow, objects
 from hachimi_ray.prompts.formats.registry import FORMATS
@@ -58,27 +58,24 @@ def read_list(prompts: Iterable[Any], options: InputOptions) -> Iterator[pa.Reco
 def _finished(
     found: Iterator[pa.RecordBatch], options: InputOptions, notices: Notices, unit: str, note: bool = False
 ) -> Iterator[pa.RecordBatch]:
-    def place(row: int, id: str | None) -> str:
-        return f"{notices.source}, {unit.format(row=row, id=id)}"
-
     check_encoding(options.encoding)
     affixes = options.prefix + options.suffix
     if "\0" in affixes or printable(affixes) != affixes:
         raise InputError("--prefix and --suffix must be valid Unicode text without NUL characters.")
     for whole in found:
         for batch in slices(whole, options):
-            batch = checked(batch, place, oversized(batch, options), skip=options.on_error == "skip")
+            batch = checked(batch, options, notices.source, unit)
             if note:
                 note_doubtful(batch, notices, unit)
             yield with_columns(
                 batch,
-                prompts=with_affixes(with_variants(batch["prompts"], options), options),
-                prompts_2=with_affixes(with_variants(batch["prompts_2"], options), options, keep_empty=True),
+                prompts=_with_affixes(_with_variants(batch["prompts"], options), options),
+                prompts_2=_with_affixes(_with_variants(batch["prompts_2"], options), options, keep_empty=True),
             )
     notices.flush()
 
 
-def variants(caption: str, options: InputOptions) -> list[str]:
+def _variants(caption: str, options: InputOptions) -> list[str]:
     """The caption, followed by versions with shuffled or dropped tags. They depend only on the text and options."""
     tags = [tag for part in caption.split(",") if (tag := part.strip())]
     kept, loose = tags[: options.keep_tags], tags[options.keep_tags :]
@@ -95,18 +92,18 @@ def variants(caption: str, options: InputOptions) -> list[str]:
     return made
 
 
-def with_variants(column: pa.Array, options: InputOptions) -> pa.Array:
+def _with_variants(column: pa.Array, options: InputOptions) -> pa.Array:
     """Add the variants to each row: first the original captions, then one variant of each, and so on."""
     if options.tag_variants == 1 or column.null_count == len(column):
         return column
     rows = [
-        row and [text for turn in zip(*(variants(caption, options) for caption in row), strict=True) for text in turn]
+        row and [text for turn in zip(*(_variants(caption, options) for caption in row), strict=True) for text in turn]
         for row in column.to_pylist()
     ]
     return pa.array(rows, CAPTIONS)
 
 
-def with_affixes(column: pa.Array, options: InputOptions, *, keep_empty: bool = False) -> pa.Array:
+def _with_affixes(column: pa.Array, options: InputOptions, *, keep_empty: bool = False) -> pa.Array:
     """Add --prefix and --suffix, and a space where they would run into the caption."""
     prefix, suffix = options.prefix, options.suffix
     if not (prefix or suffix) or column.null_count == len(column):

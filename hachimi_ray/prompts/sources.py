@@ -28,9 +28,9 @@ from hachimi_ray.prompts.image_paths import is_image, split_extension
 from hachimi_ray.prompts.listing import (
     REQUESTS,
     expand_ranges,
-    file_stamp,
+    file_signature,
     files_under,
-    folder_stamp,
+    folder_signature,
     is_pattern,
     is_store,
     matches,
@@ -62,7 +62,7 @@ class Source:
     name: str  # an absolute path, or a URI without credentials
     kind: str  # a key of FORMATS
     size: int  # roughly the bytes of text to read
-    stamp: str  # changes when the content does
+    signature: str  # changes when the content does
     location: Location = dataclasses.field(repr=False)
     part: bool = False  # found through a folder or pattern, so it is allowed to be empty
     ignores: tuple[str, ...] = ()  # options that its format uses, but that have nothing to apply to here
@@ -116,8 +116,8 @@ def check_options(sources: list[Source], options: InputOptions) -> None:
 
 
 def sources_at(location: Location, options: InputOptions = _DEFAULTS) -> list[Source]:
-    def stamped(source: Source) -> Source:
-        return source if source.stamp else dataclasses.replace(source, stamp=file_stamp(source.location))
+    def signed(source: Source) -> Source:
+        return source if source.signature else dataclasses.replace(source, signature=file_signature(source.location))
 
     try:
         found = _find(location, options)
@@ -126,7 +126,7 @@ def sources_at(location: Location, options: InputOptions = _DEFAULTS) -> list[So
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"Can't read {location}: {error_text(error)}.") from None
     with ThreadPoolExecutor(REQUESTS) as pool:
-        return list((map if location.is_local else pool.map)(stamped, found))
+        return list((map if location.is_local else pool.map)(signed, found))
 
 
 def refuse_unused_options(options: InputOptions, used: Collection[str], where: str, no_columns: str = "") -> None:
@@ -194,8 +194,8 @@ def _file(location: Location, info: pafs.FileInfo, options: InputOptions, part: 
     if not info.size and (not part or kind in _NEVER_EMPTY):
         raise InputError(f"{location} is empty.")
     if kind == "kohya" or (kind == "json" and not part and is_json_config(text_start(location, options.encoding))):
-        base_dir, subsets, size, stamp = kohya.describe(location, options)
-        return Source(str(location), "kohya", size, stamp, location, part, base_dir=base_dir, subsets=subsets)
+        base_dir, subsets, size, signature = kohya.describe(location, options)
+        return Source(str(location), "kohya", size, signature, location, part, base_dir=base_dir, subsets=subsets)
     if kind == "text" and _is_table(location, options):
         kind = "tsv"
     size = info.size * (4 if compression(location.name) and kind != "webdataset" else 1)
@@ -239,7 +239,7 @@ def _folder(folder: Location, options: InputOptions) -> list[Source]:
         size = sum(info.size for info in read.values()) + sum(map(len, pairs))
         _refuse_other_layouts(folder, files, pairs, options)
         ignores = () if jsons else ("column",)
-        return [Source(str(folder), "images", size, folder_stamp(folder, pairs, read), folder, ignores=ignores)]
+        return [Source(str(folder), "images", size, folder_signature(folder, pairs, read), folder, ignores=ignores)]
     # Tars come before Parquet: img2dataset writes each caption to both.
     chosen = (pairs and metadata) or tars or tables or data_files(folder, files, by_kind.get("arrow", []))
     if not chosen:

@@ -89,21 +89,21 @@ def test_an_option_may_apply_to_some_inputs_only(file):
     assert prompts(file("p.txt", "a"), file("p.csv", "id,title\n1,b\n"), column="title") == ["a", "b"]
 
 
-def test_a_folders_stamp_follows_its_captions_and_images_alone(file, tmp_path):
-    def stamp():
+def test_a_folders_signature_follows_its_captions_and_images_alone(file, tmp_path):
+    def signature():
         (source,) = find_sources([tmp_path], InputOptions())
         assert pickle.loads(pickle.dumps(source)) == source
-        return source.stamp
+        return source.signature
 
     file("a.png")
     caption = file("a.txt", "one")
-    first = stamp()
+    first = signature()
     file("a_te_outputs.npz", "cache")
-    assert stamp() == first
+    assert signature() == first
     os.utime(caption, ns=(1, 1))
-    second = stamp()
+    second = signature()
     file("b.png")
-    assert len({first, second, stamp()}) == 3
+    assert len({first, second, signature()}) == 3
 
 
 def test_every_format_is_read_from_object_storage(s3):

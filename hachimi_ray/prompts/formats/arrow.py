@@ -1,5 +1,6 @@
 """Arrow tables: Parquet, Arrow's own files, Hugging Face's `save_to_disk` folders and the blocks of a Ray Dataset."""
 
+import contextlib
 import dataclasses
 import json
 import posixpath
@@ -30,42 +31,43 @@ _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 def read_parquet(location: Location, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
     """Only the columns in use are read, so images in the same file cost nothing."""
+    with _opened(location, "Parquet") as stream:
+        file = pq.ParquetFile(stream, buffer_size=CHUNK_BYTES, pre_buffer=False, page_checksum_verification=True)
+        columns = choose_columns(file.schema_arrow, options, notices.source)
+        names = [None if i is None else file.schema_arrow.names[i] for i in columns]
+        kept = choose_kept(every := file.schema_arrow.names, options, notices.source).values()
+        used = list(dict.fromkeys(name for name in (*names, *(every[i] for i in kept)) if name is not None))
+        first = 1
+        for group in range(file.num_row_groups):
+            # This uses the size of all columns: asking for one column's aborts the process on damaged metadata.
+            metadata = file.metadata.row_group(group)
+            size = rows_per_batch(metadata.num_rows, metadata.total_byte_size)
+            for batch in file.iter_batches(size, row_groups=[group], columns=used, use_threads=False):
+                positions: list[Any] = [None if name is None else batch.schema.names.index(name) for name in names]
+                yield _rows(batch, Columns(*positions), first, options, notices)
+                first += len(batch)
+
+
+def read_ipc(location: Location, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
+    with _opened(location, "Arrow") as file:
+        first = 1
+        for batch in _batches(file):
+            batch.validate()
+            yield from table_rows(pa.table(batch), first, options, notices)
+            first += len(batch)
+
+
+@contextlib.contextmanager
+def _opened(location: Location, format: str) -> Iterator[pa.NativeFile]:
     try:
-        with location.open() as stream:
-            file = pq.ParquetFile(stream, buffer_size=CHUNK_BYTES, pre_buffer=False, page_checksum_verification=True)
-            columns = choose_columns(file.schema_arrow, options, notices.source)
-            names = [None if i is None else file.schema_arrow.names[i] for i in columns]
-            kept = choose_kept(every := file.schema_arrow.names, options, notices.source).values()
-            used = list(dict.fromkeys(name for name in (*names, *(every[i] for i in kept)) if name is not None))
-            first = 1
-            for group in range(file.num_row_groups):
-                # This uses the size of all columns: asking for one column's aborts the process on damaged metadata.
-                metadata = file.metadata.row_group(group)
-                size = rows_per_batch(metadata.num_rows, metadata.total_byte_size)
-                for batch in file.iter_batches(size, row_groups=[group], columns=used, use_threads=False):
-                    positions: list[Any] = [None if name is None else batch.schema.names.index(name) for name in names]
-                    yield _rows(batch, Columns(*positions), first, options, notices)
-                    first += len(batch)
+        with location.open() as file:
+            yield file
     except MemoryError:  # Arrow's MemoryError is also an ArrowException, but the file is not at fault
         raise
     except (OSError, UnicodeError, pa.ArrowException) as error:
         raise InputError(
-            f"Can't read {location} as Parquet: {error_text(error)}. Is it a whole Parquet file?"
+            f"Can't read {location} as {format}: {error_text(error)}. Is it a whole {format} file?"
         ) from None
-
-
-def read_ipc(location: Location, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
-    try:
-        with location.open() as file:
-            first = 1
-            for batch in _batches(file):
-                batch.validate()
-                yield from table_rows(pa.table(batch), first, options, notices)
-                first += len(batch)
-    except MemoryError:  # Arrow's MemoryError is also an ArrowException, but the file is not at fault
-        raise
-    except (OSError, UnicodeError, pa.ArrowException) as error:
-        raise InputError(f"Can't read {location} as Arrow: {error_text(error)}. Is it a whole Arrow file?") from None
 
 
 def _batches(file: pa.NativeFile) -> Iterator[pa.RecordBatch]:

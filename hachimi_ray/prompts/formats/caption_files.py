@@ -52,15 +52,16 @@ def fetch_each(
 
 
 def decode(data: bytes, name: str, encoding: str) -> str:
+    """The file's text, with CRLF and CR turned into LF."""
     try:
-        return data.decode(encoding).removeprefix(BOM)
+        return data.decode(encoding).removeprefix(BOM).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeError as error:
         raise BadRecord(f"in {name}, {undecodable(error, encoding, name)}") from None
 
 
 def caption_lines(data: bytes, name: str, options: InputOptions, notices: Notices) -> list[str]:
     """The file's captions, stripped of white space as trainers do. A blank file gives an empty list."""
-    whole = decode(data, name, options.encoding).replace("\r\n", "\n").replace("\r", "\n").strip()
+    whole = decode(data, name, options.encoding).strip()
     lines = [text for line in whole.split("\n") if (text := line.strip())]
     if len(lines) < 2:
         return lines

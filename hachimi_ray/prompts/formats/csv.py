@@ -9,8 +9,8 @@ import pyarrow as pa
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.columns import FAILED_DOWNLOAD, choose, choose_kept, image_name
-from hachimi_ray.prompts.formats.csv_fields import Row, listed_captions
-from hachimi_ray.prompts.formats.csv_header import FENCE, Header, find_header, positions, read_head, stated_delimiter
+from hachimi_ray.prompts.formats.csv_fields import SplitRow, listed_captions
+from hachimi_ray.prompts.formats.csv_header import FENCE, HeaderRow, find_header, positions, read_head, stated_delimiter
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, BadRecord, Record, bad_record, batches
 from hachimi_ray.prompts.streams import lines, text_chunks
@@ -40,7 +40,7 @@ def read(location: Location, options: InputOptions, notices: Notices, delimiter:
     yield from batches(_records(rows, header, options, notices))
 
 
-def _records(rows: Iterator[Row], header: Header, options: InputOptions, notices: Notices) -> Iterator[Record]:
+def _records(rows: Iterator[SplitRow], header: HeaderRow, options: InputOptions, notices: Notices) -> Iterator[Record]:
     prompt, prompt_2, id, status, image = choose(header.names, options, notices.source)
     kept, width = choose_kept(header.names, options, notices.source), header.width
 

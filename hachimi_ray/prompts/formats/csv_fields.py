@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, RECORD_TOO_LONG, BadRecord
 
 Line = tuple[int, str | None]
-Row = tuple[int, list[str] | BadRecord]
+SplitRow = tuple[int, list[str] | BadRecord]
 
 MAX_LINES = 1_000  # per row; this limits how far a stray quote makes the parser read ahead
 QUOTED = re.compile(r'"(?:[^"]|"")*+"')
@@ -21,7 +21,7 @@ _LIST = re.compile(rf"\[\s*(?:(?:{_STRING.pattern})\s*+,?\s*+)++\]")
 
 def split(
     lines: Iterable[Line], delimiter: str, *, literal_quotes: bool, on_doubt: Callable[[int], None] | None = None
-) -> Iterator[Row]:
+) -> Iterator[SplitRow]:
     """Each row, with the number of its first line.
 
     With `literal_quotes`, a field counts as quoted only if all of it is one well-formed quoted field. Otherwise, any

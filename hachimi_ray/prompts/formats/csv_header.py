@@ -10,7 +10,7 @@ from typing import NamedTuple
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.columns import ID_NAMES, PROMPT_NAMES, is_label, normalized, prompt_names, quoted_names
-from hachimi_ray.prompts.formats.csv_fields import QUOTED, Line, Row, split
+from hachimi_ray.prompts.formats.csv_fields import QUOTED, Line, SplitRow, split
 from hachimi_ray.prompts.image_paths import is_image
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import MAX_RECORD_BYTES
@@ -24,13 +24,13 @@ _NO_DELIMITER = "\ud800"  # never occurs in decoded text, so each line is one ce
 _BY_POSITION = "--no-header, and --column with the position of the prompts, from 1"
 
 
-class Header(NamedTuple):
+class HeaderRow(NamedTuple):
     line: int  # 0 with --no-header, where the names are the columns' positions
     names: list[str]
     delimiter: str
     width: int  # the number of cells in a row
 
-    def rows(self, lines: Iterator[Line], on_doubt: Callable[[int], None]) -> Iterator[Row]:
+    def rows(self, lines: Iterator[Line], on_doubt: Callable[[int], None]) -> Iterator[SplitRow]:
         """The rows below the header, given the file's lines from the header's on."""
         # A one-column table needs no separator, so programs leave the commas in it unquoted.
         rows = _split(lines, self.delimiter if self.width > 1 else _NO_DELIMITER, on_doubt)
@@ -50,7 +50,7 @@ def read_head(rest: Iterator[Line]) -> list[Line]:
     return head
 
 
-def find_header(head: Sequence[Line], usual_delimiter: str, options: InputOptions, source: str) -> Header:
+def find_header(head: Sequence[Line], usual_delimiter: str, options: InputOptions, source: str) -> HeaderRow:
     """The first row that names the prompt column and is neither a title nor a row of another table."""
     delimiters = _delimiters(usual_delimiter)
     if stated := stated_delimiter(head):
@@ -58,7 +58,7 @@ def find_header(head: Sequence[Line], usual_delimiter: str, options: InputOption
     tables = {delimiter: _table(head, delimiter) for delimiter in delimiters}
     wanted = prompt_names(options)
     found = [
-        Header(line, cells, delimiter, _width(cells, table[index + 1 :]))
+        HeaderRow(line, cells, delimiter, _width(cells, table[index + 1 :]))
         for delimiter, table in tables.items()
         for index, (line, cells) in enumerate(table[:TITLE_LINES])
         if any(normalized(cell) in wanted for cell in cells) and _starts_table(table, index)
@@ -126,7 +126,7 @@ def _first_row(head: Sequence[Line], delimiters: list[str], needs_two: bool, sou
 
 def positions(
     head: Sequence[Line], usual_delimiter: str, stated: str | None, options: InputOptions, notices: Notices
-) -> Header:
+) -> HeaderRow:
     """Stand in for a header, with the columns' positions as their names."""
     needs_two = options.column not in (None, "1") or bool(options.column_2 or options.id_column or options.keep_column)
     delimiters = [stated] if stated else _delimiters(usual_delimiter)
@@ -146,7 +146,7 @@ def positions(
         if problem := _misreading(rows, column, is_unsure and not any('"' in (text or "") for _, text in head)):
             raise InputError(f"{notices.source}: {problem} Its first row is: {_numbered(first)}.")
     notices.say(f"read without a header. The first row is: {_numbered(first)}.")
-    return Header(0, names, delimiter, len(names))
+    return HeaderRow(0, names, delimiter, len(names))
 
 
 def _misreading(rows: list[list[str]], column: int, may_cut: bool) -> str | None:
@@ -170,7 +170,7 @@ def _is_value(cell: str) -> bool:
     return _is_data([cell]) or bool(re.fullmatch(r"\s*[-+]?[0-9.]+\s*", cell))
 
 
-def header_in(start: str, options: InputOptions) -> Header | None:
+def header_in(start: str, options: InputOptions) -> HeaderRow | None:
     """The header of a table of several columns, if a file that is named like a text file starts with one."""
     try:
         head = read_head(lines([start], MAX_RECORD_BYTES))
@@ -225,7 +225,7 @@ def _is_prose(delimiter: str, line: str | None) -> bool:
     return delimiter == "," and ", " in (line or "")
 
 
-def _split(lines: Iterator[Line], delimiter: str, on_doubt: Callable[[int], None] | None = None) -> Iterator[Row]:
+def _split(lines: Iterator[Line], delimiter: str, on_doubt: Callable[[int], None] | None = None) -> Iterator[SplitRow]:
     return split(lines, delimiter, literal_quotes=delimiter in ("\t", _NO_DELIMITER), on_doubt=on_doubt)
 
 
@@ -261,7 +261,7 @@ def _starts_table(table: _Table, index: int) -> bool:
     return bool(rows) and 2 * sum(len(cells) == len(names) for cells in rows) > len(rows)
 
 
-def _is_title_of(header: Header, later: Header, table: _Table) -> bool:
+def _is_title_of(header: HeaderRow, later: HeaderRow, table: _Table) -> bool:
     """Whether `header` is a line such as "Prompts" or "Captions, May" that stands above the real header."""
     if later.line <= header.line or any(header.line < line < later.line and _filled(row) > 2 for line, row in table):
         return False
@@ -274,7 +274,7 @@ def _is_title_of(header: Header, later: Header, table: _Table) -> bool:
     return not _filled(above) or (later.line == header.line + 1 and normalized(header.names[0]).endswith("s"))
 
 
-def _has_id(header: Header) -> bool:
+def _has_id(header: HeaderRow) -> bool:
     return any(normalized(name) in ID_NAMES for name in header.names)
 
 

@@ -25,7 +25,7 @@ from hachimi_ray.prompts.streams import lines, text_chunks
 
 _SAMPLE = 1_000  # an object with this many entries, or this many of COCO's, is a whole dataset and not one record
 
-_Layout = Callable[[Cursor, InputOptions, Notices], Iterator[Record]]
+_Reader = Callable[[Cursor, InputOptions, Notices], Iterator[Record]]
 
 IMAGE_KEY = "image_key"  # the column that holds an entry's key
 _LINE_KEYS = {"image_path", "caption", "tags", "image_size", "train_resolution"}
@@ -88,7 +88,7 @@ def _items(cursor: Cursor) -> Iterator[Item]:
         yield number, value, size
 
 
-def _layout(cursor: Cursor, options: InputOptions) -> _Layout:
+def _layout(cursor: Cursor, options: InputOptions) -> _Reader:
     """Look through the object that the file starts with, no further than it takes to tell how to read the file."""
     outline: dict[str, Any] = {}  # the first members, with only the first item of each list
     for number, key in enumerate(cursor.keys(), 1):
@@ -158,7 +158,7 @@ def keyed_items(cursor: Cursor) -> Iterator[Item]:
 
 
 def _keyed_records(cursor: Cursor, options: InputOptions, notices: Notices) -> Iterator[Record]:
-    items, names = _peek(keyed_items(cursor))
+    _, items, names = _peek(keyed_items(cursor))
     if options.column is None and names & set(prompt_names(options)) <= {"caption"}:
         items = _with_tags(items, options, notices, "record")
     options = dataclasses.replace(options, id_column=options.id_column or IMAGE_KEY)
@@ -167,8 +167,7 @@ def _keyed_records(cursor: Cursor, options: InputOptions, notices: Notices) -> I
 
 def _table_records(items: Iterator[Item], options: InputOptions, notices: Notices, unit: str) -> Iterator[Record]:
     """Tags are added only in JSON Lines that have no keys but kohya's. Elsewhere they are just a column."""
-    ahead, found = objects.look_ahead(items)
-    items, names = itertools.chain(ahead, items), set(map(normalized, found))
+    ahead, items, names = _peek(items)
     if options.column is None and "image_path" in names:
         tags = [by_name(value).get("tags") for _, value, _ in ahead if isinstance(value, dict)]
         are_text = [isinstance(each, str) for each in tags if not objects.is_null(each)]
@@ -183,9 +182,10 @@ def _table_records(items: Iterator[Item], options: InputOptions, notices: Notice
     return objects.records(items, options, notices, unit)
 
 
-def _peek(items: Iterator[Item]) -> tuple[Iterator[Item], set[str]]:
+def _peek(items: Iterator[Item]) -> tuple[list[Item], Iterator[Item], set[str]]:
+    """The first items, all of the items, and the first ones' normalized keys."""
     ahead, names = objects.look_ahead(items)
-    return itertools.chain(ahead, items), set(map(normalized, names))
+    return ahead, itertools.chain(ahead, items), set(map(normalized, names))
 
 
 def text_of(fields: dict[str, Any], key: str) -> str | None:

@@ -21,7 +21,7 @@ from hachimi_ray.prompts.formats.kohya_config import Subset, choose_base_dir, re
 from hachimi_ray.prompts.formats.objects import by_name, excerpt
 from hachimi_ray.prompts.image_paths import is_image, is_mask, is_relative, joined
 from hachimi_ray.prompts.kohya_variants import CaptionSettings, caption_variants, variants_needed
-from hachimi_ray.prompts.listing import file_stamp, files_in, folder_stamp, joined_stamp
+from hachimi_ray.prompts.listing import file_signature, files_in, folder_signature, signature_of
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import MAX_ROW_BYTES, BadRecord, Record, bad_record, batches, with_columns
 from hachimi_ray.prompts.streams import text_chunks
@@ -33,30 +33,30 @@ IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl")  # 
 _Entry = tuple[str, str | BadRecord]
 
 
-class Config(NamedTuple):
+class Description(NamedTuple):
     base_dir: str | None
     subsets: list[dict[str, Any]]
     size: int
-    stamp: str  # covers the config, its metadata files, its caption files and the names of its images
+    signature: str  # covers the config, its metadata files, its caption files and the names of its images
 
 
-def describe(config: Location, options: InputOptions) -> Config:
+def describe(config: Location, options: InputOptions) -> Description:
     """List the files that the config names, without reading any captions."""
-    stamps, size = [file_stamp(config)], 1
+    signatures, size = [file_signature(config)], 1
     subsets = read_subsets(config, options.encoding, Notices(str(config), quiet=True))
     base_dir = choose_base_dir(config, subsets, options.base_dir)
     for subset in subsets:
         place = resolve(config, base_dir, subset.path)
         if subset.metadata_file:
-            stamps.append(file_stamp(place))
+            signatures.append(file_signature(place))
             size += place.info().size or 0
         else:
             files = files_in(place)
             pairs = _pair(files, subset.caption_extension)
             captions = {name: files[name] for name in pairs.values() if name}
-            stamps.append(folder_stamp(place, pairs, captions))
+            signatures.append(folder_signature(place, pairs, captions))
             size += sum(info.size for info in captions.values()) + sum(map(len, pairs))
-    return Config(base_dir, [subset.as_record(base_dir) for subset in subsets], size, joined_stamp(stamps))
+    return Description(base_dir, [subset.as_record(base_dir) for subset in subsets], size, signature_of(signatures))
 
 
 def read(config: Location, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
@@ -190,7 +190,7 @@ def _from_folder(folder: Location, subset: Subset, options: InputOptions, notice
 def _file_caption(text: str, name: str, subset: Subset, notices: Notices) -> str:
     if not text:
         raise BadRecord(f"its caption file {name} is empty, which kohya refuses")
-    lines = [line.strip() for line in text.replace("\r\n", "\n").replace("\r", "\n").split("\n")]
+    lines = [line.strip() for line in text.split("\n")]
     if subset.captions.enable_wildcard:
         return "\n".join(filter(None, lines))
     if any(lines[1:]):

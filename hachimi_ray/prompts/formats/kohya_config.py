@@ -1,4 +1,4 @@
-"""Parsing a dataset config. A subset inherits the settings of its dataset, and a dataset those of `[general]`."""
+"""Parsing kohya's dataset config. A subset inherits its dataset's settings, and a dataset those of `[general]`."""
 
 import dataclasses
 import difflib
@@ -28,15 +28,8 @@ _INHERITED: dict[str, Any] = {
 }
 _OF_SUBSET = _INHERITED | dict.fromkeys((*_PATHS, "conditioning_data_dir"), str)
 _NOT_FOR_CAPTIONS = (
-    *(
-        "color_aug",
-        "face_crop_aug_range",
-        "flip_aug",
-        "random_crop",
-        "alpha_mask",
-        "resize_interpolation",
-        "resolution",
-    ),
+    *("color_aug", "face_crop_aug_range", "flip_aug", "random_crop", "alpha_mask"),
+    *("resize_interpolation", "resolution"),
     *("enable_bucket", "bucket_no_upscale", "bucket_reso_steps", "max_bucket_reso", "min_bucket_reso", "batch_size"),
     *("is_reg", "network_multiplier", "validation_seed", "validation_split", "custom_attributes", "token_warmup_min"),
 )

@@ -36,7 +36,7 @@ _WITHOUT_LINKS = "pack the tar again with --dereference --hard-dereference"
 Files = dict[str, bytes | BadRecord | None]
 
 
-class _CheckedHeader(tarfile.TarInfo):
+class _CheckedMember(tarfile.TarInfo):
     """tarfile treats a damaged or missing header as the end of the archive, which would silently drop samples."""
 
     @classmethod
@@ -53,7 +53,7 @@ class _CheckedHeader(tarfile.TarInfo):
 
 
 class _CheckedTar(tarfile.TarFile):
-    tarinfo = _CheckedHeader
+    tarinfo = _CheckedMember
     after_end = False  # whether the last block was an end marker
     ignore_zeros = True  # read past end markers, to reach concatenated tars and gzip's checksum
 
