@@ -116,11 +116,6 @@ def test_empty_cells_and_repeated_ids_are_kept(file, notices):
     assert "empty prompt (line 2)" in notices.text
 
 
-def test_a_row_of_totals_is_pointed_out(file, notices):
-    assert prompts(file("p.tsv", "prompt\tvotes\na\t2\nTotal\t2\n")) == ["a", "Total"]
-    assert "line 3 looks like a row of totals" in notices.text
-
-
 def test_a_cell_may_be_as_long_as_a_prompt(file):
     path = file("p.csv", f'id,text\n1,"{"a" * 500_000}"\n2,"{"b" * 1_100_000}"\n')
     assert prompts(path, on_error="skip") == ["a" * 500_000, None]

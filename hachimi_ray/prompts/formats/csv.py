@@ -16,7 +16,6 @@ from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, BadRecord, Record, bad_re
 from hachimi_ray.prompts.streams import lines, text_chunks
 
 _DOUBT = "read quotes as text that could also enclose a cell of several lines (for that, save the file as CSV)"
-_TOTALS = ("total", "totals", "grand total", "sum")
 
 
 def read(location: Location, options: InputOptions, notices: Notices, delimiter: str) -> Iterator[pa.RecordBatch]:
@@ -50,7 +49,6 @@ def _records(rows: Iterator[SplitRow], header: HeaderRow, options: InputOptions,
             return found
         return [cell]
 
-    last_line, last_label = 0, ""
     for line, cells in rows:
         if isinstance(cells, BadRecord):
             yield bad_record(line, cells)
@@ -73,7 +71,6 @@ def _records(rows: Iterator[SplitRow], header: HeaderRow, options: InputOptions,
         elif status is not None and cells[status].startswith("fail"):
             notices.count(FAILED_DOWNLOAD, f"line {line}")
         else:
-            last_line, last_label = line, cells[0]
             yield Record(
                 None if id is None else cells[id].strip() or None,
                 line,
@@ -82,8 +79,3 @@ def _records(rows: Iterator[SplitRow], header: HeaderRow, options: InputOptions,
                 image=None if image is None else image_name(cells[image], header.names[image]),
                 kept={name: cells[i] or None for name, i in kept.items()} if kept else None,
             )
-    # The row is kept, because it may be a real prompt.
-    if width > 1 and last_label.strip(" :").casefold() in _TOTALS:
-        notices.say(
-            f"line {last_line} looks like a row of totals, but was read as a prompt. If it is not one, delete it."
-        )
