@@ -13,8 +13,8 @@ from hachimi_ray.exports.plan import Tally, examples
 from hachimi_ray.exports.stored import Stored
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
+from hachimi_ray.prompts.checks import skip_refused
 from hachimi_ray.prompts.read import read_source
-from hachimi_ray.prompts.refusals import skip_refused
 from hachimi_ray.prompts.rows import with_image_ids
 from hachimi_ray.prompts.sources import Source, sources_at
 from hachimi_ray.store.manifest import IN_MEMORY, SourceRecord
@@ -129,7 +129,7 @@ def _is_unchanged_tar(source: SourceRecord, location: Location) -> bool:
     if source.kind != "webdataset":
         return False
     try:
-        return [now.stamp for now in sources_at(location)] == [source.stamp]
+        return [now.signature for now in sources_at(location)] == [source.stamp]
     except InputError:
         return False
 

@@ -17,11 +17,9 @@ from hachimi_ray.exports.captions import Caption, check_captions, read_entries, 
 from hachimi_ray.exports.plan import Tally, examples
 from hachimi_ray.exports.stored import TABLES, Stored
 from hachimi_ray.location import Location, is_utf8
-from hachimi_ray.prompts.formats.captions import CAPTION_EXTENSIONS
-from hachimi_ray.prompts.formats.images import split_extension
+from hachimi_ray.prompts.formats.caption_files import CAPTION_EXTENSIONS
 from hachimi_ray.prompts.formats.registry import kind_of
-from hachimi_ray.prompts.image_paths import is_image
-from hachimi_ray.prompts.rows import image_stem
+from hachimi_ray.prompts.image_paths import image_stem, is_image, split_extension
 from hachimi_ray.prompts.sources import metadata_files
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,7 @@ from hachimi_ray.exports.plan import examples
 from hachimi_ray.exports.stored import TABLES, Stored, command
 from hachimi_ray.location import Location, spelled_out
 from hachimi_ray.options import ModelOptions
-from hachimi_ray.prompts.image_paths import is_image, is_mask
-from hachimi_ray.prompts.rows import image_stem
+from hachimi_ray.prompts.image_paths import image_stem, is_image, is_mask
 from hachimi_ray.store.manifest import IN_MEMORY
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import pytest
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts import sizes
+from hachimi_ray.prompts import checks
 from hachimi_ray.prompts.read import read_list
 from tests.batch.fakes import write_lines
 
@@ -32,7 +32,7 @@ def test_huge_captions_with_many_variants_get_one_message_under_a_memory_cap(hac
 
 
 def test_the_advised_number_of_variants_is_the_most_that_fit(monkeypatch):
-    monkeypatch.setattr(sizes, "MAX_ROW_BYTES", 1 << 20)
+    monkeypatch.setattr(checks, "MAX_ROW_BYTES", 1 << 20)
 
     def variants(count):
         (batch,) = read_list([tags(10_000)], InputOptions(variants=count, shuffle_tags=True, prefix="ohwx, " * 100))

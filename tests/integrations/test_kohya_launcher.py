@@ -17,7 +17,7 @@ from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.families.sdxl import SDXL
 from hachimi_ray.integrations.kohya.__main__ import main
 from hachimi_ray.options import ModelOptions
-from hachimi_ray.prompts.kohya.captions import CaptionSettings, caption_variants
+from hachimi_ray.prompts.kohya_variants import CaptionSettings, caption_variants
 from tests.batch.fakes import captioned
 from tests.exports.expected import long_caption
 from tests.store.test_damage import damage_every_window

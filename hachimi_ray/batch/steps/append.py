@@ -29,8 +29,8 @@ from hachimi_ray.batch.steps.tokenize import Tokens, counts_clip_cuts
 from hachimi_ray.errors import ChangedInputError, DamageError, InputError
 from hachimi_ray.location import Location, is_uri, locate
 from hachimi_ray.options import InputOptions
+from hachimi_ray.prompts.listing import REQUESTS
 from hachimi_ray.prompts.sources import sources_at
-from hachimi_ray.prompts.stamps import REQUESTS
 from hachimi_ray.store.kept import KeptType, kept_schema
 from hachimi_ray.store.manifest import WITHOUT_APPEND, Manifest, SourceRecord, TableFile
 from hachimi_ray.store.record import has_same_options

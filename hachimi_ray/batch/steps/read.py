@@ -20,12 +20,12 @@ from hachimi_ray.batch.scratch import BAD_RECORDS, PART_ROWS, Scratch
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location, redact
 from hachimi_ray.options import InputOptions
+from hachimi_ray.prompts.checks import skip_refused
 from hachimi_ray.prompts.formats.registry import FORMATS
 from hachimi_ray.prompts.kept import KeptError, join_batches
 from hachimi_ray.prompts.listing import STORE_FILE
+from hachimi_ray.prompts.notices import COMPARED_IDS, warn_of_repeated_ids
 from hachimi_ray.prompts.read import read_list, read_source, read_table
-from hachimi_ray.prompts.refusals import skip_refused
-from hachimi_ray.prompts.repeats import COMPARED_IDS, warn_of_repeated_ids
 from hachimi_ray.prompts.rows import with_image_ids
 from hachimi_ray.prompts.sources import Source, find_sources
 from hachimi_ray.store.kept import KeptType, as_text, choose_types, types_of
@@ -121,7 +121,7 @@ def file_input(source: Source, options: InputOptions) -> Input:
     read = functools.partial(read_source, source, options)
     options = source.own_options(options)
     return Input(
-        source.kind, read, options, source.name, source.size, source.stamp, source.location, source.subsets, source
+        source.kind, read, options, source.name, source.size, source.signature, source.location, source.subsets, source
     )
 
 

@@ -29,8 +29,7 @@ from hachimi_ray.cluster.tasks import Mapper
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import InputError, PromptError
 from hachimi_ray.families.family import Layout
-from hachimi_ray.prompts.refusals import refusal
-from hachimi_ray.prompts.sizes import runs
+from hachimi_ray.prompts.checks import refusal, runs
 from hachimi_ray.store.tables import GROUP_KEYS, INDEX
 from hachimi_ray.text.windows import Windower, Windows, window_keys
 

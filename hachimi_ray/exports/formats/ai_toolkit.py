@@ -20,8 +20,8 @@ from hachimi_ray.exports.stamps import read_safetensors_header
 from hachimi_ray.exports.stored import Output, Stored
 from hachimi_ray.exports.workers import in_threads
 from hachimi_ray.location import Location
-from hachimi_ray.prompts.formats.captions import CAPTION_EXTENSIONS
-from hachimi_ray.prompts.rows import image_stem
+from hachimi_ray.prompts.formats.caption_files import CAPTION_EXTENSIONS
+from hachimi_ray.prompts.image_paths import image_stem
 from hachimi_ray.store.manifest import SourceRecord
 from hachimi_ray.store.read.rows import Place, Row
 from hachimi_ray.text.clip import WINDOW_TOKENS

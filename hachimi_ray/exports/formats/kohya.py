@@ -23,8 +23,7 @@ from hachimi_ray.exports.stamps import read_zip_comment
 from hachimi_ray.exports.stored import Output, Stored, command
 from hachimi_ray.location import Location, spelled_out
 from hachimi_ray.prompts.formats.kohya import IMAGE_SUFFIXES
-from hachimi_ray.prompts.image_paths import is_mask
-from hachimi_ray.prompts.rows import image_stem
+from hachimi_ray.prompts.image_paths import image_stem, is_mask
 from hachimi_ray.store.read.rows import Place, Row
 
 log = logging.getLogger(__name__)

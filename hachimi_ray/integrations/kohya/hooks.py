@@ -21,7 +21,7 @@ from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.integrations.kohya.encoder_check import check_encoder, check_tokens
 from hachimi_ray.integrations.kohya.feed import Feed, Sample
 from hachimi_ray.integrations.kohya.matching import Image, Match, StoredCaptions
-from hachimi_ray.prompts.kohya.captions import CaptionSettings
+from hachimi_ray.prompts.kohya_variants import CaptionSettings
 
 TESTED = "0.10.1"
 _NOT_SDXL = (

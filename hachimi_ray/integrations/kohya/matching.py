@@ -11,7 +11,7 @@ from typing import NamedTuple
 from hachimi_ray.errors import InputError
 from hachimi_ray.families.sdxl import SDXL
 from hachimi_ray.location import Location
-from hachimi_ray.prompts.kohya.captions import CaptionSettings, caption_variants
+from hachimi_ray.prompts.kohya_variants import CaptionSettings, caption_variants
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.read.rows import Place, Row, RowReader
 from hachimi_ray.store.read.windows import WindowReader
