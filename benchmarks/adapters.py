@@ -19,7 +19,7 @@ import psutil
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.setup import make_parser, model_of, print_heading, print_table
+from benchmarks.report import make_parser, model_of, print_heading, print_table
 from benchmarks.targets import at_most, print_targets
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.checkpoint.adapters.lora import _recently_placed

@@ -18,7 +18,7 @@ if missing := [package for package in ("psutil", "torch", "typer") if not find_s
     sys.exit(f"{sys.executable} lacks {', '.join(missing)}. Run `make setup` first, or set PYTHON= to another one.")
 
 from benchmarks import targets
-from benchmarks.setup import make_parser
+from benchmarks.report import make_parser
 from benchmarks.steps import Record, Row, Step, run_steps
 from hachimi_ray.cli.console import run_guarded, stop_signals_interrupt
 from hachimi_ray.hardware import detect_hardware_profile
@@ -122,7 +122,7 @@ def main() -> None:
         return drive(arguments)
     deadline = time.monotonic() + float(os.environ["BENCH_STEP_SECONDS"])
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that half-written cache entries are removed
-    from benchmarks.bench_steps import Measurements
+    from benchmarks.machine import Measurements
 
     getattr(Measurements(arguments, deadline), arguments.step.replace("-", "_"))()
 

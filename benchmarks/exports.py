@@ -22,8 +22,8 @@ import numpy as np
 import psutil
 
 from benchmarks.processes import in_fresh_process, run_python
+from benchmarks.report import generated_model, hardware_line, print_table
 from benchmarks.scale import megabytes
-from benchmarks.setup import generated_model, hardware_line, print_table
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions

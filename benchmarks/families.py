@@ -21,7 +21,7 @@ import torch
 
 from benchmarks import targets
 from benchmarks.processes import Worker, in_fresh_process, peak_host_bytes
-from benchmarks.setup import hardware_line, make_parser, print_table
+from benchmarks.report import hardware_line, make_parser, print_table
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.checkpoint.encoders.config import LanguageConfig
 from hachimi_ray.cli.console import run_guarded

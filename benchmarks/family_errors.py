@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.setup import print_table
+from benchmarks.report import print_table
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.encoder.check.comparison import encoder_of, in_batches, relative_error, split_parts, worst_row_error
 from hachimi_ray.encoder.check.family_reference import FamilyReference

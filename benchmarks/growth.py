@@ -22,7 +22,7 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.processes import in_fresh_process
-from benchmarks.setup import generated_model, hardware_line, print_table
+from benchmarks.report import generated_model, hardware_line, print_table
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
 from hachimi_ray.store.shard import write_shard

@@ -115,7 +115,7 @@ def measure(path: Path, given: dict[str, Any], expected: int) -> tuple[float, in
 
 
 def main() -> None:
-    from benchmarks.setup import hardware_line, print_table  # it imports torch, whose memory would hide a reader's
+    from benchmarks.report import hardware_line, print_table  # it imports torch, whose memory would hide a reader's
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--records", type=int, default=1_000_000, help="In the larger input. The other has a tenth.")

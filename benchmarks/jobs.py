@@ -15,7 +15,7 @@ from benchmarks.ceilings import window_bytes
 from benchmarks.contenders import Ours
 from benchmarks.processes import Run, Worker, run_python
 from benchmarks.race import PROMPTS
-from benchmarks.setup import generated_model, print_table
+from benchmarks.report import generated_model, print_table
 from benchmarks.targets import Target
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.families.registry import open_checkpoint
@@ -89,7 +89,7 @@ def dataset_beside_encoder(model: str, file: Path | None, scratch: Path, seconds
     with closing(Worker(Ours, model, captions(file, PROMPTS))) as alone:
         alone.configure({})
         before = alone.rate(seconds)
-        run = run_python("-m", "benchmarks.dataset_job", model, source, result)
+        run = run_python("-m", "benchmarks.ray_data_jobs", model, source, result)
         after, setting = alone.rate(seconds), alone.describe()
     times, rows = zip(*json.loads(result.read_text()), strict=True)
     if sum(rows) != count or len(rows) < _FEWEST_BLOCKS:

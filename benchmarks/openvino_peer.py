@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.contenders import CPU_BATCHES, BothEncoders, Contender, Setting, batches, token_ids
 from benchmarks.processes import in_fresh_process
-from benchmarks.setup import cache_folder, model_digest
+from benchmarks.report import cache_folder, model_digest
 from hachimi_ray.encoder.check.diffusers_reference import DiffusersReference
 from hachimi_ray.encoder.quantize.samples import BUILT_IN, CALIBRATION_WINDOWS
 from hachimi_ray.hardware import detect_hardware_profile

@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.contenders import Ours
 from benchmarks.race import PROMPTS, default_precision, print_results, race
-from benchmarks.setup import make_parser, model_of, print_heading, print_table
+from benchmarks.report import make_parser, model_of, print_heading, print_table
 from benchmarks.targets import Target, at_most, print_targets
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.encoder.backends import ct2

@@ -32,7 +32,7 @@ import torch
 from benchmarks.contenders import Compiled, Contender, Diffusers, Ours, Script, Setting
 from benchmarks.openvino_peer import OpenVino
 from benchmarks.processes import Worker
-from benchmarks.setup import (
+from benchmarks.report import (
     cache_folder,
     hardware_line,
     make_parser,

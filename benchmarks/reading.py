@@ -23,7 +23,7 @@ import safetensors.torch
 import torch
 
 from benchmarks.processes import in_fresh_process
-from benchmarks.setup import hardware_line, print_table
+from benchmarks.report import hardware_line, print_table
 from hachimi_ray import Store
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.location import Location

@@ -20,7 +20,7 @@ import numpy as np
 import psutil
 
 from benchmarks.processes import in_fresh_process, peak_host_bytes
-from benchmarks.setup import generated_model, hardware_line, print_table
+from benchmarks.report import generated_model, hardware_line, print_table
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
 from hachimi_ray.store.shard import write_shard

@@ -31,7 +31,7 @@ import numpy as np
 import psutil
 
 from benchmarks.processes import in_fresh_process
-from benchmarks.setup import make_parser, model_of, print_heading, print_table
+from benchmarks.report import make_parser, model_of, print_heading, print_table
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.serve.deploy.proxy import reserve_address

@@ -20,8 +20,8 @@ from typing import Any
 import httpx2
 
 from benchmarks.adapters import write_lora
+from benchmarks.report import make_parser, model_of, print_heading, print_table
 from benchmarks.serving import Server, session_for, started
-from benchmarks.setup import make_parser, model_of, print_heading, print_table
 from hachimi_ray.actor import estimated_bytes
 from hachimi_ray.checkpoint.generate import generate_checkpoint
 from hachimi_ray.cli.console import run_guarded

@@ -24,7 +24,7 @@ from benchmarks import ceilings, jobs, targets, trained
 from benchmarks.contenders import Ours
 from benchmarks.processes import Worker, in_fresh_process
 from benchmarks.race import PROMPTS, Result, default_precision, print_results, race, shown_errors
-from benchmarks.setup import make_parser, model_of, print_heading, print_table, shown_rate
+from benchmarks.report import make_parser, model_of, print_heading, print_table, shown_rate
 from benchmarks.targets import Target
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.hardware import detect_hardware_profile, recommend_batch_size

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from benchmarks.setup import print_table
+from benchmarks.report import print_table
 
 
 class Target(NamedTuple):

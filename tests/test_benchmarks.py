@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from benchmarks import bench_steps, contenders, families, race, serving, targets
+from benchmarks import contenders, families, machine, race, serving, targets
 from benchmarks.bench import FAMILY_STEPS, OPTIONAL_STEPS, STEPS, evaluate_targets
-from benchmarks.bench_steps import Measurements
+from benchmarks.machine import Measurements
 from benchmarks.steps import Record, Row, Step, run_steps
 from hachimi_ray import Encoder
 from hachimi_ray.actor import EncoderActor
@@ -149,7 +149,7 @@ def test_a_peer_whose_sweep_ran_out_of_time_is_marked(monkeypatch, tiny_model, t
 
 @pytest.fixture
 def steps_on_a_gpu(monkeypatch, tmp_path):
-    monkeypatch.setattr(bench_steps, "detect_hardware_profile", lambda: SimpleNamespace(has_cuda=True))
+    monkeypatch.setattr(machine, "detect_hardware_profile", lambda: SimpleNamespace(has_cuda=True))
     return lambda step: Measurements(SimpleNamespace(seconds=1, out=tmp_path, step=step), math.inf)
 
 
@@ -160,7 +160,7 @@ def test_the_tests_step_fails_on_a_gpu_if_every_test_was_skipped(steps_on_a_gpu,
 
 
 def test_a_containers_small_shared_memory_gives_a_skipped_row(steps_on_a_gpu, monkeypatch, tmp_path):
-    monkeypatch.setattr(bench_steps, "_MEMORY", tmp_path)
+    monkeypatch.setattr(machine, "_MEMORY", tmp_path)
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=64 << 20))
     steps_on_a_gpu("to-memory").to_memory()
     (row,) = Record(tmp_path).rows()

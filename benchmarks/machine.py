@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from benchmarks.processes import Worker
-from benchmarks.setup import ROOT, generated_model, hardware_line, weights_line
+from benchmarks.report import ROOT, generated_model, hardware_line, weights_line
 from benchmarks.steps import Record, Row
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.hardware import detect_hardware_profile

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.setup import generated_model, make_parser, print_heading, print_table
+from benchmarks.report import generated_model, make_parser, print_heading, print_table
 from hachimi_ray import Encoder
 from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.encoder.check.comparison import FP32_LIMIT, worst_row_error
