@@ -45,4 +45,4 @@ lint: setup
 	$(BIN)/mypy hachimi_ray
 
 bench:
-	@$(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON)) -m benchmarks.bench $(ARGS)
+	@$(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON)) -m benchmarks machine $(ARGS)

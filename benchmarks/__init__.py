@@ -1,1 +1,1 @@
-"""Benchmarks. Run each one from the repository root, as in `python -m benchmarks.speed --help`."""
+"""Run them from the repository root: `python -m benchmarks --help`. README.md gives their methods."""

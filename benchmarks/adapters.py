@@ -19,14 +19,14 @@ import psutil
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.report import make_parser, model_of, print_heading, print_table
-from benchmarks.targets import at_most, print_targets
+from benchmarks.cache import model_of
+from benchmarks.report import print_heading, print_table
+from benchmarks.targets import Target, at_most
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.checkpoint.adapters.lora import _recently_placed
 from hachimi_ray.checkpoint.clip import ClipCheckpoint
 from hachimi_ray.checkpoint.config import tensor_shapes
 from hachimi_ray.checkpoint.formats.tensor_names import TRANSFORMERS_BLOCK
-from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.cluster.connect import temporary_environment
 from hachimi_ray.encoder.adaptation import Adaptation, Adaptations
 from hachimi_ray.encoder.selection import resolve_spec
@@ -92,31 +92,31 @@ def change(actor: EncoderActor, adaptation: Adaptation) -> Adaptation:
     return adaptation
 
 
-def time_round(options: ModelOptions, lora: Path, dora: Path, changes: Timings, batches: Timings) -> None:
-    with changes.of(FIRST_LOAD):
+def time_round(options: ModelOptions, lora: Path, dora: Path, steps: Timings, batches: Timings) -> None:
+    with steps.of(FIRST_LOAD):
         actor = load(options)
     del actor
     gc.collect()
-    with changes.of(LOAD):
+    with steps.of(LOAD):
         actor = load(options)
     adaptations, ids = (
         Adaptations(actor.spec, open_checkpoint(options)),
         actor.engine.windower(captions(None, WINDOWS)).ids,
     )
-    with changes.of(FIRST_CHANGE):
+    with steps.of(FIRST_CHANGE):
         first = change(actor, adaptations.resolve([(lora, 0.8)]))
     _recently_placed.cache_clear()  # so that only the file's hash is known, as for one that was last used long ago
-    with changes.of(CHANGE):
+    with steps.of(CHANGE):
         change(actor, adaptations.resolve([(lora, 0.5)]))
-    with changes.of("Change back to a LoRA that is still prepared"):
+    with steps.of("Change back to a LoRA that is still prepared"):
         change(actor, adaptations.resolve([(lora, 0.8)]))
-    with changes.of("Change to layer -1"):
+    with steps.of("Change to layer -1"):
         change(actor, adaptations.resolve(layer=-1))
     for name, adaptation in (("Without a LoRA", None), ("With a LoRA", first)):
         actor.encode(ids, adaptation=adaptation)
         with batches.of(name):
             actor.encode(ids, adaptation=adaptation)
-    with changes.of("Change to a DoRA, which is merged"):
+    with steps.of("Change to a DoRA, which is merged"):
         change(actor, adaptations.resolve([(dora, 0.8)]))
 
 
@@ -144,33 +144,23 @@ def report_drift(options: ModelOptions, loras: list[Path], count: int) -> None:
     )
 
 
-def main() -> None:
-    parser = make_parser(__doc__)
-    parser.add_argument("--rank", type=int, default=32, help="The rank of the LoRAs.")
-    parser.add_argument("--rounds", type=int, default=5, help="How many times everything is timed.")
-    parser.add_argument("--changes", type=int, default=60, help="How many changes the memory is watched over.")
-    arguments = parser.parse_args()
-    options = ModelOptions(model=model_of(arguments))
+def run(
+    *, model: str | None = None, size: str = "full", rank: int = 32, rounds: int = 5, changes: int = 60, scratch: Path
+) -> Iterator[Target]:
+    options = ModelOptions(model=model_of(model, size))
     print_heading(options.model)
-    checkpoint, changes, batches = open_checkpoint(options), Timings(), Timings()
+    checkpoint, steps, batches = open_checkpoint(options), Timings(), Timings()
     assert isinstance(checkpoint, ClipCheckpoint)
-    with tempfile.TemporaryDirectory() as folder:
-        loras = [write_lora(Path(folder, f"{n}"), checkpoint, arguments.rank, n) for n in range(arguments.rounds)]
-        dora = write_lora(Path(folder, "dora"), checkpoint, arguments.rank, 0, dora=True)
-        load(options)  # imports the libraries and fills the page cache
-        for lora in loras:
-            gc.collect()
-            with tempfile.TemporaryDirectory() as cache, temporary_environment({"HACHIMIMT_CACHE": cache}):
-                time_round(options, lora, dora, changes, batches)
-        ratios = ["seconds", "ratio", "ratio of CPU time"]
-        print_table([f"Rank {arguments.rank}", *ratios], [changes.row(name, LOAD) for name in changes.seconds])
-        print_table([f"{WINDOWS} windows", *ratios], [batches.row(name, "Without a LoRA") for name in batches.seconds])
-        report_drift(options, loras, max(4, arguments.changes))
-    print_targets(
-        at_most(f"A change of LoRA over loading the model, {when}", 0.1, changes.ratio(ours, theirs))
-        for when, ours, theirs in (("both hashed", CHANGE, LOAD), ("neither hashed", FIRST_CHANGE, FIRST_LOAD))
-    )
-
-
-if __name__ == "__main__":
-    run_guarded(main)
+    loras = [write_lora(scratch / str(n), checkpoint, rank, n) for n in range(rounds)]
+    dora = write_lora(scratch / "dora", checkpoint, rank, 0, dora=True)
+    load(options)  # imports the libraries and fills the page cache
+    for lora in loras:
+        gc.collect()
+        with tempfile.TemporaryDirectory() as cache, temporary_environment({"HACHIMIMT_CACHE": cache}):
+            time_round(options, lora, dora, steps, batches)
+    ratios = ["seconds", "ratio", "ratio of CPU time"]
+    print_table([f"Rank {rank}", *ratios], [steps.row(name, LOAD) for name in steps.seconds])
+    print_table([f"{WINDOWS} windows", *ratios], [batches.row(name, "Without a LoRA") for name in batches.seconds])
+    report_drift(options, loras, max(4, changes))
+    for when, ours, theirs in (("both hashed", CHANGE, LOAD), ("neither hashed", FIRST_CHANGE, FIRST_LOAD)):
+        yield at_most(f"A change of LoRA over loading the model, {when}", 0.1, steps.ratio(ours, theirs))

@@ -1,37 +1,33 @@
 """How long `hachimi update` takes after one edit, and how an export's memory grows with its rows.
 
-update  The whole command on a folder of captioned images with a kohya export, on the tiny model, in turns with
-        `hachimi extract` followed by `hachimi export`.
-memory  The exporting process's peak memory, without mapped files, for a store and for one ten times as large. The
+update  The whole command on a folder of --count captioned images with a kohya export, on the tiny model, in turns
+        with `hachimi extract` followed by `hachimi export`.
+memory  The exporting process's peak memory, without mapped files, for a store of --rows and for a tenth. The
         embeddings are 4 wide instead of 2,048 so that they fit on a disk, and files are not flushed to it.
 """
 
-import argparse
 import dataclasses
 import logging
 import resource
 import shutil
 import statistics
-import tempfile
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import psutil
 
+from benchmarks.cache import CAPTIONS, generated_model
 from benchmarks.processes import in_fresh_process, run_python
-from benchmarks.report import generated_model, hardware_line, print_table
-from benchmarks.scale import megabytes
-from hachimi_ray.cli.console import run_guarded
+from benchmarks.report import megabytes, print_hardware, print_table
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
-from testbed.prompts import DATA, write_captions
+from testbed.prompts import write_captions
 
 SECTIONS = ("update", "memory")
-FORMATS = ("parquet", "webdataset", "files", "simpletuner")
-ROUNDS = 5
 
 
 def timed(*commands: list[object]) -> tuple[float, float]:
@@ -45,7 +41,7 @@ def timed(*commands: list[object]) -> tuple[float, float]:
     return sum(run_python("-m", "hachimi_ray", *command).seconds for command in commands), cpu_seconds() - before
 
 
-def update(source: Path, count: int, folder: Path) -> None:
+def update(source: Path, count: int, rounds: int, folder: Path) -> None:
     images, store = folder / "images", folder / "store"
     images.mkdir()
     for number, caption in enumerate(write_captions(source, count, folder / "all.txt").read_text().splitlines()):
@@ -59,19 +55,19 @@ def update(source: Path, count: int, folder: Path) -> None:
     ways = {"`hachimi update`": [["update", store]], "`extract`, then `export`": by_hand}
     times: dict[str, list[tuple[float, float]]] = {name: [] for name in ways}
     cache = images / "0_te_outputs.npz"
-    for turn, name in enumerate(list(ways) * ROUNDS):
+    for turn, name in enumerate(list(ways) * rounds):
         (images / "0.txt").write_text(f"an edited caption, number {turn}")
         before = cache.read_bytes()
         times[name].append(timed(*ways[name]))
         if cache.read_bytes() == before:
             raise HachimiError(f"{name} did not rewrite the edited caption's cache.")
     rows = []
-    for name, rounds in times.items():
-        clock, cpu = zip(*rounds, strict=True)
+    for name, timings in times.items():
+        clock, cpu = zip(*timings, strict=True)
         rows.append(
             [name, *(f"{value:.1f} s" for value in (statistics.median(clock), max(clock), statistics.median(cpu)))]
         )
-    print_table([f"one edit among {count:,} captions", f"median of {ROUNDS}", "slowest", "CPU time"], rows)
+    print_table([f"one edit among {count:,} captions", f"median of {rounds}", "slowest", "CPU time"], rows)
 
 
 def narrow_store(file: Path, store: Path) -> None:
@@ -119,8 +115,8 @@ def export_memory(store: Path, format: str, out: Path, address: str | None) -> t
     return peak, time.perf_counter() - start
 
 
-def memory(source: Path, smaller: int, formats: list[str], address: str | None, folder: Path) -> None:
-    counts, rows = (smaller, 10 * smaller), []
+def memory(source: Path, largest: int, formats: Sequence[str], address: str | None, folder: Path) -> None:
+    counts, rows = (largest // 10, largest), []
     for count in counts:
         in_fresh_process(narrow_store, write_captions(source, count, folder / f"{count}.txt"), folder / str(count))
     for format in formats:
@@ -135,22 +131,19 @@ def memory(source: Path, smaller: int, formats: list[str], address: str | None, 
     print_table(["export", *(f"{count:,} rows" for count in counts), "ratio of memory"], rows)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--prompts", type=Path, default=DATA / "prompts" / "coco.tsv", metavar="FILE")
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
-    parser.add_argument("--captions", type=int, default=10_000, help="Captions in the folder that is updated.")
-    parser.add_argument("--rows", type=int, default=100_000, help="Rows in the smaller export; the larger has 10x.")
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["parquet", "files"])
-    parser.add_argument("--address", help="Export on this Ray cluster, or with `local` on one that is started for it.")
-    arguments = parser.parse_args()
-    print(f"Hardware: {hardware_line()}.\n")
-    with tempfile.TemporaryDirectory() as folder:
-        if "update" in arguments.only:
-            update(arguments.prompts, arguments.captions, Path(folder))
-        if "memory" in arguments.only:
-            memory(arguments.prompts, arguments.rows, arguments.formats, arguments.address, Path(folder))
-
-
-if __name__ == "__main__":
-    run_guarded(main)
+def run(
+    *,
+    only: Sequence[str] = SECTIONS,
+    prompts: Path = CAPTIONS,
+    count: int = 10_000,
+    rounds: int = 5,
+    rows: int = 1_000_000,
+    formats: Sequence[str] = ("parquet", "files"),
+    address: str | None = None,
+    scratch: Path,
+) -> None:
+    print_hardware("Model: tiny, with random weights")
+    if "update" in only:
+        update(prompts, count, rounds, scratch)
+    if "memory" in only:
+        memory(prompts, rows, formats, address, scratch)

@@ -2,6 +2,8 @@
 
 The weights are random and have the real widths. By default there are as many layers as let both contenders stay in
 memory, so that they can be timed in turns. diffusers runs in our precision, at its fastest batch size.
+
+Each family is a section, and qwen-image runs only if it is named. int8 is the peak memory of FLUX.1's encoders.
 """
 
 import itertools
@@ -20,11 +22,11 @@ import numpy as np
 import torch
 
 from benchmarks import targets
+from benchmarks.cache import CAPTIONS
 from benchmarks.processes import Worker, in_fresh_process, peak_host_bytes
-from benchmarks.report import hardware_line, make_parser, print_table
+from benchmarks.report import print_hardware, print_table
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.checkpoint.encoders.config import LanguageConfig
-from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.encoder.precision import DTYPES
 from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.families.family import TEXT
@@ -37,7 +39,7 @@ from hachimi_ray.text.windows import window_keys
 from testbed.prompts import DATA, captions
 from testbed.random_models import LANGUAGE_SIZES, generate_family
 
-TIMED = ("wan", "z-image", "flux1")
+SECTIONS = ("wan", "z-image", "flux1", "qwen-image", "int8")
 _ROUNDS = 3
 _MOST_JOINED = 24  # captions in one long prompt, which then has about 400 tokens
 _SPARE_BYTES = 1.5e9  # for each contender, beside its weights
@@ -200,25 +202,21 @@ def _int8_peak_bytes(model: str, prompts: list[str]) -> int:
     return torch.cuda.max_memory_reserved() if actor.profile.has_cuda else peak_host_bytes()
 
 
-def main() -> None:
-    parser = make_parser(__doc__, with_model=False)
-    parser.add_argument("--only", nargs="+", choices=(*TIMED, "qwen-image", "int8"), default=(*TIMED, "int8"))
-    parser.add_argument("--layers", type=int, help="The number of layers of the language model.")
-    parser.add_argument("--seconds", type=float, default=5, help="The minimum duration of one timing.")
-    arguments = parser.parse_args()
-    prompts, size, results = captions(arguments.prompts, 5000), arguments.size, {}
-    print(f"Hardware: {hardware_line()}.\nModel: random weights.\n", flush=True)
-    for family in (name for name in arguments.only if name != "int8"):
-        layers = arguments.layers or layers_that_fit(family, size)
-        results[family] = speed(family, size, layers, prompts, arguments.seconds)
+def run(
+    only: Sequence[str] = ("wan", "z-image", "flux1", "int8"),
+    size: str = "full",
+    layers: int | None = None,
+    prompts: Path = CAPTIONS,
+    seconds: float = 5,
+) -> Iterator[targets.Target]:
+    texts, results = captions(prompts, 5000), {}
+    print_hardware("Model: random weights")
+    for family in (name for name in only if name != "int8"):
+        results[family] = speed(family, size, layers or layers_that_fit(family, size), texts, seconds)
     print_table(
         ["family", "ours, prompts/s", "diffusers", "lead", "stored share", "setting"],
         [(name, *(f"{figure:.4g}" for figure in each[:-1]), each.setting) for name, each in results.items()],
     )
-    peak = int8_peak_bytes(size, arguments.layers, prompts) / 1e9 if "int8" in arguments.only else None
+    peak = int8_peak_bytes(size, layers, texts) / 1e9 if "int8" in only else None
     leads, share = {name: each.lead for name, each in results.items()}, "wan" in results and results["wan"].stored_share
-    targets.print_targets(targets.families(leads, share or None, peak))
-
-
-if __name__ == "__main__":
-    run_guarded(main)
+    return targets.families(leads, share or None, peak)

@@ -1,11 +1,8 @@
-"""Measures how the time and memory of reading an input grow from 100,000 to a million records.
-
-python -m benchmarks.inputs
+"""How the time and memory of reading an input grow, from a tenth of --rows to all of them.
 
 The captions are synthetic, and no model runs. It takes about three minutes and 300 MB of disk.
 """
 
-import argparse
 import json
 import tempfile
 import time
@@ -16,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from benchmarks.processes import in_fresh_process, peak_host_bytes
-from hachimi_ray.cli.console import run_guarded
+from benchmarks.report import print_hardware, print_table
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.read import read_source
@@ -114,24 +111,15 @@ def measure(path: Path, given: dict[str, Any], expected: int) -> tuple[float, in
     return time.process_time() - start, peak_host_bytes()
 
 
-def main() -> None:
-    from benchmarks.report import hardware_line, print_table  # it imports torch, whose memory would hide a reader's
-
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--records", type=int, default=1_000_000, help="In the larger input. The other has a tenth.")
-    large = parser.parse_args().records
-    sizes, table = (large // 10, large), []
-    print(f"Hardware: {hardware_line()}.\nData: synthetic captions; no weights.\n", flush=True)
+def run(*, rows: int = 1_000_000, scratch: Path) -> None:
+    sizes, table = (rows // 10, rows), []
+    print_hardware("Data: synthetic captions; no weights")
     for name, make in INPUTS.items():
         results = []
-        for rows in sizes:
-            with tempfile.TemporaryDirectory() as folder:
-                results.append(in_fresh_process(measure, *make(Path(folder), rows), rows))
+        for size in sizes:
+            with tempfile.TemporaryDirectory(dir=scratch) as folder:
+                results.append(in_fresh_process(measure, *make(Path(folder), size), size))
         (short, low), (long, high) = results
         table.append([name, f"{short:.2f}", f"{long:.2f}", f"{long / short:.1f}", f"{low >> 20}", f"{high >> 20}"])
-    seconds, memory = ([f"{unit}, {rows:,}" for rows in sizes] for unit in ("CPU seconds", "Peak MB"))
+    seconds, memory = ([f"{unit}, {size:,}" for size in sizes] for unit in ("CPU seconds", "Peak MB"))
     print_table(["Input", *seconds, "Ratio", *memory], table)
-
-
-if __name__ == "__main__":
-    run_guarded(main)

@@ -1,8 +1,14 @@
-"""Times whole `hachimi` commands in subprocesses: extraction, start-up and memory."""
+"""Times whole jobs, each as a command of its own.
+
+extract   `hachimi extract`, against the encoder alone just before and after: 500 prompts, or 60,000 on a GPU
+dataset   the same for `encode_dataset` in a Ray Data pipeline
+start-up  a small job against an empty Ray Data job, and --help (tiny model)
+memory    memory against the number of prompts, and an unchanged rerun (tiny model)
+"""
 
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +17,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from benchmarks.cache import CAPTIONS, generated_model, model_of
 from benchmarks.ceilings import window_bytes
 from benchmarks.contenders import Ours
 from benchmarks.processes import Run, Worker, run_python
 from benchmarks.race import PROMPTS
-from benchmarks.report import generated_model, print_table
-from benchmarks.targets import Target
+from benchmarks.report import print_heading, print_table, shown_rate
+from benchmarks.targets import Target, at_least, through_ray
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
@@ -25,6 +32,7 @@ from hachimi_ray.options import ModelOptions
 from hachimi_ray.store.manifest import read_manifest
 from testbed.prompts import captions
 
+SECTIONS = ("extract", "dataset", "start-up", "memory")
 CPU_JOB, GPU_JOB = 500, 60_000  # prompts
 _SMALL, _MEDIUM, _LARGE = 20, 5_000, 20_000
 _FEWEST_BLOCKS = 8  # an actor works on several at once, so with fewer the first would arrive too near the last
@@ -45,11 +53,11 @@ def extract(model: str, prompts: list[str], folder: Path, *, watch_memory: bool 
 
 def finish(folder: Path, count: int) -> dict[str, Any]:
     """Return the statistics that the run recorded, and remove its store."""
-    run = read_manifest(Location(str(folder / "store"))).run
+    recorded = read_manifest(Location(str(folder / "store"))).run
     shutil.rmtree(folder)
-    if run["encoded"] < 0.99 * count:
-        raise HachimiError(f"Only {run['encoded']} of {count} prompts were distinct. Name others with --prompts.")
-    return run
+    if recorded["encoded"] < 0.99 * count:
+        raise HachimiError(f"Only {recorded['encoded']} of {count} prompts were distinct. Name others with --prompts.")
+    return recorded
 
 
 @dataclass(frozen=True)
@@ -76,10 +84,10 @@ def beside_encoder(model: str, file: Path | None, scratch: Path, seconds: float,
         alone.configure({})
         before = alone.rate(seconds)
         count = min(size(before), room)
-        run = extract(model, captions(file, count), scratch / "extract", watch_memory=True)
+        timed = extract(model, captions(file, count), scratch / "extract", watch_memory=True)
         after, setting = alone.rate(seconds), alone.describe()
     recorded, alone_path = finish(scratch / "extract", count), f"{setting['precision']}, batch {setting['batch']}"
-    return Job(count, run, recorded["steady_rate"], "; ".join(recorded["hardware"]), before, after, alone_path)
+    return Job(count, timed, recorded["steady_rate"], "; ".join(recorded["hardware"]), before, after, alone_path)
 
 
 def dataset_beside_encoder(model: str, file: Path | None, scratch: Path, seconds: float, count: int) -> Job:
@@ -89,7 +97,7 @@ def dataset_beside_encoder(model: str, file: Path | None, scratch: Path, seconds
     with closing(Worker(Ours, model, captions(file, PROMPTS))) as alone:
         alone.configure({})
         before = alone.rate(seconds)
-        run = run_python("-m", "benchmarks.ray_data_jobs", model, source, result)
+        timed = run_python("-m", "benchmarks.ray_data_jobs", "dataset", model, source, result)
         after, setting = alone.rate(seconds), alone.describe()
     times, rows = zip(*json.loads(result.read_text()), strict=True)
     if sum(rows) != count or len(rows) < _FEWEST_BLOCKS:
@@ -97,13 +105,23 @@ def dataset_beside_encoder(model: str, file: Path | None, scratch: Path, seconds
             f"{sum(rows)} of {count} rows came in {len(rows)} block(s). Raise --count for a steady rate."
         )
     path = f"{setting['precision']}, batch {setting['batch']}"
-    return Job(count, run, sum(rows[1:]) / (times[-1] - times[0]), f"blocks of {max(rows)}", before, after, path)
+    return Job(count, timed, sum(rows[1:]) / (times[-1] - times[0]), f"blocks of {max(rows)}", before, after, path)
+
+
+def _print_job(name: str, job: Job) -> None:
+    rows = [
+        ("the encoder alone, before", job.alone_path, shown_rate(job.before)),
+        (f"{name}, {job.count:,} prompts, steady", job.path, shown_rate(job.steady)),
+        (f"with start-up, {job.run.seconds:.0f} s in all", "", shown_rate(job.count / job.run.seconds)),
+        ("the encoder alone, after", job.alone_path, shown_rate(job.after)),
+    ]
+    print_table(["", "path", "prompts/s"], rows)
 
 
 def start_up(file: Path, scratch: Path) -> list[Target]:
     model, empty, small = str(generated_model("tiny")), [], []
     for _ in range(2):
-        empty.append(run_python("-m", "benchmarks.empty_job").seconds)
+        empty.append(run_python("-m", "benchmarks.ray_data_jobs", "empty").seconds)
         small.append(extract(model, captions(file, _SMALL), scratch / "small").seconds)
         finish(scratch / "small", _SMALL)
     helping = min(run_python("-m", "hachimi_ray", "--help").seconds for _ in range(5))
@@ -121,14 +139,14 @@ def start_up(file: Path, scratch: Path) -> list[Target]:
     ]
 
 
-def growth(file: Path, scratch: Path) -> list[Target]:
+def memory(file: Path, scratch: Path) -> list[Target]:
     model, peaks = str(generated_model("tiny")), {}
     for count in (_MEDIUM, _LARGE):
         prompts = captions(file, count)
-        peaks[count] = extract(model, prompts, scratch / "growth", watch_memory=True).peak_bytes
+        peaks[count] = extract(model, prompts, scratch / "memory", watch_memory=True).peak_bytes
         if count == _MEDIUM:
-            rerun = extract(model, prompts, scratch / "growth").seconds
-        finish(scratch / "growth", count)
+            rerun = extract(model, prompts, scratch / "memory").seconds
+        finish(scratch / "memory", count)
     print_table(
         ["Prompts, tiny model", "peak memory of all processes, GB"],
         [(f"{count:,}", f"{peak / 1e9:.2f}") for count, peak in peaks.items()],
@@ -140,3 +158,32 @@ def growth(file: Path, scratch: Path) -> list[Target]:
             f"Memory for {_LARGE // _MEDIUM} times the prompts", f"flat (+{_FLAT:.0%})", f"{grown:+.1%}", grown <= _FLAT
         ),
     ]
+
+
+def run(
+    *,
+    only: Sequence[str] = SECTIONS,
+    model: str | None = None,
+    size: str = "full",
+    prompts: Path = CAPTIONS,
+    count: int | None = None,
+    seconds: float = 9,
+    scratch: Path,
+) -> Iterator[Target]:
+    captions(prompts, 1)  # a wrong file is refused before a model is generated
+    on_gpu = detect_hardware_profile().has_cuda
+    count = count or (GPU_JOB if on_gpu else CPU_JOB)
+    model = model_of(model, size) if "extract" in only or "dataset" in only else model_of(None, "tiny")
+    print_heading(model)
+    if "extract" in only:
+        _print_job("`hachimi extract`", job := beside_encoder(model, prompts, scratch, seconds, lambda _: count))
+        print(f"The job's processes held {job.run.peak_bytes / 1e9:.1f} GB at most.\n")
+        yield through_ray(on_gpu, job.share)
+        yield Target("The job's path", job.alone_path, job.path, job.path.endswith(job.alone_path))
+    if "dataset" in only:
+        _print_job("`encode_dataset`", job := dataset_beside_encoder(model, prompts, scratch, seconds, count))
+        yield at_least("`encode_dataset`, share of the encoder alone", 0.9, job.share)
+    if "start-up" in only:
+        yield from start_up(prompts, scratch)
+    if "memory" in only:
+        yield from memory(prompts, scratch)

@@ -1,20 +1,31 @@
-"""The steps of `make bench`. Each imports only what it needs, so a broken package fails only its own steps."""
+"""`make bench`: the GPU tests and the main measurements, within ten minutes and without a network.
 
-import argparse
+Without a GPU the same steps run on the CPU, with smaller counts. Each row is printed and saved as soon as it is
+measured. A step that fails or runs out of time is reported, and the others still run; the exit status is then 1.
+"""
+
 import asyncio
 import collections
 import math
+import os
 import shutil
+import signal
+import sys
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from benchmarks import targets
+from benchmarks.cache import generated_model
 from benchmarks.processes import Worker
-from benchmarks.report import ROOT, generated_model, hardware_line, weights_line
-from benchmarks.steps import Record, Row
+from benchmarks.report import hardware_line, weights_line
+from benchmarks.steps import Record, Row, Step, run_steps
+from hachimi_ray.cli.console import stop_signals_interrupt
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.hardware import detect_hardware_profile
 from testbed.prompts import captions
@@ -22,6 +33,27 @@ from testbed.prompts import captions
 if TYPE_CHECKING:
     from benchmarks.race import Result
 
+# Each step's share of the time, on a GPU and on a CPU. Time that a step does not use goes to later steps.
+STEPS = {
+    "tests": (170, 30),
+    "checkpoint": (25, 40),
+    "ceilings": (25, 25),
+    "diffusers": (65, 90),
+    "ours": (40, 40),
+    "shapes": (40, 40),
+    "quantized": (60, 100),
+    "extract": (75, 105),
+    "latency": (35, 45),
+    "server": (70, 95),
+}
+# These share the time that is left at the end.
+OPTIONAL_STEPS = {"to-memory": (80, 20), "openvino": (20, 150), "trained": (60, 80), "compiled": (100, 60)}
+# The other families need about as long again, so they run only with --families or --only.
+FAMILY_STEPS = {"wan": (100, 100), "z-image": (100, 100), "flux1": (100, 100), "t5-int8": (100, 150)}
+SECTIONS = (*STEPS, *OPTIONAL_STEPS, *FAMILY_STEPS)
+
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "RAY_USAGE_STATS_ENABLED": "0", "PYTHONUNBUFFERED": "1"}
+_TESTS = Path(__file__).parent.parent / "tests"
 _ROUNDS = 3
 _CPU_LAYERS = 2  # of a language model. More would not finish in time.
 _JOB_START_UP = 40  # seconds to allow for starting Ray and its actor, and for the timing after the job
@@ -29,22 +61,32 @@ _MEMORY = Path("/dev/shm")
 _MIN_MEMORY_BYTES = (8e9, 0.5e9)  # on a GPU and on a CPU: the job may fill half, and has to last some seconds
 
 
+@dataclass
 class Measurements:
-    """Each public method is a step. `deadline`, by `time.monotonic`, is when the step will be stopped."""
+    """Each public method is a step. It imports only what it needs, so a broken package fails only its own steps."""
 
-    def __init__(self, arguments: argparse.Namespace, deadline: float) -> None:
-        self._arguments, self._deadline, self._seconds = arguments, deadline, arguments.seconds
-        self._record, self._on_gpu = Record(arguments.out), detect_hardware_profile().has_cuda
+    step: str
+    record: Record
+    deadline: float  # when the step will be stopped, by `time.monotonic`
+    model: str | None
+    size: str
+    file: Path | None  # of captions
+    seconds: float
+    scratch: Path
+
+    @cached_property
+    def _on_gpu(self) -> bool:
+        return detect_hardware_profile().has_cuda
 
     @cached_property
     def _model(self) -> str:
-        return self._arguments.model or str(generated_model(self._arguments.size, small_tokenizer=True))
+        return self.model or str(generated_model(self.size, small_tokenizer=True))
 
     @cached_property
     def _prompts(self) -> list[str]:
         from benchmarks.race import PROMPTS
 
-        return captions(self._arguments.prompts, PROMPTS)
+        return captions(self.file, PROMPTS)
 
     @cached_property
     def _precision(self) -> str:
@@ -53,10 +95,10 @@ class Measurements:
         return default_precision()
 
     def _add(self, name: str, value: float | None = None, unit: str = "", note: str = "") -> None:
-        self._record.add(Row(self._arguments.step, name, value, unit, note))
+        self.record.add(Row(self.step, name, value, unit, note))
 
     def _left(self) -> float:
-        return self._deadline - time.monotonic()
+        return self.deadline - time.monotonic()
 
     def tests(self) -> None:
         import pytest
@@ -75,7 +117,7 @@ class Measurements:
                     print(report.longreprtext, flush=True)
                     add("a test failed", note=report.nodeid)
 
-        files = [str(file) for file in sorted(ROOT.glob("tests/**/test_*.py")) if _may_hold_gpu_tests(file)]
+        files = [str(file) for file in sorted(_TESTS.glob("**/test_*.py")) if _may_hold_gpu_tests(file)]
         flags = ["-v", "-rs", "-o", "addopts=", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
         status = pytest.main([*flags, *files], plugins=[OnlyGpuTests()])
         self._add("GPU tests", note=", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
@@ -91,7 +133,7 @@ class Measurements:
     def ceilings(self) -> None:
         from benchmarks.ceilings import measure
 
-        for key, limit in measure(self._model, self._precision, self._arguments.scratch, self._seconds / 3).items():
+        for key, limit in measure(self._model, self._precision, self.scratch, self.seconds / 3).items():
             self._add(key, limit.rate, "prompts/s", f"{limit.name}: {limit.detail}")
 
     def _race(self, *names: str) -> list["Result"]:
@@ -100,7 +142,7 @@ class Measurements:
         for name in filter(obstacle, names):
             self._add(name, note=f"skipped: {obstacle(name)}")
             return []
-        options = {"rounds": _ROUNDS, "seconds": self._seconds, "sweep_seconds": self._left() / 6}
+        options = {"rounds": _ROUNDS, "seconds": self.seconds, "sweep_seconds": self._left() / 6}
         with race(names, self._model, self._prompts, **options) as results:
             for result in results.values():
                 ran = result.setting.get("method")  # a GPU without fp8 units falls back to another method
@@ -121,7 +163,7 @@ class Measurements:
 
         names, layers = (("wan", "z-image"), 6) if self._on_gpu else (("wan",), 1)
         for name in names:
-            shapes = changing_shapes(name, self._arguments.size, layers, self._prompts, self._seconds)
+            shapes = changing_shapes(name, self.size, layers, self._prompts, self.seconds)
             self._add(f"{name}, new shapes", shapes.new, "prompts/s", f"depth {layers}, {shapes.setting}")
             self._add(f"{name}, over known shapes", shapes.new / shapes.repeated)
 
@@ -129,17 +171,17 @@ class Measurements:
         self._race("ours-fp8" if self._on_gpu else "ours-int8")
 
     def extract(self) -> None:
-        self._extract(self._arguments.scratch, self._record.value("ceilings", "disk") or math.inf)
+        self._extract(self.scratch, self.record.value("ceilings", "disk") or math.inf)
 
     def _extract(self, scratch: Path, most: float) -> None:
         """`most` is the highest rate that the storage can sustain, in prompts per second."""
         from benchmarks.jobs import GPU_JOB, beside_encoder
 
         def size(rate: float) -> int:
-            seconds = min((6 if self._on_gpu else 25) * self._seconds, (self._left() - _JOB_START_UP) / 1.5)
+            seconds = min((6 if self._on_gpu else 25) * self.seconds, (self._left() - _JOB_START_UP) / 1.5)
             return int(min(max(seconds * min(rate, most), 32), GPU_JOB))
 
-        job = beside_encoder(self._model, self._arguments.prompts, scratch, 1.5 * self._seconds, size)
+        job = beside_encoder(self._model, self.file, scratch, 1.5 * self.seconds, size)
         self._add("steady", job.steady, "prompts/s", f"{job.count:,} prompts; {job.path}")
         self._add("with start-up", job.count / job.run.seconds, "prompts/s", f"{job.run.seconds:.0f} s in all")
         self._add("share of the encoder alone", job.share, note=f"{job.before:,.2f} before, {job.after:,.2f} after")
@@ -150,16 +192,16 @@ class Measurements:
 
         with closing(Worker(Ours, self._model, self._prompts)) as worker:
             worker.configure({})
-            self._add("ours", 1e3 * worker.latency(self._seconds), "ms", "one prompt, from text to host memory")
+            self._add("ours", 1e3 * worker.latency(self.seconds), "ms", "one prompt, from text to host memory")
         if reason := obstacle(name := f"diffusers-{self._precision}"):
             return self._add(name, note=f"skipped: {reason}")
         with closing(Worker(Diffusers, self._model, self._prompts, self._precision)) as worker:
-            self._add(name, 1e3 * worker.latency(self._seconds), "ms")
+            self._add(name, 1e3 * worker.latency(self.seconds), "ms")
 
     def server(self) -> None:
         from benchmarks import serving
 
-        prompts, seconds = serving.distinct(self._prompts), 2 * self._seconds
+        prompts, seconds = serving.distinct(self._prompts), 2 * self.seconds
         with serving.started("hachimi_ray", "serve", "--model", self._model, "--max-replicas", 1, "--port") as server:
             for clients in serving.CLIENTS if self._on_gpu else serving.CLIENTS[:2]:
                 replies, rate, p50, p99 = asyncio.run(serving.closed_loop(server, prompts, clients, seconds, math.inf))
@@ -167,7 +209,7 @@ class Measurements:
 
     def to_memory(self) -> None:
         """Repeat the job with its store in memory, if the disk was too slow to show Ray's overhead."""
-        disk, ours = self._record.value("ceilings", "disk"), self._record.value("ours", "ours")
+        disk, ours = self.record.value("ceilings", "disk"), self.record.value("ours", "ours")
         if disk and ours and disk > 1.5 * ours:
             return self._add("extract", note="skipped: the disk keeps up")
         if not _MEMORY.is_dir():
@@ -182,16 +224,16 @@ class Measurements:
             self._add("ours over OpenVINO", results[0].lead(results[1]), note="timed in turns")
 
     def trained(self) -> None:
-        from benchmarks import trained
+        from benchmarks import accuracy
         from benchmarks.race import shown_errors
 
-        for precision in trained.half_precisions():
-            ours, theirs = trained.half_precision_errors(precision, self._prompts)
+        for precision in accuracy.half_precisions():
+            ours, theirs = accuracy.half_precision_errors(precision, self._prompts)
             name = f"{precision} error over diffusers'"
             if ours.skipped:
                 return self._add(name, note=f"skipped: {ours.skipped}")
             note = f"GPT-2's weights; ours {shown_errors(ours.errors)}; diffusers {shown_errors(theirs.errors)}"
-            self._add(name, trained.error_ratio(ours, theirs), note=note)
+            self._add(name, accuracy.error_ratio(ours, theirs), note=note)
 
     def compiled(self) -> None:
         self._race(f"compiled-{self._precision}")
@@ -208,9 +250,9 @@ class Measurements:
     def _family(self, name: str) -> None:
         from benchmarks import families
 
-        size = self._arguments.size
+        size = self.size
         layers = families.layers_that_fit(name, size) if self._on_gpu else _CPU_LAYERS
-        speed = families.speed(name, size, layers, self._prompts, self._seconds)
+        speed = families.speed(name, size, layers, self._prompts, self.seconds)
         self._add("ours", speed.ours, "prompts/s", f"random weights, {speed.setting}")
         self._add("diffusers", speed.theirs, "prompts/s")
         self._add("ours over diffusers", speed.lead, note="timed in turns")
@@ -220,8 +262,8 @@ class Measurements:
         from benchmarks.families import int8_peak_bytes
 
         if not self._on_gpu:
-            return self._add("int8", note="skipped: on a CPU, run python -m benchmarks.families --only int8")
-        self._add("peak memory", int8_peak_bytes(self._arguments.size, None, self._prompts) / 1e9, "GB", "on the GPU")
+            return self._add("int8", note="skipped: on a CPU, run python -m benchmarks families --only int8")
+        self._add("peak memory", int8_peak_bytes(self.size, None, self._prompts) / 1e9, "GB", "on the GPU")
 
 
 def _may_hold_gpu_tests(file: Path) -> bool:
@@ -232,3 +274,80 @@ def _may_hold_gpu_tests(file: Path) -> bool:
 def _needs_gpu(item: Any) -> bool:
     marked = any("GPU" in mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
     return marked or "cuda" in item.name.partition("[")[2]  # or it has the device as a parameter
+
+
+def evaluate_targets(record: Record, on_gpu: bool) -> Iterator[targets.Target]:
+    """Evaluate the targets from the rows that were measured."""
+
+    def ratio(above: float | None, below: float | None) -> float | None:
+        return above / below if above and below else None
+
+    ours = record.value("ours", "ours")
+    peers = [row for row in record.rows() if row.step in ("diffusers", "compiled") and row.unit == "prompts/s"]
+    leads = {row.name: lead for row in peers if (lead := ratio(ours, row.value))}
+    if on_gpu:
+        yield from targets.hopper_fp16(ratio(ours, record.value("ceilings", "matmul")), leads)
+        yield targets.hopper_fp8(ratio(record.value("quantized", "ours-fp8"), ours))
+        yield targets.hopper_latency(record.value("latency", "ours"))
+    else:
+        in_turns = record.value("openvino", "ours over OpenVINO")
+        yield targets.cpu_float(leads | ({"openvino": in_turns} if in_turns else {}))
+    in_memory = record.value("to-memory", "share of the encoder alone")
+    on_disk = record.value("extract", "share of the encoder alone")
+    yield targets.through_ray(on_gpu, in_memory or on_disk, "to memory" if in_memory else "to disk")
+    for family in ("wan", "z-image") if on_gpu else ():
+        yield targets.new_shapes(family, record.value("shapes", f"{family}, over known shapes"))
+    for precision in ("fp16", "bf16") if on_gpu else ("bf16",):
+        yield targets.half_precision_error(precision, record.value("trained", f"{precision} error over diffusers'"))
+    family_leads = {name: record.value(name, "ours over diffusers") for name in FAMILY_STEPS}
+    yield from targets.families(
+        family_leads, record.value("wan", "stored share"), record.value("t5-int8", "peak memory")
+    )
+
+
+def run(
+    *,
+    only: Sequence[str] = (*STEPS, *OPTIONAL_STEPS),
+    families: bool = False,
+    model: str | None = None,
+    size: str = "full",
+    prompts: Path | None = None,
+    seconds: float = 2,
+    minutes: float = 9.4,
+    out: Path = Path("bench-results"),
+    scratch: Path,
+    step: str | None = None,
+) -> None:
+    if not step:
+        return _run_all(tuple(FAMILY_STEPS) if families else only, 60 * minutes, out, scratch)
+    deadline = time.monotonic() + float(os.environ["BENCH_STEP_SECONDS"])
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that half-written cache entries are removed
+    measurements = Measurements(step, Record(out), deadline, model, size, prompts, seconds, scratch)
+    getattr(measurements, step.replace("-", "_"))()
+
+
+def _run_all(names: Sequence[str], seconds: float, out: Path, scratch: Path) -> None:
+    """Run this same command again for each step, with --step."""
+    began, on_gpu = time.monotonic(), detect_hardware_profile().has_cuda
+    out.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=out))
+    record = Record(folder)
+    print(f"Saving the rows to {record.file}, and the steps' output to {record.log.name} beside it.\n", flush=True)
+    # A stopped step can't remove its files, so they go in folders that this process removes.
+    with tempfile.TemporaryDirectory() as temporary:
+        command = [sys.executable, "-m", "benchmarks", *sys.argv[1:], "--out", str(folder), "--scratch", str(scratch)]
+        steps = [
+            Step(name, [*command, "--step", name], shares[0 if on_gpu else 1], name in OPTIONAL_STEPS)
+            for name, shares in (STEPS | FAMILY_STEPS | OPTIONAL_STEPS).items()
+            if name in names
+        ]
+        environment = {"RAY_TMPDIR": tempfile.gettempdir(), **os.environ, **_OFFLINE, "TMPDIR": temporary}
+        with stop_signals_interrupt():
+            failed = run_steps(steps, seconds - (time.monotonic() - began), record, environment)
+    print()
+    targets.print_targets(found := list(evaluate_targets(record, on_gpu)))
+    for what, wanted, measured, holds in found:
+        record.add(Row("targets", what, note=f"{measured}; {wanted}" + ("; missed" if holds is False else "")))
+    print("The GPU targets are set for Hopper." if on_gpu else "Not measured: every GPU target.")
+    if failed:
+        sys.exit(f"These steps failed: {', '.join(failed)}. See {record.log}.")

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks.cache import cache_folder, model_digest
 from benchmarks.contenders import CPU_BATCHES, BothEncoders, Contender, Setting, batches, token_ids
 from benchmarks.processes import in_fresh_process
-from benchmarks.report import cache_folder, model_digest
 from hachimi_ray.encoder.check.diffusers_reference import DiffusersReference
 from hachimi_ray.encoder.quantize.samples import BUILT_IN, CALIBRATION_WINDOWS
 from hachimi_ray.hardware import detect_hardware_profile

@@ -1,23 +1,21 @@
 """Speed, memory and error of every method and back end, beside diffusers at its best.
 
-Sections:
-  speed     on --model, or on generated weights, whose errors say little about trained ones
-  stand-in  errors on GPT-2, a trained model of the same architecture (a download of 550 MB)
+speed     on --model, or on generated weights, whose errors say little about trained ones
+stand-in  errors on GPT-2, a trained model of the same architecture (a download of 550 MB)
 """
 
 import os
 import tempfile
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 
+from benchmarks.cache import CAPTIONS, model_of
 from benchmarks.contenders import Ours
 from benchmarks.race import PROMPTS, default_precision, print_results, race
-from benchmarks.report import make_parser, model_of, print_heading, print_table
-from benchmarks.targets import Target, at_most, print_targets
-from hachimi_ray.cli.console import run_guarded
+from benchmarks.report import print_heading, print_table
+from benchmarks.targets import Target, at_most
 from hachimi_ray.encoder.backends import ct2
 from hachimi_ray.encoder.backends.load import build_tower
 from hachimi_ray.encoder.engine import Engine
@@ -36,6 +34,7 @@ from hachimi_ray.text.clip_windows import ClipWindower
 from testbed.gpt2 import build_standin
 from testbed.prompts import captions
 
+SECTIONS = ("speed", "stand-in")
 CPU = torch.device("cpu")
 DEVICE = torch.device("cuda") if detect_hardware_profile().has_cuda else CPU
 ON_GPU = DEVICE != CPU
@@ -97,12 +96,13 @@ def label(name: str) -> str:
     return name + " (simulated)" * (name.endswith("fp8") and not has_fp8_units(DEVICE))
 
 
-def speed(model: str, prompts: list[str], seconds: float) -> Iterator[Target]:
+def speed(model: str, prompts: list[str], rounds: int, seconds: float) -> Iterator[Target]:
     print_heading(model)
     shares, int8 = {}, ["ours-int8-torch", "ours-int8-ctranslate2", "openvino-w8", "openvino-w8a8"]
     # They do not all fit in memory at once, so they are timed in two groups.
     for group in (int8, ["ours", "ours-fp32-ctranslate2", "ours-int4", "ours-fp8"]):
-        with race([*group, f"diffusers-{default_precision()}"], model, prompts, seconds=seconds) as results:
+        names = [*group, f"diffusers-{default_precision()}"]
+        with race(names, model, prompts, rounds=rounds, seconds=seconds) as results:
             print_results(results)
             ours = [result for result in results.values() if result.rates and result.name.startswith("ours")]
             shares |= {result.name: result.worker.apply(linear_share) for result in ours}
@@ -124,17 +124,17 @@ def stand_in(prompts: list[str]) -> Iterator[Target]:
         yield at_most(f"Stand-in, {name}", limit, figures[name]["clip_g"]["relative_l2"])
 
 
-def main() -> None:
-    parser = make_parser(__doc__)
-    parser.add_argument("--only", choices=("speed", "stand-in"), default="speed", help="The section to run.")
-    parser.add_argument("--seconds", type=float, default=2, help="The minimum duration of one timing.")
-    arguments = parser.parse_args()
+def run(
+    only: Sequence[str] = SECTIONS,
+    model: str | None = None,
+    size: str = "full",
+    prompts: Path = CAPTIONS,
+    rounds: int = 5,
+    seconds: float = 2,
+) -> Iterator[Target]:
     os.environ["HACHIMIMT_SIMULATE_FP8"] = "1"  # a GPU that has fp8 units still uses them
-    began, prompts = time.perf_counter(), captions(arguments.prompts, PROMPTS)
-    targets = speed(model_of(arguments), prompts, arguments.seconds) if arguments.only == "speed" else stand_in(prompts)
-    print_targets(list(targets))
-    print(f"This took {time.perf_counter() - began:.0f} s.")
-
-
-if __name__ == "__main__":
-    run_guarded(main)
+    texts = captions(prompts, PROMPTS)
+    if "speed" in only:
+        yield from speed(model_of(model, size), texts, rounds, seconds)
+    if "stand-in" in only:
+        yield from stand_in(texts)

@@ -29,21 +29,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks.cache import CAPTIONS, cache_folder, model_digest, model_of
 from benchmarks.contenders import Compiled, Contender, Diffusers, Ours, Script, Setting
 from benchmarks.openvino_peer import OpenVino
 from benchmarks.processes import Worker
-from benchmarks.report import (
-    cache_folder,
-    hardware_line,
-    make_parser,
-    model_digest,
-    model_of,
-    print_heading,
-    print_table,
-    shown_rate,
-)
+from benchmarks.report import hardware_line, print_heading, print_table, shown_rate
 from hachimi_ray.checkpoint.memo import digest
-from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.encoder.precision import DTYPES, resolve_precision
 from hachimi_ray.errors import InputError
 from hachimi_ray.hardware import detect_hardware_profile
@@ -133,7 +124,7 @@ def parse(name: str) -> tuple[str, str, Setting]:
     head, _, tail = name.partition(":")
     kind, _, variant = head.partition("-")
     if kind not in _KINDS or variant not in _KINDS[kind][1]:
-        raise InputError(f"There is no contender {head}. `python -m benchmarks.race --help` lists them.")
+        raise InputError(f"There is no contender {head}. `python -m benchmarks race --help` lists them.")
     fixed = {key: value for key, _, value in (pair.partition("=") for pair in tail.split(",") if pair)}
     words = {"shape": ("static", "dynamic"), "precision": ("fp32", "bf16")}
     for key, value in fixed.items():
@@ -252,24 +243,18 @@ def say(step: str) -> None:
     print(f"... {step}", file=sys.stderr, flush=True)
 
 
-def main() -> None:
-    parser = make_parser(__doc__)
-    parser.add_argument("contenders", nargs="+", metavar="CONTENDER")
-    parser.add_argument("--rounds", type=int, default=5, help="How many times each contender is timed.")
-    parser.add_argument("--seconds", type=float, default=3, help="The minimum duration of one timing.")
-    parser.add_argument("--sweep-again", action="store_true", help="Ignore the peers' saved settings.")
-    arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1.")
-    for name in arguments.contenders:
+def run(
+    contenders: Sequence[str],
+    model: str | None = None,
+    size: str = "full",
+    prompts: Path = CAPTIONS,
+    rounds: int = 5,
+    seconds: float = 3,
+    sweep_again: bool = False,
+) -> None:
+    for name in contenders:
         parse(name)
-    began, prompts, model = time.perf_counter(), captions(arguments.prompts, PROMPTS), model_of(arguments)
+    texts, model = captions(prompts, PROMPTS), model_of(model, size)
     print_heading(model)
-    options = {name: getattr(arguments, name) for name in ("rounds", "seconds", "sweep_again")}
-    with race(arguments.contenders, model, prompts, **options) as results:
+    with race(contenders, model, texts, rounds=rounds, seconds=seconds, sweep_again=sweep_again) as results:
         print_results(results)
-    print(f"This took {time.perf_counter() - began:.0f} s.")
-
-
-if __name__ == "__main__":
-    run_guarded(main)

@@ -1,16 +1,12 @@
 """Compares reading a store with one file per caption and with unchecked reading, and times opening a large store.
 
-python -m benchmarks.reading
-
 The tensors are synthetic, at SDXL's widths: no encoder runs. It takes about a minute and 3 GB of disk.
 """
 
-import argparse
 import contextlib
 import dataclasses
 import os
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -23,9 +19,8 @@ import safetensors.torch
 import torch
 
 from benchmarks.processes import in_fresh_process
-from benchmarks.report import hardware_line, print_table
+from benchmarks.report import print_hardware, print_table
 from hachimi_ray import Store
-from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.location import Location
 from hachimi_ray.store import tables
 from hachimi_ray.store.manifest import EncoderRecord, Manifest, SourceRecord, write_manifest
@@ -198,60 +193,50 @@ def time_opening(folder: Path) -> Opening:
     return Opening(*np.diff(marks).tolist())
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--size", choices=("tiny", "full"), default="full", help="tiny is only for trying this out.")
-    parser.add_argument("--folder", type=Path, help="On the disk to be measured. By default, the temporary folder.")
-    arguments = parser.parse_args()
-    rows, large_rows, seconds = (2048, 1_000_000, 2.0) if arguments.size == "full" else (256, 20_000, 0.2)
+def run(*, size: str = "full", scratch: Path) -> None:
+    rows, large_rows, seconds = (2048, 1_000_000, 2.0) if size == "full" else (256, 20_000, 0.2)
     torch.set_num_threads(1)  # as in a DataLoader worker
-    print(f"Hardware: {hardware_line()}.\nData: synthetic tensors at SDXL's widths; no weights.\n", flush=True)
+    print_hardware("Data: synthetic tensors at SDXL's widths; no weights")
+    random = np.random.default_rng(0)
+    write_all(scratch, rows)
+    write_large(scratch, large_rows)
+    readers = {
+        "one npz per caption": (npz_reader, scratch / "npz"),
+        "one safetensors file per caption": (safetensors_reader, scratch / "safetensors"),
+        "`Store`": (store_reader, scratch / "fp16"),
+        "`Store`, int8 storage": (store_reader, scratch / "int8"),
+    }
+    rates: dict[tuple[str, bool], list[float]] = {}
+    for _ in range(ROUNDS):
+        order = random.permutation(rows).tolist()
+        for name, (make, where) in readers.items():
+            for cached in (False, True):
+                set_cached(where, cached)
+                rates.setdefault((name, cached), []).append(rate(make(where), order, seconds))
+    median = {key: statistics.median(values) for key, values in rates.items()}
 
-    with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
-        folder, random = Path(scratch), np.random.default_rng(0)
-        write_all(folder, rows)
-        write_large(folder, large_rows)
-        readers = {
-            "one npz per caption": (npz_reader, folder / "npz"),
-            "one safetensors file per caption": (safetensors_reader, folder / "safetensors"),
-            "`Store`": (store_reader, folder / "fp16"),
-            "`Store`, int8 storage": (store_reader, folder / "int8"),
-        }
-        rates: dict[tuple[str, bool], list[float]] = {}
-        for _ in range(ROUNDS):
-            order = random.permutation(rows).tolist()
-            for name, (make, where) in readers.items():
-                for cached in (False, True):
-                    set_cached(where, cached)
-                    rates.setdefault((name, cached), []).append(rate(make(where), order, seconds))
-        median = {key: statistics.median(values) for key, values in rates.items()}
+    def cell(value: float, cached: bool) -> str:
+        return f"{value:,.0f} ({value / median['one npz per caption', cached]:.1f}x)"
 
-        def cell(value: float, cached: bool) -> str:
-            return f"{value:,.0f} ({value / median['one npz per caption', cached]:.1f}x)"
+    table = [[name, *(cell(median[name, cached], cached) for cached in (True, False))] for name in readers]
+    large, order = Store(scratch / "large"), random.permutation(large_rows).tolist()
+    for row in range(0, large_rows, SHARD_WINDOWS):  # open each file once, as happens early in an epoch
+        large[row]
+    shards = -(-large_rows // SHARD_WINDOWS)
+    name = f"`Store` of {large_rows:,} rows in {shards:,} hard-linked shards, warmed up"
+    table.append([name, cell(rate(large.__getitem__, order, seconds), True), ""])
+    print(f"Shuffled reads of {rows:,} rows in one thread, rows per second, median of {ROUNDS}:\n")
+    print_table(["Layout", "In the page cache", "From the disk"], table)
 
-        table = [[name, *(cell(median[name, cached], cached) for cached in (True, False))] for name in readers]
-        large, order = Store(folder / "large"), random.permutation(large_rows).tolist()
-        for row in range(0, large_rows, SHARD_WINDOWS):  # open each file once, as happens early in an epoch
-            large[row]
-        shards = -(-large_rows // SHARD_WINDOWS)
-        name = f"`Store` of {large_rows:,} rows in {shards:,} hard-linked shards, warmed up"
-        table.append([name, cell(rate(large.__getitem__, order, seconds), True), ""])
-        print(f"Shuffled reads of {rows:,} rows in one thread, rows per second, median of {ROUNDS}:\n")
-        print_table(["Layout", "In the page cache", "From the disk"], table)
+    print("`Store` against itself with the check of each window patched out, in rows per second:\n")
+    table = [
+        [storage, source, *cost_of_checking(scratch / storage, cached, rows, seconds)]
+        for storage in ("fp16", "int8")
+        for source, cached in (("page cache", True), ("disk", False))
+    ]
+    print_table(["Storage", "Read from", "Checked", "Unchecked", "Share that is kept"], table)
 
-        print("`Store` against itself with the check of each window patched out, in rows per second:\n")
-        table = [
-            [storage, source, *cost_of_checking(folder / storage, cached, rows, seconds)]
-            for storage in ("fp16", "int8")
-            for source, cached in (("page cache", True), ("disk", False))
-        ]
-        print_table(["Storage", "Read from", "Checked", "Unchecked", "Share that is kept"], table)
-
-        opening = in_fresh_process(time_opening, folder / "large")
-        print(f"A store of {large_rows:,} rows in a fresh process, excluding imports, in milliseconds:\n")
-        times = [f"{1000 * value:,.1f}" for value in dataclasses.astuple(opening)]
-        print_table(["Open", "First row", "First look-up by id", "Next look-up"], [times])
-
-
-if __name__ == "__main__":
-    run_guarded(main)
+    opening = in_fresh_process(time_opening, scratch / "large")
+    print(f"A store of {large_rows:,} rows in a fresh process, excluding imports, in milliseconds:\n")
+    times = [f"{1000 * value:,.1f}" for value in dataclasses.astuple(opening)]
+    print_table(["Open", "First row", "First look-up by id", "Next look-up"], [times])

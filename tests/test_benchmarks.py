@@ -1,5 +1,6 @@
 import math
 import os
+import re
 import sys
 import threading
 from types import SimpleNamespace
@@ -8,8 +9,8 @@ import psutil
 import pytest
 
 from benchmarks import contenders, families, machine, race, serving, targets
-from benchmarks.bench import FAMILY_STEPS, OPTIONAL_STEPS, STEPS, evaluate_targets
-from benchmarks.machine import Measurements
+from benchmarks.__main__ import BENCHMARKS, OPTIONS, parse
+from benchmarks.machine import FAMILY_STEPS, OPTIONAL_STEPS, STEPS, Measurements, evaluate_targets
 from benchmarks.steps import Record, Row, Step, run_steps
 from hachimi_ray import Encoder
 from hachimi_ray.actor import EncoderActor
@@ -18,6 +19,7 @@ from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.clip_windows import ClipWindower
 from testbed.prompts import captions
+from tests.conftest import ROOT
 from tests.processes import is_alive, wait_for
 
 
@@ -59,6 +61,50 @@ def test_an_optional_step_that_runs_out_of_time_is_skipped_and_no_failure(tmp_pa
     steps = [shell("a", "sleep 300", optional=True), shell("b", "true", 199, optional=True)]
     assert run_steps(steps, 120, record, os.environ) == []
     assert [row.name for row in record.rows()] == ["skipped", "done"]
+
+
+def test_the_help_lists_every_module_that_can_run(capsys):
+    with pytest.raises(SystemExit):
+        parse(["--help"])
+    listed = re.findall(r"^  ([a-z-]+)  ", capsys.readouterr().out, re.MULTILINE)
+    runnable = [file.stem for file in ROOT.glob("benchmarks/*.py") if "\ndef run(" in file.read_text()]
+    assert sorted(listed) == sorted(name.replace("_", "-") for name in runnable)
+
+
+@pytest.mark.slow
+def test_every_benchmark_declares_its_options_and_none_is_unused(capsys):
+    for name in BENCHMARKS:
+        with pytest.raises(SystemExit) as stop:
+            parse([name, "--help"])
+        assert stop.value.code == 0
+    shown = capsys.readouterr().out
+    assert [flag for flag in OPTIONS if flag.startswith("--") and flag not in shown] == ["--step"]
+
+
+def test_options_replace_the_benchmarks_own_defaults():
+    benchmark, options = parse(["machine", "--only", "ours", "wan", "--seconds", "0.5"])
+    assert benchmark is machine
+    assert (options["only"], options["seconds"], options["minutes"]) == (["ours", "wan"], 0.5, 9.4)
+
+
+@pytest.mark.parametrize(
+    "line", ["", "sped", "race", "race ours --rounds 0", "machine --only rows", "race ours --rank 4"]
+)
+def test_a_wrong_command_is_refused_before_any_work(line):
+    with pytest.raises(SystemExit) as stop:
+        parse(line.split())
+    assert stop.value.code == 2
+
+
+def test_tests_and_benchmarks_share_code_only_through_the_testbed():
+    importing = re.compile(r"^\s*(?:from|import) (benchmarks|tests)\b", re.MULTILINE)
+    crossing = {
+        str(file.relative_to(ROOT))
+        for folder in ("benchmarks", "testbed", "tests")
+        for file in (ROOT / folder).rglob("*.py")
+        if set(importing.findall(file.read_text())) - {folder}
+    }
+    assert crossing == {"tests/test_benchmarks.py"}
 
 
 def test_every_step_has_a_measurement():
@@ -150,7 +196,7 @@ def test_a_peer_whose_sweep_ran_out_of_time_is_marked(monkeypatch, tiny_model, t
 @pytest.fixture
 def steps_on_a_gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(machine, "detect_hardware_profile", lambda: SimpleNamespace(has_cuda=True))
-    return lambda step: Measurements(SimpleNamespace(seconds=1, out=tmp_path, step=step), math.inf)
+    return lambda step: Measurements(step, Record(tmp_path), math.inf, None, "tiny", None, 1, tmp_path)
 
 
 def test_the_tests_step_fails_on_a_gpu_if_every_test_was_skipped(steps_on_a_gpu, monkeypatch):
