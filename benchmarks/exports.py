@@ -48,7 +48,7 @@ def update(source: Path, count: int, rounds: int, folder: Path) -> None:
         (images / f"{number}.png").write_bytes(b"pixels")
         (images / f"{number}.txt").write_text(caption)
     by_hand: list[list[object]] = [
-        ["extract", images, "--out", store, "--model", generated_model("tiny")],
+        ["extract", images, "--out", store, "--model", generated_model("tiny"), "--dialect", "kohya", "--no-exports"],
         ["export", store, "--format", "kohya"],
     ]
     timed(*by_hand)

@@ -33,8 +33,8 @@ def weights_line(model: str, tokenizer: str | None = None) -> str:
     return f"{'random weights' if checkpoint.random_weights else model}, layers {shapes}"
 
 
-def print_heading(model: str | Path, tokenizer: str | None = None) -> None:
-    print_hardware(f"Model: {weights_line(str(model), tokenizer)}")
+def print_heading(model: str | Path) -> None:
+    print_hardware(f"Model: {weights_line(str(model))}")
 
 
 def print_hardware(subject: str) -> None:

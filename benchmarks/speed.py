@@ -32,9 +32,8 @@ def encoders(
     rows = [(limit.name, limit.detail, shown_rate(limit.rate)) for limit in limits.values()]
     print_table(["ceiling", "", "prompts/s"], rows)
     kinds = ["script", "diffusers", *["compiled"] * compile_too, "openvino"]
-    with race(
-        ["ours", *(f"{kind}-{precision}" for kind in kinds)], model, prompts, rounds=rounds, seconds=seconds
-    ) as results:
+    names = ["ours", *(f"{kind}-{precision}" for kind in kinds)]
+    with race(names, model, prompts, rounds=rounds, seconds=seconds) as results:
         print_results(results)
         ours, *peers = (result for result in results.values() if result.rates)
         alone = [result for result in (ours, *peers) if result.name.startswith(("ours", "diffusers"))]
