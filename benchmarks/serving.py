@@ -1,7 +1,5 @@
 """`hachimi serve` under load, on loopback, with the clients on the same machine.
 
-python -m benchmarks.serving [--sections load cached overload abandoned readers]
-
 load       distinct prompts from 1, 16 and 64 clients, beside a plain FastAPI app and our in-process rate
 cached     one repeated prompt
 overload   ten times the in-process rate, with the server's memory over time
@@ -20,7 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -30,9 +28,9 @@ import httpx2
 import numpy as np
 import psutil
 
+from benchmarks.cache import CAPTIONS, model_of
 from benchmarks.processes import in_fresh_process
-from benchmarks.report import make_parser, model_of, print_heading, print_table
-from hachimi_ray.cli.console import run_guarded
+from benchmarks.report import print_heading, print_table
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.serve.deploy.proxy import reserve_address
 from hachimi_ray.serve.options import MIB
@@ -302,38 +300,40 @@ async def slow_readers(server: Server, seconds: float) -> None:
         raise HachimiError("The replica went over its bound, or did not answer a small request.")
 
 
-def main() -> None:
-    parser = make_parser(__doc__)
-    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
-    parser.add_argument(
-        "--seconds", type=float, default=12, help="The duration of each row. 64 slow requests take longer."
-    )
-    args = parser.parse_args()
-    model, prompts, seconds = model_of(args), captions(args.prompts, 5000), args.seconds
+def run(
+    *,
+    only: Sequence[str] = SECTIONS,
+    model: str | None = None,
+    size: str = "full",
+    prompts: Path = CAPTIONS,
+    seconds: float = 12,
+    scratch: Path,
+) -> None:
+    texts, model = captions(prompts, 5000), model_of(model, size)
     print_heading(model)
     ours = ("hachimi_ray", "serve", "--model", model, "--max-replicas", 1)
     columns = ["replies", "requests/s", "p50 ms", "p99 ms"]
 
-    if {"load", "overload"} & set(args.sections):
-        rate, alone = in_fresh_process(in_process_rate, model, prompts, seconds)
+    if {"load", "overload"} & set(only):
+        rate, alone = in_fresh_process(in_process_rate, model, texts, seconds)
         print(f"In-process: {rate:.2f} prompts per second, or {alone:.2f} one at a time.\n", flush=True)
 
-    if {"load", "cached"} & set(args.sections):
+    if {"load", "cached"} & set(only):
         with started(*ours, "--port") as server:
-            if "cached" in args.sections:
+            if "cached" in only:
                 same = itertools.repeat("blurry, low quality")
                 rows = [[n, *asyncio.run(closed_loop(server, same, n, seconds / 3, math.inf))] for n in CLIENTS]
                 print("One cached prompt:\n")
                 print_table(["clients", *columns], rows)
-            if "load" in args.sections:
-                served = load_rows(server, prompts, rate, seconds)
+            if "load" in only:
+                served = load_rows(server, texts, rate, seconds)
 
-    if "load" in args.sections:
-        after = in_fresh_process(in_process_rate, model, prompts, seconds)
+    if "load" in only:
+        after = in_fresh_process(in_process_rate, model, texts, seconds)
         print("In-process again, since machines drift: {:.2f} and {:.2f}.\n".format(*after), flush=True)
         rate = (rate + after[0]) / 2
         with started("benchmarks.plain_app", model) as server:
-            plain = load_rows(server, prompts, rate, seconds)
+            plain = load_rows(server, texts, rate, seconds)
         rows = []
         for clients, own, peer in zip(CLIENTS, served, plain, strict=True):
             ratios = [f"{float(own[1]) / float(peer[1]):.2f}", f"{float(own[1]) / rate:.0%}"]
@@ -341,22 +341,17 @@ def main() -> None:
         print("Distinct prompts, one per request:\n")
         print_table(["clients", "server", *columns, "times the plain app", "of in-process"], rows)
 
-    if "overload" in args.sections:
+    if "overload" in only:
         # A cache that is still filling would look like a leak.
         with started(*ours, "--max-wait", OVERLOAD_WAIT, "--cache-mb", OVERLOAD_CACHE_MB, "--port") as server:
-            asyncio.run(overload(server, prompts, rate, 4 * seconds))
+            asyncio.run(overload(server, texts, rate, 4 * seconds))
 
-    if "abandoned" in args.sections:
+    if "abandoned" in only:
         with started(*ours, "--port") as server:
-            asyncio.run(abandoned(server, prompts))
+            asyncio.run(abandoned(server, texts))
 
-    if "readers" in args.sections:
-        with tempfile.TemporaryDirectory() as folder:
-            models = ("--checkpoint", f"flux={thin_flux(Path(folder))}", "--checkpoint", f"other={model}")
-            # Only memory is to refuse a request, however slow this machine is.
-            with started("hachimi_ray", "serve", *models, "--max-replicas", 1, "--max-wait", 1e6, "--port") as server:
-                asyncio.run(slow_readers(server, seconds))
-
-
-if __name__ == "__main__":
-    run_guarded(main)
+    if "readers" in only:
+        models = ("--checkpoint", f"flux={thin_flux(scratch)}", "--checkpoint", f"other={model}")
+        # Only memory is to refuse a request, however slow this machine is.
+        with started("hachimi_ray", "serve", *models, "--max-replicas", 1, "--max-wait", 1e6, "--port") as server:
+            asyncio.run(slow_readers(server, seconds))

@@ -1,7 +1,5 @@
 """What several models and per-request LoRAs cost `hachimi serve`, on loopback.
 
-python -m benchmarks.serving_models [--sections cached switching] [--baseline CHECKOUT]
-
 cached     the rate of cached replies for each kind of request, timed in turns
 switching  the replica's memory while 12 clients ask for 3 models and 20 LoRAs, of which 2 models fit
 """
@@ -12,19 +10,19 @@ import itertools
 import random
 import re
 import statistics
-import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import httpx2
 
 from benchmarks.adapters import write_lora
-from benchmarks.report import make_parser, model_of, print_heading, print_table
+from benchmarks.cache import model_of
+from benchmarks.report import print_heading, print_table
 from benchmarks.serving import Server, session_for, started
 from hachimi_ray.actor import estimated_bytes
 from hachimi_ray.checkpoint.generate import generate_checkpoint
-from hachimi_ray.cli.console import run_guarded
 from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
@@ -110,23 +108,21 @@ def switching(size: str, loras: Path, folder: Path, rounds: int) -> None:
     print_table(["round", "replies/s", "model loads so far", "the replica's resident MiB"], rows)
 
 
-def main() -> None:
-    parser = make_parser(__doc__)
-    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
-    parser.add_argument("--baseline", type=Path, metavar="CHECKOUT", help="Another version's source, to time as well.")
-    parser.add_argument("--rounds", type=int, default=7, help="How many times everything is measured.")
-    args = parser.parse_args()
-    print_heading(model := model_of(args))
-    with tempfile.TemporaryDirectory() as scratch:
-        (loras := Path(scratch, "loras")).mkdir()
-        checkpoint = open_checkpoint(ModelOptions(model=model))
-        for seed in range(LORAS if "switching" in args.sections else 1):
-            write_lora(loras / f"{seed}.safetensors", checkpoint, RANK, seed)
-        if "cached" in args.sections:
-            cached(model, loras, args.baseline, args.rounds)
-        if "switching" in args.sections:
-            switching(args.size, loras, Path(scratch), args.rounds)
-
-
-if __name__ == "__main__":
-    run_guarded(main)
+def run(
+    *,
+    only: Sequence[str] = SECTIONS,
+    model: str | None = None,
+    size: str = "full",
+    rounds: int = 7,
+    baseline: Path | None = None,
+    scratch: Path,
+) -> None:
+    print_heading(model := model_of(model, size))
+    (loras := scratch / "loras").mkdir()
+    checkpoint = open_checkpoint(ModelOptions(model=model))
+    for seed in range(LORAS if "switching" in only else 1):
+        write_lora(loras / f"{seed}.safetensors", checkpoint, RANK, seed)
+    if "cached" in only:
+        cached(model, loras, baseline, rounds)
+    if "switching" in only:
+        switching(size, loras, scratch, rounds)
