@@ -16,9 +16,9 @@ from hachimi_ray.cluster.waiting import Need, waits_reported
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.export import export
 from hachimi_ray.exports.plan import ExportPlan
-from hachimi_ray.exports.workers import in_threads
 from hachimi_ray.exports.writer import ExportResult
 from hachimi_ray.location import Location
+from hachimi_ray.workers import in_threads
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -5,7 +5,7 @@ import re
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.plan import Tally
-from hachimi_ray.exports.stored import Stored, command
+from hachimi_ray.exports.view import Stored, command
 from hachimi_ray.families.registry import family_named
 from hachimi_ray.location import Location
 from hachimi_ray.text.dialects.kohya import differs_from_plain

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.plan import ExportPlan
 from hachimi_ray.exports.stamps import ReadStamp, Stamp, stamp_of
-from hachimi_ray.exports.workers import Workers
 from hachimi_ray.location import TEMPORARY_NAME, Location, is_utf8
+from hachimi_ray.workers import Workers
 
 
 class Existing(NamedTuple):

@@ -9,19 +9,19 @@ from collections.abc import Sequence
 import pyarrow.compute as pc
 
 from hachimi_ray.errors import InputError, StoreError
-from hachimi_ray.exports.captions import check_captions
-from hachimi_ray.exports.changes import find_changes
+from hachimi_ray.exports.caption_check import check_captions
 from hachimi_ray.exports.dialects import check_dialect
 from hachimi_ray.exports.formats import ai_toolkit, files, kohya, musubi, parquet, simpletuner, webdataset
 from hachimi_ray.exports.plan import ExportPlan
-from hachimi_ray.exports.stored import Stored
-from hachimi_ray.exports.workers import Workers, in_threads
+from hachimi_ray.exports.sync import find_changes
+from hachimi_ray.exports.view import Stored
 from hachimi_ray.exports.writer import ExportResult, ProgressCallback, carry_out
 from hachimi_ray.location import Location, is_uri
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.record import ExportRecord, record_export, recorded_exports
 from hachimi_ray.store.write.lock import CheckLock, export_lock
 from hachimi_ray.text.clip import WINDOW_TOKENS
+from hachimi_ray.workers import Workers, in_threads
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 import pyarrow as pa
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.captions import Caption, check_captions, read_entries, refuse_changed, stored_captions
+from hachimi_ray.exports.caption_check import Caption, check_captions, read_entries, refuse_changed, stored_captions
 from hachimi_ray.exports.plan import Tally, examples
-from hachimi_ray.exports.stored import TABLES, Stored
+from hachimi_ray.exports.view import TABLES, Stored
 from hachimi_ray.location import Location, is_utf8
 from hachimi_ray.prompts.formats.caption_files import CAPTION_EXTENSIONS
 from hachimi_ray.prompts.formats.registry import kind_of

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.captions import check_captions
+from hachimi_ray.exports.caption_check import check_captions
 from hachimi_ray.exports.folder_captions import check_folder, find_tables
 from hachimi_ray.exports.pairing import check_ids, image_finder, require_a_match
 from hachimi_ray.exports.plan import Tally, examples, inside, refuse_repeats
-from hachimi_ray.exports.stored import Stored
+from hachimi_ray.exports.view import Stored
 from hachimi_ray.location import Location, is_uri, locate
 from hachimi_ray.prompts.image_paths import is_video
 from hachimi_ray.prompts.listing import files_under

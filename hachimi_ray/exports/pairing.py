@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.captions import read_entries, stored_captions
+from hachimi_ray.exports.caption_check import read_entries, stored_captions
 from hachimi_ray.exports.plan import examples
-from hachimi_ray.exports.stored import TABLES, Stored, command
+from hachimi_ray.exports.view import TABLES, Stored, command
 from hachimi_ray.location import Location, spelled_out
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.prompts.image_paths import image_stem, is_image, is_mask

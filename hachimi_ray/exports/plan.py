@@ -11,7 +11,7 @@ from typing import IO, Any
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.stamps import ReadStamp
-from hachimi_ray.exports.stored import Output, Stored
+from hachimi_ray.exports.view import Output, Stored
 from hachimi_ray.location import Location
 from hachimi_ray.store.read.rows import Row
 

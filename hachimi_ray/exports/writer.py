@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hachimi_ray.errors import HachimiError
-from hachimi_ray.exports.changes import Changes
 from hachimi_ray.exports.plan import ExportPlan, Write
 from hachimi_ray.exports.stamps import Stamp
-from hachimi_ray.exports.stored import Output, Stored
-from hachimi_ray.exports.workers import Workers, in_threads
+from hachimi_ray.exports.sync import Changes
+from hachimi_ray.exports.view import Output, Stored
 from hachimi_ray.location import Location
+from hachimi_ray.workers import Workers, in_threads
 
 ProgressCallback = Callable[[int, int], None]  # takes the bytes written so far, and the total
 

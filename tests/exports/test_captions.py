@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.captions import check_captions
+from hachimi_ray.exports.caption_check import check_captions
 from hachimi_ray.exports.export import BESIDE_IMAGES, export
-from hachimi_ray.exports.stored import Stored
+from hachimi_ray.exports.view import Stored
 from hachimi_ray.location import Location
 from tests.batch.fakes import Spelling
 from tests.exports.conftest import SDXL_FORMATS

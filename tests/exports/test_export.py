@@ -109,7 +109,7 @@ def test_an_export_that_cannot_fit_is_refused(store, tmp_path, monkeypatch):
 def test_the_plan_is_not_held_in_memory(extracted, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     monkeypatch.setattr(files, "_write", lambda stored, places, stream, stamp: None)
-    monkeypatch.setattr("hachimi_ray.exports.workers.THREADS", 1)
+    monkeypatch.setattr("hachimi_ray.workers.THREADS", 1)
     monkeypatch.setattr("hachimi_ray.store.verify.file_checksum", lambda file: file.name)  # it has a large buffer
     store = extracted(["a fox"] * 3000, encode=Spelling())
     tracemalloc.start()

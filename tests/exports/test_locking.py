@@ -6,9 +6,9 @@ import pytest
 
 from hachimi_ray.errors import StoreError
 from hachimi_ray.exports.export import export
-from hachimi_ray.exports.workers import in_threads
 from hachimi_ray.location import Location
 from hachimi_ray.store.write.lock import writer_lock
+from hachimi_ray.workers import in_threads
 from tests.exports.test_kohya import assert_cache, caches
 
 

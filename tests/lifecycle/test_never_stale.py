@@ -40,13 +40,13 @@ from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.encoder.request import plan_request
 from hachimi_ray.errors import DamageError, HachimiError, StoreError
 from hachimi_ray.exports.export import export
-from hachimi_ray.exports.workers import in_threads
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.families.sdxl import SDXL
 from hachimi_ray.location import Location
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.write.gc import collect
+from hachimi_ray.workers import in_threads
 from tests.batch.conftest import other_model  # noqa: F401
 from tests.batch.fakes import Spelling, flip, mark, other_tokenizer, shard_files, to_format_1
 from tests.lifecycle import exported

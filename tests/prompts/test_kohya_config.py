@@ -6,8 +6,8 @@ import tomllib
 import pytest
 
 from hachimi_ray.errors import InputError, StoreError
-from hachimi_ray.exports.captions import check_captions
-from hachimi_ray.exports.stored import Stored
+from hachimi_ray.exports.caption_check import check_captions
+from hachimi_ray.exports.view import Stored
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import read_manifest
 from tests.prompts.reading import pairs, prompts, warnings

@@ -17,14 +17,14 @@ from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.images import Images, find_images, image_rows
 from hachimi_ray.exports.plan import ExportPlan, Tally, is_too_long
 from hachimi_ray.exports.stamps import read_safetensors_header
-from hachimi_ray.exports.stored import Output, Stored
-from hachimi_ray.exports.workers import in_threads
+from hachimi_ray.exports.view import Output, Stored
 from hachimi_ray.location import Location
 from hachimi_ray.prompts.formats.caption_files import CAPTION_EXTENSIONS
 from hachimi_ray.prompts.image_paths import image_stem
 from hachimi_ray.store.manifest import SourceRecord
 from hachimi_ray.store.read.rows import Place, Row
 from hachimi_ray.text.clip import WINDOW_TOKENS
+from hachimi_ray.workers import in_threads
 
 FAMILIES = ("sdxl",)
 SUFFIX = ".safetensors"

@@ -20,7 +20,7 @@ from hachimi_ray.exports.formats.kohya_models import has_other_pooled_vectors, i
 from hachimi_ray.exports.images import Images, find_images, image_rows
 from hachimi_ray.exports.plan import ExportPlan, examples, is_too_long
 from hachimi_ray.exports.stamps import read_zip_comment
-from hachimi_ray.exports.stored import Output, Stored, command
+from hachimi_ray.exports.view import Output, Stored, command
 from hachimi_ray.location import Location, spelled_out
 from hachimi_ray.prompts.formats.kohya import IMAGE_SUFFIXES
 from hachimi_ray.prompts.image_paths import image_stem, is_mask

@@ -8,7 +8,7 @@ import numpy as np
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.formats.kohya_arrays import kohya_arrays
-from hachimi_ray.exports.stored import Stored
+from hachimi_ray.exports.view import Stored
 from hachimi_ray.families.family import POOLED, TEXT, Layout
 from hachimi_ray.text.clip import ROWS, WINDOW_TOKENS
 

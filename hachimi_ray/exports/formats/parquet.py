@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.plan import ExportPlan
-from hachimi_ray.exports.stored import DIFFUSERS_NAMES, Output, Stored
+from hachimi_ray.exports.view import DIFFUSERS_NAMES, Output, Stored
 from hachimi_ray.families.family import POOLED, TEXT
 from hachimi_ray.location import Location
 from hachimi_ray.store.kept import as_text, kept_columns

@@ -13,7 +13,7 @@ import pyarrow as pa
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.plan import ExportPlan, are_distinct, inside, refuse_repeats, stays_inside
-from hachimi_ray.exports.stored import Output, Stored
+from hachimi_ray.exports.view import Output, Stored
 from hachimi_ray.location import Location
 from hachimi_ray.store.read.rows import Place, Row
 

@@ -14,7 +14,6 @@ import pyarrow.compute as pc
 import xxhash
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.workers import Workers
 from hachimi_ray.families.family import POOLED, TEXT
 from hachimi_ray.location import Location, is_uri, locate
 from hachimi_ray.options import flag_name
@@ -25,6 +24,7 @@ from hachimi_ray.store.read.windows import WindowReader
 from hachimi_ray.store.record import recorded_run
 from hachimi_ray.store.tables import read_table
 from hachimi_ray.text.clip import WINDOW_TOKENS
+from hachimi_ray.workers import Workers
 
 log = logging.getLogger(__name__)
 

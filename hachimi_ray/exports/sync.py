@@ -14,9 +14,9 @@ from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.existing import Existing, find_existing
 from hachimi_ray.exports.plan import ExportPlan, Tally
 from hachimi_ray.exports.stamps import Stamp
-from hachimi_ray.exports.stored import Output, Stored
-from hachimi_ray.exports.workers import Workers
+from hachimi_ray.exports.view import Output, Stored
 from hachimi_ray.location import Location
+from hachimi_ray.workers import Workers
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.plan import Tally, examples
-from hachimi_ray.exports.stored import Stored
+from hachimi_ray.exports.view import Stored
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.checks import skip_refused
