@@ -16,7 +16,7 @@ from hachimi_ray.cluster.waiting import Need, waits_reported
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.export import export
 from hachimi_ray.exports.plan import ExportPlan
-from hachimi_ray.exports.writer import ExportResult
+from hachimi_ray.exports.sync import ExportResult
 from hachimi_ray.location import Location
 from hachimi_ray.workers import in_threads
 

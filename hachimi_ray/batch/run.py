@@ -28,7 +28,7 @@ from hachimi_ray.batch.steps.read import (
 )
 from hachimi_ray.batch.steps.tokenize import tokenize
 from hachimi_ray.errors import HachimiError, InputError, OverwriteError
-from hachimi_ray.exports.writer import ProgressCallback
+from hachimi_ray.exports.sync import ProgressCallback
 from hachimi_ray.families.family import length_flag
 from hachimi_ray.location import redact
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions, fill, flag_name, non_default

@@ -12,7 +12,7 @@ from hachimi_ray.errors import InputError
 
 if TYPE_CHECKING:
     from hachimi_ray.exports.plan import ExportPlan
-    from hachimi_ray.exports.writer import ExportResult, ProgressCallback
+    from hachimi_ray.exports.sync import ExportResult, ProgressCallback
 
 
 def command(

@@ -4,23 +4,24 @@ import contextlib
 import functools
 import logging
 import os
+import re
 from collections.abc import Sequence
 
 import pyarrow.compute as pc
 
 from hachimi_ray.errors import InputError, StoreError
 from hachimi_ray.exports.caption_check import check_captions
-from hachimi_ray.exports.dialects import check_dialect
 from hachimi_ray.exports.formats import ai_toolkit, files, kohya, musubi, parquet, simpletuner, webdataset
-from hachimi_ray.exports.plan import ExportPlan
-from hachimi_ray.exports.sync import find_changes
-from hachimi_ray.exports.view import Stored
-from hachimi_ray.exports.writer import ExportResult, ProgressCallback, carry_out
+from hachimi_ray.exports.plan import ExportPlan, Tally
+from hachimi_ray.exports.sync import ExportResult, ProgressCallback, carry_out, find_changes
+from hachimi_ray.exports.view import Stored, command
+from hachimi_ray.families.registry import family_named
 from hachimi_ray.location import Location, is_uri
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.record import ExportRecord, record_export, recorded_exports
 from hachimi_ray.store.write.lock import CheckLock, export_lock
 from hachimi_ray.text.clip import WINDOW_TOKENS
+from hachimi_ray.text.dialects.kohya import differs_from_plain
 from hachimi_ray.workers import Workers, in_threads
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,13 @@ _CACHES = (*BESIDE_IMAGES, "simpletuner")  # a trainer reads these in place of e
 _TRAINERS = (*_CACHES, "musubi")  # they also write such files themselves
 _CHECK_OWN_CAPTIONS = (*BESIDE_IMAGES, "musubi")  # they compare more than the inputs as they were read
 _ORDERED = ("webdataset", "parquet")  # their rows are paired with images by position
+_SYNTAX = re.compile(r"[()[\]]|\bBREAK\b|<lora:|embedding:")
+# By format, the trainer and the dialect in which it reads captions. musubi-tuner's families have only one dialect.
+_DIALECTS = {
+    "kohya": ("kohya", "kohya"),
+    "ai-toolkit": ("ai-toolkit", "plain"),
+    "simpletuner": ("SimpleTuner", "plain"),
+}
 
 
 def export(
@@ -192,3 +200,32 @@ def _log_notices(stored: Stored, format: str, max_tokens: int | None) -> None:
         log.warning(
             "%s caption(s) are cut at %d tokens, though the store holds more.%s", f"{longer:,}", max_tokens, fix
         )
+
+
+def check_dialect(stored: Stored, format: str, out: Location | None, *, wants_weights: bool) -> None:
+    """With `wants_weights`, the user has chosen to train on the prompt weights of the store's dialect."""
+    dialect, has_weights = stored.manifest.dialect, stored.manifest.has_weights
+    trainer, own = _DIALECTS.get(format, (format, dialect))
+    if dialect == own:
+        return
+    encoders = family_named(stored.family).encoders
+
+    def differs(caption: str, windows: int) -> bool:
+        # A dialect with weights also takes brackets and BREAK out of the text, and ends its windows at other places.
+        has_syntax = has_weights and (windows > 1 or bool(_SYNTAX.search(caption)))
+        return has_syntax or differs_from_plain(caption, encoders)
+
+    exported = slice(None if format == "simpletuner" else 1)
+    rows = (row for row in stored.rows if any(map(differs, row.prompts[exported], map(len, row.places))))
+    if not (differing := Tally(row.id for row in rows)):
+        return
+    if wants_weights:
+        log.info("%s caption(s) are exported as --dialect %s reads them.", f"{len(differing):,}", dialect)
+        return
+    keep = command("export", stored.root, format=format, out=out, as_stored=True)
+    other = f" To train on the store's prompt weights instead, run {keep}."
+    raise InputError(
+        f"{trainer} would tokenize {len(differing):,} caption(s) differently from this store, whose dialect is "
+        f"{dialect}: {differing}. {stored.repair(dialect=own)}, which encodes only those captions, and export "
+        f"again. If the store's other uses need its dialect, give {trainer} a store of its own.{other * has_weights}"
+    )

@@ -1,22 +1,43 @@
-"""The plan that a format hands to the writer, and what formats share to make one."""
+"""The plan that a format hands to `sync`, and what formats share to make one."""
 
+import contextlib
 import functools
 import os
 import posixpath
 import re
+import struct
+import tarfile
+import zipfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.disk_dict import DiskDict
-from hachimi_ray.exports.stamps import ReadStamp
 from hachimi_ray.exports.view import Output, Stored
 from hachimi_ray.location import Location
+from hachimi_ray.safetensors_header import Header, decode_header, header_size
 from hachimi_ray.store.read.rows import Row
 
 # Takes an output's content, the stream, and the stamp to put in the file. It may run on another machine.
 Write = Callable[[Stored, Any, IO[bytes], str], None]
+ReadStamp = Callable[[pa.NativeFile], str | None]  # may raise on a file of another kind
+
+_STAMP = re.compile(r"hachimi-ray:([0-9a-f]+):([0-9a-f]{32}):([0-9a-f]+):([0-9]+)")
+_MOST_HEADER_BYTES = 8 << 20  # enough for the longest caption, which musubi-tuner keeps in the header
+_ANOTHER_KIND = (ValueError, EOFError, struct.error, tarfile.TarError, zipfile.BadZipFile, pa.ArrowException)
+
+
+class Stamp(NamedTuple):
+    store: str  # the store's id
+    digest: str  # a hash of everything that the content depends on
+    encoder: str  # the encoder's identity
+    depth: int  # the number of folders between the export's folder and the file
+
+    def __str__(self) -> str:
+        return f"hachimi-ray:{self.store}:{self.digest}:{self.encoder}:{self.depth}"
 
 
 @dataclass
@@ -44,6 +65,30 @@ class ExportPlan:
     @functools.cached_property
     def _tops(self) -> set[str]:
         return {folder.path for folder in self.folders}
+
+
+def stamp_of(file: Location, read_stamp: ReadStamp) -> Stamp | None:
+    """Returns None for a file that hachimi did not write."""
+    with contextlib.suppress(*_ANOTHER_KIND):
+        if match := _STAMP.fullmatch(file.use(read_stamp) or ""):
+            return Stamp(match[1], match[2], match[3], int(match[4]))
+    return None
+
+
+def read_zip_comment(file: pa.NativeFile) -> str:
+    with zipfile.ZipFile(file) as archive:
+        return archive.comment.decode()
+
+
+def read_safetensors_header(file: pa.NativeFile) -> Header:
+    """The header, or an empty one unless this is a complete safetensors file."""
+    start = file.read(4096)
+    if len(start) < (size := header_size(start)) <= _MOST_HEADER_BYTES:
+        start += file.read(size - len(start))
+    with contextlib.suppress(ValueError):
+        if (header := decode_header(start)).file_size == file.size():
+            return header
+    return Header({}, {}, 0)
 
 
 class Tally:

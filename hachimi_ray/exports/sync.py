@@ -1,24 +1,34 @@
-"""Compares a plan with the existing files, to find which to write and which to remove. It changes nothing."""
+"""Makes an export's folders match its plan. `find_changes` decides and refuses, and only `carry_out` changes files."""
 
 import fnmatch
 import functools
+import itertools
 import logging
 import os
+import re
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from hachimi_ray.errors import InputError, OverwriteError
+from hachimi_ray.errors import HachimiError, InputError, OverwriteError
 from hachimi_ray.exports.disk_dict import DiskDict
-from hachimi_ray.exports.existing import Existing, find_existing
-from hachimi_ray.exports.plan import ExportPlan, Tally
-from hachimi_ray.exports.stamps import Stamp
+from hachimi_ray.exports.plan import ExportPlan, ReadStamp, Stamp, Tally, Write, stamp_of
 from hachimi_ray.exports.view import Output, Stored
-from hachimi_ray.location import Location
-from hachimi_ray.workers import Workers
+from hachimi_ray.location import TEMPORARY_NAME, Location, is_utf8
+from hachimi_ray.workers import Workers, in_threads
 
 log = logging.getLogger(__name__)
+
+
+ProgressCallback = Callable[[int, int], None]  # takes the bytes written so far, and the total
+
+
+class Existing(NamedTuple):
+    file: Location
+    size: int
+    stamp: Stamp | None  # None if hachimi did not write it
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,16 @@ class Changes:
     remove: DiskDict[Location]
     temporary: list[Location]  # left by a killed export
     bytes: int  # to write, approximately
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    written: int
+    unchanged: int
+    removed: int
+    bytes: int  # written
+    family: str
+    model: str
 
 
 def find_changes(
@@ -158,3 +178,104 @@ def _check_disk_space(outputs: Iterator[Output], existing: DiskDict[Existing]) -
                 f"The export needs {need / 1e9:,.2f} GB, and {folders[disk]} has {free / 1e9:,.2f} GB free. "
                 "Make room, or choose another disk with --out."
             )
+
+
+def find_existing(plan: ExportPlan, workers: Workers) -> tuple[DiskDict[Existing], list[Location]]:
+    """Returns the files of the plan's format, and the temporary files that a killed export left."""
+    folders, temporary, existing = _planned_folders(plan), [], DiskDict[Existing]()
+
+    def candidates() -> Iterator[tuple[Location, int]]:
+        for folder, name, size in _listing(plan, folders):
+            if name.endswith(plan.suffix):
+                yield folder / name, size
+            elif folder in folders:
+                temporary.append(folder / name)
+
+    read = functools.partial(_read_stamp, plan.read_stamp)
+    for (file, size), stamp in workers(read, candidates(), folders=plan.folders):
+        # A subfolder without planned files may hold a separate export. Its stamps count their depth from there.
+        if file.parent in folders or (stamp and stamp.depth == plan.depth(file)):
+            existing[file] = Existing(file, size, stamp)
+    return existing, temporary
+
+
+def _read_stamp(read_stamp: ReadStamp, candidate: tuple[Location, int]) -> Stamp | None:
+    return stamp_of(candidate[0], read_stamp)
+
+
+def _planned_folders(plan: ExportPlan) -> DiskDict[Location]:
+    folders, last = DiskDict[Location](), None
+    for folder in (*plan.folders, *(file.parent for file in plan.reserved if is_utf8(file.path))):
+        folders[folder] = folder
+    for output in plan.outputs.values():
+        if (path := output.file.path.rpartition("/")[0]) != last:
+            last, folders[output.file.parent] = path, output.file.parent
+    return folders
+
+
+def _listing(plan: ExportPlan, folders: DiskDict[Location]) -> Iterator[tuple[Location, str, int]]:
+    """The folder, name and size of each file that has the format's suffix or is temporary.
+
+    A nested format's other subfolders are listed too, because the plan omits one whose last row has been removed.
+    """
+    wanted = re.compile(f"{re.escape(plan.suffix)}$|(^|/){TEMPORARY_NAME}$")
+
+    def scan(folder: Location, *, is_planned: bool) -> Iterator[tuple[Location, str, int]]:
+        try:
+            entries = os.scandir(folder.path.encode())  # unlike pyarrow, it does not hold all names at once
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        except PermissionError:
+            if is_planned:
+                raise
+            return
+        with entries:
+            for entry in entries:
+                if not is_utf8(name := entry.name.decode(errors="surrogateescape")):
+                    continue
+                if entry.is_dir(follow_symlinks=False):
+                    if plan.nested and folder / name not in folders:
+                        yield from scan(folder / name, is_planned=False)
+                elif wanted.search(name) and entry.is_file():
+                    yield folder, name, entry.stat().st_size
+
+    for folder in folders.values():
+        if folder.is_local:
+            yield from scan(folder, is_planned=True)
+    for top in dict.fromkeys(plan.folders):
+        for info in () if top.is_local else top.list(recursive=plan.nested):
+            if wanted.search(info.path):
+                file = top / info.path.removeprefix(top.path).lstrip("/")
+                yield file.parent, file.name, info.size
+
+
+def carry_out(
+    changes: Changes, plan: ExportPlan, stored: Stored, workers: Workers, progress: ProgressCallback | None = None
+) -> ExportResult:
+    """Writes missing and outdated files, and removes those of deleted rows."""
+    for _ in in_threads(Location.delete, itertools.chain(changes.temporary, changes.remove.values())):
+        pass
+    store, encoder = stored.manifest.store_id, stored.manifest.encoder.identity
+    work = (
+        (output, Stamp(store, output.digest, encoder, plan.depth(output.file))) for output in changes.write.values()
+    )
+    write = functools.partial(_write, plan.write, stored)
+    done = written = 0
+    for (output, _), size in workers(write, work, size=lambda item: item[0].size, folders=plan.folders):
+        done, written = done + output.size, written + size
+        if progress:
+            progress(done, changes.bytes)
+    count = len(changes.write)
+    unchanged, model = len(plan.outputs) - count, stored.manifest.encoder.model
+    return ExportResult(count, unchanged, len(changes.remove), written, stored.family, model)
+
+
+def _write(write: Write, stored: Stored, item: tuple[Output, Stamp]) -> int:
+    """Returns the file's size."""
+    output, stamp = item
+    try:
+        with output.file.writing() as stream:
+            write(stored, output.content, stream, str(stamp))
+            return stream.seek(0, os.SEEK_END)
+    except OSError as error:
+        raise HachimiError(f"Can't write {output.file}: {error}. Run the export again to resume it.") from None

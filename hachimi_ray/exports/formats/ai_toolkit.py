@@ -15,8 +15,7 @@ import safetensors.numpy
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.images import Images, find_images, image_rows
-from hachimi_ray.exports.plan import ExportPlan, Tally, is_too_long
-from hachimi_ray.exports.stamps import read_safetensors_header
+from hachimi_ray.exports.plan import ExportPlan, Tally, is_too_long, read_safetensors_header
 from hachimi_ray.exports.view import Output, Stored
 from hachimi_ray.location import Location
 from hachimi_ray.prompts.formats.caption_files import CAPTION_EXTENSIONS

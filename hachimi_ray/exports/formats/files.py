@@ -14,11 +14,17 @@ import safetensors.numpy
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.disk_dict import DiskDict
-from hachimi_ray.exports.plan import ExportPlan, are_distinct, inside, is_too_long, refuse_repeats, stays_inside
-from hachimi_ray.exports.stamps import read_safetensors_header
-from hachimi_ray.exports.sync import find_changes
+from hachimi_ray.exports.plan import (
+    ExportPlan,
+    are_distinct,
+    inside,
+    is_too_long,
+    read_safetensors_header,
+    refuse_repeats,
+    stays_inside,
+)
+from hachimi_ray.exports.sync import carry_out, find_changes
 from hachimi_ray.exports.view import DIFFUSERS_NAMES, TABLES, Output, Stored
-from hachimi_ray.exports.writer import carry_out
 from hachimi_ray.families.family import POOLED, TEXT
 from hachimi_ray.location import Location
 from hachimi_ray.prompts.image_paths import is_image

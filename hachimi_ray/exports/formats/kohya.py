@@ -1,14 +1,20 @@
-"""The text encoder cache of kohya's sd-scripts: an `.npz` file beside each image."""
+"""The text encoder cache of kohya's sd-scripts: an `.npz` file beside each image.
+
+What kohya makes of the store's checkpoint is told from its headers, or from its name if it is not on this machine.
+"""
 
 import contextlib
 import io
+import json
 import logging
+import os
 import posixpath
 import re
 import shlex
 import zipfile
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -16,10 +22,8 @@ import numpy as np
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.formats.kohya_caches import CACHES
-from hachimi_ray.exports.formats.kohya_models import has_other_pooled_vectors, is_schnell
 from hachimi_ray.exports.images import Images, find_images, image_rows
-from hachimi_ray.exports.plan import ExportPlan, examples, is_too_long
-from hachimi_ray.exports.stamps import read_zip_comment
+from hachimi_ray.exports.plan import ExportPlan, examples, is_too_long, read_safetensors_header, read_zip_comment
 from hachimi_ray.exports.view import Output, Stored, command
 from hachimi_ray.location import Location, spelled_out
 from hachimi_ray.prompts.formats.kohya import IMAGE_SUFFIXES
@@ -31,6 +35,7 @@ log = logging.getLogger(__name__)
 FAMILIES = tuple(CACHES)
 _SCHNELL_LENGTH = 256
 _NOT_A_CACHE = (zipfile.BadZipFile, KeyError, TypeError, ValueError)
+_SINGLE_FILES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
 
 
 def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_stored: bool) -> ExportPlan:
@@ -183,3 +188,33 @@ def _settings(stored: Stored, own: list[str], *, beside: bool, follows_latents: 
     if not beside:
         lines.append("Each file must be in the same folder as its image.")
     return "\n".join([*lines, f"After editing captions, run: {shlex.join(['hachimi', 'update', str(stored.root)])}"])
+
+
+def is_schnell(model: str) -> bool:
+    """FLUX.1 schnell has the same encoders as dev. kohya tells it by its transformer, which takes no guidance."""
+    path = Path(model)
+    if path.is_absolute():
+        with contextlib.suppress(OSError, ValueError):
+            return not json.loads((path / "transformer/config.json").read_bytes()).get("guidance_embeds")
+        names = _tensor_names(path.glob("*.safetensors") if os.path.isdir(path) else [path])
+        if any("double_blocks." in name or "single_transformer_blocks." in name for name in names):
+            return not any("guidance_in." in name or "guidance_embedder." in name for name in names)
+    return "schnell" in path.name.lower()
+
+
+def has_other_pooled_vectors(model: str) -> bool:
+    """Whether kohya's differ from those of diffusers, because it leaves a bare `text_projection` untransposed."""
+    path = Path(model)
+    if not (path.is_absolute() and os.path.exists(path)):
+        return path.suffix.lower() in _SINGLE_FILES
+    if os.path.isdir(path):  # kohya can't load any other folder, so it probably gets the file that this was made from
+        return not os.path.isdir(path / "text_encoder_2")
+    return not any(name.endswith(".model.text_projection.weight") for name in _tensor_names([path]))
+
+
+def _tensor_names(files: Iterable[Path]) -> set[str]:
+    names = set[str]()
+    for file in files:
+        with contextlib.suppress(OSError):
+            names.update(Location(file).use(read_safetensors_header).tensors)
+    return names

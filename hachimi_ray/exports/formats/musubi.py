@@ -13,8 +13,7 @@ import pyarrow as pa
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.caption_check import check_captions, read_entries
 from hachimi_ray.exports.disk_dict import DiskDict
-from hachimi_ray.exports.plan import ExportPlan, Tally, inside, is_too_long
-from hachimi_ray.exports.stamps import read_safetensors_header
+from hachimi_ray.exports.plan import ExportPlan, Tally, inside, is_too_long, read_safetensors_header
 from hachimi_ray.exports.view import Output, Stored
 from hachimi_ray.families.family import TEXT
 from hachimi_ray.location import Location, spelled_out

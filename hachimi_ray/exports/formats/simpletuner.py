@@ -10,8 +10,7 @@ from typing import IO
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.disk_dict import DiskDict
-from hachimi_ray.exports.plan import ExportPlan, Tally
-from hachimi_ray.exports.stamps import read_zip_comment
+from hachimi_ray.exports.plan import ExportPlan, Tally, read_zip_comment
 from hachimi_ray.exports.view import Output, Stored
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import SourceRecord
