@@ -18,7 +18,7 @@ import pyarrow as pa
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.plan import Tally, examples
-from hachimi_ray.exports.view import TABLES, Stored
+from hachimi_ray.exports.view import TABLES, StoreView
 from hachimi_ray.location import Location, is_utf8
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.checks import skip_refused
@@ -51,7 +51,7 @@ class Entry(NamedTuple):
     image: str | None
 
 
-def stored_captions(stored: Stored, number: int) -> Iterator[CaptionRow]:
+def stored_captions(stored: StoreView, number: int) -> Iterator[CaptionRow]:
     """Streams the stored rows of source `number`."""
     variants = InputOptions(**stored.manifest.sources[number].options).tag_variants
     for batch in stored.source_batches(number, ["id", "prompts", "prompts_2"]):
@@ -60,7 +60,7 @@ def stored_captions(stored: Stored, number: int) -> Iterator[CaptionRow]:
 
 
 def read_entries(
-    stored: Stored, number: int, location: Location, kind: str | None = None, **changes: str | None
+    stored: StoreView, number: int, location: Location, kind: str | None = None, **changes: str | None
 ) -> Iterator[Entry]:
     """Reads `location` with the options of source `number`. `changes` replaces some of them."""
     source, row = stored.manifest.sources[number], stored.first_rows[number]
@@ -97,7 +97,7 @@ def _options(source: SourceRecord, changes: Mapping[str, Any]) -> InputOptions:
 
 
 def check_captions(
-    stored: Stored,
+    stored: StoreView,
     locations: Mapping[int, Location],
     *,
     ordered: bool = False,
@@ -130,7 +130,7 @@ def check_captions(
     return compared
 
 
-def _current_captions(stored: Stored, number: int, location: Location) -> Iterator[CaptionRow]:
+def _current_captions(stored: StoreView, number: int, location: Location) -> Iterator[CaptionRow]:
     try:
         yield from ((e.id or "", e.caption) for e in read_entries(stored, number, location) if e.caption)
     except InputError as error:
@@ -150,7 +150,7 @@ def _is_unchanged_tar(source: SourceRecord, location: Location) -> bool:
 
 
 def _compare(
-    stored: Stored,
+    stored: StoreView,
     where: Location,
     rows: Iterator[CaptionRow],
     entries: Iterator[CaptionRow],
@@ -166,11 +166,11 @@ def _compare(
             break
         if row != entry and row[0] not in done:
             changed.add(row[0])
-    refuse_changed(stored, changed, where)
+    _refuse_changed(stored, changed, where)
 
 
 def _compare_by_id(
-    stored: Stored,
+    stored: StoreView,
     where: Location,
     rows: Iterator[CaptionRow],
     entries: Iterator[CaptionRow],
@@ -188,7 +188,7 @@ def _compare_by_id(
         if found != row and row[0] not in done:
             changed.add(row[0])
         last, is_reordered = position, is_reordered or position <= last
-    refuse_changed(stored, changed, where)
+    _refuse_changed(stored, changed, where)
     if ordered and is_reordered:
         raise InputError(
             f"The rows of {where} are in another order than when the store was made. {_advice(stored, where)}"
@@ -208,7 +208,7 @@ def _keyed(rows: Iterable[CaptionRow]) -> Iterator[tuple[str, CaptionRow]]:
         yield f"{earlier or 0}:{row[0]}", row
 
 
-def refuse_changed(stored: Stored, ids: Tally, where: Location) -> None:
+def _refuse_changed(stored: StoreView, ids: Tally, where: Location) -> None:
     if ids:
         more = f" So have {len(ids) - 1:,} more." if len(ids) > 1 else ""
         raise InputError(
@@ -217,14 +217,14 @@ def refuse_changed(stored: Stored, ids: Tally, where: Location) -> None:
         )
 
 
-def _advice(stored: Stored, where: Location) -> str:
+def _advice(stored: StoreView, where: Location) -> str:
     """`where` is an input, or the copy of one that belongs to --out, which `update` does not read."""
     is_input = any(source.name == str(where) for source in stored.manifest.sources)
     repair = stored.repair() if is_input else f"Extract {where} into the store"
     return f"{repair} first. To export the store's captions as they are, pass --as-stored."
 
 
-def find_tables(stored: Stored, out: Location) -> dict[int, Location]:
+def find_tables(stored: StoreView, out: Location) -> dict[int, Location]:
     """By source number, the table that belongs to the images in `out`: the input itself, or its copy.
 
     A copy has the same position relative to `out` as the input has relative to the original images.
@@ -272,7 +272,7 @@ def _exists(location: Location) -> bool:
 
 
 def check_folder(
-    stored: Stored,
+    stored: StoreView,
     out: Location,
     names: Collection[str],
     tables: Mapping[int, Location],
@@ -304,13 +304,13 @@ def check_folder(
         done = checked.setdefault(number, set())
         for file, captions in described.items():
             verdicts = dict(_agreements(stored, number, finders[number], captions))
-            refuse_changed(stored, Tally(id for id, is_same in verdicts.items() if not is_same), file)
+            _refuse_changed(stored, Tally(id for id, is_same in verdicts.items() if not is_same), file)
             done.update(verdicts)
         # In a copy of the images alone, a missing caption is not a deleted one.
         strict = has_captions or number not in locations
         rows = [row for row in stored_captions(stored, number) if row[0] in beside and row[0] not in done]
         rows = [(id, caption) for id, caption in rows if strict or beside[id]]
-        refuse_changed(stored, Tally(id for id, caption in rows if beside[id] != caption), out)
+        _refuse_changed(stored, Tally(id for id, caption in rows if beside[id] != caption), out)
         done.update(id for id, _ in rows)
     compared = check_captions(stored, locations, checked=checked)
     if not any(map(is_image, names)):
@@ -320,7 +320,7 @@ def check_folder(
     ]
 
 
-def _read_metadata(stored: Stored, number: int, out: Location, files: list[str]) -> _Metadata:
+def _read_metadata(stored: StoreView, number: int, out: Location, files: list[str]) -> _Metadata:
     """Reads the files with the prefix and suffix of source `number`. A file without a caption column is left out."""
     found: _Metadata = {}
     for name in files:
@@ -338,7 +338,7 @@ def _read_metadata(stored: Stored, number: int, out: Location, files: list[str])
 
 
 def _agreements(
-    stored: Stored, number: int, find: Callable[[str], str], captions: Mapping[str, set[str]]
+    stored: StoreView, number: int, find: Callable[[str], str], captions: Mapping[str, set[str]]
 ) -> Iterator[tuple[str, bool]]:
     """Yields the id of each row whose image is in `captions`, and whether the exported caption is among its own."""
     for id, (prompts, _) in stored_captions(stored, number) if captions else ():
@@ -346,7 +346,7 @@ def _agreements(
             yield id, prompts[0].strip() in found
 
 
-def _warn_of_differences(stored: Stored, number: int, find: Callable[[str], str], captions: _Metadata) -> None:
+def _warn_of_differences(stored: StoreView, number: int, find: Callable[[str], str], captions: _Metadata) -> None:
     """The user chose this source over the captions beside the images, so a difference is not an error."""
     for where, of_images in captions.items():
         if differing := [id for id, is_same in _agreements(stored, number, find, of_images) if not is_same]:

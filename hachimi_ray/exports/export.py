@@ -6,6 +6,8 @@ import logging
 import os
 import re
 from collections.abc import Sequence
+from types import ModuleType
+from typing import NamedTuple
 
 import pyarrow.compute as pc
 
@@ -14,7 +16,7 @@ from hachimi_ray.exports.caption_check import check_captions
 from hachimi_ray.exports.formats import ai_toolkit, files, kohya, musubi, parquet, simpletuner, webdataset
 from hachimi_ray.exports.plan import ExportPlan, Tally
 from hachimi_ray.exports.sync import ExportResult, ProgressCallback, carry_out, find_changes
-from hachimi_ray.exports.view import Stored, command
+from hachimi_ray.exports.view import StoreView, command
 from hachimi_ray.families.registry import family_named
 from hachimi_ray.location import Location, is_uri
 from hachimi_ray.store.manifest import read_manifest
@@ -26,29 +28,27 @@ from hachimi_ray.workers import Workers, in_threads
 
 log = logging.getLogger(__name__)
 
-# Each module has a function `plan`, and the names of the `FAMILIES` that it is for, where None means all.
+
+class _Format(NamedTuple):
+    module: ModuleType  # has a function `plan`, and the names of the `FAMILIES` that it is for, where None means all
+    trainer: str | None = None  # that reads the files in place of encoding, and writes such files itself
+    dialect: str | None = None  # in which that trainer gives captions to CLIP
+    checks_captions: bool = False  # its `plan` compares more than the inputs as they were read
+    ordered: bool = False  # its rows are paired with images by position
+
+
 FORMATS = {
-    "files": files,
-    "kohya": kohya,
-    "musubi": musubi,
-    "ai-toolkit": ai_toolkit,
-    "simpletuner": simpletuner,
-    "webdataset": webdataset,
-    "parquet": parquet,
+    "files": _Format(files),
+    "kohya": _Format(kohya, "kohya", "kohya", checks_captions=True),
+    "musubi": _Format(musubi, "musubi-tuner", checks_captions=True),
+    "ai-toolkit": _Format(ai_toolkit, "ai-toolkit", "plain", checks_captions=True),
+    "simpletuner": _Format(simpletuner, "SimpleTuner", "plain"),
+    "webdataset": _Format(webdataset, ordered=True),
+    "parquet": _Format(parquet, ordered=True),
 }
 MAX_TOKENS = (75, 150, 225)
 BESIDE_IMAGES = ("kohya", "ai-toolkit")  # where their files go by default
-_CACHES = (*BESIDE_IMAGES, "simpletuner")  # a trainer reads these in place of encoding, and expects a fixed length
-_TRAINERS = (*_CACHES, "musubi")  # they also write such files themselves
-_CHECK_OWN_CAPTIONS = (*BESIDE_IMAGES, "musubi")  # they compare more than the inputs as they were read
-_ORDERED = ("webdataset", "parquet")  # their rows are paired with images by position
 _SYNTAX = re.compile(r"[()[\]]|\bBREAK\b|<lora:|embedding:")
-# By format, the trainer and the dialect in which it reads captions. musubi-tuner's families have only one dialect.
-_DIALECTS = {
-    "kohya": ("kohya", "kohya"),
-    "ai-toolkit": ("ai-toolkit", "plain"),
-    "simpletuner": ("SimpleTuner", "plain"),
-}
 
 
 def export(
@@ -79,16 +79,16 @@ def export(
     if folder is None and format not in BESIDE_IMAGES:
         folder = root / "exports" / format
     with contextlib.nullcontext() if check_lock else export_lock(root, format, folder):
-        stored = Stored(root, out=folder, fresh=bool(check_lock))
+        stored = StoreView(root, out=folder, fresh=bool(check_lock))
         record = _own_record(stored, format, folder)
         if record and _has_windows(stored):
             max_tokens = max_tokens or record.max_tokens
         plan = _plan(stored, format, folder, max_tokens, as_stored=as_stored)
         dialect = stored.manifest.dialect
         wants_weights = stored.manifest.has_weights and (as_stored or bool(record and record.dialect == dialect))
-        check_dialect(stored, format, folder, wants_weights=wants_weights)
+        _check_dialect(stored, format, folder, wants_weights=wants_weights)
         # Between two exports, a trainer caches the captions that it does not find.
-        adopt = record is not None and format in _TRAINERS
+        adopt = bool(record and FORMATS[format].trainer)
         changes = find_changes(plan, stored, workers, overwrite=overwrite, keep_current=not overwrite, adopt=adopt)
         if check_lock:
             check_lock()
@@ -100,7 +100,7 @@ def export(
     return result, plan
 
 
-def _own_record(stored: Stored, format: str, folder: Location | None) -> ExportRecord | None:
+def _own_record(stored: StoreView, format: str, folder: Location | None) -> ExportRecord | None:
     """The record of this store's earlier export of the format to the folder, unless that folder was deleted."""
     with contextlib.suppress(NotADirectoryError):
         for record in recorded_exports(stored.root):
@@ -111,7 +111,7 @@ def _own_record(stored: Stored, format: str, folder: Location | None) -> ExportR
 
 
 def _plan(
-    stored: Stored, format: str, folder: Location | None, max_tokens: int | None, *, as_stored: bool
+    stored: StoreView, format: str, folder: Location | None, max_tokens: int | None, *, as_stored: bool
 ) -> ExportPlan:
     _refuse_what_does_not_apply(stored, format, max_tokens)
     if absent := stored.windows.absent():
@@ -119,29 +119,30 @@ def _plan(
     stored.rows.verify()
     if folder is not None and folder.info().is_file:
         raise InputError(f"{folder} is a file. --out takes a folder.")
-    if format in _CHECK_OWN_CAPTIONS:
-        plan = FORMATS[format].plan(stored, folder, max_tokens, as_stored=as_stored)
+    chosen = FORMATS[format]
+    if chosen.checks_captions:
+        plan = chosen.module.plan(stored, folder, max_tokens, as_stored=as_stored)
     else:
         if not as_stored:
-            check_captions(stored, stored.reachable_sources, ordered=format in _ORDERED)
-        plan = FORMATS[format].plan(stored, folder, max_tokens)
+            check_captions(stored, stored.reachable_sources, ordered=chosen.ordered)
+        plan = chosen.module.plan(stored, folder, max_tokens)
     _protect_originals(stored, plan)
-    _log_notices(stored, format, max_tokens or (WINDOW_TOKENS if format in _CACHES else None))
+    _log_notices(stored, format, max_tokens or (WINDOW_TOKENS if chosen.dialect else None))
     return plan
 
 
-def _has_windows(stored: Stored) -> bool:
+def _has_windows(stored: StoreView) -> bool:
     """Whether a caption's length is counted in CLIP's windows, as --max-tokens does."""
     return not stored.layout.max_length and stored.layout.tokens == WINDOW_TOKENS
 
 
-def _refuse_what_does_not_apply(stored: Stored, format: str, max_tokens: int | None) -> None:
+def _refuse_what_does_not_apply(stored: StoreView, format: str, max_tokens: int | None) -> None:
     family = stored.family
-    usable = [name for name, module in FORMATS.items() if module.FAMILIES is None or family in module.FAMILIES]
+    usable = [name for name, each in FORMATS.items() if family in (each.module.FAMILIES or [family])]
     if format not in usable:
         raise InputError(
-            f"--format {format} is for {_listed(FORMATS[format].FAMILIES, 'and')}, and this store holds {family} "
-            f"embeddings. Export it with --format {_listed(usable, 'or')}."
+            f"--format {format} is for {_listed(FORMATS[format].module.FAMILIES, 'and')}, and this store holds "
+            f"{family} embeddings. Export it with --format {_listed(usable, 'or')}."
         )
     if max_tokens and not _has_windows(stored):
         fix = " `hachimi extract --max-length` sets the length." if stored.layout.max_length else ""
@@ -162,7 +163,7 @@ def _real(location: Location) -> str:
     return os.path.realpath(location.path) if location.is_local else str(location)
 
 
-def _protect_originals(stored: Stored, plan: ExportPlan) -> None:
+def _protect_originals(stored: StoreView, plan: ExportPlan) -> None:
     """Never replace an input or the store's own files. A WebDataset export has the same name as its input."""
     real_folder = functools.lru_cache(1024)(os.path.realpath)
 
@@ -181,7 +182,7 @@ def _protect_originals(stored: Stored, plan: ExportPlan) -> None:
             raise InputError(f"{output.file.parent} holds the store's own files. Choose another folder with --out.")
 
 
-def _log_notices(stored: Stored, format: str, max_tokens: int | None) -> None:
+def _log_notices(stored: StoreView, format: str, max_tokens: int | None) -> None:
     if stored.manifest.encoder.random_weights:
         log.warning("This store was made with random weights, so its embeddings are meaningless.")
     varied = longer = 0
@@ -202,11 +203,14 @@ def _log_notices(stored: Stored, format: str, max_tokens: int | None) -> None:
         )
 
 
-def check_dialect(stored: Stored, format: str, out: Location | None, *, wants_weights: bool) -> None:
-    """With `wants_weights`, the user has chosen to train on the prompt weights of the store's dialect."""
+def _check_dialect(stored: StoreView, format: str, out: Location | None, *, wants_weights: bool) -> None:
+    """Refuses a cache that would hold other tokens than its trainer makes of the same caption.
+
+    With `wants_weights`, the user has chosen to train on the prompt weights of the store's dialect.
+    """
     dialect, has_weights = stored.manifest.dialect, stored.manifest.has_weights
-    trainer, own = _DIALECTS.get(format, (format, dialect))
-    if dialect == own:
+    trainer, own = FORMATS[format].trainer, FORMATS[format].dialect
+    if own in (None, dialect):
         return
     encoders = family_named(stored.family).encoders
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.caption_check import check_captions, check_folder, find_tables, read_entries, stored_captions
 from hachimi_ray.exports.plan import Tally, examples, inside, refuse_repeats
-from hachimi_ray.exports.view import TABLES, Stored, command
+from hachimi_ray.exports.view import TABLES, StoreView, command
 from hachimi_ray.location import Location, is_uri, locate, spelled_out
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.prompts.image_paths import image_stem, is_image, is_mask, is_video
@@ -31,13 +31,13 @@ class Images(NamedTuple):
         return list(self.names)
 
 
-def image_rows(stored: Stored) -> Iterator[Row]:
+def image_rows(stored: StoreView) -> Iterator[Row]:
     """The rows without those of a folder's videos, which these trainers pass over."""
     sources = stored.manifest.sources
     return (row for row in stored.rows if not (sources[row.source].kind == "images" and is_video(row.id)))
 
 
-def find_images(stored: Stored, out: Location | None, *, as_stored: bool) -> Images:
+def find_images(stored: StoreView, out: Location | None, *, as_stored: bool) -> Images:
     """The images where the inputs have them, or those in `out`. Unless `as_stored`, their captions are checked."""
     if out is not None:
         return _in_folder(stored, out, as_stored=as_stored)
@@ -47,7 +47,7 @@ def find_images(stored: Stored, out: Location | None, *, as_stored: bool) -> Ima
     return images
 
 
-def _where_read(stored: Stored) -> Images:
+def _where_read(stored: StoreView) -> Images:
     sources, reachable = stored.manifest.sources, stored.reachable_sources
     names: dict[Location, Collection[str]] = {}
     whole, gone = set(), Tally()
@@ -106,7 +106,7 @@ def _needs_out(source: SourceRecord, problem: str) -> InputError:
     )
 
 
-def _in_folder(stored: Stored, out: Location, *, as_stored: bool) -> Images:
+def _in_folder(stored: StoreView, out: Location, *, as_stored: bool) -> Images:
     """Takes the ids as paths in `out`, after checking that they pair the right caption with the right image."""
     if config := next((source.name for source in stored.manifest.sources if source.kind == "kohya"), None):
         raise InputError(
@@ -116,14 +116,14 @@ def _in_folder(stored: Stored, out: Location, *, as_stored: bool) -> Images:
     refuse_repeats(stored.rows, "The trainer reads one cache per image, so extract a table with one row per image.")
     names, tables = files_under(out).keys(), find_tables(stored, out)
     finders = [
-        image_finder([source.name, str(tables.get(number, source.name))], out, names)
+        _image_finder([source.name, str(tables.get(number, source.name))], out, names)
         for number, source in enumerate(stored.manifest.sources)
     ]
     join, paths = inside(out), [finders[row.source](row.id) for row in stored.rows]
     for path in paths:
         join(path)
-    check_ids(stored, out, names, paths, {} if as_stored else stored.reachable_sources | tables)
-    require_a_match(stored, out, names, paths)
+    _check_ids(stored, out, names, paths, {} if as_stored else stored.reachable_sources | tables)
+    _require_a_match(stored, out, names, paths)
     # This comes last, because it may advise --as-stored, with which the ids are not compared with their table.
     if not as_stored and (substitutes := check_folder(stored, out, names, tables, finders)):
         log.warning(
@@ -134,7 +134,7 @@ def _in_folder(stored: Stored, out: Location, *, as_stored: bool) -> Images:
     return Images({out: names}, {out}, lambda row: out / paths[row.number])
 
 
-def image_finder(sources: Sequence[str], out: Location, names: Collection[str]) -> Callable[[str], str]:
+def _image_finder(sources: Sequence[str], out: Location, names: Collection[str]) -> Callable[[str], str]:
     """Returns a function from an id to a path relative to `out`, whose files are `names`.
 
     An id may also be an absolute path, or relative to its table. `sources` are the paths of the table and its copy.
@@ -151,7 +151,7 @@ def image_finder(sources: Sequence[str], out: Location, names: Collection[str]) 
     return find
 
 
-def require_a_match(stored: Stored, out: Location, names: Collection[str], paths: Sequence[str]) -> None:
+def _require_a_match(stored: StoreView, out: Location, names: Collection[str], paths: Sequence[str]) -> None:
     """Refuses a folder that holds images, if none of them is among the rows' `paths`."""
     images, stems = [name for name in names if is_image(name)], set(map(image_stem, paths))
     if not images or not stems.isdisjoint(map(image_stem, images)):
@@ -174,8 +174,8 @@ def require_a_match(stored: Stored, out: Location, names: Collection[str], paths
     )
 
 
-def check_ids(
-    stored: Stored, out: Location, names: Collection[str], paths: Sequence[str], locations: Mapping[int, Location]
+def _check_ids(
+    stored: StoreView, out: Location, names: Collection[str], paths: Sequence[str], locations: Mapping[int, Location]
 ) -> None:
     """Refuses ids that may match an image by accident: those that the user did not choose and that name no image."""
     stems = {image_stem(name) for name in names if is_image(name) and not is_mask(name)}
@@ -199,7 +199,7 @@ def check_ids(
         _check_row_numbers(stored, out, stems - named, numbered)
 
 
-def _check_row_numbers(stored: Stored, out: Location, stems: set[str], numbered: Mapping[str, int]) -> None:
+def _check_row_numbers(stored: StoreView, out: Location, stems: set[str], numbered: Mapping[str, int]) -> None:
     """One gap or offset in the images' numbers would give each later image the caption of its neighbour."""
     number, last = next(iter(numbered.values())), len(numbered) - 1
     source = stored.manifest.sources[number]
@@ -226,7 +226,7 @@ def _check_row_numbers(stored: Stored, out: Location, stems: set[str], numbered:
     )
 
 
-def _check_table(stored: Stored, number: int, table: Location, *, names_images: bool, is_serial: bool) -> list[str]:
+def _check_table(stored: StoreView, number: int, table: Location, *, names_images: bool, is_serial: bool) -> list[str]:
     """Refuses a table whose image column disagrees with its ids. Returns the ids of numbered rows without an image."""
     is_chosen, numbers = bool(stored.manifest.sources[number].options["id_column"]), []
     for id, caption, is_numbered, image in read_entries(stored, number, table):

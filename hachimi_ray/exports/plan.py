@@ -16,21 +16,27 @@ import pyarrow as pa
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.disk_dict import DiskDict
-from hachimi_ray.exports.view import Output, Stored
+from hachimi_ray.exports.view import Output, StoreView
 from hachimi_ray.location import Location
 from hachimi_ray.safetensors_header import Header, decode_header, header_size
 from hachimi_ray.store.read.rows import Row
 
-# Takes an output's content, the stream, and the stamp to put in the file. It may run on another machine.
-Write = Callable[[Stored, Any, IO[bytes], str], None]
-ReadStamp = Callable[[pa.NativeFile], str | None]  # may raise on a file of another kind
+# Takes an output's content, the stream, and the label to put in the file. It may run on another machine.
+Write = Callable[[StoreView, Any, IO[bytes], str], None]
+ReadLabel = Callable[[pa.NativeFile], str | None]  # may raise on a file of another kind
 
-_STAMP = re.compile(r"hachimi-ray:([0-9a-f]+):([0-9a-f]{32}):([0-9a-f]+):([0-9]+)")
+_LABEL = re.compile(r"hachimi-ray:([0-9a-f]+):([0-9a-f]{32}):([0-9a-f]+):([0-9]+)")
 _MOST_HEADER_BYTES = 8 << 20  # enough for the longest caption, which musubi-tuner keeps in the header
 _ANOTHER_KIND = (ValueError, EOFError, struct.error, tarfile.TarError, zipfile.BadZipFile, pa.ArrowException)
 
 
-class Stamp(NamedTuple):
+class Label(NamedTuple):
+    """What each exported file says of itself, in its format's comment or metadata field.
+
+    The files themselves therefore show which are ours and which are up to date. An interrupted export can resume, and a
+    file that the trainer has replaced is recognised as such.
+    """
+
     store: str  # the store's id
     digest: str  # a hash of everything that the content depends on
     encoder: str  # the encoder's identity
@@ -46,14 +52,14 @@ class ExportPlan:
     outputs: DiskDict[Output]  # by file
     write: Write
     suffix: str  # of the format's files
-    read_stamp: ReadStamp
+    read_label: ReadLabel
     settings: str  # how the trainer must be set up to use them
     removes_old: bool = True  # whether the files of deleted rows are removed
     nested: bool = False  # whether files may be in subfolders
     loaded_as: str = ""  # a pattern of names that are loaded as one dataset, so that no other file may match it
     reserved: list[Location] = field(default_factory=list)  # unplanned files that the trainer would also read
     # Set if stores of the same encoder may share the folder. Tells whether an existing file holds an output's values.
-    has_our_values: Callable[[Stored, Output], bool] | None = None
+    has_our_values: Callable[[StoreView, Output], bool] | None = None
 
     def depth(self, file: Location) -> int:
         """The number of folders between the file and the export's folder."""
@@ -67,11 +73,11 @@ class ExportPlan:
         return {folder.path for folder in self.folders}
 
 
-def stamp_of(file: Location, read_stamp: ReadStamp) -> Stamp | None:
+def label_of(file: Location, read_label: ReadLabel) -> Label | None:
     """Returns None for a file that hachimi did not write."""
     with contextlib.suppress(*_ANOTHER_KIND):
-        if match := _STAMP.fullmatch(file.use(read_stamp) or ""):
-            return Stamp(match[1], match[2], match[3], int(match[4]))
+        if match := _LABEL.fullmatch(file.use(read_label) or ""):
+            return Label(match[1], match[2], match[3], int(match[4]))
     return None
 
 

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from hachimi_ray.errors import HachimiError, InputError, OverwriteError
 from hachimi_ray.exports.disk_dict import DiskDict
-from hachimi_ray.exports.plan import ExportPlan, ReadStamp, Stamp, Tally, Write, stamp_of
-from hachimi_ray.exports.view import Output, Stored
+from hachimi_ray.exports.plan import ExportPlan, Label, ReadLabel, Tally, Write, label_of
+from hachimi_ray.exports.view import Output, StoreView
 from hachimi_ray.location import TEMPORARY_NAME, Location, is_utf8
 from hachimi_ray.workers import Workers, in_threads
 
@@ -25,10 +25,10 @@ log = logging.getLogger(__name__)
 ProgressCallback = Callable[[int, int], None]  # takes the bytes written so far, and the total
 
 
-class Existing(NamedTuple):
+class _Existing(NamedTuple):
     file: Location
     size: int
-    stamp: Stamp | None  # None if hachimi did not write it
+    label: Label | None  # None if hachimi did not write it
 
 
 @dataclass(frozen=True)
@@ -50,19 +50,19 @@ class ExportResult:
 
 
 def find_changes(
-    plan: ExportPlan, stored: Stored, workers: Workers, *, overwrite: bool, keep_current: bool, adopt: bool = False
+    plan: ExportPlan, stored: StoreView, workers: Workers, *, overwrite: bool, keep_current: bool, adopt: bool = False
 ) -> Changes:
     """Raises if a file may not be replaced or can't be written.
 
     With `keep_current`, up-to-date files are kept. With `adopt`, a planned file that the trainer wrote is replaced.
     """
-    existing, temporary = find_existing(plan, workers)
+    existing, temporary = _find_existing(plan, workers)
     differing = _with_other_values(plan, stored, existing, workers)
     keep, remove, mixed = DiskDict[bool](), DiskDict[Location](), dict.fromkeys(plan.reserved)
     foreign, strays, strangers, conflicts = Tally(), Tally(), Tally(), {"encoder": Tally(), "store": Tally()}
-    for file, _, stamp in existing.values():
+    for file, _, label in existing.values():
         output = plan.outputs.get(file)
-        if stamp is None:
+        if label is None:
             if output and output.trainer_rewrites and not overwrite:
                 keep[file] = True
             elif output and not adopt:
@@ -70,14 +70,14 @@ def find_changes(
             elif not output and fnmatch.fnmatchcase(file.name, plan.loaded_as):
                 strays.add(file)
             continue
-        if is_ours := _is_ours(stored, file, stamp):
+        if is_ours := _is_ours(stored, file, label):
             mixed.pop(file, None)
-        is_shared, has_other_encoder = bool(plan.has_our_values), stamp.encoder != stored.manifest.encoder.identity
+        is_shared, has_other_encoder = bool(plan.has_our_values), label.encoder != stored.manifest.encoder.identity
         in_the_way = file in differing if is_shared else not is_ours and bool(output or plan.loaded_as)
         if conflict := in_the_way or (has_other_encoder and (is_ours or is_shared)):
             conflicts["encoder" if has_other_encoder else "store"].add(file)
         if output:
-            if keep_current and not conflict and stamp.digest == output.digest:
+            if keep_current and not conflict and label.digest == output.digest:
                 keep[file] = True
         # In a shared cache, the file of an old caption is still correct, and another dataset may need it.
         elif plan.removes_old and (conflict or not is_shared):
@@ -107,24 +107,24 @@ def find_changes(
     return Changes(write, remove, temporary, size)
 
 
-def _is_ours(stored: Stored, file: Location, stamp: Stamp) -> bool:
+def _is_ours(stored: StoreView, file: Location, label: Label) -> bool:
     """Whether it was exported from this store, possibly with an earlier encoder."""
     # A former id may still be that of the store that this one was copied from, so it counts only in our own folder.
     is_inside = str(file).startswith(f"{stored.root}/exports/")
-    return stamp.store == stored.manifest.store_id or (is_inside and stamp.store in stored.manifest.former_ids)
+    return label.store == stored.manifest.store_id or (is_inside and label.store in stored.manifest.former_ids)
 
 
 def _with_other_values(
-    plan: ExportPlan, stored: Stored, existing: DiskDict[Existing], workers: Workers
+    plan: ExportPlan, stored: StoreView, existing: DiskDict[_Existing], workers: Workers
 ) -> DiskDict[bool]:
     """In a shared cache, the planned files that another store of the same encoder filled with other values."""
     unsure, differing = DiskDict[Output](), DiskDict[bool]()
     if not plan.has_our_values:
         return differing
-    for file, _, stamp in existing.values():
-        if stamp and stamp.encoder == stored.manifest.encoder.identity and not _is_ours(stored, file, stamp):
+    for file, _, label in existing.values():
+        if label and label.encoder == stored.manifest.encoder.identity and not _is_ours(stored, file, label):
             output = plan.outputs.get(file)
-            if output and output.digest != stamp.digest:
+            if output and output.digest != label.digest:
                 unsure[file] = output
     stored.verify({shard for output in unsure.values() for shard in output.shards}, workers)
     compare = functools.partial(plan.has_our_values, stored)
@@ -134,7 +134,7 @@ def _with_other_values(
     return differing
 
 
-def _refuse_leftovers(stored: Stored, caches: Tally, strays: Tally) -> None:
+def _refuse_leftovers(stored: StoreView, caches: Tally, strays: Tally) -> None:
     """These files would be read along with the export. They may be anyone's, so not even --overwrite removes them."""
     if caches:
         raise InputError(
@@ -156,7 +156,7 @@ def _refuse(files: Tally, which: str) -> None:
         )
 
 
-def _check_disk_space(outputs: Iterator[Output], existing: DiskDict[Existing]) -> None:
+def _check_disk_space(outputs: Iterator[Output], existing: DiskDict[_Existing]) -> None:
     needs, folders = Counter[int](), dict[int, str]()
 
     @functools.lru_cache(1024)
@@ -180,9 +180,9 @@ def _check_disk_space(outputs: Iterator[Output], existing: DiskDict[Existing]) -
             )
 
 
-def find_existing(plan: ExportPlan, workers: Workers) -> tuple[DiskDict[Existing], list[Location]]:
+def _find_existing(plan: ExportPlan, workers: Workers) -> tuple[DiskDict[_Existing], list[Location]]:
     """Returns the files of the plan's format, and the temporary files that a killed export left."""
-    folders, temporary, existing = _planned_folders(plan), [], DiskDict[Existing]()
+    folders, temporary, existing = _planned_folders(plan), [], DiskDict[_Existing]()
 
     def candidates() -> Iterator[tuple[Location, int]]:
         for folder, name, size in _listing(plan, folders):
@@ -191,16 +191,16 @@ def find_existing(plan: ExportPlan, workers: Workers) -> tuple[DiskDict[Existing
             elif folder in folders:
                 temporary.append(folder / name)
 
-    read = functools.partial(_read_stamp, plan.read_stamp)
-    for (file, size), stamp in workers(read, candidates(), folders=plan.folders):
-        # A subfolder without planned files may hold a separate export. Its stamps count their depth from there.
-        if file.parent in folders or (stamp and stamp.depth == plan.depth(file)):
-            existing[file] = Existing(file, size, stamp)
+    read = functools.partial(_read_label, plan.read_label)
+    for (file, size), label in workers(read, candidates(), folders=plan.folders):
+        # A subfolder without planned files may hold a separate export. Its labels count their depth from there.
+        if file.parent in folders or (label and label.depth == plan.depth(file)):
+            existing[file] = _Existing(file, size, label)
     return existing, temporary
 
 
-def _read_stamp(read_stamp: ReadStamp, candidate: tuple[Location, int]) -> Stamp | None:
-    return stamp_of(candidate[0], read_stamp)
+def _read_label(read_label: ReadLabel, candidate: tuple[Location, int]) -> Label | None:
+    return label_of(candidate[0], read_label)
 
 
 def _planned_folders(plan: ExportPlan) -> DiskDict[Location]:
@@ -250,14 +250,14 @@ def _listing(plan: ExportPlan, folders: DiskDict[Location]) -> Iterator[tuple[Lo
 
 
 def carry_out(
-    changes: Changes, plan: ExportPlan, stored: Stored, workers: Workers, progress: ProgressCallback | None = None
+    changes: Changes, plan: ExportPlan, stored: StoreView, workers: Workers, progress: ProgressCallback | None = None
 ) -> ExportResult:
     """Writes missing and outdated files, and removes those of deleted rows."""
     for _ in in_threads(Location.delete, itertools.chain(changes.temporary, changes.remove.values())):
         pass
     store, encoder = stored.manifest.store_id, stored.manifest.encoder.identity
     work = (
-        (output, Stamp(store, output.digest, encoder, plan.depth(output.file))) for output in changes.write.values()
+        (output, Label(store, output.digest, encoder, plan.depth(output.file))) for output in changes.write.values()
     )
     write = functools.partial(_write, plan.write, stored)
     done = written = 0
@@ -270,12 +270,12 @@ def carry_out(
     return ExportResult(count, unchanged, len(changes.remove), written, stored.family, model)
 
 
-def _write(write: Write, stored: Stored, item: tuple[Output, Stamp]) -> int:
+def _write(write: Write, stored: StoreView, item: tuple[Output, Label]) -> int:
     """Returns the file's size."""
-    output, stamp = item
+    output, label = item
     try:
         with output.file.writing() as stream:
-            write(stored, output.content, stream, str(stamp))
+            write(stored, output.content, stream, str(label))
             return stream.seek(0, os.SEEK_END)
     except OSError as error:
         raise HachimiError(f"Can't write {output.file}: {error}. Run the export again to resume it.") from None

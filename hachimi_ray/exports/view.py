@@ -18,7 +18,7 @@ from hachimi_ray.families.family import POOLED, TEXT
 from hachimi_ray.location import Location, is_uri, locate
 from hachimi_ray.options import flag_name
 from hachimi_ray.prompts.formats.registry import FORMATS
-from hachimi_ray.store.manifest import IN_MEMORY, Manifest, read_manifest
+from hachimi_ray.store.manifest import IN_MEMORY, read_manifest
 from hachimi_ray.store.read.rows import Place, Row, RowReader
 from hachimi_ray.store.read.windows import WindowReader
 from hachimi_ray.store.record import recorded_run
@@ -54,30 +54,7 @@ def command(name: str, argument: Location, /, **options: Any) -> str:
     return f"`{shlex.join(words)}`"
 
 
-def reachable_sources(manifest: Manifest, given: Sequence[Location]) -> dict[int, Location]:
-    """By number, the sources that are still where they were read.
-
-    A URI is recorded without its credentials and settings. Those of a `given` location are used if it is in the same
-    bucket, and otherwise the environment's, unless the URI is known to need its own.
-    """
-    found, unreachable = {}, set()
-    for number, source in enumerate(manifest.sources):
-        bucket = tuple(source.name.split("/")[:3])
-        if source.kind in IN_MEMORY or bucket in unreachable:
-            continue
-        if source.has_settings and not is_uri(source.name):  # a dataset config whose --base-dir had them
-            continue
-        try:
-            location = locate(source.name, given) or (None if source.has_settings else Location(source.name))
-            if location and location.exists():
-                found[number] = location
-        except (OSError, InputError, pa.ArrowException):
-            if is_uri(source.name):
-                unreachable.add(bucket)  # every further attempt would take as long to fail
-    return found
-
-
-class Stored:
+class StoreView:
     """One version of a store, opened without torch. It is `fresh` if the run that made it has just read the inputs."""
 
     def __init__(
@@ -102,7 +79,26 @@ class Stored:
 
     @functools.cached_property
     def reachable_sources(self) -> dict[int, Location]:
-        return reachable_sources(self.manifest, self._given)
+        """By number, the sources that are still where they were read.
+
+        A URI is recorded without its credentials and settings. Those of the store or of `out` are used if it is in the
+        same bucket, and otherwise the environment's, unless the URI is known to need its own.
+        """
+        found, unreachable = {}, set()
+        for number, source in enumerate(self.manifest.sources):
+            bucket = tuple(source.name.split("/")[:3])
+            if source.kind in IN_MEMORY or bucket in unreachable:
+                continue
+            if source.has_settings and not is_uri(source.name):  # a dataset config whose --base-dir had them
+                continue
+            try:
+                location = locate(source.name, self._given) or (None if source.has_settings else Location(source.name))
+                if location and location.exists():
+                    found[number] = location
+            except (OSError, InputError, pa.ArrowException):
+                if is_uri(source.name):
+                    unreachable.add(bucket)  # every further attempt would take as long to fail
+        return found
 
     @functools.cached_property
     def model_options(self) -> dict[str, Any]:

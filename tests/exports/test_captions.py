@@ -11,7 +11,7 @@ import pytest
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.caption_check import check_captions
 from hachimi_ray.exports.export import BESIDE_IMAGES, export
-from hachimi_ray.exports.view import Stored
+from hachimi_ray.exports.view import StoreView
 from hachimi_ray.location import Location
 from tests.batch.fakes import Spelling
 from tests.exports.conftest import SDXL_FORMATS
@@ -106,7 +106,7 @@ def test_the_comparison_does_not_hold_all_rows_in_memory(extracted, tmp_path, mo
     monkeypatch.setattr("hachimi_ray.prompts.rows.BATCH_ROWS", 500)
     monkeypatch.setattr("hachimi_ray.prompts.streams.CHUNK_BYTES", 1 << 14)
     captions = ["a fox"] * 20_000
-    stored = Stored(Location(extracted(file := write(tmp_path / "a.txt", captions), encode=Spelling())))
+    stored = StoreView(Location(extracted(file := write(tmp_path / "a.txt", captions), encode=Spelling())))
     write(file, {"first caption": ["a cat", *captions[1:]], "added row": [*captions, "a cat"]}.get(edit, captions))
     tracemalloc.start()
     try:

@@ -71,9 +71,9 @@ def test_a_failed_export_leaves_only_whole_files_and_the_next_goes_on(store, tmp
     export(store, "files", tmp_path / "whole")
     write, turns = files._write, threading.Semaphore(2)
 
-    def fill_the_disk(stored, places, stream, stamp):
+    def fill_the_disk(stored, places, stream, label):
         if turns.acquire(blocking=False):
-            return write(stored, places, stream, stamp)
+            return write(stored, places, stream, label)
         stream.write(b"half")
         raise OSError(28, "No space left on device")
 
@@ -108,7 +108,7 @@ def test_an_export_that_cannot_fit_is_refused(store, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_plan_is_not_held_in_memory(extracted, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    monkeypatch.setattr(files, "_write", lambda stored, places, stream, stamp: None)
+    monkeypatch.setattr(files, "_write", lambda stored, places, stream, label: None)
     monkeypatch.setattr("hachimi_ray.workers.THREADS", 1)
     monkeypatch.setattr("hachimi_ray.store.verify.file_checksum", lambda file: file.name)  # it has a large buffer
     store = extracted(["a fox"] * 3000, encode=Spelling())

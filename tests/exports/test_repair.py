@@ -32,7 +32,7 @@ def test_a_changed_shard_is_refused_and_the_advice_repairs_it(extracted, tmp_pat
 
 @pytest.mark.slow
 @pytest.mark.parametrize("format", SDXL_FORMATS)
-def test_overwrite_rewrites_a_file_whose_stamp_is_current(extracted, tmp_path, format):
+def test_overwrite_rewrites_a_file_whose_label_is_current(extracted, tmp_path, format):
     store, out = extracted(ROWS, id_column="name"), tmp_path / "out"
     export(store, format, out)
     sound = contents(out)

@@ -5,9 +5,9 @@ import tomllib
 
 import pytest
 
+from hachimi_ray.checkpoint.encoders.scan import Stored
 from hachimi_ray.errors import InputError, StoreError
 from hachimi_ray.exports.caption_check import check_captions
-from hachimi_ray.exports.view import Stored
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import read_manifest
 from tests.prompts.reading import pairs, prompts, warnings

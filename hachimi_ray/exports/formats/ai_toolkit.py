@@ -16,7 +16,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.images import Images, find_images, image_rows
 from hachimi_ray.exports.plan import ExportPlan, Tally, is_too_long, read_safetensors_header
-from hachimi_ray.exports.view import Output, Stored
+from hachimi_ray.exports.view import Output, StoreView
 from hachimi_ray.location import Location
 from hachimi_ray.prompts.formats.caption_files import CAPTION_EXTENSIONS
 from hachimi_ray.prompts.image_paths import image_stem
@@ -28,7 +28,7 @@ from hachimi_ray.workers import in_threads
 FAMILIES = ("sdxl",)
 SUFFIX = ".safetensors"
 FOLDER = "_t_e_cache"
-_STAMP = "hachimi-ai-toolkit"  # not the key of `--format files`, or each would remove the other's files as outdated
+_LABEL = "hachimi-ai-toolkit"  # not the key of `--format files`, or each would remove the other's files as outdated
 _MISMATCH = (
     "ai-toolkit takes the whole caption file, adds a space after every comma, replaces [trigger] and [name], and "
     "puts its trigger word only before captions that lack it. Extract with --caption-lines whole and no --suffix, "
@@ -36,7 +36,7 @@ _MISMATCH = (
 )
 
 
-def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_stored: bool) -> ExportPlan:
+def plan(stored: StoreView, out: Location | None, max_tokens: int | None, *, as_stored: bool) -> ExportPlan:
     stored.require_default_layer("ai-toolkit")
     if max_tokens not in (None, WINDOW_TOKENS):
         raise InputError(f"ai-toolkit caches {WINDOW_TOKENS} tokens of an SDXL caption. Leave out --max-tokens.")
@@ -60,10 +60,10 @@ def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_sto
             f"itself ({missed}).",
             _MISMATCH,
         )
-    return ExportPlan(images.folders, outputs, _write, SUFFIX, _read_stamp, _settings(stored), nested=True)
+    return ExportPlan(images.folders, outputs, _write, SUFFIX, _read_label, _settings(stored), nested=True)
 
 
-def _caption(stored: Stored, images: Images, row: Row) -> str:
+def _caption(stored: StoreView, images: Images, row: Row) -> str:
     """The exact text that ai-toolkit hashes and encodes for a row."""
     trigger, image = _trigger(stored.manifest.sources[row.source]), images.of(row)
     text = row.prompts[0].removeprefix(f"{trigger} ") if trigger else row.prompts[0]
@@ -93,16 +93,16 @@ def _hash(caption: str) -> str:
     return base64.urlsafe_b64encode(digest).decode().rstrip("=")
 
 
-def _write(stored: Stored, places: list[Place], stream: IO[bytes], stamp: str) -> None:
+def _write(stored: StoreView, places: list[Place], stream: IO[bytes], label: str) -> None:
     text, pooled = stored.read(places)
-    stream.write(safetensors.numpy.save({"text_embed": text[None], "pooled_embed": pooled[None]}, {_STAMP: stamp}))
+    stream.write(safetensors.numpy.save({"text_embed": text[None], "pooled_embed": pooled[None]}, {_LABEL: label}))
 
 
-def _read_stamp(file: pa.NativeFile) -> str | None:
-    return read_safetensors_header(file).metadata.get(_STAMP)
+def _read_label(file: pa.NativeFile) -> str | None:
+    return read_safetensors_header(file).metadata.get(_LABEL)
 
 
-def _settings(stored: Stored) -> str:
+def _settings(stored: StoreView) -> str:
     lines = ["ai-toolkit reads these files only with `cache_text_embeddings: true`, and the model's `arch: sdxl`."]
     for trigger in sorted(set(map(_trigger, stored.manifest.sources))):
         if trigger:

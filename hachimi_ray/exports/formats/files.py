@@ -24,7 +24,7 @@ from hachimi_ray.exports.plan import (
     stays_inside,
 )
 from hachimi_ray.exports.sync import carry_out, find_changes
-from hachimi_ray.exports.view import DIFFUSERS_NAMES, TABLES, Output, Stored
+from hachimi_ray.exports.view import DIFFUSERS_NAMES, TABLES, Output, StoreView
 from hachimi_ray.families.family import POOLED, TEXT
 from hachimi_ray.location import Location
 from hachimi_ray.prompts.image_paths import is_image
@@ -41,7 +41,7 @@ FAMILIES = None
 SUFFIX = ".safetensors"
 
 
-def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
+def plan(stored: StoreView, out: Location, max_tokens: int | None) -> ExportPlan:
     join, numbered, outputs = inside(out), not _ids_can_name_files(stored), DiskDict[Output]()
     if numbered:
         refuse_repeats(_rows(stored, numbered))
@@ -57,10 +57,10 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
     stem = "<row number>" if numbered else "<id>"
     names = " and ".join(f"{name} is `{DIFFUSERS_NAMES[name]}`" for name in stored.layout.outputs)
     settings = f"Load a row with safetensors.torch.load_file({stem} + {SUFFIX!r}). In diffusers, {names}."
-    return ExportPlan([out], outputs, _write, SUFFIX, _read_stamp, settings, nested=True)
+    return ExportPlan([out], outputs, _write, SUFFIX, _read_label, settings, nested=True)
 
 
-def _ids_can_name_files(stored: Stored) -> bool:
+def _ids_can_name_files(stored: StoreView) -> bool:
     def ids() -> Iterator[str]:
         return (id for table in stored.rows.tables(["id"]) for id in table["id"].to_pylist())
 
@@ -68,7 +68,7 @@ def _ids_can_name_files(stored: Stored) -> bool:
     return not any(len(id) > 20 and is_too_long(_name(id)) for id in ids()) and are_distinct(ids())
 
 
-def _rows(stored: Stored, numbered: bool) -> Iterator[Row]:
+def _rows(stored: StoreView, numbered: bool) -> Iterator[Row]:
     """With `numbered`, a row whose id was taken from a table's image column has its row number instead."""
     for row in stored.rows:
         source = stored.manifest.sources[row.source]
@@ -83,14 +83,16 @@ def write_numbered(store: Store | str | os.PathLike[str], out_dir: str | os.Path
 
     Files with higher numbers, left by an earlier and longer list, are removed if they hold only embeddings.
     """
-    stored = Stored(Location(store)) if isinstance(store, str | os.PathLike) else Stored(store._root, store.version)
+    stored = (
+        StoreView(Location(store)) if isinstance(store, str | os.PathLike) else StoreView(store._root, store.version)
+    )
     out, outputs, count = Location(out_dir), DiskDict[Output](), len(stored.rows)
     refuse_other_numbered_files(out_dir, pad_width, count)
     for row in stored.rows:
         file = out / _numbered_name(row.number, pad_width)
         outputs[file] = stored.output(file, row.places[0], rows=[row])
     # This function owns only the numbered names. Other exported files stay, even those of this store.
-    numbered = ExportPlan([out], outputs, _write, SUFFIX, _read_stamp, "", removes_old=False)
+    numbered = ExportPlan([out], outputs, _write, SUFFIX, _read_label, "", removes_old=False)
     changes = find_changes(numbered, stored, in_threads, overwrite=True, keep_current=True)
     carry_out(changes, numbered, stored, in_threads)
     for number, file in _numbered_entries(out, pad_width):
@@ -129,12 +131,12 @@ def _name(id: str) -> str:
     return (id if stays_inside(id) else quote(id, safe="")) + SUFFIX
 
 
-def _write(stored: Stored, places: list[Place], stream: IO[bytes], stamp: str) -> None:
+def _write(stored: StoreView, places: list[Place], stream: IO[bytes], label: str) -> None:
     tensors = {name: output[None] for name, output in stored.windows.read(places).items()}
-    stream.write(safetensors.numpy.save(tensors, {"hachimi": stamp}))
+    stream.write(safetensors.numpy.save(tensors, {"hachimi": label}))
 
 
-def _read_stamp(file: pa.NativeFile) -> str | None:
+def _read_label(file: pa.NativeFile) -> str | None:
     return read_safetensors_header(file).metadata.get("hachimi")
 
 

@@ -24,7 +24,7 @@ from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.formats.kohya_caches import CACHES
 from hachimi_ray.exports.images import Images, find_images, image_rows
 from hachimi_ray.exports.plan import ExportPlan, examples, is_too_long, read_safetensors_header, read_zip_comment
-from hachimi_ray.exports.view import Output, Stored, command
+from hachimi_ray.exports.view import Output, StoreView, command
 from hachimi_ray.location import Location, spelled_out
 from hachimi_ray.prompts.formats.kohya import IMAGE_SUFFIXES
 from hachimi_ray.prompts.image_paths import image_stem, is_mask
@@ -38,7 +38,7 @@ _NOT_A_CACHE = (zipfile.BadZipFile, KeyError, TypeError, ValueError)
 _SINGLE_FILES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
 
 
-def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_stored: bool) -> ExportPlan:
+def plan(stored: StoreView, out: Location | None, max_tokens: int | None, *, as_stored: bool) -> ExportPlan:
     cache, outputs = CACHES[stored.family], DiskDict[Output]()
     cache.check(stored)
     # A length other than the default was asked for, even if the store has no record of that.
@@ -75,7 +75,7 @@ def plan(stored: Stored, out: Location | None, max_tokens: int | None, *, as_sto
     )
 
 
-def _may_follow_latents(stored: Stored, images: Images, row: Row) -> bool:
+def _may_follow_latents(stored: StoreView, images: Images, row: Row) -> bool:
     """If a metadata file names an image by its absolute path, kohya names its cache after its cached latents."""
     source = stored.manifest.sources[row.source]
     if source.kind == "images" or not posixpath.isabs(row.id):
@@ -94,7 +94,7 @@ def _latent_caches(images: Images, suffix: str) -> dict[str, list[str]]:
     return found
 
 
-def _shared_cache(stored: Stored, row: Row, file: Location) -> InputError:
+def _shared_cache(stored: StoreView, row: Row, file: Location) -> InputError:
     if stored.manifest.sources[row.source].kind == "kohya" and re.search("#[0-9]+$", row.id):
         return InputError(
             f"Two subsets give {row.id.rpartition('#')[0]!r} different captions, and kohya has one cache per image, "
@@ -103,8 +103,8 @@ def _shared_cache(stored: Stored, row: Row, file: Location) -> InputError:
     return InputError(f"{row.id!r} and an image with another caption would share {file}. Rename one of them.")
 
 
-def _refuse_schnell(stored: Stored, length: int) -> None:
-    if stored.family == "flux1" and is_schnell(model := stored.manifest.encoder.model):
+def _refuse_schnell(stored: StoreView, length: int) -> None:
+    if stored.family == "flux1" and _is_schnell(model := stored.manifest.encoder.model):
         raise InputError(
             f"{model} is FLUX.1 schnell, which kohya trains on {_SCHNELL_LENGTH} tokens, and this store has {length}. "
             f"{stored.repair(max_length=_SCHNELL_LENGTH)}, and export again. "
@@ -113,7 +113,7 @@ def _refuse_schnell(stored: Stored, length: int) -> None:
 
 
 def _check_length(
-    stored: Stored, out: Location | None, files: Iterable[Location], length: int, *, is_asked: bool
+    stored: StoreView, out: Location | None, files: Iterable[Location], length: int, *, is_asked: bool
 ) -> None:
     """The trainer is probably still configured for the length of the files that are there, whoever wrote them."""
     cache, before = CACHES[stored.family], length
@@ -139,7 +139,7 @@ def _check_length(
 
 
 def _other_caches(
-    stored: Stored, folder: Location, names: Collection[str], outputs: DiskDict[Output]
+    stored: StoreView, folder: Location, names: Collection[str], outputs: DiskDict[Output]
 ) -> list[Location]:
     """The caches of images that are not in the store. kohya uses any cache that it finds, and creates the others."""
     images = (name for name in names if name.lower().endswith(IMAGE_SUFFIXES) and not is_mask(name))
@@ -150,7 +150,7 @@ def _other_caches(
             f"{spelled_out(examples(others))}."
         )
         fix = f"{stored.repair()} once each has a caption in the store's input, or move them out of that folder."
-        if stored.family == "sdxl" and has_other_pooled_vectors(stored.manifest.encoder.model):
+        if stored.family == "sdxl" and _has_other_pooled_vectors(stored.manifest.encoder.model):
             raise InputError(
                 f"{problem} From a single-file checkpoint, its pooled vectors are unrelated to the exported ones. "
                 f"{fix} If kohya does not train on them, extract from its dataset config instead."
@@ -159,17 +159,17 @@ def _other_caches(
     return [folder / caches[image] for image in others if caches[image] in names]
 
 
-def _write(stored: Stored, content: tuple[list[Place], int], stream: IO[bytes], stamp: str) -> None:
+def _write(stored: StoreView, content: tuple[list[Place], int], stream: IO[bytes], label: str) -> None:
     places, tokens = content
     arrays = CACHES[stored.family].arrays(stored.windows.read(places), stored.layout, tokens)
     with zipfile.ZipFile(stream, "w") as archive:  # np.savez has no way to set the comment
-        archive.comment = stamp.encode()
+        archive.comment = label.encode()
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w") as member:
                 np.save(member, np.asarray(array, order="C"))
 
 
-def _settings(stored: Stored, own: list[str], *, beside: bool, follows_latents: bool) -> str:
+def _settings(stored: StoreView, own: list[str], *, beside: bool, follows_latents: bool) -> str:
     lines = [
         "kohya reads these files only with:",
         "  --cache_text_encoder_outputs --cache_text_encoder_outputs_to_disk",
@@ -190,7 +190,7 @@ def _settings(stored: Stored, own: list[str], *, beside: bool, follows_latents: 
     return "\n".join([*lines, f"After editing captions, run: {shlex.join(['hachimi', 'update', str(stored.root)])}"])
 
 
-def is_schnell(model: str) -> bool:
+def _is_schnell(model: str) -> bool:
     """FLUX.1 schnell has the same encoders as dev. kohya tells it by its transformer, which takes no guidance."""
     path = Path(model)
     if path.is_absolute():
@@ -202,7 +202,7 @@ def is_schnell(model: str) -> bool:
     return "schnell" in path.name.lower()
 
 
-def has_other_pooled_vectors(model: str) -> bool:
+def _has_other_pooled_vectors(model: str) -> bool:
     """Whether kohya's differ from those of diffusers, because it leaves a bare `text_projection` untransposed."""
     path = Path(model)
     if not (path.is_absolute() and os.path.exists(path)):

@@ -8,7 +8,7 @@ import numpy as np
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.formats.kohya_arrays import kohya_arrays
-from hachimi_ray.exports.view import Stored
+from hachimi_ray.exports.view import StoreView
 from hachimi_ray.families.family import POOLED, TEXT, Layout
 from hachimi_ray.text.clip import ROWS, WINDOW_TOKENS
 
@@ -18,7 +18,7 @@ Arrays = Mapping[str, np.ndarray]
 class Cache(NamedTuple):
     suffix: str
     latents_suffix: str
-    check: Callable[[Stored], None]  # raises if kohya would encode in another way than the store's encoder did
+    check: Callable[[StoreView], None]  # raises if kohya would encode in another way than the store's encoder did
     arrays: Callable[[Arrays, Layout, int], Arrays]  # from a caption's outputs and its token count
     length_flag: str  # kohya's
     length_of: Callable[[Arrays], int]  # the value of that flag that a file is for
@@ -26,7 +26,7 @@ class Cache(NamedTuple):
     default_length: int  # of a store and an export for which none was asked
 
 
-def _require_t5(stored: Stored) -> None:
+def _require_t5(stored: StoreView) -> None:
     if len(stored.layout.widths) < 3:
         raise InputError(
             "This store was made without T5, but kohya always trains SD3 with it and would not notice the zeros in "

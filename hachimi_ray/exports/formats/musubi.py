@@ -14,7 +14,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.exports.caption_check import check_captions, read_entries
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.plan import ExportPlan, Tally, inside, is_too_long, read_safetensors_header
-from hachimi_ray.exports.view import Output, Stored
+from hachimi_ray.exports.view import Output, StoreView
 from hachimi_ray.families.family import TEXT
 from hachimi_ray.location import Location, spelled_out
 from hachimi_ray.safetensors_header import array_entry, encode_header
@@ -42,14 +42,14 @@ _ARCHITECTURES = {
     "qwen-image": _Architecture("qi", "qwen_image", "qwen_image", "varlen_vl_embed", 1024, keeps_spacing=True),
 }
 FAMILIES = tuple(_ARCHITECTURES)
-_STAMP = "hachimi-musubi"  # not the key of `--format files`, or each would remove the other's files as outdated
+_LABEL = "hachimi-musubi"  # not the key of `--format files`, or each would remove the other's files as outdated
 # The fingerprint that earlier releases recorded for umT5's tokenizer, when they gave unknown characters <s> for <unk>.
 _UMT5_WITH_WRONG_UNKNOWN = "828a54015244bb6fedd9bd65ca87806e"
 _PATH_KEYS = ("image_path", "video_path")  # of its JSONL files
 _EXTENSION = re.compile(r"\.[A-Za-z][A-Za-z0-9]{2,3}(#[0-9]+)?$")  # kohya's dataset config may add a subset's number
 
 
-def plan(stored: Stored, out: Location, max_tokens: None, *, as_stored: bool) -> ExportPlan:
+def plan(stored: StoreView, out: Location, max_tokens: None, *, as_stored: bool) -> ExportPlan:
     architecture, join, outputs = _ARCHITECTURES[stored.family], inside(out), DiskDict[Output]()
     if not as_stored:
         for number, location in stored.reachable_sources.items():
@@ -67,16 +67,16 @@ def plan(stored: Stored, out: Location, max_tokens: None, *, as_stored: bool) ->
         output = stored.output(file, *content, rows=[row], content=content)
         if (outputs.add(file, output) or output).digest != output.digest:
             raise _shared_cache(stored, row, file)
-    read_stamp, reserved = functools.partial(_read_stamp, _key(stored)), _other_caches(out, architecture, outputs)
+    read_label, reserved = functools.partial(_read_label, _key(stored)), _other_caches(out, architecture, outputs)
     settings = _settings(stored, out, architecture)
-    return ExportPlan([out], outputs, _write, architecture.suffix, read_stamp, settings, reserved=reserved)
+    return ExportPlan([out], outputs, _write, architecture.suffix, read_label, settings, reserved=reserved)
 
 
 def _stem(path: str) -> str:
     return posixpath.splitext(re.split(r"[/\\]", path)[-1])[0]  # a table may come from Windows
 
 
-def _path(stored: Stored, row: Row) -> str:
+def _path(stored: StoreView, row: Row) -> str:
     """The path of the row's image or video, or of its caption file, which has the same stem."""
     source = stored.manifest.sources[row.source]
     if source.kind == "text":
@@ -97,7 +97,7 @@ def _path(stored: Stored, row: Row) -> str:
     return row.id
 
 
-def _shared_cache(stored: Stored, row: Row, file: Location) -> InputError:
+def _shared_cache(stored: StoreView, row: Row, file: Location) -> InputError:
     path = _path(stored, row)
     first = next(other for each in stored.rows if _stem(other := _path(stored, each)) == _stem(path))
     return InputError(
@@ -107,7 +107,7 @@ def _shared_cache(stored: Stored, row: Row, file: Location) -> InputError:
     )
 
 
-def _check_lengths(stored: Stored, architecture: _Architecture) -> None:
+def _check_lengths(stored: StoreView, architecture: _Architecture) -> None:
     """These models mask their padding, so another --max-length matters only to the captions that reach a limit."""
     layout, limit = stored.layout, architecture.max_length
     if layout.max_length == limit:
@@ -120,7 +120,7 @@ def _check_lengths(stored: Stored, architecture: _Architecture) -> None:
         )
 
 
-def _check_unknown_characters(stored: Stored) -> None:
+def _check_unknown_characters(stored: StoreView) -> None:
     """Only the tokenizer knows which characters it lacks, but it has all of ASCII."""
     if stored.manifest.tokenizers != _UMT5_WITH_WRONG_UNKNOWN:
         return
@@ -132,7 +132,7 @@ def _check_unknown_characters(stored: Stored) -> None:
         )
 
 
-def _check_lines(stored: Stored, number: int, folder: Location) -> None:
+def _check_lines(stored: StoreView, number: int, folder: Location) -> None:
     """musubi-tuner encodes a caption file as a whole."""
     lines = stored.manifest.sources[number].options["caption_lines"]
     if lines == "whole" or (lines == "join" and not _ARCHITECTURES[stored.family].keeps_spacing):
@@ -146,7 +146,7 @@ def _check_lines(stored: Stored, number: int, folder: Location) -> None:
         )
 
 
-def _check_ids(stored: Stored, number: int, table: Location) -> None:
+def _check_ids(stored: StoreView, number: int, table: Location) -> None:
     """Ids from another column, such as 1 for 2.png, could give a caption to another image."""
     if stored.manifest.sources[number].options.get("id_column") in _PATH_KEYS:
         return
@@ -185,26 +185,26 @@ def _other_caches(out: Location, architecture: _Architecture, outputs: DiskDict[
     return [out / name for stem in sorted(others) if (name := stem + architecture.suffix) in names]
 
 
-def _key(stored: Stored) -> str:
+def _key(stored: StoreView) -> str:
     return f"{_ARCHITECTURES[stored.family].key}_{stored.layout.dtype}"
 
 
-def _write(stored: Stored, content: tuple[list[Place], str], stream: IO[bytes], stamp: str) -> None:
+def _write(stored: StoreView, content: tuple[list[Place], str], stream: IO[bytes], label: str) -> None:
     places, caption = content
     text, name = stored.windows.read(places)[TEXT], _ARCHITECTURES[stored.family].name  # [L, D]
-    metadata = {"architecture": name, "caption1": caption, "format_version": "1.0.1", _STAMP: stamp}
+    metadata = {"architecture": name, "caption1": caption, "format_version": "1.0.1", _LABEL: label}
     # The safetensors library would write the metadata in a different order each time.
     stream.write(encode_header({_key(stored): array_entry(text.dtype, text.shape, text.nbytes)}, metadata))
     stream.write(text.tobytes())
 
 
-def _read_stamp(key: str, file: pa.NativeFile) -> str | None:
+def _read_label(key: str, file: pa.NativeFile) -> str | None:
     """When musubi-tuner encodes a caption again, it keeps our metadata, but its tensor's key ends in bfloat16."""
     header = read_safetensors_header(file)
-    return header.metadata.get(_STAMP) if header.tensors.keys() == {key} else None
+    return header.metadata.get(_LABEL) if header.tensors.keys() == {key} else None
 
 
-def _settings(stored: Stored, out: Location, architecture: _Architecture) -> str:
+def _settings(stored: StoreView, out: Location, architecture: _Architecture) -> str:
     script = architecture.script
     lines = [
         f"In musubi-tuner's dataset config, set cache_directory = {json.dumps(str(out), ensure_ascii=False)}",

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.plan import ExportPlan
-from hachimi_ray.exports.view import DIFFUSERS_NAMES, Output, Stored
+from hachimi_ray.exports.view import DIFFUSERS_NAMES, Output, StoreView
 from hachimi_ray.families.family import POOLED, TEXT
 from hachimi_ray.location import Location
 from hachimi_ray.store.kept import as_text, kept_columns
@@ -32,7 +32,7 @@ class _Part(NamedTuple):
     max_tokens: int | None
 
 
-def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
+def plan(stored: StoreView, out: Location, max_tokens: int | None) -> ExportPlan:
     outputs, rows, count = DiskDict[Output](), range(len(stored.rows)), stored.rows_per_file(FILE_ROWS, FILE_BYTES)
     for number, start in enumerate(rows[::count]):
         records = _records(stored, part := _Part(rows[start : start + count], max_tokens))
@@ -46,15 +46,15 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
         f"Load them with datasets.load_dataset('parquet', data_files={str(out / _PATTERN)!r}, split='train').\n"
         f"The rows are in the store's order, and the columns are {', '.join(columns)}."
     )
-    return ExportPlan([out], outputs, _write, SUFFIX, _read_stamp, settings, loaded_as=_PATTERN)
+    return ExportPlan([out], outputs, _write, SUFFIX, _read_label, settings, loaded_as=_PATTERN)
 
 
-def _records(stored: Stored, part: _Part) -> list[_Record]:
+def _records(stored: StoreView, part: _Part) -> list[_Record]:
     rows = stored.rows.between(part.rows.start, part.rows.stop)
     return [_Record(row, stored.places(row, part.max_tokens)) for row in rows]
 
 
-def _table(stored: Stored, records: list[_Record]) -> pa.Table:
+def _table(stored: StoreView, records: list[_Record]) -> pa.Table:
     outputs = [stored.windows.read(record.places) for record in records]
 
     def vectors(name: str) -> pa.Array:
@@ -72,15 +72,15 @@ def _table(stored: Stored, records: list[_Record]) -> pa.Table:
     return pa.table(columns | kept_columns([row.kept for row, _ in records]))
 
 
-def _write(stored: Stored, part: _Part, stream: IO[bytes], stamp: str) -> None:
+def _write(stored: StoreView, part: _Part, stream: IO[bytes], label: str) -> None:
     records, count = _records(stored, part), stored.rows_per_file(GROUP_ROWS, GROUP_BYTES)
     schema = _table(stored, records[:1]).schema
     # Embeddings gain nothing from compression or dictionary encoding.
     with pq.ParquetWriter(stream, schema, compression="none", use_dictionary=False, write_statistics=["id"]) as writer:
         for start in range(0, len(records), count):
             writer.write_table(_table(stored, records[start : start + count]))
-        writer.add_key_value_metadata({"hachimi": stamp})
+        writer.add_key_value_metadata({"hachimi": label})
 
 
-def _read_stamp(file: pa.NativeFile) -> str:
+def _read_label(file: pa.NativeFile) -> str:
     return (pq.read_metadata(file).metadata or {}).get(b"hachimi", b"").decode()

@@ -11,7 +11,7 @@ from typing import IO
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.plan import ExportPlan, Tally, read_zip_comment
-from hachimi_ray.exports.view import Output, Stored
+from hachimi_ray.exports.view import Output, StoreView
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import SourceRecord
 from hachimi_ray.store.read.rows import Place, Row
@@ -24,7 +24,7 @@ ROUNDING = 0.03  # over a whole embedding
 ROUNDING_PER_TOKEN = 0.1  # one changed token near the end of a long caption barely moves the whole
 
 
-def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
+def plan(stored: StoreView, out: Location, max_tokens: int | None) -> ExportPlan:
     stored.require_default_layer("SimpleTuner")
     if max_tokens not in (None, WINDOW_TOKENS):
         raise InputError(f"SimpleTuner reads {WINDOW_TOKENS} tokens of an SDXL caption. Leave out --max-tokens.")
@@ -56,12 +56,12 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
     return ExportPlan([out], outputs, _write, SUFFIX, read_zip_comment, settings, has_our_values=_has_our_values)
 
 
-def _output(stored: Stored, out: Location, caption: str, place: Place) -> Output:
+def _output(stored: StoreView, out: Location, caption: str, place: Place) -> Output:
     name = hashlib.md5(caption.encode(), usedforsecurity=False).hexdigest() + SUFFIX
     return stored.output(out / name, [place], rows=[])
 
 
-def _has_our_values(stored: Stored, output: Output) -> bool:
+def _has_our_values(stored: StoreView, output: Output) -> bool:
     import torch
 
     ours = torch.from_numpy(stored.read(output.content)[0])[1:].float()  # row 0 would dominate the norm
@@ -74,7 +74,7 @@ def _has_our_values(stored: Stored, output: Output) -> bool:
         return False
 
 
-def _captions(stored: Stored, row: Row) -> dict[str, int | None]:
+def _captions(stored: StoreView, row: Row) -> dict[str, int | None]:
     """The exact strings that SimpleTuner will hash for a row, each with its variant, or None if the store lacks it.
 
     SimpleTuner keeps a caption file's byte order mark, carriage returns and outer spaces. The stored prompts do not,
@@ -104,18 +104,18 @@ def _instance_prompt(source: SourceRecord) -> str:
     return source.options.get("prefix", "").removesuffix(" ")
 
 
-def _write(stored: Stored, places: list[Place], stream: IO[bytes], stamp: str) -> None:
+def _write(stored: StoreView, places: list[Place], stream: IO[bytes], label: str) -> None:
     import torch
 
     text, pooled = map(torch.from_numpy, stored.read(places))
     buffer = io.BytesIO()
     torch.save({"prompt_embeds": text[None], "pooled_prompt_embeds": pooled}, buffer)
     with zipfile.ZipFile(buffer, "a") as archive:  # a .pt file is a zip archive; its dict may hold only tensors
-        archive.comment = stamp.encode()
+        archive.comment = label.encode()
     stream.write(buffer.getbuffer())
 
 
-def _settings(stored: Stored, out: Location) -> str:
+def _settings(stored: StoreView, out: Location) -> str:
     backend: dict[str, object] = {"id": "text-embeds", "dataset_type": "text_embeds", "default": True}
     if out.is_local:
         backend |= {"type": "local", "cache_dir": out.path}

@@ -13,7 +13,7 @@ import pyarrow as pa
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.plan import ExportPlan, are_distinct, inside, refuse_repeats, stays_inside
-from hachimi_ray.exports.view import Output, Stored
+from hachimi_ray.exports.view import Output, StoreView
 from hachimi_ray.location import Location
 from hachimi_ray.store.read.rows import Place, Row
 
@@ -34,7 +34,7 @@ class _Tar(NamedTuple):
     max_tokens: int | None
 
 
-def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
+def plan(stored: StoreView, out: Location, max_tokens: int | None) -> ExportPlan:
     join, stems, outputs = inside(out), _stems(stored), DiskDict[Output]()
     for number, source in enumerate(stored.manifest.sources):
         for part, tar in _tars(stored, number, max_tokens) if source.rows else ():
@@ -49,10 +49,10 @@ def plan(stored: Stored, out: Location, max_tokens: int | None) -> ExportPlan:
         f"A sample has {arrays}prompt.txt and id.txt.\n"
         "They hold no images: pair each tar with the input of the same name by __key__, before shuffling samples."
     )
-    return ExportPlan([out], outputs, _write, SUFFIX, _read_stamp, settings, nested=True)
+    return ExportPlan([out], outputs, _write, SUFFIX, _read_label, settings, nested=True)
 
 
-def _stems(stored: Stored) -> list[str]:
+def _stems(stored: StoreView) -> list[str]:
     """Each source's name without its extension, with as many parent folders as are needed to make it unique."""
     paths = ["/" + source.name.rpartition("://")[2].strip("/") for source in stored.manifest.sources]
     names = [posixpath.basename(path) for path in paths]
@@ -62,7 +62,7 @@ def _stems(stored: Stored) -> list[str]:
     return [re.sub(r"\.\w+(\.(gz|bz2|xz|zst))?$", "", name) for name in names]
 
 
-def _tars(stored: Stored, number: int, max_tokens: int | None) -> Iterator[tuple[str, _Tar]]:
+def _tars(stored: StoreView, number: int, max_tokens: int | None) -> Iterator[tuple[str, _Tar]]:
     """The tars of source `number`, each with what its name adds to the source's."""
 
     def ids() -> Iterator[str]:
@@ -84,7 +84,7 @@ def _tars(stored: Stored, number: int, max_tokens: int | None) -> Iterator[tuple
             yield f"-{start // count:05d}", _Tar(rows[start : start + count], by_id, max_tokens)
 
 
-def _samples(stored: Stored, tar: _Tar) -> Iterator[_Sample]:
+def _samples(stored: StoreView, tar: _Tar) -> Iterator[_Sample]:
     for row in stored.rows.between(tar.rows.start, tar.rows.stop):
         key = row.id if tar.by_id else f"{row.number:09d}"
         yield _Sample(key, row, stored.places(row, tar.max_tokens))
@@ -96,8 +96,8 @@ def _npy(array: np.ndarray) -> bytes:
     return buffer.getvalue()
 
 
-def _write(stored: Stored, content: _Tar, stream: IO[bytes], stamp: str) -> None:
-    with tarfile.open(fileobj=stream, mode="w", format=tarfile.PAX_FORMAT, pax_headers={"comment": stamp}) as tar:
+def _write(stored: StoreView, content: _Tar, stream: IO[bytes], label: str) -> None:
+    with tarfile.open(fileobj=stream, mode="w", format=tarfile.PAX_FORMAT, pax_headers={"comment": label}) as tar:
         for sample in _samples(stored, content):
             outputs = stored.windows.read(sample.places)
             members = {"id.txt": sample.row.id.encode(), "prompt.txt": sample.row.prompts[0].encode()}
@@ -108,7 +108,7 @@ def _write(stored: Stored, content: _Tar, stream: IO[bytes], stamp: str) -> None
                 tar.addfile(member, io.BytesIO(data))
 
 
-def _read_stamp(file: pa.NativeFile) -> str | None:
+def _read_label(file: pa.NativeFile) -> str | None:
     end = 2 * tarfile.BLOCKSIZE
     if file.size() < end or any(file.read_at(end, file.size() - end)):  # the file is truncated
         return None
