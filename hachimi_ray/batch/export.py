@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -11,8 +10,7 @@ from typing import Any, TypeVar
 from hachimi_ray.cluster.connect import connect, forwarded_environment
 from hachimi_ray.cluster.shared_paths import SharedPath, refuse_output_in_job_folder, require_everywhere, require_here
 from hachimi_ray.cluster.sizing import cluster_nodes
-from hachimi_ray.cluster.tasks import TaskResult, captured, ray_errors
-from hachimi_ray.cluster.waiting import Need, waits_reported
+from hachimi_ray.cluster.tasks import as_tasks
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.export import export
 from hachimi_ray.exports.plan import ExportPlan
@@ -51,7 +49,6 @@ def _on_ray(
     size: Callable[[T], int] | None = None,
     folders: Sequence[Location] = (),
 ) -> Iterator[tuple[T, R]]:
-    """Ray Data is not used, because it can't take its input from a generator in the driver."""
     batches = _batches(items, size)
     if not (first := next(batches, None)):
         return
@@ -59,28 +56,18 @@ def _on_ray(
     import ray
 
     _require_cpus()
-    environment, running = forwarded_environment(cpu_only=True), dict[Any, list[T]]()
-    with _markers(folders) as markers, ray_errors(), waits_reported("to export on", Need(cpus=1)):
+    environment = forwarded_environment(cpu_only=True)
+
+    def limit() -> float:
+        """Tasks beyond the cluster's CPUs keep it busy, and make an autoscaler add nodes."""
+        return float(2 * ray.cluster_resources().get("CPU", 0) + 2)
+
+    with _markers(folders) as markers:
         shared = [(root if root.is_local else root / "manifests", f"the store {root}"), *markers]
         require_everywhere(shared, environment)
-        # The step holds the store's manifest, so it is sent once and not with every task.
-        task, context = ray.remote(_run_batch).options(num_cpus=1), ray.put((step, shared, environment))
-
-        def finish_one() -> Iterator[tuple[T, R]]:
-            (done,), _ = ray.wait(list(running))
-            return zip(running.pop(done), ray.get(done).unwrap(), strict=True)
-
-        try:
-            for batch in itertools.chain([first], batches):
-                # Tasks beyond the cluster's CPUs keep it busy, and make an autoscaler add nodes.
-                while len(running) >= 2 * ray.cluster_resources().get("CPU", 0) + 2:
-                    yield from finish_one()
-                running[task.remote(context, batch)] = batch
-            while running:
-                yield from finish_one()
-        finally:
-            for reference in running:
-                ray.cancel(reference)
+        run = functools.partial(_run_batch, step, shared)
+        for batch, results in as_tasks(run, itertools.chain([first], batches), "to export on", environment, limit):
+            yield from zip(batch, results, strict=True)
 
 
 def _batches(items: Iterable[T], size: Callable[[T], int] | None) -> Iterator[list[T]]:
@@ -115,10 +102,6 @@ def _markers(folders: Sequence[Location]) -> Iterator[list[SharedPath]]:
             marker.delete()
 
 
-def _run_batch(context: tuple[Callable[[T], R], list[SharedPath], dict[str, str]], batch: list[T]) -> TaskResult:
-    step, shared, environment = context
-    os.environ.update(environment)
-    with captured() as result:
-        require_here(shared)
-        result.value = [value for _, value in in_threads(step, batch)]
-    return result
+def _run_batch(step: Callable[[T], R], shared: list[SharedPath], batch: list[T]) -> list[R]:
+    require_here(shared)
+    return [value for _, value in in_threads(step, batch)]

@@ -5,7 +5,7 @@ import logging
 import os
 import pickle
 import warnings
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -13,9 +13,12 @@ import pyarrow as pa
 
 from hachimi_ray.cluster.waiting import Need, waits_reported
 from hachimi_ray.errors import HachimiError
+from hachimi_ray.workers import bounded_map
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_RETRIES = 20  # of a task whose worker died; spot nodes are often lost together
 
 
 class Mapper(Protocol):
@@ -112,22 +115,41 @@ def task_results(dataset: Any) -> Generator[TaskResult, None, None]:
 
 
 def on_ray(step: Callable[[T], R], items: Sequence[T], *, workers: int, environment: dict[str, str]) -> list[R]:
-    """Run one Ray Data task per item. Steps write whole files under fixed names, so a task can safely run twice."""
-    import ray.data
+    """A `Mapper` that runs up to `workers` tasks at a time."""
 
-    def run(batch: pa.Table) -> Iterator[pa.Table]:
-        os.environ.update(environment, TOKENIZERS_PARALLELISM="false")  # a task has one core
-        for number in batch["item"].to_pylist():
-            with captured() as result:
-                result.value = number, step(items[number])
-            yield result.pack()
+    def run(item: tuple[int, T]) -> R:
+        return step(item[1])
 
-    if not items:
-        return []
-    with quiet_datasets(), waits_reported("to read and plan the prompts on", Need(cpus=1)):
-        dataset = ray.data.from_items(list(range(len(items))), override_num_blocks=len(items)).map_batches(
-            run, batch_format="pyarrow", compute=ray.data.TaskPoolStrategy(size=workers)
-        )
-        with contextlib.closing(task_results(dataset)) as results:
-            values = dict(result.unwrap() for result in results)
+    results = as_tasks(run, enumerate(items), "to read and plan the prompts on", environment, lambda: workers)
+    values = {number: value for (number, _), value in results}
     return [values[number] for number in range(len(items))]
+
+
+def as_tasks(
+    step: Callable[[T], R], items: Iterable[T], purpose: str, environment: dict[str, str], limit: Callable[[], float]
+) -> Iterator[tuple[T, R]]:
+    """Runs a Ray task per item, and yields the items with their results as they finish.
+
+    Steps write whole files under fixed names, so a task can safely run twice. Ray Data is not used, because it can't
+    take its input from a generator in the driver.
+    """
+    import ray
+
+    def finish(running: Collection[Any]) -> tuple[Any, R]:
+        (done,), _ = ray.wait(list(running))
+        return done, pickle.loads(ray.get(done)).unwrap()
+
+    with ray_errors(), waits_reported(purpose, Need(cpus=1)):
+        task = ray.remote(_run_task).options(num_cpus=1, max_retries=_RETRIES, scheduling_strategy="SPREAD")
+        context = ray.put((step, environment))  # a step may hold a manifest or a tokenizer, so it is sent only once
+        yield from bounded_map(
+            items, start=lambda item: task.remote(context, item), finish=finish, cancel=ray.cancel, limit=limit
+        )
+
+
+def _run_task(context: tuple[Callable[[T], R], dict[str, str]], item: T) -> bytes:
+    step, environment = context
+    os.environ.update(environment, TOKENIZERS_PARALLELISM="false")  # a task has one core
+    with captured() as result:
+        result.value = step(item)
+    return pickle.dumps(result)  # Ray's own copy of an array would be read-only, and would occupy its object store
