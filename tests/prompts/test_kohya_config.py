@@ -5,9 +5,9 @@ import tomllib
 
 import pytest
 
-from hachimi_ray.checkpoint.encoders.scan import Stored
 from hachimi_ray.errors import InputError, StoreError
 from hachimi_ray.exports.caption_check import check_captions
+from hachimi_ray.exports.view import StoreView
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import read_manifest
 from tests.prompts.reading import pairs, prompts, warnings
@@ -246,7 +246,7 @@ def test_the_store_has_kohyas_dialect_and_notices_every_edit_from_any_folder(con
     ]
 
     monkeypatch.chdir(tmp_path)
-    stored = Stored(Location(store))
+    stored = StoreView(Location(store))
     edits = [(path, "pup", "hound"), (path, "keep_tokens = 2", "keep_tokens = 3")]
     for file, old, new in [*edits, (images / "dogs/b.txt", "pug", "pig"), (images / "cats/meta.json", "grey", "gray")]:
         before = file.read_text()
