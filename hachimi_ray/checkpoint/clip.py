@@ -11,7 +11,7 @@ from hachimi_ray.checkpoint.adapters.lora_file import LoraFile, open_lora_option
 from hachimi_ray.checkpoint.blueprint import TITLES
 from hachimi_ray.checkpoint.checkpoint import Checkpoint, ModelSize
 from hachimi_ray.checkpoint.clip_tokenizers import read_tokenizers, tokenizer_objections, tokenizer_source
-from hachimi_ray.checkpoint.config import RANDOM_MARK, TowerConfig
+from hachimi_ray.checkpoint.configs import RANDOM_MARK, TowerConfig
 from hachimi_ray.checkpoint.fetch.hub import Snapshot
 from hachimi_ray.checkpoint.fetch.locate import Fetched
 from hachimi_ray.checkpoint.formats.files import TensorFile, read_json
@@ -26,7 +26,7 @@ from hachimi_ray.checkpoint.formats.single_file import read_single_file
 from hachimi_ray.checkpoint.formats.stored_tower import StoredTower
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.checkpoint.notices import warn_once
-from hachimi_ray.checkpoint.tokenizer import fingerprint, write_tokenizer
+from hachimi_ray.checkpoint.clip_tokenizer import fingerprint, write_tokenizer
 from hachimi_ray.checkpoint.weights import TowerWeights
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.options import ModelOptions

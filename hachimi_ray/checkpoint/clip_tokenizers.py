@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from hachimi_ray.checkpoint.blueprint import TITLES
-from hachimi_ray.checkpoint.config import TowerConfig
+from hachimi_ray.checkpoint.configs import TowerConfig
 from hachimi_ray.checkpoint.fetch.hub import HubUnavailableError, Snapshot
 from hachimi_ray.checkpoint.fetch.locate import Fetched, fetch_model
 from hachimi_ray.checkpoint.formats.folder_layout import TOKENIZER_FOLDERS
 from hachimi_ray.checkpoint.formats.loose_files import holds_loose_files
 from hachimi_ray.checkpoint.notices import warn_once
-from hachimi_ray.checkpoint.tokenizer import read_tokenizer
+from hachimi_ray.checkpoint.clip_tokenizer import read_tokenizer
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.options import DEFAULT_MODEL, ModelOptions
 from hachimi_ray.text.clip import TokenizerData

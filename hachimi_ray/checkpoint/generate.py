@@ -8,11 +8,11 @@ from typing import Literal
 import torch
 from safetensors.torch import save_file
 
-from hachimi_ray.checkpoint.config import RANDOM_MARK, TowerConfig, tensor_shapes
+from hachimi_ray.checkpoint.configs import RANDOM_MARK, TowerConfig, tensor_shapes
 from hachimi_ray.checkpoint.formats.folder_layout import ENCODER_FOLDERS, MODEL_INDEX, TOKENIZER_FOLDERS
-from hachimi_ray.checkpoint.formats.tensor_names import CLIP_G_PREFIX, CLIP_L_PREFIX, REFINER_PREFIX, Naming
+from hachimi_ray.checkpoint.keys import CLIP_G_PREFIX, CLIP_L_PREFIX, REFINER_PREFIX, Naming
 from hachimi_ray.checkpoint.small_tokenizer import small_tokenizers
-from hachimi_ray.checkpoint.tokenizer import read_tokenizer, write_tokenizer
+from hachimi_ray.checkpoint.clip_tokenizer import read_tokenizer, write_tokenizer
 from hachimi_ray.text.clip import ROWS
 
 SIZES = {

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from tokenizers.pre_tokenizers import ByteLevel
 
-from hachimi_ray.checkpoint.tokenizer import END, START
+from hachimi_ray.checkpoint.clip_tokenizer import END, START
 from hachimi_ray.text.clip import Token, TokenizerData
 
 _WORDS = """

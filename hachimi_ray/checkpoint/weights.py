@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from hachimi_ray.checkpoint.adapters.inversion import Inversion
 from hachimi_ray.checkpoint.adapters.lora import Lora
-from hachimi_ray.checkpoint.config import tensor_shapes
+from hachimi_ray.checkpoint.configs import tensor_shapes
 from hachimi_ray.checkpoint.formats.stored_tower import StoredTower
 
 if TYPE_CHECKING:

@@ -80,13 +80,13 @@ def kwargs_with_pooled(prompts: Tensors, negatives: Tensors | None, max_length: 
 
 
 def _recognizes(blueprint: Blueprint, model: Fetched) -> bool:
-    from hachimi_ray.checkpoint.encoders.find import recognizes
+    from hachimi_ray.checkpoint.matching import recognizes
 
     return recognizes(blueprint, model)
 
 
 def _vet(blueprint: Blueprint, model: Fetched, named_files: Sequence[str]) -> None:
-    from hachimi_ray.checkpoint.encoders.find import refuse_other_size
+    from hachimi_ray.checkpoint.matching import refuse_other_size
 
     refuse_other_size(blueprint, model, named_files)
 

@@ -62,8 +62,8 @@ def open_checkpoint(
 
 def _family_of(model: Fetched, options: ModelOptions) -> Family:
     """--family chooses where the files don't tell, and is refused if they say that they are of another family."""
-    from hachimi_ray.checkpoint.encoders.find import encoders_in, is_collection
-    from hachimi_ray.checkpoint.formats.diffusion_model import unsupported_model
+    from hachimi_ray.checkpoint.matching import encoders_in, is_collection
+    from hachimi_ray.checkpoint.formats.marks import unsupported_model
 
     if title := unsupported_model(model.path, model.name):
         raise CheckpointError(

@@ -19,7 +19,7 @@ from hachimi_ray.models.attention import attention
 from hachimi_ray.text.clip import ROWS
 
 if TYPE_CHECKING:
-    from hachimi_ray.checkpoint.config import TowerConfig
+    from hachimi_ray.checkpoint.configs import TowerConfig
 
 LAYERS = ("qkv", "out", "fc1", "fc2")  # the linear layers of a block
 QUICK_GELU_SLOPE = 1.702

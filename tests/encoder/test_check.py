@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from hachimi_ray.checkpoint.generate import generate_checkpoint
 from hachimi_ray.cli import build_app
 from hachimi_ray.encoder.check import comparison
-from hachimi_ray.encoder.check.family_reference import reference_bytes
+from hachimi_ray.encoder.check.reference import reference_bytes
 from hachimi_ray.models import clip
 from hachimi_ray.options import ModelOptions
 from tests.checkpoint.checks import opened

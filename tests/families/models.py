@@ -25,7 +25,7 @@ def opened(model, **options):
 
 
 def reference(model, dtype=torch.float32, device="cpu", **options):
-    from hachimi_ray.encoder.check.family_reference import FamilyReference
+    from hachimi_ray.encoder.check.reference import FamilyReference
 
     return FamilyReference(opened(model, **options), dtype, device)
 

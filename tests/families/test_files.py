@@ -230,7 +230,7 @@ def test_a_model_that_does_not_fit_in_memory_is_refused_before_it_loads(family_m
 
 @pytest.mark.download
 def test_the_default_t5_tokenizer_gives_the_ids_of_fluxs_own(family_model, loose):
-    from hachimi_ray.checkpoint.encoders.tokenizers import read_language_tokenizer, tokenizer_folder
+    from hachimi_ray.checkpoint.tokenizers import read_language_tokenizer, tokenizer_folder
     from hachimi_ray.checkpoint.fetch.locate import Fetched
 
     flux = opened(family_model("flux1", real_tokenizers=True))

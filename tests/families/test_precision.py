@@ -6,7 +6,7 @@ import torch
 from hachimi_ray import HachimiError, Store
 from hachimi_ray.encoder.check.comparison import relative_error
 from hachimi_ray.encoder.quantize.samples import BUILT_IN
-from hachimi_ray.models import language_loading
+from hachimi_ray.models import loading
 from testbed.cublas import LikeCublas
 from testbed.trained_models import T5_SMALL, trained_flux, trained_qwen_image
 from tests.families.models import FAMILIES, PROMPTS, assert_close, load, real_rows, reference
@@ -76,7 +76,7 @@ def test_a_quantized_store_keeps_its_calibration_and_report(family_model, tmp_pa
 
 
 def test_each_block_is_quantized_before_the_next_is_read(family_model, monkeypatch):
-    load_blocks, unconverted = language_loading.load_blocks, []
+    load_blocks, unconverted = loading.load_blocks, []
 
     def watched(model, *arguments):
         for item in load_blocks(model, *arguments):
@@ -84,7 +84,7 @@ def test_each_block_is_quantized_before_the_next_is_read(family_model, monkeypat
             unconverted.append(sum(any(not linear.weight.is_meta for linear in each) for each in linears))
             yield item
 
-    monkeypatch.setattr(language_loading, "load_blocks", watched)
+    monkeypatch.setattr(loading, "load_blocks", watched)
     load(family_model("wan"), quantize="int8")
     assert set(unconverted) == {1}
 

@@ -105,7 +105,7 @@ def test_a_clip_l_that_is_bundled_alone_is_not_taken_for_sd15(whole, family_mode
 def qwen3(width):
     """The shapes of a Qwen3 of this width. The rest of it is as small as it can be."""
     from hachimi_ray.checkpoint.encoders.config import LanguageConfig
-    from hachimi_ray.checkpoint.encoders.stored import LanguageKeys
+    from hachimi_ray.checkpoint.stored import LanguageKeys
 
     shapes, keys = (
         LanguageConfig("qwen3", width, 1, 1, 2, 2, 36, 1500).tensor_shapes(False),

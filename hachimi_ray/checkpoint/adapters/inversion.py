@@ -16,7 +16,7 @@ from hachimi_ray.checkpoint.adapters.inversion_file import (
     split_token,
 )
 from hachimi_ray.checkpoint.blueprint import TITLES
-from hachimi_ray.checkpoint.config import TowerConfig
+from hachimi_ray.checkpoint.configs import TowerConfig
 from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.checkpoint.formats.stored_tower import tensor_digest
 from hachimi_ray.checkpoint.memo import digest, remembered

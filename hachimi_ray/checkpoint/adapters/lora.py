@@ -12,7 +12,7 @@ from hachimi_ray.checkpoint.adapters.lora_file import LoraFile, read_lora
 from hachimi_ray.checkpoint.adapters.lora_forms import LORA, Form, apply, magnitude_shapes
 from hachimi_ray.checkpoint.adapters.lora_keys import LoraModule
 from hachimi_ray.checkpoint.blueprint import TITLES
-from hachimi_ray.checkpoint.config import Shape, TowerConfig, tensor_shapes
+from hachimi_ray.checkpoint.configs import Shape, TowerConfig, tensor_shapes
 from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.checkpoint.formats.stored_tower import tensor_digest
 from hachimi_ray.checkpoint.memo import digest, remembered, stamp

@@ -10,7 +10,7 @@ from pathlib import PurePath
 from typing import Any
 
 from hachimi_ray.checkpoint.adapters.lora_keys import LoraModule, find_modules
-from hachimi_ray.checkpoint.config import TowerConfig
+from hachimi_ray.checkpoint.configs import TowerConfig
 from hachimi_ray.checkpoint.fetch.locate import WEIGHT_SUFFIXES, fetch_file_option
 from hachimi_ray.checkpoint.formats.files import TensorFile, read_json
 from hachimi_ray.checkpoint.notices import warn_once

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from hachimi_ray.checkpoint.config import Shape
+from hachimi_ray.checkpoint.configs import Shape
 
 if TYPE_CHECKING:
     from torch import Tensor

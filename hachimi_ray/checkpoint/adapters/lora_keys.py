@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from hachimi_ray.checkpoint.adapters.lora_forms import FORMS, Form, form_with
-from hachimi_ray.checkpoint.config import Shape
+from hachimi_ray.checkpoint.configs import Shape
 from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.errors import CheckpointError
 

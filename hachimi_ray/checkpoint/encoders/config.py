@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from hachimi_ray.checkpoint.config import Shape
+from hachimi_ray.checkpoint.configs import Shape
 from hachimi_ray.errors import CheckpointError
 
 T5_KINDS = ("t5", "umt5")

@@ -8,11 +8,11 @@ from hachimi_ray.checkpoint.blueprint import Blueprint
 from hachimi_ray.checkpoint.checkpoint import Checkpoint, ModelSize
 from hachimi_ray.checkpoint.clip import ClipCheckpoint, bare_clip, clip_depths
 from hachimi_ray.checkpoint.clip_tokenizers import read_tower_tokenizer, tokenizer_objections
-from hachimi_ray.checkpoint.config import RANDOM_MARK
+from hachimi_ray.checkpoint.configs import RANDOM_MARK
 from hachimi_ray.checkpoint.encoders.config import LanguageConfig
-from hachimi_ray.checkpoint.encoders.find import find_encoders
-from hachimi_ray.checkpoint.encoders.stored import StoredLanguageModel
-from hachimi_ray.checkpoint.encoders.tokenizers import read_language_tokenizer, tokenizer_folder
+from hachimi_ray.checkpoint.matching import find_encoders
+from hachimi_ray.checkpoint.stored import StoredLanguageModel
+from hachimi_ray.checkpoint.tokenizers import read_language_tokenizer, tokenizer_folder
 from hachimi_ray.checkpoint.fetch.hub import Snapshot
 from hachimi_ray.checkpoint.fetch.locate import Fetched
 from hachimi_ray.checkpoint.formats.stored_tower import StoredTower

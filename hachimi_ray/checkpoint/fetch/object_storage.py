@@ -13,11 +13,11 @@ from pyarrow import ArrowException
 from pyarrow.fs import FileType
 
 from hachimi_ray.cache import cache_dir
-from hachimi_ray.checkpoint.formats.diffusion_model import diffusion_model
+from hachimi_ray.checkpoint.formats.marks import diffusion_model
 from hachimi_ray.checkpoint.formats.folder_layout import files_to_fetch
 from hachimi_ray.checkpoint.formats.header import is_pickle, read_header
 from hachimi_ray.checkpoint.formats.single_file import refuse_other_kinds
-from hachimi_ray.checkpoint.formats.tensor_names import BUNDLED_PREFIXES, ENCODER_PREFIXES
+from hachimi_ray.checkpoint.keys import BUNDLED_PREFIXES, ENCODER_PREFIXES
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.location import Location

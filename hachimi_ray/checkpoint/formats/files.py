@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hachimi_ray.checkpoint.config import Shape
+from hachimi_ray.checkpoint.configs import Shape
 from hachimi_ray.checkpoint.formats.header import is_pickle, read_header, refuse_placeholder
 from hachimi_ray.checkpoint.memo import remembered, stamp
 from hachimi_ray.errors import CheckpointError

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from hachimi_ray.checkpoint.config import TowerConfig, TowerName
+from hachimi_ray.checkpoint.configs import TowerConfig, TowerName
 from hachimi_ray.checkpoint.formats.files import TensorFile, read_bytes, read_json
 from hachimi_ray.checkpoint.formats.folder_layout import (
     ENCODER_FOLDERS,
@@ -15,7 +15,7 @@ from hachimi_ray.checkpoint.formats.folder_layout import (
 from hachimi_ray.checkpoint.formats.header import is_lfs_pointer
 from hachimi_ray.checkpoint.formats.loose_files import holds_loose_files, read_loose_files
 from hachimi_ray.checkpoint.formats.stored_tower import StoredTower
-from hachimi_ray.checkpoint.formats.tensor_names import Naming
+from hachimi_ray.checkpoint.keys import Naming
 from hachimi_ray.errors import CheckpointError
 
 # transformers omits a setting from config.json when it has its default value.

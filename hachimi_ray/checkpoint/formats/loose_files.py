@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from hachimi_ray.checkpoint.config import TowerName
+from hachimi_ray.checkpoint.configs import TowerName
 from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.checkpoint.formats.folder_layout import LOOSE_FILES, loose_files
 from hachimi_ray.checkpoint.formats.single_file import projection_key, tower_from_shapes
 from hachimi_ray.checkpoint.formats.stored_tower import StoredTower
-from hachimi_ray.checkpoint.formats.tensor_names import Naming
+from hachimi_ray.checkpoint.keys import Naming
 from hachimi_ray.errors import CheckpointError
 
 

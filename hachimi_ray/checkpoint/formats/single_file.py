@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection
 
 from hachimi_ray.checkpoint.blueprint import TITLES
-from hachimi_ray.checkpoint.config import HEAD_WIDTH, TowerConfig, TowerName
+from hachimi_ray.checkpoint.configs import HEAD_WIDTH, TowerConfig, TowerName
 from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.checkpoint.formats.stored_tower import StoredTower, missing_tensor
-from hachimi_ray.checkpoint.formats.tensor_names import (
+from hachimi_ray.checkpoint.keys import (
     CLIP_G_PREFIX,
     CLIP_L_PREFIX,
     ENCODER_PREFIXES,

@@ -8,9 +8,9 @@ import numpy as np
 import xxhash
 
 from hachimi_ray.checkpoint.blueprint import TITLES
-from hachimi_ray.checkpoint.config import TowerConfig, tensor_shapes
+from hachimi_ray.checkpoint.configs import TowerConfig, tensor_shapes
 from hachimi_ray.checkpoint.formats.files import TensorFile
-from hachimi_ray.checkpoint.formats.tensor_names import Naming
+from hachimi_ray.checkpoint.keys import Naming
 from hachimi_ray.checkpoint.memo import digest, remembered
 from hachimi_ray.errors import CheckpointError
 

@@ -8,8 +8,8 @@ from hachimi_ray.encoder.backends.cpu import PackedLinear, can_pack, tune_for_cp
 from hachimi_ray.encoder.precision import clip_dtype
 from hachimi_ray.encoder.quantize.language import quantizing
 from hachimi_ray.encoder.spec import EncoderSpec
-from hachimi_ray.models.encoder_set import Encoders
-from hachimi_ray.models.language_loading import in_precision
+from hachimi_ray.models.encoders import Encoders
+from hachimi_ray.models.loading import in_precision
 
 _PACKED_ROWS = 512  # oneDNN chooses a layout for a number of rows, and then takes any number
 

@@ -18,7 +18,7 @@ from hachimi_ray.checkpoint.clip import ClipCheckpoint
 from hachimi_ray.checkpoint.encoders.encoder_set import EncoderSet
 from hachimi_ray.encoder.batches import NOMINAL_ROWS
 from hachimi_ray.encoder.check.diffusers_reference import DiffusersReference
-from hachimi_ray.encoder.check.family_reference import (
+from hachimi_ray.encoder.check.reference import (
     Embeddings,
     FamilyReference,
     reference_bytes,

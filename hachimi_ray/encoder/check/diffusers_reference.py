@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from hachimi_ray.checkpoint.clip import ClipCheckpoint
-from hachimi_ray.checkpoint.config import TowerConfig
+from hachimi_ray.checkpoint.configs import TowerConfig
 from hachimi_ray.checkpoint.formats.folder_layout import ENCODER_FOLDERS, MODEL_INDEX, TOKENIZER_FOLDERS
 from hachimi_ray.checkpoint.formats.loose_files import holds_loose_files, read_loose_files
-from hachimi_ray.checkpoint.formats.tensor_names import Naming
+from hachimi_ray.checkpoint.keys import Naming
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.location import redact

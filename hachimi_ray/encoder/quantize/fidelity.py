@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from hachimi_ray.checkpoint.config import TowerConfig
+    from hachimi_ray.checkpoint.configs import TowerConfig
     from hachimi_ray.families.family import Backend
 
 log = logging.getLogger(__name__)

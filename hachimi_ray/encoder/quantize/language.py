@@ -16,7 +16,7 @@ from hachimi_ray.encoder.parts import START, text_parts
 from hachimi_ray.encoder.quantize.fidelity import Compared, fidelity_report
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.models.language import LanguageModel
-from hachimi_ray.models.language_loading import Convert, empty_language_model, linear_names, load_blocks
+from hachimi_ray.models.loading import Convert, empty_language_model, linear_names, load_blocks
 from hachimi_ray.quantization.calibration import Observer
 from hachimi_ray.quantization.int8 import has_onednn
 from hachimi_ray.quantization.linear import Smoothing, column_sizes

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from hachimi_ray.checkpoint.blueprint import Blueprint
-from hachimi_ray.checkpoint.config import tensor_shapes
+from hachimi_ray.checkpoint.configs import tensor_shapes
 from hachimi_ray.checkpoint.encoders.config import T5_KINDS
 from hachimi_ray.checkpoint.encoders.encoder_set import EncoderSet
-from hachimi_ray.checkpoint.encoders.stored import LanguageKeys, StoredLanguageModel
+from hachimi_ray.checkpoint.stored import LanguageKeys, StoredLanguageModel
 from hachimi_ray.checkpoint.formats.folder_layout import variant_of
 from hachimi_ray.checkpoint.formats.stored_tower import StoredTower
-from hachimi_ray.checkpoint.formats.tensor_names import Naming
+from hachimi_ray.checkpoint.keys import Naming
 from hachimi_ray.encoder.check.diffusers_reference import clip_config, loading_with_diffusers
 from hachimi_ray.errors import InputError
 

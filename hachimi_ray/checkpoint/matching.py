@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from hachimi_ray.checkpoint.blueprint import CLIP_KINDS, LANGUAGE_WIDTHS, TITLES, Blueprint
-from hachimi_ray.checkpoint.config import TowerName
+from hachimi_ray.checkpoint.configs import TowerName
 from hachimi_ray.checkpoint.encoders.config import T5_KINDS, language_kind, read_config
-from hachimi_ray.checkpoint.encoders.scan import Candidate, Stored, is_telling, language_keys, scan
-from hachimi_ray.checkpoint.encoders.stored import LanguageKeys, StoredLanguageModel
+from hachimi_ray.checkpoint.scan import Candidate, Stored, is_telling, language_keys, scan
+from hachimi_ray.checkpoint.stored import LanguageKeys, StoredLanguageModel
 from hachimi_ray.checkpoint.fetch.locate import Fetched, fetch_file_option
-from hachimi_ray.checkpoint.formats.diffusion_model import diffusion_model
+from hachimi_ray.checkpoint.formats.marks import diffusion_model
 from hachimi_ray.checkpoint.formats.files import TensorFile, read_json
 from hachimi_ray.checkpoint.formats.folder import encoder_files, read_encoder_config, read_tower_folder
 from hachimi_ray.checkpoint.formats.folder_layout import MODEL_INDEX, WAN_ENCODER, weight_sets

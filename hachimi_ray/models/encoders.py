@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hachimi_ray.checkpoint.blueprint import Encoded
 from hachimi_ray.models.clip import Tower
 from hachimi_ray.models.clip_loading import load_tower
-from hachimi_ray.models.language_loading import Convert, load_language_model
+from hachimi_ray.models.loading import Convert, load_language_model
 from hachimi_ray.text.clip import ROWS
 
 if TYPE_CHECKING:

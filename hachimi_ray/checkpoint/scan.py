@@ -7,13 +7,13 @@ from functools import partial
 from typing import NamedTuple
 
 from hachimi_ray.checkpoint.blueprint import LANGUAGE_WIDTHS
-from hachimi_ray.checkpoint.config import TowerName
+from hachimi_ray.checkpoint.configs import TowerName
 from hachimi_ray.checkpoint.encoders.config import POSITION_BIAS, LanguageConfig
-from hachimi_ray.checkpoint.encoders.stored import LanguageKeys, StoredLanguageModel
+from hachimi_ray.checkpoint.stored import LanguageKeys, StoredLanguageModel
 from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.checkpoint.formats.single_file import projection_key, tower_from_shapes
 from hachimi_ray.checkpoint.formats.stored_tower import StoredTower, missing_tensor
-from hachimi_ray.checkpoint.formats.tensor_names import Naming
+from hachimi_ray.checkpoint.keys import Naming
 from hachimi_ray.errors import CheckpointError
 
 Stored = StoredTower | StoredLanguageModel
