@@ -10,26 +10,15 @@ from typing import Any, Literal
 import torch
 from safetensors.torch import save_file
 
-from hachimi_ray.checkpoint.blueprint import CLIP_KINDS
-from hachimi_ray.checkpoint.config import RANDOM_MARK
-from hachimi_ray.checkpoint.encoders.config import T5_KINDS, LanguageConfig
-from hachimi_ray.checkpoint.encoders.stored import LanguageKeys
-from hachimi_ray.checkpoint.formats.tensor_names import Naming
+from hachimi_ray.checkpoint.clip_tokenizer import read_tokenizer, write_tokenizer
+from hachimi_ray.checkpoint.configs import RANDOM_MARK, LanguageConfig, is_t5
 from hachimi_ray.checkpoint.generate import METADATA, SIZES, random_tensors, write_encoder
+from hachimi_ray.checkpoint.keys import KeyTable
 from hachimi_ray.checkpoint.small_tokenizer import small_tokenizers
-from hachimi_ray.checkpoint.tokenizer import read_tokenizer, write_tokenizer
 from hachimi_ray.encoder.quantize.samples import BUILT_IN
 from hachimi_ray.families.registry import FAMILIES
 from testbed.prompts import CAPTION_PARTS
 
-PIPELINES = {
-    "sd15": "StableDiffusionPipeline",
-    "sd3": "StableDiffusion3Pipeline",
-    "flux1": "FluxPipeline",
-    "wan": "WanPipeline",
-    "z-image": "ZImagePipeline",
-    "qwen-image": "QwenImagePipeline",
-}
 # Width, heads, key heads, head width, feed-forward width, layers and vocabulary. A tiny one's is its tokenizer's.
 LANGUAGE_SIZES = {
     "tiny": {
@@ -62,20 +51,18 @@ def generate_family(
     seed: int = 0,
 ) -> Path:
     """`tokenizers` is a folder of this family with its real ones. `layers` shortens the language model."""
-    index: dict[str, Any] = {"_class_name": PIPELINES[family]}
-    for position, kind in enumerate(FAMILIES[family].encoders):
-        suffix = f"_{position + 1}" if position else ""
-        encoder, tokenizer = out / f"text_encoder{suffix}", out / f"tokenizer{suffix}"
+    index: dict[str, Any] = {"_class_name": FAMILIES[family].pipeline}
+    for position, slot in enumerate(FAMILIES[family].slots):
+        kind, encoder, tokenizer = slot.kind, out / slot.folder(), out / slot.folder("tokenizer")
         if tokenizers:
             shutil.copytree(tokenizers / tokenizer.name, tokenizer, copy_function=shutil.copyfile)
-        if kind in CLIP_KINDS:
+        if slot.is_clip:
             if not tokenizers:
                 write_tokenizer(small_tokenizers()[position], tokenizer)
             tower = SIZES[size][position]
-            projection = tower.width if family == "sd3" else None
+            projection = tower.width if slot.pooled == "projected" else None
             tower = replace(tower, vocab=read_tokenizer(tokenizer, "").size, projection=projection)
-            naming = Naming("transformers", "text_model.", "text_projection.weight")
-            write_encoder(encoder, tower, random_tensors(tower, naming, 3 * seed + position))
+            write_encoder(encoder, tower, random_tensors(tower, 3 * seed + position))
         else:
             config = LanguageConfig(kind, *LANGUAGE_SIZES[size][kind])
             vocab = config.vocab or LANGUAGE_SIZES["full"][kind][-1]
@@ -93,7 +80,7 @@ def _small(kind: str, folder: Path) -> int:
     from transformers import Qwen2Tokenizer, T5Tokenizer
 
     texts = [*BUILT_IN, *(part for parts in CAPTION_PARTS for part in parts)]
-    if kind in T5_KINDS:
+    if is_t5(kind):
         words = sorted({word for prompt in texts for word in prompt.split() if word.isascii() and word.isalpha()})
         pieces = ["▁", *string.ascii_letters, *string.digits, *string.punctuation, *("▁" + word for word in words)]
         special = [(token, 0.0) for token in ("<pad>", "</s>", "<unk>")]
@@ -110,8 +97,8 @@ def _write_language_model(folder: Path, config: LanguageConfig, seed: int) -> No
     """In bf16, with a file per layer, so that a full-size model is never in memory."""
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(_settings(config) | {RANDOM_MARK: True}))
-    keys = LanguageKeys("t5", "", {}) if config.kind in T5_KINDS else LanguageKeys("qwen", "model.", {})
-    generator, shapes, count = torch.Generator().manual_seed(seed), config.tensor_shapes(False), config.layers + 1
+    table = KeyTable("t5") if is_t5(config.kind) else KeyTable("qwen", "model.")
+    generator, shapes, count = torch.Generator().manual_seed(seed), config.tensor_shapes(), config.layers + 1
     weight_map = {}
     for n in range(count):
         start, file = (
@@ -119,7 +106,9 @@ def _write_language_model(folder: Path, config: LanguageConfig, seed: int) -> No
             f"model-{n + 1:05}-of-{count:05}.safetensors",
         )
         tensors = {
-            keys.key(name): _random(name, shapes[name], config, generator) for name in shapes if name.startswith(start)
+            table.keys(name)[0]: _random(name, shapes[name], config, generator)
+            for name in shapes
+            if name.startswith(start)
         }
         save_file(tensors, folder / file, METADATA)
         weight_map |= dict.fromkeys(tensors, file)

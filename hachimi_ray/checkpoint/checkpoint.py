@@ -1,11 +1,25 @@
-"""What every opened checkpoint has, whatever its family."""
+"""An opened checkpoint: a family and its stored encoders, and all that follows from them without loading a model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hachimi_ray.checkpoint.adapters.inversion import unloaded_bundles
+from hachimi_ray.checkpoint.adapters.lora import Lora, in_merge_order, open_local_lora, place_lora
+from hachimi_ray.checkpoint.adapters.lora_file import LoraFile
+from hachimi_ray.checkpoint.configs import Config, LanguageConfig
 from hachimi_ray.checkpoint.fetch.hub import Snapshot
+from hachimi_ray.checkpoint.identity import Identity, identity_of, weights_hash
+from hachimi_ray.checkpoint.stored import StoredEncoder
+from hachimi_ray.errors import CheckpointError
+from hachimi_ray.families.family import KINDS, POOLED, TEXT, Family, Layout
+from hachimi_ray.text.clip import ROWS, WINDOW_TOKENS
+from hachimi_ray.text.clip_dialects import clip_windower
+from hachimi_ray.text.dialects.dialect import Loras
+from hachimi_ray.text.language_windows import LanguageWindower, window_shape
+from hachimi_ray.text.windows import Windower
 
 _QUANTIZED_BYTES = {"int8": 1.0, "fp8": 1.0, "int4": 0.6}  # per parameter
 
@@ -22,30 +36,130 @@ class ModelSize(NamedTuple):
         return round((self.parameters - self.unquantized) * _QUANTIZED_BYTES[method]) + 2 * self.unquantized
 
 
+def model_size(configs: Sequence[Config], max_length: int = 0) -> ModelSize:
+    parameters = flops = token_bytes = unquantized = 0
+    for config in configs:
+        linear, table = config.layers * config.block_parameters, config.vocab * config.width
+        rows = ROWS
+        if isinstance(config, LanguageConfig):
+            rows, unquantized = max_length, parameters + table
+            # In fp32: the feed-forward layer's three intermediate values, copies of the hidden state, and the scores.
+            token_bytes = 4 * (3 * config.mlp_width + 6 * config.width + 2 * config.heads * rows)
+        parameters, flops = parameters + linear + table, flops + 2 * rows * linear
+    return ModelSize(parameters, flops, token_bytes, unquantized)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
     """A model whose files are on this node and have been checked."""
 
+    family: Family = field(repr=False)
     source: Path  # the local folder or file
-    identity_parts: dict[str, Any]  # everything that changes the function from ids to embeddings, as JSON
-    tokenizer_fingerprint: str  # a hash of everything that changes the function from text to ids
-    # What an earlier release recorded for the same files. Where it differs, that release gave some texts wrong ids.
-    former_tokenizer_fingerprint: str | None = None
-    size: ModelSize
+    encoders: tuple[StoredEncoder, ...]  # one for each of the family's slots, except an optional one that is absent
+    identity: Identity
+    max_length: int = 0  # 0 in a family that has no language model
     random_weights: bool = False
     quantized: Path | None = None  # the folder, if it was written by `hachimi quantize`
     snapshots: tuple[Snapshot, ...] = ()  # what was fetched from the hub
-    # The trigger words of textual inversions, each with its first id in every encoder.
-    triggers: dict[str, tuple[int, ...]] = field(default_factory=dict)
     lora_scales: dict[str, float] = field(default_factory=dict)  # of every --lora, by the name that prompts use for it
-    # Why its embeddings would not be what the user means, each with the fix. `open_checkpoint` raises the first.
-    objections: tuple[str, ...] = ()
-    family: str | None = None  # its name, filled in by `open_checkpoint`
+    given_loras: tuple[tuple[LoraFile, float], ...] = field(default=(), repr=False)  # even if unused at this layer
+    added_loras: tuple[Lora, ...] = field(default=(), repr=False)  # by `adapted`
+
+    @property
+    def identity_parts(self) -> dict[str, Any]:
+        return self.identity.parts
+
+    @property
+    def tokenizer_fingerprint(self) -> str:
+        return self.identity.tokenizers
 
     def has_tokenizer(self, fingerprint: str) -> bool:
         """Whether a store that records this fingerprint was made with this checkpoint's tokenizer files."""
-        return fingerprint in (self.tokenizer_fingerprint, self.former_tokenizer_fingerprint)
+        return fingerprint in (self.identity.tokenizers, self.identity.former_tokenizers)
+
+    @property
+    def towers(self) -> tuple[StoredEncoder, ...]:
+        """The CLIP encoders."""
+        return tuple(encoder for encoder in self.encoders if encoder.slot.is_clip)
+
+    @property
+    def language(self) -> StoredEncoder | None:
+        return None if self.encoders[-1].slot.is_clip else self.encoders[-1]
+
+    @property
+    def quantizable(self) -> tuple[StoredEncoder, ...]:
+        """The encoders that --quantize applies to. CLIP encoders are too small to matter beside a language model."""
+        return self.encoders[len(self.towers) :] if self.family.language else self.encoders
+
+    @property
+    def tokenizers(self) -> tuple[Any, ...]:
+        return tuple(encoder.tokenizer for encoder in self.encoders)
+
+    @property
+    def triggers(self) -> dict[str, tuple[int, ...]]:
+        """The trigger words of textual inversions, each with its first id in every CLIP encoder."""
+        ids = [{token.text: token.ids[0] for token in tower.tokenizer.added} for tower in self.towers]
+        tokens = (token for inversion in self.encoders[0].inversions for token in inversion.tokens)
+        return {token: tuple(each[token] for each in ids) for token in tokens}
+
+    @property
+    def size(self) -> ModelSize:
+        configs = [each.extended_config for each in self.towers]
+        if self.language:
+            configs.append(replace(self.language.config, layers=self.language.blocks))
+        return model_size(configs, self.max_length)
+
+    @cached_property
+    def layout(self) -> Layout:
+        family, towers, language = self.family, self.towers, self.language
+        widths = tuple(encoder.config.width for encoder in self.encoders)
+        clip_width = sum(tower.config.width for tower in towers if tower.slot.layer)
+        pooled = [
+            tower.shapes.get("projection.weight", [tower.config.width])[0] for tower in towers if tower.slot.pooled
+        ]
+        others = {POOLED: (sum(pooled),)} if pooled else {}
+        if not family.language:
+            return Layout((len(towers), ROWS), WINDOW_TOKENS, widths, {TEXT: (ROWS, clip_width), **others})
+        template, width = family.language.template, widths[-1] if language else KINDS[family.language.kind].width
+        if width < clip_width:
+            title = family.language.title
+            raise CheckpointError(f"This {title} is {width} wide, which is too narrow for {family.title}. Use its own.")
+        return Layout(
+            ids=window_shape(len(towers), template, self.max_length),
+            tokens=self.max_length - language.tokenizer.overhead(template) if language else WINDOW_TOKENS,
+            widths=widths,
+            outputs={TEXT: (ROWS * bool(clip_width) + self.max_length, width), **others},
+            max_length=self.max_length,
+            trimmed=not template.attends_to_padding,
+            dtype=family.dtype,
+        )
+
+    def windower(
+        self, dialect: str | None = None, max_windows: int | None = None, loras: Loras | None = None
+    ) -> Windower:
+        """None stands for the plain dialect, the dialect's own limit on windows, and the checkpoint's own LoRAs."""
+        family, chosen = self.family, self.family.dialect(dialect)
+        limit, loras = chosen.window_limit(max_windows), self.lora_scales if loras is None else loras
+        tokenizers = {tower.slot.kind: tower.tokenizer for tower in self.towers}
+        if not family.language:
+            return clip_windower(tokenizers, self.layout.widths, chosen, limit, loras)
+        clip = [clip_windower({kind: data}, (), chosen, limit, loras) for kind, data in tokenizers.items()]
+        template = replace(family.language.template, clean=chosen.t5_text or family.language.template.clean)
+        second = next((n for n, slot in enumerate(family.slots) if slot.reads_prompt_2), None)
+        tokenizer = self.language.tokenizer if self.language else None
+        return LanguageWindower(clip, tokenizer, template, self.max_length, second, chosen)
 
     def adapted(self, loras: Sequence[tuple[Path, float]], layer: int | None) -> "Checkpoint":
         """The checkpoint as it was opened, with more LoRAs and another layer, for a family that is `adaptable`."""
-        raise NotImplementedError
+        encoders, hashes = self.encoders, self.identity.hashes
+        if layer not in (None, encoders[0].slot.layer):
+            encoders = tuple(encoder.at_layer(layer, "layer") for encoder in encoders)
+            hashes = tuple(map(weights_hash, encoders))
+        targets = tuple(encoder.lora_target for encoder in encoders)
+        added = [open_local_lora(path, scale, targets) for path, scale in loras]
+        for message in unloaded_bundles([lora.file for lora in added if lora.scale], encoders[0].inversions):
+            raise CheckpointError(f"{message} (when the server starts: a request can't add tokens)")
+        merged = in_merge_order([*(place_lora(*each, targets) for each in self.given_loras), *added])
+        encoders = tuple(replace(encoder, loras=tuple(merged)) for encoder in encoders)
+        identity = identity_of(self.family, encoders, hashes)
+        return replace(self, encoders=encoders, identity=identity, added_loras=tuple(in_merge_order(added)))

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -67,8 +68,9 @@ def _read(folder: Path, origin: str) -> TokenizerData:
     tokens = _tokens(entries)
     start, end, unknown, pad = (tokens[text] for text in roles)
     return TokenizerData(
-        vocab=json.dumps(vocab),
-        merges="\n".join(merges),
+        # Two encoders' tokenizers then share these, so that they are pickled only once.
+        vocab=sys.intern(json.dumps(vocab)),
+        merges=sys.intern("\n".join(merges)),
         added=tuple(sorted(tokens.values(), key=lambda token: token.ids)),
         start=start,
         end=end,

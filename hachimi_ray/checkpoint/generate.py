@@ -8,12 +8,12 @@ from typing import Literal
 import torch
 from safetensors.torch import save_file
 
-from hachimi_ray.checkpoint.configs import RANDOM_MARK, TowerConfig, tensor_shapes
-from hachimi_ray.checkpoint.formats.folder_layout import ENCODER_FOLDERS, MODEL_INDEX, TOKENIZER_FOLDERS
-from hachimi_ray.checkpoint.keys import CLIP_G_PREFIX, CLIP_L_PREFIX, REFINER_PREFIX, Naming
-from hachimi_ray.checkpoint.small_tokenizer import small_tokenizers
 from hachimi_ray.checkpoint.clip_tokenizer import read_tokenizer, write_tokenizer
-from hachimi_ray.text.clip import ROWS
+from hachimi_ray.checkpoint.configs import RANDOM_MARK, TowerConfig
+from hachimi_ray.checkpoint.formats.folder_layout import MODEL_INDEX
+from hachimi_ray.checkpoint.keys import KeyTable
+from hachimi_ray.checkpoint.small_tokenizer import small_tokenizers
+from hachimi_ray.families.registry import family_named
 
 SIZES = {
     "tiny": (
@@ -26,6 +26,7 @@ SIZES = {
     ),
 }
 METADATA = {"format": "pt", RANDOM_MARK: "true"}
+_IN_FOLDER = KeyTable("clip", "text_model.")
 _CLASSES = {"clip_l": "CLIPTextModel", "clip_g": "CLIPTextModelWithProjection"}
 
 
@@ -47,18 +48,19 @@ def generate_checkpoint(
     out = Path(out)
     tokenizers = list(small_tokenizers())
     if tokenizer is not None:
-        folders = [Path(tokenizer) / name for name in TOKENIZER_FOLDERS]
+        folders = [Path(tokenizer) / name for name in ("tokenizer", "tokenizer_2")]
         tokenizers = [read_tokenizer(folder, str(folder)) for folder in folders]
     single: dict[str, torch.Tensor] = {}
-    for index in (1,) if refiner else (0, 1):
-        write_tokenizer(tokenizers[index], out / TOKENIZER_FOLDERS[index])
-        config = replace(SIZES[size][index], vocab=tokenizers[index].size)
-        naming = _naming(config, layout, refiner)
-        tensors = random_tensors(config, naming, seed=2 * seed + index)
-        if layout == "single":
-            single |= tensors
+    for slot in family_named("sdxl", refiner=refiner).slots:
+        index = slot.number - 1
+        write_tokenizer(tokenizers[index], out / slot.folder("tokenizer"))
+        config, own_seed = replace(SIZES[size][index], vocab=tokenizers[index].size), 2 * seed + index
+        if layout == "folder":
+            write_encoder(out / slot.folder(), config, random_tensors(config, own_seed))
+        elif slot.kind == "clip_l":
+            single |= random_tensors(config, own_seed, KeyTable("clip", f"{slot.prefix}text_model."))
         else:
-            write_encoder(out / ENCODER_FOLDERS[index], config, tensors)
+            single |= random_tensors(config, own_seed, KeyTable("open_clip", str(slot.prefix)))
     if layout == "single":
         save_file(single, out / "model.safetensors", METADATA)
         return out / "model.safetensors"
@@ -66,21 +68,10 @@ def generate_checkpoint(
     return out
 
 
-def _naming(config: TowerConfig, layout: str, refiner: bool) -> Naming:
-    if layout == "folder":
-        return Naming("transformers", "text_model.", "text_projection.weight")
-    if config.name == "clip_l":
-        return Naming("transformers", CLIP_L_PREFIX + "text_model.", "")
-    prefix = REFINER_PREFIX if refiner else CLIP_G_PREFIX
-    return Naming("open_clip", prefix, prefix + "text_projection")
-
-
-def random_tensors(config: TowerConfig, naming: Naming, seed: int) -> dict[str, torch.Tensor]:
+def random_tensors(config: TowerConfig, seed: int, table: KeyTable = _IN_FOLDER) -> dict[str, torch.Tensor]:
     generator = torch.Generator().manual_seed(seed)
-    shapes = tensor_shapes(config, config.layers)
-    shapes["final_norm.weight"] = shapes["final_norm.bias"] = (config.width,)
     tensors: dict[str, torch.Tensor] = {}
-    for name, shape in shapes.items():
+    for name, shape in config.tensor_shapes().items():
         values = torch.randn(shape, generator=generator)
         if name.endswith(".bias"):
             values *= 0.02
@@ -93,8 +84,8 @@ def random_tensors(config: TowerConfig, naming: Naming, seed: int) -> dict[str, 
             values *= (2 * config.layers * shape[1]) ** -0.5
         else:
             values *= shape[1] ** -0.5
-        keys = naming.file_keys(name)
-        parts = (values.T if naming.is_transposed(name) else values).chunk(len(keys))
+        keys = table.keys(name)
+        parts = (values.T if table.is_transposed(name) else values).chunk(len(keys))
         tensors |= {key: part.half().contiguous() for key, part in zip(keys, parts, strict=True)}
     return tensors
 
@@ -103,19 +94,7 @@ def write_encoder(folder: Path, config: TowerConfig, tensors: dict[str, torch.Te
     values = {
         "architectures": [_CLASSES["clip_g" if config.projection else "clip_l"]],
         "model_type": "clip_text_model",
-        "hidden_size": config.width,
-        "num_attention_heads": config.heads,
-        "intermediate_size": config.mlp_width,
-        "num_hidden_layers": config.layers,
-        "hidden_act": config.activation,
-        "layer_norm_eps": config.eps,
-        "vocab_size": config.vocab,
-        "projection_dim": config.projection or config.width,
-        "max_position_embeddings": ROWS,
-        # SDXL's own configs hold these ids, which are not its tokenizers'.
-        "bos_token_id": 0,
-        "pad_token_id": 1,
-        "eos_token_id": 2,
+        **config.as_transformers(),
         RANDOM_MARK: True,
     }
     folder.mkdir(parents=True, exist_ok=True)

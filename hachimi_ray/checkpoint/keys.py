@@ -1,70 +1,163 @@
-"""Maps our tensor names to those of transformers and OpenCLIP."""
+"""The keys that files give an encoder's tensors, by our names for them."""
 
-from dataclasses import dataclass
-from typing import Literal
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-CLIP_L_PREFIX = "conditioner.embedders.0.transformer."
-CLIP_G_PREFIX = "conditioner.embedders.1.model."
-REFINER_PREFIX = "conditioner.embedders.0.model."
-ENCODER_PREFIXES = (CLIP_L_PREFIX, CLIP_G_PREFIX, REFINER_PREFIX)
-BUNDLED_PREFIXES = ("cond_stage_model.transformer.", "text_encoders.")  # of the other families' whole checkpoints
+from hachimi_ray.checkpoint.configs import POSITION_BIAS, Shape
+from hachimi_ray.checkpoint.formats.files import TensorFile
 
-TRANSFORMERS_BLOCK = {
-    "norm1": ("layer_norm1",),
-    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "out": ("self_attn.out_proj",),
-    "norm2": ("layer_norm2",),
-    "fc1": ("mlp.fc1",),
-    "fc2": ("mlp.fc2",),
+
+class Scheme(NamedTuple):
+    architecture: str
+    mark: str  # a key that shows such an encoder
+    blocks: str  # what a block's keys start with, before its number
+    # A block's keys where they differ from our names. Several are concatenated by rows.
+    inside: dict[str, tuple[str, ...]]
+    # For each other tensor, the keys that it may have. The first that a file has counts, and the last is the usual one.
+    outside: dict[str, tuple[str, ...]]
+
+
+def _weights_and_biases(layers: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+    return {
+        f"{ours}.{kind}": tuple(start + kind for start in starts)
+        for ours, starts in layers.items()
+        for kind in ("weight", "bias")
+    }
+
+
+_CLIP_BLOCK = {
+    "norm1": ("layer_norm1.",),
+    "qkv": ("self_attn.q_proj.", "self_attn.k_proj.", "self_attn.v_proj."),
+    "out": ("self_attn.out_proj.",),
+    "norm2": ("layer_norm2.",),
+    "fc1": ("mlp.fc1.",),
+    "fc2": ("mlp.fc2.",),
 }
-_TRANSFORMERS_REST = {
-    "token_embedding": "embeddings.token_embedding",
-    "position_embedding": "embeddings.position_embedding",
-    "final_norm": "final_layer_norm",
+_OPEN_CLIP_BLOCK: dict[str, tuple[str, ...]] = {
+    "norm1": ("ln_1.",),
+    "qkv": ("attn.in_proj_",),
+    "out": ("attn.out_proj.",),
+    "norm2": ("ln_2.",),
+    "fc1": ("mlp.c_fc.",),
+    "fc2": ("mlp.c_proj.",),
 }
-_OPEN_CLIP_BLOCK = {
-    "norm1": "ln_1.",
-    "qkv": "attn.in_proj_",
-    "out": "attn.out_proj.",
-    "norm2": "ln_2.",
-    "fc1": "mlp.c_fc.",
-    "fc2": "mlp.c_proj.",
+_WAN_BLOCK: dict[str, tuple[str, ...]] = {
+    "layer.0.layer_norm.weight": ("norm1.weight",),
+    **{f"layer.0.SelfAttention.{name}.weight": (f"attn.{name}.weight",) for name in "qkvo"},
+    POSITION_BIAS: ("pos_embedding.embedding.weight",),
+    "layer.1.layer_norm.weight": ("norm2.weight",),
+    "layer.1.DenseReluDense.wi_0.weight": ("ffn.gate.0.weight",),
+    "layer.1.DenseReluDense.wi_1.weight": ("ffn.fc1.weight",),
+    "layer.1.DenseReluDense.wo.weight": ("ffn.fc2.weight",),
 }
-_OPEN_CLIP_REST = {
-    "token_embedding.weight": "token_embedding.weight",
-    "position_embedding.weight": "positional_embedding",
-    "final_norm.weight": "ln_final.weight",
-    "final_norm.bias": "ln_final.bias",
+# The scheme that is named after an architecture is transformers'.
+SCHEMES = {
+    "clip": Scheme(
+        "clip",
+        "embeddings.token_embedding.weight",
+        "encoder.layers.",
+        _weights_and_biases(_CLIP_BLOCK),
+        {
+            "token_embedding.weight": ("embeddings.token_embedding.weight",),
+            "position_embedding.weight": ("embeddings.position_embedding.weight",),
+            **_weights_and_biases({"final_norm": ("final_layer_norm.",)}),
+            "projection.weight": ("text_projection", "text_projection.weight"),
+        },
+    ),
+    "open_clip": Scheme(
+        "clip",
+        "positional_embedding",
+        "transformer.resblocks.",
+        _weights_and_biases(_OPEN_CLIP_BLOCK),
+        {
+            "token_embedding.weight": ("token_embedding.weight",),
+            "position_embedding.weight": ("positional_embedding",),
+            **_weights_and_biases({"final_norm": ("ln_final.",)}),
+            "projection.weight": ("text_projection", "text_projection.weight", "text_projection"),
+        },
+    ),
+    "t5": Scheme(
+        "t5",
+        "encoder.block.0.layer.0.SelfAttention.q.weight",
+        "encoder.block.",
+        {},
+        {
+            "embedding.weight": ("encoder.embed_tokens.weight", "shared.weight"),
+            "final_norm.weight": ("encoder.final_layer_norm.weight",),
+        },
+    ),
+    "wan": Scheme(
+        "t5",
+        "blocks.0.pos_embedding.embedding.weight",
+        "blocks.",
+        _WAN_BLOCK,
+        {"embedding.weight": ("token_embedding.weight",), "final_norm.weight": ("norm.weight",)},
+    ),
+    "qwen": Scheme(
+        "qwen",
+        "layers.0.mlp.gate_proj.weight",
+        "layers.",
+        {},
+        {"embedding.weight": ("embed_tokens.weight",), "final_norm.weight": ("norm.weight",)},
+    ),
 }
 
 
 @dataclass(frozen=True)
-class Naming:
-    """The naming scheme of one tower's tensors in a file."""
+class KeyTable:
+    """Where one encoder's tensors are. Without `files`, it gives the keys to write them under."""
 
-    dialect: Literal["transformers", "open_clip"]
-    prefix: str
-    projection: str  # its key. A tower that pools without one uses the identity
+    scheme: str
+    prefix: str = ""
+    files: Mapping[str, TensorFile] = field(default_factory=dict, repr=False)  # the file that holds each key
 
-    def file_keys(self, name: str) -> tuple[str, ...]:
-        """The file's keys for our tensor `name`. If there are several, their tensors are concatenated by rows."""
-        if name == "projection.weight":
-            return (self.projection,)
-        *path, module, kind = name.split(".")
-        if self.dialect == "open_clip":
-            if not path:
-                return (self.prefix + _OPEN_CLIP_REST[name],)
-            return (f"{self.block_prefix}{path[1]}.{_OPEN_CLIP_BLOCK[module]}{kind}",)
-        if not path:
-            return (f"{self.prefix}{_TRANSFORMERS_REST[module]}.{kind}",)
-        return tuple(f"{self.block_prefix}{path[1]}.{m}.{kind}" for m in TRANSFORMERS_BLOCK[module])
+    def keys(self, name: str) -> tuple[str, ...]:
+        """The keys for our tensor `name`. If there are several, their tensors are concatenated by rows."""
+        scheme = SCHEMES[self.scheme]
+        if name in scheme.outside:
+            prefix = self.prefix.removesuffix("text_model.") if name == "projection.weight" else self.prefix
+            choices = [prefix + key for key in scheme.outside[name]]
+            return (next((key for key in choices if key in self.files), choices[-1]),)
+        _, index, own = name.split(".", 2)
+        return tuple(f"{self.block_prefix}{index}.{key}" for key in scheme.inside.get(own, (own,)))
 
-    @property
-    def block_prefix(self) -> str:
-        blocks = "transformer.resblocks." if self.dialect == "open_clip" else "encoder.layers."
-        return self.prefix + blocks
+    def has(self, name: str) -> bool:
+        return all(key in self.files for key in self.keys(name))
 
     def is_transposed(self, name: str) -> bool:
         # OpenCLIP's bare `text_projection` multiplies from the right. Under the name
         # `text_projection.weight` it is an nn.Linear's weight already, as ComfyUI reads it.
-        return name == "projection.weight" and not self.projection.endswith(".weight")
+        return name == "projection.weight" and not self.keys(name)[0].endswith(".weight")
+
+    def shape(self, key: str) -> Shape:
+        return self.files[key].shapes[key]
+
+    @property
+    def architecture(self) -> str:
+        return SCHEMES[self.scheme].architecture
+
+    @property
+    def block_prefix(self) -> str:
+        return self.prefix + SCHEMES[self.scheme].blocks
+
+    @property
+    def layers(self) -> int:
+        """The number of blocks that the files have."""
+        block = re.compile(re.escape(self.block_prefix) + r"(\d+)\.")
+        return 1 + max((int(found[1]) for key in self.files if (found := block.match(key))), default=-1)
+
+
+def key_tables(files: Mapping[str, TensorFile]) -> Iterator[KeyTable]:
+    """A table for each encoder among these keys."""
+    for name, scheme in SCHEMES.items():
+        for key in files:
+            if key == scheme.mark or key.endswith("." + scheme.mark):
+                yield KeyTable(name, key.removesuffix(scheme.mark), files)
+
+
+def clip_table(files: Mapping[str, TensorFile], prefix: str) -> KeyTable | None:
+    """The table of a CLIP encoder that should be under this prefix, even if some of its tensors are missing."""
+    places = (("clip", prefix + "text_model."), ("clip", prefix), ("open_clip", prefix))
+    return next((table for place in places if (table := KeyTable(*place, files)).layers), None)

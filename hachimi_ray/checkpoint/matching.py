@@ -1,173 +1,207 @@
-"""Finds the encoders that a family needs in a diffusers folder, a single file, or a folder of loose files."""
+"""From what a scan found to a family, and to the encoder for each of its slots."""
 
-import contextlib
 import re
 from collections.abc import Sequence
-from functools import partial
-from pathlib import Path
-from typing import Any, cast
+from pathlib import PurePath
+from typing import NoReturn
 
-from hachimi_ray.checkpoint.blueprint import CLIP_KINDS, LANGUAGE_WIDTHS, TITLES, Blueprint
-from hachimi_ray.checkpoint.configs import TowerName
-from hachimi_ray.checkpoint.encoders.config import T5_KINDS, language_kind, read_config
-from hachimi_ray.checkpoint.scan import Candidate, Stored, is_telling, language_keys, scan
-from hachimi_ray.checkpoint.stored import LanguageKeys, StoredLanguageModel
-from hachimi_ray.checkpoint.fetch.locate import Fetched, fetch_file_option
-from hachimi_ray.checkpoint.formats.marks import diffusion_model
-from hachimi_ray.checkpoint.formats.files import TensorFile, read_json
-from hachimi_ray.checkpoint.formats.folder import encoder_files, read_encoder_config, read_tower_folder
-from hachimi_ray.checkpoint.formats.folder_layout import MODEL_INDEX, WAN_ENCODER, weight_sets
+from hachimi_ray.checkpoint.fetch.locate import fetch_file_option
+from hachimi_ray.checkpoint.formats.folder_layout import LOOSE_FILES
+from hachimi_ray.checkpoint.formats.marks import other_kind
 from hachimi_ray.checkpoint.notices import warn_once
-from hachimi_ray.errors import CheckpointError
+from hachimi_ray.checkpoint.scan import SD2_WIDTH, Contents, Found, scan
+from hachimi_ray.checkpoint.stored import StoredEncoder
+from hachimi_ray.errors import CheckpointError, InputError
+from hachimi_ray.families.family import KINDS, Family, Slot
+from hachimi_ray.families.registry import DEFAULT_FAMILY, FAMILIES, UNSUPPORTED
+from hachimi_ray.options import FAMILY_NAMES, ModelOptions
 
-_REMOTE = "Of a remote folder's loose files, only clip_l.safetensors and clip_g.safetensors are fetched."
+_REMOTE = f"Of a remote folder's loose files, only {' and '.join(LOOSE_FILES.values())} are fetched."
 _NARROWEST = 1024  # no diffusion model has a narrower language model, so such a one is a stand-in for trying things out
-_LOOSE_SUFFIXES = (".safetensors", ".sft", ".pth", ".pt", ".bin", ".ckpt")
 
 
-def recognizes(blueprint: Blueprint, model: Fetched) -> bool:
-    """Whether the model says that it is of this family. Loose CLIP files do not, since several families use them."""
-    with contextlib.suppress(CheckpointError):
-        if not model.path.is_dir():
-            if title := diffusion_model(TensorFile(model.path, model.name).shapes)[0]:
-                return title == blueprint.title
-            found = _in_file(model)
-            kinds, needed = {each.kind for each in found}, set(blueprint.encoders)
-            is_whole = kinds == needed or (blueprint.language_optional and kinds == needed - {blueprint.language_kind})
-            return is_whole and any(each.is_telling for each in found)
-        if pipeline := _index(model).get("_class_name"):
-            has_more = (model.path / f"text_encoder_{len(blueprint.encoders) + 1}").is_dir()
-            return bool(re.fullmatch(blueprint.pipelines, str(pipeline))) and not has_more
-        if (kind := blueprint.language_kind) == "umt5" and (model.path / WAN_ENCODER).exists():
-            return True
-        if kind:
-            config = read_json(model.path / blueprint.folder(kind) / "config.json")
-            return language_kind(config) == kind and is_telling(kind, config.get("hidden_size"))
-    return False
-
-
-def refuse_other_size(blueprint: Blueprint, model: Fetched, named_files: Sequence[str]) -> None:
-    """Raise if the language model is not the one that the family's transformer takes, which it would not notice."""
-    kind = blueprint.language_kind
-    if not kind or (_index(model) and not named_files and recognizes(blueprint, model)):
-        return  # a pipeline's own encoder fits its transformer
-    stored = find_encoders(blueprint, model, named_files).get(kind)
-    if stored and _NARROWEST <= stored.config.width != LANGUAGE_WIDTHS[kind]:
+def choose_family(contents: Contents, options: ModelOptions) -> Family:
+    """--family chooses where the files don't tell, and is refused if they say that they are of another family."""
+    name = contents.model.name
+    if any(contents.title == title for title, _, _ in UNSUPPORTED):
         raise CheckpointError(
-            f"{stored.origin} is a {TITLES[kind]} that is {stored.config.width} wide, and {blueprint.title}'s is "
-            f"{LANGUAGE_WIDTHS[kind]}. It belongs to a model that is not supported. Use {blueprint.title}'s own."
+            f"{name} is a {contents.title} model, which is not supported: it reads prompts differently from every "
+            f"family that is. Those are {', '.join(FAMILY_NAMES)}."
         )
+    found = recognized_family(contents)
+    if not options.family:
+        if not found or (contents.is_collection and found.is_assumed and options.encoder_file):
+            _refuse_unrecognized(contents, options)
+        return found
+    if found and options.family in (found.name, found.refines):
+        return found
+    if found and not contents.is_collection:
+        raise InputError(f"{name} is a {found.name} model, not {options.family}. Leave --family out.")
+    return FAMILIES[options.family]
 
 
-def is_collection(model: Fetched) -> bool:
-    """Whether it is a folder of loose files, which may hold the encoders of several families."""
-    return model.path.is_dir() and not _index(model) and not any(model.path.glob("text_encoder*/"))
+def recognized_family(contents: Contents) -> Family | None:
+    """The family that the files themselves tell, if any."""
+    path, families = contents.model.path, FAMILIES.values()
+    if not path.is_dir():
+        if contents.title:
+            return next((each for each in families if each.title == contents.title), None)
+        is_telling = any(each.is_telling for each in contents.encoders)
+        return next((each for each in families if is_telling and set(each.encoders) == contents.kinds), None)
+    if contents.is_collection:
+        is_usual = contents.kinds <= set(DEFAULT_FAMILY.encoders) and not contents.model.left_out
+        told = (each for each in families if each.telling_file and (path / each.telling_file).exists())
+        return next(told, DEFAULT_FAMILY if is_usual else None)
+    folders, pipeline = contents.folders, contents.index.get("_class_name")
+    if named := [each for each in families if re.fullmatch(each.pipelines, str(pipeline))]:
+        fitting = [each for each in named if folders.keys() <= _kinds_by_folder(each).keys()]
+        return min(fitting, key=lambda each: len(each.slots), default=None)
+    for family in families:
+        if family.is_assumed and _kinds_by_folder(family) == {name: each.kind for name, each in folders.items()}:
+            return family
+        last = folders.get(family.slots[-1].folder())
+        if not pipeline and last and last.is_telling and last.kind == family.slots[-1].kind:
+            return family
+    return None
 
 
-def encoders_in(model: Fetched) -> list[str]:
-    """The kinds of encoder in a file or among a folder's loose files, for an error message."""
-    with contextlib.suppress(CheckpointError):
-        found = _candidates(model)[0]
-        return list(dict.fromkeys(each.kind for each in found))
-    return []
+def _kinds_by_folder(family: Family) -> dict[str, str]:
+    return {slot.folder(): slot.kind for slot in family.slots}
 
 
-def find_encoders(blueprint: Blueprint, model: Fetched, named_files: Sequence[str]) -> dict[str, Stored]:
-    """Each of the family's encoders by its kind. A file that the user named comes before those of `model`."""
-    named = [each for text in named_files for each in _named(blueprint, text)]
-    index, is_folder = _index(model), model.path.is_dir()
-    is_diffusers = is_folder and any((model.path / blueprint.folder(kind)).is_dir() for kind in blueprint.encoders)
-    own: list[Candidate] = []
-    unread: list[str] = []
-    if not is_diffusers and {each.kind for each in named} != set(blueprint.encoders):
-        own, unread = _candidates(model)
+def _refuse_unrecognized(contents: Contents, options: ModelOptions) -> NoReturn:
+    model, kinds = contents.model, contents.kinds
+    others = kinds - set(DEFAULT_FAMILY.encoders)
+    if others or options.encoder_file or (contents.is_collection and model.left_out):
+        held = f"holds {' and '.join(sorted(KINDS[kind].title for kind in kinds))}, and " if kinds else ""
+        unseen = f" {_REMOTE}" * bool(contents.is_collection and model.left_out)
+        raise InputError(
+            f"{model.name} {held}does not say which kind of model it is for.{unseen} "
+            f"Pass --family: {' or '.join(each.name for each in _offered(contents, options))}."
+        )
+    if not model.path.is_dir():
+        raise other_kind(model.name, contents.keys)
+    if pipeline := contents.index.get("_class_name"):
+        titles = (each.title for each in FAMILIES.values() if re.fullmatch(each.pipelines, str(pipeline)))
+        more = f", as it has more encoders than {title}" if (title := next(titles, None)) else ""
+        raise CheckpointError(
+            f"{model.name} is a {pipeline} whose text encoding is not known{more}. If that is the same as in a "
+            "supported family, pass --family."
+        )
+    folders = " and ".join(f"{name}/" for name in contents.folders) or "no text_encoder/"
+    raise CheckpointError(f"{model.name} has {folders}, and does not say which kind of model it is for. Pass --family.")
+
+
+def _offered(contents: Contents, options: ModelOptions) -> list[Family]:
+    """The families that have all their encoders here, or else those that could use what is here."""
+    kinds, families = contents.kinds, [each for each in FAMILIES.values() if not each.refines]
+    whole = [each for each in families if set(each.encoders) <= kinds]
+    if whole and not options.encoder_file and not contents.model.left_out:
+        if len(whole) == 1:  # don't offer what would then be refused
+            refuse_other_size(whole[0], contents, find_encoders(whole[0], contents, ()), ())
+        return whole
+    others = kinds - set(DEFAULT_FAMILY.encoders)
+    return [
+        each
+        for each in families
+        if ("encoder_file" in each.options or (each in whole and not options.encoder_file))
+        and (not others or others & set(each.encoders))
+    ]
+
+
+def find_encoders(family: Family, contents: Contents, named_files: Sequence[str]) -> list[StoredEncoder]:
+    """The family's encoders. One in a file that the user named comes before the model's own."""
+    named = [each for text in named_files for each in _named(family, text)]
+    model, found = contents.model, []
     # Among loose files, an encoder that is not found may only have been overlooked.
-    is_searched = is_collection(model) and {each.kind for each in named} != set(blueprint.encoders[:-1])
-    notes = [*unread, *[_REMOTE] * bool(is_searched and (model.snapshot or "://" in model.name))]
-    found: dict[str, Stored] = {}
-    for kind in blueprint.encoders:
-        folder = blueprint.folder(kind)
-        if candidates := [each for each in named if each.kind == kind] or [each for each in own if each.kind == kind]:
-            found[kind] = _only(candidates, "--encoder-file names" if candidates[0] in named else f"{model.name} has")
-        elif (model.path / folder).is_dir() or index.get(folder) not in (None, [None, None]):
-            found[kind] = _from_folder(kind, model.path / folder, f"{model.name.rstrip('/')}/{folder}", blueprint)
-        elif kind == blueprint.language_kind and blueprint.language_optional and not is_searched:
+    is_searched = contents.is_collection and {each.kind for each in named} != set(family.encoders[:-1])
+    for slot in family.slots:
+        if chosen := [each for each in named if each.kind == slot.kind]:
+            found.append(_only(chosen, slot, "--encoder-file names"))
+        elif own := _own(family, contents, slot):
+            found.append(_only(own, slot, f"{model.name} has"))
+        elif slot.optional and not is_searched:
             warn_once(
-                f"{model.name} has no {TITLES[kind]} encoder, so its rows are zeros, as in diffusers without "
+                f"{model.name} has no {slot.title} encoder, so its rows are zeros, as in diffusers without "
                 "one. To use one, name it with --encoder-file."
             )
         else:
-            raise CheckpointError(
-                f"{model.name} has no {TITLES[kind]} encoder, which {blueprint.title} needs. Name its file "
-                f"with --encoder-file. {' '.join(notes)}".strip()
-            )
-    for problem in unread:
+            raise CheckpointError(_lacking(family, contents, slot))
+    _refuse_other_clip(found, contents)
+    for problem in contents.unread:
         warn_once(f"A file was left out of the search for encoders. {problem}")
     return found
 
 
-def _index(model: Fetched) -> dict[str, Any]:
-    return read_json(model.path / MODEL_INDEX) if (model.path / MODEL_INDEX).exists() else {}
+def refuse_other_size(
+    family: Family, contents: Contents, encoders: Sequence[StoredEncoder], named_files: Sequence[str]
+) -> None:
+    """Raise if the language model is not the one that the family's transformer takes, which it would not notice."""
+    if contents.index and not named_files and recognized_family(contents) == family:
+        return  # a pipeline's own encoder fits its transformer
+    for encoder in encoders:
+        width, usual = encoder.config.width, KINDS[encoder.slot.kind].width
+        if not encoder.slot.is_clip and _NARROWEST <= width != usual:
+            raise CheckpointError(
+                f"{encoder.origin} is a {encoder.slot.title} that is {width} wide, and {family.title}'s is "
+                f"{usual}. It belongs to a model that is not supported. Use {family.title}'s own."
+            )
 
 
-def _named(blueprint: Blueprint, text: str) -> list[Candidate]:
-    fetched = fetch_file_option(text, "--encoder-file")
-    if found := [each for each in _in_file(fetched) if each.kind in blueprint.encoders]:
+def _named(family: Family, text: str) -> list[Found]:
+    file = fetch_file_option(text, "--encoder-file")
+    if found := [each for each in scan(file).encoders if each.kind in family.encoders]:
         return found
-    wanted = " or ".join(TITLES[kind] for kind in blueprint.encoders)
-    raise CheckpointError(f"--encoder-file {fetched.name} does not hold an encoder of {blueprint.title}: {wanted}.")
+    wanted = " or ".join(slot.title for slot in family.slots)
+    raise CheckpointError(f"--encoder-file {file.name} does not hold an encoder of {family.title}: {wanted}.")
 
 
-def _in_file(file: Fetched) -> list[Candidate]:
-    """The weights in a language model's own transformers folder are read with its config.json, which says more."""
-    folder, origin = file.path.parent, file.name.removesuffix(file.path.name).rstrip("/") or "."
-    has_config = weight_sets([file.path.name]) and (folder / "config.json").exists()
-    if has_config and (kind := language_kind(config := read_json(folder / "config.json"))):
-        opener = partial(_language_folder, folder, origin, file.path.name)
-        return [Candidate(kind, origin, is_telling(kind, config.get("hidden_size")), opener)]
-    return scan(TensorFile(file.path, file.name))
+def _own(family: Family, contents: Contents, slot: Slot) -> list[Found]:
+    found = [each for each in contents.encoders if each.kind == slot.kind]
+    if _takes_usual_files(family, contents):
+        found = [each for each in found if PurePath(each.name).name.lower() == LOOSE_FILES[slot.kind]]
+    return found or [each for name, each in contents.folders.items() if name == slot.folder()]
 
 
-def _candidates(model: Fetched) -> tuple[list[Candidate], list[str]]:
-    """The encoders in a file or in a folder's own files, and what is wrong with those files that can't be read."""
-    if not model.path.is_dir():
-        return _in_file(model), []
-    found, unread = [], []
-    for path in sorted(model.path.iterdir()):
-        if path.suffix.lower() in _LOOSE_SUFFIXES and not path.name.startswith("."):
-            try:
-                found += _in_file(Fetched(path, f"{model.name.rstrip('/')}/{path.name}"))
-            except CheckpointError as error:
-                unread.append(str(error))
-    return list({(each.kind, each.name): each for each in found}.values()), unread  # shards give the same one
+def _takes_usual_files(family: Family, contents: Contents) -> bool:
+    """Where the user can't name an encoder's file, only the one with the usual name counts among a folder's."""
+    return contents.model.path.is_dir() and "encoder_file" not in family.options
 
 
-def _only(candidates: list[Candidate], subject: str) -> Stored:
-    if len(candidates) > 1:
+def _only(found: list[Found], slot: Slot, subject: str) -> StoredEncoder:
+    if len(found) > 1:
         raise CheckpointError(
-            f"{subject} {len(candidates)} {TITLES[candidates[0].kind]} encoders: "
-            f"{', '.join(each.name for each in candidates)}. Name the one to use with --encoder-file."
+            f"{subject} {len(found)} {slot.title} encoders: {', '.join(each.name for each in found)}. "
+            "Name the one to use with --encoder-file."
         )
-    return candidates[0].open()
+    return found[0].open(slot)
 
 
-def _from_folder(kind: str, folder: Path, origin: str, blueprint: Blueprint) -> Stored:
-    values = read_encoder_config(folder, origin)
-    if kind in CLIP_KINDS:
-        if values.get("hidden_size") == 1024:
-            raise CheckpointError(f"{origin} is the encoder of Stable Diffusion 2, which is not supported.")
-        return read_tower_folder(folder, origin, cast(TowerName, kind))
-    if language_kind(values) != kind:
+def _lacking(family: Family, contents: Contents, slot: Slot) -> str:
+    model = contents.model
+    sentences = [f"{model.name} has no {slot.title} encoder, which {family.title} needs."]
+    if "encoder_file" in family.options:
+        sentences.append("Name its file with --encoder-file.")
+    elif contents.is_collection:
+        sentences.append(f"It has no {LOOSE_FILES[slot.kind]} that holds one, and no {slot.folder()}/.")
+        wholes = [
+            each.name for each in contents.encoders if PurePath(each.name).name.lower() not in LOOSE_FILES.values()
+        ]
+        sentences += [f"For a single-file checkpoint, name the file, such as {name}." for name in wholes[:1]]
+        sentences.append("For a model of another family, pass --family.")
+    else:
+        sentences.append("Use a complete copy of the checkpoint.")
+    return " ".join([*sentences, *contents.unread, *[_REMOTE] * bool(contents.is_collection and model.left_out)])
+
+
+def _refuse_other_clip(encoders: Sequence[StoredEncoder], contents: Contents) -> None:
+    """The CLIP encoders all have the same tensors, so one in another's place would load."""
+    by_kind = {encoder.slot.kind: encoder for encoder in encoders}
+    if len(encoders) == 1 and encoders[0].slot.is_clip and encoders[0].config.width == SD2_WIDTH:
+        raise CheckpointError(f"{encoders[0].origin} has the encoder of Stable Diffusion 2, which is not supported.")
+    small, large = by_kind.get("clip_l"), by_kind.get("clip_g")
+    if contents.is_collection and small and large and small.config.width >= large.config.width:
         raise CheckpointError(
-            f"{origin} is a {values.get('model_type')} model, but {blueprint.title} needs {TITLES[kind]} there."
+            f"{large.origin} is not bigG, which is wider than the encoder in {small.origin}. "
+            "Check the two files' names."
         )
-    return _language_folder(folder, origin)
-
-
-def _language_folder(folder: Path, origin: str, member: str | None = None) -> StoredLanguageModel:
-    config, files = read_config(read_encoder_config(folder, origin), origin), encoder_files(folder, origin, member)
-    kind = config.kind
-    keys = next(language_keys(files), None) or LanguageKeys("t5" if kind in T5_KINDS else "qwen", "", files)
-    if (keys.scheme == "qwen") == (kind in T5_KINDS):
-        raise CheckpointError(f"The weights in {origin} are not those of its config.json. Download it again.")
-    return StoredLanguageModel(config, keys, origin)

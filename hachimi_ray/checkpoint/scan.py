@@ -1,51 +1,141 @@
-"""Recognizes the text encoders in a weight file by the names and shapes of its tensors, whatever the file is called."""
+"""Finds what a file or folder holds, whatever its family: the text encoders, and what tells of the diffusion model.
 
-import math
+An encoder is recognized by the names and shapes of its tensors, or by its config.json.
+"""
+
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from hachimi_ray.checkpoint.blueprint import LANGUAGE_WIDTHS
-from hachimi_ray.checkpoint.configs import TowerName
-from hachimi_ray.checkpoint.encoders.config import POSITION_BIAS, LanguageConfig
-from hachimi_ray.checkpoint.stored import LanguageKeys, StoredLanguageModel
-from hachimi_ray.checkpoint.formats.files import TensorFile
-from hachimi_ray.checkpoint.formats.single_file import projection_key, tower_from_shapes
-from hachimi_ray.checkpoint.formats.stored_tower import StoredTower, missing_tensor
-from hachimi_ray.checkpoint.keys import Naming
+from hachimi_ray.checkpoint.configs import (
+    POSITION_BIAS,
+    Config,
+    LanguageConfig,
+    Shape,
+    TowerConfig,
+    language_kind,
+    read_language_config,
+    read_tower_config,
+)
+from hachimi_ray.checkpoint.fetch.locate import Fetched
+from hachimi_ray.checkpoint.formats.files import TensorFile, read_bytes, read_json
+from hachimi_ray.checkpoint.formats.folder_layout import (
+    ENCODER_FOLDERS,
+    MODEL_INDEX,
+    WEIGHT_SUFFIXES,
+    shard_count,
+    weight_sets,
+)
+from hachimi_ray.checkpoint.formats.header import is_lfs_pointer
+from hachimi_ray.checkpoint.formats.marks import marked_model
+from hachimi_ray.checkpoint.keys import KeyTable, clip_table, key_tables
+from hachimi_ray.checkpoint.stored import StoredEncoder, missing_tensor
 from hachimi_ray.errors import CheckpointError
+from hachimi_ray.families.family import KINDS, Slot
+from hachimi_ray.families.registry import FAMILIES, UNSUPPORTED
 
-Stored = StoredTower | StoredLanguageModel
+SD2_WIDTH = 1024  # of OpenCLIP's ViT-H
 
-_CLIP_BY_WIDTH: dict[int, TowerName | None] = {768: "clip_l", 1280: "clip_g", 1024: None}  # 1024 is SD 2's ViT-H
+_CLIP_HEAD_WIDTH, _QWEN_VL_HEAD_WIDTH = 64, 128
+_CLIP_LAYERS, _QWEN3_LAYERS = {768: 12, 1280: 32}, {2560: 36}  # of the real models, by width
 _SHARD = re.compile(r"(?P<start>.*\D|)(?P<number>\d+)(?P<end>-of-0*(?P<count>[1-9]\d{0,3})\..+)")
-_QWEN_VL_HEAD_WIDTH = 128
-_QWEN3_LAYERS = {2560: 36}  # of the real model, by width
+_KIND_BY_PREFIX = {slot.prefix: slot.kind for family in FAMILIES.values() for slot in family.slots if slot.prefix}
 
 
-class Candidate(NamedTuple):
-    kind: str
+class Found(NamedTuple):
+    """An encoder that has not been checked yet."""
+
+    kind: str | None  # None for a folder that holds another model, or that can't be read
     name: str  # of its file or folder
-    is_telling: bool  # whether it points to a family even if no diffusion model is beside it
-    open: Callable[[], Stored]  # infers its sizes, and raises if the file is incomplete
+    width: object
+    open: Callable[[Slot], StoredEncoder]  # infers its sizes, and raises if it is not whole or not of this slot's kind
+
+    @property
+    def is_telling(self) -> bool:
+        """Whether it alone points to a family. Several families use CLIP, and many models a Qwen3 of some size."""
+        if self.kind is None or KINDS[self.kind].architecture == "clip":
+            return False
+        return self.kind != "qwen3" or self.width == KINDS[self.kind].width
 
 
-def scan(file: TensorFile) -> list[Candidate]:
-    """A file that is named as one shard of several stands for all of them."""
-    found, shards = list(_clip_encoders(file)), _with_other_shards(file)
-    for keys in language_keys({key: shard for shard in shards for key in shard.shapes}):
-        if kind := _language_kind(keys):
-            opener = partial(_language_from_shapes, kind, keys, shards[0].name)
-            norm = keys.key("blocks.0.input_layernorm.weight") if kind == "qwen3" else ""
-            width = math.prod(keys.files[norm].shapes[norm]) if norm in keys.files else None
-            found.append(Candidate(kind, shards[0].name, is_telling(kind, width), opener))
+@dataclass(frozen=True)
+class Contents:
+    model: Fetched
+    title: str | None = None  # of the model that its tensors or classes mark it as
+    index: dict[str, Any] = field(default_factory=dict)  # diffusers' model_index.json
+    folders: dict[str, Found] = field(default_factory=dict)  # diffusers' text_encoder*/, by their usual names
+    encoders: list[Found] = field(default_factory=list)  # in the file, or in the folder's loose files
+    keys: Collection[str] = ()  # the file's
+    unread: list[str] = field(default_factory=list)  # what is wrong with those loose files that can't be read
+
+    @property
+    def is_collection(self) -> bool:
+        """Whether it is a folder of loose files, which may hold the encoders of several families."""
+        return self.model.path.is_dir() and not self.index and not self.folders
+
+    @property
+    def kinds(self) -> set[str]:
+        return {each.kind for each in self.encoders if each.kind}
+
+
+def scan(model: Fetched) -> Contents:
+    if not model.path.is_dir():
+        file = TensorFile(model.path, model.name)
+        return Contents(model, marked_model(file.shapes)[0], encoders=_in_file(file), keys=file.shapes)
+    index, transformer = (_optional_json(model / name) for name in (MODEL_INDEX, "transformer/config.json"))
+    classes = [str(each.get("_class_name")) for each in (index, transformer)]
+    title = next((title for title, start, _ in UNSUPPORTED for each in classes if re.match(start, each)), None)
+    contents = Contents(model, title, index, _in_folders(model, index))
+    if any((model.path / name).is_dir() for name in ENCODER_FOLDERS):
+        return contents
+    found, unread = [], []
+    for path in sorted(model.path.iterdir()):
+        if path.suffix.lower() in WEIGHT_SUFFIXES and not path.name.startswith("."):
+            try:
+                found += _in_file(TensorFile(path, (model / path.name).name))
+            except CheckpointError as error:
+                unread.append(str(error))
+    distinct = {(each.kind, each.name): each for each in found}  # shards give the same one
+    return replace(contents, encoders=list(distinct.values()), unread=unread)
+
+
+def _optional_json(file: Fetched) -> dict[str, Any]:
+    return read_json(file.path) if file.path.exists() else {}
+
+
+def _in_folders(model: Fetched, index: dict[str, Any]) -> dict[str, Found]:
+    """A folder that only the index lists counts too, since a model on the hub is judged before it is downloaded."""
+    listed = {name for name in ENCODER_FOLDERS if index.get(name) not in (None, [None, None])}
+    places = {name: name for name in ENCODER_FOLDERS if name in listed or (model.path / name).is_dir()}
+    if list(places) == ["text_encoder"] and index.get("requires_aesthetics_score"):
+        places = {"text_encoder_2": "text_encoder"}  # some refiners keep their only encoder under the first one's name
+    found = {}
+    for usual, name in places.items():
+        values = _optional_json(model / name / "config.json")
+        described = values.get("model_type", "clip") if values else index.get(name)
+        is_clip = "clip" in str(described).lower()
+        kind = ("clip_l" if usual == "text_encoder" else "clip_g") if is_clip else language_kind(values)
+        found[usual] = Found(kind, (model / name).name, values.get("hidden_size"), partial(_from_folder, model / name))
     return found
 
 
-def is_telling(kind: str, width: object) -> bool:
-    """Whether this language model points to a family. Many models use a Qwen3 of some size."""
-    return kind != "qwen3" or width == LANGUAGE_WIDTHS[kind]
+def _in_file(file: TensorFile) -> list[Found]:
+    """The weights in a language model's own transformers folder are read with its config.json, which says more."""
+    folder = Fetched(file.path.parent, file.name.removesuffix(file.path.name).rstrip("/") or ".")
+    values = _optional_json(folder / "config.json") if weight_sets([file.path.name]) else {}
+    if own := language_kind(values):
+        return [
+            Found(own, folder.name, values.get("hidden_size"), partial(_from_folder, folder, member=file.path.name))
+        ]
+    shards = _with_other_shards(file)
+    name, files = shards[0].name, {key: shard for shard in shards for key in shard.shapes}
+    return [
+        Found(kind, name, _width(table), partial(_from_shapes, table, name))
+        for kind, table in _encoders_among(files, file.path.name)
+        if kind
+    ]
 
 
 def _with_other_shards(file: TensorFile) -> list[TensorFile]:
@@ -60,66 +150,122 @@ def _with_other_shards(file: TensorFile) -> list[TensorFile]:
     return [TensorFile(file.path.with_name(name), file.name.removesuffix(file.path.name) + name) for name in names]
 
 
-def language_keys(files: dict[str, TensorFile]) -> Iterator[LanguageKeys]:
-    """Each language model among these keys."""
-    for prefix in _prefixes(files, "encoder.block.0.layer.0.SelfAttention.q.weight"):
-        yield LanguageKeys("t5", prefix, files)
-    for prefix in _prefixes(files, "blocks.0.pos_embedding.embedding.weight"):
-        yield LanguageKeys("wan", prefix, files)
-    for prefix in _prefixes(files, "layers.0.mlp.gate_proj.weight"):
-        yield LanguageKeys("qwen", prefix, files)
+def _encoders_among(files: dict[str, TensorFile], file_name: str) -> Iterator[tuple[str | None, KeyTable]]:
+    for prefix, kind in _KIND_BY_PREFIX.items():
+        if table := clip_table(files, prefix):
+            yield kind, table
+    for table in key_tables(files):
+        if table.architecture != "clip":
+            yield _language_kind(table), table
+        elif table.has("token_embedding.weight") and not table.prefix.startswith(tuple(_KIND_BY_PREFIX)):
+            yield _clip_kind(table, file_name), table
 
 
-def _prefixes(keys: Mapping[str, object], suffix: str) -> list[str]:
-    return [key.removesuffix(suffix) for key in keys if key == suffix or key.endswith("." + suffix)]
+def _width(table: KeyTable) -> int | None:
+    name = "token_embedding.weight" if table.architecture == "clip" else "embedding.weight"
+    return (table.shape(table.keys(name)[0]) or (None,))[-1] if table.has(name) else None
 
 
-def _clip_encoders(file: TensorFile) -> Iterator[Candidate]:
-    namings = [
-        Naming("transformers", prefix, projection_key(file, prefix.removesuffix("text_model.")))
-        for prefix in _prefixes(file.shapes, "embeddings.token_embedding.weight")
-    ]
-    if "token_embedding.weight" in file.shapes and "transformer.resblocks.0.ln_1.weight" in file.shapes:
-        namings.append(Naming("open_clip", "", projection_key(file, "")))
-    for naming in namings:
-        (embedding,) = naming.file_keys("token_embedding.weight")
-        label = (naming.prefix + file.path.name).lower()
-        named: TowerName | None = "clip_l" if "clip_l" in label or label.startswith("cond_stage_model.") else None
-        if kind := _CLIP_BY_WIDTH.get(file.shapes[embedding][-1], "clip_g" if "clip_g" in label else named):
-            opener = partial(tower_from_shapes, file, kind, naming)
-            yield Candidate(kind, file.name, naming.prefix.startswith("cond_stage_model."), opener)
+def _clip_kind(table: KeyTable, file_name: str) -> str | None:
+    """By its width. An encoder of no published size is taken for what its keys or its file are called."""
+    width, label = _width(table), (table.prefix + file_name).lower()
+    kinds = [name for name, kind in KINDS.items() if kind.architecture == "clip" and width != SD2_WIDTH]
+    by_width = [name for name in kinds if KINDS[name].width == width]
+    return next(iter(by_width or [name for name in reversed(kinds) if name in label]), None)
 
 
-def _language_kind(keys: LanguageKeys) -> str | None:
-    def has(name: str) -> bool:
-        return keys.key(f"blocks.{name}") in keys.files
-
-    if keys.scheme != "qwen":
-        return "umt5" if keys.scheme == "wan" or has(f"1.{POSITION_BIAS}") else "t5"
-    if has("0.self_attn.q_proj.bias"):
+def _language_kind(table: KeyTable) -> str | None:
+    if table.architecture == "t5":
+        return "umt5" if table.scheme == "wan" or table.has(f"blocks.1.{POSITION_BIAS}") else "t5"
+    if table.has("blocks.0.self_attn.q_proj.bias"):
         return "qwen2_5_vl"
     # Gemma 3 and Qwen3-VL have all of Qwen3's tensors too, but compute something else with them.
-    is_other = has("0.pre_feedforward_layernorm.weight") or any("visual." in key for key in keys.files)
-    return "qwen3" if has("0.self_attn.q_norm.weight") and not is_other else None
+    is_other = table.has("blocks.0.pre_feedforward_layernorm.weight") or any("visual." in key for key in table.files)
+    return "qwen3" if table.has("blocks.0.self_attn.q_norm.weight") and not is_other else None
 
 
-def _language_from_shapes(kind: str, keys: LanguageKeys, origin: str) -> StoredLanguageModel:
-    def shape(name: str, dimensions: int = 2) -> tuple[int, ...]:
-        if (key := keys.key(name)) not in keys.files:
-            raise missing_tensor(origin, key, kind)
-        if len(found := keys.files[key].shapes[key]) != dimensions or not all(found):
-            raise CheckpointError(f"{origin}: {key} cannot have the shape {list(found)}. Use an unquantized file.")
-        return found
+def _from_folder(folder: Fetched, slot: Slot, member: str | None = None) -> StoredEncoder:
+    """`member` names a file of the variant to use."""
+    origin, architecture = folder.name, KINDS[slot.kind].architecture
+    if not (folder.path / "config.json").exists():
+        raise CheckpointError(f"{origin}/config.json is missing. Download the checkpoint again.")
+    values = read_json(folder.path / "config.json")
+    if not slot.is_clip and language_kind(values) != slot.kind:
+        raise CheckpointError(f"{origin} is a {values.get('model_type')} model, where {slot.title} should be.")
+    config = read_tower_config(values, origin, slot.kind) if slot.is_clip else read_language_config(values, origin)
+    shards = [TensorFile(folder.path / name, f"{origin}/{name}") for name in _weight_files(folder, member)]
+    files = {key: shard for shard in shards for key in shard.shapes}
+    found = clip_table(files, "") if slot.is_clip else next(key_tables(files), None)
+    table = found or KeyTable(architecture, "", files)
+    if table.architecture != architecture:
+        raise CheckpointError(f"The weights in {origin} are not those of its config.json. Download it again.")
+    return _with_projection(StoredEncoder(slot, config, table, origin, is_in_folder=True))
 
+
+def _weight_files(folder: Fetched, member: str | None) -> list[str]:
+    sets = [names for names in weight_sets([path.name for path in folder.path.iterdir()]) if member in (None, *names)]
+    if not sets:
+        raise CheckpointError(
+            f"{folder.name} holds no weights (model.safetensors or pytorch_model.bin). Download the checkpoint again."
+        )
+    # A partial `git lfs pull` leaves one variant real and the others as pointers.
+    real = (names for names in sets if not is_lfs_pointer(read_bytes(folder.path / names[0], 0, 64)))
+    names = next(real, sets[0])
+    if len(names) < (count := shard_count(names[0])):
+        raise CheckpointError(f"{folder.name} has only {len(names)} of its {count} weight files. Download it again.")
+    return names
+
+
+def _from_shapes(table: KeyTable, origin: str, slot: Slot) -> StoredEncoder:
+    """Infer the encoder's sizes, which a file does not state."""
+    inferrers: dict[str, Callable[..., Config]] = {"clip": _clip_config, "t5": _t5_config, "qwen": _qwen_config}
+    config = inferrers[table.architecture](slot.kind, partial(_shape, table, origin, slot.kind), table.layers, origin)
+    return _with_projection(StoredEncoder(slot, config, table, origin))
+
+
+def _shape(table: KeyTable, origin: str, kind: str, name: str, dimensions: int = 2) -> Shape:
+    (key,) = table.keys(name)
+    if key not in table.files:
+        raise missing_tensor(origin, key, kind)
+    if len(shape := table.shape(key)) != dimensions or not all(shape):
+        raise CheckpointError(f"{origin}: {key} has shape {list(shape)}, which it cannot. Use an unquantized file.")
+    return shape[::-1] if table.is_transposed(name) else shape
+
+
+def _with_projection(encoder: StoredEncoder) -> StoredEncoder:
+    slot, table, config, name = encoder.slot, encoder.table, encoder.config, "projection.weight"
+    # Single files have no projection for CLIP-L. diffusers and kohya then use the identity.
+    if (
+        not isinstance(config, TowerConfig)
+        or slot.pooled != "projected"
+        or (slot.kind == "clip_l" and not table.has(name))
+    ):
+        return encoder
+    return replace(encoder, config=replace(config, projection=_shape(table, encoder.origin, slot.kind, name)[0]))
+
+
+def _clip_config(kind: str, shape: Callable[..., Shape], layers: int, origin: str) -> TowerConfig:
+    vocab, width = shape("token_embedding.weight")
+    if width % _CLIP_HEAD_WIDTH:
+        raise CheckpointError(
+            f"{origin}: {KINDS[kind].title} is {width} wide, which is not a multiple of CLIP's head "
+            f"width, {_CLIP_HEAD_WIDTH}. Use a diffusers folder, which states the number of heads."
+        )
+    # Pruned files omit the last layer. It must still be counted, or --layer would select the wrong one.
+    layers += layers + 1 == _CLIP_LAYERS.get(width)
+    heads, mlp_width = width // _CLIP_HEAD_WIDTH, shape("blocks.0.fc1.weight")[0]
+    return TowerConfig(kind, width, heads, mlp_width, layers, "gelu" if kind == "clip_g" else "quick_gelu", 1e-5, vocab)
+
+
+def _t5_config(kind: str, shape: Callable[..., Shape], layers: int, origin: str) -> LanguageConfig:
+    (vocab, width), (buckets, heads) = shape("embedding.weight"), shape(f"blocks.0.{POSITION_BIAS}")
+    head_width = shape("blocks.0.layer.0.SelfAttention.q.weight")[0] // heads
+    mlp_width = shape("blocks.0.layer.1.DenseReluDense.wi_0.weight")[0]
+    return LanguageConfig(kind, width, heads, heads, head_width, mlp_width, layers, vocab, buckets=buckets)
+
+
+def _qwen_config(kind: str, shape: Callable[..., Shape], layers: int, origin: str) -> LanguageConfig:
     vocab, width = shape("embedding.weight")
-    block = re.compile(re.escape(keys.block_prefix) + r"(\d+)\.")
-    layers = 1 + max(int(found[1]) for key in keys.files if (found := block.match(key)))
-    if keys.scheme != "qwen":
-        buckets, heads = shape(f"blocks.0.{POSITION_BIAS}")
-        head_width = shape("blocks.0.layer.0.SelfAttention.q.weight")[0] // heads
-        mlp_width = shape("blocks.0.layer.1.DenseReluDense.wi_0.weight")[0]
-        config = LanguageConfig(kind, width, heads, heads, head_width, mlp_width, layers, vocab, buckets=buckets)
-        return StoredLanguageModel(config, keys, origin)
     head_width = shape("blocks.0.self_attn.q_norm.weight", 1)[0] if kind == "qwen3" else _QWEN_VL_HEAD_WIDTH
     queries, shared = (shape(f"blocks.0.self_attn.{name}_proj.weight")[0] for name in "qk")
     if queries % head_width or shared % head_width:
@@ -127,11 +273,12 @@ def _language_from_shapes(kind: str, keys: LanguageKeys, origin: str) -> StoredL
             f"{origin} does not have Qwen's heads, which are {head_width} wide. Use a diffusers folder, which "
             "states the number of heads."
         )
-    # Z-Image uses neither Qwen3's last layer nor its final norm, so a file with too few layers would otherwise load.
+    # A family may use neither the last layer nor the final norm, so a file with too few layers would otherwise load.
     if kind == "qwen3" and width in _QWEN3_LAYERS:
         layers = max(layers, _QWEN3_LAYERS[width])
     elif kind == "qwen3":
         shape("final_norm.weight", 1)
     mlp_width = shape("blocks.0.mlp.gate_proj.weight")[0]
-    sizes = width, queries // head_width, shared // head_width, head_width, mlp_width, layers, vocab
-    return StoredLanguageModel(LanguageConfig(kind, *sizes), keys, origin)
+    return LanguageConfig(
+        kind, width, queries // head_width, shared // head_width, head_width, mlp_width, layers, vocab
+    )

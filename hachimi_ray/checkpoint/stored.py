@@ -1,113 +1,154 @@
-"""Validates, reads and fingerprints a language model's tensors in a checkpoint's files."""
+"""One text encoder in a checkpoint's files: checking its tensors, and reading them with its adapters merged in."""
 
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from hachimi_ray.checkpoint.blueprint import TITLES
-from hachimi_ray.checkpoint.encoders.config import POSITION_BIAS, LanguageConfig
-from hachimi_ray.checkpoint.formats.files import TensorFile
-from hachimi_ray.checkpoint.formats.stored_tower import missing_tensor, remembered_digest, tensor_digest, without_fp8
-from hachimi_ray.checkpoint.memo import digest
+from hachimi_ray.checkpoint.adapters.inversion import Inversion
+from hachimi_ray.checkpoint.adapters.lora import Lora
+from hachimi_ray.checkpoint.adapters.lora_file import Target
+from hachimi_ray.checkpoint.configs import Config, Shape
+from hachimi_ray.checkpoint.keys import KeyTable
 from hachimi_ray.errors import CheckpointError
+from hachimi_ray.families.family import KINDS, Slot
+from hachimi_ray.text.clip import ROWS
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _WEIGHT_SCALES = ("scale_weight", "weight_scale")  # of ComfyUI's scaled fp8, in its older and its newer form
 _IGNORED = ("scale_input", "input_scale", "comfy_quant", "inv_freq")  # none of these changes a weight
-_WAN_BLOCK = {
-    "layer.0.layer_norm.weight": "norm1.weight",
-    **{f"layer.0.SelfAttention.{name}.weight": f"attn.{name}.weight" for name in "qkvo"},
-    POSITION_BIAS: "pos_embedding.embedding.weight",
-    "layer.1.layer_norm.weight": "norm2.weight",
-    "layer.1.DenseReluDense.wi_0.weight": "ffn.gate.0.weight",
-    "layer.1.DenseReluDense.wi_1.weight": "ffn.fc1.weight",
-    "layer.1.DenseReluDense.wo.weight": "ffn.fc2.weight",
-}
-# For each scheme: what the blocks' keys start with, the possible keys of the embedding, and that of the final norm.
-_SCHEMES = {
-    "t5": ("encoder.block.", ("encoder.embed_tokens.weight", "shared.weight"), "encoder.final_layer_norm.weight"),
-    "wan": ("blocks.", ("token_embedding.weight",), "norm.weight"),
-    "qwen": ("layers.", ("embed_tokens.weight",), "norm.weight"),
-}
+_ANY_SCALES = (".scale_weight", ".weight_scale", ".SCB", ".absmax")  # the weights are wrong without them
+_LONG_CLIP_ROWS = 248
 
 
 @dataclass(frozen=True)
-class LanguageKeys:
-    """The keys of one language model's tensors in its files."""
+class StoredEncoder:
+    """An encoder as a family uses it. Each access reads from its files, which keeps memory use low."""
 
-    scheme: Literal["t5", "wan", "qwen"]
-    prefix: str
-    files: dict[str, TensorFile]  # by the file's own key
-
-    @property
-    def block_prefix(self) -> str:
-        return self.prefix + _SCHEMES[self.scheme][0]
-
-    def key(self, name: str) -> str:
-        """The key for one of the names in `LanguageConfig.tensor_shapes`."""
-        _, embeddings, final_norm = _SCHEMES[self.scheme]
-        if name == "embedding.weight":
-            keys = [self.prefix + key for key in embeddings]
-            return next((key for key in keys if key in self.files), keys[-1])
-        if name == "final_norm.weight":
-            return self.prefix + final_norm
-        _, index, own = name.split(".", 2)
-        return f"{self.block_prefix}{index}.{_WAN_BLOCK[own] if self.scheme == 'wan' else own}"
-
-
-@dataclass(frozen=True)
-class StoredLanguageModel:
-    config: LanguageConfig
-    keys: LanguageKeys
-    origin: str
+    slot: Slot  # with the layer that was chosen
+    config: Config  # as its files have it
+    table: KeyTable  # without files in a quantized folder
+    origin: str  # its file or folder, for messages
+    is_in_folder: bool = False  # whether its files are a folder that transformers can read
+    tokenizer: Any = field(default=None, repr=False)  # a TokenizerData for CLIP, and otherwise a LanguageTokenizer
+    tokenizer_folder: Path | None = None
+    loras: tuple[Lora, ...] = field(default=(), repr=False)  # in the order of merging
+    inversions: tuple[Inversion, ...] = field(default=(), repr=False)
 
     @property
-    def files(self) -> dict[str, TensorFile]:
-        return self.keys.files
+    def depth(self) -> int:
+        """The number of blocks that run before the hidden state is taken."""
+        return self.config.layers + 1 + (self.slot.layer or -1)
 
-    def check(self, penultimate: bool) -> None:
-        """Raise unless every needed tensor is present and has the right shape, and the blocks have no other."""
-        title, shapes = TITLES[self.config.kind], self.config.tensor_shapes(penultimate)
-        known = {self.keys.key(name) for name in self.config.tensor_shapes(False)}
-        for key in self.files:
-            is_known = key in known or key.endswith((*_WEIGHT_SCALES, *_IGNORED))
-            if key.startswith(self.keys.block_prefix) and not is_known:
-                raise CheckpointError(
-                    f"{self.origin} has the tensor {key}, which {title} of this size does not have. It is another "
-                    "model, or is quantized in a form that is not supported. Use a bf16, fp16 or scaled fp8 file."
-                )
-        for name, shape in shapes.items():
-            if (key := self.keys.key(name)) not in self.files:
-                raise missing_tensor(self.origin, key, self.config.kind)
-            if (found := self.files[key].shapes[key]) != shape:
-                raise CheckpointError(
-                    f"{self.origin}: the tensor {key} has shape {list(found)}, where {title} of this size has "
-                    f"{list(shape)}. If the file is quantized, use a bf16, fp16 or scaled fp8 one."
-                )
+    @property
+    def blocks(self) -> int:
+        """The number of blocks that run at all."""
+        return self.config.layers if self.slot.pooled else self.depth
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """The tensors in use, as the files should have them."""
+        return self.config.tensor_shapes(self.blocks, normed=self.slot.normed or bool(self.slot.pooled))
+
+    @property
+    def extended_config(self) -> Config:
+        """The config with the rows that textual inversions add to the vocabulary."""
+        return replace(self.config, vocab=max(self.config.vocab, self.tokenizer.size))
+
+    @property
+    def lora_target(self) -> Target:
+        return Target(self.slot.kind, self.config, frozenset(self.shapes))
+
+    def at_layer(self, layer: int | None, option: str) -> "StoredEncoder":
+        """The encoder at this layer, or at its slot's, after checking that the files have the tensors for that."""
+        chosen = replace(self, slot=replace(self.slot, layer=layer)) if layer and self.slot.layer else self
+        if chosen.depth < 1:
+            raise CheckpointError(
+                f"{option} {chosen.slot.layer} is out of range: this model's {self.slot.title} encoder has "
+                f"{self.config.layers} layers, so the lowest is -{self.config.layers}."
+            )
+        chosen._refuse_unknown_tensors()
+        chosen._require_tensors()
+        return chosen
 
     def read(self, name: str) -> "Tensor":
-        key = self.keys.key(name)
-        tensor = self.files[key].read(key)
+        """A tensor under our model's name for it, with the adapters merged in."""
+        import torch
+
+        tensor = self.read_bare(name)
+        if name == "token_embedding.weight" and self.inversions:
+            parts = [tensor, *(each.read(self.slot.kind) for each in self.inversions)]
+            same = all(part.dtype == tensor.dtype for part in parts)
+            tensor = torch.cat(parts if same else [part.float() for part in parts])
+        for lora in self.loras:
+            tensor = lora.merge(self.slot.kind, name, tensor)
+        return tensor
+
+    def read_bare(self, name: str) -> "Tensor":
+        import torch
+
+        parts = [self._decoded(key) for key in self.table.keys(name)]
+        tensor = parts[0] if len(parts) == 1 else torch.cat(parts)
+        return tensor.T.contiguous() if self.table.is_transposed(name) else tensor
+
+    def _decoded(self, key: str) -> "Tensor":
+        files = self.table.files
+        tensor = files[key].read(key)
         if not tensor.is_floating_point():
             raise CheckpointError(f"{self.origin}: {key} holds {tensor.dtype} values. Use a bf16, fp16 or fp8 file.")
         scales = [key.removesuffix("weight") + suffix for suffix in _WEIGHT_SCALES if key.endswith(".weight")]
-        if scale_key := next((each for each in scales if each in self.files), None):
-            scale = self.files[scale_key].read(scale_key)
+        if scale_key := next((each for each in scales if each in files), None):
+            scale = files[scale_key].read(scale_key)
             if not scale.is_floating_point() or scale.numel() != 1:
                 raise CheckpointError(
                     f"{self.origin}: {scale_key} is not one scale for the whole tensor, which is the only form of "
                     "scaled fp8 that is supported. Use the bf16 or fp16 file."
                 )
             return tensor.float().mul_(scale.float().reshape(()))
-        return without_fp8(tensor)
+        # torch supports few operations in fp8, and bf16 represents every fp8 value exactly.
+        return tensor.bfloat16() if tensor.itemsize == 1 else tensor
 
-    def fingerprint(self, penultimate: bool) -> str:
-        """A hash of the tensors in use and of the settings that affect the output, whatever the files' layout."""
-        config, names = asdict(self.config), list(self.config.tensor_shapes(penultimate))
+    def _refuse_unknown_tensors(self) -> None:
+        """Merged CLIP checkpoints often hold stray tensors. In a language model's blocks, one changes the meaning."""
+        table = self.table
+        if self.slot.is_clip:
+            for key in (key for key in table.files if key.startswith(table.prefix) and key.endswith(_ANY_SCALES)):
+                raise CheckpointError(f"{self.origin} holds scaled, quantized weights ({key}). Use the fp16 file.")
+            return
+        known = {key for name in self.config.tensor_shapes() for key in table.keys(name)}
+        for key in table.files:
+            if key.startswith(table.block_prefix) and not (key in known or key.endswith(_WEIGHT_SCALES + _IGNORED)):
+                raise CheckpointError(
+                    f"{self.origin} has the tensor {key}, which {self.slot.title} of this size does not have. It is "
+                    "another model, or is quantized in a form that is not supported. Use a bf16, fp16 or scaled fp8 "
+                    "file."
+                )
 
-        def compute() -> str:
-            titles = {name: f"{self.origin}: the tensor {self.keys.key(name)}" for name in names}
-            return digest([config, {name: tensor_digest(self.read(name), title) for name, title in titles.items()}])
+    def _require_tensors(self) -> None:
+        table, title = self.table, self.slot.title
+        for name, (rows, *rest) in self.shapes.items():
+            keys = table.keys(name)
+            shape = [rows // len(keys), *rest][:: -1 if table.is_transposed(name) else 1]
+            for key in keys:
+                if key not in table.files:
+                    raise missing_tensor(self.origin, key, self.slot.kind)
+                found = list(table.shape(key))
+                if name == "position_embedding.weight" and found == [_LONG_CLIP_ROWS, *rest]:
+                    raise CheckpointError(
+                        f"{self.origin} has a Long-CLIP encoder in the place of {title}: it takes {_LONG_CLIP_ROWS} "
+                        f"tokens instead of {ROWS}, which is not supported. Use a checkpoint with the standard "
+                        "encoder, and --max-windows for long prompts."
+                    )
+                if found != shape:
+                    raise CheckpointError(
+                        f"{self.origin}: the tensor {key} has shape {found}, where the {title} encoder of this size "
+                        f"has {shape}. If the file is quantized, use a bf16 or fp16 one."
+                    )
 
-        return remembered_digest(["language model", config, self.keys.prefix, names], self.files, compute)
+
+def missing_tensor(origin: str, key: str, kind: str) -> CheckpointError:
+    return CheckpointError(
+        f"{origin} lacks the tensor {key}, which the {KINDS[kind].title} encoder needs. "
+        "Use a complete copy of the checkpoint."
+    )

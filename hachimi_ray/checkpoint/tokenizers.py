@@ -1,57 +1,94 @@
-"""Finding each encoder's tokenizer, and reading that of a language model."""
+"""Finding each encoder's tokenizer, reading it, and checking that it fits the encoder."""
 
+import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from hachimi_ray.checkpoint.blueprint import DEFAULT_TOKENIZERS, TITLES, Blueprint
-from hachimi_ray.checkpoint.encoders.config import T5_KINDS, LanguageConfig
+from hachimi_ray.checkpoint.clip_tokenizer import read_tokenizer
+from hachimi_ray.checkpoint.configs import LanguageConfig
 from hachimi_ray.checkpoint.fetch.hub import HubUnavailableError, Snapshot
 from hachimi_ray.checkpoint.fetch.locate import Fetched, fetch_model
 from hachimi_ray.checkpoint.formats.files import read_json
 from hachimi_ray.checkpoint.formats.folder_layout import TOKENIZER_FILES, WAN_TOKENIZER
 from hachimi_ray.checkpoint.memo import digest, remembered
+from hachimi_ray.checkpoint.notices import warn_once
+from hachimi_ray.checkpoint.stored import StoredEncoder
 from hachimi_ray.errors import CheckpointError
+from hachimi_ray.families.family import KINDS, Family, Slot
+from hachimi_ray.text.clip import TokenizerData
 from hachimi_ray.text.language import LanguageTokenizer
 
 # transformers 5 gives every T5 tokenizer's unknown characters this id. In umT5's vocabulary it is <s>, and <unk> is 3.
 _TRANSFORMERS_UNKNOWN = 2
 
 
-def tokenizer_folder(
-    blueprint: Blueprint, kind: str, model: Fetched, option: str | None, snapshots: Sequence[Snapshot]
-) -> Fetched:
-    """From `option`, which is --tokenizer, or else from the model, or else from the hub."""
-    name = blueprint.folder(kind, "tokenizer")
-    source = fetch_model(option, "--tokenizer", snapshots, tokenizers_only=True) if option else model
-    others = [WAN_TOKENIZER] * (kind == "umt5") + [""] * bool(option and len(blueprint.encoders) == 1)
-    for folder in (name, *others):
-        if (source.path / folder).is_dir():
-            return _within(source, folder)
-    if option:
+def tokenizer_folders(
+    family: Family, slots: Sequence[Slot], model: Fetched, option: str | None, snapshots: Sequence[Snapshot]
+) -> Iterator[Fetched]:
+    """For each slot, the folder from `option`, which is --tokenizer, or else from the model, or else from the hub."""
+    fetch = functools.cache(lambda text: fetch_model(text, "--tokenizer", snapshots, tokenizers_only=True))
+    source = fetch(option) if option else model
+    for slot in slots:
+        names = [name := slot.folder("tokenizer"), *[WAN_TOKENIZER] * (slot.kind == "umt5")]
+        if len(family.slots) == 1:
+            names += ["tokenizer", *[""] * bool(option)]
+        if found := [each for each in names if (source.path / each).is_dir()]:
+            yield source / found[0]
+        elif option:
+            raise CheckpointError(
+                f"--tokenizer {source.name} has no {name}/, which should hold the tokenizer of {slot.title}. "
+                f"Give a folder or hub id in the layout of a diffusers {family.title} model."
+            )
+        else:
+            repo, folder = KINDS[slot.kind].tokenizer
+            try:
+                yield fetch(repo) / folder
+            except HubUnavailableError as error:
+                raise HubUnavailableError(
+                    f"{model.name} contains no tokenizer for {slot.title}, and the usual one can't be fetched. Give "
+                    f"--tokenizer a folder that has it as {name}/. The cause: {error}"
+                ) from error
+
+
+def tokenizer_for(encoder: StoredEncoder, folder: Fetched) -> TokenizerData | LanguageTokenizer:
+    if isinstance(config := encoder.config, LanguageConfig):
+        return read_language_tokenizer(folder, config)
+    data = read_tokenizer(folder.path, folder.name)
+    if data.size > config.vocab:
         raise CheckpointError(
-            f"--tokenizer {source.name} has no {name}/, which should hold the tokenizer of {TITLES[kind]}. "
-            f"Give a folder or hub id in the layout of a diffusers {blueprint.title} model."
+            f"{folder.name} has {data.size:,} tokens, but the model's {encoder.slot.title} encoder knows only "
+            f"{config.vocab:,}. Give --tokenizer the tokenizers that belong to this model."
         )
-    repo, folder = DEFAULT_TOKENIZERS[kind]
-    try:
-        return _within(fetch_model(repo, "--tokenizer", snapshots, tokenizers_only=True), folder)
-    except HubUnavailableError as error:
-        raise HubUnavailableError(
-            f"{model.name} contains no tokenizer for {TITLES[kind]}, and the usual one can't be fetched. Give "
-            f"--tokenizer a folder that has it as {name}/. The cause: {error}"
-        ) from error
+    return data
 
 
-def _within(source: Fetched, folder: str) -> Fetched:
-    return Fetched(source.path / folder, f"{source.name.rstrip('/')}/{folder}".rstrip("/"), source.snapshot)
+def tokenizer_objections(encoder: StoredEncoder, model: Fetched, folder: Fetched, *, is_chosen: bool) -> Iterator[str]:
+    """The mistakes that load without an error but change the embeddings. `is_chosen` says if --tokenizer was given."""
+    slot, data, vocab = encoder.slot, encoder.tokenizer, encoder.config.vocab
+    is_own = folder.path.is_relative_to(model.path)
+    if slot.kind == "clip_g" and not is_own and not data.foreign and (pad := data.pad.text) != "!":
+        yield (
+            f"bigG's tokenizer in {folder.name} pads with {pad!r} and not with '!', which would change every "
+            "embedding. Copy the model's own tokenizer_2/, with its tokenizer_config.json and special_tokens_map.json."
+        )
+    if slot.is_clip and vocab > data.size:
+        unused = (
+            f"The {slot.title} encoder of {model.name} has vectors for {vocab:,} tokens, but its "
+            f"tokenizer has only {data.size:,}, so no prompt can use the last {vocab - data.size:,}. If "
+            "those were trained, give --tokenizer the tokenizers that the trainer saved."
+        )
+        if is_own or is_chosen:
+            warn_once(unused)
+        else:
+            yield f"{unused} If not, name the usual ones: --tokenizer {KINDS[slot.kind].tokenizer[0]}"
 
 
 def read_language_tokenizer(folder: Fetched, config: LanguageConfig) -> LanguageTokenizer:
     """What transformers makes of the folder, which differs from its tokenizer.json. It is cached, as that is slow."""
-    is_t5, title = config.kind in T5_KINDS, TITLES[config.kind]
+    is_t5, title = KINDS[config.kind].architecture == "t5", KINDS[config.kind].title
     files = [folder.path / name for name in TOKENIZER_FILES if (folder.path / name).exists()]
     names = {file.name for file in files}
     if "tokenizer.json" not in names and (is_t5 or not {"vocab.json", "merges.txt"} <= names):

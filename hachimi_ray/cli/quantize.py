@@ -53,8 +53,8 @@ def command(
     import os
     from pathlib import Path
 
+    from hachimi_ray.checkpoint.opening import open_checkpoint
     from hachimi_ray.errors import InputError
-    from hachimi_ray.families.registry import open_checkpoint
     from hachimi_ray.location import is_uri, redact
 
     if method not in _METHODS:

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.conditioning import Conditioning, Origin, as_conditioning, as_conditionings, numbered
 from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.encoder.request import Request, plan_request
 from hachimi_ray.encoder.selection import resolve_spec
-from hachimi_ray.families.registry import open_checkpoint, recorded_name
+from hachimi_ray.families.registry import recorded_name
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import DEFAULT_MODEL, ModelOptions, fill
 from hachimi_ray.text.truncation import truncation_notice

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hachimi_ray.checkpoint.blueprint import CLIP_KINDS
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder.adaptation import PREPARED_BYTES, Adaptation
+from hachimi_ray.encoder.backends.adapted import AdaptedBackends
 from hachimi_ray.encoder.backends.load import load_backend, make_runner, usable_profile
 from hachimi_ray.encoder.backends.outputs import Int8Outputs, Outputs
-from hachimi_ray.encoder.backends.prepared import Prepared
 from hachimi_ray.encoder.backends.runners import Wait
 from hachimi_ray.encoder.batches import NOMINAL_ROWS, batch_size_for, trimmed_batch
 from hachimi_ray.encoder.identity import require_same_encoder
@@ -24,7 +24,6 @@ from hachimi_ray.encoder.precision import DTYPES, clip_dtype, precision_of
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.families.family import TEXT, Backend
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import HardwareProfile
 from hachimi_ray.location import redact
 
@@ -52,7 +51,7 @@ class Engine:
         self.profile = profile = usable_profile(spec, profile)
         threads = profile.ct2_threads
         torch.set_num_threads(threads)
-        self.windower = spec.family.windower_for(checkpoint, spec.options.dialect, spec.options.max_windows)
+        self.windower = checkpoint.windower(spec.options.dialect, spec.options.max_windows)
         self.device = torch.device("cpu")
         if profile.has_cuda:
             self.device = torch.device("cuda", torch.cuda.current_device())
@@ -69,12 +68,12 @@ class Engine:
         self._runner = make_runner(spec, backend, self.device, threads, torch.tensor(filler))
         while not self._fits(lambda: self._runner.prepare(self.batch_size)):
             self._halve()
-        self._prepared = Prepared(backend, adaptation_bytes)
+        self._adapted_backends = AdaptedBackends(backend, adaptation_bytes)
 
     @property
     def nbytes(self) -> int:
         """The size of the model's weights, and of the adaptations that are prepared for it."""
-        return self._model_bytes + self._prepared.nbytes
+        return self._model_bytes + self._adapted_backends.nbytes
 
     def encode(
         self,
@@ -213,7 +212,7 @@ class Engine:
         with explaining_out_of_memory(
             HachimiError("The GPU has too little free memory for these loras or this layer.")
         ):
-            return self._runner.build(partial(self._prepared.get, adaptation.identity, adaptation.checkpoint))
+            return self._runner.build(partial(self._adapted_backends.get, adaptation.identity, adaptation.checkpoint))
 
     @staticmethod
     def _fits(step: Callable[[], None]) -> bool:
@@ -234,7 +233,7 @@ class Engine:
         self._runner.shrink(self.batch_size)
 
     def _non_finite_message(self, dtype: torch.dtype) -> str:
-        has_clip = any(kind in CLIP_KINDS for kind in self.spec.family.encoders)
+        has_clip = any(slot.is_clip for slot in self.spec.family.slots)
         clip = clip_dtype(self.spec, self.device, DTYPES[self.precision]) if has_clip else None
         if self.precision == "fp16" or clip == torch.float16:
             advice = "Try --precision bf16 or fp32; if those fail too, the weights are damaged."

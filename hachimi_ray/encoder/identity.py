@@ -12,7 +12,6 @@ from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.encoder.backends.choose import exact_backend
 from hachimi_ray.encoder.spec import EncoderSpec, Recorded
 from hachimi_ray.errors import CheckpointError
-from hachimi_ray.families.registry import family_named
 from hachimi_ray.options import ModelOptions
 
 Parts = Mapping[str, Any]
@@ -26,11 +25,11 @@ def make_spec(
     fidelity: dict[str, Any] | None = None,
 ) -> EncoderSpec:
     """`quantized` holds the additional parts of a quantized encoder's identity: method, backend and calibration."""
-    parts, family = {**checkpoint.identity_parts, **(quantized or {})}, family_named(checkpoint.family)
+    parts = {**checkpoint.identity_parts, **(quantized or {})}
     return EncoderSpec(
         options=options,
-        family=family,
-        layout=family.layout(checkpoint),
+        family=checkpoint.family,
+        layout=checkpoint.layout,
         size=checkpoint.size,
         identity=digest(parts),
         parts=parts,

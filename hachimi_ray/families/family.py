@@ -1,28 +1,22 @@
-"""What the rest of the package needs to know about a model family."""
+"""What describes a model family: the kinds of encoder, what is taken from each, and the shapes that result."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.text.dialects.dialect import Dialect, Loras
-from hachimi_ray.text.dialects.plain import PLAIN
+from hachimi_ray.options import DEFAULT_MODEL
+from hachimi_ray.text.dialects.dialect import Dialect
 from hachimi_ray.text.dialects.registry import dialect_named
+from hachimi_ray.text.template import Template
 from hachimi_ray.text.windows import ABSENT
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
-
-    from hachimi_ray.checkpoint.checkpoint import Checkpoint
-    from hachimi_ray.checkpoint.fetch.hub import Snapshot
-    from hachimi_ray.checkpoint.fetch.locate import Fetched
-    from hachimi_ray.options import ModelOptions
-    from hachimi_ray.text.windows import Windower
 
 # An output has the same name in every family. Shards, `Store` items, replies and `Conditioning` all use these names.
 TEXT = "text_embeds"
@@ -36,6 +30,111 @@ Tensors = Mapping[str, "Tensor"]
 Outputs = dict[str, tuple[int, ...]]  # the shape of each output of one window
 # The arguments of a diffusers pipeline, from a batch of prompts, one of negative prompts, and `Layout.max_length`.
 PipelineKwargs = Callable[[Tensors, Tensors | None, int], dict[str, Any]]
+
+
+class Kind(NamedTuple):
+    """A kind of text encoder. T5 and Qwen are the language models."""
+
+    title: str
+    architecture: Literal["clip", "t5", "qwen"]
+    width: int  # as the families use it. Qwen3, for one, comes in four more, which other models use.
+    tokenizer: tuple[str, str]  # for a checkpoint that has none: a hub id that is not gated, and a folder in it
+
+
+KINDS = {
+    "clip_l": Kind("CLIP-L", "clip", 768, (DEFAULT_MODEL, "tokenizer")),
+    "clip_g": Kind("bigG", "clip", 1280, (DEFAULT_MODEL, "tokenizer_2")),
+    "t5": Kind("T5", "t5", 4096, ("google-t5/t5-small", "")),  # every size of T5 has the same tokenizer
+    "umt5": Kind("umT5", "t5", 4096, ("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", "tokenizer")),
+    "qwen3": Kind("Qwen3", "qwen", 2560, ("Tongyi-MAI/Z-Image-Turbo", "tokenizer")),
+    "qwen2_5_vl": Kind("Qwen2.5-VL", "qwen", 3584, ("Qwen/Qwen-Image", "tokenizer")),
+}
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One encoder of a family, and what is taken from it.
+
+    `text_embeds` has the CLIP encoders' hidden states side by side, and below them the language model's, to whose
+    width they are filled up with zeros. The pooled vectors are side by side.
+    """
+
+    kind: str
+    layer: int | None = -1  # the hidden state that is taken, counted back from the last; None for none
+    normed: bool = False  # whether that goes through the final norm
+    pooled: Literal["raw", "projected"] | None = None
+    template: Template = Template()  # how a language model is given the prompt
+    optional: bool = False  # without it, its rows are zeros
+    reads_prompt_2: bool = False
+    number: int = 1  # of its folders in diffusers' layout, such as text_encoder_2/ and tokenizer_2/
+    prefix: str | None = None  # what its keys start with in a whole checkpoint, if that tells the family
+
+    @property
+    def title(self) -> str:
+        return KINDS[self.kind].title
+
+    @property
+    def is_clip(self) -> bool:
+        return KINDS[self.kind].architecture == "clip"
+
+    def folder(self, stem: str = "text_encoder") -> str:
+        return stem if self.number == 1 else f"{stem}_{self.number}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """How one kind of diffusion model turns text into conditioning. `registry.py` has the table of them."""
+
+    name: str  # recorded in stores and identities, so it must never change
+    title: str
+    slots: tuple[Slot, ...]  # in the order of a window's ids. A language model is last.
+    max_length: int = 0  # the default number of rows that the language model gives
+    longest: int | None = None  # the most that its pipeline can take, if it has a limit
+    dtype: str = "float16"  # of the outputs as a store or a server gives them
+    refines: str | None = None  # the family whose refiner it is, and whose name --family takes for both
+    is_recorded: bool = True  # whether identities, stores and replies name it. The first formats had no families.
+
+    # What tells it:
+    pipelines: str  # a pattern for the diffusers pipelines that encode text in this way
+    mark: str | None = None  # what some keys of its diffusion model start with, and none of a later row's
+    telling_file: str | None = None  # in its makers' own repository
+    is_assumed: bool = False  # whether a folder with just its encoders is taken for it, whatever the pipeline
+
+    # What it takes:
+    options: tuple[str, ...]  # of the model options that only some families have
+    dialects: tuple[Dialect, ...]
+    adaptable: bool = False  # whether a request to a server can choose the layer and LoRAs
+
+    # In diffusers:
+    pipeline: str  # the class that `hachimi check` compares with
+    pipeline_kwargs: PipelineKwargs
+    default_negative: str | None = ""  # what the pipeline uses when given no negative prompt; None means zeros
+    needs_negative: bool = True  # False if the pipeline uses a negative prompt only when it is given one
+    needs_chat_template: bool = False  # whether the pipeline takes the template from the tokenizer
+
+    @property
+    def encoders(self) -> tuple[str, ...]:
+        return tuple(slot.kind for slot in self.slots)
+
+    @property
+    def language(self) -> Slot | None:
+        return None if self.slots[-1].is_clip else self.slots[-1]
+
+    @property
+    def layer(self) -> int | None:
+        """The default of --layer, in a family that takes it."""
+        return self.slots[0].layer if "layer" in self.options else None
+
+    def has_dialect(self, name: str | None) -> bool:
+        return any(dialect.name == name for dialect in self.dialects)
+
+    def dialect(self, name: str | None) -> Dialect:
+        """The family's own form of a dialect, where None means plain."""
+        for dialect in self.dialects:
+            if dialect.name == dialect_named(name).name:
+                return dialect
+        own = " or ".join(dialect.name for dialect in self.dialects)
+        raise InputError(f"The {name} dialect does not apply to a {self.name} model. Pass --dialect {own}.")
 
 
 @dataclass(frozen=True)
@@ -97,60 +196,3 @@ class Layout:
 def length_flag(max_length: int) -> str:
     """The option that keeps more of a long prompt, in a layout with this `max_length`."""
     return "--max-length" if max_length else "--max-windows"
-
-
-@dataclass(frozen=True)
-class Family:
-    """A recipe for turning text into one kind of model's conditioning.
-
-    A family is pickled to workers as part of the encoder's spec, so its functions must be picklable.
-    Those that take a checkpoint get the one that `open` returned, which may be of a subclass.
-    """
-
-    name: str  # recorded in stores and identities, so it must never change
-    encoders: tuple[str, ...]  # their names, in the order of a window's ids
-    recognizes: Callable[[Fetched], bool]
-    open: Callable[[Fetched, ModelOptions, Sequence[Snapshot]], Checkpoint]  # checks the files, but loads no model
-    layout: Callable[[Any], Layout]
-    windower: Callable[[Any, int], Windower]  # for the plain dialect: (checkpoint, max_windows)
-    pipeline_kwargs: PipelineKwargs
-    load: Callable[[Any, torch.dtype, torch.device], Backend] | None = None  # a blueprint's encoders need none
-    # Raises for files that `open` could read but that are another model's. It takes the model and --encoder-file.
-    vet: Callable[[Fetched, Sequence[str]], None] | None = None
-    default_negative: str | None = ""  # what its pipeline uses when given no negative prompt; None means zeros
-    needs_negative: bool = True  # False if its pipeline uses a negative prompt only when it is given one
-    options: tuple[str, ...] = ()  # which of FAMILY_OPTIONS it supports
-    adaptable: bool = False  # whether a request to a server can choose the layer and LoRAs
-    dialects: tuple[str, ...] = (PLAIN.name,)  # the names of those that it has
-    # For those other than plain: (checkpoint, dialect, max_windows, loras)
-    dialect_windower: Callable[[Any, Dialect, int, Loras], Windower] | None = None
-
-    def check_dialect(self, name: str | None) -> None:
-        if dialect_named(name).name not in self.dialects:
-            own = " or ".join(self.dialects)
-            raise InputError(f"The {name} dialect does not apply to a {self.name} model. Pass --dialect {own}.")
-
-    def windower_for(
-        self, checkpoint: Checkpoint, dialect: str | None, max_windows: int | None, loras: Loras | None = None
-    ) -> Windower:
-        """None stands for the plain dialect, the dialect's own limit on windows, and the checkpoint's own LoRAs."""
-        self.check_dialect(dialect)
-        chosen = dialect_named(dialect)
-        limit = chosen.window_limit(max_windows)
-        if chosen is PLAIN or not self.dialect_windower:
-            return self.windower(checkpoint, limit)
-        return self.dialect_windower(checkpoint, chosen, limit, checkpoint.lora_scales if loras is None else loras)
-
-
-# The model options that only some families support.
-FAMILY_OPTIONS = (
-    "tokenizer",
-    "layer",
-    "lora",
-    "embedding",
-    "quantize",
-    "backend",
-    "max_windows",
-    "max_length",
-    "encoder_file",
-)

@@ -1,138 +1,183 @@
-"""The table of families, and finding the family of a checkpoint, a store or a reply."""
+"""The table of families, and how stores and replies name one."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from dataclasses import replace
+from typing import Any
 
-from hachimi_ray.checkpoint.blueprint import TITLES
-from hachimi_ray.errors import CheckpointError, HachimiError, InputError
-from hachimi_ray.families.family import FAMILY_OPTIONS, Family, Layout
-from hachimi_ray.families.flux1 import FLUX1
-from hachimi_ray.families.qwen_image import QWEN_IMAGE
-from hachimi_ray.families.sd3 import SD3
-from hachimi_ray.families.sd15 import SD15
-from hachimi_ray.families.sdxl import REFINER, SDXL, layout_of
-from hachimi_ray.families.wan import WAN
-from hachimi_ray.families.z_image import Z_IMAGE
-from hachimi_ray.options import DEFAULT_MODEL, FAMILY_NAMES, ModelOptions, flag_name
+from hachimi_ray.errors import HachimiError, InputError
+from hachimi_ray.families import pipeline_kwargs
+from hachimi_ray.families.family import POOLED, TEXT, Family, Layout, Slot
+from hachimi_ray.text.clip import ROWS, WINDOW_TOKENS
+from hachimi_ray.text.dialects.a1111 import A1111
+from hachimi_ray.text.dialects.comfyui import COMFYUI
+from hachimi_ray.text.dialects.kohya import KOHYA, KOHYA_FOR_OTHERS
+from hachimi_ray.text.dialects.plain import PLAIN, PLAIN_FOR_OTHERS
+from hachimi_ray.text.dialects.repair import clean_for_wan
+from hachimi_ray.text.template import Template
 
-if TYPE_CHECKING:
-    from hachimi_ray.checkpoint.checkpoint import Checkpoint
-    from hachimi_ray.checkpoint.fetch.hub import Snapshot
-    from hachimi_ray.checkpoint.fetch.locate import Fetched
+_LANGUAGE_OPTIONS = ("encoder_file", "max_length", "quantize")
+_PADDED = Template(attends_to_padding=True)
+_USER, _ASSISTANT = "<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n"
+_QWEN_IMAGE_SYSTEM = (  # the model was trained with exactly these words
+    "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, quantity, text, spatial "
+    "relationships of the objects and background:<|im_end|>\n"
+)
 
-FAMILIES = {family.name: family for family in (SDXL, REFINER, SD15, SD3, FLUX1, WAN, Z_IMAGE, QWEN_IMAGE)}
+SDXL = Family(
+    name="sdxl",
+    title="SDXL",
+    slots=(
+        Slot("clip_l", -2, prefix="conditioner.embedders.0.transformer."),
+        Slot("clip_g", -2, pooled="projected", reads_prompt_2=True, number=2, prefix="conditioner.embedders.1.model."),
+    ),
+    is_recorded=False,
+    pipelines=r"StableDiffusionXL\w*Pipeline",
+    is_assumed=True,
+    options=("layer", "max_windows", "lora", "embedding", "quantize", "backend"),
+    dialects=(PLAIN, KOHYA, COMFYUI, A1111),
+    adaptable=True,
+    pipeline="StableDiffusionXLPipeline",
+    pipeline_kwargs=pipeline_kwargs.as_stored,
+    default_negative=None,
+)
+_TABLE = (
+    SDXL,
+    replace(
+        SDXL,
+        name="sdxl-refiner",
+        title="SDXL's refiner",
+        slots=(Slot("clip_g", -2, pooled="projected", number=2, prefix="conditioner.embedders.0.model."),),
+        refines="sdxl",
+        pipeline="StableDiffusionXLImg2ImgPipeline",
+        pipeline_kwargs=pipeline_kwargs.last_encoder,
+        default_negative="",
+    ),
+    Family(
+        name="sd15",
+        title="Stable Diffusion 1.5",
+        slots=(Slot("clip_l", normed=True, prefix="cond_stage_model.transformer."),),
+        pipelines=r"StableDiffusion(ControlNet)?(PAG)?(Img2Img|Inpaint|InstructPix2Pix)?Pipeline",
+        options=("encoder_file", "layer", "max_windows"),
+        dialects=(PLAIN_FOR_OTHERS, KOHYA_FOR_OTHERS),
+        pipeline="StableDiffusionPipeline",
+        pipeline_kwargs=pipeline_kwargs.as_stored,
+    ),
+    Family(
+        name="sd3",
+        title="Stable Diffusion 3",
+        slots=(
+            Slot("clip_l", -2, pooled="projected"),
+            Slot("clip_g", -2, pooled="projected", reads_prompt_2=True, number=2),
+            Slot("t5", normed=True, template=_PADDED, optional=True, number=3),
+        ),
+        max_length=256,
+        pipelines=r"StableDiffusion3\w*Pipeline",
+        mark="joint_blocks.",
+        options=_LANGUAGE_OPTIONS,
+        dialects=(PLAIN_FOR_OTHERS, KOHYA_FOR_OTHERS),
+        pipeline="StableDiffusion3Pipeline",
+        pipeline_kwargs=pipeline_kwargs.as_stored,
+    ),
+    Family(
+        name="flux1",
+        title="FLUX.1",
+        slots=(
+            Slot("clip_l", None, pooled="raw"),
+            Slot("t5", normed=True, template=_PADDED, reads_prompt_2=True, number=2),
+        ),
+        max_length=512,
+        pipelines=r"Flux(Control|ControlNet|Fill|Kontext)?(Img2Img|Inpaint)?Pipeline",
+        mark="double_blocks.",
+        options=_LANGUAGE_OPTIONS,
+        dialects=(PLAIN_FOR_OTHERS, KOHYA_FOR_OTHERS),
+        pipeline="FluxPipeline",
+        pipeline_kwargs=pipeline_kwargs.as_stored,
+        needs_negative=False,
+    ),
+    Family(
+        name="wan",
+        title="Wan",
+        slots=(Slot("umt5", normed=True, template=Template(clean=clean_for_wan)),),
+        max_length=512,
+        pipelines=r"Wan\w*Pipeline",
+        mark="head.modulation",
+        telling_file="models_t5_umt5-xxl-enc-bf16.pth",
+        options=_LANGUAGE_OPTIONS,
+        dialects=(PLAIN_FOR_OTHERS,),
+        pipeline="WanPipeline",
+        pipeline_kwargs=pipeline_kwargs.padded,
+    ),
+    Family(
+        name="z-image",
+        title="Z-Image",
+        slots=(Slot("qwen3", -2, template=Template(_USER, _ASSISTANT)),),
+        max_length=512,
+        dtype="float32",  # no norm follows that layer, so nothing keeps its values within fp16's range
+        pipelines=r"ZImage(ControlNet)?(Img2Img|Inpaint)?Pipeline",
+        mark="cap_pad_token",
+        options=_LANGUAGE_OPTIONS,
+        dialects=(PLAIN_FOR_OTHERS,),
+        pipeline="ZImagePipeline",
+        pipeline_kwargs=pipeline_kwargs.listed,
+        needs_chat_template=True,
+    ),
+    Family(
+        name="qwen-image",
+        title="Qwen-Image",
+        slots=(Slot("qwen2_5_vl", normed=True, template=Template(_QWEN_IMAGE_SYSTEM + _USER, _ASSISTANT, dropped=34)),),
+        max_length=512,
+        longest=1024,
+        pipelines=r"QwenImage(ControlNet)?(Img2Img|Inpaint)?Pipeline",
+        mark="txt_norm.",
+        options=_LANGUAGE_OPTIONS,
+        dialects=(PLAIN_FOR_OTHERS,),
+        pipeline="QwenImagePipeline",
+        pipeline_kwargs=pipeline_kwargs.masked,
+        needs_negative=False,
+    ),
+)
+FAMILIES = {family.name: family for family in _TABLE}
+DEFAULT_FAMILY = SDXL  # that of the default model
 
-_NEUTRAL = {"backend": "torch", "max_windows": 1}  # values of FAMILY_OPTIONS that suit every family
+# Models that have a family's encoders but read prompts differently: the title, a pattern for the start of their
+# classes in diffusers, and a mark. The first two versions of Qwen-Image-Edit have just the tensors of Qwen-Image.
+UNSUPPORTED = (
+    ("FLUX.2", "Flux2", "double_stream_modulation_img."),
+    ("Chroma", "Chroma", "distilled_guidance_layer."),
+    ("Hunyuan", "Hunyuan(Video|Image)", "txt_in.individual_token_refiner."),
+    ("Z-Image-Omni", "ZImageOmni", "siglip_pad_token"),
+    ("Qwen-Image-Edit", "QwenImageEdit", "__index_timestep_zero__"),
+)
+
 _OPTIONAL_FIELDS = ("max_length", "trimmed", "dtype")  # of a layout, which a record has only if they are set
 
 
-def open_checkpoint(
-    options: ModelOptions, snapshots: Sequence[Snapshot] = (), family: Family | None = None
-) -> Checkpoint:
-    """Fetch and check the model. Once its fingerprint is cached, this does not import torch.
-
-    A worker passes the `snapshots` and the `family` that the driver found, so that it gets the same
-    files from the hub and reads them in the same way. With a `family`, it is not asked whether that way is right.
-    """
-    from hachimi_ray.checkpoint.fetch.locate import fetch_model  # not in the light distribution
-
-    if options.model == DEFAULT_MODEL and (options.encoder_file or options.family not in (None, SDXL.name)):
-        raise InputError(
-            "The default model is SDXL. With --family or --encoder-file, also name a file or folder as --model."
-        )
-    is_decided = family is not None
-    model = fetch_model(options.model, "--model", snapshots, vet=functools.partial(_vet_index, options, family))
-    try:
-        family = family or _family_of(model, options)
-        _refuse_unsupported(model, options, family)
-        if family.vet and not is_decided:
-            family.vet(model, options.encoder_file)
-        checkpoint = family.open(model, options, snapshots)
-    except PermissionError as error:
-        raise CheckpointError(f"Can't read {error.filename}: permission denied.") from error
-    if checkpoint.objections and not is_decided:
-        raise CheckpointError(checkpoint.objections[0])
-    parts = checkpoint.identity_parts | ({"family": family.name} if recorded_name(family) else {})
-    return dataclasses.replace(checkpoint, family=family.name, identity_parts=parts)
-
-
-def _family_of(model: Fetched, options: ModelOptions) -> Family:
-    """--family chooses where the files don't tell, and is refused if they say that they are of another family."""
-    from hachimi_ray.checkpoint.matching import encoders_in, is_collection
-    from hachimi_ray.checkpoint.formats.marks import unsupported_model
-
-    if title := unsupported_model(model.path, model.name):
-        raise CheckpointError(
-            f"{model.name} is a {title} model, which is not supported: it reads prompts differently from every "
-            f"family that is. Those are {', '.join(FAMILY_NAMES)}."
-        )
-    found = next((each for each in FAMILIES.values() if each.recognizes(model)), None)
-    if options.family:
-        if found and options.family == (recorded_name(found) or SDXL.name):
-            return found
-        if found and not is_collection(model):
-            raise InputError(f"{model.name} is a {found.name} model, not {options.family}. Leave --family out.")
-        return FAMILIES[options.family]
-    if not found or (found is SDXL and is_collection(model)):
-        kinds = set(encoders_in(model))
-        if kinds - set(SDXL.encoders) or (options.encoder_file and not found):
-            _ask_for_family(model, options, kinds, may_be_sdxl=bool(found))
-    return found or SDXL  # its reader explains what the files are, or what is wrong with them
-
-
-def _ask_for_family(model: Fetched, options: ModelOptions, kinds: set[str], *, may_be_sdxl: bool) -> NoReturn:
-    """Offers the families that have all their encoders among these kinds, or else those that could use them."""
-    others, families = kinds - set(SDXL.encoders), [each for each in FAMILIES.values() if recorded_name(each)]
-    whole = [each for each in families if {*each.encoders} <= kinds and not options.encoder_file]
-    offered = [SDXL] * may_be_sdxl + (whole or [each for each in families if not others or others & {*each.encoders}])
-    if whole and len(offered) == 1 and offered[0].vet:  # don't offer what would then be refused
-        offered[0].vet(model, options.encoder_file)
-    held = f"holds {' and '.join(sorted(TITLES[kind] for kind in kinds))}, and " if kinds else ""
-    raise InputError(
-        f"{model.name} {held}does not say which kind of model it is for. "
-        f"Pass --family: {' or '.join(each.name for each in offered)}."
-    )
-
-
-def _vet_index(options: ModelOptions, family: Family | None, model: Fetched) -> None:
-    """Refuse what the index of a model on the hub already rules out, before its weights are downloaded."""
-    from hachimi_ray.checkpoint.formats.folder import read_model_index
-
-    if (family := family or _family_of(model, options)) in (SDXL, REFINER):
-        read_model_index(model.path, model.name)
-    else:
-        _refuse_unsupported(model, options, family)
-
-
-def _refuse_unsupported(model: Fetched, options: ModelOptions, family: Family) -> None:
-    family.check_dialect(options.dialect)
-    for name in FAMILY_OPTIONS:
-        value, flag = getattr(options, name), flag_name(name)
-        if value not in (getattr(ModelOptions, name), _NEUTRAL.get(name)) and name not in family.options:
-            raise InputError(f"{flag} does not apply to {model.name}, a {family.name} model. Leave {flag} out.")
-
-
 def family_named(name: str | None, *, refiner: bool = False) -> Family:
-    """The family with this name, where None means SDXL. With `refiner`, the family of its refiner."""
-    if (name := name or SDXL.name) not in FAMILIES:
+    """The family with this name, where None means the default one. With `refiner`, the family of its refiner."""
+    if (name := name or DEFAULT_FAMILY.name) not in FAMILIES:
         raise HachimiError(f"This release does not know the model family {name!r}. Upgrade hachimi-ray.")
-    if refiner and name not in (SDXL.name, REFINER.name):
-        raise InputError(f"A {name} model has no refiner. Leave refiner=True out.")
-    return REFINER if refiner else FAMILIES[name]
+    if not refiner or FAMILIES[name].refines:
+        return FAMILIES[name]
+    for family in FAMILIES.values():
+        if family.refines == name:
+            return family
+    raise InputError(f"A {name} model has no refiner. Leave refiner=True out.")
+
+
+def unrecorded_family(encoders: int) -> Family:
+    """The family of a store or a quantized folder that names none, by its number of encoders."""
+    return family_named(None, refiner=encoders < len(DEFAULT_FAMILY.slots))
 
 
 def recorded_name(family: Family) -> str | None:
-    """The name in identities, stores and replies. SDXL and its refiner have none: their formats predate families."""
-    return None if family.name in (SDXL.name, REFINER.name) else family.name
+    return family.name if family.is_recorded else None
 
 
 def family_record(family: Family, layout: Layout) -> dict[str, Any] | None:
     """What a manifest says about the family, as JSON. It is enough to read the store without knowing the family."""
-    if not recorded_name(family):
+    if not family.is_recorded:
         return None
     outputs = [{"name": name, "shape": list(shape)} for name, shape in layout.outputs.items()]
     optional = {name: value for name in _OPTIONAL_FIELDS if (value := getattr(layout, name)) != getattr(Layout, name)}
@@ -142,9 +187,10 @@ def family_record(family: Family, layout: Layout) -> dict[str, Any] | None:
 def read_family_record(
     record: Mapping[str, Any] | None, widths: Sequence[int], pooled_width: int
 ) -> tuple[str, Layout]:
-    """The name of a store's family, and its layout. A store that names no family is SDXL's or its refiner's."""
+    """The name of a store's family, and its layout."""
     if record is None:
-        return (REFINER if len(widths) == len(REFINER.encoders) else SDXL).name, layout_of(widths, pooled_width)
+        shapes = {TEXT: (ROWS, sum(widths)), POOLED: (pooled_width,)}
+        return unrecorded_family(len(widths)).name, Layout((len(widths), ROWS), WINDOW_TOKENS, tuple(widths), shapes)
     outputs = {output["name"]: tuple(output["shape"]) for output in record["outputs"]}
     optional = {name: record[name] for name in _OPTIONAL_FIELDS if name in record}
     return record["name"], Layout(tuple(record["ids"]), record["tokens"], tuple(widths), outputs, **optional)

@@ -1,4 +1,4 @@
-"""CLIP's text transformer, reduced to what SDXL reads from it.
+"""CLIP's text transformer, reduced to what a family takes from it.
 
 Attention is causal and every window opens with the start token, so row 0 is the same for all
 prompts. It is computed once, in fp32, while loading, and the blocks run on rows 1 to 76 only. That
@@ -7,19 +7,23 @@ also keeps its huge activations away from half-precision and quantized arithmeti
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hachimi_ray.models.attention import attention
+from hachimi_ray.models.text_model import Encoded, TextModel
+from hachimi_ray.quantization.linear import QuantizedLinear
 from hachimi_ray.text.clip import ROWS
 
 if TYPE_CHECKING:
     from hachimi_ray.checkpoint.configs import TowerConfig
+    from hachimi_ray.families.family import Slot
 
 LAYERS = ("qkv", "out", "fc1", "fc2")  # the linear layers of a block
 QUICK_GELU_SLOPE = 1.702
@@ -126,32 +130,48 @@ def take_rows(x: Tensor, row: Tensor) -> Tensor:
     return x[torch.arange(len(x), device=x.device), row]  # [B, width]
 
 
-class Tower(nn.Module):
-    """One text encoder: the hidden state after `depth` blocks, and the pooled vector if `pools`."""
+@dataclass
+class _Progress:
+    ids: Tensor
+    hidden: Tensor  # rows 1 to 76 after the blocks so far, up to the tower's depth
+    blocks: int = 0
 
+
+class Tower(TextModel):
+    """One CLIP encoder. Its slot says whether it gives the hidden state after `depth` blocks, and a pooled vector."""
+
+    table = "token_embedding"
     start_hidden: Tensor  # [width], in the residual's dtype
 
-    def __init__(self, config: TowerConfig, depth: int, end_id: int, pools: bool) -> None:
+    def __init__(self, config: TowerConfig, slot: Slot, depth: int, start_id: int, end_id: int) -> None:
         super().__init__()
-        self.config = config
-        self.depth = depth
-        self.end_id = end_id
-        self.pools = pools
+        self.config, self.slot, self.depth = config, slot, depth
+        self.start_id, self.end_id = start_id, end_id
         self.token_embedding = _embedding(config.vocab, config.width)
         self.position_embedding = _embedding(ROWS, config.width)
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers if pools else depth))
-        if pools:
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers if slot.pooled else depth))
+        if slot.pooled or slot.normed:
             self.final_norm = nn.LayerNorm(config.width, eps=config.eps)
-            self.projection = nn.Linear(config.width, config.projection or config.width, bias=False)
+        if config.projection:
+            self.projection = nn.Linear(config.width, config.projection, bias=False)
         self.register_buffer("start_hidden", torch.empty(config.width))
 
-    def forward(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
-        """ids [B, 77] to the hidden state [B, 77, width] and the pooled vector [B, projection]."""
+    def forward(self, ids: Tensor) -> Encoded:
+        """ids is [B, 77]. Unlike the three stages, this computes only the rows that the pooled vector needs."""
         x = self.embed(ids)
         for block in self.layers()[: self.depth]:
             x = block(x)
-        hidden = torch.cat([self.start_hidden.expand(len(x), 1, -1), x], dim=1)
-        return hidden, self.pool(x, ids) if self.pools else None
+        return self.outputs(x, ids)
+
+    def outputs(self, x: Tensor, ids: Tensor) -> Encoded:
+        """From rows 1 to 76 after `depth` blocks."""
+        return Encoded(self.hidden(x), self.pool(x, ids) if self.slot.pooled else None)
+
+    def hidden(self, x: Tensor) -> Tensor | None:
+        if self.slot.layer is None:
+            return None
+        whole = torch.cat([self.start_hidden.expand(len(x), 1, -1), x], dim=1)  # [B, 77, width]
+        return self.final_norm(whole) if self.slot.normed else whole
 
     def layers(self) -> list[Block]:
         return cast(list[Block], list(self.blocks))
@@ -162,7 +182,7 @@ class Tower(nn.Module):
 
     def pool(self, x: Tensor, ids: Tensor) -> Tensor:
         """The pooled vector, from rows 1 to 76 of the hidden state."""
-        end = (ids[:, 1:] == self.end_id).int().argmax(dim=1)  # the first one, since padding may repeat it
+        end = self.end_rows(ids)
         if x.is_cpu:  # later rows can't affect the result, but a GPU's kernels and graphs need a fixed length
             x = x[:, : int(end.max()) + 1]
         rest = self.layers()[self.depth :]  # empty if the hidden state is the last layer's
@@ -170,23 +190,61 @@ class Tower(nn.Module):
             x = block(x)
         return self.project(rest[-1](x, end) if rest else take_rows(x, end))
 
+    def end_rows(self, ids: Tensor) -> Tensor:
+        """Where each window's end token is among rows 1 to 76. It is the first one, since padding may repeat it."""
+        return (ids[:, 1:] == self.end_id).int().argmax(dim=1)
+
     def project(self, row: Tensor) -> Tensor:
         """The pooled vector, from the last layer's output at the end token."""
-        return self.projection(self.final_norm(row).to(self.projection.weight.dtype))
+        normed = self.final_norm(row)
+        return self.projection(normed.to(self.projection.weight.dtype)) if self.config.projection else normed
+
+    def begin(self, ids: Tensor) -> tuple[Tensor, _Progress]:
+        return (x := self.embed(ids)), _Progress(ids, x)
+
+    def step(self, block: Any, x: Tensor, context: _Progress) -> Tensor:
+        x, context.blocks = block(x), context.blocks + 1
+        if context.blocks <= self.depth:
+            context.hidden = x
+        return x
+
+    def end(self, x: Tensor, context: _Progress) -> Encoded:
+        pooled = self.project(take_rows(x, self.end_rows(context.ids))) if self.slot.pooled else None
+        return Encoded(self.hidden(context.hidden), pooled)
+
+    def take_block(self, n: int, block: Any) -> None:
+        if n == 0:
+            start = self.token_embedding.weight[self.start_id].float() + self.position_embedding.weight[0]
+        else:
+            start = self.layers()[n - 1].start_trace["block"][1]
+        start = block.float().take_start(start)
+        if n < self.depth:
+            self.start_hidden = start
+
+    def set_block_precision(self, block: Any, dtype: torch.dtype) -> None:
+        _narrow(block, dtype, self._residual(dtype))
+
+    def set_precision(self, dtype: torch.dtype) -> None:
+        self.start_hidden = self.start_hidden.to(self._residual(dtype))
+        if dtype.itemsize < self.token_embedding.weight.itemsize:
+            self.token_embedding.to(dtype)
+        _narrow(self, dtype, self._residual(dtype))
+
+    def _residual(self, dtype: torch.dtype) -> torch.dtype:
+        # An fp32 residual stream is free on a CPU, but on a GPU it would be limited by memory bandwidth.
+        return torch.float32 if self.start_hidden.device.type == "cpu" else dtype
+
+
+def _narrow(whole: nn.Module, dtype: torch.dtype, residual: torch.dtype) -> None:
+    for module in whole.modules():
+        if isinstance(module, Block):
+            module.start_qkv = module.start_qkv.to(dtype)
+        elif isinstance(module, nn.LayerNorm):
+            module.to(residual)
+        elif isinstance(module, nn.Linear | QuantizedLinear):
+            module.to(dtype)
 
 
 def _embedding(rows: int, width: int) -> nn.Embedding:
     # Embedding's own normal_() on the meta device imports torch's compiler, which takes seconds.
     return nn.Embedding.from_pretrained(torch.empty(rows, width))
-
-
-class Towers(nn.Module):
-    """The plain back end. It returns the towers' hidden states side by side, then the pooled vectors that they have."""
-
-    def __init__(self, towers: Sequence[nn.Module]) -> None:
-        super().__init__()
-        self.towers = nn.ModuleList(towers)
-
-    def forward(self, ids: Tensor) -> tuple[Tensor, ...]:
-        hidden, pooled = zip(*(tower(ids[:, i]) for i, tower in enumerate(self.towers)), strict=True)
-        return torch.cat(hidden, dim=-1), *(vector for vector in pooled if vector is not None)

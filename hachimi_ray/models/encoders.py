@@ -1,57 +1,48 @@
-"""A family's CLIP encoders and language model, as one back end."""
+"""A family's encoders as one back end, which joins their outputs as `Slot` describes."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, cast
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from hachimi_ray.checkpoint.blueprint import Encoded
-from hachimi_ray.models.clip import Tower
-from hachimi_ray.models.clip_loading import load_tower
-from hachimi_ray.models.loading import Convert, load_language_model
+from hachimi_ray.families.family import Layout
 from hachimi_ray.text.clip import ROWS
-
-if TYPE_CHECKING:
-    from hachimi_ray.checkpoint.encoders.encoder_set import EncoderSet
 
 
 class Encoders(nn.Module):
+    """Each of `towers` and `language` maps ids to `Encoded`, with whichever kernels suit it."""
+
+    capturable = True  # whether CUDA graphs may replay it
+
     def __init__(
         self,
-        checkpoint: EncoderSet,
-        dtype: torch.dtype,
-        clip_dtype: torch.dtype,
-        device: torch.device,
-        convert: Convert,
-        table: torch.dtype | None = None,
+        towers: Sequence[nn.Module],
+        language: nn.Module | None = None,
+        layout: Layout | None = None,
+        language_ids: int = 0,
     ) -> None:
-        """`dtype` is the language model's. `convert` and `table` apply to its linear layers and embedding table."""
+        """A family with a language model also gives its `layout`, and the number of ids which that model reads."""
         super().__init__()
-        blueprint, clip = checkpoint.blueprint, checkpoint.clip
-        self._join, self._normed, self._max_length = blueprint.join, blueprint.clip_normed, checkpoint.max_length
-        self._length = blueprint.template.dropped + checkpoint.max_length
-        self.language = None
-        if checkpoint.language:
-            self.language = load_language_model(checkpoint, dtype, device, convert, table or dtype)
-        towers = [load_tower(clip, i, clip_dtype, device) for i in range(len(clip.towers))] if clip else []
-        self.clip = nn.ModuleList(towers)
-        for tower in self.towers:
-            tower.pools = not self._normed
-        # A language model keeps a GPU busy without CUDA graphs, which would only take memory.
-        self.capturable = self.language is None
+        self.towers, self.language = nn.ModuleList(towers), language
+        self.layout, self.language_ids = layout, language_ids
 
-    @property
-    def towers(self) -> list[Tower]:
-        return cast(list[Tower], list(self.clip))
-
+    @torch.no_grad()
     def forward(self, ids: Tensor) -> tuple[Tensor, ...]:
         """ids is [B, encoders, length]. Where padding is ignored, it may be cut to the batch's longest window."""
-        hidden, pooled = [], []
-        for i, tower in enumerate(self.towers):
-            state, vector = tower(ids[:, i, :ROWS])
-            hidden.append(tower.final_norm(state) if self._normed else state)
-            pooled += [] if vector is None else [vector]
-        language = self.language(ids[:, -1, : self._length]) if self.language else None
-        return self._join(Encoded(hidden, pooled, language, self._max_length))
+        encoded = [tower(ids[:, i, :ROWS]) for i, tower in enumerate(self.towers)]
+        clip = _side_by_side([each.hidden for each in encoded])
+        pooled = _side_by_side([each.pooled for each in encoded])
+        language = [self.language(ids[:, -1, : self.language_ids]).hidden] if self.language else []
+        if not (clip and self.layout and self.layout.max_length):
+            return *clip, *language, *pooled
+        text = clip[0].new_zeros(len(ids), self.layout.rows, self.layout.width, dtype=torch.float32)
+        text[:, :ROWS, : clip[0].shape[-1]] = clip[0]
+        if language:
+            text[:, ROWS:] = language[0]
+        return text, *pooled
+
+
+def _side_by_side(parts: Sequence[Tensor | None]) -> list[Tensor]:
+    """One tensor, or none if there are no parts."""
+    present = [part for part in parts if part is not None]
+    return [torch.cat(present, dim=-1)] if len(present) > 1 else present

@@ -5,15 +5,16 @@ The residual stream is always fp32. Both models have activations there that over
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hachimi_ray.models.text_model import Encoded, TextModel
+
 if TYPE_CHECKING:
-    from hachimi_ray.checkpoint.encoders.config import LanguageConfig
+    from hachimi_ray.checkpoint.configs import LanguageConfig
 
 
 class RmsNorm(nn.Module):
@@ -28,11 +29,10 @@ class RmsNorm(nn.Module):
         return F.rms_norm(x, self.weight.shape, self.weight, self.eps).to(self.dtype)
 
 
-class LanguageModel(nn.Module, ABC):
-    """Maps ids [B, length] to hidden states [B, rows, width] in fp32. A negative id is padding that nothing attends to.
+class LanguageModel(TextModel):
+    """Maps ids [B, length] to hidden states in fp32. A negative id is padding that nothing attends to."""
 
-    The three stages of `forward` are separate so that calibration can hold one block in memory at a time.
-    """
+    table = "embedding"
 
     def __init__(self, config: LanguageConfig, blocks: list[nn.Module], normed: bool) -> None:
         super().__init__()
@@ -41,34 +41,13 @@ class LanguageModel(nn.Module, ABC):
         self.blocks = nn.ModuleList(blocks)
         self.final_norm = RmsNorm(config) if normed else nn.Identity()
 
-    def forward(self, ids: Tensor) -> Tensor:
-        x, context = self.begin(ids)
-        for block in self.blocks:
-            x = self.step(block, x, context)
-        return self.end(x)
-
     def embed(self, ids: Tensor) -> Tensor:
         return self.embedding(ids.clamp_min(0)).float()
 
-    @abstractmethod
-    def begin(self, ids: Tensor) -> tuple[Tensor, Any]:
-        """The first block's input, and whatever every block needs to know about the batch."""
-
-    @abstractmethod
-    def step(self, block: Any, x: Tensor, context: Any) -> Tensor: ...
-
-    def end(self, x: Tensor) -> Tensor:
-        return self.final_norm(x)
-
-    def take_block(self, block: Any) -> None:
-        """Loading calls this for each block in turn, while that still has the checkpoint's own weights."""
+    def end(self, x: Tensor, context: Any) -> Encoded:
+        return Encoded(self.final_norm(x))
 
     def set_block_precision(self, block: Any, dtype: torch.dtype) -> None:
-        """Loading calls this once the block's linear layers have been converted."""
         for module in block.modules():
             if isinstance(module, RmsNorm):
                 module.float().dtype = dtype
-
-    def layer_precision(self, name: str, dtype: torch.dtype) -> torch.dtype:
-        """The precision of one of a block's linear layers, if the model's is `dtype`."""
-        return dtype

@@ -1,67 +1,66 @@
-"""Loading a language model from a checkpoint one block at a time, so that it is never in memory unconverted."""
+"""Loading an encoder one block at a time, so that it is never in memory unconverted."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from hachimi_ray.checkpoint.encoders.config import T5_KINDS
-from hachimi_ray.models.language import LanguageModel
+from hachimi_ray.checkpoint.configs import TowerConfig, is_t5
+from hachimi_ray.models.clip import Tower
+from hachimi_ray.models.text_model import TextModel
 
 if TYPE_CHECKING:
-    from hachimi_ray.checkpoint.encoders.encoder_set import EncoderSet
+    from hachimi_ray.checkpoint.stored import StoredEncoder
 
 # Gives the module that replaces a linear layer, from the layer's name in the model, the layer and its precision.
 Convert = Callable[[str, nn.Linear, torch.dtype], nn.Module]
 
 
-def in_precision(name: str, linear: nn.Linear, dtype: torch.dtype) -> nn.Module:
-    return linear.to(dtype)
-
-
-def empty_language_model(checkpoint: EncoderSet) -> LanguageModel:
-    """The model on the meta device."""
-    assert checkpoint.language is not None
-    config, blueprint = checkpoint.language.config, checkpoint.blueprint
+def empty_model(stored: StoredEncoder) -> Any:
+    """The encoder's `TextModel` on the meta device."""
+    config, slot, tokenizer = stored.extended_config, stored.slot, stored.tokenizer
+    build: Callable[[], TextModel]
     # Importing transformers' modules takes seconds, which a CLIP model should not pay.
-    if config.kind in T5_KINDS:
+    if isinstance(config, TowerConfig):
+        build = partial(Tower, config, slot, stored.depth, tokenizer.start.ids[0], tokenizer.end.ids[0])
+    elif is_t5(config.kind):
         from hachimi_ray.models.t5 import T5
 
-        with torch.device("meta"):
-            return T5(config, masked=not blueprint.template.attends_to_padding).requires_grad_(False).eval()
-    from hachimi_ray.models.qwen import Qwen
+        build = partial(T5, config, stored.depth, slot.normed, masked=not slot.template.attends_to_padding)
+    else:
+        from hachimi_ray.models.qwen import Qwen
 
+        build = partial(Qwen, config, stored.depth, slot.normed, tokenizer.prefix(slot.template), slot.template.dropped)
     with torch.device("meta"):
-        model = Qwen(config, blueprint.penultimate, checkpoint.prefix, blueprint.template.dropped)
-    return model.requires_grad_(False).eval()
+        return build().requires_grad_(False).eval()
 
 
 def load_blocks(
-    model: LanguageModel, checkpoint: EncoderSet, device: torch.device, table: torch.dtype = torch.float32
-) -> Iterator[tuple[int, nn.Module]]:
-    """Fill an empty model. Each block is yielded, in the precision of its file, before the next is read.
+    model: TextModel, stored: StoredEncoder, device: torch.device, table: torch.dtype = torch.float32
+) -> Iterator[tuple[int, Any]]:
+    """Fill an empty model. Each block is yielded before the next is read, and the rest is in fp32.
 
-    The embedding table is narrowed to `table` if it is wider. It is only looked up, so it is never widened.
+    The token table is narrowed to `table` if it is wider. It is only looked up, so it is never widened.
     """
-    stored = checkpoint.language
-    assert stored is not None
 
     def fill(module: nn.Module, prefix: str) -> None:
-        state = {name: stored.read(f"{prefix}.{name}").to(device) for name, _ in module.named_parameters()}
-        module.load_state_dict(state, assign=True)
+        state = {name: stored.read(f"{prefix}.{name}") for name, _ in module.named_parameters()}
+        if prefix == model.table and table.itemsize < state["weight"].itemsize:
+            state["weight"] = state["weight"].to(table)
+        module.load_state_dict({name: value.to(device) for name, value in state.items()}, strict=False, assign=True)
 
-    weight = stored.read("embedding.weight")
-    weight = weight.to(table) if table.itemsize < weight.itemsize else weight
-    model.embedding.load_state_dict({"weight": weight.to(device)}, assign=True)
-    del weight
-    fill(model.final_norm, "final_norm")
-    model.final_norm.float()
+    for name, module in model.named_children():
+        if module is not model.blocks:
+            fill(module, name)
+            if name != model.table:
+                module.float()
     for n, block in enumerate(model.blocks):
         fill(block, f"blocks.{n}")
-        model.take_block(block)
+        model.take_block(n, block)
         yield n, block
 
 
@@ -70,14 +69,15 @@ def linear_names(block: nn.Module) -> list[str]:
 
 
 @torch.no_grad()
-def load_language_model(
-    checkpoint: EncoderSet, dtype: torch.dtype, device: torch.device, convert: Convert, table: torch.dtype
-) -> LanguageModel:
-    model = empty_language_model(checkpoint)
-    for n, block in load_blocks(model, checkpoint, device, table):
+def load_model(stored: StoredEncoder, dtype: torch.dtype, device: torch.device, convert: Convert | None = None) -> Any:
+    """The encoder's `TextModel`, which computes in `dtype`. `convert` quantizes its blocks' linear layers."""
+    # CLIP's start row is computed from the exact table. A language model's would be most of a quantized one.
+    table = torch.float32 if stored.slot.is_clip else torch.bfloat16 if convert else dtype
+    model = empty_model(stored)
+    for n, block in load_blocks(model, stored, device, table):
         for name in linear_names(block):
-            linear = block.get_submodule(name)
-            assert isinstance(linear, nn.Linear)
-            block.set_submodule(name, convert(f"{n}.{name}", linear, model.layer_precision(name, dtype)))
+            linear, own = block.get_submodule(name), model.layer_precision(name, dtype)
+            block.set_submodule(name, convert(f"{n}.{name}", linear, own) if convert else linear.to(own))
         model.set_block_precision(block, dtype)
+    model.set_precision(dtype)
     return model

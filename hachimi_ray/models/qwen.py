@@ -18,9 +18,10 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3Config, Qwen3DecoderLa
 
 from hachimi_ray.models.attention import attention
 from hachimi_ray.models.language import LanguageModel, RmsNorm
+from hachimi_ray.models.text_model import Encoded
 
 if TYPE_CHECKING:
-    from hachimi_ray.checkpoint.encoders.config import LanguageConfig
+    from hachimi_ray.checkpoint.configs import LanguageConfig
 
 _ATTENTION = "hachimi_after_prefix"
 
@@ -44,24 +45,24 @@ AttentionInterface.register(_ATTENTION, _attend_after_prefix)
 
 
 class Qwen(LanguageModel):
-    def __init__(self, config: LanguageConfig, penultimate: bool, prefix: Sequence[int], dropped: int) -> None:
+    def __init__(self, config: LanguageConfig, depth: int, normed: bool, prefix: Sequence[int], dropped: int) -> None:
         """Every window must start with `prefix`. The output leaves out the first `dropped` rows."""
         is_qwen3 = config.kind == "qwen3"
         settings = (Qwen3Config if is_qwen3 else Qwen2Config)(
             **config.as_transformers(), attn_implementation=_ATTENTION
         )
         layer = Qwen3DecoderLayer if is_qwen3 else Qwen2DecoderLayer
-        blocks = [layer(settings, n) for n in range(config.layers - penultimate)]
+        blocks = [layer(settings, n) for n in range(depth)]
         for block in blocks:
             block.input_layernorm, block.post_attention_layernorm = RmsNorm(config), RmsNorm(config)
             block.self_attn.prefix = None
-        super().__init__(config, blocks, normed=not penultimate)
+        super().__init__(config, blocks, normed)
         with torch.device("cpu"):  # it has no weights to load, so it must not be on the meta device
             self.rotary: nn.Module = Qwen2RotaryEmbedding(settings)
         self.prefix, self.dropped = tuple(prefix), dropped
         self._prefix_hidden: Tensor | None = None  # [1, prefix rows, width], after the blocks loaded so far
 
-    def take_block(self, block: Any) -> None:
+    def take_block(self, n: int, block: Any) -> None:
         device = self.embedding.weight.device
         if (x := self._prefix_hidden) is None:
             self.rotary.to(device)
@@ -77,10 +78,10 @@ class Qwen(LanguageModel):
     def step(self, block: Any, x: Tensor, context: tuple[Tensor, Tensor]) -> Tensor:
         return block(x, position_embeddings=context)
 
-    def end(self, x: Tensor) -> Tensor:
+    def end(self, x: Tensor, context: Any) -> Encoded:
         assert self._prefix_hidden is not None
         kept = self._prefix_hidden[:, self.dropped :].expand(len(x), -1, -1)
-        return super().end(torch.cat([kept, x[:, max(0, self.dropped - len(self.prefix)) :]], dim=1))
+        return super().end(torch.cat([kept, x[:, max(0, self.dropped - len(self.prefix)) :]], dim=1), context)
 
     def set_block_precision(self, block: Any, dtype: torch.dtype) -> None:
         super().set_block_precision(block, dtype)

@@ -14,7 +14,7 @@ from hachimi_ray.models.attention import attention
 from hachimi_ray.models.language import LanguageModel, RmsNorm
 
 if TYPE_CHECKING:
-    from hachimi_ray.checkpoint.encoders.config import LanguageConfig
+    from hachimi_ray.checkpoint.configs import LanguageConfig
 
 _OUTPUT = "layer.1.DenseReluDense.wo"
 _ATTENTION = "hachimi_with_position_bias"
@@ -36,14 +36,14 @@ class _Context:
 
 
 class T5(LanguageModel):
-    def __init__(self, config: LanguageConfig, masked: bool) -> None:
+    def __init__(self, config: LanguageConfig, depth: int, normed: bool, masked: bool) -> None:
         fused = {"feed_forward_proj": "gated-gelu_pytorch_tanh"}  # the same function as its "gated-gelu", in one pass
         settings = T5Config(**config.as_transformers() | fused, attn_implementation=_ATTENTION)
-        blocks = [T5Block(settings, n == 0 or config.kind == "umt5", layer_idx=n) for n in range(config.layers)]
+        blocks = [T5Block(settings, n == 0 or config.kind == "umt5", layer_idx=n) for n in range(depth)]
         for block in blocks:
             for layer in block.layer:
                 layer.layer_norm = RmsNorm(config)
-        super().__init__(config, blocks, normed=True)
+        super().__init__(config, blocks, normed)
         self.masked = masked
 
     def begin(self, ids: Tensor) -> tuple[Tensor, _Context]:

@@ -122,6 +122,19 @@ class WeightingWindower(ClipWindower):
             yield _Tokens([id_ for run in runs for id_ in run.ids], weights, lengths, cut)
 
 
+def clip_windower(
+    tokenizers: Mapping[str, TokenizerData], widths: Sequence[int], dialect: Dialect, max_windows: int, loras: Loras
+) -> ClipWindower:
+    """The windower for these encoders in any dialect."""
+    if dialect.syntax:
+        return WeightingWindower(tokenizers, widths, dialect, max_windows, loras)
+    if dialect.repair:
+        return RepairingWindower(list(tokenizers.values()), dialect, max_windows)
+    windower = ClipWindower(list(tokenizers.values()), max_windows)
+    windower.dialect = dialect
+    return windower
+
+
 def _embeddings(data: TokenizerData) -> list[Token]:
     return [token for token in data.added if token not in (data.start, data.end, data.unknown, data.pad)]
 

@@ -1,5 +1,7 @@
 from hachimi_ray import Encoder
-from hachimi_ray.families.registry import open_checkpoint
+from hachimi_ray.checkpoint.clip_tokenizer import write_tokenizer
+from hachimi_ray.checkpoint.opening import open_checkpoint
+from hachimi_ray.families.family import KINDS
 from hachimi_ray.options import ModelOptions
 from tests.reference import reference_encode, worst_row_error
 
@@ -14,6 +16,17 @@ def opened(model, **options):
 
 def identity(model, **options):
     return opened(model, **options).identity_parts
+
+
+def save_tokenizers(checkpoint, folder):
+    for tower in checkpoint.towers:
+        write_tokenizer(tower.tokenizer, folder / tower.slot.folder("tokenizer"))
+
+
+def default_tokenizers(monkeypatch, model):
+    """Makes this model the one that gives its tokenizers to a checkpoint without any."""
+    for name in ("clip_l", "clip_g"):
+        monkeypatch.setitem(KINDS, name, KINDS[name]._replace(tokenizer=(str(model), KINDS[name].tokenizer[1])))
 
 
 def errors_against(pipeline, model, prompts=PROMPTS, prompts_2=None, **options):

@@ -11,10 +11,10 @@ from huggingface_hub import constants
 
 from hachimi_ray.checkpoint.fetch import hub as hub_module
 from hachimi_ray.checkpoint.fetch.hub import HubUnavailableError
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.errors import CheckpointError, InputError
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
 from tests.checkpoint.checks import identity

@@ -10,9 +10,9 @@ import pytest
 from huggingface_hub import constants
 
 from hachimi_ray.checkpoint.fetch.hub import HubUnavailableError
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.cluster.connect import forwarded_environment
 from hachimi_ray.encoder.selection import resolve_spec
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
 from tests.checkpoint.checks import identity
 from tests.checkpoint.test_hub import Handler, hub, start_job, stop  # noqa: F401

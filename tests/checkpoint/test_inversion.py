@@ -7,7 +7,7 @@ from hachimi_ray import Encoder
 from hachimi_ray.checkpoint.clip_tokenizer import read_tokenizer
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.text.clip_windows import ClipWindower
-from tests.checkpoint.checks import errors_against, identity, opened
+from tests.checkpoint.checks import errors_against, identity, opened, save_tokenizers
 from tests.reference import reference_encode, reference_pipeline, worst_row_error
 
 PROMPTS = ["a zorp red car", "zorp, blip and zorp!", "a cat", "cat " * 73 + "zorp", "a zorpish blip"]
@@ -63,14 +63,14 @@ def test_a_pipeline_saved_with_its_inversions_equals_diffusers(tiny_model, paths
 @pytest.mark.slow
 def test_saved_tokenizers_keep_their_inversions(tiny_model, paths, folder):
     checkpoint = opened(tiny_model, embedding=paths)
-    checkpoint.save_tokenizers(folder)
+    save_tokenizers(checkpoint, folder)
     assert tuple(read_tokenizer(folder / name, name) for name in ("tokenizer", "tokenizer_2")) == checkpoint.tokenizers
 
 
 @pytest.mark.parametrize("stem", ["EasyNegative", "my style", "画风-v1.2"])
 def test_any_stem_names_the_token_in_any_case(tiny_model, save, stem):
     checkpoint = opened(tiny_model, embedding=save(inversion(2), f"{stem}.safetensors"))
-    first = checkpoint.towers[0].vocab - 2
+    first = checkpoint.towers[0].extended_config.vocab - 2
     ids = ClipWindower(checkpoint.tokenizers)([f"a {stem}", f"a {stem.lower()}"]).ids
     assert np.array_equal(ids[:, :, 2:5], np.broadcast_to([first, first + 1, first - 1], (2, 2, 3)))
 

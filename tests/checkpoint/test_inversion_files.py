@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.cluster.shared_paths import model_paths, with_absolute_paths
 from hachimi_ray.errors import CheckpointError
-from hachimi_ray.families.registry import open_checkpoint
-from hachimi_ray.families.sdxl import SDXL
+from hachimi_ray.families.registry import SDXL
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.clip_windows import ClipWindower
 from tests.checkpoint.checks import errors_against, identity, opened
@@ -33,7 +33,7 @@ def save_pair(save, end=".safetensors", token="<cat-toy>"):
 def encoded_as(model, embedding, prompt):
     """Everything that decides the prompt's embedding."""
     checkpoint = opened(model, embedding=embedding)
-    tables = [checkpoint.weights(i)["token_embedding.weight"].tolist() for i in (0, 1)]
+    tables = [checkpoint.towers[i].read("token_embedding.weight").tolist() for i in (0, 1)]
     return checkpoint.identity_parts, ClipWindower(checkpoint.tokenizers)([prompt]).ids.tolist(), tables
 
 
@@ -108,6 +108,16 @@ def test_workers_get_an_absolute_path_and_the_token_as_it_was_written(save, monk
     options = with_absolute_paths(ModelOptions(embedding=f"{path.name}:a//b/"))
     assert options.embedding == (f"{path}:a//b/",)
     assert [name for _, name in model_paths(options)] == [str(path)]
+
+
+def test_a_lora_that_a_request_adds_needs_its_bundled_inversions_loaded(tiny_model, save):
+    module = "lora_te1_text_model_encoder_layers_0_mlp_fc1"
+    weights = {f"{module}.lora_down.weight": torch.ones(2, 64), f"{module}.lora_up.weight": torch.ones(256, 2)}
+    ink = save(weights | bundle(zorp=inversion(2)), "ink.safetensors")
+    with pytest.raises(CheckpointError, match=r"also holds textual inversions \(zorp\).*--embedding ink"):
+        opened(tiny_model).adapted([(ink, 1.0)], None)
+    adapted = opened(tiny_model, embedding=ink).adapted([(ink, 1.0)], None)
+    assert adapted.identity_parts == opened(tiny_model, embedding=ink, lora=ink).identity_parts
 
 
 def test_adapters_keep_the_identities_that_the_first_release_gave_them(tiny_model, save):

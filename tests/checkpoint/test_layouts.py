@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hachimi_ray.checkpoint.formats import stored_tower
+from hachimi_ray.checkpoint.formats.folder_layout import variant_of
 from hachimi_ray.checkpoint.generate import generate_checkpoint
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.text.clip_windows import ClipWindower
@@ -60,7 +60,7 @@ def test_a_folder_that_diffusers_saved_in_fp32_is_the_same_model(tiny_model, tmp
     reference_pipeline(tiny_model).save_pretrained(tmp_path, **saving)
     saved, original = opened(tmp_path), opened(tiny_model)
     assert saved.identity_parts == original.identity_parts
-    assert saved.variant == saving.get("variant")
+    assert {variant_of(file.path.name) for file in saved.towers[1].table.files.values()} == {saving.get("variant")}
     assert np.array_equal(ClipWindower(saved.tokenizers)(PROMPTS).ids, ClipWindower(original.tokenizers)(PROMPTS).ids)
     if "max_shard_size" in saving:
         sorted((tmp_path / "text_encoder_2").glob("*.safetensors"))[1].unlink()
@@ -102,7 +102,7 @@ def test_a_lightning_ckpt_loads_and_none_of_its_code_runs(tensors, tiny_model, t
         torch.save({"state_dict": tensors, **junk}, tmp_path / "model.ckpt")
     checkpoint = opened(tmp_path / "model.ckpt", tokenizer=tiny_model)
     assert checkpoint.identity_parts == identity(tiny_model)
-    assert pickle.loads(pickle.dumps(checkpoint)).weights(1)["projection.weight"].shape == (128, 128)
+    assert pickle.loads(pickle.dumps(checkpoint)).towers[1].read("projection.weight").shape == (128, 128)
     assert not (tmp_path / "ran").exists()
 
 
@@ -127,7 +127,7 @@ def test_bf16_and_fp8_tensors_equal_diffusers_on_the_same_values(tensors, save, 
 
 
 def test_a_pruned_clip_l_still_counts_its_last_layer(tensors, save, tiny_model, monkeypatch):
-    monkeypatch.setattr("hachimi_ray.checkpoint.formats.single_file._LAYERS", {64: 3})
+    monkeypatch.setattr("hachimi_ray.checkpoint.scan._CLIP_LAYERS", {64: 3})
     pruned = {key: tensor for key, tensor in tensors.items() if not key.startswith(CLIP_L + "encoder.layers.2.")}
     assert identity(save(pruned), tokenizer=tiny_model) == identity(tiny_model)
 
@@ -140,7 +140,7 @@ def test_the_fingerprint_of_given_weights_never_changes(tensors, save, tiny_mode
 def test_the_fingerprint_is_cached_until_a_weight_changes_even_with_the_old_mtime(folder, monkeypatch):
     before = identity(folder)
     with monkeypatch.context() as patch:
-        patch.setattr(stored_tower, "tensor_digest", None)
+        patch.setattr("hachimi_ray.checkpoint.identity.tensor_digest", None)
         assert identity(folder) == before
     checkpoint = opened(folder)
     path = folder / "text_encoder_2" / "model.safetensors"
@@ -150,7 +150,7 @@ def test_the_fingerprint_is_cached_until_a_weight_changes_even_with_the_old_mtim
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert identity(folder) != before
     with pytest.raises(CheckpointError, match="changed after it was opened"):
-        checkpoint.weights(1)["projection.weight"]
+        checkpoint.towers[1].read("projection.weight")
 
 
 def test_the_identity_follows_the_seed_the_layer_and_the_activation(folder, tmp_path):

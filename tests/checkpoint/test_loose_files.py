@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from hachimi_ray.checkpoint.formats.folder_layout import files_to_fetch
-from tests.checkpoint.checks import CLIP_G, identity, opened
+from tests.checkpoint.checks import CLIP_G, default_tokenizers, identity, opened
 from tests.checkpoint.test_refusals import refused
 
 
@@ -34,7 +34,7 @@ def test_loose_files_are_the_same_encoder_as_the_folder(loose, tiny_model, tenso
 
 
 def test_without_tokenizers_they_use_those_of_the_default_model(loose, tiny_model, monkeypatch):
-    monkeypatch.setattr("hachimi_ray.checkpoint.clip_tokenizers.DEFAULT_MODEL", str(tiny_model))
+    default_tokenizers(monkeypatch, tiny_model)
     assert opened(loose).tokenizers == opened(tiny_model).tokenizers
 
 

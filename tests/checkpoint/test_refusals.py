@@ -9,7 +9,7 @@ import torch
 
 from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.errors import CheckpointError
-from tests.checkpoint.checks import CLIP_G, CLIP_L, opened
+from tests.checkpoint.checks import CLIP_G, CLIP_L, default_tokenizers, opened, save_tokenizers
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 6938078334\n"
 
@@ -110,7 +110,8 @@ def test_scaled_fp8_weights_are_refused_and_not_misread(tensors, save):
         ("tokenizer/merges.txt", b"#version: 0.2\nnever seen\n", "merges do not fit"),
     ],
 )
-def test_a_folders_fault_is_named(folder, path, content, message):
+def test_a_folders_fault_is_named(folder, path, content, message, monkeypatch):
+    default_tokenizers(monkeypatch, folder / "absent")
     if content is not None:
         (folder / path).write_bytes(content)
     elif (folder / path).is_dir():
@@ -137,16 +138,16 @@ def test_a_tokenizer_with_more_tokens_than_the_model_is_refused(tiny_model, shar
 
 def test_a_quantized_folder_refuses_options_that_it_has_fixed_and_later_formats(tiny_model, tmp_path):
     original = opened(tiny_model, layer=-3)
-    original.save_tokenizers(tmp_path)
+    save_tokenizers(original, tmp_path)
     index = {
-        "towers": [asdict(tower) for tower in original.towers],
+        "towers": [asdict(tower.config) for tower in original.towers],
         "layer": -3,
         "identity_parts": original.identity_parts,
         "random_weights": True,
     }
     (tmp_path / "hachimi.json").write_text(json.dumps({**index, "format_version": 1}))
     quantized = opened(tmp_path)
-    assert (quantized.quantized, quantized.depth(0), quantized.tokenizers) == (tmp_path, 1, original.tokenizers)
+    assert (quantized.quantized, quantized.towers[0].depth, quantized.tokenizers) == (tmp_path, 1, original.tokenizers)
     refused(tmp_path, "--lora can no longer", lora="style.safetensors")
     refused(tmp_path, "--layer can no longer", layer=-4)
     refused(tmp_path, "--layer can no longer", layer=-2)
@@ -164,13 +165,13 @@ def test_a_second_tokenizer_that_pads_like_the_first_is_refused(single, folder, 
 
 
 def test_extra_token_rows_need_a_tokenizer_that_the_user_chose(tensors, save, tiny_model, caplog, monkeypatch):
-    monkeypatch.setattr("hachimi_ray.checkpoint.clip_tokenizers.DEFAULT_MODEL", str(tiny_model))
+    default_tokenizers(monkeypatch, tiny_model)
     key = CLIP_G + "token_embedding.weight"
     file = save({**tensors, key: torch.cat([tensors[key], tensors[key][:2]])})
     with pytest.raises(CheckpointError, match="no prompt can use the last 2") as refusal:
         opened(file)
     checkpoint = opened(file, tokenizer=str(refusal.value).rpartition("--tokenizer ")[2])
-    assert checkpoint.towers[1].vocab == checkpoint.tokenizers[1].size + 2
+    assert checkpoint.towers[1].extended_config.vocab == checkpoint.tokenizers[1].size + 2
     (message,) = caplog.messages
     assert "The bigG encoder" in message and "no prompt can use the last 2." in message
 
@@ -181,17 +182,17 @@ def test_long_clip_is_named(tensors, save):
     refused(save({"positional_embedding_res": long, "transformer.resblocks.0.ln_1.bias": long[0].clone()}), "Long-CLIP")
 
 
-def test_bytes_after_the_last_tensor_are_ignored_unless_the_download_restarted(single, tiny_model, tmp_path, caplog):
+def test_bytes_after_the_last_tensor_are_ignored_only_if_they_are_as_few_as_a_signature(
+    single, tiny_model, tmp_path, caplog
+):
     path, content = tmp_path / "model.safetensors", single.read_bytes()
     path.write_bytes(content + b"a signature")
     assert opened(path, tokenizer=tiny_model).identity_parts == opened(tiny_model).identity_parts
     assert "has 11 bytes after its last tensor" in caplog.text
     most = len(content) * 3 // 10 * 2
-    for pieces in ([100_000, None], [most, most, None], [most, most]):
+    for pieces in ([100_000, None], [most, most, None], [most, most], [None, None]):
         path.write_bytes(b"".join(content[:length] for length in pieces))
-        refused(path, f"starts again after {pieces[0]:,} bytes")
-    path.write_bytes(content + content)
-    assert opened(path, tokenizer=tiny_model).identity_parts == opened(tiny_model).identity_parts
+        refused(path, "as if a download had restarted")
 
 
 @pytest.mark.parametrize("change", [{"data_offsets": [0, 4]}, {"shape": [3]}, {"shape": [-1]}, {"dtype": "F4"}])

@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from hachimi_ray.encoder.backends import cuda, cuda_gelu, cuda_kernels
+from hachimi_ray.encoder.backends import cuda_gelu, cuda_kernels
 from hachimi_ray.models import clip
+from hachimi_ray.models.encoders import Encoders
 
 
 def relative(ours, exact):
@@ -66,7 +67,7 @@ def let_triton_win():
 
 
 def interpret(model):
-    from tests.encoder.towers import half_towers, some_ids
+    from tests.encoder.towers import fused_backend, half_towers, some_ids
 
     teach_the_interpreter_bf16()
     hurry_the_interpreter()
@@ -92,9 +93,9 @@ def interpret(model):
         assert relative(cuda_kernels.attend(qkv, start, 3), clip.attend(qkv.float(), start.float(), 3)) < 1e-3
 
     ids = some_ids(model, 2)
-    exact = clip.Towers(half_towers(model, torch.float32))(ids)
+    exact = Encoders(half_towers(model, torch.float32))(ids)
     for capability, attention in (((9, 0), cuda_kernels.attend), ((7, 5), clip.attend)):
-        backend = cuda.FusedTowers(half_towers(model, torch.float16), capability)
+        backend = fused_backend(half_towers(model, torch.float16), capability)
         assert {part.blocks[0].kernels[:2] for part in backend.towers} == {(cuda_kernels.shifted_norm, attention)}
         if attention is cuda_kernels.attend:
             assert max(map(relative, backend(ids), exact)) < 4e-3
@@ -110,7 +111,7 @@ def assert_triton_did_gelu(backend):
 
 def trained(folder):
     """Encodes each model's windows with every Triton kernel, for test_trained.py to judge."""
-    from tests.encoder.towers import half_towers
+    from tests.encoder.towers import fused_backend, half_towers
     from tests.encoder.trained import fused_encode
 
     teach_the_interpreter_bf16()
@@ -119,7 +120,7 @@ def trained(folder):
     cuda_kernels.TILES = (cuda_kernels.Tile(256, 1024, 256, 4, 3),)  # fewer tiles are faster to interpret
     job, results = torch.load(Path(folder) / "job.pt"), {}
     for (activation, model), dtype in itertools.product(job["models"].items(), (torch.float16, torch.bfloat16)):
-        backend = cuda.FusedTowers(half_towers(model, dtype), (9, 0))
+        backend = fused_backend(half_towers(model, dtype), (9, 0))
         assert backend.towers[0].blocks[0].kernels[:2] == (cuda_kernels.shifted_norm, cuda_kernels.attend)
         results[activation, dtype] = tuple(fused_encode(backend, job["ids"]))
         if activation == "gelu":

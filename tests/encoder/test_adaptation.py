@@ -11,17 +11,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hachimi_ray.actor import EncoderActor, estimated_bytes
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder.adaptation import Adaptations
 from hachimi_ray.encoder.backends import cpu, load
 from hachimi_ray.encoder.backends.adapted import adapt
-from hachimi_ray.encoder.backends.cuda import FusedTowers
 from hachimi_ray.errors import InputError
-from hachimi_ray.families.registry import open_checkpoint
-from hachimi_ray.models.clip import Towers
+from hachimi_ray.models.encoders import Encoders
 from tests.checkpoint.test_inversion import inversion
 from tests.checkpoint.test_lora import FIRST, lora
 from tests.encoder.test_engine import engine_of, spec_of
-from tests.encoder.towers import cpu_towers, error, half_towers, some_ids
+from tests.encoder.towers import cpu_towers, error, fused_backend, half_towers, some_ids
 from tests.reference import worst_row_error
 
 LAYOUTS = {
@@ -112,14 +111,14 @@ def test_a_call_equals_loading_with_its_options(tiny_model, files, ids, monkeypa
 def test_in_half_precision_it_is_about_as_accurate_as_loading(tiny_model, files, backend):
     def load_half(**options):
         if backend == "gpu":
-            return FusedTowers(half_towers(tiny_model, torch.float16, **options), (7, 0))
+            return fused_backend(half_towers(tiny_model, torch.float16, **options), (7, 0))
         towers = cpu_towers(tiny_model, torch.bfloat16, **options)
-        return Towers([cpu.tune_for_cpu(tower, torch.bfloat16, 1) for tower in towers])
+        return Encoders([cpu.tune_for_cpu(tower, torch.bfloat16, 1) for tower in towers])
 
     ids, scales = some_ids(tiny_model), {"ink": 0.8, "differences": 0.5}
     options = {"lora": flags(files, scales), "layer": -1}
     checkpoint = adaptations_of(spec_of(tiny_model)).resolve(pairs(files, scales), -1).checkpoint
-    exact = Towers(cpu_towers(tiny_model, torch.float32, **options))(ids)
+    exact = Encoders(cpu_towers(tiny_model, torch.float32, **options))(ids)
     for ours, loaded, want in zip(
         adapt(load_half(), checkpoint).backend(ids), load_half(**options)(ids), exact, strict=True
     ):
@@ -202,6 +201,6 @@ def test_a_converted_model_refuses_loras_and_layer_by_name(tiny_model, files, ki
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_size_is_known_before_loading_and_is_close_to_that_of_the_weights(tiny_model, precision):
     actor = EncoderActor(spec := spec_of(tiny_model, precision=precision), cpus=1, gpu_share=0, shared=False)
-    towers = Towers(cpu_towers(tiny_model, {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]))
+    towers = Encoders(cpu_towers(tiny_model, {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]))
     assert estimated_bytes(spec, actor.profile) == actor.nbytes
     assert actor.nbytes == pytest.approx(sum(each.nbytes for each in towers.parameters()), rel=0.2)

@@ -64,7 +64,7 @@ def test_adapters_reach_both_sides(check, tiny_model, tmp_path):
 
 def test_loose_files_are_compared_with_a_changed_token_table_and_a_token_per_vector(check, tiny_model, tmp_path):
     torch.manual_seed(0)
-    difference = torch.randn(opened(tiny_model).towers[0].vocab, 64) / 8
+    difference = torch.randn(opened(tiny_model).towers[0].extended_config.vocab, 64) / 8
     save_file({"lora_te1_text_model_embeddings_token_embedding.diff": difference}, tmp_path / "extracted")
     save_file({"text_encoders_0": torch.randn(2, 64), "text_encoders_1": torch.randn(2, 128)}, tmp_path / "e.pti")
     options = ["--tokenizer", tiny_model, "--lora", tmp_path / "extracted", "--embedding", tmp_path / "e.pti"]
@@ -212,7 +212,7 @@ def test_a_missing_model_is_bad_input(check, tmp_path):
 def test_diffusers_does_not_let_bitsandbytes_ask_the_hub_for_a_kernel(tiny_model):
     script = """
 import sys, torch
-from hachimi_ray.encoder.check.diffusers_reference import DiffusersReference
+from hachimi_ray.encoder.check.reference import Reference
 from hachimi_ray.options import ModelOptions
 
 def report(event, arguments):
@@ -220,6 +220,6 @@ def report(event, arguments):
         print("kernels hidden:", sys.modules.get("kernels", "absent") is None)
 
 sys.addaudithook(report)
-DiffusersReference(ModelOptions(model=sys.argv[1]), torch.float32, "cpu")
+Reference(open_checkpoint(ModelOptions(model=sys.argv[1])), torch.float32, "cpu")
 """
     assert subprocess.check_output([sys.executable, "-c", script, tiny_model], text=True) == "kernels hidden: True\n"

@@ -7,11 +7,11 @@ import torch
 from torch.nn.attention import _cur_sdpa_kernel_backends
 
 from hachimi_ray import Encoder
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder import calibrate
 from hachimi_ray.encoder.backends.load import load_backend
 from hachimi_ray.encoder.precision import DTYPES, precision_of
 from hachimi_ray.encoder.selection import resolve_spec
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
 from testbed.cublas import LikeCublas
 from tests.encoder.fake_gpu import GPU, FakeGpu
@@ -34,7 +34,7 @@ def backend_on(device, spec, checkpoint):
 
 
 def ids_of(spec, checkpoint):
-    return torch.from_numpy(spec.family.windower_for(checkpoint, None, None)(PROMPTS).ids)
+    return torch.from_numpy(checkpoint.windower(None, None)(PROMPTS).ids)
 
 
 @pytest.mark.slow

@@ -7,13 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder import precision as precision_module
 from hachimi_ray.encoder.backends.cuda import Kernels, choose_kernels
 from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.encoder.precision import resolve_precision
 from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.errors import CheckpointError, HachimiError
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
 from tests.encoder.towers import half_towers, some_ids

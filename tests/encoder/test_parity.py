@@ -6,10 +6,10 @@ import torch
 from hachimi_ray import Encoder
 from hachimi_ray.checkpoint.generate import generate_checkpoint
 from hachimi_ray.encoder.backends.cpu import can_pack, pack
-from hachimi_ray.encoder.backends.cuda import FusedTowers
-from hachimi_ray.models.clip import Towers, attend
+from hachimi_ray.models.clip import attend
+from hachimi_ray.models.encoders import Encoders
 from testbed.prompts import read_prompts
-from tests.encoder.towers import PROMPTS, cpu_towers, error, half_towers, some_ids
+from tests.encoder.towers import PROMPTS, cpu_towers, error, fused_backend, half_towers, some_ids
 from tests.reference import reference_encode, reference_pipeline, worst_row_error
 
 pytestmark = pytest.mark.slow
@@ -70,8 +70,8 @@ def test_the_second_prompt_feeds_big_g(tiny_model, pipeline):
 @pytest.mark.parametrize("layer", [-1, -2, -3])
 def test_the_layer_is_the_one_that_clip_skip_takes(tiny_model, pipeline, layer):
     expected = reference_encode(pipeline, PROMPTS, layer=layer)
-    fused = FusedTowers(cpu_towers(tiny_model, torch.float32, layer=layer), NO_TRITON)(some_ids(tiny_model))
-    assert max(map(worst_row_error, fused, expected)) < 1e-5
+    ours = fused_backend(cpu_towers(tiny_model, torch.float32, layer=layer), NO_TRITON)(some_ids(tiny_model))
+    assert max(map(worst_row_error, ours, expected)) < 1e-5
     assert_matches(Encoder.load(tiny_model, precision="fp32", layer=layer).encode(PROMPTS), expected)
 
 
@@ -107,16 +107,16 @@ def test_packing_does_not_change_the_result(tiny_model, dtype, fuse_gelu):
     if not can_pack(dtype):
         pytest.skip(f"oneDNN has no {dtype} kernels for this CPU")
     ids = some_ids(tiny_model)
-    packed = Towers([pack(tower, 4, fuse_gelu=fuse_gelu) for tower in cpu_towers(tiny_model, dtype)])
+    packed = Encoders([pack(tower, 4, fuse_gelu=fuse_gelu) for tower in cpu_towers(tiny_model, dtype)])
     limit = 1e-5 if dtype == torch.float32 else 2e-2
-    assert max(map(worst_row_error, packed(ids), Towers(cpu_towers(tiny_model, dtype))(ids))) < limit
+    assert max(map(worst_row_error, packed(ids), Encoders(cpu_towers(tiny_model, dtype))(ids))) < limit
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
 def test_half_precision_errs_at_most_a_tenth_more_than_diffusers(tiny_model, exact, precision, dtype):
     theirs = reference_encode(reference_pipeline(tiny_model, dtype=dtype), PROMPTS)
     out = Encoder.load(tiny_model, precision=precision).encode(PROMPTS)
-    gpu_recipe = FusedTowers(half_towers(tiny_model, dtype), NO_TRITON)(some_ids(tiny_model))
+    gpu_recipe = fused_backend(half_towers(tiny_model, dtype), NO_TRITON)(some_ids(tiny_model))
     for ours in ((out.text_embeds, out.pooled_text_embeds), gpu_recipe):
         for our_part, their_part, exact_part in zip(ours, theirs, exact, strict=True):
             assert 0 < error(our_part, exact_part) <= 1.1 * error(their_part, exact_part)

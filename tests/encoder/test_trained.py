@@ -8,18 +8,17 @@ import torch
 from safetensors.torch import save_file
 
 from hachimi_ray.encoder.backends.adapted import adapt
-from hachimi_ray.encoder.backends.cuda import FusedTowers
 from hachimi_ray.encoder.check.comparison import half_precision_error, relative_error
 from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.encoder.precision import DTYPES
 from hachimi_ray.hardware import detect_hardware_profile
-from hachimi_ray.models.clip import Towers
+from hachimi_ray.models.encoders import Encoders
 from testbed.cublas import LikeCublas
 from tests.checkpoint.test_lora import LINEARS
 from tests.encoder.test_adaptation import adaptations_of
 from tests.encoder.test_engine import spec_of
 from tests.encoder.test_kernels import run
-from tests.encoder.towers import cpu_towers, half_towers
+from tests.encoder.towers import cpu_towers, fused_backend, half_towers
 from tests.encoder.trained import Encoded, fused_encode, transformers_encode, variant_of, windows
 
 pytestmark = pytest.mark.download
@@ -76,7 +75,7 @@ def assert_engine_as_accurate(engine, model, count):
 
 
 def fused(model, towers):
-    return fused_encode(FusedTowers(towers, NO_TRITON), windows(model)[:ON_CPU])
+    return fused_encode(fused_backend(towers, NO_TRITON), windows(model)[:ON_CPU])
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -102,8 +101,8 @@ def test_a_lora_that_is_added_to_a_loaded_model_is_about_as_accurate_as_a_merged
         tensors[f"{name}.lora_B.weight"] = 0.05 * torch.randn(3072 if "fc1" in name else 768, 8)
     save_file(tensors, lora)
     ids, checkpoint = windows(folder)[:4], adaptations_of(spec_of(folder)).resolve([(lora, 1)]).checkpoint
-    exact = Towers(cpu_towers(folder, torch.float32, lora=lora))(ids)[0]
-    base, merged = (FusedTowers(half_towers(folder, torch.float16, lora=each), NO_TRITON) for each in ((), lora))
+    exact = Encoders(cpu_towers(folder, torch.float32, lora=lora))(ids)[0]
+    base, merged = (fused_backend(half_towers(folder, torch.float16, lora=each), NO_TRITON) for each in ((), lora))
     with LikeCublas():
         ours, theirs = adapt(base, checkpoint).backend(ids)[0], merged(ids)[0]
     assert relative_error(ours[:, 1:], exact[:, 1:]) <= 1.25 * relative_error(theirs[:, 1:], exact[:, 1:])

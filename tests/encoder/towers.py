@@ -2,8 +2,10 @@
 
 import torch
 
-from hachimi_ray.families.registry import open_checkpoint
-from hachimi_ray.models.clip_loading import load_tower
+from hachimi_ray.checkpoint.opening import open_checkpoint
+from hachimi_ray.encoder.backends.cuda import FusedTower
+from hachimi_ray.models.encoders import Encoders
+from hachimi_ray.models.loading import load_model
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.clip_windows import ClipWindower
 
@@ -20,7 +22,7 @@ PROMPTS = [
 
 def cpu_towers(model, dtype, **options):
     checkpoint = open_checkpoint(ModelOptions(model=model, **options))
-    return [load_tower(checkpoint, i, dtype, torch.device("cpu")) for i in range(len(checkpoint.towers))]
+    return [load_model(each, dtype, torch.device("cpu")) for each in checkpoint.towers]
 
 
 def half_towers(model, dtype, **options):
@@ -32,6 +34,10 @@ def half_towers(model, dtype, **options):
                 part.to(dtype)
         tower.start_hidden = tower.start_hidden.to(dtype)
     return towers
+
+
+def fused_backend(towers, capability):
+    return Encoders([FusedTower(tower, capability) for tower in towers])
 
 
 def some_ids(model, count=None):

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file, save_file
 
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder.quantize.samples import BUILT_IN
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.clip_windows import ClipWindower
 from testbed.cublas import LikeCublas

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hachimi_ray import Encoder
-from hachimi_ray.families.registry import open_checkpoint
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.options import ModelOptions
 
 FAMILIES = ["sd15", "sd3", "flux1", "wan", "z-image", "qwen-image"]
@@ -25,9 +25,9 @@ def opened(model, **options):
 
 
 def reference(model, dtype=torch.float32, device="cpu", **options):
-    from hachimi_ray.encoder.check.reference import FamilyReference
+    from hachimi_ray.encoder.check.reference import Reference
 
-    return FamilyReference(opened(model, **options), dtype, device)
+    return Reference(opened(model, **options), dtype, device)
 
 
 def load(model, **options):
@@ -45,7 +45,7 @@ def saved(tensors, path):
 
 
 def real_rows(out):
-    """A `Conditioning` in the form that `FamilyReference.encode` gives."""
+    """A `Conditioning` in the form that `Reference.encode` gives."""
     text = out.text_embeds
     if out.text_lengths is not None:
         text = text[torch.arange(text.shape[1]) < out.text_lengths[:, None]]

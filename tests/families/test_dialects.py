@@ -35,7 +35,7 @@ json.dump({family: [each.tolist() for each in encoders] for family, encoders in 
 def ids_of(model, dialect, captions):
     """By encoder and then by caption."""
     checkpoint = opened(model, dialect=dialect)
-    windows = family_named(checkpoint.family).windower_for(checkpoint, dialect, None)(captions)
+    windows = checkpoint.windower(dialect, None)(captions)
     return [[ids[ids >= 0].tolist() for ids in encoder] for encoder in windows.ids.swapaxes(0, 1)]
 
 

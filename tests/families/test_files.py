@@ -7,6 +7,8 @@ import shutil
 import pytest
 import torch
 
+from hachimi_ray.checkpoint.matching import recognized_family
+from hachimi_ray.checkpoint.scan import scan
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.families.registry import FAMILIES as TABLE
 from hachimi_ray.location import Location
@@ -53,15 +55,15 @@ def test_the_flag_offers_every_family():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_real_models_index_and_configs_are_understood(family_configs, family):
-    from hachimi_ray.checkpoint.encoders.config import LanguageConfig, read_config
+    from hachimi_ray.checkpoint.configs import LanguageConfig, read_language_config
     from hachimi_ray.checkpoint.fetch.locate import Fetched
     from testbed.random_models import LANGUAGE_SIZES
 
     folder = family_configs / family
-    assert [each.name for each in TABLE.values() if each.recognizes(Fetched(folder, family))] == [family]
+    assert recognized_family(scan(Fetched(folder, family))).name == family
     if family != "sd15":
         values, kind = json.loads(max(folder.glob("text_encoder*/config.json")).read_text()), TABLE[family].encoders[-1]
-        assert read_config(values, "") == LanguageConfig(kind, *LANGUAGE_SIZES["full"][kind])
+        assert read_language_config(values, "") == LanguageConfig(kind, *LANGUAGE_SIZES["full"][kind])
 
 
 @pytest.mark.parametrize("family", ["wan", "z-image", "qwen-image"])
@@ -230,15 +232,15 @@ def test_a_model_that_does_not_fit_in_memory_is_refused_before_it_loads(family_m
 
 @pytest.mark.download
 def test_the_default_t5_tokenizer_gives_the_ids_of_fluxs_own(family_model, loose):
-    from hachimi_ray.checkpoint.tokenizers import read_language_tokenizer, tokenizer_folder
     from hachimi_ray.checkpoint.fetch.locate import Fetched
+    from hachimi_ray.checkpoint.tokenizers import read_language_tokenizer, tokenizer_folders
 
     flux = opened(family_model("flux1", real_tokenizers=True))
     try:
-        folder = tokenizer_folder(flux.blueprint, "t5", Fetched(loose, "loose"), None, ())
+        (folder,) = tokenizer_folders(flux.family, [flux.language.slot], Fetched(loose, "loose"), None, ())
     except HachimiError as error:
         pytest.skip(str(error))
-    assert read_language_tokenizer(folder, flux.language.config).fingerprint == flux.tokenizer.fingerprint
+    assert read_language_tokenizer(folder, flux.language.config).fingerprint == flux.language.tokenizer.fingerprint
 
 
 def test_a_bigg_tokenizer_that_pads_like_clip_ls_is_refused_in_sd3_too(family_model, tmp_path):

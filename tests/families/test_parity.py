@@ -44,7 +44,7 @@ def test_wans_unknown_characters_get_the_id_that_its_tokenizer_json_gives(family
 
     model, prompt = family_model("wan", real_tokenizers=True), "a 猞猁 and 🥹"
     own = Tokenizer.from_file(str(model / "tokenizer" / "tokenizer.json"))
-    (ids,) = opened(model).tokenizer.encode([prompt])
+    (ids,) = opened(model).language.tokenizer.encode([prompt])
     assert ids == own.encode(prompt, add_special_tokens=False).ids and own.token_to_id("<unk>") in ids
 
 

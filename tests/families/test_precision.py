@@ -42,7 +42,7 @@ def test_trained_weights_match_in_fp32(trained):
 def test_half_precision_errs_at_most_a_tenth_more_than_diffusers(trained, precision, dtype, monkeypatch):
     (model, exact), device = trained, "cuda" if torch.cuda.is_available() else "cpu"
     monkeypatch.setenv("HACHIMIMT_THREADS", "1")
-    monkeypatch.setattr("hachimi_ray.encoder.backends.encoder_set.can_pack", lambda dtype: False)
+    monkeypatch.setattr("hachimi_ray.encoder.backends.cpu.can_pack", lambda dtype: False)
     with LikeCublas():  # which is also far faster than a CPU's own fp16
         ours = error_of(load(model, max_length=48, precision=precision), exact)
         theirs = relative_error(reference(model, dtype, device, max_length=48).encode(SOME)[0], exact[0])

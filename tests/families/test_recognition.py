@@ -10,8 +10,11 @@ from typer.testing import CliRunner
 
 from hachimi_ray import HachimiError, Store
 from hachimi_ray.batch.update import update_store
+from hachimi_ray.checkpoint.configs import LanguageConfig
+from hachimi_ray.checkpoint.keys import KeyTable
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.cli import build_app
-from hachimi_ray.families.registry import FAMILIES, open_checkpoint
+from hachimi_ray.families.registry import FAMILIES
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import read_manifest
 from tests.families.models import opened, saved, tensors_of
@@ -53,7 +56,11 @@ def offered(model, **options):
 
 @pytest.mark.parametrize(
     ("family", "kinds", "keys", "title"),
-    [("z-image", ["qwen3"], KLEIN, "FLUX.2"), ("flux1", ["clip_l", "t5"], CHROMA, "Chroma")],
+    [
+        ("z-image", ["qwen3"], KLEIN, "FLUX.2"),
+        ("flux1", ["clip_l", "t5"], CHROMA, "Chroma"),
+        ("qwen-image", ["qwen2_5_vl"], ["txt_norm.weight", "__index_timestep_zero__"], "Qwen-Image-Edit"),
+    ],
 )
 def test_an_unsupported_model_is_never_read_as_its_relative(whole, family_model, family, kinds, keys, title):
     file = whole(family, kinds, keys)
@@ -94,7 +101,7 @@ def test_the_diffusion_models_tensors_name_the_family_and_unknown_ones_leave_it_
     model, kinds = family_model(family), FAMILIES[family].encoders
     assert opened(whole(family, kinds, [key]), tokenizer=model).identity_parts == opened(model).identity_parts
     unknown = whole(family, kinds, ["double_stream_blocks.0.x"])
-    assert family in offered(unknown) and opened(unknown, family=family, tokenizer=model).family == family
+    assert family in offered(unknown) and opened(unknown, family=family, tokenizer=model).family.name == family
 
 
 def test_a_clip_l_that_is_bundled_alone_is_not_taken_for_sd15(whole, family_model):
@@ -104,19 +111,13 @@ def test_a_clip_l_that_is_bundled_alone_is_not_taken_for_sd15(whole, family_mode
 
 def qwen3(width):
     """The shapes of a Qwen3 of this width. The rest of it is as small as it can be."""
-    from hachimi_ray.checkpoint.encoders.config import LanguageConfig
-    from hachimi_ray.checkpoint.stored import LanguageKeys
-
-    shapes, keys = (
-        LanguageConfig("qwen3", width, 1, 1, 2, 2, 36, 1500).tensor_shapes(False),
-        LanguageKeys("qwen", "", {}),
-    )
-    return {keys.key(name): torch.zeros(shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
+    shapes, table = LanguageConfig("qwen3", width, 1, 1, 2, 2, 36, 1500).tensor_shapes(), KeyTable("qwen")
+    return {table.keys(name)[0]: torch.zeros(shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
 
 
 def test_only_a_qwen3_of_z_images_width_is_z_image(family_model, tmp_path):
     model, file = family_model("z-image"), tmp_path / "qwen.safetensors"
-    assert opened(saved(qwen3(2560), file), tokenizer=model).family == "z-image"
+    assert opened(saved(qwen3(2560), file), tokenizer=model).family.name == "z-image"
     assert offered(saved(tensors_of(model / "text_encoder"), file)) == ["z-image"]  # of no published size
     saved(qwen3(1024), file)
     for given, options in ((file, {}), (file, {"family": "z-image"}), (model, {"encoder_file": [file]})):
@@ -129,7 +130,27 @@ def test_t5_beside_both_clips_needs_a_family_and_each_that_is_offered_works(thre
     assert families == ["sdxl", "sd15", "sd3", "flux1"]
     for family in families:
         tokenizer = family_model("flux1" if family == "flux1" else "sd3")
-        assert opened(three_encoders, family=family, tokenizer=tokenizer).family == family
+        assert opened(three_encoders, family=family, tokenizer=tokenizer).family.name == family
+
+
+def test_so_does_such_a_folder_on_object_storage_of_which_only_the_clip_files_are_fetched(
+    three_encoders, family_model, s3
+):
+    remote, tokenizer = Location(s3) / "three", family_model("sd3")
+    for name in ("clip_l", "clip_g"):
+        (remote / f"{name}.safetensors").write((three_encoders / f"{name}.safetensors").read_bytes())
+    alone = opened(str(remote), tokenizer=tokenizer)
+    assert alone.family.name == "sdxl"
+    (remote / "t5.safetensors").write((three_encoders / "t5.safetensors").read_bytes())
+    assert {"sdxl", "sd3", "flux1"} <= set(offered(str(remote), tokenizer=tokenizer))
+    assert opened(str(remote), family="sdxl", tokenizer=tokenizer).identity_parts == alone.identity_parts
+
+
+def test_sdxl_takes_the_usual_two_of_a_folders_clip_files(three_encoders, family_model):
+    options = {"family": "sdxl", "tokenizer": family_model("sd3")}
+    before = opened(three_encoders, **options).identity_parts
+    saved(tensors_of(family_model("sd15") / "text_encoder"), three_encoders / "a_tuned_clip_l.safetensors")
+    assert opened(three_encoders, **options).identity_parts == before
 
 
 def test_a_file_on_object_storage_keeps_the_tensors_that_tell(whole, family_model, s3):

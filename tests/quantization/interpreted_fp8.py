@@ -11,13 +11,12 @@ from tests.quantization.conftest import relative
 
 
 def interpret(model):
+    from hachimi_ray.checkpoint.opening import open_checkpoint
     from hachimi_ray.encoder.backends.fp8 import Fp8Tower, fuse_fp8
-    from hachimi_ray.encoder.quantize.calibration import run_calibration
+    from hachimi_ray.encoder.quantize.calibration import quantizing, run_calibration
     from hachimi_ray.encoder.quantize.samples import choose_sample
-    from hachimi_ray.encoder.quantize.towers import quantize_tower
-    from hachimi_ray.families.registry import open_checkpoint
     from hachimi_ray.models.clip import ACTIVATIONS
-    from hachimi_ray.models.clip_loading import set_precision
+    from hachimi_ray.models.loading import load_model
     from hachimi_ray.options import ModelOptions
     from hachimi_ray.text.clip_windows import ClipWindower
 
@@ -38,7 +37,8 @@ def interpret(model):
     cpu, checkpoint = torch.device("cpu"), open_checkpoint(ModelOptions(model=model, layer=-3))
     observed = run_calibration(checkpoint, choose_sample(ClipWindower(checkpoint.tokenizers), [], 1), cpu)
     ids, exact = observed.reference.ids[:, 1], (observed.reference.hidden[..., 64:], observed.reference.pooled)
-    tower = set_precision(quantize_tower(checkpoint, 1, "fp8", observed.calibration("fp8"), cpu), torch.float16)
+    stored = checkpoint.towers[1]
+    tower = load_model(stored, torch.float16, cpu, quantizing(stored, "fp8", observed.calibration("fp8")))
     fused = fuse_fp8(tower)
     assert isinstance(fused, Fp8Tower)
     (hidden, pooled), (plain_hidden, plain_pooled) = fused(ids), tower(ids)

@@ -10,14 +10,14 @@ import torch
 
 from hachimi_ray import Encoder, HachimiError
 from hachimi_ray.checkpoint.generate import generate_checkpoint
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder.backends import ct2
 from hachimi_ray.encoder.backends.choose import Trial, candidate_backends, choose_backend
 from hachimi_ray.encoder.backends.ct2_convert import convert
 from hachimi_ray.encoder.backends.load import load_backend
 from hachimi_ray.encoder.selection import resolve_spec
-from hachimi_ray.families.registry import open_checkpoint
-from hachimi_ray.models.clip import Towers
-from hachimi_ray.models.clip_loading import load_tower
+from hachimi_ray.models.encoders import Encoders
+from hachimi_ray.models.loading import load_model
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.clip_windows import ClipWindower
 from tests.quantization.conftest import PROMPTS, relative
@@ -47,12 +47,12 @@ def load(spec, checkpoint, threads=1):
 def test_float32_gives_what_torch_does(tmp_path, refiner, layer):
     spec, checkpoint = opened(generate_checkpoint(tmp_path / "model", refiner=refiner), layer=layer)
     ids = torch.tensor(ClipWindower(checkpoint.tokenizers)(PROMPTS).ids)
-    exact = Towers([load_tower(checkpoint, i, torch.float32, CPU) for i in range(len(checkpoint.towers))])(ids)
+    exact = Encoders([load_model(each, torch.float32, CPU) for each in checkpoint.towers])(ids)
     assert max(map(relative, load(spec, checkpoint)(ids), exact)) < 1e-5
 
 
 def test_int8_leaves_the_embeddings_and_the_identity_projection_in_float(tiny_model, tmp_path):
-    tower = load_tower(opened(tiny_model)[1], 0, torch.float32, CPU)
+    tower = load_model(opened(tiny_model)[1].towers[0], torch.float32, CPU)
     for block in tower.layers():  # blocks that add nothing, so that only those two could err
         for parameter in (*block.out.parameters(), *block.fc2.parameters()):
             parameter.zero_()

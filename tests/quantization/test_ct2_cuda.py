@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from hachimi_ray.batch import context
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.cluster.connect import forwarded_environment
 from hachimi_ray.cluster.encoder_setup import refuse_idle_gpu
 from hachimi_ray.cluster.sizing import Nodes, Pool
@@ -19,7 +20,6 @@ from hachimi_ray.encoder.backends import ct2_cuda
 from hachimi_ray.encoder.backends.ct2_cuda import ct2_device
 from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.errors import HachimiError
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions, RunOptions
 from hachimi_ray.serve.options import ServeOptions

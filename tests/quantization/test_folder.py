@@ -6,10 +6,10 @@ import torch
 from safetensors.torch import load_file
 
 from hachimi_ray import Encoder, HachimiError
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.cli import main
 from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.errors import CheckpointError, InputError
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
 from tests.quantization.conftest import PROMPTS
 

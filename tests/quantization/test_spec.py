@@ -8,13 +8,13 @@ import torch
 
 from hachimi_ray import Encoder, HachimiError
 from hachimi_ray.checkpoint.memo import digest
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.encoder.quantize.fidelity import HeldOutOutputs, describe, measure
 from hachimi_ray.encoder.quantize.samples import BUILT_IN, choose_sample
 from hachimi_ray.encoder.selection import needs_device, resolve_spec
 from hachimi_ray.encoder.spec import Recorded
 from hachimi_ray.errors import InputError
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.quantization.int8 import Int8Linear
@@ -162,13 +162,13 @@ def test_an_encoder_that_quantizing_ruins_is_refused_until_its_error_is_accepted
 
 
 def test_the_measures_leave_out_row_0_and_the_channel_means(int8):
-    towers = open_checkpoint(int8.options).towers
+    checkpoint = open_checkpoint(int8.options)
     signs = torch.tensor([1.0, -1.0])[:, None, None].expand(2, 77, 192)
     reference = HeldOutOutputs(torch.zeros(2, 2, 77), ["a", "b\x1b[2J"], 100 + signs[:, 1:], torch.randn(2, 128))
     hidden = 100 + signs
     hidden[1, :, :64] += 2
     hidden[:, 0] = 1e6
-    report = measure(lambda ids: (hidden, reference.pooled), reference, towers, torch.device("cpu"))
+    report = measure(lambda ids: (hidden, reference.pooled), reference, checkpoint, torch.device("cpu"))
     assert report["outputs"]["clip_l"] == pytest.approx({"relative_l2": 2**0.5 / 100, "centred_cosine": 0}, abs=1e-5)
     assert report["outputs"]["clip_g"] == {"relative_l2": 0, "centred_cosine": 1}
     assert report["worst"][0] == {"prompt": "b\x1b[2J", "relative_l2": pytest.approx(2 / 99, abs=1e-5)}

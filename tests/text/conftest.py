@@ -1,6 +1,6 @@
 import pytest
 
-from hachimi_ray.families.registry import open_checkpoint
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.options import ModelOptions
 
 

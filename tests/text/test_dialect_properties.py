@@ -9,9 +9,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.errors import PromptError
-from hachimi_ray.families.registry import open_checkpoint
-from hachimi_ray.families.sdxl import SDXL
 from hachimi_ray.options import DIALECTS, ModelOptions
 from hachimi_ray.text import syntax
 from hachimi_ray.text.dialects import a1111, comfyui, kohya
@@ -32,7 +31,7 @@ def strings(atoms, most):
 @pytest.fixture(scope="module")
 def windowers(tiny_model):
     checkpoint = open_checkpoint(ModelOptions(model=tiny_model))
-    return [SDXL.windower_for(checkpoint, name, limit, LOADED.loras) for name in DIALECTS for limit in (None, 2)]
+    return [checkpoint.windower(name, limit, LOADED.loras) for name in DIALECTS for limit in (None, 2)]
 
 
 @pytest.mark.slow

@@ -7,9 +7,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.errors import PromptError
-from hachimi_ray.families.registry import open_checkpoint
-from hachimi_ray.families.sdxl import SDXL
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.dialects.a1111 import lora_tags
 from hachimi_ray.text.dialects.kohya import differs_from_plain
@@ -33,7 +32,7 @@ def real(tiny_clip_model, tmp_path_factory):
 @pytest.fixture(scope="module")
 def windower(tiny_model, tmp_path_factory):
     checkpoint = with_zorp(tiny_model, tmp_path_factory.mktemp("small"))
-    return lambda dialect, max_windows=None: SDXL.windower_for(checkpoint, dialect, max_windows, {"ink": 0.8})
+    return lambda dialect, max_windows=None: checkpoint.windower(dialect, max_windows, {"ink": 0.8})
 
 
 @pytest.mark.slow
@@ -43,7 +42,7 @@ def test_ids_and_weights_equal_the_recorded_cases(dialect, real, tiny_clip_model
     assert len(cases) >= 50
     # A1111's cases were recorded with no embedding loaded.
     checkpoint = real if dialect == "comfyui" else open_checkpoint(ModelOptions(model=tiny_clip_model))
-    windower = SDXL.windower_for(checkpoint, dialect, None, {"ink": 0.8})
+    windower = checkpoint.windower(dialect, None, {"ink": 0.8})
     for case in cases:
         name, prompt = case["name"], case["prompt"]
         if name in REFUSED[dialect]:
@@ -63,7 +62,7 @@ def test_ids_and_weights_equal_the_recorded_cases(dialect, real, tiny_clip_model
 
 
 def test_repaired_text_gets_the_ids_recorded_from_transformers_4_and_open_clip(real, shared_data):
-    plain, kohya, a1111 = (SDXL.windower_for(real, name, 1) for name in ("plain", "kohya", "a1111"))
+    plain, kohya, a1111 = (real.windower(name, 1) for name in ("plain", "kohya", "a1111"))
     for case in json.loads((shared_data / "token_ids.json").read_bytes()):
         text, repaired = case["text"], case["tf4_ftfy_tokenizer"]
         ids = kohya([text]).ids
@@ -188,8 +187,8 @@ def test_an_exclamation_mark_is_not_big_gs_padding(windower, dialect):
 def test_trigger_words_in_angle_brackets_are_matched_anywhere(tiny_model, tmp_path, dialect):
     save_file({"clip_l": torch.ones(2, 64), "clip_g": torch.ones(2, 128)}, tmp_path / "dog.safetensors")
     checkpoint = open_checkpoint(ModelOptions(model=tiny_model, embedding=f"{tmp_path}/dog.safetensors:<s0><s1>"))
-    [(ids, _)] = tokens(SDXL.windower_for(checkpoint, None, None), "a <s0><s1>, fox")
-    assert tokens(SDXL.windower_for(checkpoint, dialect, None), "a (<s0><s1>:2), fox") == [(ids, [1, 2, 2, 1, 1])]
+    [(ids, _)] = tokens(checkpoint.windower(None, None), "a <s0><s1>, fox")
+    assert tokens(checkpoint.windower(dialect, None), "a (<s0><s1>:2), fox") == [(ids, [1, 2, 2, 1, 1])]
 
 
 @pytest.mark.parametrize(("dialect", "ends"), [("kohya", 2), ("comfyui", 1)])

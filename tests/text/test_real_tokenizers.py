@@ -6,7 +6,7 @@ import pytest
 from transformers import CLIPTokenizer
 
 from hachimi_ray import Encoder
-from hachimi_ray.families.registry import open_checkpoint
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.clip_windows import ClipWindower
 

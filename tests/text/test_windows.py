@@ -10,8 +10,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from hachimi_ray import Encoder
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.errors import InputError
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text import lexicon
 from hachimi_ray.text.clip_windows import ClipWindower

@@ -15,12 +15,11 @@ from hachimi_ray.checkpoint.adapters.inversion_file import (
     find_inversions,
     split_token,
 )
-from hachimi_ray.checkpoint.blueprint import TITLES
 from hachimi_ray.checkpoint.configs import TowerConfig
-from hachimi_ray.checkpoint.formats.files import TensorFile
-from hachimi_ray.checkpoint.formats.stored_tower import tensor_digest
+from hachimi_ray.checkpoint.formats.files import TensorFile, tensor_digest
 from hachimi_ray.checkpoint.memo import digest, remembered
 from hachimi_ray.errors import CheckpointError
+from hachimi_ray.families.family import KINDS
 from hachimi_ray.text.clip import Token, TokenizerData
 
 if TYPE_CHECKING:
@@ -121,7 +120,7 @@ def _checked(stored: StoredInversion, name: str | None, towers: Sequence[TowerCo
         if len(shape) not in (1, 2) or shape[-1] != tower.width or not shape[0]:
             raise CheckpointError(
                 f"{file.name} was trained for another model: {key} has shape {list(shape)}, and this "
-                f"checkpoint's {TITLES[tower.name]} encoder takes vectors {tower.width} wide."
+                f"checkpoint's {KINDS[tower.name].title} encoder takes vectors {tower.width} wide."
             )
         if not all(tokens):
             raise CheckpointError(f"The trigger word of {file.name} is blank. Give one with --embedding FILE:TOKEN.")

@@ -7,9 +7,9 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from hachimi_ray.checkpoint.adapters.lora_keys import ADAPTER_KEY, BUNDLED
-from hachimi_ray.checkpoint.blueprint import TITLES
-from hachimi_ray.checkpoint.fetch.locate import WEIGHT_SUFFIXES, fetch_file_option
+from hachimi_ray.checkpoint.fetch.locate import fetch_file_option
 from hachimi_ray.checkpoint.formats.files import TensorFile
+from hachimi_ray.checkpoint.formats.folder_layout import WEIGHT_SUFFIXES
 from hachimi_ray.errors import CheckpointError
 
 _PIVOTAL_KEYS = {"clip_l": "text_encoders_0", "clip_g": "text_encoders_1"}
@@ -62,10 +62,10 @@ def find_inversions(text: str, towers: Sequence[str]) -> list[StoredInversion]:
             )
         return StoredInversion(tuple(tokens), {tower: Vectors(file, keys[tower]) for tower in towers})
 
-    if file.shapes.keys() & TITLES.keys():
-        return [stored([PurePath(file.name).stem.strip()], {tower: tower for tower in TITLES})]
+    if file.shapes.keys() & _PIVOTAL_KEYS.keys():
+        return [stored([PurePath(file.name).stem.strip()], {tower: tower for tower in _PIVOTAL_KEYS})]
     if names := bundled_names(file):
-        return [stored([name], {tower: f"{BUNDLED}{name}.{tower}" for tower in TITLES}) for name in names]
+        return [stored([name], {tower: f"{BUNDLED}{name}.{tower}" for tower in _PIVOTAL_KEYS}) for name in names]
     if keys := [key for key in _PIVOTAL_KEYS.values() if key in file.shapes]:
         # The trainers that write this layout always number their tokens like this.
         return [stored((f"<s{n}>" for n in range(Vectors(file, keys[0]).rows)), _PIVOTAL_KEYS)]

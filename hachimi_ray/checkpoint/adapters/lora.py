@@ -8,16 +8,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hachimi_ray.checkpoint.adapters.lora_file import LoraFile, read_lora
+from hachimi_ray.checkpoint.adapters.lora_file import LoraFile, Target, read_lora
 from hachimi_ray.checkpoint.adapters.lora_forms import LORA, Form, apply, magnitude_shapes
 from hachimi_ray.checkpoint.adapters.lora_keys import LoraModule
-from hachimi_ray.checkpoint.blueprint import TITLES
-from hachimi_ray.checkpoint.configs import Shape, TowerConfig, tensor_shapes
-from hachimi_ray.checkpoint.formats.files import TensorFile
-from hachimi_ray.checkpoint.formats.stored_tower import tensor_digest
+from hachimi_ray.checkpoint.configs import Shape
+from hachimi_ray.checkpoint.formats.files import TensorFile, tensor_digest
 from hachimi_ray.checkpoint.memo import digest, remembered, stamp
 from hachimi_ray.checkpoint.notices import warn_once
 from hachimi_ray.errors import CheckpointError
+from hachimi_ray.families.family import KINDS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -90,15 +89,15 @@ def low_rank_terms(loras: Sequence[Lora], tower: str, name: str, shape: Shape) -
     ]
 
 
-def place_lora(opened: LoraFile, scale: float, towers: Sequence[TowerConfig], depths: Sequence[int]) -> Lora:
-    """Find the tensors that the file changes, among those that are used at these depths."""
+def place_lora(opened: LoraFile, scale: float, targets: Sequence[Target]) -> Lora:
+    """Find the tensors that the file changes, among those that are in use."""
     file = opened.file
     placed: list[tuple[LoraModule, slice]] = []
-    for config, depth in zip(towers, depths, strict=True):
-        present, used = tensor_shapes(config, config.layers), tensor_shapes(config, depth)
+    for kind, config, used in targets:
+        present = config.tensor_shapes()
         for module in opened.modules:
-            # SDXL never runs CLIP-L's final norm and projection, though some trainers adapt them.
-            if module.tower == config.name and (config.projection or module.layer not in ("final_norm", "projection")):
+            # Some trainers adapt a final norm and a projection that the family never runs, and that files may lack.
+            if module.tower == kind and (module.block is not None or f"{module.layer}.weight" in used):
                 rows = _rows(file, module, present.get(module.tensor))
                 if module.tensor in used:
                     placed.append((module, rows))
@@ -123,16 +122,16 @@ def place_lora(opened: LoraFile, scale: float, towers: Sequence[TowerConfig], de
     return Lora(file, scale, updates, measured["fingerprint"])
 
 
-def open_local_lora(path: Path, scale: float, towers: Sequence[TowerConfig], depths: Sequence[int]) -> Lora:
+def open_local_lora(path: Path, scale: float, targets: tuple[Target, ...]) -> Lora:
     """Like `place_lora`, but calls for the same unchanged file share what was read, whatever their scales."""
     settings = path.with_name("adapter_config.json")  # a PEFT adapter's alpha is there
     stamps = stamp(path), settings.exists() and stamp(settings)
-    return replace(_recently_placed(path, stamps, tuple(towers), tuple(depths)), scale=scale)
+    return replace(_recently_placed(path, stamps, targets), scale=scale)
 
 
 @functools.lru_cache(maxsize=64)  # each holds its file's header, of about a megabyte
-def _recently_placed(path: Path, stamps: object, towers: tuple[TowerConfig, ...], depths: tuple[int, ...]) -> Lora:
-    return place_lora(read_lora(TensorFile(path, path.name), str(path), towers), 1.0, towers, depths)
+def _recently_placed(path: Path, stamps: object, targets: tuple[Target, ...]) -> Lora:
+    return place_lora(read_lora(TensorFile(path, path.name), str(path), targets), 1.0, targets)
 
 
 def _hashes(file: TensorFile, module: LoraModule) -> list[object]:
@@ -156,5 +155,5 @@ def _rows(file: TensorFile, module: LoraModule, ours: Shape | None) -> slice:
     found = " and ".join(str(list(shape)) for role, shape in shapes.items() if role != "alpha")
     raise CheckpointError(
         f"{file.name} was trained for another model: {module.keys[module.form.roles[-1]]}, with shapes {found}, "
-        f"fits no layer of this checkpoint's {TITLES[module.tower]} encoder."
+        f"fits no layer of this checkpoint's {KINDS[module.tower].title} encoder."
     )

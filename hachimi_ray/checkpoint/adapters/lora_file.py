@@ -7,16 +7,25 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from hachimi_ray.checkpoint.adapters.lora_keys import LoraModule, find_modules
-from hachimi_ray.checkpoint.configs import TowerConfig
-from hachimi_ray.checkpoint.fetch.locate import WEIGHT_SUFFIXES, fetch_file_option
+from hachimi_ray.checkpoint.configs import Config
+from hachimi_ray.checkpoint.fetch.locate import fetch_file_option
 from hachimi_ray.checkpoint.formats.files import TensorFile, read_json
+from hachimi_ray.checkpoint.formats.folder_layout import WEIGHT_SUFFIXES
 from hachimi_ray.checkpoint.notices import warn_once
 from hachimi_ray.errors import CheckpointError
 
 _COMPONENTS = {"clip_l": "text_encoder.", "clip_g": "text_encoder_2."}
+
+
+class Target(NamedTuple):
+    """An encoder that LoRAs can change."""
+
+    kind: str
+    config: Config
+    used: frozenset[str]  # the names of the tensors in use
 
 
 @dataclass(frozen=True)
@@ -57,7 +66,8 @@ class LoraFile:
 
 def split_scale(spec: str) -> tuple[str, float]:
     path, colon, scale = spec.rpartition(":")
-    if not colon or os.path.exists(spec):
+    is_port = re.search(r"[?&]endpoint_override=(\w+://)?[^:&]+:[0-9]{2,}$", spec)
+    if not colon or is_port or os.path.exists(spec):
         return spec, 1.0
     try:
         if math.isfinite(float(scale)):
@@ -77,28 +87,37 @@ def lora_name(path: str) -> str:
     return PurePath(path).stem
 
 
-def open_lora_option(spec: str, towers: Sequence[TowerConfig]) -> tuple[LoraFile, float]:
+def lora_scales(specs: Sequence[str]) -> dict[str, float]:
+    """The scale of each LoRA by its name. One that changes only the UNet counts too, since a prompt may name it."""
+    scales: dict[str, float] = {}
+    for path, scale in map(split_scale, specs):
+        name = lora_name(path)
+        scales[name] = scales.get(name, 0) + scale
+    return scales
+
+
+def open_lora_option(spec: str, targets: Sequence[Target]) -> tuple[LoraFile, float]:
     text, scale = split_scale(spec)
     fetched = fetch_file_option(text, "--lora")
-    return read_lora(TensorFile(fetched.path, fetched.name), text, towers), scale
+    return read_lora(TensorFile(fetched.path, fetched.name), text, targets), scale
 
 
-def read_lora(file: TensorFile, text: str, towers: Sequence[TowerConfig]) -> LoraFile:
+def read_lora(file: TensorFile, text: str, targets: Sequence[Target]) -> LoraFile:
     """`text` is the path or URI that the file came from."""
     modules = find_modules(file)
     if any(key.startswith("lora_te_") for key in file.shapes):
         warn_once(f"{file.name} was trained for Stable Diffusion 1.5, not SDXL. It changes CLIP-L alone.")
-    return LoraFile(file, modules, _peft_settings(file, text, modules, towers))
+    return LoraFile(file, modules, _peft_settings(file, text, modules, targets))
 
 
 def _peft_settings(
-    file: TensorFile, text: str, modules: list[LoraModule], towers: Sequence[TowerConfig]
+    file: TensorFile, text: str, modules: list[LoraModule], targets: Sequence[Target]
 ) -> dict[str, dict[str, Any]]:
     """Read PEFT's settings, such as alpha, from diffusers' metadata or from adapter_config.json."""
     if modules and not modules[0].tower:
         shape = modules[0].form.shape(modules[0].shapes(file)) or ()
         widths = shape[:1] if modules[0].layer == "fc2" else shape[1:]
-        tower = next((tower.name for tower in towers if (tower.width,) == widths), towers[-1].name)
+        tower = next((each.kind for each in targets if (each.config.width,) == widths), targets[-1].kind)
         for module in modules:
             module.tower = tower
         beside = text[: text.rfind("/") + 1] + "adapter_config.json"

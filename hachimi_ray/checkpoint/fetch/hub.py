@@ -11,7 +11,13 @@ from typing import TypeVar
 
 import tenacity
 
-from hachimi_ray.checkpoint.formats.folder_layout import MODEL_INDEX, QUANTIZED_INDEX, WAN_ENCODER, files_to_fetch
+from hachimi_ray.checkpoint.formats.folder_layout import (
+    MODEL_INDEX,
+    QUANTIZED_INDEX,
+    TELLING_FILES,
+    files_to_fetch,
+    loose_files_left_out,
+)
 from hachimi_ray.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
@@ -24,7 +30,7 @@ _NODE_RETRY_SECONDS = 330  # the hub's rate limit resets every five minutes, and
 _MARKER_FILES = (
     MODEL_INDEX,
     QUANTIZED_INDEX,
-    WAN_ENCODER,
+    *TELLING_FILES,
     "tokenizer/tokenizer_config.json",
     "tokenizer_2/tokenizer_config.json",
     "tokenizer_config.json",
@@ -44,6 +50,7 @@ class Snapshot:
     tokenizers_only: bool
     commit: str
     paths: tuple[str, ...]
+    left_out: tuple[str, ...] = ()  # the loose weight files that were not downloaded
 
 
 def fetch_from_hub(name: str, tokenizers_only: bool, vet_index: Callable[[Path], None]) -> tuple[Path, Snapshot]:
@@ -80,7 +87,7 @@ def fetch_from_hub(name: str, tokenizers_only: bool, vet_index: Callable[[Path],
             folder = _download(name, path, info.sha, info.sha, _RETRY_SECONDS)
         if path == MODEL_INDEX:
             vet_index(folder)
-    return folder, Snapshot(name, tokenizers_only, folder.name, tuple(paths))
+    return folder, Snapshot(name, tokenizers_only, folder.name, tuple(paths), loose_files_left_out(listed))
 
 
 def fetch_snapshot(snapshot: Snapshot) -> Path:

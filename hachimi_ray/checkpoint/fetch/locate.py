@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hachimi_ray.checkpoint.fetch.hub import Snapshot, fetch_from_hub, fetch_snapshot
+from hachimi_ray.checkpoint.formats.folder_layout import WEIGHT_SUFFIXES
 from hachimi_ray.errors import CheckpointError
-
-WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".bin", ".pt", ".pth", ".pti")
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@\S+)?", re.ASCII)
 
@@ -19,6 +18,10 @@ class Fetched:
     path: Path
     name: str  # for messages: where it came from, without credentials
     snapshot: Snapshot | None = None  # if it came from the hub
+    left_out: tuple[str, ...] = ()  # the loose weight files of a remote folder that were not fetched
+
+    def __truediv__(self, part: str) -> "Fetched":
+        return Fetched(self.path / part, f"{self.name.rstrip('/')}/{part}".rstrip("/"), self.snapshot)
 
 
 def fetch_model(
@@ -32,7 +35,7 @@ def fetch_model(
     """`vet` sees a hub model once its index has arrived, and may raise to save the download of its weights."""
     for snapshot in snapshots:
         if (snapshot.name, snapshot.tokenizers_only) == (text, tokenizers_only):
-            return Fetched(fetch_snapshot(snapshot), text, snapshot)
+            return Fetched(fetch_snapshot(snapshot), text, snapshot, snapshot.left_out)
     _refuse_web_address(text, flag)
     if "://" in text:
         # Imported here, so that local models need no pyarrow.
@@ -41,13 +44,14 @@ def fetch_model(
 
         where = Location(text)
         if not where.is_local:
-            return Fetched(fetch_checkpoint(where, tokenizers_only=tokenizers_only), str(where))
+            copy, left_out = fetch_checkpoint(where, tokenizers_only=tokenizers_only)
+            return Fetched(copy, str(where), left_out=left_out)
         text = where.path
     if os.path.exists(path := os.path.expanduser(text)):
         return Fetched(Path(path).absolute(), text)
     if _HUB_ID.fullmatch(text) and not text.endswith(WEIGHT_SUFFIXES):
         folder, snapshot = fetch_from_hub(text, tokenizers_only, lambda folder: vet(Fetched(folder, text)))
-        return Fetched(folder, text, snapshot)
+        return Fetched(folder, text, snapshot, snapshot.left_out)
     raise CheckpointError(
         f"{flag} {text} does not exist. Give a path, a URI such as s3://bucket/key, or a hub id (owner/name)."
     )

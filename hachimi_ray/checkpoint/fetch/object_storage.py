@@ -13,11 +13,9 @@ from pyarrow import ArrowException
 from pyarrow.fs import FileType
 
 from hachimi_ray.cache import cache_dir
-from hachimi_ray.checkpoint.formats.marks import diffusion_model
-from hachimi_ray.checkpoint.formats.folder_layout import files_to_fetch
+from hachimi_ray.checkpoint.formats.folder_layout import files_to_fetch, loose_files_left_out
 from hachimi_ray.checkpoint.formats.header import is_pickle, read_header
-from hachimi_ray.checkpoint.formats.single_file import refuse_other_kinds
-from hachimi_ray.checkpoint.keys import BUNDLED_PREFIXES, ENCODER_PREFIXES
+from hachimi_ray.checkpoint.formats.marks import BUNDLED_PREFIXES, marked_model, other_kind
 from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.location import Location
@@ -26,24 +24,25 @@ from hachimi_ray.safetensors_header import encode_header
 logger = logging.getLogger(__name__)
 
 _CHUNK = 64 << 20
-_COPY_FORMAT = 2  # raise it when a copy must hold more, so that the cached ones are replaced
+_COPY_FORMAT = 3  # raise it when a copy must hold more, so that the cached ones are replaced
 _LOOSE_ENCODER = re.compile(r"(^|\.)(shared|embed_tokens|token_embedding)\.weight$")
 
 Copier = Callable[[Location, int, BinaryIO], None]
 
 
-def fetch_checkpoint(where: Location, *, tokenizers_only: bool) -> Path:
-    """A local folder or file that holds the encoders and tokenizers of `where`."""
+def fetch_checkpoint(where: Location, *, tokenizers_only: bool) -> tuple[Path, tuple[str, ...]]:
+    """A local folder or file that holds the encoders and tokenizers of `where`, and the loose files that it lacks."""
     with _explained(where):
         if where.info().type == FileType.File and not tokenizers_only:
-            return _mirror(where, "encoders", {_file_name(where): where}, _copy_encoders) / _file_name(where)
+            return _mirror(where, "encoders", {_file_name(where): where}, _copy_encoders) / _file_name(where), ()
         listed = [info.path.removeprefix(where.path + "/") for info in where.list(recursive=True)]
         if not listed:
             raise CheckpointError(f"{where} does not exist, or is an empty folder.")
         # Each key becomes a local path, so skip those that could lead outside the cache folder.
         listed = [path for path in listed if not {"", ".."} & set(path.split("/"))]
         files = {path: where / path for path in files_to_fetch(listed, tokenizers_only=tokenizers_only)}
-        return _mirror(where, "tokenizers" if tokenizers_only else "folder", files, _copy_all)
+        copy = _mirror(where, "tokenizers" if tokenizers_only else "folder", files, _copy_all)
+        return copy, loose_files_left_out(listed)
 
 
 def fetch_file(where: Location) -> Path:
@@ -116,10 +115,10 @@ def _copy_encoders(file: Location, size: int, out: BinaryIO) -> None:
         _copy_all(file, size, out)
         return
     header = read_header(file, size, lambda offset, length: _read(file, offset, length))
-    prefixes: tuple[str, ...] = (*ENCODER_PREFIXES, *BUNDLED_PREFIXES)
+    prefixes = BUNDLED_PREFIXES
     if not any(key.startswith(prefixes) for key in header.tensors):
         if not any(map(_LOOSE_ENCODER.search, header.tensors)):
-            refuse_other_kinds(str(file), header.tensors)
+            raise other_kind(str(file), header.tensors)
         prefixes = ("",)
     in_file_order = sorted(header.tensors.items(), key=lambda item: (item[1].offset, item[1].nbytes))
     kept = {key: entry for key, entry in in_file_order if key.startswith(prefixes)}
@@ -130,7 +129,7 @@ def _copy_encoders(file: Location, size: int, out: BinaryIO) -> None:
             ranges[-1][1] = stop
         else:
             ranges.append([start, stop])
-    if (telling := diffusion_model(header.tensors)[1]) and telling not in kept:  # its name tells the family
+    if (telling := marked_model(header.tensors)[1]) and telling not in kept:  # its name tells the family
         kept[telling] = header.tensors[telling]._replace(shape=(0,), nbytes=0)
     out.write(encode_header(kept, header.metadata))
     for start, stop in ranges:

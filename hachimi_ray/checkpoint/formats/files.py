@@ -6,6 +6,9 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import xxhash
+
 from hachimi_ray.checkpoint.configs import Shape
 from hachimi_ray.checkpoint.formats.header import is_pickle, read_header, refuse_placeholder
 from hachimi_ray.checkpoint.memo import remembered, stamp
@@ -15,6 +18,7 @@ from hachimi_ray.safetensors_header import TensorEntry
 if TYPE_CHECKING:
     from torch import Tensor
 
+_HASH_STEP = 1 << 15  # values; few enough to stay in the CPU's cache
 _TORCH_DTYPES = {
     "F64": "float64",
     "F32": "float32",
@@ -123,3 +127,18 @@ class TensorFile:
 
     def _pickled_shapes(self) -> dict[str, Shape]:
         return {key: tuple(tensor.shape) for key, tensor in self._pickled().items()}
+
+
+def tensor_digest(tensor: "Tensor", what: str) -> str:
+    """A hash of the values that does not depend on their dtype. Stores record it, so it must never change."""
+    if not tensor.is_floating_point():
+        raise CheckpointError(f"{what} holds {tensor.dtype} values. Use an unquantized file.")
+    hashed = xxhash.xxh3_128()
+    for part in tensor.flatten().split(_HASH_STEP):
+        values = part.float().numpy()
+        if not np.isfinite(values).all():
+            raise CheckpointError(
+                f"{what} holds NaN or infinite values, so the file is damaged or badly merged. Use another copy of it."
+            )
+        hashed.update(values.data)
+    return hashed.hexdigest()

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Collection
 
-ENCODER_FOLDERS = ("text_encoder", "text_encoder_2")
-TOKENIZER_FOLDERS = ("tokenizer", "tokenizer_2")
-_ALL_ENCODER_FOLDERS = (*ENCODER_FOLDERS, "text_encoder_3")
-# Where Wan's original repositories keep its encoder and tokenizer.
-WAN_ENCODER, WAN_TOKENIZER = "models_t5_umt5-xxl-enc-bf16.pth", "google/umt5-xxl"
+from hachimi_ray.families.registry import FAMILIES
+
+ENCODER_FOLDERS = ("text_encoder", "text_encoder_2", "text_encoder_3")
+WAN_TOKENIZER = "google/umt5-xxl"  # where Wan's original repositories keep it
+TELLING_FILES = tuple(family.telling_file for family in FAMILIES.values() if family.telling_file)
+WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".bin", ".pt", ".pth", ".pti")
 TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
@@ -25,12 +26,6 @@ QUANTIZED_FORMAT = 1
 _WEIGHTS = re.compile(
     r"(?:pytorch_)?model(?:\.(?P<variant>\w+))?(?:-\d+-of-(?P<shards>\d+))?"
     r"(?:\.(?P<late_variant>\w+))?\.(?P<format>safetensors|bin)"
-)
-_OTHER_PIPELINES = (
-    (r"Flux", "a Flux model"),
-    (r"StableDiffusion3", "a Stable Diffusion 3 model"),
-    (r"StableDiffusion(?!XL)", "a Stable Diffusion 1.5 or 2 model"),
-    (r"Wan|QwenImage|ZImage", "a model of another family"),
 )
 
 
@@ -60,24 +55,24 @@ def shard_count(name: str) -> int:
     return int(found["shards"] or 1) if found else 1
 
 
-def loose_files(paths: Collection[str]) -> dict[str, str]:
-    """The encoders' files by tower, if the folder has those and not diffusers' subfolders."""
+def _loose_files(paths: Collection[str]) -> list[str]:
+    """The CLIP encoders' usual files, if the folder has those and not diffusers' subfolders."""
     if any(path.partition("/")[0] in ENCODER_FOLDERS for path in paths):
-        return {}
+        return []
     spelled = {path.lower(): path for path in sorted(paths)}
-    return {tower: spelled[name] for tower, name in LOOSE_FILES.items() if name in spelled}
+    return [spelled[name] for name in LOOSE_FILES.values() if name in spelled]
 
 
 def files_to_fetch(paths: Collection[str], *, tokenizers_only: bool) -> list[str]:
     """The paths worth copying from a remote folder: never the denoiser or the VAE."""
-    folders = (*TOKENIZER_FOLDERS, "tokenizer_3", WAN_TOKENIZER)
+    folders = ("tokenizer", "tokenizer_2", "tokenizer_3", WAN_TOKENIZER)
     wanted = [f"{folder}/{name}" for folder in folders for name in TOKENIZER_FILES]
     if tokenizers_only:
         return [path for path in (*wanted, *TOKENIZER_FILES) if path in paths]
     if QUANTIZED_INDEX in paths:
         return sorted(paths)
-    wanted += [MODEL_INDEX, WAN_ENCODER, *loose_files(paths).values()]
-    for folder in _ALL_ENCODER_FOLDERS:
+    wanted += [MODEL_INDEX, *TELLING_FILES, *_loose_files(paths)]
+    for folder in ENCODER_FOLDERS:
         names = [path.removeprefix(f"{folder}/") for path in paths if path.startswith(f"{folder}/")]
         weights = next(iter(weight_sets(names)), [])
         indexes = [name for name in names if re.search(r"\.index\.(\w+\.)?json$", name)]  # `hachimi check` needs one
@@ -85,7 +80,8 @@ def files_to_fetch(paths: Collection[str], *, tokenizers_only: bool) -> list[str
     return [path for path in wanted if path in paths]
 
 
-def other_pipeline(model_index: dict[str, object]) -> str | None:
-    """What a folder's index says it is, if that is a known model other than SDXL."""
-    pipeline = str(model_index.get("_class_name"))
-    return next((f"{kind} ({pipeline})" for pattern, kind in _OTHER_PIPELINES if re.match(pattern, pipeline)), None)
+def loose_files_left_out(paths: Collection[str]) -> tuple[str, ...]:
+    """The weight files at the top of a remote folder that are not fetched, and so might hold any encoder."""
+    fetched = files_to_fetch(paths, tokenizers_only=False)
+    loose = (path for path in sorted(paths) if "/" not in path and path.lower().endswith(WEIGHT_SUFFIXES))
+    return tuple(path for path in loose if path not in fetched)

@@ -9,7 +9,6 @@ from hachimi_ray.safetensors_header import Header, decode_header, header_size
 _LFS_POINTER = b"version https://git-lfs"
 _LONGEST_HEADER = 100_000_000
 _LONGEST_SIGNATURE = 4096
-_SEARCH_BYTES = 16 << 20
 
 
 def is_lfs_pointer(start: bytes) -> bool:
@@ -59,24 +58,14 @@ def read_header(name: object, size: int, read: Callable[[int, int], bytes]) -> H
             "The download is incomplete; download it again."
         )
     if extra := size - needed:
-        if restart := _find_restart(start, needed, extra, read):
+        # A download that restarted leaves the start of the file twice, so that the tensors are read from wrong places.
+        if extra > _LONGEST_SIGNATURE or (extra < needed and read(extra, len(start)) == start):
             raise CheckpointError(
-                f"{name} starts again after {restart:,} bytes, as if a download had restarted. Delete it, and "
+                f"{name} is {extra:,} bytes longer than its tensors, as if a download had restarted. Delete it, and "
                 "download it again."
             )
         warn_once(f"{name} has {extra:,} bytes after its last tensor, which are ignored.")
     return header
-
-
-def _find_restart(start: bytes, needed: int, extra: int, read: Callable[[int, int], bytes]) -> int | None:
-    """Where the file's first bytes occur again before its last tensor ends, as after a download that restarted."""
-    if extra <= _LONGEST_SIGNATURE:  # not worth reading the whole file for, each time that it is opened
-        return extra if extra < needed and read(extra, len(start)) == start else None
-    for offset in range(1, needed, _SEARCH_BYTES):
-        found = read(offset, min(_SEARCH_BYTES, needed - offset) + len(start) - 1).find(start)
-        if found >= 0:
-            return offset + found
-    return None
 
 
 def _check_entries(header: Header, position: int) -> None:

@@ -1,57 +1,65 @@
-"""Recognizes the diffusion model beside the text encoders. Several models use one encoder, each in its own way."""
+"""Tells from the names of a file's tensors which model it is. Several models use one encoder, each in its own way."""
 
-import contextlib
 import re
 from collections.abc import Collection
-from pathlib import Path
 
-from hachimi_ray.checkpoint.formats.files import TensorFile, read_json
-from hachimi_ray.checkpoint.formats.folder_layout import MODEL_INDEX
 from hachimi_ray.errors import CheckpointError
+from hachimi_ray.families.registry import FAMILIES, UNSUPPORTED
 
-_UNKNOWN = "unknown"
+UNKNOWN = "unknown"  # in place of the title of a diffusion model that no mark tells
+
+# What the encoders' keys start with in a whole checkpoint.
+_OWN_PREFIXES = [(each.title, slot.prefix) for each in FAMILIES.values() for slot in each.slots if slot.prefix]
+BUNDLED_PREFIXES = ("text_encoders.", *(prefix for _, prefix in _OWN_PREFIXES))
+
+_DENOISER = "model.diffusion_model."
 _ADAPTER = re.compile(r"lora|lokr_|hada_|\.(alpha|diff|diff_b)$")  # whose keys are named after the model's
-_PREFIX = "model.diffusion_model."
-# What only this model's keys start with, by its title. A model comes before any whose keys it also has.
-_TENSORS: dict[str | None, str] = {
-    "FLUX.2": "double_stream_modulation_img.",
-    "Chroma": "distilled_guidance_layer.",
-    "Hunyuan": "txt_in.individual_token_refiner.",
-    "Z-Image-Omni": "siglip_pad_token",
-    "FLUX.1": "double_blocks.",
-    "Stable Diffusion 3": "joint_blocks.",
-    "Wan": "head.modulation",
-    "Z-Image": "cap_pad_token",
-    "Qwen-Image": "txt_norm.",
-    None: "input_blocks.",  # a UNet, whose checkpoint names its encoders in a way that tells the family
-}
-# The models that have a supported family's encoders but read prompts differently, with their classes in diffusers.
-_UNSUPPORTED = {
-    "FLUX.2": "Flux2",
-    "Chroma": "Chroma",
-    "Hunyuan": "Hunyuan(Video|Image)",
-    "Z-Image-Omni": "ZImageOmni",
-    "Qwen-Image-Edit": "QwenImageEdit",
-}
+# An unsupported model also has its relative's mark, so it comes first.
+_MARKS = [
+    *((title, mark) for title, _, mark in UNSUPPORTED),
+    *((family.title, family.mark) for family in FAMILIES.values() if family.mark),
+    *_OWN_PREFIXES,
+]
+_OTHER_KINDS = (
+    (r"lora[_.]|\.hada_|\.lokr_|\.diff(_b)?$", "a LoRA, not a checkpoint. Pass it as --lora"),
+    (
+        r"^(clip_[lg]|emb_params|text_encoders_[01]|<.+>)$|^bundle_emb\.",
+        "a textual inversion, not a checkpoint. Pass it as --embedding",
+    ),
+    (r"^positional_embedding_res$", "a Long-CLIP encoder, which is not supported. Give an SDXL checkpoint"),
+    (
+        r"double_blocks\.|single_transformer_blocks\.|joint_blocks\.",
+        "a Flux or Stable Diffusion 3 model without its text encoders. Give --model the folder that holds their "
+        "files, and pass --family",
+    ),
+    (r"^text_encoders\.", "a checkpoint that does not say which kind of model it is for. Pass --family"),
+    (r"^cond_stage_model\.model\.", "a Stable Diffusion 2 checkpoint, which is not supported"),
+    (
+        r"^(text_model\.)?encoder\.layers\.|^transformer\.resblocks\.",
+        "one text encoder alone, not an SDXL checkpoint. Give a folder that holds both encoders, either as "
+        "clip_l.safetensors and clip_g.safetensors or as text_encoder/ and text_encoder_2/. "
+        "For another family, pass --family",
+    ),
+    (
+        r"^(model\.diffusion_model|down_blocks|input_blocks)\.",
+        "a UNet without its text encoders. Give the full checkpoint",
+    ),
+    (r"^(first_stage_model\.)?decoder\.", "a VAE, not a checkpoint"),
+)
 
 
-def diffusion_model(keys: Collection[str]) -> tuple[str | None, str | None]:
-    """The title of the diffusion model that has some of these keys, if any, and a key that alone would tell it."""
+def marked_model(keys: Collection[str]) -> tuple[str | None, str | None]:
+    """The title of the model that has these keys, if they tell of one, and a key that alone would tell it."""
     own = [key for key in keys if not _ADAPTER.search(key)]
-    for title, start in _TENSORS.items():
-        if found := next((key for key in own if key.startswith((start, _PREFIX + start))), None):
+    for title, mark in _MARKS:
+        if found := next((key for key in own if key.startswith((mark, _DENOISER + mark))), None):
             return title, found
-    found = next((key for key in own if key.startswith(_PREFIX)), None)
-    return found and _UNKNOWN, found
+    found = next((key for key in own if key.startswith(_DENOISER)), None)
+    return found and UNKNOWN, found
 
 
-def unsupported_model(path: Path, name: str) -> str | None:
-    """The title of the model in this file or diffusers folder, if it is known not to be of any family."""
-    with contextlib.suppress(CheckpointError):  # a family's reader says what is wrong with a file
-        if not path.is_dir():
-            title = diffusion_model(TensorFile(path, name).shapes)[0]
-            return title if title in _UNSUPPORTED else None
-        descriptions = (path / MODEL_INDEX, path / "transformer" / "config.json")
-        classes = [str(read_json(file).get("_class_name")) for file in descriptions if file.exists()]
-        return next((title for title, start in _UNSUPPORTED.items() for each in classes if re.match(start, each)), None)
-    return None
+def other_kind(name: str, keys: Collection[str]) -> CheckpointError:
+    """The error for a file that is no family's checkpoint, which says what it is instead."""
+    kinds = (kind for pattern, kind in _OTHER_KINDS if any(map(re.compile(pattern).search, keys)))
+    unknown = "not an SDXL checkpoint, nor one of another family: it holds no text encoder that is supported"
+    return CheckpointError(f"{name} is {next(kinds, unknown)}.")

@@ -5,20 +5,24 @@ read from the checkpoint again and merged. So is a block of CLIP-L that the load
 """
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
+from cachetools import LRUCache
 from torch import Tensor, nn
 
-from hachimi_ray.checkpoint.adapters.lora import LowRank, low_rank_terms
-from hachimi_ray.checkpoint.clip import ClipCheckpoint
+from hachimi_ray.checkpoint.adapters.lora import Lora, LowRank, low_rank_terms
+from hachimi_ray.checkpoint.checkpoint import Checkpoint
+from hachimi_ray.checkpoint.stored import StoredEncoder
 from hachimi_ray.encoder.backends.cpu import pack_weight, product
-from hachimi_ray.encoder.backends.cuda import FusedTowers
+from hachimi_ray.encoder.backends.cuda import FusedTower
 from hachimi_ray.families.family import Backend
-from hachimi_ray.models.clip import ACTIVATIONS, LAYERS, Block, Tower, Towers
+from hachimi_ray.models.clip import ACTIVATIONS, LAYERS, Block, Tower
+from hachimi_ray.models.encoders import Encoders
 from hachimi_ray.text.clip import ROWS
 
 _NORMS = ("norm1", "norm2")
@@ -53,20 +57,45 @@ class AdaptedLinear(nn.Module):
         return result.to(rows.dtype)
 
 
-def adapt(base: Backend, checkpoint: ClipCheckpoint) -> Adapted:
+class AdaptedBackends:
+    """Those that a loaded model keeps ready, within a bound in bytes. The latest stays whatever its size.
+
+    Only one thread at a time may call `get`.
+    """
+
+    def __init__(self, base: Encoders, most_bytes: int) -> None:
+        self._base, self._most_bytes = base, most_bytes
+        self._kept: LRUCache[str, Adapted] = LRUCache(math.inf, getsizeof=lambda each: each.nbytes)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._kept.currsize)
+
+    def get(self, identity: str, checkpoint: Checkpoint) -> Backend:
+        if identity not in self._kept:
+            self._trim(keep=0)  # so that two oversized ones are never in memory together
+            self._kept[identity] = adapt(self._base, checkpoint)
+            self._trim(keep=1)
+        return self._kept[identity].backend
+
+    def _trim(self, keep: int) -> None:
+        while self.nbytes > self._most_bytes and len(self._kept) > keep:
+            self._kept.popitem()
+
+
+def adapt(base: Encoders, checkpoint: Checkpoint) -> Adapted:
     """`checkpoint` is the result of `adapted` on the checkpoint that `base` was loaded from."""
-    loaded = [each.tower for each in base.towers] if isinstance(base, FusedTowers) else cast(Towers, base).towers
-    builders = [_Builder(cast(Tower, tower), checkpoint, i) for i, tower in enumerate(loaded)]
-    backend = Towers([builder.tower() for builder in builders])
+    loaded = (each.tower if isinstance(each, FusedTower) else cast(Tower, each) for each in base.towers)
+    builders = [_Builder(*pair, checkpoint.added_loras) for pair in zip(loaded, checkpoint.towers, strict=True)]
+    backend = Encoders([builder.tower() for builder in builders], base.language, base.layout, base.language_ids)
     return Adapted(backend, sum(builder.nbytes for builder in builders))
 
 
 class _Builder:
     """Adapts one tower, and counts the bytes that this takes."""
 
-    def __init__(self, base: Tower, checkpoint: ClipCheckpoint, i: int) -> None:
-        self._base, self._weights, self._loras = base, checkpoint.weights(i), checkpoint.added_loras
-        self._depth, self._start_id = checkpoint.depth(i), checkpoint.tokenizers[i].start.ids[0]
+    def __init__(self, base: Tower, stored: StoredEncoder, loras: Sequence[Lora]) -> None:
+        self._base, self._stored, self._loras = base, stored, loras
         self._device, self._dtype = base.start_hidden.device, base.layers()[0].start_qkv.dtype
         self._changed = {name for lora in self._loras for tower, name in lora.updates if tower == base.config.name}
         self.nbytes = 0
@@ -74,14 +103,15 @@ class _Builder:
     def tower(self) -> Tower:
         base, tower = self._base, _sharing(self._base)
         start, blocks = self._embeddings(tower), []
-        for n in range(len(base.blocks) if base.pools else self._depth):
+        for n in range(self._stored.blocks):
             block, start = self._block(n, start)
             blocks.append(block)
-            if n + 1 == self._depth:
+            if n + 1 == self._stored.depth:
                 tower.start_hidden = self._keep(start, base.start_hidden.dtype)
-        tower.depth, tower.blocks = self._depth, nn.ModuleList(blocks)
-        if base.pools:
+        tower.depth, tower.blocks = self._stored.depth, nn.ModuleList(blocks)
+        if base.slot.pooled or base.slot.normed:
             tower.final_norm = self._norm("final_norm", base.final_norm, None)[0]
+        if base.config.projection:
             tower.projection = self._linear("projection", base.projection, None)[0]  # type: ignore[assignment]
         return tower
 
@@ -92,7 +122,7 @@ class _Builder:
         tokens, positions = (self._read(f"{name}.weight") for name in _EMBEDDINGS)
         tower.token_embedding = nn.Embedding.from_pretrained(self._keep(tokens, self._dtype))
         tower.position_embedding = nn.Embedding.from_pretrained(self._keep(positions, torch.float32))
-        return tokens[self._start_id] + positions[0]
+        return tokens[self._base.start_id] + positions[0]
 
     def _block(self, n: int, start: Tensor) -> tuple[Block, Tensor]:
         """The block, and the start row after it."""
@@ -158,7 +188,7 @@ class _Builder:
         return f"{path}.weight" in self._changed or f"{path}.bias" in self._changed
 
     def _read(self, name: str) -> Tensor:
-        return self._weights[name].to(self._device).float()
+        return self._stored.read(name).to(self._device).float()
 
     def _keep(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         self.nbytes += tensor.numel() * dtype.itemsize

@@ -1,4 +1,4 @@
-"""The CPU back end: the plain towers, with their weights repacked once for the fastest kernels."""
+"""The CPU back end: the plain models, with their weights repacked once for the fastest kernels."""
 
 from __future__ import annotations
 
@@ -8,8 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from hachimi_ray.models.clip import LAYERS, Tower
+from hachimi_ray.quantization.int8 import has_onednn
+from hachimi_ray.quantization.rotation import RotatedInt8Linear
 from hachimi_ray.text.clip import ROWS
 
+_LANGUAGE_ROWS = 512  # oneDNN chooses a layout for a number of rows, and then takes any number
 _GELU_FORMS = {"gelu": "none", "gelu_new": "tanh"}
 
 
@@ -44,6 +47,16 @@ class PackedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         then = "none" if self.gelu is None else "gelu"
         return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, then, [], self.gelu or "")
+
+
+def pack_language_model(model: nn.Module) -> None:
+    """Prepack its linear layers, quantized or not, one at a time to limit peak memory."""
+    for name in [name for name, each in model.named_modules() if isinstance(each, nn.Linear | RotatedInt8Linear)]:
+        layer = model.get_submodule(name)
+        if isinstance(layer, RotatedInt8Linear) and has_onednn():
+            layer.int8.pack()
+        elif isinstance(layer, nn.Linear) and can_pack(layer.weight.dtype):
+            model.set_submodule(name, PackedLinear(layer, _LANGUAGE_ROWS))
 
 
 def tune_for_cpu(tower: Tower, dtype: torch.dtype, windows_per_thread: int) -> Tower:

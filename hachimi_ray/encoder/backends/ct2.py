@@ -20,12 +20,13 @@ from torch import Tensor, nn
 from hachimi_ray.cache import cache_dir
 from hachimi_ray.encoder.backends.ct2_convert import convert
 from hachimi_ray.encoder.backends.ct2_cuda import ct2_device
-from hachimi_ray.encoder.quantize.towers import restore_tower
+from hachimi_ray.encoder.quantize.folder import restore_tower
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.models.clip import Tower
+from hachimi_ray.models.text_model import Encoded
 
 if TYPE_CHECKING:
-    from hachimi_ray.checkpoint.clip import ClipCheckpoint
+    from hachimi_ray.checkpoint.stored import StoredEncoder
     from hachimi_ray.encoder.spec import EncoderSpec
 
 log = logging.getLogger(__name__)
@@ -71,12 +72,12 @@ def _prune(cache: Path) -> None:
 
 class Ct2Tower(nn.Module):
     def __init__(
-        self, folder: Path, checkpoint: ClipCheckpoint, i: int, method: str | None, device: torch.device, threads: int
+        self, folder: Path, stored: StoredEncoder, method: str | None, device: torch.device, threads: int
     ) -> None:
         super().__init__()
         import ctranslate2
 
-        path, where = folder / checkpoint.towers[i].name, ct2_device(device)
+        path, where = folder / stored.slot.kind, ct2_device(device)
         try:
             state = safetensors.torch.load((path / "tail.safetensors").read_bytes())
             self.generator = ctranslate2.Generator(
@@ -91,9 +92,9 @@ class Ct2Tower(nn.Module):
                 f"CTranslate2 can't load {folder} on the {where}: {error}. "
                 "Delete that folder to convert the encoder again, or use --backend torch."
             ) from None
-        self.tail = restore_tower(checkpoint, i, method, {name: value.to(device) for name, value in state.items()})
+        self.tail = restore_tower(stored, method, {name: value.to(device) for name, value in state.items()})
 
-    def forward(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
+    def forward(self, ids: Tensor) -> Encoded:
         import ctranslate2
 
         tail, windows = self.tail, ids.cpu()
@@ -104,5 +105,4 @@ class Ct2Tower(nn.Module):
         if logits.device != "cpu":
             logits = logits.to_device(ctranslate2.Device.cpu)
         hidden = torch.from_numpy(np.array(logits)).to(ids.device)  # [B, 77, width]
-        hidden[:, 0] = tail.start_hidden
-        return hidden, tail.pool(hidden[:, 1:], ids) if tail.pools else None
+        return tail.outputs(hidden[:, 1:], ids)

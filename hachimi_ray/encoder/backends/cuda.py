@@ -8,7 +8,7 @@ to its input.
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from hachimi_ray.encoder.backends.cuda_gelu import FastestGelu, LinearGelu, agrees, linear_gelu
 from hachimi_ray.models.clip import QUICK_GELU_SLOPE, Attend, Block, Tower, attend
+from hachimi_ray.models.text_model import Encoded
 from hachimi_ray.text.clip import ROWS
 
 log = logging.getLogger(__name__)
@@ -97,9 +98,10 @@ class FusedBlock:
             x.addmm_(inner, block.fc2.weight.t())
 
 
-class FusedTower:
-    def __init__(self, tower: Tower, kernels: Kernels) -> None:
-        self.tower = tower
+class FusedTower(nn.Module):
+    def __init__(self, tower: Tower, capability: tuple[int, int]) -> None:
+        super().__init__()
+        self.tower, kernels = tower, choose_kernels(tower.layers()[0], capability)
         self.blocks: list[FusedBlock] = []
         self.shift = torch.zeros_like(tower.start_hidden, dtype=torch.float32)
         for block in tower.layers()[: tower.depth]:
@@ -108,24 +110,8 @@ class FusedTower:
         for block in tower.layers()[tower.depth :]:
             block.attend = kernels.attend
 
-    def run(self, ids: Tensor, hidden: Tensor) -> None:
-        """Fill hidden [B, 77, width] from ids [B, 77]."""
+    def forward(self, ids: Tensor) -> Encoded:
         x = self.tower.embed(ids)
         for block in self.blocks:
             block.run(x.view(-1, x.shape[-1]))
-        hidden[:, 0] = self.tower.start_hidden
-        torch.add(x, self.shift, out=hidden[:, 1:])
-
-
-class FusedTowers:
-    def __init__(self, towers: Sequence[Tower], capability: tuple[int, int]) -> None:
-        self.towers = [FusedTower(tower, choose_kernels(tower.layers()[0], capability)) for tower in towers]
-        self.widths = [tower.config.width for tower in towers]
-
-    def __call__(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        last = self.towers[-1].tower
-        hidden = last.start_hidden.new_empty(len(ids), ROWS, sum(self.widths))
-        parts = hidden.split(self.widths, dim=-1)
-        for i, (tower, part) in enumerate(zip(self.towers, parts, strict=True)):
-            tower.run(ids[:, i], part)
-        return hidden, last.pool(parts[-1][:, 1:], ids[:, -1])
+        return self.tower.outputs(x.add_(self.shift), ids)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hachimi_ray.models.clip import Attend, Tower, attend, take_rows
+from hachimi_ray.models.text_model import Encoded
 from hachimi_ray.text.clip import ROWS
 
 log = logging.getLogger(__name__)
@@ -54,11 +55,10 @@ class Fp8Tower(nn.Module):
         self.tower = tower
         self.blocks = [Fp8Block(block, attention) for block in tower.layers()]
 
-    def forward(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
+    def forward(self, ids: Tensor) -> Encoded:
         tower = self.tower
         x = self.advance(tower.embed(ids), self.blocks[: tower.depth])
-        hidden = torch.cat([tower.start_hidden.expand(len(x), 1, -1), x], dim=1)
-        return hidden, self.pool(x, ids) if tower.pools else None
+        return Encoded(tower.hidden(x), self.pool(x, ids) if tower.slot.pooled else None)
 
     def pool(self, x: Tensor, ids: Tensor) -> Tensor:
         """As `Tower.pool`, but it overwrites x."""
@@ -67,7 +67,7 @@ class Fp8Tower(nn.Module):
             return tower.pool(x, ids)
         *middle, last = self.blocks[tower.depth :]
         mixed = last.attend(self.advance(x, middle).flatten(0, 1), None)
-        end = (ids[:, 1:] == tower.end_id).int().argmax(dim=1)
+        end = tower.end_rows(ids)
         return tower.project(last.block.finish(take_rows(x, end), take_rows(mixed, end)))
 
     @staticmethod

@@ -1,47 +1,36 @@
-"""Building the back end that a spec names, with the fastest kernels that this device has for its model."""
+"""Building the back end that a spec names, with the fastest kernels that this device has for each encoder."""
 
 import logging
 import socket
-from collections.abc import Sequence
-from typing import cast
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hachimi_ray.checkpoint.checkpoint import Checkpoint
-from hachimi_ray.checkpoint.clip import ClipCheckpoint
-from hachimi_ray.checkpoint.encoders.encoder_set import EncoderSet
+from hachimi_ray.checkpoint.stored import StoredEncoder
 from hachimi_ray.encoder.backends import ct2, ct2_cuda
 from hachimi_ray.encoder.backends.choose import has_ctranslate2
-from hachimi_ray.encoder.backends.cpu import pack_int8, tune_for_cpu
+from hachimi_ray.encoder.backends.cpu import pack_int8, pack_language_model, tune_for_cpu
 from hachimi_ray.encoder.backends.cpu_streams import cpu_runner
-from hachimi_ray.encoder.backends.cuda import FusedTowers
-from hachimi_ray.encoder.backends.encoder_set import load_encoder_set
+from hachimi_ray.encoder.backends.cuda import FusedTower
 from hachimi_ray.encoder.backends.fp8 import fuse_fp8
 from hachimi_ray.encoder.backends.runners import CpuRunner, CudaRunner
+from hachimi_ray.encoder.precision import clip_dtype
 from hachimi_ray.encoder.quantize import folder
-from hachimi_ray.encoder.quantize.towers import quantize_tower
+from hachimi_ray.encoder.quantize.calibration import quantizing
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.families.family import Backend
 from hachimi_ray.hardware import HardwareProfile
-from hachimi_ray.models.clip import Tower, Towers
-from hachimi_ray.models.clip_loading import load_tower, set_precision
+from hachimi_ray.models.clip import Tower
+from hachimi_ray.models.encoders import Encoders
+from hachimi_ray.models.loading import load_model
 from hachimi_ray.quantization.fp8 import has_fp8_units
 from hachimi_ray.quantization.int8 import has_onednn
 from hachimi_ray.quantization.methods import obstacle
 
 log = logging.getLogger(__name__)
-
-
-class BackendTowers(Towers):
-    def __init__(self, towers: Sequence[torch.nn.Module], capturable: bool) -> None:
-        super().__init__(towers)
-        self.capturable = capturable
-
-    @torch.no_grad()
-    def forward(self, ids: Tensor) -> tuple[Tensor, ...]:
-        return super().forward(ids)
 
 
 def usable_profile(spec: EncoderSpec, profile: HardwareProfile) -> HardwareProfile:
@@ -56,19 +45,33 @@ def load_backend(
     dtype: torch.dtype,
     threads: int,
     batch_size: int = 1,
-) -> Backend:
+) -> Encoders:
     """Load exactly the spec's method and back end. There is no fallback here, because a job's actors must agree."""
     _require_support(spec, device)
     if spec.method == "fp8" and device.type == "cuda" and not has_fp8_units(device):
         log.warning("A GPU on %s has no fp8 units, so there fp8 saves memory but no time.", socket.gethostname())
-    if isinstance(checkpoint, EncoderSet):
-        return load_encoder_set(spec, checkpoint, device, dtype, batch_size // threads)
-    if spec.method or spec.backend == "ctranslate2":
-        assert isinstance(checkpoint, ClipCheckpoint), "only families of CLIP encoders take these options"
-        return _converted_clip(spec, checkpoint, device, dtype, threads)
-    assert spec.family.load is not None
-    model = spec.family.load(checkpoint, dtype, device)
-    return _tuned_clip(model, device, dtype, batch_size // threads) if isinstance(model, Towers) else model
+    language, language_ids = None, 0
+    if stored := checkpoint.language:
+        language = build_model(spec, checkpoint, stored, dtype, device)
+        language_ids = stored.slot.template.dropped + checkpoint.max_length
+        if device.type == "cpu":
+            pack_language_model(language)
+    towers: list[nn.Module]
+    if spec.backend == "ctranslate2":
+        cpu = torch.device("cpu")
+        converted = ct2.converted(
+            spec, (build_model(spec, checkpoint, each, torch.float32, cpu) for each in checkpoint.towers)
+        )
+        towers = [ct2.Ct2Tower(converted, each, spec.method, device, threads) for each in checkpoint.towers]
+    else:
+        own, towers = clip_dtype(spec, device, dtype), []
+        for each in checkpoint.towers:
+            tower = build_model(spec, checkpoint, each, own, device)
+            towers.append(_tuned(tower, _method(spec, checkpoint, each), own, device, batch_size // threads))
+    backend = Encoders(towers, language, spec.layout, language_ids)
+    # A CUDA graph reserves memory. int4 is for GPUs that have none to spare, and a language model keeps a GPU busy.
+    backend.capturable = spec.backend == "torch" and spec.method != "int4" and language is None
+    return backend
 
 
 def make_runner(
@@ -81,39 +84,33 @@ def make_runner(
     return cpu_runner(backend, threads) if spec.backend == "torch" and spec.method != "int4" else CpuRunner(backend)
 
 
-def _tuned_clip(model: Towers, device: torch.device, dtype: torch.dtype, stream_batch: int) -> Backend:
-    towers = cast(list[Tower], list(model.towers))
-    if device.type == "cpu":
-        return Towers([tune_for_cpu(tower, dtype, stream_batch) for tower in towers])
-    return model if dtype == torch.float32 else FusedTowers(towers, torch.cuda.get_device_capability(device))
-
-
-def _converted_clip(
-    spec: EncoderSpec, checkpoint: ClipCheckpoint, device: torch.device, dtype: torch.dtype, threads: int
-) -> Backend:
-    indices = range(len(checkpoint.towers))
-    if spec.backend == "ctranslate2":
-        cpu = torch.device("cpu")
-        converted = ct2.converted(spec, (build_tower(spec, checkpoint, i, cpu) for i in indices))
-        towers = [ct2.Ct2Tower(converted, checkpoint, i, spec.method, device, threads) for i in indices]
-        return BackendTowers(towers, capturable=False)
-    plain = [set_precision(build_tower(spec, checkpoint, i, device), dtype) for i in indices]
-    if spec.method == "fp8" and has_fp8_units(device) and dtype != torch.float32:
-        return BackendTowers([fuse_fp8(tower) for tower in plain], capturable=True)
-    if spec.method == "int8" and device.type == "cpu" and has_onednn():
-        plain = [pack_int8(tower) for tower in plain]
-    # A CUDA graph reserves memory, and int4 is meant for GPUs that have none to spare.
-    return BackendTowers(plain, capturable=spec.method != "int4")
-
-
-def build_tower(spec: EncoderSpec, checkpoint: ClipCheckpoint, i: int, device: torch.device) -> Tower:
-    """The spec's tower `i`, with everything that is not quantized in fp32."""
-    if spec.method is None:
-        return load_tower(checkpoint, i, torch.float32, device)
+def build_model(
+    spec: EncoderSpec, checkpoint: Checkpoint, stored: StoredEncoder, dtype: torch.dtype, device: torch.device
+) -> Any:
+    """One of the spec's encoders as a plain `TextModel`, with everything that is not quantized in `dtype`."""
     if checkpoint.quantized:
-        return folder.read_tower(checkpoint, i, device)
-    assert spec.calibration is not None
-    return quantize_tower(checkpoint, i, spec.method, spec.calibration, device)
+        tower = folder.read_tower(checkpoint, stored, device)
+        tower.set_precision(dtype)
+        return tower
+    method = _method(spec, checkpoint, stored)
+    return load_model(stored, dtype, device, quantizing(stored, method, spec.calibration or b"") if method else None)
+
+
+def _method(spec: EncoderSpec, checkpoint: Checkpoint, stored: StoredEncoder) -> str | None:
+    return spec.method if any(stored is each for each in checkpoint.quantizable) else None
+
+
+def _tuned(tower: Tower, method: str | None, dtype: torch.dtype, device: torch.device, stream_batch: int) -> nn.Module:
+    is_cpu, is_half = device.type == "cpu", dtype != torch.float32
+    if method == "fp8" and is_half and has_fp8_units(device):
+        return fuse_fp8(tower)
+    if method == "int8" and is_cpu and has_onednn():
+        return pack_int8(tower)
+    if method:
+        return tower
+    if is_cpu:
+        return tune_for_cpu(tower, dtype, stream_batch)
+    return FusedTower(tower, torch.cuda.get_device_capability(device)) if is_half else tower
 
 
 def _require_support(spec: EncoderSpec, device: torch.device) -> None:

@@ -13,27 +13,18 @@ import torch
 from rich.filesize import decimal
 from torch import Tensor
 
-from hachimi_ray.checkpoint.blueprint import TITLES
-from hachimi_ray.checkpoint.clip import ClipCheckpoint
-from hachimi_ray.checkpoint.encoders.encoder_set import EncoderSet
+from hachimi_ray.checkpoint.checkpoint import Checkpoint
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder.batches import NOMINAL_ROWS
-from hachimi_ray.encoder.check.diffusers_reference import DiffusersReference
-from hachimi_ray.encoder.check.reference import (
-    Embeddings,
-    FamilyReference,
-    reference_bytes,
-    require_chat_template,
-)
+from hachimi_ray.encoder.check.reference import Embeddings, Reference, reference_bytes, require_chat_template
 from hachimi_ray.encoder.check.sampling_noise import extra_prompts, noise_factor
 from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.encoder.memory import explaining_out_of_memory
-from hachimi_ray.encoder.parts import START, text_parts
+from hachimi_ray.encoder.parts import text_regions
 from hachimi_ray.encoder.precision import DTYPES
 from hachimi_ray.encoder.quantize.samples import BUILT_IN, choose_sample
 from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.errors import HachimiError, InputError
-from hachimi_ray.families.family import Layout
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.hardware.probe import available_memory
 from hachimi_ray.location import redact
@@ -85,21 +76,18 @@ class Comparison:
 def compare(options: ModelOptions) -> Comparison:
     """Compare on the built-in prompts, and again on many more if the result could be due to chance."""
     checkpoint = open_checkpoint(options)
-    if not isinstance(checkpoint, ClipCheckpoint | EncoderSet):
-        raise InputError(f"diffusers has no pipeline for {redact(options.model)}, a {checkpoint.family} model.")
     if checkpoint.quantized:
         raise InputError(
             f"{redact(options.model)} is already quantized, and diffusers can't read it. "
             "Pass the original checkpoint as --model, and the method as --quantize."
         )
-    if isinstance(checkpoint, EncoderSet):
-        require_chat_template(checkpoint)
-        _require_room(checkpoint)
+    require_chat_template(checkpoint)
+    _require_room(checkpoint)
     if options.dialect not in (None, "plain"):
         log.info("diffusers reads prompts as plain text, so the plain dialect is compared.")
     if (options.max_windows or 1) > 1:
         log.info("diffusers reads only a prompt's first window, so that is what is compared.")
-    if isinstance(checkpoint, ClipCheckpoint) and checkpoint.lora_files:
+    if checkpoint.encoders[0].loras:
         log.info("Both encoders use hachimi's merged LoRA weights, so the merge itself is not compared.")
     options = replace(options, dialect=None, max_windows=1)
     result = _compare_on(options, checkpoint, [])
@@ -109,7 +97,7 @@ def compare(options: ModelOptions) -> Comparison:
     return result
 
 
-def _compare_on(options: ModelOptions, checkpoint: ClipCheckpoint | EncoderSet, further: list[str]) -> Comparison:
+def _compare_on(options: ModelOptions, checkpoint: Checkpoint, further: list[str]) -> Comparison:
     """Run one encoder after the other, so that the device never holds both."""
     log.info("Running hachimi's encoder.")
     spec = resolve_spec(options, checkpoint)
@@ -127,11 +115,7 @@ def _compare_on(options: ModelOptions, checkpoint: ClipCheckpoint | EncoderSet, 
     torch.cuda.empty_cache()
 
     log.info("Running diffusers.")
-    reference: DiffusersReference | FamilyReference
-    if isinstance(checkpoint, EncoderSet):
-        reference = FamilyReference(checkpoint, torch.float32, "cpu")
-    else:
-        reference = DiffusersReference(options, torch.float32, "cpu")
+    reference = Reference(checkpoint, torch.float32, "cpu")
     exact = None
     if (precision, device.type) != ("fp32", "cpu"):
         exact = in_batches(reference.encode, prompts, their_batch)
@@ -148,7 +132,7 @@ def _compare_on(options: ModelOptions, checkpoint: ClipCheckpoint | EncoderSet, 
     by_row = precision == "fp32" and not spec.method
     measure = worst_row_error if by_row else relative_error
     errors = []
-    parts = (split_parts(each, checkpoint, spec.layout, ids) for each in (ours, theirs, exact or theirs))
+    parts = (split_parts(each, checkpoint, ids) for each in (ours, theirs, exact or theirs))
     our_parts, their_parts, exact_parts = parts
     for name, wanted in exact_parts.items():
         limit = FP32_LIMIT if by_row and options.max_error is None else options.max_error
@@ -186,7 +170,7 @@ def half_precision_error(part: str, ours: Tensor, theirs: Tensor, exact: Tensor)
     return PartError(part, our_error, their_error, allowed * noise, in_doubt=allowed < our_error <= allowed * noise**2)
 
 
-def _require_room(checkpoint: EncoderSet) -> None:
+def _require_room(checkpoint: Checkpoint) -> None:
     if (needed := reference_bytes(checkpoint)) > (free := available_memory()):
         raise HachimiError(
             f"The reference runs in fp32 on the CPU, which needs {decimal(needed)} of memory, and {decimal(free)} is "
@@ -194,20 +178,12 @@ def _require_room(checkpoint: EncoderSet) -> None:
         )
 
 
-def split_parts(
-    embeddings: Embeddings, checkpoint: ClipCheckpoint | EncoderSet, layout: Layout, ids: np.ndarray
-) -> dict[str, Tensor]:
+def split_parts(embeddings: Embeddings, checkpoint: Checkpoint, ids: np.ndarray) -> dict[str, Tensor]:
     """Split the output into named parts. The start row is separate, since its size would hide errors elsewhere."""
-    if isinstance(checkpoint, EncoderSet):
-        rows, held = embeddings[0].flatten(0, -2), np.arange(layout.rows) < layout.rows_in(ids)[:, None]
-        parts = {
-            name: rows[part.rows[held], part.channels] for name, part in text_parts(checkpoint, layout, ids).items()
-        }
-        return parts | dict(zip(["pooled"], embeddings[1:], strict=False))
-    (text, pooled), towers = embeddings, checkpoint.towers
-    rest = text[:, 1:].split([tower.width for tower in towers], dim=-1)
-    named = {TITLES[tower.name]: rows for tower, rows in zip(towers, rest, strict=True)}
-    return {START: text[:, 0], **named, "pooled": pooled}
+    layout, (text, *pooled) = checkpoint.layout, embeddings
+    rows, held = text.flatten(0, -2), np.arange(layout.rows) < layout.rows_in(ids)[:, None]
+    parts = {name: rows[each.rows[held], each.channels] for name, each in text_regions(checkpoint, ids).items()}
+    return parts | dict(zip(["pooled"], pooled, strict=False))
 
 
 def relative_error(actual: Tensor, exact: Tensor) -> float:

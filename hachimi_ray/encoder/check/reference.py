@@ -1,204 +1,222 @@
-"""diffusers' `encode_prompt` on transformers' own models, as the reference for every family but SDXL."""
+"""diffusers' `encode_prompt` on transformers' own models, as the reference for our encoders."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import inspect
+import json
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from hachimi_ray.checkpoint.blueprint import Blueprint
-from hachimi_ray.checkpoint.configs import tensor_shapes
-from hachimi_ray.checkpoint.encoders.config import T5_KINDS
-from hachimi_ray.checkpoint.encoders.encoder_set import EncoderSet
-from hachimi_ray.checkpoint.stored import LanguageKeys, StoredLanguageModel
-from hachimi_ray.checkpoint.formats.folder_layout import variant_of
-from hachimi_ray.checkpoint.formats.stored_tower import StoredTower
-from hachimi_ray.checkpoint.keys import Naming
-from hachimi_ray.encoder.check.diffusers_reference import clip_config, loading_with_diffusers
-from hachimi_ray.errors import InputError
+from hachimi_ray.checkpoint.checkpoint import Checkpoint
+from hachimi_ray.checkpoint.configs import is_t5
+from hachimi_ray.checkpoint.formats.folder_layout import MODEL_INDEX, variant_of
+from hachimi_ray.checkpoint.keys import KeyTable
+from hachimi_ray.checkpoint.stored import StoredEncoder
+from hachimi_ray.errors import HachimiError, InputError
+from hachimi_ray.quantization.int4 import import_bitsandbytes
+from hachimi_ray.text.clip import ROWS
 
 Embeddings = tuple[Tensor, ...]
-_Stored = StoredTower | StoredLanguageModel
 
-
-def _sd15(pipeline: Any, prompts: list[str], device: torch.device, checkpoint: EncoderSet) -> Embeddings:
-    skip = -checkpoint.identity_parts["layer"] - 1 or None
-    vars(pipeline.text_encoder).setdefault("text_model", pipeline.text_encoder)  # clip_skip needs transformers 4's name
-    return pipeline.encode_prompt(prompts, device, 1, False, clip_skip=skip)[:1]
-
-
-def _sd3(pipeline: Any, prompts: list[str], device: torch.device, checkpoint: EncoderSet) -> Embeddings:
-    arguments = {"do_classifier_free_guidance": False, "max_sequence_length": checkpoint.max_length}
-    return pipeline.encode_prompt(prompts, None, None, device, **arguments)[::2]
-
-
-def _flux1(pipeline: Any, prompts: list[str], device: torch.device, checkpoint: EncoderSet) -> Embeddings:
-    return pipeline.encode_prompt(prompts, None, device, max_sequence_length=checkpoint.max_length)[:2]
-
-
-def _wan(pipeline: Any, prompts: list[str], device: torch.device, checkpoint: EncoderSet) -> Embeddings:
-    text, _ = pipeline.encode_prompt(prompts, None, False, max_sequence_length=checkpoint.max_length, device=device)
-    return (text[text.any(-1)],)
-
-
-def _z_image(pipeline: Any, prompts: list[str], device: torch.device, checkpoint: EncoderSet) -> Embeddings:
-    return (torch.cat(pipeline.encode_prompt(prompts, device, False, max_sequence_length=checkpoint.max_length)[0]),)
-
-
-def _qwen_image(pipeline: Any, prompts: list[str], device: torch.device, checkpoint: EncoderSet) -> Embeddings:
-    text, mask = pipeline.encode_prompt(prompts, device, max_sequence_length=checkpoint.max_length)
-    return (text.flatten(0, 1) if mask is None else text[mask.bool()],)
-
-
-class _Pipeline(NamedTuple):
-    name: str
-    encode: Callable[[Any, list[str], torch.device, EncoderSet], Embeddings]
-    unused: tuple[str, ...] = ("transformer",)  # beside the VAE and the scheduler
-    needs_chat_template: bool = False
-
-
-_PIPELINES = {
-    "sd15": _Pipeline("StableDiffusionPipeline", _sd15, ("unet", "safety_checker", "feature_extractor")),
-    "sd3": _Pipeline("StableDiffusion3Pipeline", _sd3),
-    "flux1": _Pipeline("FluxPipeline", _flux1),
-    "wan": _Pipeline("WanPipeline", _wan),
-    "z-image": _Pipeline("ZImagePipeline", _z_image, needs_chat_template=True),
-    "qwen-image": _Pipeline("QwenImagePipeline", _qwen_image),
-}
-_MODELS = {  # the class for a diffusers folder, and that for the tensors of a loose file
+_LANGUAGE_CLASSES = {  # the class for a diffusers folder, and that for the tensors of a loose file
     "t5": ("T5EncoderModel", "T5EncoderModel"),
     "umt5": ("UMT5EncoderModel", "UMT5EncoderModel"),
     "qwen3": ("Qwen3Model", "Qwen3Model"),
     "qwen2_5_vl": ("Qwen2_5_VLForConditionalGeneration", "Qwen2Model"),  # which is the same on text
 }
+_READ_BY_DIFFUSERS = "conditioner.embedders."  # the keys of the single files that it can read without a denoiser
 
 
-class FamilyReference:
+class Reference:
     """A pipeline with only its text encoders.
 
-    transformers reads a diffusers folder itself. It can't read loose files, so it is given their tensors.
+    The libraries themselves read the tokenizers, the textual inversions, and the weights in a folder or a whole
+    checkpoint. They are given the tensors of loose files, which they can't read, and those that LoRAs change, because
+    diffusers' LoRA loader needs a denoiser and supports fewer formats.
     """
 
-    def __init__(self, checkpoint: EncoderSet, dtype: torch.dtype, device: torch.device | str) -> None:
-        self._checkpoint, self._recipe = checkpoint, _PIPELINES[checkpoint.family or ""]
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device | str) -> None:
+        self._checkpoint = checkpoint
         self.pipeline: Any = None
         self.to(dtype, device)
 
+    @property
+    def encoders(self) -> list[Any]:
+        return [getattr(self.pipeline, stored.slot.folder()) for stored in self._checkpoint.encoders]
+
     def to(self, dtype: torch.dtype, device: torch.device | str) -> None:
         """Load the encoders again, since transformers keeps some layers in fp32 only while loading."""
-        self.pipeline, self.device = None, torch.device(device)
-        with loading_with_diffusers(self._checkpoint.source):
-            import diffusers
-
-            parts = dict.fromkeys(("vae", "scheduler", *self._recipe.unused)) | _components(self._checkpoint, dtype)
-            self.pipeline = getattr(diffusers, self._recipe.name)(**parts)
-        if self._checkpoint.blueprint.language_kind and not self._checkpoint.language:
-            self.pipeline.transformer = _WithoutT5(dtype)
-        self.pipeline.to(self.device)
+        checkpoint, self.pipeline, self.device = self._checkpoint, None, torch.device(device)
+        with loading_with_diffusers(checkpoint.source):
+            self.pipeline = _load_pipeline(checkpoint, dtype)
+            for stored, encoder in zip(checkpoint.encoders, self.encoders, strict=True):
+                _copy_merged_weights(stored, encoder)
+                _add_inversions(stored, encoder, self.pipeline)
+                encoder.to(self.device)
+                if stored.slot.is_clip and stored.slot.normed:  # clip_skip then needs transformers 4's name
+                    vars(encoder).setdefault("text_model", encoder)
+        if checkpoint.family.language and not checkpoint.language:  # the pipeline asks how to make its rows of zeros
+            config = SimpleNamespace(joint_attention_dim=checkpoint.layout.width)
+            self.pipeline.transformer = SimpleNamespace(config=config, dtype=dtype)
 
     @torch.inference_mode()
     def encode(self, prompts: Sequence[str]) -> Embeddings:
         """The family's outputs on the CPU. Trimmed ones are all prompts' real rows, one after another."""
-        outputs = self._recipe.encode(self.pipeline, list(prompts), self.device, self._checkpoint)
-        return tuple(output.cpu() for output in outputs)
+        checkpoint, layout = self._checkpoint, self._checkpoint.layout
+        offered = {
+            "prompt_2": None,
+            "prompt_3": None,
+            "device": self.device,
+            "num_images_per_prompt": 1,
+            "do_classifier_free_guidance": False,
+            "max_sequence_length": checkpoint.max_length,
+            # It counts back from the pipeline's usual layer, so for SDXL, -1 gives the last one.
+            "clip_skip": (checkpoint.family.slots[0].layer or 0) - (checkpoint.encoders[0].slot.layer or 0) or None,
+        }
+        taken = inspect.signature(self.pipeline.encode_prompt).parameters
+        text, *rest = self.pipeline.encode_prompt(list(prompts), **{k: v for k, v in offered.items() if k in taken})
+        if layout.trimmed:
+            text = torch.cat(text) if isinstance(text, list) else text[text.any(-1)]
+        pooled = [each for each in rest if each is not None][: bool(layout.pooled_width)]
+        return tuple(output.cpu() for output in (text, *pooled))
 
 
-class _WithoutT5:
-    """SD3's pipeline asks its transformer for the width of the zeros."""
-
-    class config:
-        joint_attention_dim = 4096
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-
-
-def reference_bytes(checkpoint: EncoderSet) -> int:
+def reference_bytes(checkpoint: Checkpoint) -> int:
     """The size of the reference's weights in fp32. They include layers that we never load, such as a vision model."""
     with loading_with_diffusers(checkpoint.source):
-        described = [_class_and_config(stored, checkpoint.blueprint) for stored in checkpoint.stored.values()]
+        described = [_class_and_config(stored) for stored in checkpoint.encoders]
         with torch.device("meta"):
             return sum(4 * kind(config).num_parameters() for kind, config in described)
 
 
-def require_chat_template(checkpoint: EncoderSet) -> None:
+def require_chat_template(checkpoint: Checkpoint) -> None:
     """Our templates are built in, but a pipeline may take its own from the tokenizer."""
-    if not _PIPELINES[checkpoint.family or ""].needs_chat_template:
-        return
-    ((kind, folder),) = checkpoint.tokenizer_folders.items()
+    language = checkpoint.encoders[-1]
     with loading_with_diffusers(checkpoint.source):
-        if not _language_tokenizer(kind, folder).chat_template:
+        if checkpoint.family.needs_chat_template and not _tokenizer(language).chat_template:
             raise InputError(
-                f"diffusers needs the tokenizer's chat template, and {folder} has none. Copy chat_template.jinja "
-                "there from the original model, or give that model as --tokenizer."
+                f"diffusers needs the tokenizer's chat template, and {language.tokenizer_folder} has none. Copy "
+                "chat_template.jinja there from the original model, or give that model as --tokenizer."
             )
 
 
-def _components(checkpoint: EncoderSet, dtype: torch.dtype) -> dict[str, Any]:
+@contextlib.contextmanager
+def loading_with_diffusers(model: str | Path) -> Iterator[None]:
+    _silence_libraries()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except HachimiError:
+        raise
+    except Exception as error:  # three libraries raise many types of error here
+        raise HachimiError(f"diffusers can't load {model}, so there is nothing to compare with: {error}") from error
+
+
+def _silence_libraries() -> None:
+    os.environ.setdefault("USE_HUB_KERNELS", "0")  # otherwise loading may wait for the hub
+    with contextlib.suppress(ImportError):
+        import_bitsandbytes()  # diffusers' own import would let it request a kernel from the hub
+    import diffusers
     import transformers
 
-    blueprint = checkpoint.blueprint
-    parts: dict[str, Any] = {}
-    for kind in blueprint.encoders:
-        encoder = tokenizer = None
-        if isinstance(stored := checkpoint.stored.get(kind), StoredTower):
-            encoder = _encoder(stored, blueprint, dtype)
-            tokenizer = transformers.CLIPTokenizer.from_pretrained(
-                checkpoint.tokenizer_folders[kind], model_max_length=77
-            )
-        elif stored:
-            encoder = _encoder(stored, blueprint, dtype)
-            tokenizer = _language_tokenizer(kind, checkpoint.tokenizer_folders[kind])
-        parts |= {blueprint.folder(kind): encoder, blueprint.folder(kind, "tokenizer"): tokenizer}
-    return parts
+    for library in (diffusers, transformers):
+        library.utils.logging.set_verbosity_error()
+        library.utils.logging.disable_progress_bar()
 
 
-def _language_tokenizer(kind: str, folder: Path) -> Any:
+def _load_pipeline(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    import diffusers
+
+    kind, encoders = getattr(diffusers, checkpoint.family.pipeline), checkpoint.encoders
+    parameters = inspect.signature(kind).parameters
+    parts: dict[str, Any] = {name: None for name, each in parameters.items() if each.default is each.empty}
+    parts |= {stored.slot.folder("tokenizer"): _tokenizer(stored) for stored in encoders}
+    if not all(stored.table.prefix.startswith(_READ_BY_DIFFUSERS) for stored in encoders) or checkpoint.source.is_dir():
+        return kind(**parts | {stored.slot.folder(): _encoder(stored, dtype) for stored in encoders})
+    # Without the configs that a single file lacks, diffusers would request them from the hub.
+    with tempfile.TemporaryDirectory() as configs:
+        index: dict[str, object] = {"_class_name": kind.__name__}
+        for stored in encoders:
+            model, config = _class_and_config(stored)
+            config.save_pretrained(Path(configs, name := stored.slot.folder()))
+            index[name] = ["transformers", model.__name__]
+            del parts[name]
+        Path(configs, MODEL_INDEX).write_text(json.dumps(index))
+        parts["scheduler"] = diffusers.EulerDiscreteScheduler()
+        return kind.from_single_file(
+            str(checkpoint.source), config=configs, torch_dtype=dtype, local_files_only=True, **parts
+        )
+
+
+def _tokenizer(stored: StoredEncoder) -> Any:
     import tokenizers
     import transformers
 
-    if kind not in T5_KINDS:
+    folder = stored.tokenizer_folder
+    if stored.slot.is_clip:
+        return transformers.CLIPTokenizer.from_pretrained(folder, model_max_length=ROWS)
+    if not is_t5(stored.slot.kind):
         return transformers.Qwen2Tokenizer.from_pretrained(folder)
     tokenizer = transformers.T5Tokenizer.from_pretrained(folder)
     # transformers 5 gives every unknown character id 2, which in umT5 is <s> and not <unk>.
-    tokenizer.backend_tokenizer.model = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).model
+    tokenizer.backend_tokenizer.model = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json").model
     return tokenizer
 
 
-def _file_in_folder(stored: _Stored) -> Path | None:
-    """One of the encoder's files, or None if its tensors are not those of a diffusers folder."""
-    if any(stored.origin == each.name for each in stored.files.values()):
-        return None
-    return next(iter(stored.files.values())).path
+def _some_file(stored: StoredEncoder) -> Path:
+    return next(iter(stored.table.files.values())).path
 
 
-def _class_and_config(stored: _Stored, blueprint: Blueprint) -> tuple[Any, Any]:
+def _class_and_config(stored: StoredEncoder) -> tuple[Any, Any]:
     import transformers
 
-    file = _file_in_folder(stored)
-    if isinstance(stored, StoredTower):
-        kind = transformers.CLIPTextModelWithProjection if blueprint.clip_projected else transformers.CLIPTextModel
-        return kind, kind.config_class.from_pretrained(file.parent) if file else clip_config(stored.config)
-    for_folder, for_tensors = (getattr(transformers, name) for name in _MODELS[stored.config.kind])
-    if file:
-        return for_folder, for_folder.config_class.from_pretrained(file.parent)
-    return for_tensors, for_tensors.config_class(**stored.config.as_transformers())
-
-
-def _encoder(stored: _Stored, blueprint: Blueprint, dtype: torch.dtype) -> Any:
-    kind, config = _class_and_config(stored, blueprint)
-    if file := _file_in_folder(stored):
-        return kind.from_pretrained(file.parent, variant=variant_of(file.name), dtype=dtype)
-    state: dict[str, Tensor] = {}
-    if isinstance(stored, StoredTower):
-        naming = Naming("transformers", "text_model.", "text_projection.weight")
-        for own in tensor_shapes(stored.config, stored.config.layers):
-            keys = naming.file_keys(own)
-            state |= zip(keys, stored.read(own).chunk(len(keys)), strict=True)
+    if stored.slot.is_clip:
+        name = "CLIPTextModelWithProjection" if stored.slot.pooled == "projected" else "CLIPTextModel"
     else:
-        names = LanguageKeys("t5" if stored.config.kind in T5_KINDS else "qwen", "", {})
-        state = {names.key(name): stored.read(name) for name in stored.config.tensor_shapes(blueprint.penultimate)}
+        name = _LANGUAGE_CLASSES[stored.slot.kind][not stored.is_in_folder]
+    kind = getattr(transformers, name)
+    if stored.is_in_folder:
+        return kind, kind.config_class.from_pretrained(_some_file(stored).parent)
+    return kind, kind.config_class(**stored.config.as_transformers())
+
+
+def _encoder(stored: StoredEncoder, dtype: torch.dtype) -> Any:
+    (kind, config), file = _class_and_config(stored), _some_file(stored)
+    if stored.is_in_folder:
+        return kind.from_pretrained(file.parent, variant=variant_of(file.name), dtype=dtype)
+    table, state = KeyTable(stored.table.architecture, "text_model." * stored.slot.is_clip), dict[str, Tensor]()
+    for name in stored.shapes:
+        state |= zip(keys := table.keys(name), stored.read_bare(name).chunk(len(keys)), strict=True)
+    if stored.slot.pooled == "projected":
+        state.setdefault("text_projection.weight", torch.eye(stored.config.width))
     return kind.from_pretrained(None, config=config, state_dict=state, dtype=dtype)
+
+
+@torch.no_grad()
+def _copy_merged_weights(stored: StoredEncoder, encoder: Any) -> None:
+    table = KeyTable(stored.table.architecture, "text_model." * hasattr(encoder, "text_model"))
+    for name in {name for lora in stored.loras for kind, name in lora.updates if kind == stored.slot.kind}:
+        for key, part in zip(keys := table.keys(name), stored.read(name).chunk(len(keys)), strict=True):
+            # Replace the tensor instead of copying into it, since it may be memory-mapped from the file.
+            parameter = encoder.get_parameter(key)
+            parameter.data = part[: len(parameter)].to(parameter.dtype, copy=True)  # without inversions
+
+
+def _add_inversions(stored: StoredEncoder, encoder: Any, pipeline: Any) -> None:
+    tokenizer = getattr(pipeline, stored.slot.folder("tokenizer"))
+    for inversion in stored.inversions:
+        parts = inversion.read(stored.slot.kind).chunk(len(inversion.tokens))
+        for token, vectors in zip(inversion.tokens, parts, strict=True):
+            # diffusers finds a token's later vectors only if the token is lower case, here and in the prompt.
+            pipeline.load_textual_inversion(vectors, token.lower(), tokenizer, encoder)
+        # Otherwise transformers pools at the highest id, which is now the new token's.
+        getattr(encoder, "text_model", encoder).eos_token_id = tokenizer.eos_token_id

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from hachimi_ray.encoder.parts import START, text_regions
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.text.display import escaped, shortened
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from hachimi_ray.checkpoint.configs import TowerConfig
+    from hachimi_ray.checkpoint.checkpoint import Checkpoint
     from hachimi_ray.families.family import Backend
 
 log = logging.getLogger(__name__)
@@ -26,12 +27,12 @@ _BATCH = 8
 
 @dataclass(frozen=True)
 class HeldOutOutputs:
-    """The unquantized encoder's outputs, on the CPU. Row 0 is left out, since its size would hide errors."""
+    """What the encoders that get quantized give before that, on the CPU."""
 
-    ids: Tensor  # [N, towers, 77]
+    ids: Tensor  # [N, encoders, length]
     prompts: list[str]
-    hidden: Tensor  # [N, 76, sum of widths]
-    pooled: Tensor  # [N, projection]
+    hidden: Tensor  # [N, rows, width], the last rows of `text_embeds`. CLIP's start row is not among them.
+    pooled: Tensor | None  # [N, pooled width]
 
 
 class Compared(NamedTuple):
@@ -42,25 +43,29 @@ class Compared(NamedTuple):
     windows: Tensor  # [rows], the number of each row's window
 
 
-def measure(
-    backend: Backend, reference: HeldOutOutputs, towers: Sequence[TowerConfig], device: torch.device
-) -> dict[str, Any]:
-    """The fidelity report of SDXL's encoders."""
+def measure(backend: Backend, exact: HeldOutOutputs, checkpoint: Checkpoint, device: torch.device) -> dict[str, Any]:
+    """The fidelity report of a back end."""
     import torch
 
-    with torch.no_grad():
-        batches = [[part.float().cpu() for part in backend(ids.to(device))] for ids in reference.ids.split(_BATCH)]
-    hidden, pooled = (torch.cat(parts) for parts in zip(*batches, strict=True))
-    _require_finite(hidden[:, 0])  # which no part has
-    widths = [tower.width for tower in towers]
-    names = [*(tower.name for tower in towers), "pooled"]
-    ours = [*hidden[:, 1:].split(widths, dim=-1), pooled[:, None]]
-    exact = [*reference.hidden.float().split(widths, dim=-1), reference.pooled.float()[:, None]]
-    parts = {
-        name: Compared(got.flatten(0, 1), wanted.flatten(0, 1), torch.arange(len(got)).repeat_interleave(got.shape[1]))
-        for name, got, wanted in zip(names, ours, exact, strict=True)
-    }
-    return fidelity_report(parts, reference.prompts)
+    layout, pooled = checkpoint.layout, []
+    hidden, first = torch.zeros_like(exact.hidden, dtype=torch.float32), layout.rows - exact.hidden.shape[1]
+    step = 1 if layout.max_length else _BATCH
+    for ids, into in zip(exact.ids.split(step), hidden.split(step), strict=True):
+        rows = int(layout.rows_in(ids.numpy()).max())
+        with torch.no_grad():
+            text, *others = (each.float().cpu() for each in backend(ids[..., : layout.ids_for(rows)].to(device)))
+        _require_finite(text)
+        into[:, : rows - first] = text[:, first:]
+        pooled += others
+    # Stored reports name a CLIP encoder by its kind, and a language model by its title.
+    kinds, parts = {tower.slot.title: tower.slot.kind for tower in checkpoint.towers}, {}
+    for name, region in text_regions(checkpoint, exact.ids.numpy()).items():
+        if name != START and (held := torch.tensor(region.rows[:, first:])).any():
+            got, wanted = (each[held][:, region.channels].float() for each in (hidden, exact.hidden))
+            parts[kinds.get(name, name)] = Compared(got, wanted, held.nonzero()[:, 0])
+    if exact.pooled is not None:
+        parts["pooled"] = Compared(torch.cat(pooled), exact.pooled.float(), torch.arange(len(hidden)))
+    return fidelity_report(parts, exact.prompts)
 
 
 def fidelity_report(parts: Mapping[str, Compared], prompts: Sequence[str]) -> dict[str, Any]:

@@ -13,31 +13,33 @@ import dataclasses
 import json
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import safetensors.torch
 import torch
 import xxhash
+from torch import Tensor
 
+from hachimi_ray.checkpoint.clip_tokenizer import write_tokenizer
 from hachimi_ray.checkpoint.formats.folder_layout import QUANTIZED_FORMAT, QUANTIZED_INDEX
 from hachimi_ray.encoder.quantize.fidelity import HeldOutOutputs
-from hachimi_ray.encoder.quantize.towers import restore_tower
 from hachimi_ray.errors import CheckpointError
-from hachimi_ray.models.clip import Tower
+from hachimi_ray.models.clip import LAYERS, Tower
+from hachimi_ray.models.loading import empty_model
 from hachimi_ray.quantization.methods import LINEARS
 
 if TYPE_CHECKING:
     from hachimi_ray.checkpoint.checkpoint import Checkpoint
-    from hachimi_ray.checkpoint.clip import ClipCheckpoint
+    from hachimi_ray.checkpoint.stored import StoredEncoder
     from hachimi_ray.encoder.spec import EncoderSpec
 
 _REMEDY = "Copy the folder again, or recreate it with `hachimi quantize`."
 
 
 def write_folder(
-    out: Path, spec: EncoderSpec, checkpoint: ClipCheckpoint, towers: Iterable[Tower], reference: HeldOutOutputs
+    out: Path, spec: EncoderSpec, checkpoint: Checkpoint, towers: Iterable[Tower], reference: HeldOutOutputs
 ) -> None:
     """Write the folder atomically. An existing folder that is not empty is never replaced."""
     out = out.resolve()
@@ -54,12 +56,13 @@ def write_folder(
             write(tower.config.name, safetensors.torch.save(tower.state_dict()))
         write("calibration", spec.calibration or b"")
         outputs = {"ids": reference.ids, "hidden": reference.hidden, "pooled": reference.pooled}
-        write("reference", safetensors.torch.save(outputs))
-        checkpoint.save_tokenizers(draft)
+        write("reference", safetensors.torch.save({name: each for name, each in outputs.items() if each is not None}))
+        for stored in checkpoint.towers:
+            write_tokenizer(stored.tokenizer, draft / stored.slot.folder("tokenizer"))
         description = {
             "format_version": QUANTIZED_FORMAT,
-            "towers": [dataclasses.asdict(tower) for tower in checkpoint.towers],
-            "layer": checkpoint.layer,
+            "towers": [dataclasses.asdict(stored.extended_config) for stored in checkpoint.towers],
+            "layer": checkpoint.towers[0].slot.layer,
             "identity_parts": checkpoint.identity_parts,
             "random_weights": checkpoint.random_weights,
             "quantization": {
@@ -87,7 +90,7 @@ def read_description(checkpoint: Checkpoint) -> dict[str, Any]:
     return found
 
 
-def read_file(checkpoint: ClipCheckpoint, name: str) -> bytes:
+def read_file(checkpoint: Checkpoint, name: str) -> bytes:
     assert checkpoint.quantized is not None
     path = checkpoint.quantized / f"{name}.safetensors"
     if not path.is_file():
@@ -99,15 +102,28 @@ def read_file(checkpoint: ClipCheckpoint, name: str) -> bytes:
     return data
 
 
-def read_reference(checkpoint: ClipCheckpoint) -> HeldOutOutputs:
+def read_reference(checkpoint: Checkpoint) -> HeldOutOutputs:
     outputs = safetensors.torch.load(read_file(checkpoint, "reference"))
     return HeldOutOutputs(prompts=read_description(checkpoint)["held_out_prompts"], **outputs)
 
 
-def read_tower(checkpoint: ClipCheckpoint, i: int, device: torch.device) -> Tower:
+def read_tower(checkpoint: Checkpoint, stored: StoredEncoder, device: torch.device) -> Tower:
     found = read_description(checkpoint)
-    state = safetensors.torch.load(read_file(checkpoint, checkpoint.towers[i].name))
-    tower = restore_tower(checkpoint, i, found["method"], {name: value.to(device) for name, value in state.items()})
+    state = safetensors.torch.load(read_file(checkpoint, stored.slot.kind))
+    tower = restore_tower(stored, found["method"], {name: value.to(device) for name, value in state.items()})
     if any(tensor.is_meta for tensor in tower.state_dict().values()):
         raise CheckpointError(f"{checkpoint.quantized} lacks layers that its hachimi.json lists. {_REMEDY}")
+    return tower
+
+
+def restore_tower(stored: StoredEncoder, method: str | None, state: Mapping[str, Tensor]) -> Tower:
+    """Rebuild a tower from its `state_dict()`. Tensors that the state lacks stay on the meta device."""
+    tower: Tower = empty_model(stored)
+    for n, block in enumerate(tower.layers()):
+        for name in LAYERS:
+            prefix = f"blocks.{n}.{name}."
+            own = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+            if method and own:
+                setattr(block, name, LINEARS[method](getattr(block, name).in_features, own))
+    tower.load_state_dict(state, strict=False, assign=True)
     return tower

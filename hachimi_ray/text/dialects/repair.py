@@ -1,5 +1,7 @@
 """Cleaning up text with ftfy, as transformers 4 and open_clip do before they tokenize."""
 
+import html
+
 # ftfy repeats its fixes until nothing changes, which takes quadratic time on text such as "&amp;amp;amp;". A line
 # that is longer than this is therefore repaired in parts.
 _MOST_CHARS = 4096
@@ -15,3 +17,10 @@ def fix_text(text: str) -> str:
     import ftfy  # reading a store does not need it
 
     return ftfy.fix_text(text, max_decode_length=_MOST_CHARS)
+
+
+def clean_for_wan(prompt: str) -> str:
+    """Wan was trained on text that ftfy had repaired. diffusers skips that step if ftfy is not installed."""
+    if not needs_no_repair(prompt):
+        prompt = html.unescape(html.unescape(fix_text(prompt)))
+    return " ".join(prompt.split())

@@ -1,0 +1,145 @@
+"""Opening a checkpoint: fetching it, choosing its family, and checking its encoders, tokenizers and adapters."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from hachimi_ray.checkpoint.adapters.inversion import add_tokens, open_inversions, unloaded_bundles
+from hachimi_ray.checkpoint.adapters.lora import in_merge_order, place_lora
+from hachimi_ray.checkpoint.adapters.lora_file import lora_scales, open_lora_option
+from hachimi_ray.checkpoint.checkpoint import Checkpoint
+from hachimi_ray.checkpoint.configs import RANDOM_MARK, TowerConfig
+from hachimi_ray.checkpoint.fetch.hub import Snapshot
+from hachimi_ray.checkpoint.fetch.locate import Fetched, fetch_model
+from hachimi_ray.checkpoint.formats.files import read_json
+from hachimi_ray.checkpoint.formats.folder_layout import QUANTIZED_FORMAT, QUANTIZED_INDEX
+from hachimi_ray.checkpoint.identity import identity_of, weights_hash
+from hachimi_ray.checkpoint.keys import KeyTable
+from hachimi_ray.checkpoint.matching import choose_family, find_encoders, refuse_other_size
+from hachimi_ray.checkpoint.scan import scan
+from hachimi_ray.checkpoint.stored import StoredEncoder
+from hachimi_ray.checkpoint.tokenizers import tokenizer_folders, tokenizer_for, tokenizer_objections
+from hachimi_ray.errors import CheckpointError, InputError
+from hachimi_ray.families.family import Family
+from hachimi_ray.families.registry import DEFAULT_FAMILY, FAMILIES, unrecorded_family
+from hachimi_ray.options import DEFAULT_MODEL, ModelOptions, flag_name
+
+_FAMILY_OPTIONS = dict.fromkeys(name for family in FAMILIES.values() for name in family.options)
+_NEUTRAL = {"backend": "torch", "max_windows": 1}  # values of those that suit every family
+
+
+def open_checkpoint(
+    options: ModelOptions, snapshots: Sequence[Snapshot] = (), family: Family | None = None
+) -> Checkpoint:
+    """Fetch and check the model. Once its fingerprint is cached, this does not import torch.
+
+    A worker passes the `snapshots` and the `family` that the driver found, so that it gets the same
+    files from the hub and reads them in the same way. With a `family`, it is not asked whether that way is right.
+    """
+    if options.model == DEFAULT_MODEL and (options.encoder_file or options.family not in (None, DEFAULT_FAMILY.name)):
+        raise InputError(
+            f"The default model is {DEFAULT_FAMILY.title}. With --family or --encoder-file, also name a file or "
+            "folder as --model."
+        )
+    model = fetch_model(options.model, "--model", snapshots, vet=partial(_vet_index, options, family))
+    try:
+        if (model.path / QUANTIZED_INDEX).exists():
+            return _open_quantized(model, options, is_decided=family is not None)
+        return _open(model, options, snapshots, family)
+    except PermissionError as error:
+        raise CheckpointError(f"Can't read {error.filename}: permission denied.") from error
+
+
+def _vet_index(options: ModelOptions, family: Family | None, model: Fetched) -> None:
+    """Refuse what the index of a model on the hub already rules out, before its weights are downloaded."""
+    _refuse_options(model, options, family or choose_family(scan(model), options))
+
+
+def _refuse_options(model: Fetched, options: ModelOptions, family: Family) -> None:
+    family.dialect(options.dialect)
+    for name in _FAMILY_OPTIONS:
+        value, flag = getattr(options, name), flag_name(name)
+        if value not in (getattr(ModelOptions, name), _NEUTRAL.get(name)) and name not in family.options:
+            raise InputError(f"{flag} does not apply to {model.name}, a {family.name} model. Leave {flag} out.")
+    if family.longest and (options.max_length or 0) > family.longest:
+        raise InputError(f"{family.title} takes at most {family.longest} tokens. Lower --max-length.")
+
+
+def _open(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot], decided: Family | None) -> Checkpoint:
+    contents = scan(model)
+    family = decided or choose_family(contents, options)
+    _refuse_options(model, options, family)
+    found = find_encoders(family, contents, options.encoder_file)
+    if not decided:
+        refuse_other_size(family, contents, found, options.encoder_file)
+    found = [encoder.at_layer(options.layer, "--layer") for encoder in found]
+
+    towers = [encoder.config for encoder in found if isinstance(encoder.config, TowerConfig)]
+    inversions = tuple(open_inversions(options.embedding, towers))
+    targets = tuple(encoder.lora_target for encoder in found)
+    given = tuple(open_lora_option(spec, targets) for spec in options.lora)
+    loras = tuple(in_merge_order([place_lora(*each, targets) for each in given]))
+    # Why the embeddings would not be what the user means, each with the fix.
+    objections = list(unloaded_bundles([opened.file for opened, scale in given if scale], inversions))
+
+    folders = list(tokenizer_folders(family, [each.slot for each in found], model, options.tokenizer, snapshots))
+    encoders, max_length = [], options.max_length or family.max_length
+    for bare, folder in zip(found, folders, strict=True):
+        encoder = replace(bare, tokenizer=tokenizer_for(bare, folder), tokenizer_folder=folder.path, loras=loras)
+        objections += tokenizer_objections(encoder, model, folder, is_chosen=bool(options.tokenizer))
+        if isinstance(config := encoder.config, TowerConfig):
+            tokenizer = add_tokens(encoder.tokenizer, config, inversions)
+            encoder = replace(encoder, tokenizer=tokenizer, inversions=inversions)
+        elif (overhead := encoder.tokenizer.overhead(encoder.slot.template)) >= max_length:
+            raise InputError(f"--max-length must be above {overhead}, which this model's prompt template takes.")
+        encoders.append(encoder)
+    if objections and not decided:
+        raise CheckpointError(objections[0])
+
+    return Checkpoint(
+        family=family,
+        source=model.path,
+        encoders=tuple(encoders),
+        identity=identity_of(family, encoders, [weights_hash(encoder) for encoder in encoders]),
+        max_length=max_length,
+        random_weights=any(RANDOM_MARK in file.metadata for each in encoders for file in each.table.files.values()),
+        snapshots=tuple(dict.fromkeys(each.snapshot for each in (model, *folders) if each.snapshot)),
+        lora_scales=lora_scales(options.lora),
+        given_loras=given,
+    )
+
+
+def _open_quantized(model: Fetched, options: ModelOptions, is_decided: bool) -> Checkpoint:
+    """`encoder/quantize/folder.py` describes the folder, and reads its weights."""
+    index = read_json(model.path / QUANTIZED_INDEX)
+    try:
+        if index["format_version"] > QUANTIZED_FORMAT:
+            raise CheckpointError(f"{model.name} was quantized by a later version. Upgrade hachimi-ray.")
+        configs = [TowerConfig(**tower) for tower in index["towers"]]
+        layer, parts, random_weights = index["layer"], index["identity_parts"], index["random_weights"]
+    except (KeyError, TypeError) as error:
+        raise CheckpointError(f"{model.name}/{QUANTIZED_INDEX} is damaged. Run `hachimi quantize` again.") from error
+    family = unrecorded_family(len(configs))
+    if options.family not in (None, family.name, family.refines):
+        raise InputError(f"{model.name} is a {family.name} model, not {options.family}. Leave --family out.")
+    _refuse_options(model, options, family)
+    has_other_layer = options.layer not in (None, layer, family.layer if is_decided else None)  # a store's default
+    for name in ("lora", "embedding", "tokenizer", *["layer"] * has_other_layer):
+        if getattr(options, name):
+            raise CheckpointError(
+                f"{model.name} is quantized, so --{name} can no longer change it. Give --{name} to `hachimi quantize`."
+            )
+    encoders = []
+    for slot, config in zip(family.slots, configs, strict=True):
+        encoder = StoredEncoder(replace(slot, layer=layer), config, KeyTable("clip"), model.name)
+        folder = model / slot.folder("tokenizer")
+        encoders.append(replace(encoder, tokenizer=tokenizer_for(encoder, folder), tokenizer_folder=folder.path))
+    return Checkpoint(
+        family=family,
+        source=model.path,
+        encoders=tuple(encoders),
+        identity=identity_of(family, encoders, ())._replace(parts=parts),
+        random_weights=random_weights,
+        quantized=model.path,
+        snapshots=(model.snapshot,) if model.snapshot else (),
+    )
