@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 def estimated_bytes(spec: EncoderSpec, profile: HardwareProfile) -> int:
     """What `EncoderActor.nbytes` will be once this encoder has loaded."""
-    from hachimi_ray.encoder.memory import model_bytes  # it imports torch
+    from hachimi_ray.encoder.sizing import model_bytes  # it imports torch
 
     return model_bytes(spec, profile)
 

@@ -11,12 +11,12 @@ from hachimi_ray.checkpoint.adapters.lora import Lora, in_merge_order, open_loca
 from hachimi_ray.checkpoint.adapters.lora_file import LoraFile
 from hachimi_ray.checkpoint.configs import Config, LanguageConfig
 from hachimi_ray.checkpoint.fetch.hub import Snapshot
-from hachimi_ray.checkpoint.identity import Identity, identity_of, weights_hash
+from hachimi_ray.checkpoint.fingerprints import Identity, identity_of, weights_hash
 from hachimi_ray.checkpoint.stored import StoredEncoder
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.families.family import KINDS, POOLED, TEXT, Family, Layout
-from hachimi_ray.text.clip import ROWS, WINDOW_TOKENS
 from hachimi_ray.text.clip_dialects import clip_windower
+from hachimi_ray.text.clip_tokenizer import ROWS, WINDOW_TOKENS
 from hachimi_ray.text.dialects.dialect import Loras
 from hachimi_ray.text.language_windows import LanguageWindower, window_shape
 from hachimi_ray.text.windows import Windower

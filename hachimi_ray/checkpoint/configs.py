@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.families.family import KINDS
-from hachimi_ray.text.clip import ROWS
+from hachimi_ray.text.clip_tokenizer import ROWS
 
 Shape = tuple[int, ...]
 

@@ -8,11 +8,11 @@ from typing import Literal
 import torch
 from safetensors.torch import save_file
 
-from hachimi_ray.checkpoint.clip_tokenizer import read_tokenizer, write_tokenizer
 from hachimi_ray.checkpoint.configs import RANDOM_MARK, TowerConfig
 from hachimi_ray.checkpoint.formats.folder_layout import MODEL_INDEX
 from hachimi_ray.checkpoint.keys import KeyTable
 from hachimi_ray.checkpoint.small_tokenizer import small_tokenizers
+from hachimi_ray.checkpoint.tokenizer_files import read_tokenizer, write_tokenizer
 from hachimi_ray.families.registry import family_named
 
 SIZES = {

@@ -11,9 +11,9 @@ from hachimi_ray.checkpoint.checkpoint import Checkpoint
 from hachimi_ray.checkpoint.configs import RANDOM_MARK, TowerConfig
 from hachimi_ray.checkpoint.fetch.hub import Snapshot
 from hachimi_ray.checkpoint.fetch.locate import Fetched, fetch_model
+from hachimi_ray.checkpoint.fingerprints import identity_of, weights_hash
 from hachimi_ray.checkpoint.formats.files import read_json
 from hachimi_ray.checkpoint.formats.folder_layout import QUANTIZED_FORMAT, QUANTIZED_INDEX
-from hachimi_ray.checkpoint.identity import identity_of, weights_hash
 from hachimi_ray.checkpoint.keys import KeyTable
 from hachimi_ray.checkpoint.matching import choose_family, find_encoders, refuse_other_size
 from hachimi_ray.checkpoint.scan import scan

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 from tokenizers.pre_tokenizers import ByteLevel
 
-from hachimi_ray.checkpoint.clip_tokenizer import END, START
-from hachimi_ray.text.clip import Token, TokenizerData
+from hachimi_ray.checkpoint.tokenizer_files import END, START
+from hachimi_ray.text.clip_tokenizer import Token, TokenizerData
 
 _WORDS = """
 a an the of in on at by to and with from is are its over under near next behind through photo

@@ -11,7 +11,7 @@ from hachimi_ray.checkpoint.configs import Config, Shape
 from hachimi_ray.checkpoint.keys import KeyTable
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.families.family import KINDS, Slot
-from hachimi_ray.text.clip import ROWS
+from hachimi_ray.text.clip_tokenizer import ROWS
 
 if TYPE_CHECKING:
     from torch import Tensor

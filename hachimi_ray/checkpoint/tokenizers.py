@@ -7,18 +7,18 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from hachimi_ray.checkpoint.clip_tokenizer import read_tokenizer
 from hachimi_ray.checkpoint.configs import LanguageConfig
 from hachimi_ray.checkpoint.fetch.hub import HubUnavailableError, Snapshot
 from hachimi_ray.checkpoint.fetch.locate import Fetched, fetch_model
 from hachimi_ray.checkpoint.formats.files import read_json
 from hachimi_ray.checkpoint.formats.folder_layout import TOKENIZER_FILES, WAN_TOKENIZER
-from hachimi_ray.checkpoint.memo import digest, remembered
 from hachimi_ray.checkpoint.notices import warn_once
 from hachimi_ray.checkpoint.stored import StoredEncoder
+from hachimi_ray.checkpoint.tokenizer_files import read_tokenizer
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.families.family import KINDS, Family, Slot
-from hachimi_ray.text.clip import TokenizerData
+from hachimi_ray.hashing import digest, remembered
+from hachimi_ray.text.clip_tokenizer import TokenizerData
 from hachimi_ray.text.language import LanguageTokenizer
 
 # transformers 5 gives every T5 tokenizer's unknown characters this id. In umT5's vocabulary it is <s>, and <unk> is 3.

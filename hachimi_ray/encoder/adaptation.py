@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hachimi_ray.checkpoint.checkpoint import Checkpoint
-from hachimi_ray.checkpoint.memo import digest, stamp
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import CheckpointError, InputError
+from hachimi_ray.hashing import digest, stamp
 
 PREPARED_BYTES = 512 << 20  # the default bound on the adaptations that a loaded model keeps ready
 _REMEMBERED = 64

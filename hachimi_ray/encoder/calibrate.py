@@ -13,12 +13,12 @@ from hachimi_ray.checkpoint.checkpoint import Checkpoint
 from hachimi_ray.encoder.backends.choose import Trial, candidate_backends, choose_backend
 from hachimi_ray.encoder.backends.load import build_model, load_backend
 from hachimi_ray.encoder.identity import make_spec, recorded_spec
-from hachimi_ray.encoder.memory import explaining_out_of_memory
 from hachimi_ray.encoder.precision import DTYPES, precision_of
 from hachimi_ray.encoder.quantize import folder
 from hachimi_ray.encoder.quantize.calibration import run_calibration
 from hachimi_ray.encoder.quantize.fidelity import HeldOutOutputs, check_fidelity, measure
 from hachimi_ray.encoder.quantize.samples import choose_sample
+from hachimi_ray.encoder.sizing import explaining_out_of_memory
 from hachimi_ray.encoder.spec import EncoderSpec, Recorded
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.hardware import detect_hardware_profile

@@ -19,8 +19,8 @@ from hachimi_ray.encoder.backends.outputs import Int8Outputs, Outputs
 from hachimi_ray.encoder.backends.runners import Wait
 from hachimi_ray.encoder.batches import NOMINAL_ROWS, batch_size_for, trimmed_batch
 from hachimi_ray.encoder.identity import require_same_encoder
-from hachimi_ray.encoder.memory import explaining_out_of_memory, is_out_of_memory, model_bytes, require_room, too_small
 from hachimi_ray.encoder.precision import DTYPES, clip_dtype, precision_of
+from hachimi_ray.encoder.sizing import explaining_out_of_memory, is_out_of_memory, model_bytes, require_room, too_small
 from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.families.family import TEXT, Backend

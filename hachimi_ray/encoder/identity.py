@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from hachimi_ray.checkpoint.checkpoint import Checkpoint
-from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.encoder.backends.choose import exact_backend
 from hachimi_ray.encoder.spec import EncoderSpec, Recorded
 from hachimi_ray.errors import CheckpointError
+from hachimi_ray.hashing import digest
 from hachimi_ray.options import ModelOptions
 
 Parts = Mapping[str, Any]

@@ -9,7 +9,7 @@ from typing import Any
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.families import pipeline_kwargs
 from hachimi_ray.families.family import POOLED, TEXT, Family, Layout, Slot
-from hachimi_ray.text.clip import ROWS, WINDOW_TOKENS
+from hachimi_ray.text.clip_tokenizer import ROWS, WINDOW_TOKENS
 from hachimi_ray.text.dialects.a1111 import A1111
 from hachimi_ray.text.dialects.comfyui import COMFYUI
 from hachimi_ray.text.dialects.kohya import KOHYA, KOHYA_FOR_OTHERS

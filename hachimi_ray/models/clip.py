@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from hachimi_ray.models.attention import attention
 from hachimi_ray.models.text_model import Encoded, TextModel
 from hachimi_ray.quantization.linear import QuantizedLinear
-from hachimi_ray.text.clip import ROWS
+from hachimi_ray.text.clip_tokenizer import ROWS
 
 if TYPE_CHECKING:
     from hachimi_ray.checkpoint.configs import TowerConfig

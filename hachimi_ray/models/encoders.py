@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hachimi_ray.families.family import Layout
-from hachimi_ray.text.clip import ROWS
+from hachimi_ray.text.clip_tokenizer import ROWS
 
 
 class Encoders(nn.Module):

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from hachimi_ray.text.clip import WINDOW_TOKENS, Token, TokenizerData
+from hachimi_ray.text.clip_tokenizer import WINDOW_TOKENS, Token, TokenizerData
 from hachimi_ray.text.clip_windows import ClipWindower
 from hachimi_ray.text.dialects.dialect import Dialect, Loaded, Loras, Piece, Run
 from hachimi_ray.text.lexicon import Words, lexicon_for

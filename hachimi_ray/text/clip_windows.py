@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hachimi_ray.text.clip import WINDOW_TOKENS, TokenizerData
+from hachimi_ray.text.clip_tokenizer import WINDOW_TOKENS, TokenizerData
 from hachimi_ray.text.lexicon import Words, lexicon_for
 from hachimi_ray.text.windows import Windower, Windows
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.text.clip import ROWS
+from hachimi_ray.text.clip_tokenizer import ROWS
 from hachimi_ray.text.clip_windows import ClipWindower
 from hachimi_ray.text.dialects.dialect import Dialect
 from hachimi_ray.text.language import LanguageTokenizer

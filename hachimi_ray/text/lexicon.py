@@ -13,7 +13,7 @@ from itertools import chain, compress, repeat, zip_longest
 import numpy as np
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.text.clip import ClipTokenizer, TokenizerData
+from hachimi_ray.text.clip_tokenizer import ClipTokenizer, TokenizerData
 
 _MOST_BYTES = 64 << 20
 _BYTES_PER_WORD = 150  # Python's overhead for one entry

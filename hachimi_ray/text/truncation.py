@@ -1,6 +1,6 @@
 """Telling the user that prompts were cut."""
 
-from hachimi_ray.text.clip import WINDOW_TOKENS
+from hachimi_ray.text.clip_tokenizer import WINDOW_TOKENS
 
 CLIP_ALONE = f"for CLIP alone, which always stops at {WINDOW_TOKENS} tokens"
 

@@ -1,6 +1,6 @@
 from hachimi_ray import Encoder
-from hachimi_ray.checkpoint.clip_tokenizer import write_tokenizer
 from hachimi_ray.checkpoint.opening import open_checkpoint
+from hachimi_ray.checkpoint.tokenizer_files import write_tokenizer
 from hachimi_ray.families.family import KINDS
 from hachimi_ray.options import ModelOptions
 from tests.reference import reference_encode, worst_row_error

@@ -4,7 +4,7 @@ import torch
 from safetensors.torch import load_file
 
 from hachimi_ray import Encoder
-from hachimi_ray.checkpoint.clip_tokenizer import read_tokenizer
+from hachimi_ray.checkpoint.tokenizer_files import read_tokenizer
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.text.clip_windows import ClipWindower
 from tests.checkpoint.checks import errors_against, identity, opened, save_tokenizers

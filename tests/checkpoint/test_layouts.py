@@ -140,7 +140,7 @@ def test_the_fingerprint_of_given_weights_never_changes(tensors, save, tiny_mode
 def test_the_fingerprint_is_cached_until_a_weight_changes_even_with_the_old_mtime(folder, monkeypatch):
     before = identity(folder)
     with monkeypatch.context() as patch:
-        patch.setattr("hachimi_ray.checkpoint.identity.tensor_digest", None)
+        patch.setattr("hachimi_ray.checkpoint.fingerprints.tensor_digest", None)
         assert identity(folder) == before
     checkpoint = opened(folder)
     path = folder / "text_encoder_2" / "model.safetensors"

@@ -224,7 +224,7 @@ def test_the_tokenizer_of_another_model_is_refused(family_model):
 
 
 def test_a_model_that_does_not_fit_in_memory_is_refused_before_it_loads(family_model, monkeypatch):
-    monkeypatch.setattr("hachimi_ray.encoder.memory.available_memory", lambda: 1000)
+    monkeypatch.setattr("hachimi_ray.encoder.sizing.available_memory", lambda: 1000)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(HachimiError, match=r"need .* of memory.*--quantize int8"):
         load(family_model("wan"))

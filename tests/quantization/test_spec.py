@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from hachimi_ray import Encoder, HachimiError
-from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.encoder.quantize.fidelity import HeldOutOutputs, describe, measure
@@ -16,6 +15,7 @@ from hachimi_ray.encoder.selection import needs_device, resolve_spec
 from hachimi_ray.encoder.spec import Recorded
 from hachimi_ray.errors import InputError
 from hachimi_ray.hardware import detect_hardware_profile
+from hachimi_ray.hashing import digest
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.quantization.int8 import Int8Linear
 from hachimi_ray.text.clip_windows import ClipWindower

@@ -17,10 +17,10 @@ from hachimi_ray.checkpoint.adapters.inversion_file import (
 )
 from hachimi_ray.checkpoint.configs import TowerConfig
 from hachimi_ray.checkpoint.formats.files import TensorFile, tensor_digest
-from hachimi_ray.checkpoint.memo import digest, remembered
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.families.family import KINDS
-from hachimi_ray.text.clip import Token, TokenizerData
+from hachimi_ray.hashing import digest, remembered
+from hachimi_ray.text.clip_tokenizer import Token, TokenizerData
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -13,10 +13,10 @@ from hachimi_ray.checkpoint.adapters.lora_forms import LORA, Form, apply, magnit
 from hachimi_ray.checkpoint.adapters.lora_keys import LoraModule
 from hachimi_ray.checkpoint.configs import Shape
 from hachimi_ray.checkpoint.formats.files import TensorFile, tensor_digest
-from hachimi_ray.checkpoint.memo import digest, remembered, stamp
 from hachimi_ray.checkpoint.notices import warn_once
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.families.family import KINDS
+from hachimi_ray.hashing import digest, remembered, stamp
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -11,8 +11,8 @@ import xxhash
 
 from hachimi_ray.checkpoint.configs import Shape
 from hachimi_ray.checkpoint.formats.header import is_pickle, read_header, refuse_placeholder
-from hachimi_ray.checkpoint.memo import remembered, stamp
 from hachimi_ray.errors import CheckpointError
+from hachimi_ray.hashing import remembered, stamp
 from hachimi_ray.safetensors_header import TensorEntry
 
 if TYPE_CHECKING:

@@ -23,7 +23,7 @@ from hachimi_ray.encoder.backends.cuda import FusedTower
 from hachimi_ray.families.family import Backend
 from hachimi_ray.models.clip import ACTIVATIONS, LAYERS, Block, Tower
 from hachimi_ray.models.encoders import Encoders
-from hachimi_ray.text.clip import ROWS
+from hachimi_ray.text.clip_tokenizer import ROWS
 
 _NORMS = ("norm1", "norm2")
 _EMBEDDINGS = ("token_embedding", "position_embedding")

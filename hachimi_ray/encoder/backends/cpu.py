@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hachimi_ray.models.clip import LAYERS, Tower
 from hachimi_ray.quantization.int8 import has_onednn
 from hachimi_ray.quantization.rotation import RotatedInt8Linear
-from hachimi_ray.text.clip import ROWS
+from hachimi_ray.text.clip_tokenizer import ROWS
 
 _LANGUAGE_ROWS = 512  # oneDNN chooses a layout for a number of rows, and then takes any number
 _GELU_FORMS = {"gelu": "none", "gelu_new": "tanh"}

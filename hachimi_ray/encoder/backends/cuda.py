@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from hachimi_ray.encoder.backends.cuda_gelu import FastestGelu, LinearGelu, agrees, linear_gelu
 from hachimi_ray.models.clip import QUICK_GELU_SLOPE, Attend, Block, Tower, attend
 from hachimi_ray.models.text_model import Encoded
-from hachimi_ray.text.clip import ROWS
+from hachimi_ray.text.clip_tokenizer import ROWS
 
 log = logging.getLogger(__name__)
 

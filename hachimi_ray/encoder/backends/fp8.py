@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hachimi_ray.models.clip import Attend, Tower, attend, take_rows
 from hachimi_ray.models.text_model import Encoded
-from hachimi_ray.text.clip import ROWS
+from hachimi_ray.text.clip_tokenizer import ROWS
 
 log = logging.getLogger(__name__)
 

@@ -19,11 +19,11 @@ from hachimi_ray.encoder.batches import NOMINAL_ROWS
 from hachimi_ray.encoder.check.reference import Embeddings, Reference, reference_bytes, require_chat_template
 from hachimi_ray.encoder.check.sampling_noise import extra_prompts, noise_factor
 from hachimi_ray.encoder.engine import Engine
-from hachimi_ray.encoder.memory import explaining_out_of_memory
 from hachimi_ray.encoder.parts import text_regions
 from hachimi_ray.encoder.precision import DTYPES
 from hachimi_ray.encoder.quantize.samples import BUILT_IN, choose_sample
 from hachimi_ray.encoder.selection import resolve_spec
+from hachimi_ray.encoder.sizing import explaining_out_of_memory
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.hardware.probe import available_memory

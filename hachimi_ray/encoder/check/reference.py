@@ -23,7 +23,7 @@ from hachimi_ray.checkpoint.keys import KeyTable
 from hachimi_ray.checkpoint.stored import StoredEncoder
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.quantization.int4 import import_bitsandbytes
-from hachimi_ray.text.clip import ROWS
+from hachimi_ray.text.clip_tokenizer import ROWS
 
 Embeddings = tuple[Tensor, ...]
 

@@ -25,7 +25,7 @@ from hachimi_ray.quantization.calibration import InputRange, Observer
 from hachimi_ray.quantization.linear import Smoothing, column_sizes
 from hachimi_ray.quantization.methods import LINEARS
 from hachimi_ray.quantization.rotation import RotatedInt8Linear
-from hachimi_ray.text.clip import ROWS
+from hachimi_ray.text.clip_tokenizer import ROWS
 from hachimi_ray.text.windows import ABSENT
 
 if TYPE_CHECKING:

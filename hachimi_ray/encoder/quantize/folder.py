@@ -22,8 +22,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from hachimi_ray.checkpoint.clip_tokenizer import write_tokenizer
 from hachimi_ray.checkpoint.formats.folder_layout import QUANTIZED_FORMAT, QUANTIZED_INDEX
+from hachimi_ray.checkpoint.tokenizer_files import write_tokenizer
 from hachimi_ray.encoder.quantize.fidelity import HeldOutOutputs
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.models.clip import LAYERS, Tower

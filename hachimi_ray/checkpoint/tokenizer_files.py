@@ -8,9 +8,9 @@ from typing import Any
 
 from hachimi_ray.checkpoint.formats.files import read_bytes, read_json
 from hachimi_ray.checkpoint.formats.header import refuse_placeholder
-from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.errors import CheckpointError
-from hachimi_ray.text.clip import ROWS, Token, TokenizerData
+from hachimi_ray.hashing import digest
+from hachimi_ray.text.clip_tokenizer import ROWS, Token, TokenizerData
 
 START, END = "<|startoftext|>", "<|endoftext|>"
 _ROLES = {"bos_token": START, "eos_token": END, "unk_token": END, "pad_token": END}

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from hachimi_ray.checkpoint.clip_tokenizer import fingerprint
 from hachimi_ray.checkpoint.configs import LanguageConfig
 from hachimi_ray.checkpoint.formats.files import tensor_digest
-from hachimi_ray.checkpoint.memo import digest, remembered
 from hachimi_ray.checkpoint.stored import StoredEncoder
+from hachimi_ray.checkpoint.tokenizer_files import fingerprint
 from hachimi_ray.families.family import Family
+from hachimi_ray.hashing import digest, remembered
 
 
 class Identity(NamedTuple):
