@@ -8,21 +8,14 @@ from typing import Any
 import numpy as np
 
 from hachimi_ray.encoder.adaptation import PREPARED_BYTES, Adaptation
-from hachimi_ray.encoder.spec import EncoderSpec
+from hachimi_ray.encoder.identity import EncoderSpec
 from hachimi_ray.errors import HachimiError
-from hachimi_ray.hardware import HardwareProfile, detect_hardware_profile
+from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.hardware.probe import unusable_gpu_advice
 from hachimi_ray.location import Location
 from hachimi_ray.store.shard import SHARD_BYTES, Int8Text, window_bytes, write_shard
 
 logger = logging.getLogger(__name__)
-
-
-def estimated_bytes(spec: EncoderSpec, profile: HardwareProfile) -> int:
-    """What `EncoderActor.nbytes` will be once this encoder has loaded."""
-    from hachimi_ray.encoder.sizing import model_bytes  # it imports torch
-
-    return model_bytes(spec, profile)
 
 
 class EncoderActor:

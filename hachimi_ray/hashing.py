@@ -18,7 +18,8 @@ def digest(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-def stamp(path: Path) -> tuple[str, int, int, int]:
+def file_state(path: Path) -> tuple[str, int, int, int]:
+    """A value that changes whenever the file does."""
     # ctime catches a copy that restores the mtime (cp -p, rsync -t).
     status = path.stat()
     return os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
@@ -27,13 +28,13 @@ def stamp(path: Path) -> tuple[str, int, int, int]:
 def remembered(question: object, paths: Iterable[Path], answer: Callable[[], Any]) -> Any:
     """Return `answer()`, a JSON value. It is computed once per `question` and state of `paths`, and cached on disk."""
     paths = sorted(set(paths))
-    stamps = [stamp(path) for path in paths]
-    name = f"fingerprints/{digest([question, stamps])}.json"
+    file_states = [file_state(path) for path in paths]
+    name = f"fingerprints/{digest([question, file_states])}.json"
     with contextlib.suppress(OSError, ValueError):
         return json.loads((cache_dir() / name).read_bytes())
     text = json.dumps(answer())
-    for path, before in zip(paths, stamps, strict=True):
-        if stamp(path) != before:
+    for path, before in zip(paths, file_states, strict=True):
+        if file_state(path) != before:
             raise CheckpointError(f"{path} changed while it was read. Let its writer finish first.")
     # A cache that cannot be written costs only time.
     with contextlib.suppress(OSError):

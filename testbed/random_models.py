@@ -11,9 +11,8 @@ import torch
 from safetensors.torch import save_file
 
 from hachimi_ray.checkpoint.configs import RANDOM_MARK, LanguageConfig, is_t5
-from hachimi_ray.checkpoint.generate import METADATA, SIZES, random_tensors, write_encoder
+from hachimi_ray.checkpoint.generate import METADATA, SIZES, random_tensors, small_tokenizers, write_encoder
 from hachimi_ray.checkpoint.keys import KeyTable
-from hachimi_ray.checkpoint.small_tokenizer import small_tokenizers
 from hachimi_ray.checkpoint.tokenizer_files import read_tokenizer, write_tokenizer
 from hachimi_ray.encoder.quantize.samples import BUILT_IN
 from hachimi_ray.families.registry import FAMILIES

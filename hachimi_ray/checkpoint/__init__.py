@@ -1,1 +1,1 @@
-"""Finding, checking and reading SDXL's text encoders and tokenizers."""
+"""Finding, checking and reading the text encoders and tokenizers of a model of any family."""

@@ -12,11 +12,13 @@ from hachimi_ray.checkpoint.adapters.lora_file import LoraFile
 from hachimi_ray.checkpoint.configs import Config, LanguageConfig
 from hachimi_ray.checkpoint.fetch.hub import Snapshot
 from hachimi_ray.checkpoint.fingerprints import Identity, identity_of, weights_hash
+from hachimi_ray.checkpoint.formats.files import read_json
+from hachimi_ray.checkpoint.formats.folder_layout import QUANTIZED_INDEX, QUANTIZED_REMEDY
 from hachimi_ray.checkpoint.stored import StoredEncoder
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.families.family import KINDS, POOLED, TEXT, Family, Layout
-from hachimi_ray.text.clip_dialects import clip_windower
 from hachimi_ray.text.clip_tokenizer import ROWS, WINDOW_TOKENS
+from hachimi_ray.text.clip_windows import clip_windower
 from hachimi_ray.text.dialects.dialect import Loras
 from hachimi_ray.text.language_windows import LanguageWindower, window_shape
 from hachimi_ray.text.windows import Windower
@@ -76,6 +78,18 @@ class Checkpoint:
     def has_tokenizer(self, fingerprint: str) -> bool:
         """Whether a store that records this fingerprint was made with this checkpoint's tokenizer files."""
         return fingerprint in (self.identity.tokenizers, self.identity.former_tokenizers)
+
+    @cached_property
+    def quantization(self) -> dict[str, Any]:
+        """How a quantized folder was made. Its format version was checked when it was opened."""
+        assert self.quantized is not None
+        found = read_json(path := self.quantized / QUANTIZED_INDEX).get("quantization")
+        kinds = {"method": str, "calibration": str, "held_out_prompts": list, "checksums": dict}
+        if not isinstance(found, dict) or not all(isinstance(found.get(key), kind) for key, kind in kinds.items()):
+            raise CheckpointError(f"{path} does not say how the folder was quantized. {QUANTIZED_REMEDY}")
+        if found["method"] not in _QUANTIZED_BYTES:
+            raise CheckpointError(f"{path} names an unknown method, {found['method']!r}. Upgrade hachimi-ray.")
+        return found
 
     @property
     def towers(self) -> tuple[StoredEncoder, ...]:

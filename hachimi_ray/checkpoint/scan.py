@@ -20,7 +20,7 @@ from hachimi_ray.checkpoint.configs import (
     read_tower_config,
 )
 from hachimi_ray.checkpoint.fetch.locate import Fetched
-from hachimi_ray.checkpoint.formats.files import TensorFile, read_bytes, read_json
+from hachimi_ray.checkpoint.formats.files import TensorFile, is_lfs_pointer, read_bytes, read_json
 from hachimi_ray.checkpoint.formats.folder_layout import (
     ENCODER_FOLDERS,
     MODEL_INDEX,
@@ -28,7 +28,6 @@ from hachimi_ray.checkpoint.formats.folder_layout import (
     shard_count,
     weight_sets,
 )
-from hachimi_ray.checkpoint.formats.header import is_lfs_pointer
 from hachimi_ray.checkpoint.formats.marks import marked_model
 from hachimi_ray.checkpoint.keys import KeyTable, clip_table, key_tables
 from hachimi_ray.checkpoint.stored import StoredEncoder, missing_tensor

@@ -6,8 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from hachimi_ray.checkpoint.formats.files import read_bytes, read_json
-from hachimi_ray.checkpoint.formats.header import refuse_placeholder
+from hachimi_ray.checkpoint.formats.files import read_bytes, read_json, refuse_placeholder
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.hashing import digest
 from hachimi_ray.text.clip_tokenizer import ROWS, Token, TokenizerData

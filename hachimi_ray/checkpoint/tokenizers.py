@@ -12,10 +12,9 @@ from hachimi_ray.checkpoint.fetch.hub import HubUnavailableError, Snapshot
 from hachimi_ray.checkpoint.fetch.locate import Fetched, fetch_model
 from hachimi_ray.checkpoint.formats.files import read_json
 from hachimi_ray.checkpoint.formats.folder_layout import TOKENIZER_FILES, WAN_TOKENIZER
-from hachimi_ray.checkpoint.notices import warn_once
 from hachimi_ray.checkpoint.stored import StoredEncoder
 from hachimi_ray.checkpoint.tokenizer_files import read_tokenizer
-from hachimi_ray.errors import CheckpointError
+from hachimi_ray.errors import CheckpointError, warn_once
 from hachimi_ray.families.family import KINDS, Family, Slot
 from hachimi_ray.hashing import digest, remembered
 from hachimi_ray.text.clip_tokenizer import TokenizerData

@@ -1,1 +1,1 @@
-"""The two CLIP text towers, and the back ends that run them."""
+"""An encoder as a job or a server runs it: its identity, its sizing, its back ends and its quantization."""

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hachimi_ray.checkpoint.checkpoint import Checkpoint
-from hachimi_ray.encoder.spec import EncoderSpec
+from hachimi_ray.encoder.identity import EncoderSpec
 from hachimi_ray.errors import CheckpointError, InputError
-from hachimi_ray.hashing import digest, stamp
+from hachimi_ray.hashing import digest, file_state
 
 PREPARED_BYTES = 512 << 20  # the default bound on the adaptations that a loaded model keeps ready
 _REMEMBERED = 64
 _LARGEST_SCALE = 1e6
 
-Loras = tuple[tuple[Path, float], ...]
+LoraFiles = tuple[tuple[Path, float], ...]
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Adaptation:
     identity: str  # that of an encoder which is loaded with these options
     base: str = field(compare=False)  # the identity of the encoder that it adapts
     layer: int | None = field(compare=False)
-    loras: Loras = field(default=(), compare=False)
+    loras: LoraFiles = field(default=(), compare=False)
     checkpoint: Checkpoint | None = field(default=None, compare=False, repr=False)  # None if nothing changes
 
 
@@ -53,7 +53,7 @@ class Adaptations:
         if layer is not None and layer > -1:
             raise InputError(f"layer counts back from the last hidden layer, so it must be at most -1, not {layer}.")
         files = tuple((Path(path).absolute(), float(scale)) for path, scale in loras)
-        return self._remembered(files, layer, tuple(_checked_stamp(*each) for each in files))
+        return self._remembered(files, layer, tuple(_checked_state(*each) for each in files))
 
     def _require_support(self, loras: str | None, layer: str | None) -> None:
         spec = self._spec
@@ -67,8 +67,8 @@ class Adaptations:
                 "not quantized, with --backend torch."
             )
 
-    def _open(self, loras: Loras, layer: int | None, stamps: object) -> Adaptation:
-        """`stamps` is only part of the key under which the result is remembered."""
+    def _open(self, loras: LoraFiles, layer: int | None, file_states: object) -> Adaptation:
+        """`file_states` is only part of the key under which the result is remembered."""
         checkpoint = self._checkpoint.adapted(loras, layer)
         parts, base = checkpoint.identity_parts, self._spec.identity
         return (
@@ -78,10 +78,10 @@ class Adaptations:
         )
 
 
-def _checked_stamp(path: Path, scale: float) -> object:
+def _checked_state(path: Path, scale: float) -> object:
     if not abs(scale) <= _LARGEST_SCALE:
         raise InputError(f"The scale of {path.stem} must be a number such as 0.8, not {scale}.")
     try:
-        return stamp(path)
+        return file_state(path)
     except OSError as error:
         raise CheckpointError(f"Can't read the LoRA {path.name}: {error.strerror}.") from error

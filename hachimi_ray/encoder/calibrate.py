@@ -6,31 +6,36 @@ import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from hachimi_ray.checkpoint.checkpoint import Checkpoint
-from hachimi_ray.encoder.backends.choose import Trial, candidate_backends, choose_backend
-from hachimi_ray.encoder.backends.load import build_model, load_backend
-from hachimi_ray.encoder.identity import make_spec, recorded_spec
-from hachimi_ray.encoder.precision import DTYPES, precision_of
+from hachimi_ray.encoder.backends.load import DTYPES, build_model, load_backend
+from hachimi_ray.encoder.identity import EncoderSpec, Recorded, make_spec, recorded_spec
 from hachimi_ray.encoder.quantize import folder
 from hachimi_ray.encoder.quantize.calibration import run_calibration
 from hachimi_ray.encoder.quantize.fidelity import HeldOutOutputs, check_fidelity, measure
 from hachimi_ray.encoder.quantize.samples import choose_sample
-from hachimi_ray.encoder.sizing import explaining_out_of_memory
-from hachimi_ray.encoder.spec import EncoderSpec, Recorded
+from hachimi_ray.encoder.sizing import CT2_PRECISIONS, explaining_out_of_memory, has_ctranslate2, precision_of
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.location import redact
 from hachimi_ray.options import ModelOptions
+from hachimi_ray.quantization.int8 import has_onednn
 from hachimi_ray.quantization.methods import runnable_method
 
 log = logging.getLogger(__name__)
 
 _NO_ROOM = "The GPU has too little free memory to quantize the encoders. Stop other programs that use it."
 _RUINED_ABOVE = 0.5  # far beyond the 0.1 to 0.3 of int4, the coarsest method
+_CLEARLY_FASTER = 1.03
 _HELD_OUT = {"cpu": 8, "cuda": 32}
+
+
+class Trial(NamedTuple):
+    spec: EncoderSpec  # with its fidelity report
+    seconds: float  # to encode the held-out windows
 
 
 def quantized_spec(
@@ -93,7 +98,7 @@ def _calibrated(
 def _from_folder(
     options: ModelOptions, checkpoint: Checkpoint, device: torch.device
 ) -> tuple[list[EncoderSpec], HeldOutOutputs]:
-    found = folder.read_description(checkpoint)
+    found = checkpoint.quantization
     method = found["method"]
     if options.quantize not in (None, method):
         raise InputError(
@@ -155,3 +160,24 @@ def _measured(
             f"embeddings. Run it unquantized, or pass --max-error {math.floor(10 * error + 1) / 10:g} to accept that."
         )
     return chosen
+
+
+def candidate_backends(options: ModelOptions, method: str, device: torch.device) -> list[str]:
+    """The back ends worth timing for a quantized encoder, the more accurate one first.
+
+    On x86, torch's int8 is known to be faster, so CTranslate2 is not tried.
+    """
+    if options.backend != "auto":
+        return [options.backend]
+    suits = device.type == "cpu" and not has_onednn() and method == "int8" and options.precision in CT2_PRECISIONS
+    return ["torch", "ctranslate2"] if suits and has_ctranslate2() else ["torch"]
+
+
+def choose_backend(trials: Sequence[Trial], max_error: float | None) -> EncoderSpec:
+    """The first trial's encoder, unless another is clearly faster and accurate enough."""
+    first, *others = trials
+    for other in others:
+        accurate = max_error is None or (other.spec.fidelity or {})["error"] <= max_error
+        if accurate and first.seconds > _CLEARLY_FASTER * other.seconds:
+            return other.spec
+    return first.spec

@@ -19,7 +19,7 @@ from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.families.registry import recorded_name
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import DEFAULT_MODEL, ModelOptions, fill
-from hachimi_ray.text.truncation import truncation_notice
+from hachimi_ray.text.windows import truncation_notice
 
 log = logging.getLogger(__name__)
 

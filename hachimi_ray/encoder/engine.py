@@ -14,14 +14,20 @@ from torch import Tensor
 from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder.adaptation import PREPARED_BYTES, Adaptation
 from hachimi_ray.encoder.backends.adapted import AdaptedBackends
-from hachimi_ray.encoder.backends.load import load_backend, make_runner, usable_profile
+from hachimi_ray.encoder.backends.load import DTYPES, clip_dtype, load_backend, make_runner, usable_profile
 from hachimi_ray.encoder.backends.outputs import Int8Outputs, Outputs
 from hachimi_ray.encoder.backends.runners import Wait
-from hachimi_ray.encoder.batches import NOMINAL_ROWS, batch_size_for, trimmed_batch
-from hachimi_ray.encoder.identity import require_same_encoder
-from hachimi_ray.encoder.precision import DTYPES, clip_dtype, precision_of
-from hachimi_ray.encoder.sizing import explaining_out_of_memory, is_out_of_memory, model_bytes, require_room, too_small
-from hachimi_ray.encoder.spec import EncoderSpec
+from hachimi_ray.encoder.identity import EncoderSpec, require_same_encoder
+from hachimi_ray.encoder.sizing import (
+    batch_size_for,
+    explaining_out_of_memory,
+    is_out_of_memory,
+    model_bytes,
+    precision_of,
+    require_room,
+    too_small,
+    trimmed_batch,
+)
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.families.family import TEXT, Backend
 from hachimi_ray.hardware import HardwareProfile
@@ -62,9 +68,7 @@ class Engine:
         self._lock = threading.Lock()
         with explaining_out_of_memory(too_small("the text encoders")):
             backend = load_backend(spec, checkpoint, self.device, DTYPES[self.precision], threads, self.batch_size)
-        filler = self.windower.empty
-        if spec.layout.trimmed:  # of the length that a batch size counts in
-            filler = filler[:, : spec.layout.ids_for(NOMINAL_ROWS)]
+        filler = self.windower.empty[:, : spec.layout.ids_for(spec.layout.nominal_rows)]
         self._runner = make_runner(spec, backend, self.device, threads, torch.tensor(filler))
         while not self._fits(lambda: self._runner.prepare(self.batch_size)):
             self._halve()

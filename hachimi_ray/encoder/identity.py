@@ -1,20 +1,69 @@
-"""Giving an encoder its identity, and deciding whether two encoders are the same.
+"""The spec of a job's encoder, its identity, and deciding whether two encoders are the same.
 
-An identity is a hash of named parts: the weights, the adapters and so on. Every comparison goes through
-`differences`, and callers differ only in how many of the parts they know at that point.
+The spec is decided once, so that every actor builds the same encoder. An identity is a hash of named parts: the
+weights, the adapters and so on. Every comparison goes through `differences`, and callers differ only in how many of the
+parts they know at that point.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from hachimi_ray.checkpoint.checkpoint import Checkpoint
-from hachimi_ray.encoder.backends.choose import exact_backend
-from hachimi_ray.encoder.spec import EncoderSpec, Recorded
+from hachimi_ray.checkpoint.checkpoint import Checkpoint, ModelSize
+from hachimi_ray.checkpoint.fetch.hub import Snapshot
 from hachimi_ray.errors import CheckpointError
+from hachimi_ray.families.family import Family, Layout, length_flag
 from hachimi_ray.hashing import digest
 from hachimi_ray.options import ModelOptions
+from hachimi_ray.text.dialects.dialect import Dialect
+from hachimi_ray.text.dialects.registry import dialect_named
 
 Parts = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    """Everything that a node needs, besides the checkpoint's files, to build the job's encoder."""
+
+    options: ModelOptions
+    family: Family = field(repr=False)
+    layout: Layout
+    size: ModelSize
+    identity: str
+    parts: dict[str, Any]  # what the identity is a hash of
+    backend: str
+    method: str | None
+    calibration: bytes | None = field(repr=False)
+    fidelity: dict[str, Any] | None = field(repr=False)
+    random_weights: bool
+    snapshots: tuple[Snapshot, ...] = ()
+
+    @property
+    def dialect(self) -> Dialect:
+        return dialect_named(self.options.dialect)
+
+    @property
+    def max_windows(self) -> int:
+        return self.dialect.window_limit(self.options.max_windows)
+
+    @property
+    def max_tokens(self) -> int:
+        """Prompts are truncated to this many tokens."""
+        return self.layout.tokens * self.max_windows
+
+    @property
+    def length_option(self) -> str:
+        """The keyword argument that raises `max_tokens`."""
+        return length_flag(self.layout.max_length).removeprefix("--").replace("-", "_")
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """What a store saved about the encoder that filled it."""
+
+    parts: dict[str, Any]
+    calibration: bytes | None = field(default=None, repr=False)
+    fidelity: dict[str, Any] | None = field(default=None, repr=False)
 
 
 def make_spec(
@@ -33,7 +82,7 @@ def make_spec(
         size=checkpoint.size,
         identity=digest(parts),
         parts=parts,
-        backend=parts.get("backend") or exact_backend(options),
+        backend=parts.get("backend") or ("torch" if options.backend == "auto" else options.backend),
         method=parts.get("method"),
         calibration=calibration,
         fidelity=fidelity,
@@ -94,7 +143,5 @@ def require_same_encoder(spec: EncoderSpec, checkpoint: Checkpoint) -> None:
 def _parts_of_files(checkpoint: Checkpoint) -> dict[str, Any]:
     if not checkpoint.quantized:
         return dict(checkpoint.identity_parts)
-    from hachimi_ray.encoder.quantize.folder import read_description  # it imports torch
-
-    found = read_description(checkpoint)
+    found = checkpoint.quantization
     return checkpoint.identity_parts | {"method": found["method"], "calibration": found["calibration"]}

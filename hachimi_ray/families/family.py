@@ -12,7 +12,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.options import DEFAULT_MODEL
 from hachimi_ray.text.dialects.dialect import Dialect
 from hachimi_ray.text.dialects.registry import dialect_named
-from hachimi_ray.text.template import Template
+from hachimi_ray.text.language import Template
 from hachimi_ray.text.windows import ABSENT
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ TEXT = "text_embeds"
 POOLED = "pooled_text_embeds"
 OUTPUT_NAMES = (TEXT, POOLED)
 LENGTHS = "text_lengths"  # in a padded batch of a trimmed layout, the number of each prompt's own rows
+NOMINAL_ROWS = 16  # in a batch size, a trimmed window of this length counts as one
 
 # Encodes a batch of windows: ids [B, encoders, length] to one [B, ...] tensor per output, in the layout's order.
 Backend = Callable[["Tensor"], tuple["Tensor", ...]]
@@ -170,6 +171,15 @@ class Layout:
     def pooled_width(self) -> int:
         """The width of the pooled vector, or 0 if there is none."""
         return self.outputs.get(POOLED, (0,))[0]
+
+    @property
+    def nominal_rows(self) -> int:
+        """The rows of a window that counts as one in a batch size."""
+        return NOMINAL_ROWS if self.trimmed else self.rows
+
+    def batch_share(self, ids: np.ndarray) -> float:
+        """How much the window with these ids counts towards a batch size."""
+        return int(self.rows_in(ids)) / NOMINAL_ROWS if self.trimmed else 1
 
     def only_clip_cuts(self, tokens: int) -> bool:
         """In a family with a language model, whether a truncated prompt of this many tokens was cut for CLIP alone."""

@@ -12,10 +12,9 @@ from hachimi_ray.families.family import POOLED, TEXT, Family, Layout, Slot
 from hachimi_ray.text.clip_tokenizer import ROWS, WINDOW_TOKENS
 from hachimi_ray.text.dialects.a1111 import A1111
 from hachimi_ray.text.dialects.comfyui import COMFYUI
-from hachimi_ray.text.dialects.kohya import KOHYA, KOHYA_FOR_OTHERS
-from hachimi_ray.text.dialects.plain import PLAIN, PLAIN_FOR_OTHERS
-from hachimi_ray.text.dialects.repair import clean_for_wan
-from hachimi_ray.text.template import Template
+from hachimi_ray.text.dialects.dialect import BASIC_PLAIN, PLAIN, clean_for_wan
+from hachimi_ray.text.dialects.kohya import BASIC_KOHYA, KOHYA
+from hachimi_ray.text.language import Template
 
 _LANGUAGE_OPTIONS = ("encoder_file", "max_length", "quantize")
 _PADDED = Template(attends_to_padding=True)
@@ -60,7 +59,7 @@ _TABLE = (
         slots=(Slot("clip_l", normed=True, prefix="cond_stage_model.transformer."),),
         pipelines=r"StableDiffusion(ControlNet)?(PAG)?(Img2Img|Inpaint|InstructPix2Pix)?Pipeline",
         options=("encoder_file", "layer", "max_windows"),
-        dialects=(PLAIN_FOR_OTHERS, KOHYA_FOR_OTHERS),
+        dialects=(BASIC_PLAIN, BASIC_KOHYA),
         pipeline="StableDiffusionPipeline",
         pipeline_kwargs=pipeline_kwargs.as_stored,
     ),
@@ -76,7 +75,7 @@ _TABLE = (
         pipelines=r"StableDiffusion3\w*Pipeline",
         mark="joint_blocks.",
         options=_LANGUAGE_OPTIONS,
-        dialects=(PLAIN_FOR_OTHERS, KOHYA_FOR_OTHERS),
+        dialects=(BASIC_PLAIN, BASIC_KOHYA),
         pipeline="StableDiffusion3Pipeline",
         pipeline_kwargs=pipeline_kwargs.as_stored,
     ),
@@ -91,7 +90,7 @@ _TABLE = (
         pipelines=r"Flux(Control|ControlNet|Fill|Kontext)?(Img2Img|Inpaint)?Pipeline",
         mark="double_blocks.",
         options=_LANGUAGE_OPTIONS,
-        dialects=(PLAIN_FOR_OTHERS, KOHYA_FOR_OTHERS),
+        dialects=(BASIC_PLAIN, BASIC_KOHYA),
         pipeline="FluxPipeline",
         pipeline_kwargs=pipeline_kwargs.as_stored,
         needs_negative=False,
@@ -105,7 +104,7 @@ _TABLE = (
         mark="head.modulation",
         telling_file="models_t5_umt5-xxl-enc-bf16.pth",
         options=_LANGUAGE_OPTIONS,
-        dialects=(PLAIN_FOR_OTHERS,),
+        dialects=(BASIC_PLAIN,),
         pipeline="WanPipeline",
         pipeline_kwargs=pipeline_kwargs.padded,
     ),
@@ -118,7 +117,7 @@ _TABLE = (
         pipelines=r"ZImage(ControlNet)?(Img2Img|Inpaint)?Pipeline",
         mark="cap_pad_token",
         options=_LANGUAGE_OPTIONS,
-        dialects=(PLAIN_FOR_OTHERS,),
+        dialects=(BASIC_PLAIN,),
         pipeline="ZImagePipeline",
         pipeline_kwargs=pipeline_kwargs.listed,
         needs_chat_template=True,
@@ -132,7 +131,7 @@ _TABLE = (
         pipelines=r"QwenImage(ControlNet)?(Img2Img|Inpaint)?Pipeline",
         mark="txt_norm.",
         options=_LANGUAGE_OPTIONS,
-        dialects=(PLAIN_FOR_OTHERS,),
+        dialects=(BASIC_PLAIN,),
         pipeline="QwenImagePipeline",
         pipeline_kwargs=pipeline_kwargs.masked,
         needs_negative=False,

@@ -1,19 +1,100 @@
-"""The hardware profile: the detected hardware and the settings chosen for it."""
+"""The hardware profile: the settings that are recommended for some hardware, and the variables that override them."""
 
+import logging
+import math
+import os
 from dataclasses import dataclass
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.hardware import probe
-from hachimi_ray.hardware.environment import overridden
-from hachimi_ray.hardware.recommend import (
-    BATCH_SIZE_RANGE,
-    WINDOWS_PER_CPU_THREAD,
-    WORKER_RANGE,
-    clamp,
-    recommend_batch_size,
-    recommend_ct2_threads,
-    recommend_tokenize_workers,
-)
+
+logger = logging.getLogger(__name__)
+
+BATCH_SIZE_RANGE = (4, 128)
+WORKER_RANGE = (1, 16)
+WINDOW_ROWS = 77  # batch sizes are for windows of this length, and scale for a model with others
+# Each thread reads all the weights, and this many windows amortize that. A multiple of 3 also fills oneDNN's tiles of
+# 6 rows.
+WINDOWS_PER_CPU_THREAD = 6
+_NOTEBOOK_MARKERS = ("KAGGLE_KERNEL_RUN_TYPE", "KAGGLE_URL_BASE", "COLAB_GPU")
+
+
+def clamp(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))
+
+
+def recommend_batch_size(cpu_logical: int, *, has_cuda: bool, vram_gb: float | None) -> int:
+    """The profile's batch size: 8 per GiB of GPU memory, up to 96, or one per CPU core, rounded to a multiple of 4.
+
+    On a CPU, the encoder uses `default_batch_size` instead.
+    """
+    if not has_cuda:
+        size = cpu_logical
+    elif vram_gb:
+        size = min(int(8 * vram_gb), 96)
+    else:
+        size = 64
+    return clamp(round(size / 4) * 4, *BATCH_SIZE_RANGE)
+
+
+def recommend_ct2_threads(cpu_logical: int, *, has_cuda: bool) -> int:
+    """Compute threads of one encoder: the core count, at most 12 with a GPU and 16 without."""
+    return clamp(cpu_logical, 1, 12 if has_cuda else 16)
+
+
+def recommend_tokenize_workers(cpu_logical: int) -> int:
+    """Tokenizing tasks that may run at once: the core count, within 4..16."""
+    return clamp(cpu_logical, 4, 16)
+
+
+def overridden(name: str, recommended: int, low: int, high: int) -> int:
+    """The variable's value clamped to low..high, or `recommended` if it is unset or not a number."""
+    text = os.environ.get(name, "").strip()
+    if not text:
+        return recommended
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        logger.warning("Ignoring %s=%r, which is not a number; using %d.", name, text, recommended)
+        return recommended
+    return clamp(int(value), low, high)
+
+
+def resolve_gpu_indices(cuda_device_count: int, env_value: str | None, *, auto_all: bool = True) -> list[int]:
+    """The GPU indices in a value of HACHIMIMT_GPU_INDICES, in order and without repeats.
+
+    An unset or blank value means all GPUs, or only the first if `auto_all` is false. A malformed value, or an index
+    that this machine does not have, raises ValueError.
+    """
+    if cuda_device_count <= 0:
+        return []
+    present = list(range(cuda_device_count))
+    if env_value is None or not env_value.strip():
+        return present if auto_all else [0]
+    items = [item.strip() for item in env_value.split(",") if item.strip()]
+    if not items or not all(item.isdecimal() and int(item) in present for item in items):
+        raise InputError(
+            f"HACHIMIMT_GPU_INDICES={env_value!r} is not a list of this machine's GPUs. "
+            f"Set it to some or all of {','.join(map(str, present))}, or unset it."
+        )
+    return list(dict.fromkeys(map(int, items)))
+
+
+def auto_all_gpus_by_default() -> bool:
+    """Whether to use all GPUs by default. HACHIMIMT_AUTO_ALL_GPUS decides; if unset, only Kaggle and Colab do.
+
+    A notebook's GPUs all belong to its user, while a workstation's may be shared.
+    """
+    text = os.environ.get("HACHIMIMT_AUTO_ALL_GPUS", "").strip().lower()
+    if text in ("1", "true", "yes", "on"):
+        return True
+    if text in ("0", "false", "no", "off"):
+        return False
+    if text:
+        logger.warning("Ignoring HACHIMIMT_AUTO_ALL_GPUS=%r: set it to 1 or 0.", text)
+    return any(os.environ.get(name) for name in _NOTEBOOK_MARKERS)
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,24 @@
-"""The tokenizer of a language model, which is T5 or Qwen."""
+"""How a prompt is presented to a language model, which is T5 or Qwen, and its tokenizer."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from hachimi_ray.text.template import Template
-
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
+
+
+@dataclass(frozen=True)
+class Template:
+    before: str = ""
+    after: str = ""
+    dropped: int = 0  # the number of leading tokens whose rows are no part of the output
+    clean: Callable[[str], str] | None = None
+    # If the model attends to its padding, the padding changes every row and must be computed and stored.
+    attends_to_padding: bool = False
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.text.clip_tokenizer import ROWS
 from hachimi_ray.text.clip_windows import ClipWindower
 from hachimi_ray.text.dialects.dialect import Dialect
-from hachimi_ray.text.language import LanguageTokenizer
-from hachimi_ray.text.template import Template
+from hachimi_ray.text.language import LanguageTokenizer, Template
 from hachimi_ray.text.windows import ABSENT, Windower, Windows
 
 

@@ -12,8 +12,8 @@ import numpy as np
 import xxhash
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.text.dialects.dialect import Dialect, Loaded, Weighting
-from hachimi_ray.text.dialects.plain import PLAIN
+from hachimi_ray.text.clip_tokenizer import WINDOW_TOKENS
+from hachimi_ray.text.dialects.dialect import PLAIN, Dialect, Loaded, Weighting
 
 if TYPE_CHECKING:
     from typing_extensions import Self  # noqa: UP035 - Python 3.10 lacks it
@@ -22,6 +22,7 @@ ABSENT = -1  # in place of an id, after the last one that an encoder gets
 
 # Prompts are tokenized about this many characters at a time, which keeps the words in the CPU's cache.
 _STEP = 200_000
+CLIP_ALONE = f"for CLIP alone, which always stops at {WINDOW_TOKENS} tokens"
 
 
 @dataclass(frozen=True)
@@ -117,3 +118,13 @@ def _steps(columns: Sequence[Sequence[str]], chars: int) -> Iterator[slice]:
         yield slice(start, stop)
         start = stop
     yield slice(start, None)
+
+
+def truncation_notice(truncated: int, clip_truncated: int, max_tokens: int, option: str) -> str | None:
+    """`clip_truncated` counts those of the truncated prompts that only a CLIP encoder beside a language model cut."""
+    sentences = []
+    if others := truncated - clip_truncated:
+        sentences.append(f"{others:,} prompt(s) were cut at {max_tokens} tokens. Raise {option} to keep more.")
+    if clip_truncated:
+        sentences.append(f"{clip_truncated:,} prompt(s) were cut {CLIP_ALONE}.")
+    return " ".join(sentences) or None

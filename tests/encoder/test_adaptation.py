@@ -10,11 +10,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hachimi_ray.actor import EncoderActor, estimated_bytes
+from hachimi_ray.actor import EncoderActor
 from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder.adaptation import Adaptations
 from hachimi_ray.encoder.backends import cpu, load
 from hachimi_ray.encoder.backends.adapted import adapt
+from hachimi_ray.encoder.sizing import model_bytes
 from hachimi_ray.errors import InputError
 from hachimi_ray.models.encoders import Encoders
 from tests.checkpoint.test_inversion import inversion
@@ -202,5 +203,5 @@ def test_a_converted_model_refuses_loras_and_layer_by_name(tiny_model, files, ki
 def test_the_size_is_known_before_loading_and_is_close_to_that_of_the_weights(tiny_model, precision):
     actor = EncoderActor(spec := spec_of(tiny_model, precision=precision), cpus=1, gpu_share=0, shared=False)
     towers = Encoders(cpu_towers(tiny_model, {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]))
-    assert estimated_bytes(spec, actor.profile) == actor.nbytes
+    assert model_bytes(spec, actor.profile) == actor.nbytes
     assert actor.nbytes == pytest.approx(sum(each.nbytes for each in towers.parameters()), rel=0.2)

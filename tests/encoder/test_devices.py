@@ -1,6 +1,7 @@
 """What is chosen for a GPU: the attention kernel, the CLIP encoders' precision, and fp8 on cards without its units."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,9 +10,10 @@ from torch.nn.attention import _cur_sdpa_kernel_backends
 from hachimi_ray import Encoder
 from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder import calibrate
-from hachimi_ray.encoder.backends.load import load_backend
-from hachimi_ray.encoder.precision import DTYPES, precision_of
+from hachimi_ray.encoder.backends.cuda import FusedTower
+from hachimi_ray.encoder.backends.load import DTYPES, load_backend
 from hachimi_ray.encoder.selection import resolve_spec
+from hachimi_ray.encoder.sizing import precision_of
 from hachimi_ray.options import ModelOptions
 from testbed.cublas import LikeCublas
 from tests.encoder.fake_gpu import GPU, FakeGpu
@@ -83,6 +85,19 @@ def test_clip_beside_t5_has_the_error_of_fp16_on_a_gpu_unless_bf16_is_asked_for(
     assert torch.equal(pooled["auto"], pooled["fp16"]) and torch.equal(text[:, -16:], t5_rows)
     assert relative(pooled["auto"], pooled["fp32"]) < relative(pooled["bf16"], pooled["fp32"]) / 4
     assert len(identities) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["sd15", "flux1", "sd3"])
+def test_every_familys_clip_runs_fused_on_a_gpu(family_model, family, monkeypatch):
+    exact, checkpoint = described(family_model(family), precision="fp32", max_length=None if family == "sd15" else 16)
+    ids = ids_of(exact, checkpoint)
+    wanted = backend_on(CPU, exact, checkpoint)(ids)
+    with FakeGpu(monkeypatch, (7, 0)), LikeCublas():  # too old for Triton, whose kernels have tests of their own
+        backend = backend_on(GPU, replace(exact, options=replace(exact.options, precision="fp16")), checkpoint)
+        got = backend(ids)
+    assert backend.towers and all(isinstance(tower, FusedTower) for tower in backend.towers)
+    assert all(relative(*pair) < 5e-3 for pair in zip(got, wanted, strict=True))
 
 
 @needs_gpu

@@ -8,11 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hachimi_ray.checkpoint.opening import open_checkpoint
-from hachimi_ray.encoder import precision as precision_module
+from hachimi_ray.encoder import sizing
 from hachimi_ray.encoder.backends.cuda import Kernels, choose_kernels
 from hachimi_ray.encoder.engine import Engine
-from hachimi_ray.encoder.precision import resolve_precision
 from hachimi_ray.encoder.selection import resolve_spec
+from hachimi_ray.encoder.sizing import resolve_precision
 from hachimi_ray.errors import CheckpointError, HachimiError
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
@@ -144,10 +144,10 @@ def test_a_loaded_encoder_is_independent_of_its_files(tiny_model, tmp_path, ids)
 
 
 def test_auto_precision_follows_the_hardware(monkeypatch, caplog):
-    monkeypatch.setattr(precision_module, "native_bf16", lambda: True)
+    monkeypatch.setattr(sizing, "native_bf16", lambda: True)
     assert [resolve_precision("auto", device) for device in (CPU, GPU)] == ["bf16", "fp16"]
     assert resolve_precision("auto", CPU, "ctranslate2") == "fp32"
-    monkeypatch.setattr(precision_module, "native_bf16", lambda: False)
+    monkeypatch.setattr(sizing, "native_bf16", lambda: False)
     assert resolve_precision("auto", CPU) == "fp32"
     assert not caplog.records
     assert resolve_precision("bf16", CPU) == "bf16"

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import save_file
 
 from hachimi_ray.encoder.backends.adapted import adapt
+from hachimi_ray.encoder.backends.load import DTYPES
 from hachimi_ray.encoder.check.comparison import half_precision_error, relative_error
 from hachimi_ray.encoder.engine import Engine
-from hachimi_ray.encoder.precision import DTYPES
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.models.encoders import Encoders
 from testbed.cublas import LikeCublas

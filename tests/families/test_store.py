@@ -17,7 +17,8 @@ from typer.testing import CliRunner
 from hachimi_ray import Client, HachimiError, Store
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.cli import build_app
-from hachimi_ray.encoder.batches import NOMINAL_ROWS, trimmed_batch
+from hachimi_ray.encoder.sizing import trimmed_batch
+from hachimi_ray.families.family import NOMINAL_ROWS
 from hachimi_ray.location import Location
 from hachimi_ray.models.language import LanguageModel
 from hachimi_ray.store.manifest import read_manifest

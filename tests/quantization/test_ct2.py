@@ -12,9 +12,9 @@ from hachimi_ray import Encoder, HachimiError
 from hachimi_ray.checkpoint.generate import generate_checkpoint
 from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder.backends import ct2
-from hachimi_ray.encoder.backends.choose import Trial, candidate_backends, choose_backend
 from hachimi_ray.encoder.backends.ct2_convert import convert
 from hachimi_ray.encoder.backends.load import load_backend
+from hachimi_ray.encoder.calibrate import Trial, candidate_backends, choose_backend
 from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.models.encoders import Encoders
 from hachimi_ray.models.loading import load_model

@@ -9,10 +9,10 @@ import torch
 from hachimi_ray import Encoder, HachimiError
 from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder.engine import Engine
+from hachimi_ray.encoder.identity import Recorded
 from hachimi_ray.encoder.quantize.fidelity import HeldOutOutputs, describe, measure
 from hachimi_ray.encoder.quantize.samples import BUILT_IN, choose_sample
 from hachimi_ray.encoder.selection import needs_device, resolve_spec
-from hachimi_ray.encoder.spec import Recorded
 from hachimi_ray.errors import InputError
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.hashing import digest

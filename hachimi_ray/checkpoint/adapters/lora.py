@@ -13,10 +13,9 @@ from hachimi_ray.checkpoint.adapters.lora_forms import LORA, Form, apply, magnit
 from hachimi_ray.checkpoint.adapters.lora_keys import LoraModule
 from hachimi_ray.checkpoint.configs import Shape
 from hachimi_ray.checkpoint.formats.files import TensorFile, tensor_digest
-from hachimi_ray.checkpoint.notices import warn_once
-from hachimi_ray.errors import CheckpointError
+from hachimi_ray.errors import CheckpointError, warn_once
 from hachimi_ray.families.family import KINDS
-from hachimi_ray.hashing import digest, remembered, stamp
+from hachimi_ray.hashing import digest, file_state, remembered
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -125,12 +124,12 @@ def place_lora(opened: LoraFile, scale: float, targets: Sequence[Target]) -> Lor
 def open_local_lora(path: Path, scale: float, targets: tuple[Target, ...]) -> Lora:
     """Like `place_lora`, but calls for the same unchanged file share what was read, whatever their scales."""
     settings = path.with_name("adapter_config.json")  # a PEFT adapter's alpha is there
-    stamps = stamp(path), settings.exists() and stamp(settings)
-    return replace(_recently_placed(path, stamps, targets), scale=scale)
+    file_states = file_state(path), settings.exists() and file_state(settings)
+    return replace(_recently_placed(path, file_states, targets), scale=scale)
 
 
 @functools.lru_cache(maxsize=64)  # each holds its file's header, of about a megabyte
-def _recently_placed(path: Path, stamps: object, targets: tuple[Target, ...]) -> Lora:
+def _recently_placed(path: Path, file_states: object, targets: tuple[Target, ...]) -> Lora:
     return place_lora(read_lora(TensorFile(path, path.name), str(path), targets), 1.0, targets)
 
 

@@ -14,8 +14,7 @@ from hachimi_ray.checkpoint.configs import Config
 from hachimi_ray.checkpoint.fetch.locate import fetch_file_option
 from hachimi_ray.checkpoint.formats.files import TensorFile, read_json
 from hachimi_ray.checkpoint.formats.folder_layout import WEIGHT_SUFFIXES
-from hachimi_ray.checkpoint.notices import warn_once
-from hachimi_ray.errors import CheckpointError
+from hachimi_ray.errors import CheckpointError, warn_once
 
 _COMPONENTS = {"clip_l": "text_encoder.", "clip_g": "text_encoder_2."}
 

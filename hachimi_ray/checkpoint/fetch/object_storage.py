@@ -13,8 +13,8 @@ from pyarrow import ArrowException
 from pyarrow.fs import FileType
 
 from hachimi_ray.cache import cache_dir
+from hachimi_ray.checkpoint.formats.files import is_pickle, read_header
 from hachimi_ray.checkpoint.formats.folder_layout import files_to_fetch, loose_files_left_out
-from hachimi_ray.checkpoint.formats.header import is_pickle, read_header
 from hachimi_ray.checkpoint.formats.marks import BUNDLED_PREFIXES, marked_model, other_kind
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.hashing import digest

@@ -1,1 +1,1 @@
-"""Reads weights from a diffusers folder, a single file or a pickle."""
+"""The files that hold weights, and what their names and keys tell."""

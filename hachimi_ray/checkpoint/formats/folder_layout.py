@@ -22,6 +22,7 @@ LOOSE_FILES = {"clip_l": "clip_l.safetensors", "clip_g": "clip_g.safetensors"}
 MODEL_INDEX = "model_index.json"
 QUANTIZED_INDEX = "hachimi.json"
 QUANTIZED_FORMAT = 1
+QUANTIZED_REMEDY = "Copy the folder again, or recreate it with `hachimi quantize`."
 
 _WEIGHTS = re.compile(
     r"(?:pytorch_)?model(?:\.(?P<variant>\w+))?(?:-\d+-of-(?P<shards>\d+))?"

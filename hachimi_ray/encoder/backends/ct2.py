@@ -27,7 +27,7 @@ from hachimi_ray.models.text_model import Encoded
 
 if TYPE_CHECKING:
     from hachimi_ray.checkpoint.stored import StoredEncoder
-    from hachimi_ray.encoder.spec import EncoderSpec
+    from hachimi_ray.encoder.identity import EncoderSpec
 
 log = logging.getLogger(__name__)
 

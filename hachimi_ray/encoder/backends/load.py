@@ -10,16 +10,15 @@ from torch import Tensor, nn
 from hachimi_ray.checkpoint.checkpoint import Checkpoint
 from hachimi_ray.checkpoint.stored import StoredEncoder
 from hachimi_ray.encoder.backends import ct2, ct2_cuda
-from hachimi_ray.encoder.backends.choose import has_ctranslate2
 from hachimi_ray.encoder.backends.cpu import pack_int8, pack_language_model, tune_for_cpu
 from hachimi_ray.encoder.backends.cpu_streams import cpu_runner
 from hachimi_ray.encoder.backends.cuda import FusedTower
 from hachimi_ray.encoder.backends.fp8 import fuse_fp8
 from hachimi_ray.encoder.backends.runners import CpuRunner, CudaRunner
-from hachimi_ray.encoder.precision import clip_dtype
+from hachimi_ray.encoder.identity import EncoderSpec
 from hachimi_ray.encoder.quantize import folder
 from hachimi_ray.encoder.quantize.calibration import quantizing
-from hachimi_ray.encoder.spec import EncoderSpec
+from hachimi_ray.encoder.sizing import has_ctranslate2
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.families.family import Backend
 from hachimi_ray.hardware import HardwareProfile
@@ -32,10 +31,20 @@ from hachimi_ray.quantization.methods import obstacle
 
 log = logging.getLogger(__name__)
 
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
 
 def usable_profile(spec: EncoderSpec, profile: HardwareProfile) -> HardwareProfile:
     """The profile without its GPU, if the spec's back end can't use that."""
     return ct2_cuda.usable_profile(profile) if spec.backend == "ctranslate2" else profile
+
+
+def clip_dtype(spec: EncoderSpec, device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """The dtype of the CLIP encoders in a model that computes in `dtype`.
+
+    On a GPU, `auto` is bf16 only for a language model's sake. CLIP fits fp16's range, and errs far less in it.
+    """
+    return torch.float16 if device.type == "cuda" and spec.options.precision == "auto" else dtype
 
 
 def load_backend(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -15,12 +16,10 @@ from torch import Tensor
 
 from hachimi_ray.checkpoint.checkpoint import Checkpoint
 from hachimi_ray.checkpoint.opening import open_checkpoint
-from hachimi_ray.encoder.batches import NOMINAL_ROWS
+from hachimi_ray.encoder.backends.load import DTYPES
 from hachimi_ray.encoder.check.reference import Embeddings, Reference, reference_bytes, require_chat_template
-from hachimi_ray.encoder.check.sampling_noise import extra_prompts, noise_factor
 from hachimi_ray.encoder.engine import Engine
-from hachimi_ray.encoder.parts import text_regions
-from hachimi_ray.encoder.precision import DTYPES
+from hachimi_ray.encoder.quantize.fidelity import text_regions
 from hachimi_ray.encoder.quantize.samples import BUILT_IN, choose_sample
 from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.encoder.sizing import explaining_out_of_memory
@@ -40,6 +39,7 @@ _LANGUAGE_STEP = 3  # a language model gets every third of them
 _TIMING_SECONDS = 2.0
 
 Encode = Callable[[Sequence[str]], Embeddings]
+_STANDARD_ERRORS = 3
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def _compare_on(options: ModelOptions, checkpoint: Checkpoint, further: list[str
     ours, our_rate = _run(encoder_of(engine), prompts, engine.batch_size)
     profile, precision, device, batch_size = engine.profile, engine.precision, engine.device, engine.batch_size
     # diffusers pads every prompt, so a batch of as many tokens has fewer prompts.
-    their_batch = max(1, batch_size * NOMINAL_ROWS // spec.layout.rows) if spec.layout.trimmed else batch_size
+    their_batch = max(1, batch_size * spec.layout.nominal_rows // spec.layout.rows)
     ids = engine.windower(prompts).ids
     del engine
     torch.cuda.empty_cache()
@@ -224,3 +224,24 @@ def _run(encode: Encode, prompts: list[str], batch_size: int) -> tuple[Embedding
         encode(batch)
         done += batch_size
     return embeddings, done / (time.perf_counter() - start)
+
+
+def noise_factor(ours: Tensor, theirs: Tensor, exact: Tensor) -> float:
+    """The factor by which chance alone may raise the ratio of our error to theirs. Each input is [N, P].
+
+    Trained encoders concentrate their error in a few channels. Between equally accurate implementations, the error of
+    one vector therefore varies severalfold, and that of 32 vectors still varies by about 11%.
+
+    The standard error comes from the paired log ratios. A wrong vector widens it only by the logarithm of its
+    error, but raises the total error in proportion, so the wider margin can't hide it.
+    """
+    our_errors, their_errors = ((side.double() - exact).norm(dim=-1) for side in (ours, theirs))
+    ratios = (our_errors / their_errors).log()
+    ratios = ratios[ratios.isfinite()]
+    return math.exp(_STANDARD_ERRORS * float(ratios.std()) / math.sqrt(len(ratios))) if len(ratios) > 1 else 1.0
+
+
+def extra_prompts(count: int) -> list[str]:
+    """Seeded random samples of the built-in prompts' words. A common prefix would correlate their errors."""
+    words, draw = " ".join(BUILT_IN).split(), random.Random(0)
+    return [" ".join(draw.sample(words, draw.randint(3, 20))) for _ in range(count)]

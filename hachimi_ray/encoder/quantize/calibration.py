@@ -31,7 +31,7 @@ from hachimi_ray.text.windows import ABSENT
 if TYPE_CHECKING:
     from hachimi_ray.checkpoint.checkpoint import Checkpoint
     from hachimi_ray.checkpoint.stored import StoredEncoder
-    from hachimi_ray.encoder.quantize.samples import Sample
+    from hachimi_ray.encoder.quantize.samples import CalibrationSet
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class _Batch:
 
 
 @torch.no_grad()
-def run_calibration(checkpoint: Checkpoint, sample: Sample, device: torch.device) -> CalibrationResult:
+def run_calibration(checkpoint: Checkpoint, sample: CalibrationSet, device: torch.device) -> CalibrationResult:
     """All windows pass through one fp32 block at a time, so this needs no more memory than the quantized encoders."""
     log.info("Calibrating on %d windows, and holding out %d.", len(sample.calibration), len(sample.held_out))
     layers: dict[str, LayerStatistics] = {}

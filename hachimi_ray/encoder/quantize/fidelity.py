@@ -1,4 +1,7 @@
-"""Measures the error of a quantized encoder against the unquantized one, on prompts held out from calibration."""
+"""Measures the error of a quantized encoder against the unquantized one, on prompts held out from calibration.
+
+The regions of `text_embeds` are measured separately, so that large ones don't hide others.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hachimi_ray.encoder.parts import START, text_regions
+import numpy as np
+
+from hachimi_ray.checkpoint.checkpoint import Checkpoint
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.text.display import escaped, shortened
 
@@ -15,14 +20,41 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from hachimi_ray.checkpoint.checkpoint import Checkpoint
     from hachimi_ray.families.family import Backend
 
 log = logging.getLogger(__name__)
 
+START = "start row"
 WARN_ABOVE = 0.1
 _WORST_NAMED = 3
 _BATCH = 8
+
+
+class Region(NamedTuple):
+    rows: np.ndarray  # bool [windows, layout.rows]
+    channels: slice = slice(None)
+
+
+def text_regions(checkpoint: Checkpoint, ids: np.ndarray) -> dict[str, Region]:
+    """For windows with these ids. START has the rows that are the same for every prompt."""
+    layout, regions = checkpoint.layout, {}
+    position = np.broadcast_to(np.arange(layout.rows), (len(ids), layout.rows))
+    if first := layout.rows - layout.max_length:  # the rows before this are CLIP's
+        regions[START], start = Region(position == 0), 0
+        for tower in checkpoint.towers:
+            channels = slice(start, start := start + tower.config.width)
+            regions[tower.slot.title] = Region((position > 0) & (position < first), channels)
+    if language := checkpoint.language:
+        title, template = language.slot.title, language.slot.template
+        if layout.trimmed:
+            constant = len(language.tokenizer.prefix(template)) - template.dropped
+            regions[START] = Region(position < constant)
+            regions[title] = Region((position >= constant) & (position < layout.rows_in(ids)[:, None]))
+        else:
+            real = first + (ids[:, -1, : layout.max_length] != language.tokenizer.pad).sum(1, keepdims=True)
+            regions[title] = Region((position >= first) & (position < real))
+            regions["padding"] = Region(position >= real)
+    return {name: region for name, region in regions.items() if region.rows.any()}
 
 
 @dataclass(frozen=True)

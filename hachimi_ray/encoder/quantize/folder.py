@@ -15,14 +15,14 @@ import os
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import safetensors.torch
 import torch
 import xxhash
 from torch import Tensor
 
-from hachimi_ray.checkpoint.formats.folder_layout import QUANTIZED_FORMAT, QUANTIZED_INDEX
+from hachimi_ray.checkpoint.formats.folder_layout import QUANTIZED_FORMAT, QUANTIZED_INDEX, QUANTIZED_REMEDY
 from hachimi_ray.checkpoint.tokenizer_files import write_tokenizer
 from hachimi_ray.encoder.quantize.fidelity import HeldOutOutputs
 from hachimi_ray.errors import CheckpointError
@@ -33,9 +33,7 @@ from hachimi_ray.quantization.methods import LINEARS
 if TYPE_CHECKING:
     from hachimi_ray.checkpoint.checkpoint import Checkpoint
     from hachimi_ray.checkpoint.stored import StoredEncoder
-    from hachimi_ray.encoder.spec import EncoderSpec
-
-_REMEDY = "Copy the folder again, or recreate it with `hachimi quantize`."
+    from hachimi_ray.encoder.identity import EncoderSpec
 
 
 def write_folder(
@@ -77,42 +75,30 @@ def write_folder(
         os.replace(draft, out)
 
 
-def read_description(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The "quantization" section of hachimi.json. Its version was checked when the checkpoint was opened."""
-    assert checkpoint.quantized is not None
-    path = checkpoint.quantized / QUANTIZED_INDEX
-    found = json.loads(path.read_bytes()).get("quantization")
-    kinds = {"method": str, "calibration": str, "held_out_prompts": list, "checksums": dict}
-    if not isinstance(found, dict) or not all(isinstance(found.get(key), kind) for key, kind in kinds.items()):
-        raise CheckpointError(f"{path} does not say how the folder was quantized. {_REMEDY}")
-    if found["method"] not in LINEARS:
-        raise CheckpointError(f"{path} names an unknown method, {found['method']!r}. Upgrade hachimi-ray.")
-    return found
-
-
 def read_file(checkpoint: Checkpoint, name: str) -> bytes:
     assert checkpoint.quantized is not None
     path = checkpoint.quantized / f"{name}.safetensors"
     if not path.is_file():
-        raise CheckpointError(f"{path} is missing. {_REMEDY}")
+        raise CheckpointError(f"{path} is missing. {QUANTIZED_REMEDY}")
     data = path.read_bytes()
     # Any bytes are valid quantized weights, so a damaged file would otherwise load and silently give wrong results.
-    if xxhash.xxh3_128_hexdigest(data) != read_description(checkpoint)["checksums"].get(name):
-        raise CheckpointError(f"{path} is cut short or changed. {_REMEDY}")
+    if xxhash.xxh3_128_hexdigest(data) != checkpoint.quantization["checksums"].get(name):
+        raise CheckpointError(f"{path} is cut short or changed. {QUANTIZED_REMEDY}")
     return data
 
 
 def read_reference(checkpoint: Checkpoint) -> HeldOutOutputs:
     outputs = safetensors.torch.load(read_file(checkpoint, "reference"))
-    return HeldOutOutputs(prompts=read_description(checkpoint)["held_out_prompts"], **outputs)
+    return HeldOutOutputs(prompts=checkpoint.quantization["held_out_prompts"], **outputs)
 
 
 def read_tower(checkpoint: Checkpoint, stored: StoredEncoder, device: torch.device) -> Tower:
-    found = read_description(checkpoint)
     state = safetensors.torch.load(read_file(checkpoint, stored.slot.kind))
-    tower = restore_tower(stored, found["method"], {name: value.to(device) for name, value in state.items()})
+    tower = restore_tower(
+        stored, checkpoint.quantization["method"], {name: value.to(device) for name, value in state.items()}
+    )
     if any(tensor.is_meta for tensor in tower.state_dict().values()):
-        raise CheckpointError(f"{checkpoint.quantized} lacks layers that its hachimi.json lists. {_REMEDY}")
+        raise CheckpointError(f"{checkpoint.quantized} lacks layers that its hachimi.json lists. {QUANTIZED_REMEDY}")
     return tower
 
 

@@ -55,7 +55,7 @@ BUILT_IN = (
 
 
 @dataclass(frozen=True)
-class Sample:
+class CalibrationSet:
     calibration: np.ndarray  # int32 [16, encoders, length]
     held_out: np.ndarray  # int32 [N, encoders, length]
     prompts: list[str]  # the prompt of each held-out window
@@ -66,7 +66,7 @@ class Sample:
         return xxhash.xxh3_128_hexdigest(self.calibration.astype("<i4").tobytes())
 
 
-def choose_sample(windower: Windower, prompts: Sequence[str], held_out: int) -> Sample:
+def choose_sample(windower: Windower, prompts: Sequence[str], held_out: int) -> CalibrationSet:
     """Split the user's windows two to one between calibration and held-out, and add built-in ones as needed."""
     own = _distinct_windows(windower, prompts)
     spare = [item for item in _distinct_windows(windower, BUILT_IN).items() if item[0] not in own]
@@ -78,7 +78,7 @@ def choose_sample(windower: Windower, prompts: Sequence[str], held_out: int) -> 
     def stacked(chosen: list[tuple[bytes, str]]) -> np.ndarray:
         return np.stack([np.frombuffer(ids, "<i4").reshape(windower.empty.shape) for ids, _ in chosen])
 
-    return Sample(stacked(calibration), stacked(judged), [prompt for _, prompt in judged])
+    return CalibrationSet(stacked(calibration), stacked(judged), [prompt for _, prompt in judged])
 
 
 def _distinct_windows(windower: Windower, prompts: Sequence[str]) -> dict[bytes, str]:

@@ -11,8 +11,7 @@ import numpy as np
 
 from hachimi_ray.errors import PromptError
 from hachimi_ray.options import MOST_WINDOWS
-from hachimi_ray.text.dialects.dialect import Dialect, Loaded, Loras, Piece, Run, Syntax
-from hachimi_ray.text.dialects.repair import fix_text, needs_no_repair
+from hachimi_ray.text.dialects.dialect import Dialect, Loaded, Loras, Piece, Span, Syntax, fix_text, needs_no_repair
 from hachimi_ray.text.display import shortened
 from hachimi_ray.text.syntax import joined
 
@@ -159,27 +158,27 @@ def _unescape(text: str) -> str:
     return html.unescape(_HUGE_ENTITY.sub("&#9999999", text))
 
 
-def split(runs: Sequence[Run], room: int, comma: int) -> list[int]:
+def split(spans: Sequence[Span], room: int, comma: int) -> list[int]:
     """BREAK ends a window. A full window ends at a comma near its end, and never inside an embedding."""
     lengths: list[int] = []
-    section: list[Run] = []
-    for run in runs:
-        if run.kind == "break":
+    section: list[Span] = []
+    for span in spans:
+        if span.kind == "break":
             lengths += _split_section(section, room, comma)
             section = []
         else:
-            section.append(run)
+            section.append(span)
     last = _split_section(section, room, comma)
     return lengths + last if any(last) or not lengths else lengths
 
 
-def _split_section(runs: Sequence[Run], room: int, comma: int) -> list[int]:
+def _split_section(spans: Sequence[Span], room: int, comma: int) -> list[int]:
     ids: list[int] = []
     embedding_start: dict[int, int] = {}  # for each token of an embedding but its first
-    for run in runs:
-        if run.kind == "embedding":
-            embedding_start |= dict.fromkeys(range(len(ids) + 1, len(ids) + len(run.ids)), len(ids))
-        ids += run.ids
+    for span in spans:
+        if span.kind == "embedding":
+            embedding_start |= dict.fromkeys(range(len(ids) + 1, len(ids) + len(span.ids)), len(ids))
+        ids += span.ids
     lengths, start = [], 0
     while (stop := start + room) < len(ids):
         if embedding_start.get(stop, start) > start:

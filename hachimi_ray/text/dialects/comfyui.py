@@ -9,12 +9,12 @@ import numpy as np
 
 from hachimi_ray.errors import PromptError
 from hachimi_ray.options import MOST_WINDOWS
-from hachimi_ray.text.dialects.dialect import Dialect, Loaded, Piece, Run, Syntax
+from hachimi_ray.text.dialects.dialect import Dialect, Loaded, Piece, Span, Syntax
 from hachimi_ray.text.display import shortened
 from hachimi_ray.text.syntax import has_break, joined, lora_notice
 
 _EMPHASIS = 1.1
-_SHORT_RUN = 7  # a run of up to this many tokens is never divided between two windows
+_SHORT_SPAN = 7  # a span of up to this many tokens is never divided between two windows
 _BRACKET = re.compile(r"(?<!\\)[()]")
 _EMBEDDING = re.compile(r"(?<![^ \n])embedding:(\S*)")
 _EMBEDDING_SUFFIXES = (".safetensors", ".pt", ".bin")
@@ -120,13 +120,13 @@ def _trigger_word(name: str, loaded: Loaded, prompt: str) -> str:
     )
 
 
-def split(runs: Sequence[Run], room: int, comma: int) -> list[int]:
-    """A short run that does not fit moves to the next window. A long one is cut wherever the window ends."""
+def split(spans: Sequence[Span], room: int, comma: int) -> list[int]:
+    """A short span that does not fit moves to the next window. A long one is cut wherever the window ends."""
     lengths = [0]
-    for run in runs:
-        if len(run.ids) <= _SHORT_RUN and lengths[-1] + len(run.ids) > room:
+    for span in spans:
+        if len(span.ids) <= _SHORT_SPAN and lengths[-1] + len(span.ids) > room:
             lengths.append(0)
-        lengths[-1] += len(run.ids)
+        lengths[-1] += len(span.ids)
         while lengths[-1] > room:
             lengths[-1:] = room, lengths[-1] - room
     return lengths

@@ -1,5 +1,6 @@
-"""What the rest of the package needs to know about a dialect."""
+"""What a dialect is, the plain one, which is diffusers', and the repairs that others make to text."""
 
+import html
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 
 from hachimi_ray.errors import PromptError
 from hachimi_ray.text.display import shortened
+from hachimi_ray.text.syntax import unsupported_syntax_notice, weighting_notice
 
 Loras = Mapping[str, float]  # the scale of each LoRA that is loaded, by its name
 
@@ -15,6 +17,9 @@ Loras = Mapping[str, float]  # the scale of each LoRA that is loaded, by its nam
 Weigh = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 _LARGEST_WEIGHT = float(np.finfo(np.float32).max)
+# ftfy repeats its fixes until nothing changes, which takes quadratic time on text such as "&amp;amp;amp;". A line
+# that is longer than this is therefore repaired in parts.
+_MOST_CHARS = 4096
 
 
 class Loaded(NamedTuple):
@@ -32,7 +37,7 @@ class Piece(NamedTuple):
     kind: Literal["text", "embedding", "break"] = "text"  # an embedding's text is its name
 
 
-class Run(NamedTuple):
+class Span(NamedTuple):
     """A piece's token ids for one encoder."""
 
     ids: list[int]
@@ -44,8 +49,8 @@ class Syntax:
     """How a dialect with prompt weights gets from text to windows, and what a weight does."""
 
     parse: Callable[[str, Loaded], list[Piece]]
-    # Takes a prompt's runs, the number of tokens that fit in a window and the comma's id. Returns each window's length.
-    split: Callable[[Sequence[Run], int, int], list[int]]
+    # Takes a prompt's spans, the number of tokens that fit in a window and the comma's id. Gives each window's length.
+    split: Callable[[Sequence[Span], int, int], list[int]]
     weigh: Weigh
     bare_embeddings: bool = False  # whether an embedding's name triggers it wherever it occurs in the text
 
@@ -88,3 +93,31 @@ class Dialect:
 
     def weighting(self, widths: Sequence[int]) -> Weighting | None:
         return Weighting(self.syntax.weigh, tuple(widths)) if self.syntax else None
+
+
+def or_empty(negative: str | None) -> str:
+    return negative or ""
+
+
+PLAIN = Dialect("plain", weighting_notice)
+# For a family that has no dialect with weights, and whose pipeline encodes "" in place of a missing negative prompt.
+BASIC_PLAIN = Dialect("plain", unsupported_syntax_notice, negative=or_empty)
+
+
+def needs_no_repair(text: str) -> bool:
+    """A quick test that most captions pass. ftfy takes longer than all the rest of tokenizing."""
+    return text.isascii() and text.isprintable() and "&" not in text
+
+
+def fix_text(text: str) -> str:
+    """Repair mojibake, straighten quotes, narrow full-width letters and decode HTML entities."""
+    import ftfy  # reading a store does not need it
+
+    return ftfy.fix_text(text, max_decode_length=_MOST_CHARS)
+
+
+def clean_for_wan(prompt: str) -> str:
+    """Wan was trained on text that ftfy had repaired. diffusers skips that step if ftfy is not installed."""
+    if not needs_no_repair(prompt):
+        prompt = html.unescape(html.unescape(fix_text(prompt)))
+    return " ".join(prompt.split())

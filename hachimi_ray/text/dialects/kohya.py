@@ -5,9 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from hachimi_ray.text.dialects.dialect import Dialect
-from hachimi_ray.text.dialects.plain import or_empty
-from hachimi_ray.text.dialects.repair import fix_text, needs_no_repair
+from hachimi_ray.text.dialects.dialect import Dialect, fix_text, needs_no_repair, or_empty
 from hachimi_ray.text.syntax import has_weight, joined, lora_notice
 
 _MARKER = re.compile(r"(<\|(?:start|end)oftext\|>)")
@@ -50,4 +48,4 @@ def _notice(prompts: Iterable[str | None]) -> str | None:
 
 
 KOHYA = Dialect("kohya", _notice, repair=repair, t5_text=_t5_text)
-KOHYA_FOR_OTHERS = replace(KOHYA, notice=_weights_notice, negative=or_empty)  # than SDXL, as for the plain dialect
+BASIC_KOHYA = replace(KOHYA, notice=_weights_notice, negative=or_empty)  # as BASIC_PLAIN

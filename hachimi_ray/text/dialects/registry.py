@@ -3,9 +3,8 @@
 from hachimi_ray.errors import InputError
 from hachimi_ray.text.dialects.a1111 import A1111
 from hachimi_ray.text.dialects.comfyui import COMFYUI
-from hachimi_ray.text.dialects.dialect import Dialect
+from hachimi_ray.text.dialects.dialect import PLAIN, Dialect
 from hachimi_ray.text.dialects.kohya import KOHYA
-from hachimi_ray.text.dialects.plain import PLAIN
 
 _BY_NAME = {dialect.name: dialect for dialect in (PLAIN, KOHYA, COMFYUI, A1111)}
 
