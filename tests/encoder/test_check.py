@@ -212,6 +212,7 @@ def test_a_missing_model_is_bad_input(check, tmp_path):
 def test_diffusers_does_not_let_bitsandbytes_ask_the_hub_for_a_kernel(tiny_model):
     script = """
 import sys, torch
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder.check.reference import Reference
 from hachimi_ray.options import ModelOptions
 

@@ -131,7 +131,7 @@ def test_each_of_three_tokenizers_gives_its_own_ids(tokenizers):
 def test_a_known_checkpoint_is_opened_and_prompts_are_tokenized_without_torch(tiny_model):
     open_checkpoint(ModelOptions(model=tiny_model))
     program = (
-        "import sys; from hachimi_ray.families.registry import ModelOptions, open_checkpoint;"
+        "import sys; from hachimi_ray.checkpoint.opening import ModelOptions, open_checkpoint;"
         "from hachimi_ray.text.clip_windows import ClipWindower;"
         "ClipWindower(open_checkpoint(ModelOptions(model=sys.argv[1])).tokenizers)(['a fox']);"
         "assert not {'torch', 'transformers', 'pyarrow'} & sys.modules.keys()"
