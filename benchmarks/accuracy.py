@@ -20,6 +20,8 @@ from benchmarks.race import PROMPTS, Result, race, shown_errors
 from benchmarks.report import print_hardware, print_table, weights_line
 from benchmarks.targets import Target, half_precision_error
 from hachimi_ray import Encoder
+from hachimi_ray.checkpoint.opening import open_checkpoint
+from hachimi_ray.encoder.backends.load import DTYPES
 from hachimi_ray.encoder.check.comparison import (
     FP32_LIMIT,
     encoder_of,
@@ -28,14 +30,11 @@ from hachimi_ray.encoder.check.comparison import (
     split_parts,
     worst_row_error,
 )
-from hachimi_ray.encoder.check.diffusers_reference import DiffusersReference
-from hachimi_ray.encoder.check.family_reference import FamilyReference
+from hachimi_ray.encoder.check.reference import Reference
 from hachimi_ray.encoder.engine import Engine
-from hachimi_ray.encoder.parts import START
-from hachimi_ray.encoder.precision import DTYPES
+from hachimi_ray.encoder.quantize.fidelity import START
 from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.errors import HachimiError
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
 from testbed.cublas import LikeCublas
@@ -66,7 +65,9 @@ def evenly_spaced(sets: list[list[str]], count: int) -> list[str]:
 
 def worst_errors(model: str, tokenizer: str | None, prompts: list[str]) -> list[float]:
     ours = Encoder.load(model, tokenizer=tokenizer, precision="fp32").encode(prompts)
-    theirs = DiffusersReference(ModelOptions(model=model, tokenizer=tokenizer), torch.float32, "cpu").encode(prompts)
+    theirs = Reference(open_checkpoint(ModelOptions(model=model, tokenizer=tokenizer)), torch.float32, "cpu").encode(
+        prompts
+    )
     return list(map(worst_row_error, (ours.text_embeds, ours.pooled_text_embeds), theirs))
 
 
@@ -120,20 +121,20 @@ def half(prompts: list[str]) -> Iterator[Target]:
 
 def print_errors(model: Path, prompts: list[str]) -> None:
     checkpoint, profile, rows = open_checkpoint(ModelOptions(model=model)), detect_hardware_profile(), []
-    exact = in_batches(FamilyReference(checkpoint, torch.float32, "cpu").encode, prompts, 1)
+    exact = in_batches(Reference(checkpoint, torch.float32, "cpu").encode, prompts, 1)
     for name, setting in _SETTINGS.items():
         engine = Engine(resolve_spec(ModelOptions(model=model, **setting), checkpoint), profile)
         results = {name: in_batches(encoder_of(engine), prompts, 1)} if name != "fp16" or profile.has_cuda else {}
         if name in ("fp16", "bf16"):
-            reference = FamilyReference(checkpoint, DTYPES[name], engine.device)
+            reference = Reference(checkpoint, DTYPES[name], engine.device)
             with LikeCublas() if not results else nullcontext():  # a CPU's own fp16 would take hours
                 results = results or {name: in_batches(encoder_of(engine), prompts, 1)}
                 results[f"{name}, diffusers"] = in_batches(reference.encode, prompts, 1)
-        layout, ids = engine.spec.layout, engine.windower(prompts).ids
-        wanted = split_parts(exact, checkpoint, layout, ids)
+        ids = engine.windower(prompts).ids
+        wanted = split_parts(exact, checkpoint, ids)
         parts = [part for part in wanted if part not in (START, "pooled")]
         for label, result in results.items():
-            got = split_parts(result, checkpoint, layout, ids)
+            got = split_parts(result, checkpoint, ids)
             errors = [relative_error(got[part], wanted[part]) for part in parts]
             rows.append([label, *(f"{error:.2g}" for error in (*errors, worst_row_error(result[0], exact[0])))])
     print_table(["", *parts, "worst row"], rows)

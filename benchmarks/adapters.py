@@ -24,13 +24,12 @@ from benchmarks.report import print_heading, print_table
 from benchmarks.targets import Target, at_most
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.checkpoint.adapters.lora import _recently_placed
-from hachimi_ray.checkpoint.clip import ClipCheckpoint
-from hachimi_ray.checkpoint.config import tensor_shapes
-from hachimi_ray.checkpoint.formats.tensor_names import TRANSFORMERS_BLOCK
+from hachimi_ray.checkpoint.checkpoint import Checkpoint
+from hachimi_ray.checkpoint.keys import KeyTable
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.cluster.connect import temporary_environment
 from hachimi_ray.encoder.adaptation import Adaptation, Adaptations
 from hachimi_ray.encoder.selection import resolve_spec
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.models.clip import LAYERS
 from hachimi_ray.options import ModelOptions
 from testbed.prompts import captions
@@ -41,15 +40,15 @@ UNET_MODULES = 722  # as in kohya's SDXL LoRAs. They are never read, but they le
 WINDOWS = 8
 
 
-def write_lora(path: Path, checkpoint: ClipCheckpoint, rank: int, seed: int, *, dora: bool = False) -> Path:
+def write_lora(path: Path, checkpoint: Checkpoint, rank: int, seed: int, *, dora: bool = False) -> Path:
     generator = torch.Generator().manual_seed(seed)
     shapes = {f"lora_unet_block_{n}": (8, 8) for n in range(UNET_MODULES)}
-    for number, tower in enumerate(checkpoint.towers, 3 - len(checkpoint.towers)):
-        for n, layer in ((n, layer) for n in range(tower.layers) for layer in LAYERS):
-            rows, columns = tensor_shapes(tower, 1)[f"blocks.0.{layer}.weight"]
-            for part in (parts := TRANSFORMERS_BLOCK[layer]):
-                name = f"lora_te{number}_text_model_encoder_layers_{n}_{part.replace('.', '_')}"
-                shapes[name] = rows // len(parts), columns
+    for tower in checkpoint.towers:
+        table = KeyTable("clip", f"lora_te{tower.slot.number}.text_model.")
+        for name, shape in tower.config.tensor_shapes().items():
+            if name.endswith(tuple(f".{layer}.weight" for layer in LAYERS)):
+                for key in (keys := table.keys(name)):
+                    shapes[key.removesuffix(".weight").replace(".", "_")] = shape[0] // len(keys), shape[1]
     tensors = {}
     for name, (rows, columns) in shapes.items():
         tensors[f"{name}.lora_down.weight"] = torch.randn(rank, columns, generator=generator) / columns**0.5
@@ -150,7 +149,7 @@ def run(
     options = ModelOptions(model=model_of(model, size))
     print_heading(options.model)
     checkpoint, steps, batches = open_checkpoint(options), Timings(), Timings()
-    assert isinstance(checkpoint, ClipCheckpoint)
+    assert isinstance(checkpoint, Checkpoint)
     loras = [write_lora(scratch / str(n), checkpoint, rank, n) for n in range(rounds)]
     dora = write_lora(scratch / "dora", checkpoint, rank, 0, dora=True)
     load(options)  # imports the libraries and fills the page cache

@@ -21,8 +21,8 @@ def cache_folder() -> Path:
 
 def model_digest(model: str) -> str:
     """A digest of the weights and tokenizers, which keys the benchmarks' cached files."""
-    from hachimi_ray.checkpoint.memo import digest
-    from hachimi_ray.families.registry import open_checkpoint
+    from hachimi_ray.checkpoint.opening import open_checkpoint
+    from hachimi_ray.hashing import digest
 
     return digest(open_checkpoint(ModelOptions(model=model)).identity_parts)
 

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import torch
 
-from hachimi_ray.checkpoint.config import TowerConfig
+from hachimi_ray.checkpoint.configs import TowerConfig
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder.backends.cpu import can_pack
-from hachimi_ray.encoder.precision import DTYPES
-from hachimi_ray.families.registry import open_checkpoint
+from hachimi_ray.encoder.backends.load import DTYPES
 from hachimi_ray.hardware import HardwareProfile, detect_hardware_profile
 from hachimi_ray.options import ModelOptions
-from hachimi_ray.text.clip import ROWS
+from hachimi_ray.text.clip_tokenizer import ROWS
 
 _WRITERS = 4
 
@@ -29,7 +29,8 @@ class Ceiling(NamedTuple):
 
 def measure(model: str, precision: str, folder: Path, seconds: float) -> dict[str, Ceiling]:
     """The matmul, copy (on a GPU) and disk ceilings. `seconds` is the length of one timing."""
-    profile, towers = detect_hardware_profile(), open_checkpoint(ModelOptions(model=model)).towers
+    profile = detect_hardware_profile()
+    towers = [tower.config for tower in open_checkpoint(ModelOptions(model=model)).towers]
     flops, size = matmul_flops(towers[-1], profile, precision, seconds), window_bytes(towers)
     name = f"matrix multiplications in {precision}"
     found = {"matmul": Ceiling(name, flops / window_flops(towers), f"{flops / 1e9:,.0f} GFLOP/s")}

@@ -18,12 +18,12 @@ from torch import Tensor
 from benchmarks.ceilings import calls_per_second
 from benchmarks.processes import in_fresh_process, peak_host_bytes
 from hachimi_ray import Encoder
-from hachimi_ray.encoder.check.diffusers_reference import DiffusersReference
+from hachimi_ray.checkpoint.opening import open_checkpoint
+from hachimi_ray.encoder.backends.load import DTYPES
+from hachimi_ray.encoder.check.reference import Reference
 from hachimi_ray.encoder.engine import Engine
-from hachimi_ray.encoder.precision import DTYPES
+from hachimi_ray.encoder.identity import EncoderSpec
 from hachimi_ray.encoder.selection import resolve_spec
-from hachimi_ray.encoder.spec import EncoderSpec
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.clip_windows import ClipWindower
@@ -132,8 +132,8 @@ class Diffusers(Contender):
         profile = detect_hardware_profile()
         torch.set_num_threads(profile.ct2_threads)
         self.prompts, self.on_gpu = prompts, profile.has_cuda
-        self.reference = DiffusersReference(
-            ModelOptions(model=model), DTYPES[precision], "cuda" if self.on_gpu else "cpu"
+        self.reference = Reference(
+            open_checkpoint(ModelOptions(model=model)), DTYPES[precision], "cuda" if self.on_gpu else "cpu"
         )
         self.ids = torch.from_numpy(token_ids(model, prompts)).to(self.reference.device)
         self.forward: Callable[[Tensor], tuple[Tensor, Tensor]] = BothEncoders(self.reference.encoders)

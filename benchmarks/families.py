@@ -26,11 +26,12 @@ from benchmarks.cache import CAPTIONS
 from benchmarks.processes import Worker, in_fresh_process, peak_host_bytes
 from benchmarks.report import print_hardware, print_table
 from hachimi_ray.actor import EncoderActor
-from hachimi_ray.checkpoint.encoders.config import LanguageConfig
-from hachimi_ray.encoder.precision import DTYPES
+from hachimi_ray.checkpoint.configs import LanguageConfig
+from hachimi_ray.checkpoint.opening import open_checkpoint
+from hachimi_ray.encoder.backends.load import DTYPES
 from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.families.family import TEXT
-from hachimi_ray.families.registry import FAMILIES, open_checkpoint
+from hachimi_ray.families.registry import FAMILIES
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.hardware.probe import available_memory, native_bf16
 from hachimi_ray.location import Location
@@ -128,13 +129,13 @@ class Diffusers:
     """`encode_prompt`. Its results are copied to host memory too."""
 
     def __init__(self, model: str, prompts: list[str], precision: str) -> None:
-        from hachimi_ray.encoder.check.family_reference import FamilyReference
+        from hachimi_ray.encoder.check.reference import Reference
 
         profile = detect_hardware_profile()
         torch.set_num_threads(profile.ct2_threads)
         checkpoint, device = open_checkpoint(ModelOptions(model=model)), "cuda" if profile.has_cuda else "cpu"
         self._reference, self._prompts = (
-            FamilyReference(checkpoint, DTYPES[precision], device),
+            Reference(checkpoint, DTYPES[precision], device),
             itertools.cycle(prompts),
         )
         self._reference.encode(prompts[:1])

@@ -18,18 +18,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.cache import CAPTIONS, generated_model, model_of
-from benchmarks.ceilings import window_bytes
 from benchmarks.contenders import Ours
 from benchmarks.processes import Run, Worker, run_python
 from benchmarks.race import PROMPTS
 from benchmarks.report import print_heading, print_table, shown_rate
 from benchmarks.targets import Target, at_least, through_ray
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.errors import HachimiError
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.location import Location
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.store.manifest import read_manifest
+from hachimi_ray.store.shard import window_bytes
 from testbed.prompts import captions
 
 SECTIONS = ("extract", "dataset", "start-up", "memory")
@@ -79,7 +79,9 @@ class Job:
 
 def beside_encoder(model: str, file: Path | None, scratch: Path, seconds: float, size: Callable[[float], int]) -> Job:
     """Time one job between two timings of the encoder alone. `size` maps the encoder's rate to a prompt count."""
-    room = shutil.disk_usage(scratch).free // 2 // window_bytes(open_checkpoint(ModelOptions(model=model)).towers)
+    room = (
+        shutil.disk_usage(scratch).free // 2 // window_bytes(open_checkpoint(ModelOptions(model=model)).layout, "fp16")
+    )
     with closing(Worker(Ours, model, captions(file, PROMPTS))) as alone:
         alone.configure({})
         before = alone.rate(seconds)

@@ -13,7 +13,8 @@ import torch
 from benchmarks.cache import cache_folder, model_digest
 from benchmarks.contenders import CPU_BATCHES, BothEncoders, Contender, Setting, batches, token_ids
 from benchmarks.processes import in_fresh_process
-from hachimi_ray.encoder.check.diffusers_reference import DiffusersReference
+from hachimi_ray.checkpoint.opening import open_checkpoint
+from hachimi_ray.encoder.check.reference import Reference
 from hachimi_ray.encoder.quantize.samples import BUILT_IN, CALIBRATION_WINDOWS
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.hardware.probe import native_bf16
@@ -102,7 +103,7 @@ def _write(model: str, form: str, source: Path | None, out: Path) -> None:
 def _export(model: str, ids: np.ndarray) -> Any:
     import openvino
 
-    encoders = BothEncoders(DiffusersReference(ModelOptions(model=model), torch.float32, "cpu").encoders).eval()
+    encoders = BothEncoders(Reference(open_checkpoint(ModelOptions(model=model)), torch.float32, "cpu").encoders).eval()
     program = torch.export.export(encoders, (torch.from_numpy(ids[:4]),), dynamic_shapes=({0: torch.export.Dim.AUTO},))
     return openvino.convert_model(program, input=[-1, *ids.shape[1:]])
 

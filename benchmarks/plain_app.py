@@ -12,8 +12,10 @@ from fastapi import FastAPI, Response
 from pydantic import BaseModel
 from safetensors.torch import save
 
-from hachimi_ray.encoder.check.diffusers_reference import DiffusersReference
-from hachimi_ray.encoder.precision import DTYPES, resolve_precision
+from hachimi_ray.checkpoint.opening import open_checkpoint
+from hachimi_ray.encoder.backends.load import DTYPES
+from hachimi_ray.encoder.check.reference import Reference
+from hachimi_ray.encoder.sizing import resolve_precision
 from hachimi_ray.options import ModelOptions
 
 
@@ -23,7 +25,7 @@ class Prompts(BaseModel):
 
 def main(model: str, port: str) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    reference = DiffusersReference(ModelOptions(model=model), DTYPES[resolve_precision("auto", device)], device)
+    reference = Reference(open_checkpoint(ModelOptions(model=model)), DTYPES[resolve_precision("auto", device)], device)
     turn = threading.Lock()  # a pipeline is not thread-safe, and taking turns is faster than competing
     app = FastAPI()
 

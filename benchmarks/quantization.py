@@ -16,16 +16,14 @@ from benchmarks.contenders import Ours
 from benchmarks.race import PROMPTS, default_precision, print_results, race
 from benchmarks.report import print_heading, print_table
 from benchmarks.targets import Target, at_most
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder.backends import ct2
-from hachimi_ray.encoder.backends.load import build_tower
+from hachimi_ray.encoder.backends.load import DTYPES, build_model
 from hachimi_ray.encoder.engine import Engine
-from hachimi_ray.encoder.identity import make_spec
-from hachimi_ray.encoder.precision import DTYPES
+from hachimi_ray.encoder.identity import EncoderSpec, make_spec
 from hachimi_ray.encoder.quantize.calibration import run_calibration
 from hachimi_ray.encoder.quantize.fidelity import HeldOutOutputs, measure
 from hachimi_ray.encoder.quantize.samples import choose_sample
-from hachimi_ray.encoder.spec import EncoderSpec
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.quantization.fp8 import has_fp8_units
@@ -64,7 +62,7 @@ def make_specs(model: str, prompts: list[str], held_out: int) -> tuple[dict[str,
 
 def convert(spec: EncoderSpec) -> Path:
     checkpoint = open_checkpoint(spec.options)
-    return ct2.converted(spec, (build_tower(spec, checkpoint, i, CPU) for i in range(len(checkpoint.towers))))
+    return ct2.converted(spec, (build_model(spec, checkpoint, each, torch.float32, CPU) for each in checkpoint.towers))
 
 
 def linear_share(contender: Ours) -> float:
@@ -73,12 +71,11 @@ def linear_share(contender: Ours) -> float:
     if spec.method is None:
         return 2.0 if spec.backend == "ctranslate2" else DTYPES[engine.precision].itemsize / 2
     checkpoint = open_checkpoint(spec.options)
-    *others, last = checkpoint.towers
-    layers = [(tower, checkpoint.depth(i)) for i, tower in enumerate(others)] + [(last, last.layers)]
-    weights = sum(n * tower.width * (4 * tower.width + 2 * tower.mlp_width) for tower, n in layers)
+    last = checkpoint.towers[-1].config
+    weights = sum(tower.blocks * tower.config.block_parameters for tower in checkpoint.towers)
     if spec.backend == "ctranslate2":
         files = [*convert(spec).glob("*/model.bin"), *convert(spec).glob("*/tail.safetensors")]
-        tables = sum(4 * (tower.vocab + 77) * tower.width for tower in checkpoint.towers)
+        tables = sum(4 * (tower.config.vocab + 77) * tower.config.width for tower in checkpoint.towers)
         size = sum(file.stat().st_size for file in files) - tables
     else:
         towers = engine._runner.backend
@@ -88,8 +85,8 @@ def linear_share(contender: Ours) -> float:
 
 
 def fidelity(spec: EncoderSpec, reference: HeldOutOutputs) -> dict:
-    engine, towers = Engine(spec, detect_hardware_profile()), open_checkpoint(spec.options).towers
-    return measure(lambda ids: engine.encode_windows(ids.numpy(), torch.float32), reference, towers, CPU)["outputs"]
+    engine, checkpoint = Engine(spec, detect_hardware_profile()), open_checkpoint(spec.options)
+    return measure(lambda ids: engine.encode_windows(ids.numpy(), torch.float32), reference, checkpoint, CPU)["outputs"]
 
 
 def label(name: str) -> str:

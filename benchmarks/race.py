@@ -34,11 +34,12 @@ from benchmarks.contenders import Compiled, Contender, Diffusers, Ours, Script, 
 from benchmarks.openvino_peer import OpenVino
 from benchmarks.processes import Worker
 from benchmarks.report import hardware_line, print_heading, print_table, shown_rate
-from hachimi_ray.checkpoint.memo import digest
-from hachimi_ray.encoder.precision import DTYPES, resolve_precision
+from hachimi_ray.encoder.backends.load import DTYPES
+from hachimi_ray.encoder.sizing import resolve_precision
 from hachimi_ray.errors import InputError
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.hardware.probe import native_bf16
+from hachimi_ray.hashing import digest
 from testbed.prompts import captions
 
 PROMPTS = 1536  # a multiple of every batch size that is swept

@@ -25,7 +25,7 @@ from hachimi_ray.location import Location
 from hachimi_ray.store import tables
 from hachimi_ray.store.manifest import EncoderRecord, Manifest, SourceRecord, write_manifest
 from hachimi_ray.store.shard import ShardReader, list_shards, read_header, shard_file, write_shard
-from hachimi_ray.text.clip import ROWS
+from hachimi_ray.text.clip_tokenizer import ROWS
 
 WIDTHS, POOLED_WIDTH = [768, 1280], 1280
 IDENTITY = "0" * 32

@@ -26,10 +26,10 @@ def hardware_line() -> str:
 
 
 def weights_line(model: str, tokenizer: str | None = None) -> str:
-    from hachimi_ray.families.registry import open_checkpoint
+    from hachimi_ray.checkpoint.opening import open_checkpoint
 
     checkpoint = open_checkpoint(ModelOptions(model=model, tokenizer=tokenizer))
-    shapes = " and ".join(f"{tower.layers} x {tower.width}" for tower in checkpoint.towers)
+    shapes = " and ".join(f"{tower.config.layers} x {tower.config.width}" for tower in checkpoint.towers)
     return f"{'random weights' if checkpoint.random_weights else model}, layers {shapes}"
 
 

@@ -21,10 +21,10 @@ from benchmarks.adapters import write_lora
 from benchmarks.cache import model_of
 from benchmarks.report import print_heading, print_table
 from benchmarks.serving import Server, session_for, started
-from hachimi_ray.actor import estimated_bytes
 from hachimi_ray.checkpoint.generate import generate_checkpoint
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder.selection import resolve_spec
-from hachimi_ray.families.registry import open_checkpoint
+from hachimi_ray.encoder.sizing import model_bytes
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
 
@@ -92,7 +92,7 @@ def switching(size: str, loras: Path, folder: Path, rounds: int) -> None:
     models = {f"model{seed}": generate_checkpoint(folder / str(seed), size=size, seed=seed) for seed in range(3)}
     options = ModelOptions(model=models["model0"])
     spec = resolve_spec(options, open_checkpoint(options))
-    bound = round(2.7 * estimated_bytes(spec, detect_hardware_profile()) / 2**20)  # two models and their LoRAs
+    bound = round(2.7 * model_bytes(spec, detect_hardware_profile()) / 2**20)  # two models and their LoRAs
     flags = [part for name, model in models.items() for part in ("--checkpoint", f"{name}={model}")]
     choices, draw, rows = list(itertools.product(models, range(LORAS))), random.Random(0), []
     with started(*SERVE, *flags, "--lora-dir", loras, "--models-mb", bound, "--cache-mb", 0, "--port") as server:

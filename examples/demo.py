@@ -9,8 +9,8 @@ import textwrap
 from pathlib import Path
 
 from hachimi_ray.checkpoint.fetch.hub import HubUnavailableError
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.cli.console import run_guarded
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import DEFAULT_MODEL, ModelOptions
 
 PROMPTS = Path(__file__).with_name("prompts.txt")

@@ -1,4 +1,7 @@
-"""The errors that users see. Each message names the cause and the fix."""
+"""The errors and warnings that users see. Each error's message names the cause and the fix."""
+
+import functools
+import logging
 
 
 class HachimiError(Exception):
@@ -48,3 +51,9 @@ class OverwriteError(InputError):
 
 class DamageError(HachimiError):
     """A file of a store is missing, incomplete or corrupted."""
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """For a warning about a checkpoint, which a run opens several times."""
+    logging.getLogger(__name__).warning("%s", message)

@@ -14,8 +14,8 @@ from benchmarks.machine import FAMILY_STEPS, OPTIONAL_STEPS, STEPS, Measurements
 from benchmarks.steps import Record, Row, Step, run_steps
 from hachimi_ray import Encoder
 from hachimi_ray.actor import EncoderActor
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.errors import HachimiError, InputError
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.clip_windows import ClipWindower
 from testbed.prompts import captions

@@ -27,9 +27,7 @@ from hachimi_ray.cluster.sizing import Pool, cluster_nodes, cpu_actor_bytes, siz
 from hachimi_ray.cluster.tasks import Mapper, in_process, on_ray
 from hachimi_ray.errors import HachimiError, InputError, StoreError
 from hachimi_ray.families.family import Layout
-from hachimi_ray.families.registry import family_named
-from hachimi_ray.hardware.environment import overridden
-from hachimi_ray.hardware.recommend import WORKER_RANGE, recommend_tokenize_workers
+from hachimi_ray.hardware.profile import WORKER_RANGE, overridden, recommend_tokenize_workers
 from hachimi_ray.location import Location
 from hachimi_ray.options import DEFAULT_MODEL, InputOptions, ModelOptions, RunOptions
 from hachimi_ray.store.manifest import Manifest
@@ -142,12 +140,11 @@ class Run:
 
     @property
     def layout(self) -> Layout:
-        return family_named(self.checkpoint.family).layout(self.checkpoint)
+        return self.checkpoint.layout
 
     @functools.cached_property
     def windower(self) -> Windower:
-        family = family_named(self.checkpoint.family)
-        return family.windower_for(self.checkpoint, self.model.dialect, self.model.max_windows)
+        return self.checkpoint.windower(self.model.dialect, self.model.max_windows)
 
     @property
     def storage(self) -> str:
@@ -203,8 +200,8 @@ def open_run(
         if continued and model.model == DEFAULT_MODEL and not (made := continued.encoder.model).endswith(DEFAULT_MODEL):
             logger.info(f"{root} was made from {made}. Without --model, this run uses {DEFAULT_MODEL}.")
         checkpoint = open_for_store(model, continued)
-        model, family = with_absolute_paths(model), family_named(checkpoint.family)
-        if dialect in family.dialects and ("dialect" in options.without or not _read_config_as_plain(base.manifest)):
+        model, family = with_absolute_paths(model), checkpoint.family
+        if family.has_dialect(dialect) and ("dialect" in options.without or not _read_config_as_plain(base.manifest)):
             model = dataclasses.replace(model, dialect=model.dialect or dialect)
         # The session is last on the stack, so Ray stops before the scratch files and the lock are released.
         shared = [(scratch.marker, f"the output folder {root}"), *model_paths(model)]

@@ -41,7 +41,7 @@ from hachimi_ray.store.record import (
     make_recipe,
     resuming_arguments,
 )
-from hachimi_ray.text.truncation import truncation_notice
+from hachimi_ray.text.windows import truncation_notice
 
 logger = logging.getLogger(__name__)
 
@@ -207,7 +207,7 @@ def _forecast(run: Run, plan: RunPlan) -> Summary:
     rows, counts = plan.tokens.rows, plan.counts
     return Summary(
         out=str(run.root),
-        family=run.checkpoint.family,
+        family=run.checkpoint.family.name,
         model=redact(run.model.model),
         rows=rows.count,
         encoded=counts.missing,

@@ -73,7 +73,7 @@ def run_and_report(run: Callable[..., "Summary"], as_json: bool) -> None:
 def describe(summary: "Summary") -> str:
     from rich.filesize import decimal
 
-    from hachimi_ray.text.truncation import CLIP_ALONE
+    from hachimi_ray.text.windows import CLIP_ALONE
 
     dry = summary.version is None
     change = (

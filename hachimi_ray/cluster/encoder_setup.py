@@ -8,13 +8,13 @@ import socket
 from collections.abc import Sequence
 
 from hachimi_ray.checkpoint.fetch.hub import Snapshot
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.cluster.connect import adopt_environment
 from hachimi_ray.cluster.tasks import TaskResult, captured, ray_errors
 from hachimi_ray.cluster.waiting import Need, waits_reported
+from hachimi_ray.encoder.identity import EncoderSpec, Recorded
 from hachimi_ray.encoder.selection import resolve_spec
-from hachimi_ray.encoder.spec import EncoderSpec, Recorded
 from hachimi_ray.errors import HachimiError
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions
 
 logger = logging.getLogger(__name__)

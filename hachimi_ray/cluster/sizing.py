@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import yaml
 
 from hachimi_ray.checkpoint.checkpoint import ModelSize
-from hachimi_ray.encoder.spec import EncoderSpec
+from hachimi_ray.encoder.identity import EncoderSpec
 from hachimi_ray.errors import InputError
-from hachimi_ray.hardware.recommend import WINDOW_ROWS, WINDOWS_PER_CPU_THREAD
+from hachimi_ray.hardware.profile import WINDOW_ROWS, WINDOWS_PER_CPU_THREAD
 from hachimi_ray.store.shard import SHARD_BYTES, window_bytes
 
 # Ray's autoscaler retries for ever, and the job is not told why a node failed to start.

@@ -22,7 +22,7 @@ from hachimi_ray.location import Location, is_uri
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.record import ExportRecord, record_export, recorded_exports
 from hachimi_ray.store.write.lock import CheckLock, export_lock
-from hachimi_ray.text.clip import WINDOW_TOKENS
+from hachimi_ray.text.clip_tokenizer import WINDOW_TOKENS
 from hachimi_ray.text.dialects.kohya import differs_from_plain
 from hachimi_ray.workers import Workers, in_threads
 

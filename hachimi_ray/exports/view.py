@@ -23,7 +23,7 @@ from hachimi_ray.store.read.rows import Place, Row, RowReader
 from hachimi_ray.store.read.windows import WindowReader
 from hachimi_ray.store.record import recorded_run
 from hachimi_ray.store.tables import read_table
-from hachimi_ray.text.clip import WINDOW_TOKENS
+from hachimi_ray.text.clip_tokenizer import WINDOW_TOKENS
 from hachimi_ray.workers import Workers
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from hachimi_ray.store.tables import read_table
 from hachimi_ray.store.unfinished import describe_progress, read_unfinished
 from hachimi_ray.store.verify import Damage, find_damage
 from hachimi_ray.text.display import escaped, shortened
-from hachimi_ray.text.truncation import CLIP_ALONE
+from hachimi_ray.text.windows import CLIP_ALONE
 
 SHOWN = 5  # entries of each list in the text
 

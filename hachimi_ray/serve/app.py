@@ -11,15 +11,15 @@ import ray
 from ray import serve
 from ray.serve.config import AutoscalingConfig, BackpressureConfig
 
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.cluster import ray_private
 from hachimi_ray.cluster.connect import forwarded_environment
 from hachimi_ray.cluster.encoder_setup import resolve_on_cluster, would_idle_gpus
 from hachimi_ray.cluster.shared_paths import with_absolute_paths
 from hachimi_ray.cluster.sizing import Pool, cluster_nodes
+from hachimi_ray.encoder.identity import EncoderSpec
 from hachimi_ray.encoder.selection import needs_device, resolve_spec
-from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import InputError
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import ModelOptions, fill
 from hachimi_ray.serve.deploy.api_key import deployed_key_digest
 from hachimi_ray.serve.deploy.placement import require_reachable, size_replicas

@@ -14,9 +14,9 @@ from pathlib import Path
 import httpx2
 
 from hachimi_ray import errors
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.cluster.connect import connect, log_folder, temporary_environment
 from hachimi_ray.errors import HachimiError, InputError
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.location import redact
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.serve.deploy.proxy import LOOPBACK, find_haproxy, haproxy_environment, reserve_address
@@ -48,7 +48,7 @@ def serve_until_stopped(
         host, port = reserve_address(host, port, stack)
         checked_lora_dir(options.lora_dir)
         for name, each in named_models(model, options).items():
-            logger.info("The model %s is %s (%s).", name, redact(each.model), open_checkpoint(each).family)
+            logger.info("The model %s is %s (%s).", name, redact(each.model), open_checkpoint(each).family.name)
         reachable = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
         url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
 

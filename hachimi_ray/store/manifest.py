@@ -8,10 +8,10 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.errors import DamageError, StoreError
 from hachimi_ray.families.family import Layout
 from hachimi_ray.families.registry import read_family_record
+from hachimi_ray.hashing import digest
 from hachimi_ray.location import Location
 from hachimi_ray.prompts.image_paths import image_path
 from hachimi_ray.store.shard import STORAGES

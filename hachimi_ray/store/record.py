@@ -15,8 +15,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.errors import InputError
+from hachimi_ray.hashing import digest
 from hachimi_ray.location import Location, is_uri, locate, redact
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions, as_flags, non_default
 from hachimi_ray.prompts.listing import expand_ranges, matches

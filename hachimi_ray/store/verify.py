@@ -14,7 +14,7 @@ from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import Manifest, manifest_file
 from hachimi_ray.store.shard import ShardHeader, file_checksum, list_shards, read_header, read_rows, shard_file
 from hachimi_ray.store.tables import KEY, read_table
-from hachimi_ray.text.clip import ROWS
+from hachimi_ray.text.clip_tokenizer import ROWS
 from hachimi_ray.text.windows import window_keys
 
 MISMATCH = "does not match its checksum"

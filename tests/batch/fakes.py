@@ -9,8 +9,8 @@ import numpy as np
 from hachimi_ray import Store
 from hachimi_ray.batch.steps.encode import unpack
 from hachimi_ray.batch.tracker import EncodeStats
-from hachimi_ray.checkpoint.memo import digest
-from hachimi_ray.families.registry import open_checkpoint
+from hachimi_ray.checkpoint.opening import open_checkpoint
+from hachimi_ray.hashing import digest
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.store.shard import write_shard
 from hachimi_ray.text.clip_windows import ClipWindower

@@ -13,10 +13,10 @@ from hachimi_ray.actor import EncoderActor
 from hachimi_ray.batch.datasets.encode import EncodePrompts, Stage
 from hachimi_ray.batch.datasets.read import plan_scan
 from hachimi_ray.batch.datasets.tensors import TensorColumns
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.cluster.sizing import Pool
 from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.errors import DamageError, InputError, StoreError
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions, ModelOptions, fill
 from tests.batch.fakes import captioned, numbered, shard_files

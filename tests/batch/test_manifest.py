@@ -6,10 +6,10 @@ from unittest import mock
 import pytest
 
 from hachimi_ray import Store
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.errors import DamageError, StoreError
 from hachimi_ray.exports.export import export
-from hachimi_ray.families.registry import open_checkpoint
-from hachimi_ray.families.sdxl import SDXL
+from hachimi_ray.families.registry import SDXL
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import read_manifest, write_manifest
 from hachimi_ray.store.write.gc import collect

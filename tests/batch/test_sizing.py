@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from hachimi_ray.batch import tracker
-from hachimi_ray.checkpoint.clip import clip_size
-from hachimi_ray.checkpoint.config import TowerConfig
+from hachimi_ray.checkpoint.checkpoint import model_size
+from hachimi_ray.checkpoint.configs import TowerConfig
 from hachimi_ray.cluster.connect import forwarded_environment
 from hachimi_ray.cluster.sizing import (
     Nodes,
@@ -21,7 +21,7 @@ from hachimi_ray.errors import InputError
 from tests.conftest import ROOT
 
 GB = 1 << 30
-SDXL = clip_size(
+SDXL = model_size(
     [
         TowerConfig("clip_l", 768, 12, 3072, 12, "quick_gelu", 1e-5, 49408, None),
         TowerConfig("clip_g", 1280, 20, 5120, 32, "gelu", 1e-5, 49408, 1280),

@@ -7,8 +7,8 @@ import pytest
 
 from hachimi_ray.batch import scratch
 from hachimi_ray.batch.steps import append, tokenize
-from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.errors import DamageError
+from hachimi_ray.hashing import digest
 from hachimi_ray.location import Location
 from hachimi_ray.store import tables
 from hachimi_ray.store.manifest import read_manifest

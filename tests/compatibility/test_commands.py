@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from hachimi_ray import Store
-from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.cli import main
+from hachimi_ray.hashing import digest
 from tests.batch.fakes import captioned, write_lines
 from tests.batch.shell import prompts
 from tests.lifecycle import exported

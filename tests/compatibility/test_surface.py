@@ -9,9 +9,9 @@ import typer
 
 import hachimi_ray
 from hachimi_ray import hardware
-from hachimi_ray.checkpoint.clip import SDXL_LAYER
 from hachimi_ray.cli import build_app
 from hachimi_ray.conditioning import Conditioning
+from hachimi_ray.families.registry import SDXL
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions
 from hachimi_ray.serve.http.routes import create_api
 from hachimi_ray.serve.options import ServeOptions
@@ -44,7 +44,7 @@ def python_names():
             yield from (f"option {field.name} takes {choice}" for choice in field.metadata["choices"])
     # The dialect chooses this when it is not given, and the default dialect must choose as before.
     yield f"option max_windows={dialect_named(ModelOptions().dialect).window_limit(ModelOptions().max_windows)}"
-    yield f"option layer={SDXL_LAYER}"  # likewise the family
+    yield f"option layer={SDXL.layer}"  # likewise the family
 
 
 def flags():

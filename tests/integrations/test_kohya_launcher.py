@@ -13,8 +13,7 @@ import pytest
 import torch
 
 from hachimi_ray import Store, cli
-from hachimi_ray.families.registry import open_checkpoint
-from hachimi_ray.families.sdxl import SDXL
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.integrations.kohya.__main__ import main
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.prompts.kohya_variants import CaptionSettings, caption_variants
@@ -244,7 +243,7 @@ def test_a_caption_that_the_store_cut_shorter_than_kohya_would_needs_the_command
 
 def test_another_dialect_is_refused_only_if_it_gives_other_tokens_and_the_command_mends_that(one_image, tiny_model):
     checkpoint = open_checkpoint(ModelOptions(model=tiny_model))
-    windower = SDXL.windower_for(checkpoint, "kohya", 1)
+    windower = checkpoint.windower("kohya", 1)
 
     def tokenize(text):
         return list(torch.from_numpy(windower([text]).ids).transpose(0, 1)[:, None])

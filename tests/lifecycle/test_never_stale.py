@@ -36,12 +36,11 @@ from hachimi_ray.batch.run import StaleExportsError
 from hachimi_ray.batch.scratch import Piece, Scratch
 from hachimi_ray.batch.steps import commit
 from hachimi_ray.batch.update import update_store
-from hachimi_ray.checkpoint.memo import digest
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder.request import plan_request
 from hachimi_ray.errors import DamageError, HachimiError, StoreError
 from hachimi_ray.exports.export import export
-from hachimi_ray.families.registry import open_checkpoint
-from hachimi_ray.families.sdxl import SDXL
+from hachimi_ray.hashing import digest
 from hachimi_ray.location import Location
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.store.manifest import read_manifest
@@ -94,8 +93,8 @@ def pick(items, number):
 def fresh(prompt, model, tokenizer, max_windows, dialect):
     """What the spelling encoder gives for a prompt, with its weights applied as `Encoder` applies them."""
     checkpoint = opened(ModelOptions(model=model, tokenizer=tokenizer))
-    request = plan_request(SDXL.windower_for(checkpoint, dialect, max_windows), prompt)
-    text = np.zeros((len(request.ids), 77, sum(tower.width for tower in checkpoint.towers)), np.float16)
+    request = plan_request(checkpoint.windower(dialect, max_windows), prompt)
+    text = np.zeros((len(request.ids), 77, checkpoint.layout.width), np.float16)
     text[:, :, :2] = request.ids.transpose(0, 2, 1)
     text[:, :, 2], text[:, :, -1] = mark(digest(checkpoint.identity_parts)), 1
     [windows] = request.weighted([{"text_embeds": window} for window in text])[""]

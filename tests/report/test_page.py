@@ -4,7 +4,6 @@ import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -144,9 +143,9 @@ def test_the_runs_throughput_is_shown(store):
 
 
 def test_a_quantized_encoders_fidelity_is_shown(store):
-    exact = fidelity.HeldOutOutputs(torch.zeros(2, 1, 77), [MARKUP] * 2, torch.ones(2, 76, 4), torch.eye(2))
-    lossy = 1.25 * torch.cat([exact.hidden[:, :1], exact.hidden], 1), exact.pooled
-    report = fidelity.measure(lambda ids: lossy, exact, [SimpleNamespace(name="clip_g", width=4)], "cpu")
+    hidden, pooled, windows = torch.ones(2, 4), torch.eye(2), torch.arange(2)
+    parts = {"clip_g": (1.25 * hidden, hidden, windows), "pooled": (pooled, pooled, windows)}
+    report = fidelity.fidelity_report(parts, [MARKUP] * 2)
     root = Location(store)
     manifest = read_manifest(root)
     encoder = dataclasses.replace(manifest.encoder, fidelity=report | {"method": "int8", "backend": "torch"})

@@ -24,8 +24,8 @@ def write_lora(path, seed, rank=2):
 
 
 def spec_of(options):
+    from hachimi_ray.checkpoint.opening import open_checkpoint
     from hachimi_ray.encoder.selection import resolve_spec
-    from hachimi_ray.families.registry import open_checkpoint
 
     return resolve_spec(options, open_checkpoint(options))
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from hachimi_ray.checkpoint.checkpoint import ModelSize
-from hachimi_ray.families.sdxl import layout_of
+from hachimi_ray.families.registry import read_family_record
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.serve.batching.batcher import Batcher
@@ -33,7 +33,12 @@ def model(name):
     """It takes 1 MiB. The one named "large" needs a hundred times the operations of the others."""
     options, size = ModelOptions(precision="fp32"), ModelSize(MIB // 4, 100 if name == "large" else 1)
     spec = SimpleNamespace(
-        identity=name, options=options, size=size, method=None, backend="torch", layout=layout_of([768, 1280], 1280)
+        identity=name,
+        options=options,
+        size=size,
+        method=None,
+        backend="torch",
+        layout=read_family_record(None, [768, 1280], 1280)[1],
     )
     return Model(name, spec, None, WINDOWER, {})
 

@@ -19,19 +19,19 @@ from hachimi_ray.actor import EncoderActor
 from hachimi_ray.batch.context import Session
 from hachimi_ray.batch.datasets.tensors import WINDOWS, TensorColumns
 from hachimi_ray.batch.steps.encode import load_actor
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.cluster.connect import adopt_environment
 from hachimi_ray.cluster.encoder_setup import resolve_on_cluster
 from hachimi_ray.cluster.shared_paths import SharedPath, model_paths, with_absolute_paths
 from hachimi_ray.cluster.sizing import Pool, cluster_nodes, reserved_cpus, shard_windows, window_cost
 from hachimi_ray.conditioning import Window
+from hachimi_ray.encoder.identity import EncoderSpec
 from hachimi_ray.encoder.request import plan_request
 from hachimi_ray.encoder.selection import needs_device, resolve_spec
-from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import InputError
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.options import InputOptions, ModelOptions, RunOptions, fill
 from hachimi_ray.prompts.formats.arrow import choose_columns
-from hachimi_ray.text.truncation import truncation_notice
+from hachimi_ray.text.windows import truncation_notice
 
 if TYPE_CHECKING:
     from ray.data import Dataset

@@ -15,12 +15,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hachimi_ray.batch.datasets.tensors import WINDOWS, TensorColumns
-from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.cluster.connect import forwarded_environment, temporary_environment
 from hachimi_ray.cluster.shared_paths import require_here
 from hachimi_ray.conditioning import Window
 from hachimi_ray.errors import InputError, StoreError
 from hachimi_ray.families.family import TEXT
+from hachimi_ray.hashing import digest
 from hachimi_ray.location import Location
 from hachimi_ray.prompts.columns import quoted_names
 from hachimi_ray.store.kept import kept_columns, kept_schema

@@ -10,9 +10,8 @@ from hachimi_ray.batch.context import Run
 from hachimi_ray.batch.scratch import PART_ROWS, Scratch
 from hachimi_ray.batch.steps.read import Rows
 from hachimi_ray.cluster.encoder_setup import resolve_on_cluster
-from hachimi_ray.encoder.identity import differences
+from hachimi_ray.encoder.identity import EncoderSpec, Recorded, differences
 from hachimi_ray.encoder.selection import needs_device, resolve_spec
-from hachimi_ray.encoder.spec import EncoderSpec, Recorded
 from hachimi_ray.errors import DamageError
 from hachimi_ray.hardware.probe import cuda_device_count
 from hachimi_ray.store.write.encoder_record import quantized_encoders, recall, refuse_other_encoder

@@ -45,7 +45,7 @@ from hachimi_ray.store.tables import (
 )
 from hachimi_ray.store.unfinished import end_run
 from hachimi_ray.store.write.lineage import next_ids
-from hachimi_ray.text.dialects.plain import PLAIN
+from hachimi_ray.text.dialects.dialect import PLAIN
 
 # Up to this weight, a token's hidden state would have to reach 1,000 to overflow fp16. Reading every weighted
 # window back would make each edit cost as much as reading the store. Readers check every result anyway.

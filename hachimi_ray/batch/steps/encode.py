@@ -28,7 +28,7 @@ from hachimi_ray.cluster.shared_paths import SharedPath, require_here
 from hachimi_ray.cluster.sizing import Pool, shard_windows, window_cost
 from hachimi_ray.cluster.tasks import TaskResult, quiet_datasets, ray_errors, task_results
 from hachimi_ray.cluster.waiting import Need, waits_reported
-from hachimi_ray.encoder.spec import EncoderSpec
+from hachimi_ray.encoder.identity import EncoderSpec
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.families.family import Layout
 from hachimi_ray.location import Location

@@ -17,7 +17,6 @@ from hachimi_ray.batch.steps.read import Input, file_input
 from hachimi_ray.checkpoint.checkpoint import Checkpoint
 from hachimi_ray.encoder.identity import parts_before_calibration
 from hachimi_ray.errors import DamageError, StoreError
-from hachimi_ray.families.registry import family_named
 from hachimi_ray.location import Location, is_uri, redact
 from hachimi_ray.options import RunOptions, as_flags, flag_name, non_default
 from hachimi_ray.prompts.formats.registry import FORMAT_OPTIONS, FORMATS
@@ -86,7 +85,7 @@ def _has_same_tokenizer(root: Location, previous: Manifest, checkpoint: Checkpoi
         rows = read_table(root, previous.index[0], ["prompts", "prompts_2"]).slice(0, _CHECKED_ROWS).to_pylist()
         prompts = [row["prompts"][0] for row in rows]
         seconds = [(row["prompts_2"] or row["prompts"])[0] for row in rows]
-        windower = family_named(checkpoint.family).windower_for(checkpoint, previous.dialect, previous.max_windows)
+        windower = checkpoint.windower(previous.dialect, previous.max_windows)
         keys: pa.Array = fixed_width(window_keys(windower(prompts, seconds).ids))
         for table in previous.keys:
             keys = keys.filter(pc.invert(pc.is_in(keys, read_table(root, table, ["key"])["key"].combine_chunks())))
@@ -117,7 +116,7 @@ def _check_left_out(
     left_out: dict[str, Any] = {}
     for source, now in pairs or [(previous.sources[-1], each) for each in inputs]:
         left_out = _lost_input_options(source, now, explicit) | left_out
-    if checkpoint.family == previous.encoder.family_name:
+    if checkpoint.family.name == previous.encoder.family_name:
         changed = _changed_windows(run, previous)
         if previous.max_windows == dialect_named(previous.dialect).default_windows:
             changed.pop("max_windows", None)  # it follows the dialect

@@ -22,7 +22,7 @@ from hachimi_ray.batch.scratch import LENGTHS, PART_ROWS, PLACES, WANTED_KEYS, W
 from hachimi_ray.batch.steps.append import check_kept_keys
 from hachimi_ray.batch.steps.inventory import Inventory, StoredKeys, discard_corrupt, error_ranks, scan_shards
 from hachimi_ray.batch.steps.tokenize import Tokens
-from hachimi_ray.encoder.spec import EncoderSpec
+from hachimi_ray.encoder.identity import EncoderSpec
 from hachimi_ray.errors import HachimiError, StoreError
 from hachimi_ray.families.family import Layout
 from hachimi_ray.location import Location

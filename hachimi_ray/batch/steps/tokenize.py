@@ -26,7 +26,7 @@ from hachimi_ray.batch.scratch import (
 )
 from hachimi_ray.batch.steps.read import Part, Rows, write_part
 from hachimi_ray.cluster.tasks import Mapper
-from hachimi_ray.encoder.spec import EncoderSpec
+from hachimi_ray.encoder.identity import EncoderSpec
 from hachimi_ray.errors import InputError, PromptError
 from hachimi_ray.families.family import Layout
 from hachimi_ray.prompts.checks import refusal, runs

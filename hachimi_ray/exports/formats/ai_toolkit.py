@@ -22,7 +22,7 @@ from hachimi_ray.prompts.formats.caption_files import CAPTION_EXTENSIONS
 from hachimi_ray.prompts.image_paths import image_stem
 from hachimi_ray.store.manifest import SourceRecord
 from hachimi_ray.store.read.rows import Place, Row
-from hachimi_ray.text.clip import WINDOW_TOKENS
+from hachimi_ray.text.clip_tokenizer import WINDOW_TOKENS
 from hachimi_ray.workers import in_threads
 
 FAMILIES = ("sdxl",)

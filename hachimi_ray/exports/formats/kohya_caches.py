@@ -10,7 +10,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.exports.formats.kohya_arrays import kohya_arrays
 from hachimi_ray.exports.view import StoreView
 from hachimi_ray.families.family import POOLED, TEXT, Layout
-from hachimi_ray.text.clip import ROWS, WINDOW_TOKENS
+from hachimi_ray.text.clip_tokenizer import ROWS, WINDOW_TOKENS
 
 Arrays = Mapping[str, np.ndarray]
 

@@ -15,7 +15,7 @@ from hachimi_ray.exports.view import Output, StoreView
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import SourceRecord
 from hachimi_ray.store.read.rows import Place, Row
-from hachimi_ray.text.clip import WINDOW_TOKENS
+from hachimi_ray.text.clip_tokenizer import WINDOW_TOKENS
 
 FAMILIES = ("sdxl", "sdxl-refiner")
 SUFFIX = "-sdxl.pt"

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.families.sdxl import SDXL
+from hachimi_ray.families.registry import SDXL
 from hachimi_ray.location import Location
 from hachimi_ray.prompts.kohya_variants import CaptionSettings, caption_variants
 from hachimi_ray.store.manifest import read_manifest

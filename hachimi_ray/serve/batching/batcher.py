@@ -14,7 +14,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hachimi_ray.encoder.batches import batch_share
 from hachimi_ray.errors import InputError
 from hachimi_ray.serve.batching.cache import Encoded, WindowCache
 from hachimi_ray.serve.batching.pace import Pace
@@ -149,7 +148,7 @@ class Batcher:
         else:
             self._metrics.cache_misses.inc()
             slot = self._models.slot(variant.model, self._on_loaded)
-            done, share = asyncio.get_running_loop().create_future(), batch_share(variant.model.spec.layout, window)
+            done, share = asyncio.get_running_loop().create_future(), variant.model.spec.layout.batch_share(window)
             job = self._jobs[key] = Job(key, window, variant, slot, done, share)
             slot.hold()
             self._queue.add(job)
@@ -223,4 +222,4 @@ class Batcher:
 
 
 def _work(model: Model, windows: Iterable[np.ndarray]) -> float:
-    return work_of(batch_share(model.spec.layout, window) for window in windows)
+    return work_of(model.spec.layout.batch_share(window) for window in windows)

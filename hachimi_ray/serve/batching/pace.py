@@ -5,7 +5,6 @@ Work is counted as in a batch size: a window is 1, and a long one of a trimmed l
 
 from collections.abc import Callable, Mapping
 
-from hachimi_ray.encoder.batches import NOMINAL_ROWS
 from hachimi_ray.serve.models.catalog import Model
 
 _LATEST_WEIGHT = 0.25
@@ -50,4 +49,4 @@ class Pace:
 
 def _flops(model: Model) -> float:
     layout = model.spec.layout
-    return max(1, model.spec.size.window_flops) * (NOMINAL_ROWS / layout.rows if layout.trimmed else 1)
+    return max(1, model.spec.size.window_flops) * layout.nominal_rows / layout.rows

@@ -13,7 +13,7 @@ from ray import serve
 from hachimi_ray.cluster import ray_private
 from hachimi_ray.cluster.connect import log_folder
 from hachimi_ray.cluster.encoder_setup import refuse_idle_gpu
-from hachimi_ray.encoder.spec import EncoderSpec
+from hachimi_ray.encoder.identity import EncoderSpec
 from hachimi_ray.serve.deploy.placement import require_reachable
 from hachimi_ray.serve.deploy.ray_metrics import RayMetrics
 from hachimi_ray.serve.deploy.shared_metrics import publish_forever, published_pages

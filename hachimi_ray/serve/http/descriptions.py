@@ -4,9 +4,9 @@ import dataclasses
 from typing import Any
 
 import hachimi_ray
-from hachimi_ray.checkpoint.memo import digest
-from hachimi_ray.encoder.precision import precision_of
+from hachimi_ray.encoder.sizing import precision_of
 from hachimi_ray.families.registry import recorded_name
+from hachimi_ray.hashing import digest
 from hachimi_ray.location import redact
 from hachimi_ray.serve.http.service import Service
 from hachimi_ray.serve.options import MIB

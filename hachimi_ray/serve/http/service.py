@@ -12,8 +12,8 @@ from pydantic_core import to_json
 from starlette.responses import Response
 
 from hachimi_ray.conditioning import Scattered, numbered
+from hachimi_ray.encoder.identity import EncoderSpec
 from hachimi_ray.encoder.request import Request, plan_request, plan_windows
-from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.families.family import POOLED, TEXT
 from hachimi_ray.families.registry import recorded_name
 from hachimi_ray.serve.batching.batcher import Answer, Batcher

@@ -14,13 +14,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from hachimi_ray.checkpoint.checkpoint import Checkpoint
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder.adaptation import Adaptation, Adaptations
-from hachimi_ray.encoder.identity import require_same_encoder
+from hachimi_ray.encoder.identity import EncoderSpec, require_same_encoder
 from hachimi_ray.encoder.selection import needs_device, resolve_spec
-from hachimi_ray.encoder.spec import EncoderSpec
 from hachimi_ray.errors import CheckpointError, HachimiError, InputError
 from hachimi_ray.families.family import TEXT
-from hachimi_ray.families.registry import open_checkpoint
 from hachimi_ray.location import redact
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.serve.models.files import (
@@ -238,6 +237,6 @@ def _windower(spec: EncoderSpec, checkpoint: Checkpoint, dialect: str | None, lo
     options, scales = spec.options, dict(checkpoint.lora_scales)
     for name, scale in loras:
         scales[name] = scales.get(name, 0) + scale
-    windower = spec.family.windower_for(checkpoint, dialect or options.dialect, options.max_windows, scales)
+    windower = checkpoint.windower(dialect or options.dialect, options.max_windows, scales)
     windower(["warm up!"])  # builds the tokenizers, which would otherwise stall the event loop; "!" needs both
     return windower

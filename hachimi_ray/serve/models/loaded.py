@@ -15,9 +15,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from hachimi_ray.actor import EncoderActor, estimated_bytes
-from hachimi_ray.encoder.batches import batch_size_for
-from hachimi_ray.encoder.spec import EncoderSpec
+from hachimi_ray.actor import EncoderActor
+from hachimi_ray.encoder.identity import EncoderSpec
+from hachimi_ray.encoder.sizing import batch_size_for, model_bytes
 from hachimi_ray.hardware import HardwareProfile
 from hachimi_ray.hardware.probe import available_cpus, available_memory
 from hachimi_ray.serve.metrics import Metrics
@@ -92,7 +92,7 @@ class LoadedModels:
     def batch_size(self, model: Model) -> int:
         if actor := self.actor(model.spec):
             return actor.engine.batch_size
-        return batch_size_for(model.spec, self.profile, estimated_bytes(model.spec, self.profile))
+        return batch_size_for(model.spec, self.profile, model_bytes(model.spec, self.profile))
 
     def expected_wait(self, model: Model) -> float:
         """How many seconds the loads that are already waiting will delay this model."""
@@ -170,7 +170,7 @@ class LoadedModels:
         self._metrics.model_loads.labels(slot.model.name).inc()
 
     def _bytes_for(self, spec: EncoderSpec) -> int:
-        return estimated_bytes(spec, self.profile) + (_lora_bytes(spec) if self._options.lora_dir else 0)
+        return model_bytes(spec, self.profile) + (_lora_bytes(spec) if self._options.lora_dir else 0)
 
 
 def _empty(slot: Slot) -> None:

@@ -16,11 +16,11 @@ import torch
 import xxhash
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
-from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.conditioning import assemble, converted
 from hachimi_ray.errors import InputError, WeightError
 from hachimi_ray.families.family import LENGTHS, TEXT
 from hachimi_ray.families.registry import family_named
+from hachimi_ray.hashing import digest
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.read.rows import IMAGE_PATH, Place, Row, RowReader

@@ -6,12 +6,11 @@ from typing import Any
 
 from hachimi_ray.checkpoint.checkpoint import Checkpoint
 from hachimi_ray.checkpoint.fetch.hub import HubUnavailableError
-from hachimi_ray.checkpoint.memo import digest
-from hachimi_ray.checkpoint.notices import warn_once
-from hachimi_ray.encoder.identity import differences
-from hachimi_ray.encoder.spec import EncoderSpec, Recorded
-from hachimi_ray.errors import CheckpointError, DamageError, InputError, StoreError
-from hachimi_ray.families.registry import family_named, family_record, open_checkpoint
+from hachimi_ray.checkpoint.opening import open_checkpoint
+from hachimi_ray.encoder.identity import EncoderSpec, Recorded, differences
+from hachimi_ray.errors import CheckpointError, DamageError, InputError, StoreError, warn_once
+from hachimi_ray.families.registry import family_named, family_record
+from hachimi_ray.hashing import digest
 from hachimi_ray.location import Location, is_uri
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.store.manifest import EncoderRecord, Manifest, list_versions

@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.errors import DamageError
+from hachimi_ray.hashing import digest
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import (
     Manifest,

@@ -13,8 +13,8 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 
-from hachimi_ray.checkpoint.memo import digest
 from hachimi_ray.errors import HachimiError, StoreError
+from hachimi_ray.hashing import digest
 from hachimi_ray.location import Location
 
 logger = logging.getLogger(__name__)
