@@ -13,6 +13,11 @@ from tests.serve.conftest import api_over, load_actor
 from tests.stores import build_store
 
 
+def forget_sd15(monkeypatch):
+    others = {name: family for name, family in FAMILIES.items() if name != "sd15"}
+    monkeypatch.setattr("hachimi_ray.families.registry.FAMILIES", others)
+
+
 @pytest.fixture
 def extract(family_model, tmp_path):
     return lambda **options: build_store(["a fox"], **{"out": tmp_path, "model": family_model("sd15")} | options)
@@ -36,7 +41,7 @@ def test_a_release_without_the_family_reads_the_store_but_cannot_feed_a_pipeline
     with pytest.raises(HachimiError, match="no refiner"):
         Store(tmp_path).pipeline_kwargs(0, refiner=True)
     expected = Store(tmp_path)[0]["text_embeds"].tolist()
-    monkeypatch.delitem(FAMILIES, "sd15")
+    forget_sd15(monkeypatch)
     assert Store(tmp_path)[0]["text_embeds"].tolist() == expected
     with pytest.raises(HachimiError, match=r"family 'sd15'\. Upgrade"):
         Store(tmp_path).pipeline_kwargs(0)
@@ -53,7 +58,7 @@ def test_a_shard_whose_header_has_another_shape_than_the_familys_is_damaged(extr
 def test_a_worker_gets_the_family_from_the_spec_and_a_server_refuses_a_pooled_vector(family_model, monkeypatch):
     first = load_actor(family_model("sd15"))
     with monkeypatch.context() as patch:
-        patch.delitem(FAMILIES, "sd15")
+        forget_sd15(patch)
         worker = EncoderActor(pickle.loads(pickle.dumps(first.spec)), gpu_share=0)
     ids = worker.engine.windower(["a fox"]).ids
     assert worker.encode(ids)["text_embeds"].tolist() == first.encode(ids)["text_embeds"].tolist()
