@@ -7,7 +7,9 @@ under tests/serve and tests/store run the examples that need a server or a pipel
 import re
 import shlex
 import shutil
+import subprocess
 import tarfile
+import textwrap
 from pathlib import Path
 
 import pyarrow as pa
@@ -28,7 +30,8 @@ NEEDS_MORE = re.compile(r"\b(pipe|unet|Client|openai|datasets|encode_dataset|rea
 
 
 def blocks(page):
-    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    found = re.findall(r"^ *```(\w*)\n(.*?)^ *```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [(language, textwrap.dedent(code)) for language, code in found]
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +40,7 @@ def files(tmp_path_factory, tiny_model, family_model):
     folder = tmp_path_factory.mktemp("files")
     shutil.copytree(tiny_model, folder / DEFAULT_MODEL)
     shutil.copytree(family_model("wan"), folder / "Wan-AI/Wan2.1-T2V-1.3B-Diffusers")
+    shutil.copytree(family_model("qwen-image"), folder / "Qwen/Qwen-Image")
     flux = shutil.copytree(family_model("flux1"), folder / "black-forest-labs/FLUX.1-dev")
     (folder / "text_encoders").mkdir()
     for source, name in (("text_encoder", "clip_l"), ("text_encoder_2", "t5xxl_fp16")):
@@ -45,15 +49,16 @@ def files(tmp_path_factory, tiny_model, family_model):
     shutil.copy(ROOT / "examples" / "prompts.txt", folder)
     single = generate_checkpoint(tmp_path_factory.mktemp("single") / "model", layout="single")
     shutil.copy(single, folder / "sd_xl_base_1.0.safetensors")
-    for name in ("train", "images", "captions"):
+    for name in ("bucket/laion", "shards", "loras", "ComfyUI/models/checkpoints", "ComfyUI/models/loras"):
+        (folder / name).mkdir(parents=True)
+    shutil.copy(single, folder / "ComfyUI/models/checkpoints/sd_xl_base_1.0.safetensors")
+    for name, file in {"train": "fox.png", "images": "fox.png", "captions": "fox.png", "videos": "fox.mp4"}.items():
         (folder / name).mkdir()
-        (folder / name / "fox.png").write_bytes(b"image")
+        (folder / name / file).write_bytes(b"never opened")
         (folder / name / "fox.txt").write_text("fox, red, snow")
     (folder / "scored.csv").write_text("caption,url,score\na fox,https://example.com/fox.png,6.5\n")
     (folder / "cc3m.tsv").write_text("a fox\thttps://example.com/fox.png\n")
-    (folder / "dataset.toml").write_text(blocks(ROOT / "docs" / "kohya-datasets.md")[0][1])
-    for name in ("bucket/laion", "models", "shards"):
-        (folder / name).mkdir(parents=True)
+    (folder / "dataset.toml").write_text(dict(blocks(ROOT / "docs" / "kohya.md"))["toml"])
     pq.write_table(pa.table({"TEXT": ["a fox"]}), folder / "bucket" / "laion" / "0.parquet")
     for number in range(100):
         with tarfile.open(folder / "shards" / f"{number:05}.tar", "w") as tar:
@@ -61,7 +66,7 @@ def files(tmp_path_factory, tiny_model, family_model):
                 tar.add(folder / "train" / name, name)
     layer = "lora_te1_text_model_encoder_layers_0_mlp_fc1"
     lora = {f"{layer}.lora_down.weight": torch.full((1, 64), 0.01), f"{layer}.lora_up.weight": torch.ones(256, 1)}
-    for name in ("ink.safetensors", "models/faces.safetensors"):
+    for name in ("ink.safetensors", "loras/ink.safetensors"):
         save_file(lora, folder / name)
     vectors = {"clip_l": torch.ones(2, 64), "clip_g": torch.ones(2, 128)}
     for name in ("zorp.safetensors", "dog_emb.safetensors"):
@@ -81,19 +86,32 @@ def test_the_commands_and_programs_of_a_page_run(page, files, tmp_path, monkeypa
     for language, code in blocks(page):
         if language == "python" and not NEEDS_MORE.search(re.sub(r"#.*", "", code)):
             exec(code.replace('size="full"', 'size="tiny"'), {})
-        for line in code.splitlines() if language != "python" else ():
-            command = line.removeprefix("$ ")
-            if command.startswith("hachimi ") and "STORE" not in command:  # that would be a synopsis
-                run(command.replace("s3://", ""), capsys)
+        elif language == "sh":
+            for line in code.replace("\\\n", "").splitlines():
+                if line.startswith("hachimi "):
+                    run(line.replace("s3://", ""), capsys)
+        elif language == "console":
+            replay(code, capsys)
+
+
+def replay(session, capsys):
+    """Runs the commands of a terminal session, which must print the lines that it shows."""
+    for command, *shown in map(str.splitlines, session.split("$ ")[1:]):
+        if command.startswith("hachimi "):
+            assert set(shown) - {"  ..."} <= set(run(command, capsys).splitlines())
+        else:
+            subprocess.run(shlex.split(command), check=True)
 
 
 def run(line, capsys):
     with pytest.raises(SystemExit) as stop:
         main(shlex.split(line, comments=True)[1:])
-    assert stop.value.code == 0, f"{line}\n{capsys.readouterr().err}"
+    printed = capsys.readouterr()
+    assert stop.value.code == 0, f"{line}\n{printed.err}"
+    return printed.out
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_the_links_of_a_page_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
