@@ -2,7 +2,7 @@
 # `serve deploy serve_config.yaml` (see docs/clusters.md).
 #
 # On a cluster of your own, install the package on every node, and start Ray there with HACHIMIMT_API_KEY and the
-# variables in docs/deploying.md.
+# variables in docs/clusters.md.
 #
 # For metrics, pass --metrics-export-port=8080 to `ray start` and scrape that port on every node. A scrape of the
 # server's own /metrics is a request, so it would keep the server from scaling to zero.

@@ -117,7 +117,7 @@ def test_the_documented_patch_gives_diffusers_trainer_each_captions_embedding(
     import datasets
 
     export(extracted(["a fox", "a lake", "old trees"]), "parquet", tmp_path / "out", max_tokens=75)
-    (patch,) = (code for _, code in blocks(ROOT / "docs" / "exports.md") if "def compute_embeddings_fn" in code)
+    (patch,) = (code for _, code in blocks(ROOT / "docs" / "training.md") if "def compute_embeddings_fn" in code)
     loader = SimpleNamespace(load_dataset=lambda *_, **__: load_parquet(tmp_path / "out"))
     exec(patch, script := {"datasets": loader, "args": SimpleNamespace(caption_column="text")})
     captions = datasets.Dataset.from_dict({"text": ["old trees", "a fox", "a fox"]})
