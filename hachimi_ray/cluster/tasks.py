@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import pickle
 import warnings
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
@@ -11,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 import pyarrow as pa
 
+from hachimi_ray.cluster.connect import adopt_environment
 from hachimi_ray.cluster.waiting import Need, waits_reported
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.workers import bounded_map
@@ -149,7 +149,7 @@ def as_tasks(
 
 def _run_task(context: tuple[Callable[[T], R], dict[str, str]], item: T) -> bytes:
     step, environment = context
-    os.environ.update(environment, TOKENIZERS_PARALLELISM="false")  # a task has one core
+    adopt_environment(environment | {"TOKENIZERS_PARALLELISM": "false"})  # a task has one core
     with captured() as result:
         result.value = step(item)
     return pickle.dumps(result)  # Ray's own copy of an array would be read-only, and would occupy its object store
