@@ -22,9 +22,9 @@ from hachimi_ray.encoder.selection import needs_device, resolve_spec
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import ModelOptions, fill
 from hachimi_ray.serve.deploy.api_key import deployed_key_digest
+from hachimi_ray.serve.deploy.head import metrics_actor
 from hachimi_ray.serve.deploy.placement import require_reachable, size_replicas
 from hachimi_ray.serve.deploy.replica import Replica
-from hachimi_ray.serve.deploy.shared_metrics import metrics_actor
 from hachimi_ray.serve.deploy.waiting import wait_reporter
 from hachimi_ray.serve.http.gate import refuse_open_server
 from hachimi_ray.serve.models.files import checked_lora_dir, require_settled, wait_until_settled

@@ -14,9 +14,9 @@ from hachimi_ray.cluster import ray_private
 from hachimi_ray.cluster.connect import log_folder
 from hachimi_ray.cluster.encoder_setup import refuse_idle_gpu
 from hachimi_ray.encoder.identity import EncoderSpec
+from hachimi_ray.serve.deploy.head import publish_forever, published_pages
 from hachimi_ray.serve.deploy.placement import require_reachable
 from hachimi_ray.serve.deploy.ray_metrics import RayMetrics
-from hachimi_ray.serve.deploy.shared_metrics import publish_forever, published_pages
 from hachimi_ray.serve.http.gate import access_log, api_key_digest, refuse_open_server
 from hachimi_ray.serve.options import MIB, ServeOptions
 

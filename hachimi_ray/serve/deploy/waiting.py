@@ -9,7 +9,7 @@ from ray import serve
 from ray.serve.config import DeploymentActorConfig
 
 from hachimi_ray.cluster.sizing import AUTOSCALER_LOG_HINT, Pool
-from hachimi_ray.serve.deploy.shared_metrics import ON_HEAD_NODE
+from hachimi_ray.serve.deploy.head import ON_HEAD_NODE
 
 logger = logging.getLogger(__name__)
 

@@ -2,15 +2,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from hachimi_ray.serve.deploy import shared_metrics
+from hachimi_ray.serve.deploy import head
 
 pytestmark = pytest.mark.ray
 
 
 def test_the_page_of_a_replica_that_stops_publishing_is_dropped(monkeypatch):
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(shared_metrics, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    pages = shared_metrics.MetricsPages()
+    monkeypatch.setattr(head, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    pages = head.MetricsPages()
     pages.put("stopped", "old")
     pages.put("running", "old")
     clock.now = 20
@@ -24,6 +24,6 @@ def test_a_scrape_goes_on_while_the_actor_is_being_replaced(monkeypatch, caplog)
     def missing(name):
         raise ValueError("no such actor")
 
-    monkeypatch.setattr(shared_metrics.serve, "get_deployment_actor", missing)
-    assert shared_metrics.published_pages() == {}
+    monkeypatch.setattr(head.serve, "get_deployment_actor", missing)
+    assert head.published_pages() == {}
     assert "other replicas' metrics" in caplog.text
