@@ -22,10 +22,9 @@ from hachimi_ray.encoder.selection import needs_device, resolve_spec
 from hachimi_ray.errors import InputError
 from hachimi_ray.options import ModelOptions, fill
 from hachimi_ray.serve.deploy.api_key import deployed_key_digest
-from hachimi_ray.serve.deploy.head import metrics_actor
+from hachimi_ray.serve.deploy.head import head_actor
 from hachimi_ray.serve.deploy.placement import require_reachable, size_replicas
 from hachimi_ray.serve.deploy.replica import Replica
-from hachimi_ray.serve.deploy.waiting import wait_reporter
 from hachimi_ray.serve.http.gate import refuse_open_server
 from hachimi_ray.serve.models.files import checked_lora_dir, require_settled, wait_until_settled
 from hachimi_ray.serve.models.names import named_models, without_model
@@ -72,7 +71,7 @@ def application(
         name="encoder",
         ray_actor_options={"num_cpus": pool.cpus, "num_gpus": pool.gpus},
         autoscaling_config=_autoscaling(pool, options),
-        deployment_actors=[metrics_actor()] if embedded else [metrics_actor(), wait_reporter(pool)],
+        deployment_actors=[head_actor(pool, embedded)],
         max_ongoing_requests=(1 + len(TOKENIZER_QUEUE_CHARS)) * options.max_queue + _SPARE_REQUESTS,
         max_queued_requests=options.max_queue,
         backpressure_config=BackpressureConfig(status_code=503, retry_after_s=1),

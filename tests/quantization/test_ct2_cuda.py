@@ -119,9 +119,8 @@ def test_a_driver_without_a_gpu_sizes_jobs_and_servers_by_what_a_gpu_node_says(
         return lambda function: SimpleNamespace(remote=functools.partial(on_a_gpu_node, function))
 
     machine(None, {})
-    metrics, reporter = app.metrics_actor(), app.wait_reporter(Pool(1, 1, 1, 1, 0))  # made with the real ray.remote
-    monkeypatch.setattr(app, "metrics_actor", lambda: metrics)
-    monkeypatch.setattr(app, "wait_reporter", lambda pool: reporter)
+    head = app.head_actor(Pool(1, 1, 1, 1, 0), embedded=True)  # made with the real ray.remote
+    monkeypatch.setattr(app, "head_actor", lambda pool, embedded: head)
     monkeypatch.setattr(ray, "remote", remote)
     monkeypatch.setattr(ray, "get", lambda answer: answer)
     monkeypatch.setattr(ray, "available_resources", lambda: {"GPU": 1})

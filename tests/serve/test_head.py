@@ -10,7 +10,7 @@ pytestmark = pytest.mark.ray
 def test_the_page_of_a_replica_that_stops_publishing_is_dropped(monkeypatch):
     clock = SimpleNamespace(now=0)
     monkeypatch.setattr(head, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    pages = head.MetricsPages()
+    pages = head.Head()
     pages.put("stopped", "old")
     pages.put("running", "old")
     clock.now = 20

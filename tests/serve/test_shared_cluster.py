@@ -144,7 +144,7 @@ def test_rays_exporter_has_the_counts_of_the_servers_own_metrics(cluster):
 
 
 def test_a_wait_for_a_gpu_names_the_setting_that_shares_one():
-    from hachimi_ray.serve.deploy.waiting import explanation
+    from hachimi_ray.serve.deploy.head import wait_explanation
 
-    text = explanation("sdxl", Pool(1, 1, 4, cpus=0, gpus=0.5), {"CPU": 8, "GPU": 0.25})
+    text = wait_explanation("sdxl", Pool(1, 1, 4, cpus=0, gpus=0.5), {"CPU": 8, "GPU": 0.25})
     assert "0.5 GPU (0.25 free in the cluster)." in text and "gpus_per_replica" in text and "CPU" not in text

@@ -1,58 +1,93 @@
-"""What the replicas tell each other: their metrics, and which default model the latest of them started with.
+"""The application's one actor on the head node, which outlives every replica.
 
-A scrape reaches only one replica, and its reply must cover all of them. And a replica that starts after the model's
-files were replaced can only load the new ones, which the others must then serve too.
+The replicas share their metrics through it, because a scrape reaches only one of them. They also learn which default
+model the latest of them started with: after the model's files were replaced, it could load only the new ones.
 """
 
 import logging
+import threading
 import time
 from collections.abc import Callable
 
 import ray
+from cachetools import TTLCache
 from ray import serve
 from ray.serve.config import DeploymentActorConfig
 
 from hachimi_ray.cluster.ray_private import HEAD_NODE_RESOURCE
+from hachimi_ray.cluster.sizing import AUTOSCALER_LOG_HINT, Pool
 
 logger = logging.getLogger(__name__)
 
-# A helper actor runs on the head node, so that it never keeps an idle GPU node from being removed.
-ON_HEAD_NODE = {"num_cpus": 0, "resources": {HEAD_NODE_RESOURCE: 0.001}}
-
-_ACTOR = "metrics"
+_ACTOR = "head"
 _PUBLISH_SECONDS = 2
 _EXPIRY_SECONDS = 30  # a replica that has published nothing for this long is gone
 _TIMEOUT_SECONDS = 10
+_WATCH_SECONDS = 2
+_REPEAT_SECONDS = 60
+_UNPLACED = "to be scheduled"  # in Serve's status, once a replica has waited for 30 s
 # While Serve replaces the actor, looking it up raises ValueError.
 _UNAVAILABLE = (ray.exceptions.RayError, ValueError)
 
 
-class MetricsPages:
-    """The actor that holds each replica's latest page of metrics, and the identity that the latest started with."""
+class Head:
+    """With a `pool`, it says what replicas wait for. The builder can't: applications are built before any has cores."""
 
-    def __init__(self) -> None:
-        self._pages: dict[str, tuple[float, str]] = {}
+    def __init__(self, pool: Pool | None = None) -> None:
+        self._pages: TTLCache[str, str] = TTLCache(float("inf"), _EXPIRY_SECONDS, time.monotonic)
         self._identity: str | None = None
+        if pool:
+            context = serve.get_deployment_actor_context()
+            self._application, self._deployment, self._quiet_until = context.app_name, context.deployment, 0.0
+            threading.Thread(target=self._watch_forever, args=[pool], name="watch", daemon=True).start()
 
     def started_with(self, identity: str) -> None:
         self._identity = identity
 
     def put(self, replica: str, page: str) -> str | None:
-        self._forget_expired()
-        self._pages[replica] = time.monotonic(), page
+        self._pages[replica] = page
         return self._identity
 
     def get(self) -> dict[str, str]:
-        self._forget_expired()
-        return {replica: page for replica, (_, page) in self._pages.items()}
+        with self._pages.timer:  # so that no page expires half-way
+            return dict(self._pages)
 
-    def _forget_expired(self) -> None:
-        oldest = time.monotonic() - _EXPIRY_SECONDS
-        self._pages = {replica: entry for replica, entry in self._pages.items() if entry[0] > oldest}
+    def _watch_forever(self, pool: Pool) -> None:
+        while True:
+            self._watch(pool)
+            time.sleep(_WATCH_SECONDS)
+
+    def _watch(self, pool: Pool) -> None:
+        try:
+            status = serve.status().applications[self._application]
+            if _UNPLACED in status.deployments[self._deployment].message and time.monotonic() > self._quiet_until:
+                logger.warning(wait_explanation(self._application, pool, ray.available_resources()))
+                self._quiet_until = time.monotonic() + _REPEAT_SECONDS
+        except (KeyError, ray.exceptions.RayError):  # the application is being deleted, or Serve's controller restarted
+            return
 
 
-def metrics_actor() -> DeploymentActorConfig:
-    return DeploymentActorConfig(name=_ACTOR, actor_class=ray.remote(MetricsPages), actor_options=ON_HEAD_NODE)
+def head_actor(pool: Pool, embedded: bool) -> DeploymentActorConfig:
+    return DeploymentActorConfig(
+        name=_ACTOR,
+        actor_class=ray.remote(Head),
+        init_args=() if embedded else (pool,),
+        # Elsewhere, it could keep an idle GPU node from being removed.
+        actor_options={"num_cpus": 0, "resources": {HEAD_NODE_RESOURCE: 0.001}},
+    )
+
+
+def wait_explanation(application: str, pool: Pool, free: dict[str, float]) -> str:
+    """`free` holds the cluster's unreserved resources, by Ray's names for them."""
+    needs, fixes = [], []
+    if pool.gpus:
+        needs.append(f"{pool.gpus:g} GPU ({free.get('GPU', 0):g} free in the cluster)")
+        fixes.append(f"To share a GPU, lower gpus_per_replica in every application. {AUTOSCALER_LOG_HINT}")
+    if pool.cpus:
+        needs.append(f"{pool.cpus} CPU core{'s' * (pool.cpus > 1)} ({free.get('CPU', 0):g} free in the cluster)")
+        fixes.append("To share a node, set cpus_per_replica in every application so that all their replicas fit.")
+    waiting = f"A replica of the application {application!r} is waiting for a node with {' and '.join(needs)}."
+    return " ".join([waiting, *fixes])
 
 
 def publish_forever(replica: str, page: Callable[[], str], identity: str, agree_with: Callable[[str], None]) -> None:

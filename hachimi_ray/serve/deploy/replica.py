@@ -11,13 +11,13 @@ import ray
 from ray import serve
 
 from hachimi_ray.cluster import ray_private
-from hachimi_ray.cluster.connect import log_folder
+from hachimi_ray.cluster.connect import adopt_environment, log_folder
 from hachimi_ray.cluster.encoder_setup import refuse_idle_gpu
 from hachimi_ray.encoder.identity import EncoderSpec
 from hachimi_ray.serve.deploy.head import publish_forever, published_pages
 from hachimi_ray.serve.deploy.placement import require_reachable
-from hachimi_ray.serve.deploy.ray_metrics import RayMetrics
 from hachimi_ray.serve.http.gate import access_log, api_key_digest, refuse_open_server
+from hachimi_ray.serve.metrics import RayMetrics
 from hachimi_ray.serve.options import MIB, ServeOptions
 
 _ACCESS_LOG_BYTES, _ACCESS_LOG_BACKUPS = 64 * MIB, 3
@@ -38,7 +38,7 @@ class Replica:
         from hachimi_ray.actor import EncoderActor
         from hachimi_ray.serve.http.service import Service
 
-        os.environ.update(environment)
+        adopt_environment(environment)
         # Again, because a program may build the application before it starts Serve.
         self._key_digest, host = key_digest or api_key_digest(), ray_private.serve_http_host()
         refuse_open_server(host, self._key_digest, options.no_auth)
