@@ -54,7 +54,7 @@ def flags():
 
 
 def routes():
-    app = create_api(mock.MagicMock(options=ServeOptions()), None, dict)
+    app = create_api(mock.MagicMock(options=ServeOptions()))
     description = app.openapi()
     yield from (f"{method.upper()} {path}" for path, methods in description["paths"].items() for method in methods)
 

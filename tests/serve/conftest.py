@@ -61,7 +61,10 @@ def api_of(service, digest=None, other_pages=dict):
     """An HTTP client of the API, which runs in this process and without Ray."""
     from hachimi_ray.serve.http.routes import create_api
 
-    with running(create_api(service, digest, other_pages)) as url, httpx2.Client(base_url=url, timeout=120) as http:
+    with (
+        running(create_api(service, lambda: digest, other_pages)) as url,
+        httpx2.Client(base_url=url, timeout=120) as http,
+    ):
         yield http
 
 

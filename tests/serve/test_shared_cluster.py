@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import httpx2
+import psutil
 import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
@@ -67,6 +68,46 @@ def cluster(tmp_path_factory, tiny_model):
         finally:
             ray.shutdown()
             nodes.shutdown()
+
+
+def test_a_running_application_takes_the_key_of_a_later_serve_run(cluster, tiny_model, tmp_path, request):
+    from ray import serve
+
+    def run(**environment):
+        command = [Path(sys.executable).with_name("serve"), "run", "--address", cluster.nodes.address, file]
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | environment)
+        request.addfinalizer(process.kill)
+        return process
+
+    def ask(**headers):
+        return httpx2.post(f"{url}/v1/encode", json={"prompts": "a red fox"}, headers=headers, timeout=60)
+
+    url, key = f"http://127.0.0.1:{cluster.port}/again", {"Authorization": "Bearer later"}
+    args = {"model": str(tiny_model), "precision": "fp32", "cpus_per_replica": 1, "settle_seconds": 0}
+    app = {"name": "again", "route_prefix": "/again", "import_path": "hachimi_ray.serve.app:build", "args": args}
+    config = {"http_options": {"host": "127.0.0.1", "port": cluster.port}, "applications": [app]}
+    (file := tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
+    request.addfinalizer(lambda: serve.delete("again"))
+
+    process = run()
+    wait_for(lambda: ask().status_code == 200, pause=0.5)
+    process.kill()
+    process = run(HACHIMIMT_API_KEY="later")
+    wait_for(lambda: ask().status_code == 401, 60, pause=0.5)
+    replica = ask(**key).headers["X-Replica"]
+
+    process.kill()  # a replica that starts now has nobody to read the key from
+    workers = psutil.Process().children(recursive=True)
+    next(each for each in workers if "ServeReplica:again" in " ".join(_command_of(each))).kill()
+    wait_for(lambda: ask(**key).headers.get("X-Replica", replica) != replica, pause=0.5)
+    assert ask().status_code == 401 and Client(cluster.first).pooled("a red fox").shape == (1, 128)
+
+
+def _command_of(process):
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
 
 
 def test_a_second_application_says_what_it_waits_for_and_starts_once_it_has_a_share_of_the_cores(cluster):

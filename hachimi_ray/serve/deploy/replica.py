@@ -14,7 +14,8 @@ from hachimi_ray.cluster import ray_private
 from hachimi_ray.cluster.connect import adopt_environment, log_folder
 from hachimi_ray.cluster.encoder_setup import refuse_idle_gpu
 from hachimi_ray.encoder.identity import EncoderSpec
-from hachimi_ray.serve.deploy.head import publish_forever, published_pages
+from hachimi_ray.serve.deploy.api_key import updated_key
+from hachimi_ray.serve.deploy.head import later_key, publish_forever, published_pages
 from hachimi_ray.serve.deploy.placement import require_reachable
 from hachimi_ray.serve.http.gate import access_log, api_key_digest, refuse_open_server
 from hachimi_ray.serve.metrics import RayMetrics
@@ -59,7 +60,8 @@ class Replica:
         self._service = Service(specs, load, options, name, deployed)
         catalog = self._service.catalog
         self._service.batcher.warm_up(catalog.first)
-        shared = name, self._service.metrics.text, catalog.first.spec.identity, catalog.agree_with
+        self._take_key()
+        shared = name, self._service.metrics.text, catalog.first.spec.identity, catalog.agree_with, self._take_key
         threading.Thread(target=publish_forever, args=shared, name="metrics", daemon=True).start()
         if os.environ.get("RAY_enable_metrics_collection") != "0":  # noqa: SIM112
             copy = RayMetrics(self._service.metrics.registry)
@@ -68,7 +70,10 @@ class Replica:
     def __serve_build_asgi_app__(self) -> Any:
         from hachimi_ray.serve.http.routes import create_api
 
-        return create_api(self._service, self._key_digest, published_pages)
+        return create_api(self._service, lambda: self._key_digest, published_pages)
+
+    def _take_key(self) -> None:
+        self._key_digest = updated_key(self._key_digest, later_key(), self._service.options.no_auth)
 
     async def check_health(self) -> None:
         if failure := self._service.batcher.failure:

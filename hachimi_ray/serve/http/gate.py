@@ -9,7 +9,7 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -24,6 +24,8 @@ access_log = logging.getLogger("hachimi_ray.access")
 # Load balancers and browsers send no key, and these routes reveal nothing about the model.
 OPEN_PATHS = frozenset({"/health", "/docs", "/openapi.json"})
 EXCHANGE = "hachimi.exchange"  # the key of a request's `Exchange` in its scope
+
+UNKNOWN_KEY = b"unknown"  # in place of a hash: a key may have been set, so no request is let in
 
 _LONGEST_ID = 128
 
@@ -55,7 +57,12 @@ class Gate:
     """Plain ASGI middleware, because Starlette's base class takes longer than serving a cached reply."""
 
     def __init__(
-        self, app: ASGIApp, digest: bytes | None, memory: RequestMemory, metrics: Metrics, routes: Collection[str]
+        self,
+        app: ASGIApp,
+        digest: Callable[[], bytes | None],
+        memory: RequestMemory,
+        metrics: Metrics,
+        routes: Collection[str],
     ) -> None:
         self._app, self._digest, self._memory, self._metrics, self._routes = app, digest, memory, metrics, routes
 
@@ -74,9 +81,10 @@ class Gate:
             sent += len(message.get("body", b""))
 
         try:
-            app = self._app
-            if path not in OPEN_PATHS and not self._authorized(headers):
-                app, exchange.error = _UNAUTHORIZED.response(), _UNAUTHORIZED.code
+            app, digest = self._app, self._digest()
+            if digest is not None and path not in OPEN_PATHS and not _has_key(headers, digest):
+                refusal = _KEY_UNKNOWN if digest == UNKNOWN_KEY else _UNAUTHORIZED
+                app, exchange.error = refusal.response(), refusal.code
             await app(scope, receive, observe)
         except Exception:
             status, exchange.error = 500, "internal_error"
@@ -100,14 +108,20 @@ class Gate:
                 }
                 access_log.info(json.dumps(line))
 
-    def _authorized(self, headers: dict[bytes, bytes]) -> bool:
-        if self._digest is None:
-            return True
-        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-        # All hashes have the same length, so the timing does not reveal the key's length either.
-        return hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest) and scheme.lower() == b"bearer"
+
+def _has_key(headers: dict[bytes, bytes], digest: bytes) -> bool:
+    scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+    # All hashes have the same length, so the timing does not reveal the key's length either.
+    return hmac.compare_digest(hashlib.sha256(key.strip()).digest(), digest) and scheme.lower() == b"bearer"
 
 
+_KEY_UNKNOWN = Refusal(
+    401,
+    "invalid_api_key",
+    f"The server can't tell which {API_KEY_VARIABLE} was set for the latest `serve run`. Run that command again, "
+    "without --non-blocking and as the user of `ray start`.",
+    headers={"WWW-Authenticate": "Bearer"},
+)
 _UNAUTHORIZED = Refusal(
     401,
     "invalid_api_key",

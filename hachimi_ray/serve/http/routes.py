@@ -31,7 +31,9 @@ _ERRORS: dict[int | str, dict[str, Any]] = {
 
 
 def create_api(
-    service: Service, key_digest: bytes | None = None, other_pages: Callable[[], Mapping[str, str]] = dict
+    service: Service,
+    key_digest: Callable[[], bytes | None] = lambda: None,
+    other_pages: Callable[[], Mapping[str, str]] = dict,
 ) -> FastAPI:
     """Build the application. `other_pages` returns the metrics of the other replicas, by replica name."""
     api = FastAPI(
@@ -102,7 +104,7 @@ def create_api(
     for kind in (Refusal, InputError, HTTPException, ClientDisconnect, Exception):
         api.add_exception_handler(kind, refuse)
     api.add_middleware(Gate, digest=key_digest, memory=service.memory, metrics=service.metrics, routes=frozenset(paths))
-    if key_digest is not None:
+    if key_digest() is not None:
         _document_key(api)
     return api
 
