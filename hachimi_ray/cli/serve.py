@@ -33,10 +33,10 @@ def command(
     if (source := context.get_parameter_source("model")) and source.name == "DEFAULT":
         model = without_model(model, serving)
 
-    def announce(url: str) -> None:
+    def announce(url: str, served: str) -> None:
         key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if api_key_digest() else ""
         body = '{"prompts": ["a red fox"]}'
-        print(f"Ready at {url} (API docs at {url}/docs). Try:")
+        print(f"Ready at {url} with {served}. The API docs are at {url}/docs. Try:")
         print(
             f"  curl {url}/v1/encode{key} -H 'Content-Type: application/json' -d '{body}' -o fox.safetensors",
             flush=True,

@@ -39,16 +39,21 @@ _SETTINGS = {
 
 
 def serve_until_stopped(
-    model: ModelOptions, options: ServeOptions, host: str, port: int, on_ready: Callable[[str], None]
+    model: ModelOptions, options: ServeOptions, host: str, port: int, on_ready: Callable[[str, str], None]
 ) -> None:
-    """Serve until a KeyboardInterrupt, or until no replica can start. This process must not have imported Ray Serve."""
+    """Serve until a KeyboardInterrupt, or until no replica can start. This process must not have imported Ray Serve.
+
+    `on_ready` is given the URL, and the default model with its family.
+    """
     with contextlib.ExitStack() as stack:
         # Check the arguments first, because Ray takes seconds to start.
         refuse_open_server(host, api_key_digest(), options.no_auth)
         host, port = reserve_address(host, port, stack)
         checked_lora_dir(options.lora_dir)
+        served = []
         for name, each in named_models(model, options).items():
-            logger.info("The model %s is %s (%s).", name, redact(each.model), open_checkpoint(each).family.name)
+            served.append(f"{redact(each.model)} ({open_checkpoint(each).family.name})")
+            logger.info("The model %s is %s.", name, served[-1])
         reachable = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
         url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
 
@@ -60,7 +65,7 @@ def serve_until_stopped(
         _wait_until_routed(url)
         try:
             with contextlib.redirect_stdout(stdout):
-                on_ready(url)
+                on_ready(url, served[0])
             _watch_replicas()
         except KeyboardInterrupt:
             logger.info("Stopping once the accepted requests are answered. Interrupt again to stop now.")

@@ -124,6 +124,9 @@ class TestOneReplica:
         assert KEY not in server.example and server.curl.returncode == 0
         assert load_file(server.folder / "fox.safetensors")["text_embeds"].shape == (1, 77, 192)
 
+    def test_the_ready_line_names_the_model_and_its_family(self, server):
+        assert f" with {Client(server.url, api_key=KEY).info()['encoder']['model']} (sdxl). " in server.ready_line
+
     def test_replies_equal_the_batch_jobs(self, server, store):
         client = Client(server.url, api_key=KEY)
         for prompt, row in zip(PROMPTS, store, strict=True):
