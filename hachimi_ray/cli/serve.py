@@ -28,7 +28,7 @@ def command(
     from hachimi_ray.client import API_KEY_VARIABLE
     from hachimi_ray.serve.http.gate import api_key_digest
     from hachimi_ray.serve.local import serve_until_stopped
-    from hachimi_ray.serve.models.names import without_model
+    from hachimi_ray.serve.options import without_model
 
     if (source := context.get_parameter_source("model")) and source.name == "DEFAULT":
         model = without_model(model, serving)

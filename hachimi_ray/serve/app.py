@@ -27,8 +27,7 @@ from hachimi_ray.serve.deploy.placement import require_reachable, size_replicas
 from hachimi_ray.serve.deploy.replica import Replica
 from hachimi_ray.serve.http.gate import refuse_open_server
 from hachimi_ray.serve.models.files import checked_lora_dir, require_settled, wait_until_settled
-from hachimi_ray.serve.models.names import named_models, without_model
-from hachimi_ray.serve.options import DRAIN_SECONDS, TOKENIZER_QUEUE_CHARS, ServeOptions
+from hachimi_ray.serve.options import DRAIN_SECONDS, TOKENIZER_QUEUE_CHARS, ServeOptions, named_models, without_model
 
 logger = logging.getLogger(__name__)
 

@@ -22,8 +22,7 @@ from hachimi_ray.options import ModelOptions
 from hachimi_ray.serve.deploy.proxy import LOOPBACK, find_haproxy, haproxy_environment, reserve_address
 from hachimi_ray.serve.http.gate import api_key_digest, refuse_open_server
 from hachimi_ray.serve.models.files import checked_lora_dir
-from hachimi_ray.serve.models.names import named_models
-from hachimi_ray.serve.options import DRAIN_SECONDS, ServeOptions
+from hachimi_ray.serve.options import DRAIN_SECONDS, ServeOptions, named_models
 
 logger = logging.getLogger(__name__)
 

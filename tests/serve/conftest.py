@@ -49,7 +49,7 @@ def service_over(actor, **options):
 def service_for(model_options, load=load_on_cpu, **options):
     """What a replica holds after `hachimi serve` with these options. It loads its own models."""
     from hachimi_ray.serve.http.service import Service
-    from hachimi_ray.serve.models.names import named_models, without_model
+    from hachimi_ray.serve.options import named_models, without_model
 
     model, serving = ModelOptions(**{"precision": "fp32"} | model_options), ServeOptions(**options)
     models = named_models(model if "model" in model_options else without_model(model, serving), serving)

@@ -17,8 +17,7 @@ from hachimi_ray.options import DEFAULT_MODEL, ModelOptions, fill
 from hachimi_ray.serve.deploy import proxy
 from hachimi_ray.serve.deploy.placement import size_replicas
 from hachimi_ray.serve.local import _unwrap, serve_until_stopped
-from hachimi_ray.serve.models.names import named_models
-from hachimi_ray.serve.options import ServeOptions
+from hachimi_ray.serve.options import ServeOptions, named_models
 from tests.conftest import ROOT
 
 CONFIG = yaml.safe_load((ROOT / "serve_config.yaml").read_text())

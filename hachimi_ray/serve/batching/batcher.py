@@ -15,9 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.serve.batching.cache import Encoded, WindowCache
-from hachimi_ray.serve.batching.pace import Pace
-from hachimi_ray.serve.batching.queue import Job, WindowQueue, work_of
+from hachimi_ray.serve.batching.queue import Encoded, Job, Pace, WindowCache, WindowQueue, work_of
 from hachimi_ray.serve.metrics import Metrics
 from hachimi_ray.serve.models.catalog import Model, Variant, unavailable
 from hachimi_ray.serve.models.loaded import LoadedModels, Slot

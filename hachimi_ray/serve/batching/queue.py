@@ -8,15 +8,44 @@ import asyncio
 import itertools
 import time
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from hachimi_ray.serve.batching.cache import Encoded
 from hachimi_ray.serve.models.catalog import Model, Variant
 from hachimi_ray.serve.models.loaded import Slot
 from hachimi_ray.serve.refusal import Refusal
+
+_LATEST_WEIGHT = 0.25
+# One window's outputs by name. Each array owns its memory, so that caching it does not keep its whole batch alive.
+Encoded = dict[str, np.ndarray]
+
+
+def _size(window: Encoded) -> int:
+    return sum(output.nbytes for output in window.values())
+
+
+class WindowCache:
+    """Evicts the least recently used window first. For use from one event loop."""
+
+    def __init__(self, budget: int) -> None:
+        self.size = 0
+        self._budget = budget
+        self._windows: OrderedDict[bytes, Encoded] = OrderedDict()
+
+    def get(self, key: bytes) -> Encoded | None:
+        window = self._windows.get(key)
+        if window is not None:
+            self._windows.move_to_end(key)
+        return window
+
+    def put(self, key: bytes, window: Encoded) -> None:
+        if key not in self._windows:
+            self._windows[key] = window
+            self.size += _size(window)
+        while self.size > self._budget:
+            self.size -= _size(self._windows.popitem(last=False)[1])
 
 
 @dataclass(eq=False)
@@ -87,3 +116,45 @@ class WindowQueue:
         for job in batch:
             self.remove(job)
         return batch
+
+
+class Pace:
+    def __init__(self, batch_size: Callable[[Model], int]) -> None:
+        self._batch_size = batch_size
+        self._batches: dict[str, tuple[float, float]] = {}  # by a model's key: moving averages of seconds and work
+        self._seconds_per_flop = 0.0
+
+    def note_batch(self, model: Model, seconds: float, work: float) -> None:
+        usual_seconds, usual_work = self._batches.get(model.key, (seconds, work))
+        self._batches[model.key] = (
+            usual_seconds + _LATEST_WEIGHT * (seconds - usual_seconds),
+            usual_work + _LATEST_WEIGHT * (work - usual_work),
+        )
+        self._seconds_per_flop = self._seconds(model, 1) / _flops(model)
+
+    def batch_seconds(self, model: Model) -> float:
+        return self._batches[model.key][0] if model.key in self._batches else self._seconds(model, 1)
+
+    def wait(self, model: Model, work: float, queued: Mapping[Model, float]) -> float:
+        """The seconds until the last of this much new work would start. The models take turns, one batch each.
+
+        A request with nothing of its model ahead of it counts only until its first batch, or it could never get in.
+        """
+        ahead = sum(each for other, each in queued.items() if other.key == model.key)
+        own = ahead + work - 1 if ahead else 0
+        others = {other: each for other, each in queued.items() if other.key != model.key}
+        turns = 1 + own // self._batch_size(model) if others else 0
+        between = (self._seconds(other, min(each, turns * self._batch_size(other))) for other, each in others.items())
+        return self._seconds(model, own) + sum(between)
+
+    def _seconds(self, model: Model, work: float) -> float:
+        """A model that has not run yet is taken to compute as fast as the last one did."""
+        if model.key not in self._batches:
+            return work * _flops(model) * self._seconds_per_flop
+        seconds, done = self._batches[model.key]
+        return work * seconds / done
+
+
+def _flops(model: Model) -> float:
+    layout = model.spec.layout
+    return max(1, model.spec.size.window_flops) * layout.nominal_rows / layout.rows

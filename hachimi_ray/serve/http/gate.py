@@ -6,17 +6,19 @@ import hmac
 import ipaddress
 import json
 import logging
+import math
 import os
 import socket
 import time
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hachimi_ray.client import API_KEY_VARIABLE, check_api_key
 from hachimi_ray.errors import InputError
-from hachimi_ray.serve.http.exchange import Exchange, RequestMemory
 from hachimi_ray.serve.metrics import Metrics
+from hachimi_ray.serve.options import MIB
 from hachimi_ray.serve.refusal import Refusal
 
 access_log = logging.getLogger("hachimi_ray.access")
@@ -28,6 +30,55 @@ EXCHANGE = "hachimi.exchange"  # the key of a request's `Exchange` in its scope
 UNKNOWN_KEY = b"unknown"  # in place of a hash: a key may have been set, so no request is let in
 
 _LONGEST_ID = 128
+_SPARED_SHARE = 1 / 8  # of the budget: the most that a request must leave free
+
+
+@dataclass
+class RequestMemory:
+    """For use from one event loop."""
+
+    budget: int
+    size: int = 0
+
+    @property
+    def largest(self) -> int:
+        """The most that one request may hold."""
+        return int(self.budget * (1 - _SPARED_SHARE))
+
+    def grow(self, held: int, more: int) -> None:
+        """A request must leave as much free as it takes, so that large ones never shut out smaller ones."""
+        if (total := held + more) > self.largest:
+            message = (
+                f"This request and its reply take {math.ceil(total / MIB)} MiB; the limit is {self.largest // MIB}. "
+                "Send fewer prompts at once, or raise the server's --requests-mb."
+            )
+            raise Refusal(413, "reply_too_large", message)
+        if self.size + more + min(total, self.budget * _SPARED_SHARE) > self.budget:
+            message = (
+                f"Other requests, and replies that are waiting to be read, hold {self.size // MIB} of "
+                f"{self.budget // MIB} MiB. Retry in 1 s, or send fewer prompts at once."
+            )
+            raise Refusal(503, "overloaded", message, headers={"Retry-After": "1"})
+        self.size += more
+
+
+@dataclass
+class Exchange:
+    """What the gate needs to know about a request once it has ended."""
+
+    memory: RequestMemory
+    held: int = 0
+    model: str = ""  # only ever one of the server's own names, since it becomes a label of metrics
+    error: str = ""  # the code of the refusal
+
+    def hold(self, size: int) -> None:
+        """Count these bytes until `release`, or refuse the request."""
+        self.memory.grow(self.held, size)
+        self.held += size
+
+    def release(self) -> None:
+        self.memory.size -= self.held
+        self.held = 0
 
 
 def api_key_digest(environment: Mapping[str, str] = os.environ) -> bytes | None:

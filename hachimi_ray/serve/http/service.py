@@ -17,13 +17,18 @@ from hachimi_ray.encoder.request import Request, plan_request, plan_windows
 from hachimi_ray.families.family import POOLED, TEXT
 from hachimi_ray.families.registry import recorded_name
 from hachimi_ray.serve.batching.batcher import Answer, Batcher
-from hachimi_ray.serve.batching.cache import Encoded
+from hachimi_ray.serve.batching.queue import Encoded
 from hachimi_ray.serve.batching.tokenizing import TokenizerQueues
-from hachimi_ray.serve.http.exchange import Exchange, RequestMemory
-from hachimi_ray.serve.http.input_ids import given_windows
+from hachimi_ray.serve.http.bodies import (
+    Body,
+    EmbeddingsRequest,
+    EncodeRequest,
+    TokenizeRequest,
+    given_windows,
+    requested_variant,
+)
+from hachimi_ray.serve.http.gate import Exchange, RequestMemory
 from hachimi_ray.serve.http.replies import Streamed, as_json, as_safetensors, buffered_bytes
-from hachimi_ray.serve.http.schemas import Body, EmbeddingsRequest, EncodeRequest, TokenizeRequest
-from hachimi_ray.serve.http.variants import requested_variant
 from hachimi_ray.serve.metrics import Metrics
 from hachimi_ray.serve.models.catalog import Catalog, Variant
 from hachimi_ray.serve.models.loaded import Load, LoadedModels

@@ -25,6 +25,7 @@ from hachimi_ray.options import ModelOptions
 from hachimi_ray.serve.models.files import (
     LoraFolder,
     LoraPath,
+    Readers,
     Stamp,
     last_change,
     model_files,
@@ -32,7 +33,6 @@ from hachimi_ray.serve.models.files import (
     stamp_of,
     wait_until_settled,
 )
-from hachimi_ray.serve.models.readers import Readers
 from hachimi_ray.serve.options import ServeOptions
 from hachimi_ray.serve.refusal import Refusal
 from hachimi_ray.text.windows import Windower

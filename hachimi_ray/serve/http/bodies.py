@@ -1,14 +1,20 @@
-"""The request bodies, and the error messages for invalid ones."""
+"""The request bodies: their schemas, the variant and the token ids that they ask for, and the errors in them."""
 
+import asyncio
 import difflib
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from hachimi_ray.options import DIALECTS
+from hachimi_ray.serve.http.gate import Exchange
+from hachimi_ray.serve.models.catalog import Catalog, Variant
 from hachimi_ray.serve.options import ServeOptions
 from hachimi_ray.serve.refusal import Refusal
+from hachimi_ray.text.dialects.a1111 import A1111, lora_tags
+from hachimi_ray.text.windows import Windows
 
 MAX_LORAS = 16
 _TEXT_FIELDS = ("prompts", "prompts_2", "negative_prompts", "input")
@@ -22,6 +28,7 @@ _STRUCTURE_CAUSES = {
     "too_short": "is empty",
     "too_long": f"holds more than {MAX_LORAS} LoRAs",
 }
+_INLINE_CHARS = 16_000  # more text could hold enough tags to stall the event loop
 
 
 def _listed(value: Any) -> Any:
@@ -175,3 +182,78 @@ def _explain(schema: type[Body], error: ValidationError) -> Refusal:
         "string_type": "must be a string" + (" (token ids are not accepted)" if name == "input" else ""),
     }.get(problem["type"], problem["msg"].removeprefix("Input "))
     return Refusal(422, "invalid_request", f"{place} {cause}.", param=name)
+
+
+async def requested_variant(
+    catalog: Catalog, body: EncodeRequest | TokenizeRequest | EmbeddingsRequest, exchange: Exchange
+) -> Variant:
+    if isinstance(body, EmbeddingsRequest):
+        # OpenAI's clients must send some model's name.
+        name, prompts = body.model if len(catalog.names) > 1 else None, body.input
+        dialect, layer, loras = None, None, []
+    else:
+        name, prompts = body.model, body.prompts or []
+        dialect, layer, loras = body.dialect, body.layer, [(lora.name, lora.scale) for lora in body.loras or ()]
+    exchange.model = catalog.known(name)
+    model = await catalog.model(exchange.model)
+    if catalog.loras.folder and (dialect or model.windower.dialect.name) == A1111.name:
+        arguments = prompts, {*model.checkpoint.lora_scales, *dict(loras)}
+        is_short = sum(map(len, prompts)) <= _INLINE_CHARS
+        loras += _tagged(*arguments) if is_short else await asyncio.to_thread(_tagged, *arguments)
+        if len(loras) > MAX_LORAS:
+            message = f"This request asks for {len(loras)} LoRAs; the limit is {MAX_LORAS}."
+            raise Refusal(422, "invalid_request", message, param="loras")
+    return await catalog.variant(model, dialect, layer, loras)
+
+
+def _tagged(prompts: list[str], loaded: set[str]) -> list[tuple[str, float]]:
+    """The LoRAs that tags name and that are not loaded anyway."""
+    first = None
+    for index, prompt in enumerate(prompts):
+        tags = sorted(tag for tag in lora_tags(prompt) if tag[0] not in loaded)
+        if first is not None and tags != first:
+            raise Refusal(
+                422,
+                "invalid_request",
+                f"Prompts 0 and {index} have different <lora:...> tags, but LoRAs apply to a whole request. "
+                "Send them in separate requests.",
+                param="prompts",
+            )
+        first = tags
+        if len(tags) > MAX_LORAS:
+            break
+    return first or []
+
+
+def given_windows(input_ids: list[list[list[list[int]]]], variant: Variant) -> Windows:
+    """`input_ids` is nested by prompt, encoder and window."""
+    encoders, length = variant.model.spec.family.encoders, variant.windower.empty.shape[1]
+    if variant.model.spec.layout.max_length:
+        raise _invalid(f" does not apply to a {variant.model.spec.family.name} model. Send prompts")
+    prompts = []
+    for row, prompt in enumerate(input_ids):
+        if len(prompt) != len(encoders):
+            names = ", ".join(encoders)
+            raise _invalid(f"[{row}] has ids for {len(prompt)} encoder(s), but the model has {len(encoders)}: {names}")
+        if len(counts := {len(windows) for windows in prompt}) > 1:
+            raise _invalid(
+                f"[{row}] has {min(counts)} window(s) for one encoder and {max(counts)} for another. "
+                "Add empty windows to the shorter one"
+            )
+        for encoder, windows in enumerate(prompt):
+            for number, window in enumerate(windows):
+                place = f"[{row}][{encoder}][{number}]"
+                if len(window) != length:
+                    raise _invalid(f"{place} has {len(window)} ids, but a window has {length}, with its padding")
+                if problem := variant.windower.fault(encoder, window):
+                    raise _invalid(f"{place} {problem}")
+        prompts.append(np.array(prompt, np.int32).swapaxes(0, 1))  # [windows, encoders, length]
+    lengths = np.array([len(prompt) for prompt in prompts], np.int32)
+    # Padding is not told apart from text, so `tokens` is the most that the windows can hold.
+    return Windows(
+        np.concatenate(prompts), lengths, lengths * variant.model.spec.layout.tokens, np.full_like(lengths, -1)
+    )
+
+
+def _invalid(problem: str) -> Refusal:
+    return Refusal(422, "invalid_request", f"input_ids{problem}.", param="input_ids")
