@@ -13,9 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
+from cachetools import LRUCache
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.serve.batching.queue import Encoded, Job, Pace, WindowCache, WindowQueue, work_of
+from hachimi_ray.serve.batching.queue import Encoded, Job, Pace, WindowQueue, work_of
 from hachimi_ray.serve.metrics import Metrics
 from hachimi_ray.serve.models.catalog import Model, Variant, unavailable
 from hachimi_ray.serve.models.loaded import LoadedModels, Slot
@@ -46,7 +47,7 @@ class Batcher:
         self._models = models
         self._lanes = 2 if models.device.type == "cuda" else 1  # one batch is copied out while the next computes
         self._options, self._metrics = options, metrics
-        self._cache = WindowCache(options.cache_mb * MIB)
+        self._cache: LRUCache[bytes, Encoded] = LRUCache(options.cache_mb * MIB, _size)
         self._threads = ThreadPoolExecutor(self._lanes, thread_name_prefix="encoder")
         self._jobs: dict[bytes, Job] = {}  # queued or running
         self._queue = WindowQueue()
@@ -54,7 +55,7 @@ class Batcher:
         self._requests = 0
         self._pace = Pace(models.batch_size)
         self._failure: str | None = None
-        metrics.cache_bytes.set_function(lambda: self._cache.size)
+        metrics.cache_bytes.set_function(lambda: self._cache.currsize)
         metrics.queued_requests.set_function(lambda: self._requests)
 
     @property
@@ -187,8 +188,8 @@ class Batcher:
         self._metrics.compute_seconds.observe(seconds)
         for job, result in zip(batch, running.result(), strict=True):
             self._forget(job)
-            if not isinstance(result, Refusal):
-                self._cache.put(job.key, result)
+            if not isinstance(result, Refusal) and _size(result) <= self._cache.maxsize:
+                self._cache[job.key] = result
             job.done.set_result(result)
 
     def _run(self, first: Job, ids: np.ndarray) -> list[Encoded | Refusal]:
@@ -217,6 +218,10 @@ class Batcher:
     def _device_failed(self) -> Refusal:
         message = "This replica's device has failed and the replica is being replaced. Retry."
         return Refusal(503, "device_failed", message, headers={"Retry-After": "1"})
+
+
+def _size(window: Encoded) -> int:
+    return sum(output.nbytes for output in window.values())
 
 
 def _work(model: Model, windows: Iterable[np.ndarray]) -> float:

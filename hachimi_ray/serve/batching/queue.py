@@ -1,4 +1,4 @@
-"""The windows that wait for the encoder, and whose turn it is.
+"""The windows that wait for the encoder, and whose turn it is, and how long a request would wait.
 
 A batch holds the windows of one variant: one model, layer and set of LoRAs. The models take turns, one batch each, and
 so do the variants of a model. A flood of requests for one therefore delays another by a batch, not by its whole queue.
@@ -20,32 +20,6 @@ from hachimi_ray.serve.refusal import Refusal
 _LATEST_WEIGHT = 0.25
 # One window's outputs by name. Each array owns its memory, so that caching it does not keep its whole batch alive.
 Encoded = dict[str, np.ndarray]
-
-
-def _size(window: Encoded) -> int:
-    return sum(output.nbytes for output in window.values())
-
-
-class WindowCache:
-    """Evicts the least recently used window first. For use from one event loop."""
-
-    def __init__(self, budget: int) -> None:
-        self.size = 0
-        self._budget = budget
-        self._windows: OrderedDict[bytes, Encoded] = OrderedDict()
-
-    def get(self, key: bytes) -> Encoded | None:
-        window = self._windows.get(key)
-        if window is not None:
-            self._windows.move_to_end(key)
-        return window
-
-    def put(self, key: bytes, window: Encoded) -> None:
-        if key not in self._windows:
-            self._windows[key] = window
-            self.size += _size(window)
-        while self.size > self._budget:
-            self.size -= _size(self._windows.popitem(last=False)[1])
 
 
 @dataclass(eq=False)
@@ -119,6 +93,8 @@ class WindowQueue:
 
 
 class Pace:
+    """How fast each model has been encoding. A window is 1 of work, and a long one of a trimmed layout is more."""
+
     def __init__(self, batch_size: Callable[[Model], int]) -> None:
         self._batch_size = batch_size
         self._batches: dict[str, tuple[float, float]] = {}  # by a model's key: moving averages of seconds and work

@@ -121,7 +121,7 @@ class Catalog:
         self.names, self.loras, self._specs = list(specs), LoraFolder(options.lora_dir, options.max_queue), specs
         # A server with only --model keeps the weights that it has loaded, until a new replica finds others.
         self._follows_files = bool(options.checkpoint)
-        self._opening: Readers[Model] = Readers(options.max_queue, remembered=0)
+        self._opening: Readers[Model] = Readers(options.max_queue)
         self._variants: Readers[Variant] = Readers(options.max_queue, remembered=_REMEMBERED_VARIANTS)
         self._models: dict[str, Model] = {}
         self.first = self._models[self.names[0]] = self._open_when_settled(self.names[0])

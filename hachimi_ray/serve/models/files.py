@@ -7,10 +7,11 @@ import logging
 import math
 import os
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, NamedTuple, TypeVar
+
+from cachetools import LRUCache
 
 from hachimi_ray.cluster.shared_paths import model_paths
 from hachimi_ray.errors import CheckpointError, InputError
@@ -32,16 +33,15 @@ Value = TypeVar("Value")
 class Readers(Generic[Value]):
     """Threads that read files. Requests for the same key share one reading, and recent results are remembered."""
 
-    def __init__(self, most_waiting: int, remembered: int) -> None:
-        self._most_waiting, self._remembered = most_waiting, remembered
+    def __init__(self, most_waiting: int, remembered: int = 0) -> None:
+        self._most_waiting = most_waiting
         self._threads = ThreadPoolExecutor(4, thread_name_prefix="reader")
         self._running: dict[Hashable, asyncio.Future[Value]] = {}
-        self._results: OrderedDict[Hashable, Value] = OrderedDict()
+        self._results: LRUCache[Hashable, Value] = LRUCache(remembered)
         self._waiting = 0
 
     async def get(self, key: Hashable, read: Callable[[], Value]) -> Value:
         if (result := self._results.get(key)) is not None:
-            self._results.move_to_end(key)
             return result
         if max(self._waiting, len(self._running)) >= self._most_waiting:
             message = "Too many requests are waiting for models or LoRAs to be read. Retry in 1 s."
@@ -62,10 +62,8 @@ class Readers(Generic[Value]):
         return await self.get(key, read)
 
     def _finish(self, key: Hashable) -> None:
-        if (done := self._running.pop(key)).exception() is None:
+        if (done := self._running.pop(key)).exception() is None and self._results.maxsize:
             self._results[key] = done.result()
-            if len(self._results) > self._remembered:
-                self._results.popitem(last=False)
 
 
 class LoraPath(NamedTuple):
@@ -154,7 +152,7 @@ class LoraFolder:
 
     def __init__(self, folder: str | None, most_waiting: int) -> None:
         self.folder = checked_lora_dir(folder)
-        self._listings: Readers[_Paths] = Readers(most_waiting, remembered=0)
+        self._listings: Readers[_Paths] = Readers(most_waiting)
         self._paths: _Paths = {}
 
     async def stamps(self) -> dict[str, list[LoraPath]]:
