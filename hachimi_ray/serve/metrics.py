@@ -55,7 +55,7 @@ class Metrics:
 
 
 @dataclass
-class _Families:
+class _Collected:
     families: Iterable[Metric]
 
     def collect(self) -> Iterable[Metric]:
@@ -73,7 +73,7 @@ def merge(pages: Mapping[str, str]) -> bytes:
                     # To Prometheus, an empty label is the same as none.
                     labels = {name: value for name, value in sample.labels.items() if value}
                     into.add_sample(sample.name, {**labels, "replica": replica}, sample.value)
-    return generate_latest(_Families(merged.values()))
+    return generate_latest(_Collected(merged.values()))
 
 
 class RayMetrics:

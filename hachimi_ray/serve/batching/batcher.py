@@ -19,7 +19,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.serve.batching.queue import Encoded, Job, Pace, WindowQueue, work_of
 from hachimi_ray.serve.metrics import Metrics
 from hachimi_ray.serve.models.catalog import Model, Variant, unavailable
-from hachimi_ray.serve.models.loaded import LoadedModels, Slot
+from hachimi_ray.serve.models.loaded import LoadedModels, Stay
 from hachimi_ray.serve.options import MIB, ServeOptions
 from hachimi_ray.serve.refusal import Refusal
 from hachimi_ray.text.windows import window_keys
@@ -146,26 +146,26 @@ class Batcher:
             self._metrics.cache_shared.inc()
         else:
             self._metrics.cache_misses.inc()
-            slot = self._models.slot(variant.model, self._on_loaded)
+            stay = self._models.stay(variant.model, self._on_loaded)
             done, share = asyncio.get_running_loop().create_future(), variant.model.spec.layout.batch_share(window)
-            job = self._jobs[key] = Job(key, window, variant, slot, done, share)
-            slot.hold()
+            job = self._jobs[key] = Job(key, window, variant, stay, done, share)
+            stay.hold()
             self._queue.add(job)
         job.waiters += 1
         return job
 
     def _forget(self, job: Job) -> None:
         del self._jobs[job.key]
-        job.slot.release()
+        job.stay.release()
 
-    def _on_loaded(self, slot: Slot, failure: str | None) -> None:
+    def _on_loaded(self, stay: Stay, failure: str | None) -> None:
         if failure:
             if "CUDA error" in failure:  # no other model may be left in memory to show that the device is lost
                 self._failure = failure
-            for job in self._queue.waiting_for(slot):
+            for job in self._queue.waiting_for(stay):
                 self._queue.remove(job)
                 self._forget(job)
-                job.done.set_result(unavailable(slot.model.name, failure))
+                job.done.set_result(unavailable(stay.model.name, failure))
         self._dispatch()
 
     def _dispatch(self) -> None:
@@ -183,7 +183,7 @@ class Batcher:
         batch = self._running.pop(running)
         seconds = time.monotonic() - batch[0].started
         self._dispatch()
-        self._pace.note_batch(batch[0].slot.model, seconds, work_of(job.share for job in batch))
+        self._pace.note_batch(batch[0].stay.model, seconds, work_of(job.share for job in batch))
         self._metrics.batch_windows.observe(len(batch))
         self._metrics.compute_seconds.observe(seconds)
         for job, result in zip(batch, running.result(), strict=True):
@@ -196,7 +196,7 @@ class Batcher:
         """Runs in an encoder thread. After a failure it tests the device, then bisects to find the bad windows."""
         if self._failure:
             return [self._device_failed()] * len(ids)
-        actor = first.slot.actor
+        actor = first.stay.actor
         assert actor is not None, "a model stays loaded until its windows are encoded"
         try:
             outputs = actor.encode(ids, adaptation=first.variant.adaptation)

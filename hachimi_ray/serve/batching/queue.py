@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from hachimi_ray.serve.models.catalog import Model, Variant
-from hachimi_ray.serve.models.loaded import Slot
+from hachimi_ray.serve.models.loaded import Stay
 from hachimi_ray.serve.refusal import Refusal
 
 _LATEST_WEIGHT = 0.25
@@ -29,7 +29,7 @@ class Job:
     key: bytes
     ids: np.ndarray  # [encoders, length]
     variant: Variant
-    slot: Slot
+    stay: Stay
     done: asyncio.Future[Encoded | Refusal]
     share: float  # how much it counts towards a batch size
     queued: float = field(default_factory=time.monotonic)
@@ -45,47 +45,47 @@ def work_of(shares: Iterable[float]) -> float:
 class WindowQueue:
     def __init__(self) -> None:
         self.windows = 0
-        self._work: dict[Slot, float] = {}
-        self._slots: dict[Slot, OrderedDict[str, OrderedDict[Job, None]]] = {}  # jobs by the variant's identity
+        self._work: dict[Stay, float] = {}
+        self._stays: dict[Stay, OrderedDict[str, OrderedDict[Job, None]]] = {}  # jobs by the variant's identity
 
     def work(self) -> dict[Model, float]:
-        """What waits for each model. One that is being evicted may have a second slot."""
+        """What waits for each model. One that is being evicted may have a second stay."""
         work: dict[Model, float] = {}
-        for slot, each in self._work.items():
-            work[slot.model] = work.get(slot.model, 0) + each
+        for stay, each in self._work.items():
+            work[stay.model] = work.get(stay.model, 0) + each
         return work
 
     def add(self, job: Job) -> None:
-        self._slots.setdefault(job.slot, OrderedDict()).setdefault(job.variant.identity, OrderedDict())[job] = None
+        self._stays.setdefault(job.stay, OrderedDict()).setdefault(job.variant.identity, OrderedDict())[job] = None
         self.windows += 1
-        self._work[job.slot] = self._work.get(job.slot, 0) + work_of([job.share])
+        self._work[job.stay] = self._work.get(job.stay, 0) + work_of([job.share])
 
     def remove(self, job: Job) -> bool:
         """Returns whether the job was still waiting."""
-        variants = self._slots.get(job.slot)
+        variants = self._stays.get(job.stay)
         if not variants or job not in (jobs := variants.get(job.variant.identity, OrderedDict())):
             return False
         del jobs[job]
         self.windows -= 1
-        self._work[job.slot] -= work_of([job.share])
+        self._work[job.stay] -= work_of([job.share])
         if not jobs:
             del variants[job.variant.identity]
         if not variants:
-            del self._slots[job.slot], self._work[job.slot]
+            del self._stays[job.stay], self._work[job.stay]
         return True
 
-    def waiting_for(self, slot: Slot) -> list[Job]:
-        return [job for jobs in self._slots.get(slot, {}).values() for job in jobs]
+    def waiting_for(self, stay: Stay) -> list[Job]:
+        return [job for jobs in self._stays.get(stay, {}).values() for job in jobs]
 
     def next_batch(self) -> list[Job]:
         """Empty if no window waits for a model that is loaded."""
-        slot = min((slot for slot in self._slots if slot.actor), key=lambda slot: slot.last_batch, default=None)
-        if slot is None or slot.actor is None:
+        stay = min((stay for stay in self._stays if stay.actor), key=lambda stay: stay.last_batch, default=None)
+        if stay is None or stay.actor is None:
             return []
-        identity, jobs = next(iter(self._slots[slot].items()))
-        self._slots[slot].move_to_end(identity)
-        slot.last_batch = time.monotonic()
-        filled, room = itertools.accumulate(job.share for job in jobs), slot.actor.engine.batch_size
+        identity, jobs = next(iter(self._stays[stay].items()))
+        self._stays[stay].move_to_end(identity)
+        stay.last_batch = time.monotonic()
+        filled, room = itertools.accumulate(job.share for job in jobs), stay.actor.engine.batch_size
         batch = list(itertools.islice(jobs, max(1, sum(1 for _ in itertools.takewhile(lambda n: n <= room, filled)))))
         for job in batch:
             self.remove(job)

@@ -77,12 +77,12 @@ def create_api(
     @api.get("/v1/models")
     async def models() -> dict[str, Any]:
         """Lists the models in the format of OpenAI's model list, and the LoRAs."""
-        return await describe_models(service)
+        return await _describe_models(service)
 
     @api.get("/info")
     async def info(model: str | None = None) -> dict[str, Any]:
         """Returns a model's identity, the hardware of the replica that answers, and the limits."""
-        return await describe_server(service, model)
+        return await _describe_server(service, model)
 
     @api.head("/health", include_in_schema=False)
     @api.get("/health")
@@ -178,17 +178,17 @@ def _as_refusal(error: Exception, paths: list[str]) -> Refusal:
             return Refusal(500, "internal_error", "The server failed on this request. The replica's log has the cause.")
 
 
-async def describe_models(service: Service) -> dict[str, Any]:
+async def _describe_models(service: Service) -> dict[str, Any]:
     catalog = service.catalog
     loras = await catalog.loras.stamps()
     return {
         "object": "list",
-        "data": [await _entry(service, name) for name in catalog.names],
+        "data": [await _model_entry(service, name) for name in catalog.names],
         "loras": [{"name": name, "version": digest(stamp)} for name, stamp in loras.items()],
     }
 
 
-async def _entry(service: Service, name: str) -> dict[str, Any]:
+async def _model_entry(service: Service, name: str) -> dict[str, Any]:
     catalog = service.catalog
     entry = {"id": catalog.public_id(name), "object": "model", "created": 0, "owned_by": ""}
     entry |= {"name": name, "default": name == catalog.names[0]}
@@ -205,7 +205,7 @@ async def _entry(service: Service, name: str) -> dict[str, Any]:
     }
 
 
-async def describe_server(service: Service, name: str | None) -> dict[str, Any]:
+async def _describe_server(service: Service, name: str | None) -> dict[str, Any]:
     model, loaded, options = await service.catalog.model(name), service.loaded, service.options
     spec, family = model.spec, recorded_name(model.spec.family)
     precision = actor.engine.precision if (actor := loaded.actor(spec)) else precision_of(spec, loaded.device)

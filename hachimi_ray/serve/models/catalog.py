@@ -23,9 +23,9 @@ from hachimi_ray.families.family import TEXT
 from hachimi_ray.location import redact
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.serve.models.files import (
+    FileReads,
     LoraFolder,
     LoraPath,
-    Readers,
     Stamp,
     last_change,
     model_files,
@@ -121,8 +121,8 @@ class Catalog:
         self.names, self.loras, self._specs = list(specs), LoraFolder(options.lora_dir, options.max_queue), specs
         # A server with only --model keeps the weights that it has loaded, until a new replica finds others.
         self._follows_files = bool(options.checkpoint)
-        self._opening: Readers[Model] = Readers(options.max_queue)
-        self._variants: Readers[Variant] = Readers(options.max_queue, remembered=_REMEMBERED_VARIANTS)
+        self._opening: FileReads[Model] = FileReads(options.max_queue)
+        self._variants: FileReads[Variant] = FileReads(options.max_queue, remembered=_REMEMBERED_VARIANTS)
         self._models: dict[str, Model] = {}
         self.first = self._models[self.names[0]] = self._open_when_settled(self.names[0])
 

@@ -30,7 +30,7 @@ _Paths = dict[str, list[str]]  # by a LoRA's name, the files that have it
 Value = TypeVar("Value")
 
 
-class Readers(Generic[Value]):
+class FileReads(Generic[Value]):
     """Threads that read files. Requests for the same key share one reading, and recent results are remembered."""
 
     def __init__(self, most_waiting: int, remembered: int = 0) -> None:
@@ -152,7 +152,7 @@ class LoraFolder:
 
     def __init__(self, folder: str | None, most_waiting: int) -> None:
         self.folder = checked_lora_dir(folder)
-        self._listings: Readers[_Paths] = Readers(most_waiting)
+        self._listings: FileReads[_Paths] = FileReads(most_waiting)
         self._paths: _Paths = {}
 
     async def stamps(self) -> dict[str, list[LoraPath]]:

@@ -31,7 +31,7 @@ Load = Callable[..., EncoderActor]
 
 
 @dataclass(eq=False)
-class Slot:
+class Stay:
     """One stay of a model in memory, from the first window that needs it until its eviction."""
 
     model: Model
@@ -55,7 +55,7 @@ class Slot:
             self.drained.set()
 
 
-OnLoaded = Callable[[Slot, str | None], None]  # also takes the cause, if the model did not load
+OnLoaded = Callable[[Stay, str | None], None]  # also takes the cause, if the model did not load
 
 
 class LoadedModels:
@@ -64,27 +64,27 @@ class LoadedModels:
     def __init__(self, first: Model, load: Load, options: ServeOptions, metrics: Metrics) -> None:
         self._load, self._options, self._metrics = load, options, metrics
         # By key, so that checkpoints with the same text encoders share one copy. Many fine-tunes leave them alone.
-        self._accepting = {first.key: (slot := Slot(first))}
+        self._accepting = {first.key: (stay := Stay(first))}
         self._worked: set[str] = set()  # the keys whose latest load succeeded
-        self._in_memory = [slot]  # replaced and never changed, since the metrics' thread reads it
+        self._in_memory = [stay]  # replaced and never changed, since the metrics' thread reads it
         self._one_at_a_time = asyncio.Lock()
         self._loads: set[asyncio.Task[None]] = set()
         self._batches: set[asyncio.Future[Any]] = set()
         self.is_paused = False  # while it is set, no batch may start
         free = available_memory()
-        self._fill(slot)
-        assert slot.actor is not None
-        self.profile, self.device = slot.actor.profile, slot.actor.engine.device
+        self._fill(stay)
+        assert stay.actor is not None
+        self.profile, self.device = stay.actor.profile, stay.actor.engine.device
         self.budget = _default_budget(self.profile, free) if options.models_mb is None else options.models_mb * MIB
-        slot.reserved = self._bytes_for(first.spec)
+        stay.reserved = self._bytes_for(first.spec)
         metrics.model_bytes.set_function(lambda: self.size)
 
     @property
     def size(self) -> int:
-        return sum(slot.size for slot in self._in_memory)
+        return sum(stay.size for stay in self._in_memory)
 
     def actor(self, spec: EncoderSpec) -> EncoderActor | None:
-        return slot.actor if (slot := self._accepting.get(key_of(spec))) else None
+        return stay.actor if (stay := self._accepting.get(key_of(spec))) else None
 
     def has_worked(self, model: Model) -> bool:
         return model.key in self._worked
@@ -98,11 +98,11 @@ class LoadedModels:
         """How many seconds the loads that are already waiting will delay this model."""
         return 0.0 if self.actor(model.spec) else len(self._loads) * self._load_seconds
 
-    def slot(self, model: Model, on_loaded: OnLoaded) -> Slot:
+    def stay(self, model: Model, on_loaded: OnLoaded) -> Stay:
         """Where the model's next window goes. The caller must `hold` it before it yields to the event loop."""
         if model.key not in self._accepting:
-            self._accepting[model.key] = slot = Slot(model)
-            self._loads.add(task := asyncio.create_task(self._bring_in(slot, on_loaded)))
+            self._accepting[model.key] = stay = Stay(model)
+            self._loads.add(task := asyncio.create_task(self._bring_in(stay, on_loaded)))
             task.add_done_callback(self._loads.discard)
         return self._accepting[model.key]
 
@@ -110,24 +110,24 @@ class LoadedModels:
         self._batches.add(running)
         running.add_done_callback(self._batches.discard)
 
-    async def _bring_in(self, slot: Slot, on_loaded: OnLoaded) -> None:
+    async def _bring_in(self, stay: Stay, on_loaded: OnLoaded) -> None:
         async with self._one_at_a_time:
-            if not slot.windows:  # its clients have left
-                del self._accepting[slot.model.key]
+            if not stay.windows:  # its clients have left
+                del self._accepting[stay.model.key]
                 return
-            slot.reserved = self._bytes_for(slot.model.spec)
-            while self._in_memory and self.size + slot.size > self.budget:
+            stay.reserved = self._bytes_for(stay.model.spec)
+            while self._in_memory and self.size + stay.size > self.budget:
                 await self._evict(min(self._in_memory, key=lambda other: (other.windows > 0, other.last_batch)))
-            self._in_memory = [*self._in_memory, slot]
+            self._in_memory = [*self._in_memory, stay]
             if self.device.type == "cuda":
                 await self._pause()
-            if failure := await asyncio.to_thread(self._try_to_fill, slot):
-                slot.model.is_in_doubt = True
-                self._worked.discard(slot.model.key)
-                await self._remove(slot)
-                del self._accepting[slot.model.key]
+            if failure := await asyncio.to_thread(self._try_to_fill, stay):
+                stay.model.is_in_doubt = True
+                self._worked.discard(stay.model.key)
+                await self._remove(stay)
+                del self._accepting[stay.model.key]
             self.is_paused = False
-            on_loaded(slot, failure)
+            on_loaded(stay, failure)
 
     async def _pause(self) -> None:
         """Loading captures CUDA graphs. torch reuses its streams, so a capture could record another model's batch."""
@@ -138,43 +138,43 @@ class LoadedModels:
         if self._batches:
             await asyncio.wait(self._batches)
 
-    async def _evict(self, slot: Slot) -> None:
-        del self._accepting[slot.model.key]
-        if slot.windows:
-            await slot.drained.wait()
-        await self._remove(slot)
+    async def _evict(self, stay: Stay) -> None:
+        del self._accepting[stay.model.key]
+        if stay.windows:
+            await stay.drained.wait()
+        await self._remove(stay)
 
-    async def _remove(self, slot: Slot) -> None:
-        await asyncio.to_thread(_empty, slot)  # freeing gigabytes takes a while
-        self._in_memory = [other for other in self._in_memory if other is not slot]
+    async def _remove(self, stay: Stay) -> None:
+        await asyncio.to_thread(_empty, stay)  # freeing gigabytes takes a while
+        self._in_memory = [other for other in self._in_memory if other is not stay]
 
-    def _try_to_fill(self, slot: Slot) -> str | None:
+    def _try_to_fill(self, stay: Stay) -> str | None:
         """Only the text of a failure leaves this function, because its traceback holds the half-loaded model."""
         try:
-            self._fill(slot)
+            self._fill(stay)
         except Exception as error:
-            logger.error("The model %s could not be loaded.\n%s", slot.model.name, traceback.format_exc())
+            logger.error("The model %s could not be loaded.\n%s", stay.model.name, traceback.format_exc())
             return str(error) or type(error).__name__
         return None
 
-    def _fill(self, slot: Slot) -> None:
-        started, spec = time.monotonic(), slot.model.spec
+    def _fill(self, stay: Stay) -> None:
+        started, spec = time.monotonic(), stay.model.spec
         actor = self._load(spec, adaptation_bytes=_lora_bytes(spec))
-        slot.model.require_unchanged()
+        stay.model.require_unchanged()
         # A model that is broken must fail here. Later, its failures would be taken for those of the device.
         actor.encode(actor.engine.windower.empty[None])
         _return_freed_memory()
-        self._loaded_at = slot.last_batch = time.monotonic()
-        self._load_seconds, slot.actor = self._loaded_at - started, actor
-        self._worked.add(slot.model.key)
-        self._metrics.model_loads.labels(slot.model.name).inc()
+        self._loaded_at = stay.last_batch = time.monotonic()
+        self._load_seconds, stay.actor = self._loaded_at - started, actor
+        self._worked.add(stay.model.key)
+        self._metrics.model_loads.labels(stay.model.name).inc()
 
     def _bytes_for(self, spec: EncoderSpec) -> int:
         return model_bytes(spec, self.profile) + (_lora_bytes(spec) if self._options.lora_dir else 0)
 
 
-def _empty(slot: Slot) -> None:
-    slot.actor = None
+def _empty(stay: Stay) -> None:
+    stay.actor = None
     _return_freed_memory()
 
 
