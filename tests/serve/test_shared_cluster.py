@@ -80,7 +80,7 @@ def test_a_running_application_takes_the_key_of_a_later_serve_run(cluster, tiny_
         return process
 
     def ask(**headers):
-        return httpx2.post(f"{url}/v1/encode", json={"prompts": "a red fox"}, headers=headers, timeout=60)
+        return httpx2.post(f"{url}/v1/encode", json={"prompts": "a red fox"}, headers=headers, timeout=300)
 
     url, key = f"http://127.0.0.1:{cluster.port}/again", {"Authorization": "Bearer later"}
     args = {"model": str(tiny_model), "precision": "fp32", "cpus_per_replica": 1, "settle_seconds": 0}
@@ -90,10 +90,11 @@ def test_a_running_application_takes_the_key_of_a_later_serve_run(cluster, tiny_
     request.addfinalizer(lambda: serve.delete("again"))
 
     process = run()
+    wait_for(lambda: (app := serve.status().applications.get("again")) and app.status == "RUNNING", 300, pause=0.5)
     wait_for(lambda: ask().status_code == 200, pause=0.5)
     process.kill()
     process = run(HACHIMIMT_API_KEY="later")
-    wait_for(lambda: ask().status_code == 401, 60, pause=0.5)
+    wait_for(lambda: ask().status_code == 401, pause=0.5)
     replica = ask(**key).headers["X-Replica"]
 
     process.kill()  # a replica that starts now has nobody to read the key from

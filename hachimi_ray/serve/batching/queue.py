@@ -1,4 +1,4 @@
-"""The windows that wait for the encoder, and whose turn it is, and how long a request would wait.
+"""The windows that wait for the encoder, whose turn it is, and how long a request would wait.
 
 A batch holds the windows of one variant: one model, layer and set of LoRAs. The models take turns, one batch each, and
 so do the variants of a model. A flood of requests for one therefore delays another by a batch, not by its whole queue.

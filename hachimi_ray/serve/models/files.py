@@ -1,4 +1,4 @@
-"""Finding the LoRA that a request names, noticing that its or a model's files have changed, and when they settle."""
+"""The files of models and LoRAs: finding them, reading them off the event loop, and noticing changes."""
 
 import asyncio
 import contextlib
