@@ -280,3 +280,15 @@ def test_each_model_has_its_own_options_even_where_two_share_their_weights(tiny_
             assert_same(served, reference(sources[name], **options).encode(LONG * 4))
         page = http.get("/metrics").text
     assert all(f'hachimi_request_seconds_count{{model="{name}",' in page for name in sources)
+
+
+def test_a_lora_with_bundled_inversions_is_refused_unless_the_server_has_loaded_them(tiny_model, tmp_path):
+    file = write_lora(tmp_path / "oil.safetensors", 0)
+    bundle = {"bundle_emb.zorp.clip_l": torch.ones(1, 64), "bundle_emb.zorp.clip_g": torch.ones(1, 128)}
+    save_file({name: each.clone() for name, each in load_file(file).items()} | bundle, file)
+    with api_for({"model": tiny_model}, lora_dir=tmp_path) as http:
+        reply = http.post("/v1/encode", json={"prompts": "a zorp", "loras": [{"name": "oil"}]})
+    assert reply.status_code == 422 and "--embedding" in reply.text and reply.json()["error"]["param"] == "loras"
+    with api_for({"model": tiny_model, "embedding": file}, lora_dir=tmp_path) as http:
+        served = Client(str(http.base_url), retries=0).encode("a zorp", loras="oil")
+    assert_same(served, reference(tiny_model, lora=[file], embedding=file).encode("a zorp"))
