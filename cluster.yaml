@@ -35,6 +35,9 @@ docker:
     # Drop a client that stops reading, and let long requests finish when the proxy reloads.
     - --env RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S=20
     - --env RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S=600
+    # On a busy node, give the proxy time to start, and don't let other programs starve the encoders.
+    - --env RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S=120
+    - --env RAY_worker_niceness=0
 
 head_node_type: head
 

@@ -56,6 +56,9 @@ spec:
                 # Drop a client that stops reading, and let long requests finish when the proxy reloads.
                 - {name: RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S, value: "20"}
                 - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "600"}
+                # On a busy node, give the proxy time to start, and don't let other programs starve the encoders.
+                - {name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S, value: "120"}
+                - {name: RAY_worker_niceness, value: "0"}
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}

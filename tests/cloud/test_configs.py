@@ -91,6 +91,14 @@ def test_none_of_rays_aws_defaults_opens_the_dashboard_or_installs_a_nightly(aws
     assert aws["auth_mode"] == "token"
 
 
+def test_the_cloud_files_set_every_variable_that_the_manual_asks_for_the_server(aws):
+    exports = re.findall(r"^export .*", (ROOT / "docs" / "clusters.md").read_text(), re.MULTILINE)
+    asked = set(re.findall(r"RAY_\w+=\w+", " ".join(exports)))
+    head = load(KUBERAY / "rayservice.yaml")["spec"]["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]
+    assert asked and asked <= {option.removeprefix("--env ") for option in aws["docker"]["run_options"]}
+    assert asked <= {f"{each['name']}={each.get('value')}" for each in head["containers"][0]["env"]}
+
+
 def test_every_image_has_the_pinned_ray(pins, kuberay_cluster):
     text = (ROOT / "cluster.yaml").read_text() + (ROOT / "Dockerfile").read_text()
     versions = {*re.findall(r"rayproject/ray:([^-\s]+)", text), kuberay_cluster["rayVersion"]}

@@ -39,7 +39,7 @@ def test_caches_beside_the_images_equal_transformers_in_each_layout(images, extr
     assert set(caches(folder)) == set(names)
     for name, caption in zip(names, captions.values(), strict=True):
         assert_cache(folder / name, tiny_model, caption, (max_tokens or 75) // 75)
-    assert "--cache_text_encoder_outputs_to_disk" in plan.settings and "cosine 0.03" in plan.settings
+    assert "--cache_text_encoder_outputs_to_disk" in plan.settings and "--network_train_unet_only" in plan.settings
     assert (f"--max_token_length {max_tokens}" if max_tokens else "--max_token_length unset") in plan.settings
 
 

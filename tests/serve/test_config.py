@@ -187,7 +187,7 @@ class Accepted(Exception):
     [
         ("0.0.0.0", None, False, True),
         ("::", None, False, True),
-        pytest.param("0", None, False, True, marks=pytest.mark.download),  # the system's resolver reads it
+        ("0", None, False, True),
         ("0.0.0.0", "k", False, False),
         ("0.0.0.0", None, True, False),
         ("::1", None, False, False),

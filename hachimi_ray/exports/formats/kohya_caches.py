@@ -39,8 +39,6 @@ def _sdxl_settings(length: int) -> list[str]:
     return [
         "  --network_train_unet_only (for a LoRA)",
         f"  {flag}: kohya does not check a cache's length.",
-        "Export every image that you train on. From a single-file checkpoint, kohya computes a pooled vector that is",
-        "unrelated to this one (cosine 0.03), because it does not transpose text_projection as diffusers does.",
         "To shuffle and drop captions, train through the launcher instead: see docs/kohya.md.",
     ]
 

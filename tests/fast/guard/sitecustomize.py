@@ -8,7 +8,7 @@ import os
 import sys
 
 RAY_PROGRAMS = ("ray", "gcs_server", "raylet")
-LOCAL_HOSTS = (None, "", "localhost", "::1", "::", "0.0.0.0")
+LOCAL_HOSTS = (None, "", "localhost", "::1", "::", "0.0.0.0", "0")
 
 
 def violation(event, arguments):
