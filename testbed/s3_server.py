@@ -18,7 +18,7 @@ from hachimi_ray.serve.deploy.proxy import reserve_address
 
 CREDENTIALS = {
     "AWS_ACCESS_KEY_ID": "testing",
-    "AWS_SECRET_ACCESS_KEY": "testing-secret",
+    "AWS_SECRET_ACCESS_KEY": "hush/Hush+HUSH",  # real ones have such characters too
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_CONFIG_FILE": os.devnull,

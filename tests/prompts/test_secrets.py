@@ -11,10 +11,11 @@ from hachimi_ray import Store
 from hachimi_ray.checkpoint.adapters.lora_file import split_scale
 from hachimi_ray.cli import build_app
 from hachimi_ray.location import Location
+from testbed.s3_server import CREDENTIALS
 from tests.batch.fakes import Spelling
 from tests.prompts.reading import stored_pairs
 
-SECRET = "hush/Hush+HUSH"
+SECRET = CREDENTIALS["AWS_SECRET_ACCESS_KEY"]
 PIECES = (b"hush", b"Hush", b"HUSH", b"endpoint_override")
 
 

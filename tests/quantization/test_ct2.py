@@ -111,11 +111,11 @@ def test_a_token_id_beyond_the_table_is_refused(tiny_model):
 
 @pytest.fixture
 def not_x86(monkeypatch):
-    monkeypatch.setattr("hachimi_ray.quantization.int8.has_onednn", lambda: False)
+    monkeypatch.setattr("hachimi_ray.encoder.calibrate.has_onednn", lambda: False)
 
 
 def test_auto_keeps_torch_where_it_has_fast_int8_kernels(monkeypatch):
-    monkeypatch.setattr("hachimi_ray.quantization.int8.has_onednn", lambda: True)
+    monkeypatch.setattr("hachimi_ray.encoder.calibrate.has_onednn", lambda: True)
     assert candidate_backends(ModelOptions(), "int8", CPU) == ["torch"]
 
 
