@@ -1,5 +1,6 @@
 """Detects this machine's cores, its memory and the GPUs that torch can use."""
 
+import ctypes
 import os
 import re
 import sys
@@ -27,6 +28,12 @@ def available_memory() -> int:
     free = psutil.virtual_memory().available
     headroom = cgroup.memory_headroom()
     return free if headroom is None else min(free, headroom)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what is freed between live allocations, or by another thread than the one that will allocate next."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def native_bf16() -> bool:

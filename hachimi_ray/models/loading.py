@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from hachimi_ray.checkpoint.configs import TowerConfig, is_t5
+from hachimi_ray.hardware.probe import return_freed_memory
 from hachimi_ray.models.clip import Tower
 from hachimi_ray.models.text_model import TextModel
 
@@ -79,5 +80,7 @@ def load_model(stored: StoredEncoder, dtype: torch.dtype, device: torch.device, 
             linear, own = block.get_submodule(name), model.layer_precision(name, dtype)
             block.set_submodule(name, convert(f"{n}.{name}", linear, own) if convert else linear.to(own))
         model.set_block_precision(block, dtype)
+        if convert:  # or the gaps that the fp32 weights leave can add up to several times the quantized model
+            return_freed_memory()
     model.set_precision(dtype)
     return model

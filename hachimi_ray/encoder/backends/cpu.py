@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from hachimi_ray.hardware.probe import return_freed_memory
 from hachimi_ray.models.clip import LAYERS, Tower
 from hachimi_ray.quantization.int8 import has_onednn
 from hachimi_ray.quantization.rotation import RotatedInt8Linear
@@ -92,6 +93,7 @@ def pack_int8(tower: Tower) -> Tower:
             linear = getattr(block, name)
             linear.pack()
             linear.overwrites_input = True
+        return_freed_memory()
         if form := _GELU_FORMS.get(block.activation):
             block.activate = partial(torch.ops.aten.gelu_, approximate=form)
     return tower

@@ -6,9 +6,7 @@ a popular model nor a rare one can keep the other out.
 """
 
 import asyncio
-import ctypes
 import logging
-import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -19,7 +17,7 @@ from hachimi_ray.actor import EncoderActor
 from hachimi_ray.encoder.identity import EncoderSpec
 from hachimi_ray.encoder.sizing import batch_size_for, model_bytes
 from hachimi_ray.hardware import HardwareProfile
-from hachimi_ray.hardware.probe import available_cpus, available_memory
+from hachimi_ray.hardware.probe import available_cpus, available_memory, return_freed_memory
 from hachimi_ray.serve.metrics import Metrics
 from hachimi_ray.serve.models.catalog import Model, key_of
 from hachimi_ray.serve.options import MIB, ServeOptions
@@ -163,7 +161,7 @@ class LoadedModels:
         stay.model.require_unchanged()
         # A model that is broken must fail here. Later, its failures would be taken for those of the device.
         actor.encode(actor.engine.windower.empty[None])
-        _return_freed_memory()
+        return_freed_memory()
         self._loaded_at = stay.last_batch = time.monotonic()
         self._load_seconds, stay.actor = self._loaded_at - started, actor
         self._worked.add(stay.model.key)
@@ -175,13 +173,7 @@ class LoadedModels:
 
 def _empty(stay: Stay) -> None:
     stay.actor = None
-    _return_freed_memory()
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps freed memory for the thread that allocated it, and each model has threads of its own."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    return_freed_memory()
 
 
 def _lora_bytes(spec: EncoderSpec) -> int:
