@@ -111,8 +111,12 @@ def _read_unlisted(
     root: Location, identity: str, scratch: Scratch, buckets: int, group: list[tuple[int, tuple[str, int]]]
 ) -> tuple[pa.Table, Piece]:
     def read(checksum: str, size: int, file: pa.NativeFile) -> tuple[dict[str, object], np.ndarray] | None:
+        def read_at(length: int, offset: int) -> bytes:
+            # Each request is retried alone. If all were repeated, a fault that recurs could hit every attempt.
+            return root.retrying(lambda: file.read_at(length, offset))
+
         try:
-            header = read_header(file.read_at)
+            header = read_header(read_at)
         except StoreError:  # the shard has a later format, unless its version number is what was damaged
             if checksum_problem(shard_file(root, identity, checksum)):
                 return None
@@ -128,7 +132,7 @@ def _read_unlisted(
             "storage": header.storage,
             "header": header.digest,
         }
-        return description, read_rows(file.read_at, header, "keys", 0, header.windows)
+        return description, read_rows(read_at, header, "keys", 0, header.windows)
 
     rows, pieces = [], [KEYS.empty_table()]
     for number, (checksum, size) in group:
