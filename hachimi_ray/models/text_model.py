@@ -41,6 +41,10 @@ class TextModel(nn.Module, ABC):
     @abstractmethod
     def end(self, x: Tensor, context: Any) -> Encoded: ...
 
+    def observed(self, inputs: Tensor, context: Any) -> Tensor:
+        """A linear layer's inputs as calibration counts them: a row for each token of each window."""
+        return inputs
+
     def take_block(self, n: int, block: Any) -> None:
         """Loading calls this for each block in turn, while that still has the checkpoint's own weights."""
 
