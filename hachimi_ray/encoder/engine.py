@@ -88,7 +88,7 @@ class Engine:
     ) -> dict[str, np.ndarray | list[np.ndarray]]:
         """Each output by name, with an entry per window: an array, or for a trimmed layout a list of arrays."""
         if self.spec.layout.trimmed:
-            return {TEXT: self._encode_trimmed(ids, getattr(torch, dtype), on_batch)}
+            return {TEXT: self._encode_trimmed(ids, getattr(torch, dtype), on_batch, adaptation)}
         outputs = self.encode_windows(ids, dtype=getattr(torch, dtype), on_batch=on_batch, adaptation=adaptation)
         return {name: output.numpy() for name, output in zip(self.spec.layout.outputs, outputs, strict=True)}
 
@@ -106,9 +106,7 @@ class Engine:
         """
         new = self._allocator(len(ids), dtype)
         result = Outputs(*(new(dtype, *shape) for shape in self.spec.layout.outputs.values()), new(torch.float32))
-        if adaptation and adaptation.base != self.spec.identity:
-            raise ValueError("The adaptation was resolved for another encoder.")
-        self._fill(result, ids, on_batch, adaptation if adaptation and adaptation.checkpoint else None)
+        self._fill(result, ids, on_batch, adaptation)
         return result[:-1]
 
     def encode_int8(self, ids: np.ndarray, on_batch: Callable[[int], None] | None = None) -> Int8Outputs:
@@ -121,7 +119,7 @@ class Engine:
         return result
 
     def _encode_trimmed(
-        self, ids: np.ndarray, dtype: torch.dtype, on_batch: Callable[[int], None] | None
+        self, ids: np.ndarray, dtype: torch.dtype, on_batch: Callable[[int], None] | None, adaptation: Adaptation | None
     ) -> list[np.ndarray]:
         """Windows of similar length share a batch, which is only as long as its longest."""
         layout, streams = self.spec.layout, 1 if self.profile.has_cuda else self.profile.ct2_threads
@@ -140,7 +138,7 @@ class Engine:
             texts.update((n, text[: own_rows[n]]) for n, text in zip(chosen.tolist(), into[0].numpy(), strict=True))
             return source, into
 
-        self._run(len(ids), next_batch, dtype, on_batch, None)
+        self._run(len(ids), next_batch, dtype, on_batch, adaptation)
         return [texts[n] for n in range(len(ids))]
 
     def _allocator(self, count: int, text_dtype: torch.dtype, all_rows: int = 0) -> Callable[..., Tensor]:
@@ -174,6 +172,8 @@ class Engine:
         on_batch: Callable[[int], None] | None,
         adaptation: Adaptation | None,
     ) -> None:
+        if adaptation and adaptation.base != self.spec.identity:
+            raise ValueError("The adaptation was resolved for another encoder.")
         pending: deque[tuple[Wait, Tensor]] = deque()
 
         def submit(ids: Tensor, into: Outputs, adapted: Backend | None) -> None:
@@ -193,7 +193,7 @@ class Engine:
 
         def submit_all() -> None:
             with self._lock:
-                done, adapted = 0, self._adapted(adaptation) if adaptation else None
+                done, adapted = 0, self._adapted(adaptation) if adaptation and adaptation.checkpoint else None
                 while done < count:
                     ids, into = next_batch(done)
                     if self._fits(partial(submit, ids, into, adapted)):

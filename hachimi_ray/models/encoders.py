@@ -28,8 +28,12 @@ class Encoders(nn.Module):
 
     @torch.no_grad()
     def forward(self, ids: Tensor) -> tuple[Tensor, ...]:
-        """ids is [B, encoders, length]. Where padding is ignored, it may be cut to the batch's longest window."""
-        encoded = [tower(ids[:, i, :ROWS]) for i, tower in enumerate(self.towers)]
+        """ids is [B, encoders, length]. Where padding is ignored, it may be cut to the batch's longest window.
+
+        ids may be in host memory, where a language model can read them without waiting for the device.
+        """
+        uploaded = ids.to(next(self.towers.buffers()).device, non_blocking=True) if self.towers else ids
+        encoded = [tower(uploaded[:, i, :ROWS]) for i, tower in enumerate(self.towers)]
         clip = _side_by_side([each.hidden for each in encoded])
         pooled = _side_by_side([each.pooled for each in encoded])
         language = [self.language(ids[:, -1, : self.language_ids]).hidden] if self.language else []

@@ -145,7 +145,7 @@ class CudaRunner:
 
     def _run(self, ids: Tensor, other: Backend | None) -> tuple[Tensor, ...]:
         if other or not self._sizes:
-            return (other or self.backend)(ids.to(self._device, non_blocking=True))
+            return (other or self.backend)(ids)
         count = len(ids)
         graph = self._graph(min(size for size in self._sizes if size >= count))
         graph.ids[:count].copy_(ids, non_blocking=True)
