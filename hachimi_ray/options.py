@@ -173,6 +173,12 @@ class ModelOptions(Options):
         "Take an encoder from this file, in place of any that --model has. You can repeat this option.",
         metavar="FILE",
     )
+    apply_t5_attn_mask: bool = option(
+        False, "Hide the padding from T5 in FLUX.1 or SD3, as kohya's option of this name does. diffusers never does."
+    )
+    apply_lg_attn_mask: bool = option(
+        False, "Hide the padding from SD3's two CLIP encoders, as kohya's option of this name does."
+    )
 
 
 @dataclass(frozen=True)

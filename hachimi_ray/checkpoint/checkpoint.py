@@ -16,10 +16,11 @@ from hachimi_ray.checkpoint.formats.files import read_json
 from hachimi_ray.checkpoint.formats.folder_layout import QUANTIZED_INDEX, QUANTIZED_REMEDY
 from hachimi_ray.checkpoint.stored import StoredEncoder
 from hachimi_ray.errors import CheckpointError
-from hachimi_ray.families.family import KINDS, POOLED, TEXT, Family, Layout
+from hachimi_ray.families.family import KINDS, POOLED, TEXT, TOKEN_IDS, Family, Layout
 from hachimi_ray.text.clip_tokenizer import ROWS, WINDOW_TOKENS
 from hachimi_ray.text.clip_windows import clip_windower
 from hachimi_ray.text.dialects.dialect import Loras
+from hachimi_ray.text.language import LanguageTokenizer
 from hachimi_ray.text.language_windows import LanguageWindower, window_shape
 from hachimi_ray.text.windows import Windower
 
@@ -60,6 +61,7 @@ class Checkpoint:
     encoders: tuple[StoredEncoder, ...]  # one for each of the family's slots, except an optional one that is absent
     identity: Identity
     max_length: int = 0  # 0 in a family that has no language model
+    id_tokenizer: LanguageTokenizer | None = field(default=None, repr=False)  # see `Family.id_tokenizer`
     random_weights: bool = False
     quantized: Path | None = None  # the folder, if it was written by `hachimi quantize`
     snapshots: tuple[Snapshot, ...] = ()  # what was fetched from the hub
@@ -138,14 +140,17 @@ class Checkpoint:
         if width < clip_width:
             title = family.language.title
             raise CheckpointError(f"This {title} is {width} wide, which is too narrow for {family.title}. Use its own.")
+        width *= len(family.language.layers) or 1
+        others |= {TOKEN_IDS: (self.max_length,)} if self.id_tokenizer else {}
         return Layout(
-            ids=window_shape(len(towers), template, self.max_length),
+            ids=window_shape(len(towers), template, self.max_length, self.id_tokenizer is not None),
             tokens=self.max_length - language.tokenizer.overhead(template) if language else WINDOW_TOKENS,
             widths=widths,
             outputs={TEXT: (ROWS * bool(clip_width) + self.max_length, width), **others},
             max_length=self.max_length,
-            trimmed=not template.attends_to_padding,
+            trimmed=template.padding == "ignored",
             dtype=family.dtype,
+            kept_padding=template.kept_padding,
         )
 
     def windower(
@@ -161,7 +166,10 @@ class Checkpoint:
         template = replace(family.language.template, clean=chosen.t5_text or family.language.template.clean)
         second = next((n for n, slot in enumerate(family.slots) if slot.reads_prompt_2), None)
         tokenizer = self.language.tokenizer if self.language else None
-        return LanguageWindower(clip, tokenizer, template, self.max_length, second, chosen)
+        masks_clip = any(slot.is_clip and slot.is_masked for slot in family.slots)
+        return LanguageWindower(
+            clip, tokenizer, template, self.max_length, second, chosen, masks_clip, self.id_tokenizer
+        )
 
     def adapted(self, loras: Sequence[tuple[Path, float]], layer: int | None) -> "Checkpoint":
         """The checkpoint as it was opened, with more LoRAs and another layer, for a family that is `adaptable`."""
@@ -175,5 +183,5 @@ class Checkpoint:
             raise CheckpointError(f"{message} (when the server starts: a request can't add tokens)")
         merged = in_merge_order([*(place_lora(*each, targets) for each in self.given_loras), *added])
         encoders = tuple(replace(encoder, loras=tuple(merged)) for encoder in encoders)
-        identity = identity_of(self.family, encoders, hashes)
+        identity = identity_of(self.family, encoders, hashes, self.id_tokenizer)
         return replace(self, encoders=encoders, identity=identity, added_loras=tuple(in_merge_order(added)))

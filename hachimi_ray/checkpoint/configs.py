@@ -36,6 +36,8 @@ _LANGUAGE_KINDS = {
     "t5": "t5",
     "umt5": "umt5",
     "qwen3": "qwen3",
+    "qwen3_vl": "qwen3_vl",
+    "qwen3_vl_text": "qwen3_vl",
     "qwen2_5_vl": "qwen2_5_vl",
     "qwen2_5_vl_text": "qwen2_5_vl",
 }
@@ -164,7 +166,7 @@ class LanguageConfig:
         return {
             "input_layernorm.weight": (width,),
             **{f"self_attn.{name}_proj.weight": (count, width) for name, count in rows.items()},
-            **(norms if self.kind == "qwen3" else biases),
+            **(norms if KINDS[self.kind].head_norms else biases),
             "self_attn.o_proj.weight": (width, inner),
             "post_attention_layernorm.weight": (width,),
             **{f"mlp.{name}_proj.weight": (mlp, width) for name in ("gate", "up")},
@@ -257,13 +259,13 @@ def _t5_values(values: dict[str, Any], kind: str) -> dict[str, Any]:
 def _qwen_values(values: dict[str, Any], kind: str) -> dict[str, Any]:
     values = values | (values.get("text_config") or {})
     rope = values.get("rope_parameters") or values.get("rope_scaling") or {}
-    # On text alone, Qwen2.5-VL's multimodal rotary embedding is the ordinary one.
+    # On text alone, the multimodal rotary embedding of Qwen2.5-VL and Qwen3-VL is the ordinary one.
     if (scaling := rope.get("rope_type", rope.get("type", "default"))) not in ("default", "mrope"):
         raise ValueError(f"the rotary scaling {scaling!r}")
     if values.get("use_sliding_window"):
         raise ValueError("sliding-window attention")
     if (activation := values.get("hidden_act", "silu")) != "silu":
         raise ValueError(f"the activation {activation!r}")
-    if kind == "qwen2_5_vl":
+    if not KINDS[kind].head_norms:
         values["head_dim"] = values["hidden_size"] // values["num_attention_heads"]
     return values | {"rope_theta": rope.get("rope_theta", values.get("rope_theta"))}

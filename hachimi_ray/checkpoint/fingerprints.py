@@ -10,6 +10,7 @@ from hachimi_ray.checkpoint.stored import StoredEncoder
 from hachimi_ray.checkpoint.tokenizer_files import fingerprint
 from hachimi_ray.families.family import Family
 from hachimi_ray.hashing import digest, remembered
+from hachimi_ray.text.language import LanguageTokenizer
 
 
 class Identity(NamedTuple):
@@ -20,7 +21,12 @@ class Identity(NamedTuple):
     hashes: tuple[str, ...]  # of each encoder's weights
 
 
-def identity_of(family: Family, encoders: Sequence[StoredEncoder], hashes: Sequence[str]) -> Identity:
+def identity_of(
+    family: Family,
+    encoders: Sequence[StoredEncoder],
+    hashes: Sequence[str],
+    id_tokenizer: LanguageTokenizer | None = None,
+) -> Identity:
     """The CLIP encoders count as one, beside a language model. A family that is not recorded has only that one."""
     first, clip = encoders[0], [each.tokenizer for each in encoders if each.slot.is_clip]
     language = [each.tokenizer for each in encoders if not each.slot.is_clip]
@@ -33,10 +39,11 @@ def identity_of(family: Family, encoders: Sequence[StoredEncoder], hashes: Seque
     }
     if not family.is_recorded:
         return Identity({"weights": weights[0], **layer, **adapters}, of_clip[0], None, tuple(hashes))
+    optional = {k: v for k, v in adapters.items() if v} | dict.fromkeys(family.masks, True)
     return Identity(
-        {"weights": digest(weights), **layer, **{k: v for k, v in adapters.items() if v}, "family": family.name},
-        digest([*of_clip, *(each.fingerprint for each in language)]),
-        digest([*of_clip, language[0].former_fingerprint]) if language else None,
+        {"weights": digest(weights), **layer, **optional, "family": family.name},
+        digest([*of_clip, *(each.fingerprint for each in (*language, id_tokenizer) if each)]),
+        digest([*of_clip, language[0].former_fingerprint]) if language and not id_tokenizer else None,
         tuple(hashes),
     )
 

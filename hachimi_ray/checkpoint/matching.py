@@ -136,7 +136,7 @@ def refuse_other_size(
     family: Family, contents: Contents, encoders: Sequence[StoredEncoder], named_files: Sequence[str]
 ) -> None:
     """Raise if the language model is not the one that the family's transformer takes, which it would not notice."""
-    if contents.index and not named_files and recognized_family(contents) == family:
+    if contents.index and not named_files and recognized_family(contents) == FAMILIES[family.name]:
         return  # a pipeline's own encoder fits its transformer
     for encoder in encoders:
         width, usual = encoder.config.width, KINDS[encoder.slot.kind].width

@@ -67,7 +67,7 @@ def _refuse_options(model: Fetched, options: ModelOptions, family: Family) -> No
 
 def _open(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot], decided: Family | None) -> Checkpoint:
     contents = scan(model)
-    family = decided or choose_family(contents, options)
+    family = (decided or choose_family(contents, options)).with_masks(options)
     _refuse_options(model, options, family)
     found = find_encoders(family, contents, options.encoder_file)
     if not decided:

@@ -13,12 +13,15 @@ from hachimi_ray.checkpoint.checkpoint import Checkpoint, ModelSize
 from hachimi_ray.checkpoint.fetch.hub import Snapshot
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.families.family import Family, Layout, length_flag
+from hachimi_ray.families.registry import FAMILIES
 from hachimi_ray.hashing import digest
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.dialects.dialect import Dialect
 from hachimi_ray.text.dialects.registry import dialect_named
 
 Parts = Mapping[str, Any]
+# The parts that an identity may have only while they are in use.
+_OPTIONAL = ("lora", "embedding", *dict.fromkeys(name for each in FAMILIES.values() for name in each.mask_options))
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,7 @@ def make_spec(
 def differences(parts: Parts, asked: Parts) -> list[str]:
     """The names in `asked` that have another value in `parts`, without those that differ only because another does."""
     differing = [name for name in asked if asked[name] != parts.get(name)]
+    differing += [name for name in _OPTIONAL if name in parts and name not in asked]
     if parts.get("family") != asked.get("family"):
         return ["family"]
     if "calibration" in differing and len(differing) > 1:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.options import DEFAULT_MODEL
+from hachimi_ray.options import DEFAULT_MODEL, ModelOptions
 from hachimi_ray.text.dialects.dialect import Dialect
 from hachimi_ray.text.dialects.registry import dialect_named
 from hachimi_ray.text.language import Template
@@ -21,11 +21,12 @@ if TYPE_CHECKING:
 # An output has the same name in every family. Shards, `Store` items, replies and `Conditioning` all use these names.
 TEXT = "text_embeds"
 POOLED = "pooled_text_embeds"
-OUTPUT_NAMES = (TEXT, POOLED)
+TOKEN_IDS = "token_ids"  # int32 [max_length], filled up with ABSENT. No encoder computes it: it is in the window.
+OUTPUT_NAMES = (TEXT, POOLED, TOKEN_IDS)
 LENGTHS = "text_lengths"  # in a padded batch of a trimmed layout, the number of each prompt's own rows
 NOMINAL_ROWS = 16  # in a batch size, a trimmed window of this length counts as one
 
-# Encodes a batch of windows: ids [B, encoders, length] to one [B, ...] tensor per output, in the layout's order.
+# Encodes a batch of windows: ids [B, encoders, length] to one [B, ...] tensor for each of `Layout.computed`.
 Backend = Callable[["Tensor"], tuple["Tensor", ...]]
 Tensors = Mapping[str, "Tensor"]
 Outputs = dict[str, tuple[int, ...]]  # the shape of each output of one window
@@ -38,8 +39,10 @@ class Kind(NamedTuple):
 
     title: str
     architecture: Literal["clip", "t5", "qwen"]
-    width: int  # as the families use it. Qwen3, for one, comes in four more, which other models use.
+    width: int  # of the usual size. `Slot.widths` names any other.
     tokenizer: tuple[str, str]  # for a checkpoint that has none: a hub id that is not gated, and a folder in it
+    head_norms: bool = False  # whether a Qwen norms its queries and keys, as the third generation does
+    rope_theta: float = 1e6  # a Qwen's rotary base, for a file that does not state it
 
 
 KINDS = {
@@ -47,7 +50,8 @@ KINDS = {
     "clip_g": Kind("bigG", "clip", 1280, (DEFAULT_MODEL, "tokenizer_2")),
     "t5": Kind("T5", "t5", 4096, ("google-t5/t5-small", "")),  # every size of T5 has the same tokenizer
     "umt5": Kind("umT5", "t5", 4096, ("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", "tokenizer")),
-    "qwen3": Kind("Qwen3", "qwen", 2560, ("Tongyi-MAI/Z-Image-Turbo", "tokenizer")),
+    "qwen3": Kind("Qwen3", "qwen", 2560, ("Tongyi-MAI/Z-Image-Turbo", "tokenizer"), head_norms=True),
+    "qwen3_vl": Kind("Qwen3-VL", "qwen", 2560, ("Qwen/Qwen3-VL-4B-Instruct", ""), head_norms=True, rope_theta=5e6),
     "qwen2_5_vl": Kind("Qwen2.5-VL", "qwen", 3584, ("Qwen/Qwen-Image", "tokenizer")),
 }
 
@@ -62,9 +66,12 @@ class Slot:
 
     kind: str
     layer: int | None = -1  # the hidden state that is taken, counted back from the last; None for none
+    layers: tuple[int, ...] = ()  # in place of `layer`, several side by side: the states after so many blocks
     normed: bool = False  # whether that goes through the final norm
     pooled: Literal["raw", "projected"] | None = None
-    template: Template = Template()  # how a language model is given the prompt
+    template: Template = Template()  # how a language model is given the prompt. For CLIP, only masked padding counts.
+    mask_option: str | None = None  # the model option that masks its padding, as kohya can
+    widths: tuple[int, ...] = ()  # the sizes that the family comes in, if not its kind's usual one
     optional: bool = False  # without it, its rows are zeros
     reads_prompt_2: bool = False
     number: int = 1  # of its folders in diffusers' layout, such as text_encoder_2/ and tokenizer_2/
@@ -78,6 +85,11 @@ class Slot:
     def is_clip(self) -> bool:
         return KINDS[self.kind].architecture == "clip"
 
+    @property
+    def is_masked(self) -> bool:
+        """Whether all of its padding has rows, to which nothing attends."""
+        return self.template.padding == "masked"
+
     def folder(self, stem: str = "text_encoder") -> str:
         return stem if self.number == 1 else f"{stem}_{self.number}"
 
@@ -89,6 +101,8 @@ class Family:
     name: str  # recorded in stores and identities, so it must never change
     title: str
     slots: tuple[Slot, ...]  # in the order of a window's ids. A language model is last.
+    # If the diffusion model also takes the prompt's token ids: the kind of that tokenizer, and its folder in diffusers
+    id_tokenizer: tuple[str, str] | None = None
     max_length: int = 0  # the default number of rows that the language model gives
     longest: int | None = None  # the most that its pipeline can take, if it has a limit
     dtype: str = "float16"  # of the outputs as a store or a server gives them
@@ -116,6 +130,31 @@ class Family:
     @property
     def encoders(self) -> tuple[str, ...]:
         return tuple(slot.kind for slot in self.slots)
+
+    @property
+    def id_rows(self) -> tuple[str, ...]:
+        """The kind of each row of a window's ids."""
+        *clip, last = self.encoders
+        return (*clip, *(self.id_tokenizer or ())[:1], last)
+
+    @property
+    def mask_options(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(slot.mask_option for slot in self.slots if slot.mask_option))
+
+    @property
+    def masks(self) -> tuple[str, ...]:
+        """The mask options that are on."""
+        return tuple(dict.fromkeys(slot.mask_option for slot in self.slots if slot.mask_option and slot.is_masked))
+
+    def with_masks(self, options: ModelOptions) -> Family:
+        """The family with the padding masked for those encoders for which the options ask for that."""
+        slots = (
+            replace(slot, template=replace(slot.template, padding="masked"))
+            if slot.mask_option and getattr(options, slot.mask_option)
+            else slot
+            for slot in self.slots
+        )
+        return replace(self, slots=tuple(slots))
 
     @property
     def language(self) -> Slot | None:
@@ -153,11 +192,25 @@ class Layout:
     max_length: int = 0  # the value of --max-length, in a family that has a language model
     # Whether the model ignores padding, so that a window has only its real rows, and `rows` is the most it can have.
     trimmed: bool = False
-    dtype: str = "float16"  # of the outputs as a store or a server gives them
+    dtype: str = "float16"  # of the embeddings as a store or a server gives them
+    kept_padding: int = 0  # in a trimmed layout, the rows that follow a prompt's own where there is room
 
     def __post_init__(self) -> None:
         if list(self.outputs)[:1] != [TEXT] or not self.outputs.keys() <= set(OUTPUT_NAMES):
             raise ValueError(f"Outputs must start with {TEXT} and be among {OUTPUT_NAMES}, not {list(self.outputs)}.")
+
+    @property
+    def computed(self) -> Outputs:
+        """The outputs that the encoders give."""
+        return {name: shape for name, shape in self.outputs.items() if name != TOKEN_IDS}
+
+    def copied(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        """The other outputs of the windows with these ids [N, encoders, length]."""
+        return {TOKEN_IDS: ids[:, -2].astype(np.int32)} if TOKEN_IDS in self.outputs else {}
+
+    def dtype_of(self, name: str, floats: str | None = None) -> str:
+        """The dtype of an output. `floats` replaces that of the embeddings."""
+        return "int32" if name == TOKEN_IDS else floats or self.dtype
 
     @property
     def rows(self) -> int:
@@ -179,28 +232,28 @@ class Layout:
 
     def batch_share(self, ids: np.ndarray) -> float:
         """How much the window with these ids counts towards a batch size."""
-        return int(self.rows_in(ids)) / NOMINAL_ROWS if self.trimmed else 1
+        return max(int(self.rows_in(ids)), 1) / NOMINAL_ROWS if self.trimmed else 1
 
     def only_clip_cuts(self, tokens: int) -> bool:
         """In a family with a language model, whether a truncated prompt of this many tokens was cut for CLIP alone."""
-        lacks_language = len(self.widths) < self.ids[0]
-        return bool(self.max_length) and (lacks_language or tokens <= self.tokens)
+        lacks_language, has_clip = len(self.widths) < self.ids[0], POOLED in self.outputs
+        return bool(self.max_length) and has_clip and (lacks_language or tokens <= self.tokens)
 
     def rows_for(self, tokens: np.ndarray) -> np.ndarray:
         """In a trimmed layout, the rows of prompts with these numbers of tokens."""
-        return np.minimum(tokens + self.rows - self.tokens, self.rows)
+        return np.minimum(tokens + self.rows - self.tokens + self.kept_padding, self.rows)
 
     def rows_in(self, ids: np.ndarray) -> np.ndarray:
-        """The rows of the windows with these ids [..., encoders, length]."""
+        """The rows of the windows with these ids [..., encoders, length]. A trimmed one may have none."""
         return self.rows - self.trimmed * (ids[..., -1, :] == ABSENT).sum(-1)
 
     def ids_for(self, rows: int) -> int:
         """The length to which a window's ids can be cut if it has this many rows."""
         return self.ids[1] - self.rows + rows
 
-    def zeros(self) -> dict[str, np.ndarray]:
+    def zeros(self, floats: str | None = None) -> dict[str, np.ndarray]:
         """The outputs of a window of full length, as zeros."""
-        return {name: np.zeros(shape, self.dtype) for name, shape in self.outputs.items()}
+        return {name: np.zeros(shape, self.dtype_of(name, floats)) for name, shape in self.outputs.items()}
 
 
 def length_flag(max_length: int) -> str:

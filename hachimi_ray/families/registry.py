@@ -17,7 +17,8 @@ from hachimi_ray.text.dialects.kohya import BASIC_KOHYA, KOHYA
 from hachimi_ray.text.language import Template
 
 _LANGUAGE_OPTIONS = ("encoder_file", "max_length", "quantize")
-_PADDED = Template(attends_to_padding=True)
+_PADDED = Template(padding="attended")
+_T5_MASK, _CLIP_MASK = "apply_t5_attn_mask", "apply_lg_attn_mask"
 _USER, _ASSISTANT = "<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n"
 _QWEN_IMAGE_SYSTEM = (  # the model was trained with exactly these words
     "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, quantity, text, spatial "
@@ -67,14 +68,14 @@ _TABLE = (
         name="sd3",
         title="Stable Diffusion 3",
         slots=(
-            Slot("clip_l", -2, pooled="projected"),
-            Slot("clip_g", -2, pooled="projected", reads_prompt_2=True, number=2),
-            Slot("t5", normed=True, template=_PADDED, optional=True, number=3),
+            Slot("clip_l", -2, pooled="projected", mask_option=_CLIP_MASK),
+            Slot("clip_g", -2, pooled="projected", mask_option=_CLIP_MASK, reads_prompt_2=True, number=2),
+            Slot("t5", normed=True, template=_PADDED, mask_option=_T5_MASK, optional=True, number=3),
         ),
         max_length=256,
         pipelines=r"StableDiffusion3\w*Pipeline",
         mark="joint_blocks.",
-        options=_LANGUAGE_OPTIONS,
+        options=(*_LANGUAGE_OPTIONS, _T5_MASK, _CLIP_MASK),
         dialects=(BASIC_PLAIN, BASIC_KOHYA),
         pipeline="StableDiffusion3Pipeline",
         pipeline_kwargs=pipeline_kwargs.as_stored,
@@ -84,12 +85,12 @@ _TABLE = (
         title="FLUX.1",
         slots=(
             Slot("clip_l", None, pooled="raw"),
-            Slot("t5", normed=True, template=_PADDED, reads_prompt_2=True, number=2),
+            Slot("t5", normed=True, template=_PADDED, mask_option=_T5_MASK, reads_prompt_2=True, number=2),
         ),
         max_length=512,
         pipelines=r"Flux(Control|ControlNet|Fill|Kontext)?(Img2Img|Inpaint)?Pipeline",
         mark="double_blocks.",
-        options=_LANGUAGE_OPTIONS,
+        options=(*_LANGUAGE_OPTIONS, _T5_MASK),
         dialects=(BASIC_PLAIN, BASIC_KOHYA),
         pipeline="FluxPipeline",
         pipeline_kwargs=pipeline_kwargs.as_stored,
@@ -150,7 +151,12 @@ UNSUPPORTED = (
     ("Qwen-Image-Edit", "QwenImageEdit", "__index_timestep_zero__"),
 )
 
-_OPTIONAL_FIELDS = ("max_length", "trimmed", "dtype")  # of a layout, which a record has only if they are set
+_OPTIONAL_FIELDS = (
+    "max_length",
+    "trimmed",
+    "dtype",
+    "kept_padding",
+)  # of a layout, which a record has only if they are set
 
 
 def family_named(name: str | None, *, refiner: bool = False) -> Family:

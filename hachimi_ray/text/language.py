@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -13,12 +13,24 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Template:
+    """`padding` says what becomes of the positions after a prompt's last token:
+
+    - ignored: nothing attends to them, and they give no rows beyond the first `kept_padding`.
+    - attended: they are tokens like any other, so they change every row and all of them are kept.
+    - masked: nothing attends to them, not even they themselves, but all of their rows are computed and kept.
+    """
+
     before: str = ""
     after: str = ""
     dropped: int = 0  # the number of leading tokens whose rows are no part of the output
     clean: Callable[[str], str] | None = None
-    # If the model attends to its padding, the padding changes every row and must be computed and stored.
-    attends_to_padding: bool = False
+    padding: Literal["ignored", "attended", "masked"] = "ignored"
+    kept_padding: int = 0
+    keeps_after: bool = False  # whether a long prompt is cut so that `after` stays
+
+    @property
+    def attends_to_padding(self) -> bool:
+        return self.padding == "attended"
 
 
 @dataclass(frozen=True)

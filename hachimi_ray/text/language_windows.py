@@ -6,20 +6,24 @@ from collections.abc import Sequence
 import numpy as np
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.text.clip_tokenizer import ROWS
+from hachimi_ray.text.clip_tokenizer import ROWS, WINDOW_TOKENS
 from hachimi_ray.text.clip_windows import ClipWindower
 from hachimi_ray.text.dialects.dialect import Dialect
 from hachimi_ray.text.language import LanguageTokenizer, Template
-from hachimi_ray.text.windows import ABSENT, Windower, Windows
+from hachimi_ray.text.windows import ABSENT, MASKED, Windower, Windows
 
 
-def window_shape(clip_encoders: int, template: Template, max_length: int) -> tuple[int, int]:
+def window_shape(
+    clip_encoders: int, template: Template, max_length: int, has_token_ids: bool = False
+) -> tuple[int, int]:
     """[encoders, length], which has room for the encoder that takes the most ids."""
-    return clip_encoders + 1, max(ROWS * bool(clip_encoders), template.dropped + max_length)
+    return clip_encoders + has_token_ids + 1, max(ROWS * bool(clip_encoders), template.dropped + max_length)
 
 
 class LanguageWindower(Windower):
     """A window has a row of ids for each CLIP encoder, and then one for the language model. ABSENT fills them up.
+
+    In a family whose diffusion model also takes token ids, those are the row before the language model's.
 
     Token counts are the language model's. So is the place of a cut, unless only a CLIP encoder lost text.
     """
@@ -32,14 +36,18 @@ class LanguageWindower(Windower):
         max_length: int,
         second_prompt: int | None,
         dialect: Dialect,
+        masks_clip: bool = False,
+        id_tokenizer: LanguageTokenizer | None = None,
     ) -> None:
         """`clip` has a windower for each CLIP encoder. `second_prompt` is the position of prompt_2's encoder."""
+        self._masks_clip, self._id_tokenizer = masks_clip, id_tokenizer
         self._clip, self.dialect = clip, dialect
         self._language, self._template, self._second_prompt = language, template, second_prompt
-        self.trimmed = not template.attends_to_padding
+        self.trimmed = template.padding == "ignored"
         self._length = template.dropped + max_length
-        self._shape = window_shape(len(clip), template, max_length)
+        self._shape = window_shape(len(clip), template, max_length, id_tokenizer is not None)
         self._overhead = language.overhead(template) + template.dropped if language else 0
+        self._after = language.encode([template.after])[0] if language and template.keeps_after else []
         super().__init__(self.cut([""], None).ids[0])
 
     def cut(self, prompts: list[str], seconds: list[str] | None) -> Windows:
@@ -51,6 +59,9 @@ class LanguageWindower(Windower):
         for n, windower in enumerate(self._clip):
             windows = windower.cut(texts[n], None)
             ids[:, n, :ROWS] = windows.ids[:, 0]
+            if self._masks_clip:
+                is_padding = np.arange(ROWS) >= np.minimum(windows.tokens, WINDOW_TOKENS)[:, None] + 2
+                ids[:, n, :ROWS][is_padding] = MASKED
             counted.append((windows.tokens, windows.cut))
         if self._language:
             counted.append(self._fill(ids[:, -1, : self._length], texts[-1], self._language))
@@ -61,6 +72,8 @@ class LanguageWindower(Windower):
                 if own[row] != prompts[row]:  # an offset in a second prompt means nothing in the first
                     cut[row] = len(prompts[row])
         cut = counted[-1][1] if self._language else np.full(len(prompts), -1, np.int32)
+        if self._id_tokenizer:
+            self._fill_token_ids(ids[:, -2], prompts, self._id_tokenizer, cut)
         clip_alone = np.zeros(len(prompts), bool)
         for _, own_cut in counted[: len(self._clip)]:
             is_first = (own_cut >= 0) & ((cut < 0) | (clip_alone & (own_cut < cut)))
@@ -68,21 +81,36 @@ class LanguageWindower(Windower):
         return Windows(ids, np.ones(len(prompts), np.int32), counted[-1][0], cut, clip_alone=clip_alone)
 
     def _fill(self, ids: np.ndarray, prompts: list[str], tokenizer: LanguageTokenizer) -> tuple[np.ndarray, np.ndarray]:
-        """As in diffusers, a long text loses the end of its template, but keeps its end token."""
+        """As in diffusers, a long text keeps its end token, but in most families loses the end of its template."""
         template, end = self._template, [] if tokenizer.end is None else [tokenizer.end]
         cleaned = map(template.clean, prompts) if template.clean else prompts
         texts = [template.before + text + template.after for text in cleaned]
-        if template.attends_to_padding:
-            ids[:] = tokenizer.pad
+        if not self.trimmed:
+            ids[:] = tokenizer.pad if template.attends_to_padding else MASKED
         room = self._length - len(end)
         tokens, cut = np.empty(len(prompts), np.int32), np.full(len(prompts), -1, np.int32)
         for row, own in enumerate(tokenizer.encode(texts)):
-            kept = own[:room] + end
+            stop = room - len(self._after)
+            kept = (own if len(own) <= room else own[:stop] + self._after) + end
             ids[row, : len(kept)] = kept
+            ids[row, len(kept) : len(kept) + template.kept_padding] = MASKED
             tokens[row] = len(own) + len(end) - self._overhead
             if len(own) > room:
-                cut[row] = self._position(prompts[row], tokenizer.offset(texts[row], room) - len(template.before))
+                cut[row] = self._position(prompts[row], tokenizer.offset(texts[row], stop) - len(template.before))
         return tokens, cut
+
+    def _fill_token_ids(
+        self, ids: np.ndarray, prompts: list[str], tokenizer: LanguageTokenizer, cut: np.ndarray
+    ) -> None:
+        """`cut` is moved forward where this tokenizer loses text first."""
+        texts = list(map(self.dialect.t5_text, prompts)) if self.dialect.t5_text else prompts
+        room = ids.shape[1] - 1
+        for row, own in enumerate(tokenizer.encode(texts)):
+            kept = [*own[:room], tokenizer.end]
+            ids[row, : len(kept)] = kept
+            if len(own) > room:
+                offset = tokenizer.offset(texts[row], room)
+                cut[row] = offset if cut[row] < 0 else min(offset, cut[row])
 
     def _position(self, prompt: str, offset: int) -> int:
         """Where in the prompt the character is that has this offset in the cleaned text."""

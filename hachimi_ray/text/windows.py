@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self  # noqa: UP035 - Python 3.10 lacks it
 
 ABSENT = -1  # in place of an id, after the last one that an encoder gets
+MASKED = -2  # in place of the tokenizer's padding id, where that has a row but nothing attends to it
 
 # Prompts are tokenized about this many characters at a time, which keeps the words in the CPU's cache.
 _STEP = 200_000
