@@ -45,7 +45,7 @@ def extract(model: str, prompts: list[str], folder: Path, *, watch_memory: bool 
     if not file.exists():
         folder.mkdir()
         file.write_text(text, encoding="utf-8")
-    flags, profile = ["--out", folder / "store", "--model", model], detect_hardware_profile()
+    flags, profile = ["--out", folder / "store", "--model", model, "--address", "local"], detect_hardware_profile()
     if profile.has_cuda or profile.cpu_logical > profile.ct2_threads:  # the default might be several
         flags += ["--actors", 1]
     return run_python("-m", "hachimi_ray", "extract", file, *flags, watch_memory=watch_memory)

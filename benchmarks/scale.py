@@ -169,10 +169,11 @@ class Planned(Exception):
 def write_blanks(work, session):
     from hachimi_ray.batch.steps.encode import encode_in_process
 
-    def write(root, storage, keys, ids, on_batch) -> int:
-        return write_blank_shard(root, work.spec.identity, "fp32", storage, keys)
+    def blanks(root, storage, keys, ids, on_batch):
+        yield functools.partial(write_blank_shard, root, work.spec.identity, "fp32", storage, keys)
 
-    return encode_in_process(work, SimpleNamespace(hardware="none", write_shard=write), 768)
+    actor = SimpleNamespace(hardware="none", profile=SimpleNamespace(has_cuda=False), encode_shards=blanks)
+    return encode_in_process(work, actor, 768)
 
 
 def only_fetch_work(work, session):

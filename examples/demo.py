@@ -71,8 +71,8 @@ def main() -> None:
     store, report = arguments.out / "store", arguments.out / "report.html"
 
     model = arguments.model or hub_or_random_model(arguments.out / "random-checkpoint")
-    # --overwrite is needed if the previous demo used another model.
-    hachimi("extract", PROMPTS, "--out", store, "--model", model, "--overwrite")
+    # --overwrite is needed if the previous demo used another model. Without --address, so small a job needs no Ray.
+    hachimi("extract", PROMPTS, "--out", store, "--model", model, "--overwrite", "--address", "local")
     hachimi("inspect", store, "--html", report)
     show_rows(store)
     print(f"\nThe store is in {store}. Open {report} in a browser to see its report.")

@@ -1,7 +1,8 @@
 """The encoder actor that the batch job and the server share. It does not depend on Ray."""
 
+import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -77,16 +78,26 @@ class EncoderActor:
         ids: np.ndarray,  # [N, encoders, length]
         on_batch: Callable[[int], None] | None = None,
     ) -> int:
-        """Encode windows into a shard and return its size. While one thread writes, the next encodes.
+        """Encode windows into a shard and return its size. While one thread writes, the next encodes."""
+        return sum(write() for write in self.encode_shards(root, storage, keys, ids, on_batch))
+
+    def encode_shards(
+        self, root: Location, storage: str, keys: np.ndarray, ids: np.ndarray, on_batch: Callable[[int], None] | None
+    ) -> Iterator[Callable[[], int]]:
+        """Encode windows, and yield a function that writes their shard and returns its size.
 
         Trimmed windows are handed out by their average length, so a run of long ones makes several shards.
         """
         layout = self.spec.layout
         size = window_bytes(layout, storage, layout.rows_in(ids)).sum() if layout.trimmed else 0
         if size > 2 * SHARD_BYTES and (half := len(ids) // 2):
-            halves = slice(half), slice(half, None)
-            return sum(self.write_shard(root, storage, keys[part], ids[part], on_batch) for part in halves)
-        outputs = self._encode_int8(ids, on_batch) if storage == "int8" else self.encode(ids, on_batch)
+            for part in slice(half), slice(half, None):
+                yield from self.encode_shards(root, storage, keys[part], ids[part], on_batch)
+        else:
+            encode = self._encode_int8 if storage == "int8" else self.encode
+            yield functools.partial(self._write, root, storage, keys, encode(ids, on_batch))
+
+    def _write(self, root: Location, storage: str, keys: np.ndarray, outputs: dict[str, Any]) -> int:
         try:
             return write_shard(root, self.spec.identity, self.engine.precision, storage, keys, outputs)
         except OSError as error:

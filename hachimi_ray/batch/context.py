@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from hachimi_ray.batch.scratch import Scratch, open_scratch
 from hachimi_ray.checkpoint.checkpoint import Checkpoint, ModelSize
-from hachimi_ray.cluster.connect import connect, forwarded_environment, uses_existing_cluster
+from hachimi_ray.cluster.connect import chosen_gpus, connect, forwarded_environment, uses_existing_cluster
 from hachimi_ray.cluster.encoder_setup import would_idle_gpus
 from hachimi_ray.cluster.shared_paths import (
     SharedPath,
@@ -23,10 +23,11 @@ from hachimi_ray.cluster.shared_paths import (
     require_here,
     with_absolute_paths,
 )
-from hachimi_ray.cluster.sizing import Pool, cluster_nodes, cpu_actor_bytes, size_pool
+from hachimi_ray.cluster.sizing import Nodes, Pool, cluster_nodes, cpu_actor_bytes, size_pool
 from hachimi_ray.cluster.tasks import Mapper, in_process, on_ray
 from hachimi_ray.errors import HachimiError, InputError, StoreError
 from hachimi_ray.families.family import Layout
+from hachimi_ray.hardware.probe import available_cpus, available_memory
 from hachimi_ray.hardware.profile import WORKER_RANGE, overridden, recommend_tokenize_workers
 from hachimi_ray.location import Location
 from hachimi_ray.options import DEFAULT_MODEL, InputOptions, ModelOptions, RunOptions
@@ -51,16 +52,29 @@ SMALL_SHARDS = 4096
 class Session:
     """A run's connection to Ray, which is opened only when a step needs it."""
 
-    def __init__(self, options: RunOptions, shared: Sequence[SharedPath], stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self, options: RunOptions, shared: Sequence[SharedPath], stack: contextlib.ExitStack, in_process: bool = False
+    ) -> None:
+        """`in_process` allows an encoder in this process."""
         self.options = options
         self.embedded = not uses_existing_cluster(options.address)
         self.shared = list(shared)
         self._stack = stack
         self._started = False
+        self._in_process = in_process
 
     @property
     def environment(self) -> dict[str, str]:
         return forwarded_environment(cpu_only=self.options.gpus_per_actor == 0)
+
+    @property
+    def may_encode_here(self) -> bool:
+        """Whether an encoder in this process would do, since Ray is neither running nor asked for."""
+        options = self.options
+        is_asked_for = options.address or options.actors or options.gpus_per_actor is not None
+        if not self._in_process or not self.embedded or self._started or is_asked_for:
+            return False
+        return 0 in (chosen_gpus() or [0])  # only a new process can be given another GPU as its first
 
     def start(self) -> None:
         if not self._started:
@@ -94,18 +108,28 @@ class Session:
     def pool(self, size: ModelSize, backend: str = "torch", method: str | None = None) -> Pool:
         """Size the pool of encoder actors. If the back end can't use the GPUs, the session switches to CPUs."""
         self.start()
-        pool = size_pool(
-            *cluster_nodes(),
+        pool = self._size_pool(*cluster_nodes(), size, method)
+        if would_idle_gpus(backend, pool.gpus, self.environment):
+            self.options = dataclasses.replace(self.options, gpus_per_actor=0)
+            return self.pool(size, method=method)
+        return pool
+
+    def pool_here(self, size: ModelSize, method: str | None) -> Pool:
+        """The pool that an embedded Ray would have, without starting it."""
+        return self._size_pool([Nodes(available_cpus(), len(chosen_gpus()), available_memory())], [], size, method)
+
+    def _size_pool(
+        self, present: list[Nodes], possible: list[Nodes] | None, size: ModelSize, method: str | None
+    ) -> Pool:
+        return size_pool(
+            present,
+            possible,
             actors=self.options.actor_range(),
             gpus_per_actor=self.options.gpus_per_actor,
             threads=overridden("HACHIMIMT_THREADS", WORKER_RANGE[1], *WORKER_RANGE),
             actor_bytes=cpu_actor_bytes(size, method),
             embedded=self.embedded,
         )
-        if would_idle_gpus(backend, pool.gpus, self.environment):
-            self.options = dataclasses.replace(self.options, gpus_per_actor=0)
-            return self.pool(size, method=method)
-        return pool
 
 
 def _with_paths_checked(paths: list[SharedPath], step: Callable[[T], R], item: T) -> R:
@@ -180,6 +204,7 @@ def open_run(
     reading: InputOptions,
     options: RunOptions,
     started: float,
+    in_process: bool,
     dialect: str | None = None,
 ) -> Iterator[Run]:
     """Lock the store and open the checkpoint.
@@ -205,7 +230,7 @@ def open_run(
             model = dataclasses.replace(model, dialect=model.dialect or dialect)
         # The session is last on the stack, so Ray stops before the scratch files and the lock are released.
         shared = [(scratch.marker, f"the output folder {root}"), *model_paths(model)]
-        session = Session(options, shared, stack.enter_context(contextlib.ExitStack()))
+        session = Session(options, shared, stack.enter_context(contextlib.ExitStack()), in_process)
         run = Run(root, base, check_lock, model, reading, options, checkpoint, scratch, session, started)
         if run.storage == "int8" and not suits_int8(run.layout):
             raise InputError(

@@ -58,9 +58,9 @@ class Caller:
 
     on_progress: OnProgress = lambda done, total: None
     export_progress: ExportProgress = contextlib.nullcontext
-    # A few new windows are then encoded in this process, which is faster than starting Ray. A library call must not
-    # leave an encoder's threads and memory in its caller.
-    edits_in_process: bool = False
+    # The encoder then runs in this process, unless Ray is worth starting. A library call must not leave an encoder's
+    # threads and memory in its caller.
+    in_process: bool = False
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ def run_extract(
 
     `explicit` names the options that the user gave, even if at their defaults. `caller` has the fields of `Caller`.
     """
-    started = time.monotonic()
+    started, asked = time.monotonic(), Caller(**caller)
     root = store_location(out)
     values = non_default(vars(model) | vars(reading) | vars(options))
     if both := [name for name in options.without if name in values]:
@@ -160,13 +160,13 @@ def run_extract(
     named = {*values, *explicit, *options.without}
     inputs = collect_inputs(given, reading, root)
     reading = with_input_defaults(inputs, reading)
-    with open_run(root, model, reading, options, started, default_dialect(inputs)) as run:
+    with open_run(root, model, reading, options, started, asked.in_process, default_dialect(inputs)) as run:
         kept = last_groups(root, run.appending_to) if run.appending_to else []
         recipe = make_recipe(root, [*kept, input_group(given, reading)], options.append, run.model, options)
         values = non_default(vars(run.model) | vars(reading) | vars(options))
         without = sorted({*options.without, *named.intersection(vars(reading))} - values.keys())
         command = resuming_arguments(given, values | {"without": without})
-        return run_steps(run, inputs, recipe, named, command, Caller(**caller))
+        return run_steps(run, inputs, recipe, named, command, asked)
 
 
 def run_steps(
@@ -182,7 +182,7 @@ def run_steps(
     if run.options.dry_run:
         _, former_ids = store_ids(run, rows, recipe)
     else:
-        encoded = encode_missing(run, plan, command, caller.on_progress, caller.edits_in_process)
+        encoded = encode_missing(run, plan, command, caller.on_progress)
         manifest, changed = commit(run, update_plan(run, plan), encoded, recipe)
         former_ids = manifest.former_ids
         summary = dataclasses.replace(

@@ -26,7 +26,7 @@ O = TypeVar("O", bound=Options)  # noqa: E741
 
 def update_store(store: str | os.PathLike[str], changes: Mapping[str, Any], **caller: Any) -> Summary:
     """`changes` holds options of `extract`, which replace the recorded ones. `caller` has the fields of `Caller`."""
-    started = time.monotonic()
+    started, asked = time.monotonic(), Caller(**caller)
     if not os.fspath(store):
         raise InputError("The store's name is empty. Give the folder that was the --out of `hachimi extract`.")
     root = store_location(store)
@@ -51,7 +51,7 @@ def update_store(store: str | os.PathLike[str], changes: Mapping[str, Any], **ca
         )
     model, options = _options(ModelOptions, last.model, changes), _options(RunOptions, last.run, changes)
     if options.address and "address" not in changes and options.address != "local":
-        logger.info(f"The last run had --address {options.address}. To run on this machine, pass --address local.")
+        logger.info(f"The last run had --address {options.address}. To run on this machine, pass `--without address`.")
     inputs, groups = _find_inputs(root, manifest, last, changes)
     recipe = make_recipe(root, groups, last.appended or options.append, model, options)
     if gone := _rows_to_keep(root, manifest, last, inputs):
@@ -63,12 +63,14 @@ def update_store(store: str | os.PathLike[str], changes: Mapping[str, Any], **ca
         options = dataclasses.replace(options, append=True)
     # Each input is read with its own recorded options, so none is left out.
     explicit = {*changes, *last.model, *(field.name for field in dataclasses.fields(InputOptions))}
-    with open_run(root, model, _options(InputOptions, groups[-1]["options"], changes), options, started) as run:
+    with open_run(
+        root, model, _options(InputOptions, groups[-1]["options"], changes), options, started, asked.in_process
+    ) as run:
         if run.base.version != manifest.version:
             raise StoreError(f"Another run has just changed {root}. Run the same command again.")
         recipe = make_recipe(root, groups, recipe.appended, run.model, options)
         try:
-            return run_steps(run, inputs, recipe, explicit, None, Caller(**caller))
+            return run_steps(run, inputs, recipe, explicit, None, asked)
         except ChangedInputError as error:
             if not gone:
                 raise

@@ -61,7 +61,7 @@ def run_and_report(run: Callable[..., "Summary"], as_json: bool) -> None:
         # What Ray and other libraries print is no part of the result.
         with stop_signals_interrupt(), contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as encoding:
             on_progress = encoding.enter_context(show_progress())
-            summary = run(on_progress=on_progress, export_progress=export_progress, edits_in_process=True)
+            summary = run(on_progress=on_progress, export_progress=export_progress, in_process=True)
     except KeyboardInterrupt:
         raise KeyboardInterrupt("Stopped. The finished shards are kept. Run the same command to resume.") from None
     except StaleExportsError as error:

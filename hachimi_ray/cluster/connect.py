@@ -78,7 +78,7 @@ def connect(address: str | None) -> Iterator[bool]:
     embedded = not uses_existing_cluster(address)
     # Ray's core writes warnings about Ray Data's internals directly to the driver's terminal.
     quiet = {"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")}
-    settings = quiet | (_EMBEDDED | _chosen_gpus() if embedded else {})
+    settings = quiet | (_EMBEDDED | _visible_gpus() if embedded else {})
     with temporary_environment(settings), contextlib.ExitStack() as stack:
         with _own_sigterm_handler(), _without_stderr(), ray_private.without_error_printer():
             import ray
@@ -189,19 +189,28 @@ def _join(address: str) -> None:
         ) from None
 
 
-def _chosen_gpus() -> dict[str, str]:
+def chosen_gpus() -> list[int]:
+    """The indices of the GPUs that a job on this machine uses."""
+    asked = os.environ.get("HACHIMIMT_GPU_INDICES")
     count = cuda_device_count()
-    if not count:
+    return resolve_gpu_indices(count, asked, auto_all=auto_all_gpus_by_default()) if count else []
+
+
+def report_unchosen_gpus() -> None:
+    if (used := len(chosen_gpus())) < (count := cuda_device_count()):
+        asked = os.environ.get("HACHIMIMT_GPU_INDICES", "").strip()
+        fix = "change HACHIMIMT_GPU_INDICES" if asked else "set HACHIMIMT_AUTO_ALL_GPUS=1"
+        logger.info(f"Using {used} of this machine's {count} GPUs; {fix} to use them all.")
+
+
+def _visible_gpus() -> dict[str, str]:
+    if not (chosen := chosen_gpus()):
         if advice := unusable_gpu_advice():
             logger.warning(advice)
         return {}
-    asked = os.environ.get("HACHIMIMT_GPU_INDICES")
-    chosen = resolve_gpu_indices(count, asked, auto_all=auto_all_gpus_by_default())
-    if len(chosen) < count:
-        fix = "change HACHIMIMT_GPU_INDICES" if asked and asked.strip() else "set HACHIMIMT_AUTO_ALL_GPUS=1"
-        logger.info(f"Using {len(chosen)} of this machine's {count} GPUs; {fix} to use them all.")
+    report_unchosen_gpus()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = visible.split(",") if visible else [str(index) for index in range(count)]
+    names = visible.split(",") if visible else [str(index) for index in range(cuda_device_count())]
     return {"CUDA_VISIBLE_DEVICES": ",".join(names[index] for index in chosen)}
 
 

@@ -25,6 +25,9 @@ _SHARD_ROWS = 768 * WINDOW_ROWS  # which at SDXL's width is SHARD_BYTES
 _GPU_BATCH = 96
 _SHARD_SECONDS = 25  # an actor works on two shards at a time, so a crash loses under a minute of work
 _FLOPS_PER_THREAD = 50e9  # of a CPU without bf16
+_FLOPS_PER_GPU = 100e12  # of a consumer card
+_RAY_SECONDS = 15  # to start Ray, its actors and a dataset, beyond loading the model
+_LONG_SECONDS = 300  # Ray adds little to a longer job, and replaces an encoder that dies in it
 _SPARE_CPUS = 4  # on each node, for the other stages of a pipeline
 
 
@@ -182,11 +185,21 @@ def window_cost(spec: EncoderSpec, rows: float) -> WindowCost:
     return WindowCost(rows, spec.size.window_flops * rows / spec.layout.rows, window_bytes(spec.layout, "fp16", rows))
 
 
-def shard_windows(pool: Pool, cost: WindowCost, total: int, batch_size: int | None) -> int:
+def shard_windows(pool: Pool, cost: WindowCost, total: float, batch_size: int | None) -> int:
     """Windows per shard: whole batches, only seconds of work, and few enough to keep every actor busy to the end."""
     batch_rows = WINDOW_ROWS * (_GPU_BATCH if pool.gpus else WINDOWS_PER_CPU_THREAD * pool.cpus)
     batch = batch_size or max(1, int(batch_rows // cost.rows))
     most = min(_SHARD_ROWS / cost.rows, SHARD_BYTES / cost.bytes, total / (8 * pool.initial))
     if not pool.gpus:
-        most = min(most, _SHARD_SECONDS * pool.cpus * _FLOPS_PER_THREAD / cost.flops)
+        most = min(most, _SHARD_SECONDS * _actor_flops(pool) / cost.flops)
     return batch * max(1, int(most // batch))
+
+
+def is_worth_starting(pool: Pool, flops: float) -> bool:
+    """Whether Ray with this pool would give more than it costs, against one encoder that does all the work."""
+    alone = flops / _actor_flops(pool)
+    return alone > _LONG_SECONDS or alone - alone / pool.initial > _RAY_SECONDS
+
+
+def _actor_flops(pool: Pool) -> float:
+    return _FLOPS_PER_GPU if pool.gpus else pool.cpus * _FLOPS_PER_THREAD

@@ -69,18 +69,32 @@ def waits_reported(purpose: str, need: Need, is_stalled: Callable[[], bool] = la
         logger.info(explanation(purpose, need, nodes(), ray.available_resources(), possible_nodes() != []))
         return time.monotonic() + _REPEAT_SECONDS
 
-    def watch(quiet_until: float) -> None:
-        with contextlib.suppress(ray.exceptions.RayError):  # the work reports whatever broke
-            while not stop.wait(_POLL_SECONDS):
-                if any(map(need.fits, nodes())) and not is_stalled():
-                    quiet_until = 0
-                elif time.monotonic() > quiet_until:
-                    quiet_until = report()
+    def watch() -> None:
+        nonlocal quiet_until
+        if any(map(need.fits, nodes())) and not is_stalled():
+            quiet_until = 0
+        elif time.monotonic() > quiet_until:
+            quiet_until = report()
 
-    deadline, stop = time.monotonic() + _RELEASE_SECONDS, threading.Event()
+    deadline = time.monotonic() + _RELEASE_SECONDS
     while not (has_room := need.fits(ray.available_resources())) and time.monotonic() < deadline:
         time.sleep(0.1)
-    thread = threading.Thread(target=watch, args=[0 if has_room else report()], name="waits", daemon=True)
+    quiet_until = 0 if has_room else report()
+    with polling(watch):
+        yield
+
+
+@contextlib.contextmanager
+def polling(ask: Callable[[], object]) -> Iterator[None]:
+    """Ask the cluster something every second in another thread, while this one waits for work that runs on it."""
+    import ray
+
+    def repeat() -> None:
+        with contextlib.suppress(ray.exceptions.RayError):  # the work reports whatever broke
+            while not stop.wait(_POLL_SECONDS):
+                ask()
+
+    stop, thread = threading.Event(), threading.Thread(target=repeat, name="polling", daemon=True)
     thread.start()
     try:
         yield

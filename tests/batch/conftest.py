@@ -36,8 +36,7 @@ def run(out, tiny_model):
 
 @pytest.fixture
 def shell(tmp_path, tiny_model, monkeypatch, capsys):
-    monkeypatch.setattr("hachimi_ray.batch.steps.encode.encode_on_ray", Spelling())
-    monkeypatch.setattr("hachimi_ray.batch.steps.encode.FEW_WINDOWS", 0)
+    monkeypatch.setattr("hachimi_ray.batch.steps.encode.encode_anywhere", Spelling())
     (tmp_path / "model").symlink_to(tiny_model)
     (tmp_path / "elsewhere").mkdir()
     return Shell(tmp_path, monkeypatch, capsys)

@@ -1,4 +1,4 @@
-"""`hachimi extract` as a user runs it, on an embedded Ray."""
+"""`hachimi extract` as a user runs it, on an embedded Ray and in its own process."""
 
 import contextlib
 import os
@@ -43,7 +43,7 @@ def in_mid_run(*arguments, out):
 
 def test_a_run_that_is_interrupted_and_then_killed_resumes(hachimi, out, tmp_path, tiny_model, other_model):
     arguments = (write_lines(tmp_path / "p.txt", PROMPTS), "--model", tiny_model)
-    with in_mid_run(*arguments, out=out) as (process, children):
+    with in_mid_run(*arguments, "--address", "local", out=out) as (process, children):
         listening = [link for child in children for link in child.net_connections() if link.status == "LISTEN"]
         assert listening and all(link.laddr.ip.endswith("127.0.0.1") for link in listening)
         assert not any("dashboard.py" in " ".join(child.cmdline()) for child in children)
@@ -52,13 +52,13 @@ def test_a_run_that_is_interrupted_and_then_killed_resumes(hachimi, out, tmp_pat
         *progress, last = process.stderr.read().splitlines()
         assert "Run the same command to resume" in last
         assert all(line.startswith("Encoding: ") for line in progress)
-    with in_mid_run(*arguments, out=out) as (process, _):
+    with in_mid_run(*arguments, "--address", "local", out=out) as (process, _):
         assert frozen_agents(psutil.Process(process.pid))
         process.kill()
     finished = {file: file.stat().st_mtime_ns for file in shard_files(out)}
     assert build_store(PROMPTS, out=out, model=other_model, dry_run=True, encode=Spelling()).reused == 0
 
-    result = hachimi("extract", *arguments, "--out", out)
+    result = hachimi("extract", *arguments, "--out", out, "--address", "local")
     assert result.returncode == 0, result.stderr
     assert all(line.startswith("Encoding: ") for line in result.stderr.splitlines())
     assert 0 < reported(result, "encoded") == len(PROMPTS) - reported(result, "reused") < len(PROMPTS)
@@ -72,15 +72,18 @@ def test_a_run_that_is_interrupted_and_then_killed_resumes(hachimi, out, tmp_pat
     assert not re.search(r"\| +(ray|torch)$", again.stderr, re.MULTILINE)
 
 
-def test_sigterm_stops_a_run_as_ctrl_c_does(out, tmp_path, tiny_model):
-    with in_mid_run(write_lines(tmp_path / "p.txt", PROMPTS), "--model", tiny_model, out=out) as (process, _):
+@pytest.mark.parametrize("place", [["--address", "local"], []], ids=["on Ray", "in its own process"])
+def test_sigterm_stops_a_run_as_ctrl_c_does(out, tmp_path, tiny_model, place):
+    file = write_lines(tmp_path / "p.txt", PROMPTS if place else numbered(20_000))  # whose shards are larger
+    with in_mid_run(file, "--model", tiny_model, *place, out=out) as (process, children):
+        assert bool(children) == bool(place)
         process.terminate()  # as `ray job stop` does
         assert process.wait(60) == 130
         *progress, last = process.stderr.read().splitlines()
         assert "to resume" in last and all(line.startswith("Encoding: ") for line in progress)
 
 
-def test_a_few_edits_are_encoded_without_ray(hachimi, out, tmp_path, tiny_model):
+def test_a_small_job_is_encoded_without_ray(hachimi, out, tmp_path, tiny_model):
     options, edited = {"model": tiny_model, "precision": "fp32"}, ["a hen", *PROMPTS[1:4]]
     build_store(write_lines(tmp_path / "p.txt", PROMPTS[:4]), out=out, **options)
     arguments = (write_lines(tmp_path / "p.txt", edited), "--out", out, "--model", tiny_model, "--precision", "fp32")

@@ -177,7 +177,7 @@ def test_the_command_that_resumes_a_run_still_drops_what_that_run_dropped(shell,
     write_lines(tmp_path / "a.txt", ["a fox"])
     shell("extract a.txt --prefix ohwx --max-windows 2")
     with monkeypatch.context() as patch:
-        patch.setattr("hachimi_ray.batch.steps.encode.encode_on_ray", Spelling(stop_at=1))
+        patch.setattr("hachimi_ray.batch.steps.encode.encode_anywhere", Spelling(stop_at=1))
         shell("extract a.txt --prefix= --without max-windows", 130)
     root = Location(tmp_path / "store")
     shell.follow(f"`{read_unfinished(root, 1).command(root)}`")

@@ -48,7 +48,8 @@ def starting_ray(*arguments):
 
 @pytest.mark.parametrize(("command", "stop"), [("extract", "SIGINT"), ("serve", "SIGTERM"), ("serve", "SIGKILL")])
 def test_a_command_that_is_stopped_while_ray_starts_leaves_no_process(command, stop, out, tmp_path, tiny_model):
-    own = [write_lines(tmp_path / "p.txt", ["a fox"]), "--out", out] if command == "extract" else ["--port", 0]
+    job = [write_lines(tmp_path / "p.txt", ["a fox"]), "--out", out, "--address", "local"]
+    own = job if command == "extract" else ["--port", 0]
     with (
         starting_ray("-m", "hachimi_ray", command, *own, "--model", tiny_model) as (process, children),
         none_outlives(children),

@@ -20,7 +20,7 @@ PIECES = (b"hush", b"Hush", b"HUSH", b"endpoint_override")
 
 
 def hachimi(*arguments):
-    with mock.patch("hachimi_ray.batch.steps.encode.encode_on_ray", Spelling()):
+    with mock.patch("hachimi_ray.batch.steps.encode.encode_anywhere", Spelling()):
         result = CliRunner().invoke(build_app(), list(map(str, arguments)), catch_exceptions=False)
     assert not [piece for piece in PIECES if piece in result.output.encode()], result.output
     return result

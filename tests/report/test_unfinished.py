@@ -35,7 +35,7 @@ def test_an_unfinished_first_run_is_measured_and_its_command_resumes_it(interrup
         Store(moved)
 
     monkeypatch.chdir("/")
-    monkeypatch.setattr("hachimi_ray.batch.steps.encode.encode_on_ray", encode := Spelling())
+    monkeypatch.setattr("hachimi_ray.batch.steps.encode.encode_anywhere", encode := Spelling())
     command = shlex.split(inspect(moved).stderr.partition(": hachimi ")[2])
     assert CliRunner().invoke(build_app(), command, catch_exceptions=False).exit_code == 0
     assert encode.windows == 4

@@ -31,7 +31,8 @@ def choose_encoder(run: Run, rows: Rows) -> EncoderSpec:
         )
     else:
         prompts = _sample_prompts(run.scratch, rows, _CALIBRATION_PROMPTS)
-        if session.embedded and not cuda_device_count():  # this process has the actors' hardware, and can show progress
+        # This process then has the actors' hardware, and can show progress.
+        if session.may_encode_here or (session.embedded and not cuda_device_count()):
             spec = resolve_spec(model, checkpoint, prompts=prompts, recorded=recorded)
         else:
             gpus = session.pool(checkpoint.size).gpus

@@ -1,8 +1,8 @@
-"""The encode step: write the missing windows to shards, on Ray actors or, for a few edits, in this process."""
+"""The encode step: write the missing windows to shards, on Ray actors or in this process."""
 
+import collections
 import contextlib
 import functools
-import itertools
 import logging
 import math
 import os
@@ -10,6 +10,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,12 +23,12 @@ from hachimi_ray.batch.scratch import as_numpy
 from hachimi_ray.batch.steps.plan import RunPlan, missing_windows
 from hachimi_ray.batch.tracker import ATTEMPTS, BatchTracker, EncodeStats, alive_nodes
 from hachimi_ray.cluster import ray_private
-from hachimi_ray.cluster.connect import adopt_environment
+from hachimi_ray.cluster.connect import adopt_environment, report_unchosen_gpus
 from hachimi_ray.cluster.encoder_setup import refuse_idle_gpu
 from hachimi_ray.cluster.shared_paths import SharedPath, require_here
-from hachimi_ray.cluster.sizing import Pool, shard_windows, window_cost
+from hachimi_ray.cluster.sizing import Pool, is_worth_starting, shard_windows, window_cost
 from hachimi_ray.cluster.tasks import TaskResult, quiet_datasets, ray_errors, task_results
-from hachimi_ray.cluster.waiting import Need, waits_reported
+from hachimi_ray.cluster.waiting import Need, polling, waits_reported
 from hachimi_ray.encoder.identity import EncoderSpec
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.families.family import Layout
@@ -41,12 +42,12 @@ logger = logging.getLogger(__name__)
 OnProgress = Callable[[int, int], None]  # called with the windows done and their total
 Batches = Callable[[int, int], Iterator[pa.Table]]  # given a part's number and a batch size, yields its missing windows
 
-FEW_WINDOWS = 32  # one shard, which CLIP encodes in under a minute on any CPU
 _BLOCKS_AHEAD = 32
 _STALL_SECONDS = 90  # an actor's process starts in far less
 # A Hopper GPU produces 1.6 GB/s of embeddings, and one S3 connection carries under 0.1 GB/s.
 # pyarrow uploads one part per I/O thread.
 _UPLOAD_THREADS = 64
+_SMALL_UPLOAD_BYTES = 10 << 30
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,7 @@ class EncodeResult:
     rate: float | None  # windows per second, from the first encoder being ready to the last shard
 
 
-def encode_missing(
-    run: Run, plan: RunPlan, command: list[str] | None, on_progress: OnProgress, edits_in_process: bool
-) -> EncodeResult:
+def encode_missing(run: Run, plan: RunPlan, command: list[str] | None, on_progress: OnProgress) -> EncodeResult:
     """`command` is saved in the store first, so that `hachimi inspect` can show how to resume an interrupted run."""
     encoder, total = record_encoder(run.root, plan.spec), int(plan.missing.sum())
     if not total:
@@ -78,19 +77,26 @@ def encode_missing(
     begin_run(run.root, run.base.version, plan.spec.identity, total, size, command)
     batches = functools.partial(missing_windows, run.scratch, [part.name for part in plan.tokens.parts], plan.places)
     work = Work(run.root, plan.spec, plan.storage, plan.missing, batches, on_progress, plan.mean_rows)
-    if edits_in_process and _is_small_edit(run, total):
-        on_progress(0, total)
-        stats = encode_in_process(work, EncoderActor(plan.spec, shared=False), FEW_WINDOWS)
-    else:
-        stats = encode_on_ray(work, run.session)
+    stats = encode_anywhere(work, run.session)
     return EncodeResult(encoder, stats, total / (stats.ended - stats.started) if stats.ended > stats.started else None)
 
 
-def _is_small_edit(run: Run, windows: int) -> bool:
-    """Whether this is a small change to an existing store, and the user has not said where it should run."""
-    options = run.session.options
-    placed = options.actors or options.gpus_per_actor is not None or os.environ.get("HACHIMIMT_GPU_INDICES")
-    return run.previous is not None and windows <= FEW_WINDOWS and run.session.embedded and not placed
+def encode_anywhere(work: Work, session: Session) -> EncodeStats:
+    """Encode in this process if the session allows it and Ray would cost more than it gives."""
+    if not session.may_encode_here:
+        return encode_on_ray(work, session)
+    spec, total = work.spec, int(work.missing.sum())
+    pool, cost = session.pool_here(spec.size, spec.method), window_cost(spec, work.mean_rows)
+    # This process has connected to the store with too few threads to upload as fast as a GPU encodes.
+    is_large_upload = pool.gpus and not work.root.is_local and total * cost.bytes > _SMALL_UPLOAD_BYTES
+    if is_large_upload or is_worth_starting(pool, total * cost.flops):
+        return encode_on_ray(work, session)
+    if pool.initial == 1:
+        report_unchosen_gpus()
+    work.on_progress(0, total)
+    # With no other encoder to share the work with, its total does not limit a shard.
+    block = shard_windows(pool, cost, math.inf, spec.options.batch_size)
+    return encode_in_process(work, EncoderActor(spec, shared=False), block)
 
 
 def unpack(batch: pa.Table, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
@@ -105,11 +111,28 @@ def encode_in_process(work: Work, actor: EncoderActor, shard_windows: int) -> En
         stats.windows += windows
         work.on_progress(stats.windows, total)
 
-    parts = (work.batches(int(part), shard_windows) for part in np.flatnonzero(work.missing))
-    for batch in itertools.chain.from_iterable(parts):
-        stats.bytes += actor.write_shard(work.root, work.storage, *unpack(batch, work.spec.layout), advance)
+    # This thread encodes, since Ctrl-C reaches no other. Shards that are already encoded are then still written.
+    most, writes = _concurrent_shards(work.root, actor.profile.has_cuda) - 1, collections.deque[Future[int]]()
+    with ThreadPoolExecutor(most, thread_name_prefix="writer") as writers:
+        for part in np.flatnonzero(work.missing).tolist():
+            for batch in work.batches(part, shard_windows):
+                for write in actor.encode_shards(work.root, work.storage, *unpack(batch, work.spec.layout), advance):
+                    if len(writes) == most:
+                        stats.bytes += writes.popleft().result()
+                    writes.append(writers.submit(write))
+        stats.bytes += sum(each.result() for each in writes)
     stats.ended = time.monotonic()
     return stats
+
+
+def _concurrent_shards(root: Location, on_gpu: bool) -> int:
+    """The shards in progress for one encoder: one is being encoded while the others are hashed and written.
+
+    A fast GPU encodes a shard in 0.16 s, which is less than the round trips that open and complete an upload.
+    """
+    if not on_gpu:
+        return 2
+    return 4 if root.is_local else 8
 
 
 @dataclass(frozen=True)
@@ -123,16 +146,6 @@ class Assignment:
     shared: list[SharedPath]
     environment: dict[str, str]
     make_actor: Callable[..., EncoderActor]
-
-    @property
-    def concurrent_shards(self) -> int:
-        """The shards in progress in one actor: one is being encoded while the others are hashed and written.
-
-        A fast GPU encodes a shard in 0.16 s, which is less than the round trips that open and complete an upload.
-        """
-        if not self.pool.gpus:
-            return 2
-        return 4 if self.root.is_local else 8
 
 
 def encode_on_ray(work: Work, session: Session, make_actor: Callable[..., EncoderActor] = EncoderActor) -> EncodeStats:
@@ -148,7 +161,12 @@ def encode_on_ray(work: Work, session: Session, make_actor: Callable[..., Encode
     watcher = _Watcher(tracker, lambda done: work.on_progress(done, total))
     waits = waits_reported("to encode on", Need(pool.cpus, pool.gpus, pool.memory), watcher.is_stalled)
     try:
-        with quiet_datasets() as context, watcher.running(), contextlib.nullcontext() if session.embedded else waits:
+        work.on_progress(0, total)
+        with (
+            quiet_datasets() as context,
+            polling(watcher.poll),
+            contextlib.nullcontext() if session.embedded else waits,
+        ):
             dataset = _pipeline(work, assignment, tracker, driver_node, context)
             with contextlib.closing(task_results(dataset)) as results:
                 for result in results:
@@ -178,7 +196,7 @@ def _pipeline(work: Work, assignment: Assignment, tracker: Any, driver_node: dic
         min_size=pool.minimum,
         initial_size=min(pool.initial, blocks),
         max_size=min(pool.maximum, blocks),
-        max_concurrent_calls_per_actor=assignment.concurrent_shards,
+        max_concurrent_calls_per_actor=_concurrent_shards(work.root, bool(pool.gpus)),
         enable_true_multi_threading=True,
     )
     return (
@@ -234,26 +252,6 @@ class _Watcher:
         if self._nodes & alive_nodes():
             self._last_at_work = time.monotonic()
         return time.monotonic() > self._last_at_work + _STALL_SECONDS
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        import ray
-
-        stop = threading.Event()
-
-        def watch() -> None:
-            with contextlib.suppress(ray.exceptions.RayError):  # the pipeline reports whatever broke
-                while not stop.wait(1):
-                    self.poll()
-
-        self._on_progress(0)
-        thread = threading.Thread(target=watch, daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            stop.set()
-            thread.join(5)
 
 
 class _TrackerHandler(logging.Handler):
