@@ -79,9 +79,11 @@ def assemble_trimmed(prompts: Sequence[Sequence[Window] | None], zeros: Window, 
     """Like `assemble`, for a trimmed layout: prompts are padded with zeros, to the longest or to `rows`."""
     texts = [own[0][TEXT] for own in prompts if own]
     lengths = np.array([len(text) for text in texts], np.int32)
-    rows, blank = rows or int(lengths.max()), zeros[TEXT]
+    rows, blank = rows or int(lengths.max(initial=1)), zeros[TEXT]
     parts = [part for text in texts for part in (text, blank[: rows - len(text)]) if len(part)]
-    return {TEXT: Scattered((len(prompts), rows, blank.shape[1]), parts), LENGTHS: Scattered(lengths.shape, [lengths])}
+    others = assemble(prompts, {name: zero for name, zero in zeros.items() if name != TEXT})
+    text = Scattered((len(prompts), rows, blank.shape[1]), parts)
+    return {TEXT: text, **others, LENGTHS: Scattered(lengths.shape, [lengths])}
 
 
 def converted(
@@ -89,7 +91,8 @@ def converted(
 ) -> dict[str, Tensor]:
     """A batch on a pipeline's device, with the embeddings in its precision."""
     batch = {
-        name: tensor.to(device=device, dtype=None if name == LENGTHS else dtype) for name, tensor in tensors.items()
+        name: tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)
+        for name, tensor in tensors.items()
     }
     if batch[TEXT].itemsize < tensors[TEXT].itemsize and not batch[TEXT].isfinite().all():
         raise InputError(f"These embeddings have values that are too large for {dtype}. Use torch.bfloat16.")
@@ -105,7 +108,7 @@ class Conditioning:
     `identity` names the encoder: at one `max_length`, equal identities give interchangeable embeddings.
 
     In a family that ignores padding, prompts are padded with zeros to the longest, and `text_lengths` counts each
-    prompt's own rows.
+    prompt's own rows. `token_ids` is for a model that also takes those, as Anima takes T5's. -1 fills them up.
     """
 
     text_embeds: Tensor  # [B, rows * longest, width]
@@ -119,6 +122,8 @@ class Conditioning:
     max_length: int = field(default=0, kw_only=True)  # 0 in a family that has no such option
     text_lengths: Tensor | None = field(default=None, kw_only=True)  # [B] int32
     negative_text_lengths: Tensor | None = field(default=None, kw_only=True)
+    token_ids: Tensor | None = field(default=None, kw_only=True)  # [B, max_length] int32
+    negative_token_ids: Tensor | None = field(default=None, kw_only=True)
 
     def pipeline_kwargs(
         self, refiner: bool = False, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None
@@ -126,7 +131,7 @@ class Conditioning:
         """Keyword arguments for the model's diffusers pipeline: `pipe(**out.pipeline_kwargs())`.
 
         `device` and `dtype` convert the tensors, which most pipelines leave to their caller. SDXL's refiner reads only
-        bigG's channels. Its pipeline, like those of SD 1.5, SD3, Wan and Z-Image, encodes "" as the default negative
+        bigG's channels. Its pipeline, like those of most other families, encodes "" as the default negative
         prompt, so encode with `negative_prompts=""` if that pipeline has no text encoder of its own.
         """
         prompts, negatives = (
