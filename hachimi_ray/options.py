@@ -226,9 +226,14 @@ class InputOptions(Options):
     )
     base_dir: str | None = option(
         None,
-        "The folder that relative paths in a kohya dataset config start from. The default is the current folder, as "
-        "in kohya, or the config's folder if the paths exist only there.",
+        "The folder that relative paths in a trainer's config start from. The default is the current folder, as in "
+        "the trainer, or the config's folder if the paths exist only there.",
         metavar="DIR",
+    )
+    caption_extension: str | None = option(
+        None,
+        "The extension of the caption files in a folder of images or videos. The default is .txt, or else .caption.",
+        metavar="EXT",
     )
 
     @property
@@ -241,6 +246,12 @@ class InputOptions(Options):
             if self.no_header is True and type(getattr(self, name)) is int:
                 object.__setattr__(self, name, str(getattr(self, name)))
         super().__post_init__()
+        extension = self.caption_extension
+        if extension is not None and not re.fullmatch(r"(?i)\.?([\w-]+\.)*(?!json$)[\w-]+", extension):
+            raise InputError(
+                f"--caption-extension takes the extension of plain text files, such as .txt, not {extension!r}. JSON "
+                "files are read without it."
+            )
         if (self.variants or 1) == 1 and (self.shuffle_tags or self.tag_dropout > 0 or self.keep_tags):
             raise InputError(
                 "--shuffle-tags, --keep-tags and --tag-dropout apply only to variants. Add --variants N, with N of 2 "

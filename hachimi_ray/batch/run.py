@@ -24,6 +24,7 @@ from hachimi_ray.batch.steps.read import (
     collect_inputs,
     default_dialect,
     read_rows,
+    with_config_windows,
     with_input_defaults,
 )
 from hachimi_ray.batch.steps.tokenize import tokenize
@@ -173,6 +174,7 @@ def run_steps(
     run: Run, inputs: list[Input], recipe: Recipe, explicit: Collection[str], command: list[str] | None, caller: Caller
 ) -> Summary:
     """`recipe` is what `hachimi update` will repeat, and `command` is what resumes this run if it is interrupted."""
+    run, explicit = with_config_windows(run, inputs, explicit)
     inputs = check_last_run(run, inputs, recipe, explicit)
     rows = append_rows(run, run.appending_to, inputs) if run.appending_to else read_rows(run, inputs)
     spec = choose_encoder(run, rows)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import redact
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts.image_paths import is_image
+from hachimi_ray.prompts.image_paths import is_image, is_video
 from hachimi_ray.prompts.kept import kept_names
 from hachimi_ray.prompts.streams import BOM
 
@@ -17,8 +17,11 @@ PROMPT_NAMES = ("prompt", "caption", "text", "prompts", "captions", "texts")
 ID_NAMES = ("id", "key", "file_name", "filename")  # in order of preference
 _IMAGE = "(image|img|photo|picture)"
 _FILE = "(file_?path|file_?name|path|file)"
-# Patterns for the column that names a row's image, with the most reliable first.
-_IMAGE_NAMES = (f"{_IMAGE}[_-]?({_FILE}|name)", _FILE, _IMAGE, f"{_IMAGE}[_-]?id", f"(local|rel(ative)?|full)_?{_FILE}")
+# Patterns for the column that names a row's image or video, with the most reliable first.
+_IMAGE_NAMES = (
+    *(f"{_IMAGE}[_-]?({_FILE}|name)", _FILE, _IMAGE, f"{_IMAGE}[_-]?id", f"(local|rel(ative)?|full)_?{_FILE}"),
+    f"(video|media)([_-]?({_FILE}|name))?",
+)
 MAX_PATH = 4096
 FAILED_DOWNLOAD = "left out rows whose status says that img2dataset failed to fetch the image"
 
@@ -99,13 +102,13 @@ def _position(names: Sequence[str], name: str, flag: str, source: str) -> int:
 
 
 def image_name(value: object, column: str) -> str | None:
-    """The image that a cell names. None for a URL, inline image data, or another kind of file in a `path` column."""
+    """The image or video in a cell. None for a URL, inline image data, or another kind of file in a `path` column."""
     if not isinstance(value, str | int) or isinstance(value, bool):
         return None
     name = redact(str(value).strip())
     if not name or len(name) > MAX_PATH or name.startswith(("http://", "https://", "data:")):
         return None
-    return name if is_image(name) or re.match(_IMAGE, normalized(column)) else None
+    return name if is_image(name) or is_video(name) or re.match(_IMAGE, normalized(column)) else None
 
 
 def quoted_names(names: Sequence[str]) -> str:

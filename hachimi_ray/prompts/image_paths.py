@@ -8,7 +8,8 @@ from hachimi_ray.location import is_uri, redact
 IMAGE_EXTENSIONS = frozenset(
     ["avif", "bmp", "gif", "heic", "heif", "jfif", "jpeg", "jpg", "jxl", "png", "tif", "tiff", "webp"]
 )
-_VIDEO_EXTENSIONS = (".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv")
+VIDEO_EXTENSIONS = (".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv")
+CONFIGS = ("kohya", "musubi")  # the kinds of source that are a trainer's config
 _WITHOUT_FILES = ("text", "webdataset", "list", "dataset")  # the kinds of source whose ids lead to no file
 
 
@@ -17,7 +18,7 @@ def is_image(path: str) -> bool:
 
 
 def is_video(path: str) -> bool:
-    return path.lower().endswith(_VIDEO_EXTENSIONS)
+    return path.lower().endswith(VIDEO_EXTENSIONS)
 
 
 def is_mask(path: str) -> bool:
@@ -27,9 +28,9 @@ def is_mask(path: str) -> bool:
 
 def image_path(kind: str, source: str, id: str, base_dir: str | None) -> str | None:
     """The path or URI that `id` stands for in a source of this kind and name."""
-    if kind == "kohya":  # "#2" marks the row of subset 2, for an image that an earlier subset also has
+    if kind in CONFIGS:  # "#2" marks the row of subset 2, for an image that an earlier subset also has
         return joined(base_dir or "", re.sub(r"#[0-9]+$", "", id))
-    if kind in _WITHOUT_FILES or not (is_image(id) or kind == "images"):
+    if kind in _WITHOUT_FILES or not (is_image(id) or is_video(id) or kind == "images"):
         return None
     return joined(source if kind == "images" else posixpath.dirname(source), id)
 

@@ -53,6 +53,11 @@ def files_in(folder: Location) -> dict[str, pafs.FileInfo]:
     return {name: info for name, info in sorted(_children(folder, recursive=False), key=itemgetter(0)) if info.is_file}
 
 
+def folders_in(folder: Location) -> list[str]:
+    """The names of the folders directly in a folder, sorted. Hidden ones are left out."""
+    return sorted(name for name, info in _children(folder, recursive=False) if info.type == pafs.FileType.Directory)
+
+
 def is_store(folder: Location) -> bool:
     paths = (f"{name}/{info.base_name}" for name in ("manifests", "shards") for info in (folder / name).list())
     return any(map(_SIGN_OF_STORE.fullmatch, paths))

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hachimi_ray.prompts.image_paths import IMAGE_EXTENSIONS
+from hachimi_ray.prompts.image_paths import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
 from hachimi_ray.prompts.kept import from_values
 
 CAPTIONS = pa.list_(pa.string())
@@ -61,10 +61,11 @@ def printable(text: str) -> str:
 
 
 def with_image_ids(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Give each row without an id the path of its image file as its id."""
+    """Give each row without an id the path of its image or video as its id."""
     if batch["image"].null_count == len(batch):
         return batch
-    is_file = pc.match_substring_regex(batch["image"], rf"\.({'|'.join(IMAGE_EXTENSIONS)})$", ignore_case=True)
+    extensions = "|".join([*IMAGE_EXTENSIONS, *(each[1:] for each in VIDEO_EXTENSIONS)])
+    is_file = pc.match_substring_regex(batch["image"], rf"\.({extensions})$", ignore_case=True)
     return with_columns(batch, id=pc.coalesce(batch["id"], pc.if_else(is_file, batch["image"], None)))
 
 

@@ -18,13 +18,13 @@ import pyarrow.fs as pafs
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location, require_utf8
 from hachimi_ray.options import InputOptions, flag_name
-from hachimi_ray.prompts.formats import kohya
 from hachimi_ray.prompts.formats.arrow import data_files
+from hachimi_ray.prompts.formats.config_file import is_json_config, is_yaml
+from hachimi_ray.prompts.formats.configs import Config, describe, read_config
 from hachimi_ray.prompts.formats.csv_header import header_in
-from hachimi_ray.prompts.formats.images import json_files, pair
-from hachimi_ray.prompts.formats.kohya_config import is_json_config
+from hachimi_ray.prompts.formats.images import caption_extensions, json_files, pair
 from hachimi_ray.prompts.formats.registry import FORMAT_OPTIONS, FORMATS, OTHER_OPTIONS, kind_of
-from hachimi_ray.prompts.image_paths import is_image, split_extension
+from hachimi_ray.prompts.image_paths import CONFIGS, is_image, split_extension
 from hachimi_ray.prompts.listing import (
     REQUESTS,
     expand_ranges,
@@ -41,7 +41,7 @@ from hachimi_ray.prompts.streams import check_encoding, compression, error_text,
 
 logger = logging.getLogger(__name__)
 
-# The options that a dataset config replaces with settings of its own.
+# The options that don't apply to a trainer's config, with the settings that kohya's has for them.
 _KOHYA_NAMES = {
     "prefix": "caption_prefix",
     "suffix": "caption_suffix",
@@ -66,15 +66,20 @@ class Source:
     location: Location = dataclasses.field(repr=False)
     part: bool = False  # found through a folder or pattern, so it is allowed to be empty
     ignores: tuple[str, ...] = ()  # options that its format uses, but that have nothing to apply to here
-    base_dir: str | None = dataclasses.field(default=None, repr=False)  # where a config's relative paths start
-    subsets: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # of a dataset config
+    config: Config | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def subsets(self) -> list[dict[str, Any]]:
+        """A config's subsets or datasets, as a manifest has them."""
+        return [subset.as_record(self.config.base_dir) for subset in self.config.subsets] if self.config else []
 
     def own_options(self, options: InputOptions) -> InputOptions:
         """The options that this source is read with, in a run with these."""
-        if self.kind != "kohya":
+        if self.kind not in CONFIGS:
             return dataclasses.replace(options, variants=options.tag_variants, base_dir=None)
         unset = {name: getattr(_DEFAULTS, name) for name in _KOHYA_NAMES}
-        return dataclasses.replace(options, base_dir=self.base_dir or options.base_dir, **unset)
+        base_dir, variants = self.config and self.config.base_dir, options.variants if self.kind == "kohya" else 1
+        return dataclasses.replace(options, base_dir=base_dir or options.base_dir, variants=variants, **unset)
 
 
 def find_sources(
@@ -107,10 +112,11 @@ def check_options(sources: list[Source], options: InputOptions) -> None:
     refuse_unused_options(options, used, where, FORMATS[kinds[0]].no_columns)
     if "kohya" not in kinds:
         require_variation(options)
-    for option, setting in _KOHYA_NAMES.items() if "kohya" in kinds else ():
+    for option, setting in _KOHYA_NAMES.items() if set(kinds) & set(CONFIGS) else ():
         if getattr(options, option) != getattr(_DEFAULTS, option):
-            message = f"{flag_name(option)} doesn't apply to a dataset config. Set {setting} in the config instead."
-            if len(kinds) == 1:
+            fix = f"Set {setting} in the config instead." if "kohya" in kinds else "musubi-tuner would not apply it."
+            message = f"{flag_name(option)} doesn't apply to a trainer's config. {fix}"
+            if set(kinds) <= set(CONFIGS):
                 raise InputError(message)
             logger.warning(message)
 
@@ -180,7 +186,7 @@ def _file(location: Location, info: pafs.FileInfo, options: InputOptions, part: 
     require_utf8(location.path)
     if not info.is_file:
         raise InputError(f"{location} is a pipe or a device, and inputs are read more than once. Save it to a file.")
-    kind = kind_of(location.name)
+    kind = "kohya" if is_yaml(location.name) else kind_of(location.name)  # the configs' reader explains YAML
     if is_image(location.name):
         raise InputError(f"{location} is an image. To read its caption, name its folder: {location.parent}")
     if kind is None:
@@ -194,8 +200,8 @@ def _file(location: Location, info: pafs.FileInfo, options: InputOptions, part: 
     if not info.size and (not part or kind in _NEVER_EMPTY):
         raise InputError(f"{location} is empty.")
     if kind == "kohya" or (kind == "json" and not part and is_json_config(text_start(location, options.encoding))):
-        base_dir, subsets, size, signature = kohya.describe(location, options)
-        return Source(str(location), "kohya", size, signature, location, part, base_dir=base_dir, subsets=subsets)
+        config = read_config(location, options)
+        return Source(str(location), config.trainer, *describe(config), location, part, config=config)
     if kind == "text" and _is_table(location, options):
         kind = "tsv"
     size = info.size * (4 if compression(location.name) and kind != "webdataset" else 1)
@@ -212,7 +218,12 @@ def _is_table(text_file: Location, options: InputOptions) -> bool:
 def _folder(folder: Location, options: InputOptions) -> list[Source]:
     require_utf8(folder.path)
     files = files_under(folder)
-    pairs = pair(files)
+    pairs = pair(files, caption_extensions(options))
+    if options.caption_extension and any(map(is_image, pairs)) and not any(pairs.values()):
+        raise InputError(
+            f"No image in {folder} has a caption file that ends in {options.caption_extension}. Correct "
+            "--caption-extension, or leave it out to read .txt and .caption files."
+        )
     captions = {caption for captions in pairs.values() for caption in captions}
     by_kind: dict[str | None, list[str]] = {}
     for path in files:

@@ -3,7 +3,7 @@ import csv
 import pytest
 
 from hachimi_ray.errors import InputError
-from tests.prompts.reading import pairs, prompts, rows
+from tests.prompts.reading import pairs, prompts, rows, stored_pairs
 
 CLEAN = 'id,caption,score\n007,"a fox, red",1\n8,NA,2\n9,"say ""hi""\nthere",3\n'
 BODY = CLEAN.partition("\n")[2]
@@ -135,3 +135,16 @@ def test_coco_is_unquoted_and_its_columns_are_found(shared_data):
         expected = [(row["id"], [row["caption"]]) for row in csv.DictReader(file, delimiter="\t")]
     assert len(expected) == 5000
     assert pairs(path) == expected
+
+
+def test_spaces_after_a_closing_quote_are_no_part_of_the_cell(file):
+    text = 'prompt,id\n"a, b"  ,"1" \n"say ""hi"" , then "" " ,2\n" ,two\nlines "" ," ,3\n5" , 4\n'
+    expected = [("1", ["a, b"]), ("2", ['say "hi" , then " ']), ("3", [' ,two\nlines " ,']), ("4", ['5" '])]
+    assert pairs(file("p.csv", text)) == expected
+
+
+@pytest.mark.parametrize("column", ["video", "video_path", "Media Path", "path"])
+def test_a_tables_videos_are_its_ids(folder, column):
+    table = f'{column},prompt\nb.mp4,"an egret, wading" \nc.MOV,"rushes"\n'
+    path = folder({"b.mp4": "", "c.MOV": "", "metadata.csv": table})
+    assert stored_pairs(path) == [("b.mp4", ["an egret, wading"]), ("c.MOV", ["rushes"])]

@@ -29,7 +29,7 @@ def test_an_image_without_a_caption_takes_kohyas_folder_name(folder):
 
 @pytest.mark.parametrize(
     ("caption", "reason"),
-    [({}, "b.txt is missing"), ({"b.txt": " \n"}, "b.txt is empty"), ({"b.txt": "x" * 1_100_000}, "limit of 1 MB")],
+    [({}, "b.txt is missing"), ({"b.txt": "x" * 1_100_000}, "limit of 1 MB")],
 )
 def test_an_image_without_a_usable_caption_never_becomes_the_empty_prompt(folder, caption, reason):
     path = folder({"a.png": "", "a.txt": "a", "b.png": "", **caption})
@@ -213,6 +213,37 @@ def test_kohyas_separators_outside_a_config_stay_text_with_a_warning(folder, not
 @pytest.mark.parametrize("extension", ["cap", "tags"])
 def test_a_caption_file_with_another_extension_is_not_passed_over_for_the_folders_name(folder, extension):
     path = folder({"5_ohwx/a.png": "", f"5_ohwx/a.{extension}": "a fox"})
-    with pytest.raises(InputError, match=rf'a\.{extension}.*caption_extension = "\.{extension}"'):
+    with pytest.raises(InputError, match=rf"a\.{extension}.*--caption-extension \.{extension}"):
         prompts(path)
+    assert prompts(path, caption_extension=f".{extension}") == ["a fox"]
     assert prompts(folder({"5_ohwx/a.txt": "a dog"})) == ["a dog"]
+
+
+def test_an_empty_caption_file_is_the_empty_prompt(folder, notices):
+    path = folder({"a.png": "", "a.txt": "", "b.png": "", "b.txt": "an egret", "c.png": "", "c.txt": "\ufeff \r\n"})
+    assert pairs(path) == [("a.png", [""]), ("b.png", ["an egret"]), ("c.png", [""])]
+    assert "empty prompt (image a.png and 1 more)" in notices.text
+
+
+def test_videos_among_images_are_rows_too(folder):
+    path = folder({"a.png": "", "a.txt": "an egret stands", "b.mp4": "", "b.txt": "an egret lands"})
+    assert pairs(path) == [("a.png", ["an egret stands"]), ("b.mp4", ["an egret lands"])]
+
+
+@pytest.mark.parametrize("extension", [".caption", "caption", ".CAPTION", ".en.txt", "wd14"])
+def test_the_chosen_extension_is_the_only_one_that_is_read(folder, extension):
+    own = extension.lower().removeprefix(".")
+    files = {"a.png": "", "a.txt": "tags", f"a.{own}": "a fox", "b.mp4": "", f"b.{own}": "a run"}
+    path = folder(files | {"c.png": "", "c.txt": "tags", "c.json": '{"caption": "other"}'})
+    expected = [("a.png", ["a fox"]), ("b.mp4", ["a run"]), ("c.png", None)]
+    assert pairs(path, caption_extension=extension, on_error="skip") == expected
+    with pytest.raises(InputError, match=rf"(?i)c\.{own} is missing"):
+        prompts(path, caption_extension=extension)
+
+
+@pytest.mark.parametrize(
+    ("extension", "message"), [(".text", "No image in .* ends in .text"), (".json", "plain text"), ("", "plain text")]
+)
+def test_an_extension_that_names_no_caption_files_is_refused(folder, extension, message):
+    with pytest.raises(InputError, match=message):
+        prompts(folder({"5_fox/a.png": "", "5_fox/a.txt": "a", "5_fox/a.json": "{}"}), caption_extension=extension)

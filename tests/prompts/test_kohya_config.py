@@ -202,7 +202,7 @@ def test_relative_paths_start_where_kohyas_would(config, tmp_path, monkeypatch):
         ("[general]", "", r"caption_extension in the top level has no effect.*\[general\]"),
         ('"foxes"', '"C:\\Users"', "not valid TOML.*line 11.*single quotes"),
         (CONFIG, "[datasets]\nresolution = 64", "double brackets"),
-        (CONFIG, '[data]\ndataset_config = "d.toml"', "training config. Name its dataset_config instead: d.toml"),
+        (CONFIG, '[data]\ndataset_config = "d.toml"', "dataset_config .*d.toml, which does not exist"),
         (CONFIG, "[project]", r"has no \[\[datasets\]\]"),
     ],
     ids=lambda value: value[:20],

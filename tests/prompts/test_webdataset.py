@@ -53,7 +53,6 @@ def test_a_column_is_an_extension_or_a_json_key(file):
     ("files", "reason"),
     [
         ({"1.jpg": ""}, "no caption.*'jpg'"),
-        ({"1.txt": ""}, "empty"),
         ({"1.txt": b"dog\x92s bowl"}, "--encoding"),
         ({"1.json": "{"}, "not valid JSON"),
         ({"1.json": '{"text": "a", "caption": "b"}'}, "--column"),
@@ -141,3 +140,7 @@ def test_a_caption_that_is_a_link_is_a_bad_record_whose_advice_works(file, tmp_p
                 tar.add(tmp_path / member, member)
     assert "b.txt is a link" in rows(tmp_path / "links.tar", on_error="skip")[1]["error"]
     assert prompts(tmp_path / "copies.tar") == ["a fox", "a fox"]
+
+
+def test_an_empty_caption_file_is_the_empty_prompt_as_in_a_folder(file):
+    assert prompts(file("a.tar", tar_bytes({"0.png": "", "0.txt": "", "1.png": "", "1.txt": "a"}))) == ["", "a"]

@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ from hachimi_ray.location import Location, redact
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.checks import skip_refused
 from hachimi_ray.prompts.formats.registry import FORMATS
+from hachimi_ray.prompts.image_paths import CONFIGS
 from hachimi_ray.prompts.kept import KeptError, join_batches
 from hachimi_ray.prompts.listing import STORE_FILE
 from hachimi_ray.prompts.notices import COMPARED_IDS, warn_of_repeated_ids
@@ -30,7 +31,7 @@ from hachimi_ray.prompts.rows import with_image_ids
 from hachimi_ray.prompts.sources import Source, find_sources
 from hachimi_ray.store.kept import KeptType, as_text, choose_types, types_of
 from hachimi_ray.store.manifest import Manifest, SourceRecord, TableFile
-from hachimi_ray.store.record import flattened
+from hachimi_ray.store.record import flattened, read_recipe
 from hachimi_ray.text.dialects.dialect import Dialect, Loaded
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ PART_PROMPTS = 100_000
 PART_BYTES = 32 << 20
 _PART_IDS = 32 << 20  # a part has fewer prompts if their first windows have more ids than this
 # These are recorded only if they are set, so that a source's record equals the one that an earlier release wrote.
-_LATER_OPTIONS = ("keep_column", "no_header", "base_dir")
+_LATER_OPTIONS = ("keep_column", "no_header", "base_dir", "caption_extension")
 
 
 @dataclass(frozen=True)
@@ -126,8 +127,8 @@ def file_input(source: Source, options: InputOptions) -> Input:
 
 
 def with_input_defaults(inputs: Sequence[Input], reading: InputOptions) -> InputOptions:
-    """Fill in what a dataset config decides, so that the options repeat this run from any folder."""
-    configs = [found for found in inputs if found.kind == "kohya"]
+    """Fill in what a trainer's config decides, so that the options repeat this run from any folder."""
+    configs = [found for found in inputs if found.kind in CONFIGS]
     if len(folders := {found.options.base_dir for found in configs} - {None}) == 1:
         reading = dataclasses.replace(reading, base_dir=folders.pop())
     return reading
@@ -135,6 +136,18 @@ def with_input_defaults(inputs: Sequence[Input], reading: InputOptions) -> Input
 
 def default_dialect(inputs: Sequence[Input]) -> str | None:
     return "kohya" if any(found.kind == "kohya" for found in inputs) else None
+
+
+def with_config_windows(run: Run, inputs: Sequence[Input], explicit: Collection[str]) -> tuple[Run, Collection[str]]:
+    """Without --max-windows, a training config decides it. That is not recorded, so an update follows the config."""
+    configs = [config for found in inputs if (config := found.source and found.source.config) and config.settings]
+    if run.model.max_windows or not configs or "max_windows" not in run.checkpoint.family.options:
+        return run, explicit
+    last = run.previous and read_recipe(run.root, run.previous)
+    if not (last and last.model.get("max_windows")):  # or the user has left the option out
+        explicit = {*explicit, "max_windows"}
+    windows = max(config.max_windows or 0 for config in configs) or None
+    return dataclasses.replace(run, model=dataclasses.replace(run.model, max_windows=windows)), explicit
 
 
 def _is_path(item: Any) -> bool:

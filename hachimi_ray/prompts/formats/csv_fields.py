@@ -34,8 +34,15 @@ def split(
     taken: list[Line] = []
     spaced = delimiter + " "
 
+    # A quoted field, which may go on in the next line, and any spaces between it and the next field.
+    mark = re.escape(delimiter)
+    padded = re.compile(rf'(?:^|(?<={mark}))( *+"(?:[^"]|"")*+"?)(?: ++(?={mark}|$))?')
+
+    def tidied(line: str) -> str:
+        return padded.sub(r"\1", line) if not literal_quotes and '" ' in line else line
+
     def continued(line: str) -> Iterator[str]:
-        yield line + "\n"
+        yield tidied(line) + "\n"
         size = len(line)
         while len(taken) < MAX_LINES and size < MAX_RECORD_BYTES:
             item = again.popleft() if again else next(lines, None)
@@ -45,7 +52,7 @@ def split(
             if item[1] is None:
                 return
             size += len(item[1])
-            yield item[1] + "\n"
+            yield tidied('"' + item[1])[1:] + "\n"  # the parser asks for more only inside a quoted field
 
     while item := again.popleft() if again else next(lines, None):
         number, line = item

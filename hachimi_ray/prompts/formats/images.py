@@ -32,7 +32,11 @@ _NUMBERED_FOLDER = re.compile(r"(0[0-9]*|[0-9]{4,})_.*|[0-9]+_[0-9]+[-_.][0-9]{2
 _WITHOUT_COLUMN = "to read the caption files, extract this folder without --column"
 
 
-def pair(files: Collection[str], extensions: tuple[str, ...] = CAPTION_EXTENSIONS) -> dict[str, list[str]]:
+def caption_extensions(options: InputOptions) -> tuple[str, ...]:
+    return (options.caption_extension.removeprefix("."),) if options.caption_extension else CAPTION_EXTENSIONS
+
+
+def pair(files: Collection[str], extensions: tuple[str, ...]) -> dict[str, list[str]]:
     """Each image's or video's files with these extensions, the preferred one first.
 
     Masks don't count. Neither do videos that lie among images, unless at least one of them has a caption.
@@ -41,11 +45,11 @@ def pair(files: Collection[str], extensions: tuple[str, ...] = CAPTION_EXTENSION
 
     def beside(path: str, kinds: tuple[str, ...]) -> list[str]:
         # Downloaders name a caption photo.jpg.txt, and trainers photo.txt.
-        names = [(base, kind) for base in (split_extension(path)[0], path) for kind in kinds]
+        names = [split_extension(f"{base}.{kind}") for base in (split_extension(path)[0], path) for kind in kinds]
         return [parts[name] for name in names if name in parts]
 
     has_videos = not any(map(is_image, files)) or any(
-        beside(path, (*CAPTION_EXTENSIONS, "json")) for path in filter(is_video, files)
+        beside(path, (*extensions, *CAPTION_EXTENSIONS, "json")) for path in filter(is_video, files)
     )
     chosen = (path for path in files if (is_image(path) and not is_mask(path)) or (has_videos and is_video(path)))
     return {path: beside(path, extensions) for path in chosen}
@@ -53,7 +57,7 @@ def pair(files: Collection[str], extensions: tuple[str, ...] = CAPTION_EXTENSION
 
 def json_files(files: Collection[str], pairs: dict[str, list[str]], options: InputOptions) -> dict[str, str]:
     """By image, the JSON file that may hold its caption. A caption file comes first, unless --column names a key."""
-    if options.column is None and all(pairs.values()):
+    if options.column is None and (options.caption_extension or all(pairs.values())):
         return {}
     found = pair(files, ("json",)).items()
     return {image: own[0] for image, own in found if own and (options.column is not None or not pairs[image])}
@@ -65,10 +69,10 @@ def read(folder: Location, options: InputOptions, notices: Notices) -> Iterator[
 
 def _records(folder: Location, options: InputOptions, notices: Notices) -> Iterator[Record]:
     files = files_under(folder)
-    pairs = pair(files)
+    pairs = pair(files, caption_extensions(options))
     jsons = json_files(files, pairs, options)
-    unread = {} if all(pairs.values()) else pair(files, OTHER_EXTENSIONS)
-    _note_left_out(files, pairs, notices)
+    unread = {} if options.caption_extension or all(pairs.values()) else pair(files, OTHER_EXTENSIONS)
+    _note_left_out(files, pairs, options, notices)
     texts = fetch_each(folder, files, [own[0] if own else None for own in pairs.values()])
     objects = fetch_each(folder, files, [jsons.get(image) for image in pairs])
     for number, ((image, own), text, data) in enumerate(zip(pairs.items(), texts, objects, strict=True), 1):
@@ -86,10 +90,10 @@ def _records(folder: Location, options: InputOptions, notices: Notices) -> Itera
             else:
                 if image in jsons:
                     _refuse_second_caption(jsons[image], data, name, options)
-                if not own and (others := unread[image]):
+                if not own and (others := unread.get(image)):
                     raise BadRecord(
-                        f"its caption seems to be in {others[0]}; rename such files to .txt, or extract a dataset "
-                        f'config that sets caption_extension = "{posixpath.splitext(others[0])[1]}"'
+                        f"its caption seems to be in {others[0]}; to read such files, add --caption-extension "
+                        f"{posixpath.splitext(others[0])[1]}"
                     )
                 captions = _from_text(image, name, own, text, options, notices)
             yield Record(image, number, captions)
@@ -97,14 +101,16 @@ def _records(folder: Location, options: InputOptions, notices: Notices) -> Itera
             yield bad_record(number, error, spelled_out(image))
 
 
-def _note_left_out(files: dict[str, pafs.FileInfo], pairs: dict[str, list[str]], notices: Notices) -> None:
+def _note_left_out(
+    files: dict[str, pafs.FileInfo], pairs: dict[str, list[str]], options: InputOptions, notices: Notices
+) -> None:
     used = {caption for captions in pairs.values() for caption in captions}
     for path in files:
         if is_mask(path):
             notices.count("left out OneTrainer's masks and conditioning images", spelled_out(path))
         elif is_video(path) and path not in pairs:
             notices.count("left out videos, because none of them has a caption file", spelled_out(path))
-        elif path not in used and split_extension(path)[1] in CAPTION_EXTENSIONS:
+        elif path not in used and split_extension(path)[1] in caption_extensions(options):
             notices.count("left out caption files that have no image or video", path)
 
 
@@ -153,8 +159,9 @@ def _from_text(
     if caption := _caption_in(folder_name):
         notices.count("used the folder's name for images without a caption", f"{caption!r} for {image}")
         return [caption]
-    missing = f"it has no caption: {split_extension(image)[0]}.txt is missing"
-    problem = f"its caption file {files[0]} is empty" if files else missing
+    if files:
+        return [""]
+    problem = f"it has no caption: {split_extension(image)[0]}.{caption_extensions(options)[0]} is missing"
     if _KOHYA_FOLDER.fullmatch(folder_name):
         problem += (
             f", and the folder's name {folder_name!r} looks like a date or a serial number (if it is kohya's repeats "

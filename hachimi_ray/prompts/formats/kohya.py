@@ -1,9 +1,9 @@
-"""kohya's dataset config: a row for each image of each subset, with the captions that sd-scripts would train on."""
+"""kohya's configs: a row for each image of each subset, with the captions that sd-scripts would train on."""
 
 import itertools
 import posixpath
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,12 +16,13 @@ from hachimi_ray.location import Location, is_utf8, redact, spelled_out
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.formats import json
 from hachimi_ray.prompts.formats.caption_files import CAPTION_EXTENSIONS, NOT_UTF8, OTHER_EXTENSIONS, decode, fetch_each
+from hachimi_ray.prompts.formats.config_file import base_dir_hint
 from hachimi_ray.prompts.formats.json_cursor import Cursor
-from hachimi_ray.prompts.formats.kohya_config import Subset, choose_base_dir, read_subsets, resolve
+from hachimi_ray.prompts.formats.kohya_config import Subset
 from hachimi_ray.prompts.formats.objects import by_name, excerpt
 from hachimi_ray.prompts.image_paths import is_image, is_mask, is_relative, joined
 from hachimi_ray.prompts.kohya_variants import CaptionSettings, caption_variants, variants_needed
-from hachimi_ray.prompts.listing import file_signature, files_in, folder_signature, signature_of
+from hachimi_ray.prompts.listing import files_in
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import MAX_ROW_BYTES, BadRecord, Record, bad_record, batches, with_columns
 from hachimi_ray.prompts.streams import text_chunks
@@ -33,40 +34,14 @@ IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl")  # 
 _Entry = tuple[str, str | BadRecord]
 
 
-class Description(NamedTuple):
-    base_dir: str | None
-    subsets: list[dict[str, Any]]
-    size: int
-    signature: str  # covers the config, its metadata files, its caption files and the names of its images
-
-
-def describe(config: Location, options: InputOptions) -> Description:
-    """List the files that the config names, without reading any captions."""
-    signatures, size = [file_signature(config)], 1
-    subsets = read_subsets(config, options.encoding, Notices(str(config), quiet=True))
-    base_dir = choose_base_dir(config, subsets, options.base_dir)
-    for subset in subsets:
-        place = resolve(config, base_dir, subset.path)
-        if subset.metadata_file:
-            signatures.append(file_signature(place))
-            size += place.info().size or 0
-        else:
-            files = files_in(place)
-            pairs = _pair(files, subset.caption_extension)
-            captions = {name: files[name] for name in pairs.values() if name}
-            signatures.append(folder_signature(place, pairs, captions))
-            size += sum(info.size for info in captions.values()) + sum(map(len, pairs))
-    return Description(base_dir, [subset.as_record(base_dir) for subset in subsets], size, signature_of(signatures))
-
-
-def read(config: Location, options: InputOptions, notices: Notices) -> Iterator[pa.RecordBatch]:
-    subsets = read_subsets(config, options.encoding, notices)
-    base_dir = choose_base_dir(config, subsets, options.base_dir)
+def read(
+    subsets: Sequence[Subset], places: list[Location], options: InputOptions, notices: Notices
+) -> Iterator[pa.RecordBatch]:
     _name_unapplied_settings(subsets, options, notices)
     numbers = itertools.count(1)
     earlier = np.zeros(0, np.uint64)  # the sorted hashes of the earlier subsets' ids
-    for subset in subsets:
-        entries = _entries(resolve(config, base_dir, subset.path), subset, options, notices)
+    for subset, place in zip(subsets, places, strict=True):
+        entries = _entries(place, subset, options, notices)
         if (options.variants or 1) > 1:
             entries = _naming_lost_choices(entries, subset, options.variants or 1, notices)
         hashes = [earlier]
@@ -106,12 +81,12 @@ def _naming_lost_choices(entries: Iterator[_Entry], subset: Subset, count: int, 
         )
 
 
-def _name_unapplied_settings(subsets: list[Subset], options: InputOptions, notices: Notices) -> None:
-    by_launcher = "can't be stored: the launcher applies it during training, but an export can't"
+def _name_unapplied_settings(subsets: Sequence[Subset], options: InputOptions, notices: Notices) -> None:
+    by_launcher = "can't be stored: the launcher applies it during training"
     for subset in subsets:
         unapplied = {
-            f"caption_dropout_rate {by_launcher}": subset.caption_dropout_rate,
-            f"caption_dropout_every_n_epochs {by_launcher}": subset.caption_dropout_every_n_epochs,
+            f"caption_dropout_rate {by_launcher}, but an export can't, except Anima's": subset.caption_dropout_rate,
+            f"caption_dropout_every_n_epochs {by_launcher}, but an export can't": subset.caption_dropout_every_n_epochs,
             "token_warmup_step changes captions at every step, so it is not applied": subset.captions.token_warmup_step,
             "with cache_info, kohya takes captions from metadata_cache.json and misses edits, but the store has those "
             "of the caption files": subset.cache_info and not subset.metadata_file,
@@ -127,8 +102,7 @@ def _name_unapplied_settings(subsets: list[Subset], options: InputOptions, notic
 def _entries(place: Location, subset: Subset, options: InputOptions, notices: Notices) -> Iterator[_Entry]:
     key, kind = ("metadata_file", "file") if subset.metadata_file else ("image_dir", "folder")
     if place.info().type != (pafs.FileType.File if subset.metadata_file else pafs.FileType.Directory):
-        hint = " (--base-dir names the folder that relative paths start from)" * is_relative(subset.path)
-        problem = f"subset {subset.number} has this {key}, but there is no {kind} {place}{hint}"
+        problem = f"subset {subset.number} has this {key}, but there is no {kind} {place}{base_dir_hint(subset.path)}"
         yield redact(subset.path), BadRecord(problem)
         return
     is_empty = True
@@ -140,7 +114,7 @@ def _entries(place: Location, subset: Subset, options: InputOptions, notices: No
         notices.warn(f"subset {subset.number} has no images in {place}.{hint}")
 
 
-def _pair(files: dict[str, pafs.FileInfo], extension: str) -> dict[str, str | None]:
+def pair(files: dict[str, pafs.FileInfo], extension: str) -> dict[str, str | None]:
     """Each image's caption file. As on Windows, the case of the extension does not matter."""
     by_stem = {name[: len(name) - len(extension)]: name for name in files if name.lower().endswith(extension.lower())}
     pairs: dict[str, str | None] = {}
@@ -155,7 +129,7 @@ def _pair(files: dict[str, pafs.FileInfo], extension: str) -> dict[str, str | No
 
 def _from_folder(folder: Location, subset: Subset, options: InputOptions, notices: Notices) -> Iterator[_Entry]:
     files = files_in(folder)
-    pairs = _pair(files, subset.caption_extension)
+    pairs = pair(files, subset.caption_extension)
     for file in files:
         if file not in pairs and is_image(file):
             notices.count("left out images in formats that kohya does not read", spelled_out(file))
@@ -202,7 +176,7 @@ def _passed_over(files: dict[str, pafs.FileInfo], pairs: dict[str, str | None]) 
     """For each image whose only caption file has another extension than the subset's, that extension."""
     found: dict[str, str] = {}
     for extension in (f".{each}" for each in (*CAPTION_EXTENSIONS, *OTHER_EXTENSIONS) if not all(pairs.values())):
-        for image, name in _pair(files, extension).items():
+        for image, name in pair(files, extension).items():
             if name and not pairs[image]:
                 found.setdefault(image, extension)
     return found

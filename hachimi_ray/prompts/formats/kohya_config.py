@@ -1,23 +1,23 @@
-"""Parsing kohya's dataset config. A subset inherits its dataset's settings, and a dataset those of `[general]`."""
+"""Parsing kohya's training config and dataset config.
+
+A subset inherits its dataset's settings, a dataset those of `[general]`, and that those of the training config.
+"""
 
 import dataclasses
-import difflib
-import json
-import re
-import tomllib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.location import Location, is_uri, locate, redact
-from hachimi_ray.prompts.image_paths import is_relative, joined
+from hachimi_ray.location import Location, redact
+from hachimi_ray.options import MOST_WINDOWS
+from hachimi_ray.prompts.formats.config_file import Table, base_dir_hint, note_unknown, resolve, table, tables, typed
+from hachimi_ray.prompts.image_paths import joined
 from hachimi_ray.prompts.kohya_variants import CaptionSettings
+from hachimi_ray.prompts.listing import folders_in
 from hachimi_ray.prompts.notices import Notices
-from hachimi_ray.prompts.rows import printable
-from hachimi_ray.prompts.streams import BOM, text_chunks
 
-_MAX_BYTES = 16 << 20
+WINDOW_TOKENS = 75
+DATA_PATHS = ("train_data_dir", "reg_data_dir", "in_json")  # a training config's, which count without a dataset_config
 
 _PATHS = ("image_dir", "metadata_file")
 # The keys that decide which captions there are, with their types. They can be inherited.
@@ -33,7 +33,17 @@ _NOT_FOR_CAPTIONS = (
     *("enable_bucket", "bucket_no_upscale", "bucket_reso_steps", "max_bucket_reso", "min_bucket_reso", "batch_size"),
     *("is_reg", "network_multiplier", "validation_seed", "validation_split", "custom_attributes", "token_warmup_min"),
 )
-_TYPE_NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+# The keys of a training config that bear on its captions or their embeddings.
+_OF_TRAINING = {
+    **_INHERITED,
+    **dict.fromkeys((*DATA_PATHS, "dataset_config", "dataset_class", "conditioning_data_dir"), str),
+    **dict.fromkeys(("pretrained_model_name_or_path", "model_type", "clip_l", "clip_g", "t5xxl", "qwen3"), str),
+    **dict.fromkeys(("tokenizer_cache_dir", "t5_tokenizer_path", "caption_extention"), str),
+    **dict.fromkeys(("max_token_length", "t5xxl_max_token_length", "t5_max_token_length"), int),
+    **dict.fromkeys(("qwen3_max_token_length", "clip_skip", "dataset_repeats"), int),
+    **dict.fromkeys(("apply_t5_attn_mask", "apply_lg_attn_mask"), bool),
+}
+_RENAMED = {"caption_extention": "caption_extension", "dataset_repeats": "num_repeats"}
 
 
 @dataclass(frozen=True)
@@ -65,27 +75,69 @@ class Subset:
         return values.pop("captions") | values | paths
 
 
-def is_json_config(start: str) -> bool:
-    """Whether a JSON file that starts with this text is a dataset config, which kohya also accepts as JSON."""
-    return bool(re.match(rf'{BOM}?\s*\{{\s*"(general|datasets)"\s*:.*"subsets"\s*:', start, re.DOTALL | re.IGNORECASE))
+def training_settings(document: Table, file: Location) -> Table:
+    """The settings of a file for kohya's --config_file, whose sections mean nothing."""
+    settings: Table = {}
+    for key, value in document.items():
+        settings |= table(value, file, key) if isinstance(value, dict) else {key: value}
+    settings = {key: value for key, value in settings.items() if value != ""}  # as a GUI leaves an empty field
+    typed(settings, _OF_TRAINING, file, "the training config")
+    if "dataset_class" in settings:
+        raise InputError(f"{file} has a dataset_class, whose captions only its code knows. Name their files instead.")
+    if not settings.keys() & {"dataset_config", "train_data_dir", "in_json"}:
+        raise InputError(
+            f"{file} has no [[datasets]], dataset_config or train_data_dir, so it is not a config of kohya's "
+            "sd-scripts or musubi-tuner that names a dataset. If the trainer's command line names one, add it there."
+        )
+    tokens = settings.get("max_token_length", WINDOW_TOKENS)
+    if tokens not in range(WINDOW_TOKENS, WINDOW_TOKENS * MOST_WINDOWS + 1, WINDOW_TOKENS):
+        raise InputError(f"{file}: max_token_length takes 75, 150 or 225, not {tokens}.")
+    return settings
 
 
-def read_subsets(config: Location, encoding: str, notices: Notices) -> list[Subset]:
-    """The subsets that kohya trains on."""
-    document = _table(_parse(config, encoding), config, "the file")
+def implied_datasets(settings: Table, file: Location, base_dir: str | None, notices: Notices) -> Table:
+    """The dataset config that kohya makes for a training config without one."""
+    subsets: list[Table] = []
+    # A script that trains a network takes conditioning_data_dir as masks, and those for a ControlNet as its hints.
+    is_controlnet = "conditioning_data_dir" in settings and not settings.keys() & {"masked_loss", "network_module"}
+    if "in_json" in settings or is_controlnet:
+        names = {"train_data_dir": "image_dir", "in_json": "metadata_file"}
+        subsets = [{name: settings[key] for key, name in names.items() if key in settings}]
+    for key in () if subsets else filter(settings.get, ("train_data_dir", "reg_data_dir")):
+        folder = resolve(file, base_dir, path := settings[key])
+        for name in folders_in(folder):
+            repeats, _, tokens = name.partition("_")
+            if repeats.strip().isdecimal():
+                image_dir = joined(path, name)
+                subsets.append({"image_dir": image_dir, "num_repeats": int(repeats), "class_tokens": tokens})
+            else:
+                notices.count("as in kohya, left out folders whose names start with no number", name, warning=True)
+        problem = f"the {key} {folder}, which does not exist{base_dir_hint(path)}"
+        if not subsets:
+            hint = ", which has no folders such as 10_name. kohya reads only those: move the images into one"
+            raise InputError(f"{file} has {f'the {key} {folder}{hint}' if folder.exists() else problem}.")
+        if not folder.exists():
+            notices.warn(f"as in kohya, left out {problem}.")
+    return {"datasets": [{"subsets": subsets}]}
+
+
+def read_subsets(document: Table, training: Table, config: Location, notices: Notices) -> list[Subset]:
+    """The subsets that kohya trains on. `training` has the settings of the training config, if there is one."""
     if "datasets" not in document:
-        raise _not_a_dataset_config(config, document)
+        raise InputError(f"{config} has no [[datasets]], so it is not a dataset config.")
     _settings(document, {}, config, "the top level", notices, lists=("general", "datasets"))
-    general = _settings(
-        _table(document.get("general", {}), config, "general"), _INHERITED, config, "[general]", notices
+    general = {key: value for key, value in training.items() if key in _INHERITED}
+    general |= {name: training[key] for key, name in _RENAMED.items() if key in training}
+    general |= _settings(
+        table(document.get("general", {}), config, "general"), _INHERITED, config, "[general]", notices
     )
     subsets, number = [], 0
-    for position, dataset in enumerate(_tables(document, "datasets", config), 1):
+    for position, dataset in enumerate(tables(document, "datasets", config), 1):
         inherited = general | _settings(dataset, _INHERITED, config, f"dataset {position}", notices, lists=("subsets",))
         seen = set()
-        for table in _tables(dataset, "subsets", config):
+        for values in tables(dataset, "subsets", config):
             number += 1
-            subset = _subset(number, inherited | _settings(table, _OF_SUBSET, config, f"subset {number}", notices))
+            subset = _subset(number, inherited | _settings(values, _OF_SUBSET, config, f"subset {number}", notices))
             if not subset.path:
                 raise InputError(f"{config}: subset {number} has no image_dir or metadata_file. Give it one.")
             if subset.num_repeats < 1 or subset.path in seen:
@@ -97,69 +149,19 @@ def read_subsets(config: Location, encoding: str, notices: Notices) -> list[Subs
     return subsets
 
 
-def _parse(config: Location, encoding: str) -> Any:
-    text = ""
-    for chunk in text_chunks(config, encoding):
-        if len(text := text + chunk) > _MAX_BYTES:
-            raise InputError(f"{config} is over {_MAX_BYTES >> 20} MB, which is too large for a dataset config.")
-    text = text.removeprefix(BOM)
-    language, parse = ("JSON", json.loads) if is_json_config(text) else ("TOML", tomllib.loads)
-    try:
-        return parse(text)
-    except (ValueError, RecursionError) as error:
-        hint = " Write a Windows path in single quotes, or with forward slashes." if "\\" in text else ""
-        hint = " If it is UTF-16, save it as UTF-8." if "\0" in text else hint
-        raise InputError(f"{config} is not valid {language}: {error}.{hint}") from None
-
-
-def _not_a_dataset_config(config: Location, document: dict[str, Any]) -> InputError:
-    sections = [document, *(value for value in document.values() if isinstance(value, dict))]
-    for key in ("dataset_config", "train_data_dir"):
-        if path := next((section[key] for section in sections if section.get(key)), None):
-            return InputError(f"{config} is kohya's training config. Name its {key} instead: {redact(str(path))}")
-    return InputError(f"{config} has no [[datasets]], so it is not a dataset config of kohya's sd-scripts.")
-
-
-def _table(value: Any, config: Location, name: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise InputError(f"{config}: {name} must be a table of settings, under a heading such as [general].")
-    return {key.lower(): each for key, each in value.items()}
-
-
-def _tables(parent: dict[str, Any], key: str, config: Location) -> Iterator[dict[str, Any]]:
-    if not (isinstance(tables := parent.get(key), list) and tables):
-        heading = "[[datasets]]" if key == "datasets" else "[[datasets.subsets]]"
-        raise InputError(f"{config} needs a list of {key}. Put each under the heading {heading}, with double brackets.")
-    return (_table(table, config, f"each of the {key}") for table in tables)
-
-
 def _settings(
-    table: dict[str, Any],
-    types: dict[str, Any],
-    config: Location,
-    where: str,
-    notices: Notices,
-    lists: tuple[str, ...] = (),
-) -> dict[str, Any]:
+    values: Table, types: Table, config: Location, where: str, notices: Notices, lists: tuple[str, ...] = ()
+) -> Table:
     """The table's values for the keys in `types`. A setting that is misspelt or misplaced is an error."""
-    for key, value in table.items():
-        if key in types:
-            if type(value) is not types[key] and (type(value), types[key]) != (int, float):
-                found = "" if is_uri(repr(value)) else f", not {value!r}"
-                raise InputError(f"{config}: {key} in {where} takes {_TYPE_NAMES[types[key]]}{found}.")
-            if isinstance(value, str) and ("\0" in value or printable(value) != value):
-                raise InputError(f"{config}: {key} in {where} must be valid Unicode text without NUL characters.")
-            if key == "caption_separator" and not value:
-                raise InputError(f"{config}: caption_separator in {where} is empty. Remove it to use a comma.")
-        elif key in _OF_SUBSET:
+    for key in values:
+        if key in _OF_SUBSET and key not in types:
             place = "[general] or [[datasets.subsets]]" if key in _INHERITED else "[[datasets.subsets]]"
             raise InputError(f"{config}: {key} in {where} has no effect. Put it under {place}.")
-        elif key not in (*lists, *_NOT_FOR_CAPTIONS):
-            problem = f"{key!r} in {where}, which is not a setting that sd-scripts has there."
-            if close := difflib.get_close_matches(key, types, n=1, cutoff=0.85):
-                raise InputError(f"{config} has {problem} Did you mean {close[0]}?")
-            notices.warn(f"ignored {problem}")
-    return {key: value for key, value in table.items() if key in types}
+        if key not in (*types, *lists, *_NOT_FOR_CAPTIONS):
+            note_unknown(key, types, "sd-scripts", config, where, notices)
+    if values.get("caption_separator") == "":
+        raise InputError(f"{config}: caption_separator in {where} is empty. Remove it to use a comma.")
+    return typed(values, types, config, where)
 
 
 def _subset(number: int, values: dict[str, Any]) -> Subset:
@@ -170,28 +172,3 @@ def _subset(number: int, values: dict[str, Any]) -> Subset:
     if "conditioning_data_dir" in values:  # kohya's ControlNet datasets don't use them
         own.pop("class_tokens", None)
     return Subset(number, CaptionSettings.of(values), **own)
-
-
-def resolve(config: Location, base_dir: str | None, path: str) -> Location:
-    """The location of a path in the config. Without credentials or settings of its own, a URI takes those of
-    `base_dir` or of the config, if it is in the same bucket."""
-    if redact(path) != path:
-        return Location(path)
-    base = [Location(base_dir)] if base_dir else []
-    whole = joined(str(base[0]) if base else "", path)
-    return locate(whole, [*(each for each in base if each.has_settings), config]) or Location(whole)
-
-
-def choose_base_dir(config: Location, subsets: list[Subset], given: str | None) -> str | None:
-    """The folder that relative paths start from, or None if the config has none. A URI keeps its credentials.
-
-    kohya starts from the current folder. The config's own folder is used only if more of the paths exist there.
-    """
-    paths = (path for subset in subsets for path in (subset.image_dir, subset.metadata_file) if path is not None)
-    relative = [path for path in paths if is_relative(path)]
-    if not relative:
-        return None
-    if given is not None:
-        return given if (folder := Location(given)).has_settings else str(folder)
-    folders = [str(Location(".")), str(config.parent)]
-    return max(folders, key=lambda folder: sum(resolve(config, folder, path).exists() for path in relative))

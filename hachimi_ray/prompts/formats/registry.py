@@ -10,7 +10,7 @@ import pyarrow as pa
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.columns import COLUMN_OPTIONS
-from hachimi_ray.prompts.formats import arrow, csv, images, json, kohya, text, webdataset
+from hachimi_ray.prompts.formats import arrow, configs, csv, images, json, text, webdataset
 from hachimi_ray.prompts.image_paths import split_extension
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.streams import compression
@@ -27,12 +27,14 @@ class Format:
 
 
 OTHER_OPTIONS = {  # with the reason why an input does not use one
-    "caption_lines": "it is for caption files, outside a dataset config",
+    "caption_lines": "it is for caption files, outside a trainer's config",
+    "caption_extension": "it is for a folder of images or videos, outside a trainer's config",
     "no_header": "it is for CSV, TSV and text files",
-    "base_dir": "it is for kohya's dataset config",
+    "base_dir": "it is for a trainer's config",
 }
 FORMAT_OPTIONS = (*COLUMN_OPTIONS, *OTHER_OPTIONS)  # the options that apply to some formats only
 _DELIMITED = (*COLUMN_OPTIONS, "no_header")
+_IN_CONFIG = "a trainer's config says where its captions are"
 
 # Manifests record these keys as a source's `kind`, so they must not change.
 FORMATS = {
@@ -63,12 +65,12 @@ FORMATS = {
         images.read,
         (),
         "image {id}",
-        options=("column", "caption_lines"),
+        options=("column", "caption_lines", "caption_extension"),
         no_columns="an image folder has no columns, except that --column selects a key if its images have JSON files",
     ),
-    "kohya": Format(
-        kohya.read, ("toml",), "{id}", options=("base_dir",), no_columns="a dataset config says where its captions are"
-    ),
+    # A config's content says which trainer it is for.
+    "kohya": Format(configs.read, ("toml",), "{id}", ("base_dir",), _IN_CONFIG),
+    "musubi": Format(configs.read, (), "{id}", ("base_dir",), _IN_CONFIG),
 }
 
 _KINDS = {extension: kind for kind, format in FORMATS.items() for extension in format.extensions}

@@ -75,9 +75,7 @@ def _records(location: Location, options: InputOptions, notices: Notices) -> Ite
                 what = "no caption" if options.column is None else f"no {options.column!r} for --column"
                 dotted = [extension for extension in files if "." in extension and _is_caption(extension)]
                 hint = f"; {key}.{dotted[0]} is not its caption, because {_DOTS}" if dotted else ""
-                raise BadRecord(
-                    f"it has {what} in its neighbouring files ({quoted_names(list(files))}), or an empty one{hint}"
-                )
+                raise BadRecord(f"it has {what} in its neighbouring files ({quoted_names(list(files))}){hint}")
             _note_unread(key, files, options, notices)
             second = None if options.column_2 is None else _captions(key, files, options.column_2, options, notices)
             seconds += second is not None
@@ -167,7 +165,7 @@ def _captions(key: str, files: Files, column: str | None, options: InputOptions,
     extensions = _TEXT_EXTENSIONS if column is None else (normalized(column),)
     for extension in extensions:
         if extension in files and extension != "json":
-            return caption_lines(_bytes(files[extension]), f"{key}.{extension}", options, notices)
+            return caption_lines(_bytes(files[extension]), f"{key}.{extension}", options, notices) or [""]
     return json_captions(_fields(key, files, options), f"{key}.json", column, options)
 
 
