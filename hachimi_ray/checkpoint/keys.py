@@ -3,15 +3,16 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hachimi_ray.checkpoint.configs import POSITION_BIAS, Shape
 from hachimi_ray.checkpoint.formats.files import TensorFile
+from hachimi_ray.checkpoint.formats.quantized import quantized_form
 
 
 class Scheme(NamedTuple):
     architecture: str
-    mark: str  # a key that shows such an encoder
+    mark: str  # a key that shows such an encoder, however that is quantized
     blocks: str  # what a block's keys start with, before its number
     # A block's keys where they differ from our names. Several are concatenated by rows.
     inside: dict[str, tuple[str, ...]]
@@ -52,6 +53,23 @@ _WAN_BLOCK: dict[str, tuple[str, ...]] = {
     "layer.1.DenseReluDense.wi_1.weight": ("ffn.fc1.weight",),
     "layer.1.DenseReluDense.wo.weight": ("ffn.fc2.weight",),
 }
+_T5_GGUF_BLOCK = {
+    "layer.0.layer_norm": ("attn_norm.",),
+    **{f"layer.0.SelfAttention.{name}": (f"attn_{name}.",) for name in "qkvo"},
+    POSITION_BIAS.removesuffix(".weight"): ("attn_rel_b.",),
+    "layer.1.layer_norm": ("ffn_norm.",),
+    "layer.1.DenseReluDense.wi_0": ("ffn_gate.",),
+    "layer.1.DenseReluDense.wi_1": ("ffn_up.",),
+    "layer.1.DenseReluDense.wo": ("ffn_down.",),
+}
+_QWEN_GGUF_BLOCK = {
+    "input_layernorm": ("attn_norm.",),
+    **{f"self_attn.{name}_proj": (f"attn_{name}.",) for name in "qkv"},
+    **{f"self_attn.{name}_norm": (f"attn_{name}_norm.",) for name in "qk"},
+    "self_attn.o_proj": ("attn_output.",),
+    "post_attention_layernorm": ("ffn_norm.",),
+    **{f"mlp.{name}_proj": (f"ffn_{name}.",) for name in ("gate", "up", "down")},
+}
 # The scheme that is named after an architecture is transformers'.
 SCHEMES = {
     "clip": Scheme(
@@ -80,7 +98,7 @@ SCHEMES = {
     ),
     "t5": Scheme(
         "t5",
-        "encoder.block.0.layer.0.SelfAttention.q.weight",
+        "encoder.block.0.layer.0.layer_norm.weight",
         "encoder.block.",
         {},
         {
@@ -97,10 +115,24 @@ SCHEMES = {
     ),
     "qwen": Scheme(
         "qwen",
-        "layers.0.mlp.gate_proj.weight",
+        "layers.0.post_attention_layernorm.weight",
         "layers.",
         {},
         {"embedding.weight": ("embed_tokens.weight",), "final_norm.weight": ("norm.weight",)},
+    ),
+    "t5_gguf": Scheme(
+        "t5",
+        "enc.blk.0.attn_norm.weight",
+        "enc.blk.",
+        _weights_and_biases(_T5_GGUF_BLOCK),
+        {"embedding.weight": ("token_embd.weight",), "final_norm.weight": ("enc.output_norm.weight",)},
+    ),
+    "qwen_gguf": Scheme(
+        "qwen",
+        "blk.0.attn_output.weight",
+        "blk.",
+        _weights_and_biases(_QWEN_GGUF_BLOCK),
+        {"embedding.weight": ("token_embd.weight",), "final_norm.weight": ("output_norm.weight",)},
     ),
 }
 
@@ -132,7 +164,13 @@ class KeyTable:
         return name == "projection.weight" and not self.keys(name)[0].endswith(".weight")
 
     def shape(self, key: str) -> Shape:
-        return self.files[key].shapes[key]
+        """As the tensor is read. That of its codes may differ."""
+        return form.shape if (form := quantized_form(self.files, key)) else self.files[key].shapes[key]
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """That of the first file, which among GGUF's shards describes the model."""
+        return next((file.metadata for file in self.files.values()), {})
 
     @property
     def architecture(self) -> str:

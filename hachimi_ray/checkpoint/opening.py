@@ -82,7 +82,7 @@ def _open(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot], 
     # Why the embeddings would not be what the user means, each with the fix.
     objections = list(unloaded_bundles([opened.file for opened, scale in given if scale], inversions))
 
-    folders = list(tokenizer_folders(family, [each.slot for each in found], model, options.tokenizer, snapshots))
+    folders = list(tokenizer_folders(family, found, model, options.tokenizer, snapshots))
     encoders, max_length = [], options.max_length or family.max_length
     for bare, folder in zip(found, folders, strict=True):
         encoder = replace(bare, tokenizer=tokenizer_for(bare, folder), tokenizer_folder=folder.path, loras=loras)

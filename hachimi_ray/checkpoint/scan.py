@@ -3,11 +3,14 @@
 An encoder is recognized by the names and shapes of its tensors, or by its config.json.
 """
 
+import json
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from hachimi_ray.checkpoint.configs import (
     POSITION_BIAS,
@@ -23,12 +26,16 @@ from hachimi_ray.checkpoint.fetch.locate import Fetched
 from hachimi_ray.checkpoint.formats.files import TensorFile, is_lfs_pointer, read_bytes, read_json
 from hachimi_ray.checkpoint.formats.folder_layout import (
     ENCODER_FOLDERS,
-    MODEL_INDEX,
+    LEFT_OUT,
+    MODEL_INDEXES,
+    TRANSFORMER_CONFIG,
     WEIGHT_SUFFIXES,
     shard_count,
     weight_sets,
 )
+from hachimi_ray.checkpoint.formats.gguf_header import ARCHITECTURE
 from hachimi_ray.checkpoint.formats.marks import marked_model
+from hachimi_ray.checkpoint.formats.quantized import ADVICE, refuse_other_formats, unsupported
 from hachimi_ray.checkpoint.keys import KeyTable, clip_table, key_tables
 from hachimi_ray.checkpoint.stored import StoredEncoder, missing_tensor
 from hachimi_ray.errors import CheckpointError
@@ -38,7 +45,14 @@ from hachimi_ray.families.registry import FAMILIES, UNSUPPORTED
 SD2_WIDTH = 1024  # of OpenCLIP's ViT-H
 
 _CLIP_HEAD_WIDTH, _QWEN_VL_HEAD_WIDTH = 64, 128
-_CLIP_LAYERS, _QWEN3_LAYERS = {768: 12, 1280: 32}, {2560: 36}  # of the real models, by width
+_CLIP_LAYERS, _QWEN3_LAYERS = {768: 12, 1280: 32}, {1024: 28, 2560: 36, 4096: 36}  # of the real models, by width
+_GGUF_QWENS = {"qwen2vl": "qwen2_5_vl", "qwen3": "qwen3", "qwen3vl": "qwen3_vl"}  # by llama.cpp's architecture
+_GGUF_SETTINGS = {
+    "layers": "block_count",
+    "heads": "attention.head_count",
+    "eps": "attention.layer_norm_rms_epsilon",
+    "rope_theta": "rope.freq_base",
+}
 _SHARD = re.compile(r"(?P<start>.*\D|)(?P<number>\d+)(?P<end>-of-0*(?P<count>[1-9]\d{0,3})\..+)")
 _KIND_BY_PREFIX = {slot.prefix: slot.kind for family in FAMILIES.values() for slot in family.slots if slot.prefix}
 
@@ -66,7 +80,7 @@ class Contents:
     index: dict[str, Any] = field(default_factory=dict)  # diffusers' model_index.json
     folders: dict[str, Found] = field(default_factory=dict)  # diffusers' text_encoder*/, by their usual names
     encoders: list[Found] = field(default_factory=list)  # in the file, or in the folder's loose files
-    keys: Collection[str] = ()  # the file's
+    keys: Mapping[str, Shape] = field(default_factory=dict)  # of all the file's tensors, with their shapes
     unread: list[str] = field(default_factory=list)  # what is wrong with those loose files that can't be read
 
     @property
@@ -81,9 +95,18 @@ class Contents:
 
 def scan(model: Fetched) -> Contents:
     if not model.path.is_dir():
-        file = TensorFile(model.path, model.name)
-        return Contents(model, marked_model(file.shapes)[0], encoders=_in_file(file), keys=file.shapes)
-    index, transformer = (_optional_json(model / name) for name in (MODEL_INDEX, "transformer/config.json"))
+        shards = _with_other_shards(TensorFile(model.path, model.name))
+        keys = {key: tuple(shape) for key, shape in json.loads(shards[0].metadata.get(LEFT_OUT, "{}")).items()}
+        keys |= {key: shape for shard in shards for key, shape in shard.shapes.items()}
+        encoders = _in_file(model, shards)
+        if not encoders and "token_embd.weight" in keys:
+            raise CheckpointError(
+                f"{model.name} is a GGUF file of the architecture {shards[0].metadata.get(ARCHITECTURE)}, which no "
+                f"family uses. Those that are read are t5, t5encoder, {', '.join(_GGUF_QWENS)}."
+            )
+        return Contents(model, marked_model(keys)[0], encoders=encoders, keys=keys)
+    index = next(filter(None, (_optional_json(model / name) for name in MODEL_INDEXES)), {})
+    transformer = _optional_json(model / TRANSFORMER_CONFIG)
     classes = [str(each.get("_class_name")) for each in (index, transformer)]
     title = next((title for title, start, _ in UNSUPPORTED for each in classes if re.match(start, each)), None)
     contents = Contents(model, title, index, _in_folders(model, index))
@@ -92,8 +115,9 @@ def scan(model: Fetched) -> Contents:
     found, unread = [], []
     for path in sorted(model.path.iterdir()):
         if path.suffix.lower() in WEIGHT_SUFFIXES and not path.name.startswith("."):
+            file = model / path.name
             try:
-                found += _in_file(TensorFile(path, (model / path.name).name))
+                found += _in_file(file, _with_other_shards(TensorFile(path, file.name)))
             except CheckpointError as error:
                 unread.append(str(error))
     distinct = {(each.kind, each.name): each for each in found}  # shards give the same one
@@ -116,19 +140,20 @@ def _in_folders(model: Fetched, index: dict[str, Any]) -> dict[str, Found]:
         described = values.get("model_type", "clip") if values else index.get(name)
         is_clip = "clip" in str(described).lower()
         kind = ("clip_l" if usual == "text_encoder" else "clip_g") if is_clip else language_kind(values)
-        found[usual] = Found(kind, (model / name).name, values.get("hidden_size"), partial(_from_folder, model / name))
+        found[usual] = Found(kind, (model / name).name, _stated_width(values), partial(_from_folder, model / name))
     return found
 
 
-def _in_file(file: TensorFile) -> list[Found]:
+def _stated_width(values: dict[str, Any]) -> object:
+    return (values["text_config"] if isinstance(values.get("text_config"), dict) else values).get("hidden_size")
+
+
+def _in_file(file: Fetched, shards: list[TensorFile]) -> list[Found]:
     """The weights in a language model's own transformers folder are read with its config.json, which says more."""
     folder = Fetched(file.path.parent, file.name.removesuffix(file.path.name).rstrip("/") or ".")
     values = _optional_json(folder / "config.json") if weight_sets([file.path.name]) else {}
     if own := language_kind(values):
-        return [
-            Found(own, folder.name, values.get("hidden_size"), partial(_from_folder, folder, member=file.path.name))
-        ]
-    shards = _with_other_shards(file)
+        return [Found(own, folder.name, _stated_width(values), partial(_from_folder, folder, member=file.path.name))]
     name, files = shards[0].name, {key: shard for shard in shards for key in shard.shapes}
     return [
         Found(kind, name, _width(table), partial(_from_shapes, table, name))
@@ -176,11 +201,14 @@ def _clip_kind(table: KeyTable, file_name: str) -> str | None:
 def _language_kind(table: KeyTable) -> str | None:
     if table.architecture == "t5":
         return "umt5" if table.scheme == "wan" or table.has(f"blocks.1.{POSITION_BIAS}") else "t5"
+    if table.scheme == "qwen_gguf":
+        return _GGUF_QWENS.get(table.metadata.get(ARCHITECTURE, ""))
     if table.has("blocks.0.self_attn.q_proj.bias"):
         return "qwen2_5_vl"
     # Gemma 3 and Qwen3-VL have all of Qwen3's tensors too, but compute something else with them.
-    is_other = table.has("blocks.0.pre_feedforward_layernorm.weight") or any("visual." in key for key in table.files)
-    return "qwen3" if table.has("blocks.0.self_attn.q_norm.weight") and not is_other else None
+    if not table.has("blocks.0.self_attn.q_norm.weight") or table.has("blocks.0.pre_feedforward_layernorm.weight"):
+        return None
+    return "qwen3_vl" if "language_model." in table.prefix or any("visual." in key for key in table.files) else "qwen3"
 
 
 def _from_folder(folder: Fetched, slot: Slot, member: str | None = None) -> StoredEncoder:
@@ -191,6 +219,10 @@ def _from_folder(folder: Fetched, slot: Slot, member: str | None = None) -> Stor
     values = read_json(folder.path / "config.json")
     if not slot.is_clip and language_kind(values) != slot.kind:
         raise CheckpointError(f"{origin} is a {values.get('model_type')} model, where {slot.title} should be.")
+    if isinstance(quantization := values.get("quantization_config"), dict) and (
+        (method := quantization.get("quant_method", "bitsandbytes")) != "bitsandbytes"
+    ):
+        raise unsupported(origin, method)
     config = read_tower_config(values, origin, slot.kind) if slot.is_clip else read_language_config(values, origin)
     shards = [TensorFile(folder.path / name, f"{origin}/{name}") for name in _weight_files(folder, member)]
     files = {key: shard for shard in shards for key in shard.shapes}
@@ -198,7 +230,9 @@ def _from_folder(folder: Fetched, slot: Slot, member: str | None = None) -> Stor
     table = found or KeyTable(architecture, "", files)
     if table.architecture != architecture:
         raise CheckpointError(f"The weights in {origin} are not those of its config.json. Download it again.")
-    return _with_projection(StoredEncoder(slot, config, table, origin, is_in_folder=True))
+    _refuse_other_formats(table, origin)
+    # transformers would compute with the codes of a quantized folder, which adds an error of its own.
+    return _with_projection(StoredEncoder(slot, config, table, origin, is_in_folder=not quantization))
 
 
 def _weight_files(folder: Fetched, member: str | None) -> list[str]:
@@ -216,10 +250,32 @@ def _weight_files(folder: Fetched, member: str | None) -> list[str]:
 
 
 def _from_shapes(table: KeyTable, origin: str, slot: Slot) -> StoredEncoder:
-    """Infer the encoder's sizes, which a file does not state."""
+    """Infer the encoder's sizes, which only a GGUF file states."""
+    _refuse_other_formats(table, origin)
     inferrers: dict[str, Callable[..., Config]] = {"clip": _clip_config, "t5": _t5_config, "qwen": _qwen_config}
     config = inferrers[table.architecture](slot.kind, partial(_shape, table, origin, slot.kind), table.layers, origin)
+    if isinstance(config, LanguageConfig) and ARCHITECTURE in table.metadata:
+        config = _with_gguf_settings(config, table.metadata, origin)
     return _with_projection(StoredEncoder(slot, config, table, origin))
+
+
+def _refuse_other_formats(table: KeyTable, origin: str) -> None:
+    refuse_other_formats(origin, [key for key in table.files if key.startswith(table.block_prefix)])
+
+
+def _with_gguf_settings(config: LanguageConfig, metadata: dict[str, Any], origin: str) -> LanguageConfig:
+    start = f"{metadata[ARCHITECTURE]}."
+    if (scaling := metadata.get(start + "rope.scaling.type", "none")) != "none":
+        raise CheckpointError(
+            f"{origin} uses the rotary scaling {scaling!r}, which is not supported. Use the standard encoder."
+        )
+    stated = {name: metadata[start + key] for name, key in _GGUF_SETTINGS.items() if start + key in metadata}
+    for name, value in stated.items():
+        if type(value) is not type(getattr(config, name)) or not value > 0:
+            raise CheckpointError(f"{origin}: {start}{_GGUF_SETTINGS[name]} cannot be {value!r}. Download it again.")
+        if isinstance(value, float):  # it is stored in fp32, whose shortest spelling is that of config.json
+            stated[name] = float(str(np.float32(value)))
+    return replace(config, **stated)
 
 
 def _shape(table: KeyTable, origin: str, kind: str, name: str, dimensions: int = 2) -> Shape:
@@ -227,7 +283,7 @@ def _shape(table: KeyTable, origin: str, kind: str, name: str, dimensions: int =
     if key not in table.files:
         raise missing_tensor(origin, key, kind)
     if len(shape := table.shape(key)) != dimensions or not all(shape):
-        raise CheckpointError(f"{origin}: {key} has shape {list(shape)}, which it cannot. Use an unquantized file.")
+        raise CheckpointError(f"{origin}: {key} has shape {list(shape)}, which it cannot. {ADVICE}")
     return shape[::-1] if table.is_transposed(name) else shape
 
 
@@ -265,7 +321,7 @@ def _t5_config(kind: str, shape: Callable[..., Shape], layers: int, origin: str)
 
 def _qwen_config(kind: str, shape: Callable[..., Shape], layers: int, origin: str) -> LanguageConfig:
     vocab, width = shape("embedding.weight")
-    head_width = shape("blocks.0.self_attn.q_norm.weight", 1)[0] if kind == "qwen3" else _QWEN_VL_HEAD_WIDTH
+    head_width = shape("blocks.0.self_attn.q_norm.weight", 1)[0] if KINDS[kind].head_norms else _QWEN_VL_HEAD_WIDTH
     queries, shared = (shape(f"blocks.0.self_attn.{name}_proj.weight")[0] for name in "qk")
     if queries % head_width or shared % head_width:
         raise CheckpointError(
@@ -273,11 +329,10 @@ def _qwen_config(kind: str, shape: Callable[..., Shape], layers: int, origin: st
             "states the number of heads."
         )
     # A family may use neither the last layer nor the final norm, so a file with too few layers would otherwise load.
-    if kind == "qwen3" and width in _QWEN3_LAYERS:
+    if KINDS[kind].head_norms and width in _QWEN3_LAYERS:
         layers = max(layers, _QWEN3_LAYERS[width])
-    elif kind == "qwen3":
+    elif KINDS[kind].head_norms:
         shape("final_norm.weight", 1)
     mlp_width = shape("blocks.0.mlp.gate_proj.weight")[0]
-    return LanguageConfig(
-        kind, width, queries // head_width, shared // head_width, head_width, mlp_width, layers, vocab
-    )
+    sizes = width, queries // head_width, shared // head_width, head_width, mlp_width, layers, vocab
+    return LanguageConfig(kind, *sizes, rope_theta=KINDS[kind].rope_theta)

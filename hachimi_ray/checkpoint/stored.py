@@ -7,18 +7,21 @@ from typing import TYPE_CHECKING, Any
 from hachimi_ray.checkpoint.adapters.inversion import Inversion
 from hachimi_ray.checkpoint.adapters.lora import Lora
 from hachimi_ray.checkpoint.adapters.lora_file import Target
+from hachimi_ray.checkpoint.built_tokenizers import embedded_sentencepiece
 from hachimi_ray.checkpoint.configs import Config, Shape
+from hachimi_ray.checkpoint.formats.files import read_bytes
+from hachimi_ray.checkpoint.formats.folder_layout import SENTENCEPIECE
+from hachimi_ray.checkpoint.formats.quantized import ADVICE, SCALED_FP8, decode, is_quantizers_part, quantized_form
 from hachimi_ray.checkpoint.keys import KeyTable
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.families.family import KINDS, Slot
 from hachimi_ray.text.clip_tokenizer import ROWS
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
-_WEIGHT_SCALES = ("scale_weight", "weight_scale")  # of ComfyUI's scaled fp8, in its older and its newer form
-_IGNORED = ("scale_input", "input_scale", "comfy_quant", "inv_freq")  # none of these changes a weight
-_ANY_SCALES = (".scale_weight", ".weight_scale", ".SCB", ".absmax")  # the weights are wrong without them
+_IGNORED = ("scale_input", "input_scale", "inv_freq")  # none of these changes a weight
 _LONG_CLIP_ROWS = 248
 
 
@@ -38,8 +41,13 @@ class StoredEncoder:
 
     @property
     def depth(self) -> int:
-        """The number of blocks that run before the hidden state is taken."""
-        return self.config.layers + 1 + (self.slot.layer or -1)
+        """The number of blocks that run before the last hidden state is taken."""
+        return self.slot.layers[-1] if self.slot.layers else self.config.layers + 1 + (self.slot.layer or -1)
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        """The same for each hidden state that is taken."""
+        return self.slot.layers or (self.depth,)
 
     @property
     def blocks(self) -> int:
@@ -72,11 +80,24 @@ class StoredEncoder:
         chosen._require_tensors()
         return chosen
 
-    def read(self, name: str) -> "Tensor":
-        """A tensor under our model's name for it, with the adapters merged in."""
+    def sentencepiece(self) -> bytes | None:
+        """The SentencePiece model of a T5 or umT5, if its tokenizer's folder or its own files have one."""
+        if self.tokenizer_folder and (path := self.tokenizer_folder / SENTENCEPIECE).exists():
+            return read_bytes(path)
+        return embedded_sentencepiece(self.table)
+
+    def is_quantized(self, name: str) -> bool:
+        """Whether the tensor is decoded from codes and scales."""
+        return any(quantized_form(self.table.files, key) for key in self.table.keys(name) if key in self.table.files)
+
+    def read(self, name: str, dtype: "torch.dtype | None" = None) -> "Tensor":
+        """A tensor under our model's name for it, with the adapters merged in.
+
+        If it will be converted to `dtype`, passing that saves a quantized one from being in memory in fp32.
+        """
         import torch
 
-        tensor = self.read_bare(name)
+        tensor = self.read_bare(name, None if self.loras else dtype)
         if name == "token_embedding.weight" and self.inversions:
             parts = [tensor, *(each.read(self.slot.kind) for each in self.inversions)]
             same = all(part.dtype == tensor.dtype for part in parts)
@@ -85,44 +106,42 @@ class StoredEncoder:
             tensor = lora.merge(self.slot.kind, name, tensor)
         return tensor
 
-    def read_bare(self, name: str) -> "Tensor":
+    def read_bare(self, name: str, dtype: "torch.dtype | None" = None) -> "Tensor":
         import torch
 
-        parts = [self._decoded(key) for key in self.table.keys(name)]
+        parts = [self._decoded(name, key, dtype) for key in self.table.keys(name)]
         tensor = parts[0] if len(parts) == 1 else torch.cat(parts)
         return tensor.T.contiguous() if self.table.is_transposed(name) else tensor
 
-    def _decoded(self, key: str) -> "Tensor":
-        files = self.table.files
-        tensor = files[key].read(key)
+    def _decoded(self, name: str, key: str, dtype: "torch.dtype | None") -> "Tensor":
+        import torch
+
+        if form := quantized_form(self.table.files, key):
+            # A language model keeps its table as it is read, and umT5's takes 4 GB in fp32. Identities hash this.
+            is_narrowed = name == "embedding.weight" and form.format != SCALED_FP8
+            return decode(form, torch.float16 if is_narrowed else dtype or torch.float32, f"{self.origin}: {key}")
+        tensor = self.table.files[key].read(key)
         if not tensor.is_floating_point():
-            raise CheckpointError(f"{self.origin}: {key} holds {tensor.dtype} values. Use a bf16, fp16 or fp8 file.")
-        scales = [key.removesuffix("weight") + suffix for suffix in _WEIGHT_SCALES if key.endswith(".weight")]
-        if scale_key := next((each for each in scales if each in files), None):
-            scale = files[scale_key].read(scale_key)
-            if not scale.is_floating_point() or scale.numel() != 1:
-                raise CheckpointError(
-                    f"{self.origin}: {scale_key} is not one scale for the whole tensor, which is the only form of "
-                    "scaled fp8 that is supported. Use the bf16 or fp16 file."
-                )
-            return tensor.float().mul_(scale.float().reshape(()))
+            raise CheckpointError(f"{self.origin}: {key} holds {tensor.dtype} values, and has no scales. {ADVICE}")
         # torch supports few operations in fp8, and bf16 represents every fp8 value exactly.
         return tensor.bfloat16() if tensor.itemsize == 1 else tensor
 
     def _refuse_unknown_tensors(self) -> None:
         """Merged CLIP checkpoints often hold stray tensors. In a language model's blocks, one changes the meaning."""
-        table = self.table
-        if self.slot.is_clip:
-            for key in (key for key in table.files if key.startswith(table.prefix) and key.endswith(_ANY_SCALES)):
-                raise CheckpointError(f"{self.origin} holds scaled, quantized weights ({key}). Use the fp16 file.")
-            return
-        known = {key for name in self.config.tensor_shapes() for key in table.keys(name)}
-        for key in table.files:
-            if key.startswith(table.block_prefix) and not (key in known or key.endswith(_WEIGHT_SCALES + _IGNORED)):
+        table, files = self.table, self.table.files
+        own = [key for name in self.config.tensor_shapes() for key in table.keys(name)]
+        forms = [form for key in own if key in files and (form := quantized_form(files, key))]
+        known = {*own, *(part for form in forms for part in form.parts)}
+        layers = (table.block_prefix, *(key.removesuffix("weight") for key in own if key.endswith(".weight")))
+        for key in files:
+            if not key.startswith(layers) or key in known or key.endswith(_IGNORED):
+                continue
+            if is_quantizers_part(key.removeprefix(table.prefix)):
+                raise CheckpointError(f"{self.origin} is quantized in a form that is not supported ({key}). {ADVICE}")
+            if not self.slot.is_clip and key.startswith(table.block_prefix):
                 raise CheckpointError(
                     f"{self.origin} has the tensor {key}, which {self.slot.title} of this size does not have. It is "
-                    "another model, or is quantized in a form that is not supported. Use a bf16, fp16 or scaled fp8 "
-                    "file."
+                    f"another model, or is quantized in a form that is not supported. {ADVICE}"
                 )
 
     def _require_tensors(self) -> None:

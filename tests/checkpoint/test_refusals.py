@@ -90,8 +90,8 @@ def test_a_missing_misshapen_or_nan_tensor_is_named_by_the_files_own_key(tensors
     refused(save(tensors), f"lacks the tensor {key},")
 
 
-def test_scaled_fp8_weights_are_refused_and_not_misread(tensors, save):
-    refused(save({**tensors, CLIP_L + "encoder.layers.0.mlp.fc1.scale_weight": torch.ones(1)}), "scaled, quantized")
+def test_weights_with_unknown_scales_are_refused_and_not_misread(tensors, save):
+    refused(save({**tensors, CLIP_L + "encoder.layers.0.mlp.fc1.scale": torch.ones(1)}), "form that is not supported")
 
 
 @pytest.mark.parametrize(

@@ -177,7 +177,7 @@ def test_only_the_layers_in_use_are_part_of_the_identity(family_model, tmp_path)
     [
         ({"encoder.block.1.layer.1.DenseReluDense.wo.weight": None}, r"wo\.weight"),
         (
-            {"encoder.block.1.layer.1.DenseReluDense.wo.SCB": torch.ones(32)},
+            {"encoder.block.1.layer.1.DenseReluDense.wo.scale": torch.ones(32)},
             "quantized in a form that is not supported",
         ),
         ({"encoder.block.1.layer.1.DenseReluDense.wo.weight": torch.ones(32, 96, dtype=torch.int8)}, "int8 values"),
@@ -237,7 +237,7 @@ def test_the_default_t5_tokenizer_gives_the_ids_of_fluxs_own(family_model, loose
 
     flux = opened(family_model("flux1", real_tokenizers=True))
     try:
-        (folder,) = tokenizer_folders(flux.family, [flux.language.slot], Fetched(loose, "loose"), None, ())
+        (folder,) = tokenizer_folders(flux.family, [flux.language], Fetched(loose, "loose"), None, ())
     except HachimiError as error:
         pytest.skip(str(error))
     assert read_language_tokenizer(folder, flux.language.config).fingerprint == flux.language.tokenizer.fingerprint

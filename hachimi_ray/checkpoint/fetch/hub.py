@@ -12,7 +12,7 @@ from typing import TypeVar
 import tenacity
 
 from hachimi_ray.checkpoint.formats.folder_layout import (
-    MODEL_INDEX,
+    MODEL_INDEXES,
     QUANTIZED_INDEX,
     TELLING_FILES,
     files_to_fetch,
@@ -28,7 +28,7 @@ _TIMEOUT_SECONDS = 10
 _RETRY_SECONDS = 60
 _NODE_RETRY_SECONDS = 330  # the hub's rate limit resets every five minutes, and a failure ends the job
 _MARKER_FILES = (
-    MODEL_INDEX,
+    *MODEL_INDEXES,
     QUANTIZED_INDEX,
     *TELLING_FILES,
     "tokenizer/tokenizer_config.json",
@@ -78,14 +78,14 @@ def fetch_from_hub(name: str, tokenizers_only: bool, vet_index: Callable[[Path],
             f"{name} on the hub is not in diffusers' layout: it has no text_encoder/ or tokenizer/. "
             "If it holds a single-file checkpoint or loose encoders, download those and give their path."
         )
-    folder = Path()
+    folder, index = Path(), next((name for name in MODEL_INDEXES if name in paths), None)
     # The index comes first, so that another kind of model is refused before its weights are fetched.
-    for path in sorted(paths, key=lambda path: path != MODEL_INDEX):
+    for path in sorted(paths, key=lambda path: path != index):
         # Download by branch and not by commit, so that the cache can resolve the name when the hub is down.
         folder = _download(name, path, info.sha, revision or None, _RETRY_SECONDS)
         if folder.name != info.sha:  # the branch has moved, or the request failed and an older copy was returned
             folder = _download(name, path, info.sha, info.sha, _RETRY_SECONDS)
-        if path == MODEL_INDEX:
+        if path == index:
             vet_index(folder)
     return folder, Snapshot(name, tokenizers_only, folder.name, tuple(paths), loose_files_left_out(listed))
 

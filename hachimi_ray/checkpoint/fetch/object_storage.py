@@ -1,5 +1,6 @@
 """Copies the needed parts of a checkpoint or an adapter from object storage, once per node."""
 
+import json
 import logging
 import re
 import shutil
@@ -13,9 +14,9 @@ from pyarrow import ArrowException
 from pyarrow.fs import FileType
 
 from hachimi_ray.cache import cache_dir
-from hachimi_ray.checkpoint.formats.files import is_pickle, read_header
-from hachimi_ray.checkpoint.formats.folder_layout import files_to_fetch, loose_files_left_out
-from hachimi_ray.checkpoint.formats.marks import BUNDLED_PREFIXES, marked_model, other_kind
+from hachimi_ray.checkpoint.formats.files import is_gguf, is_pickle, read_header
+from hachimi_ray.checkpoint.formats.folder_layout import LEFT_OUT, files_to_fetch, loose_files_left_out
+from hachimi_ray.checkpoint.formats.marks import BUNDLED_PREFIXES
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.hashing import digest
 from hachimi_ray.location import Location
@@ -24,8 +25,8 @@ from hachimi_ray.safetensors_header import encode_header
 logger = logging.getLogger(__name__)
 
 _CHUNK = 64 << 20
-_COPY_FORMAT = 3  # raise it when a copy must hold more, so that the cached ones are replaced
-_LOOSE_ENCODER = re.compile(r"(^|\.)(shared|embed_tokens|token_embedding)\.weight$")
+_COPY_FORMAT = 4  # raise it when a copy must hold more, so that the cached ones are replaced
+_LOOSE_ENCODER = re.compile(r"(^|\.)(shared|embed_tokens|token_embedding|token_embd)\.weight$")
 
 Copier = Callable[[Location, int, BinaryIO], None]
 
@@ -110,27 +111,26 @@ def _copy_all(file: Location, size: int, out: BinaryIO) -> None:
 
 
 def _copy_encoders(file: Location, size: int, out: BinaryIO) -> None:
-    """Write a safetensors file that has only the encoders' tensors. A pickle can only be copied whole."""
-    if is_pickle(_read(file, 0, min(size, 64))):
-        _copy_all(file, size, out)
-        return
+    """Write a safetensors file that has only the encoders' tensors, and lists the others, which tell the family.
+
+    A pickle can only be copied whole, and so can a GGUF file that holds an encoder.
+    """
+    if is_pickle(start := _read(file, 0, min(size, 64))):
+        return _copy_all(file, size, out)
     header = read_header(file, size, lambda offset, length: _read(file, offset, length))
-    prefixes = BUNDLED_PREFIXES
-    if not any(key.startswith(prefixes) for key in header.tensors):
-        if not any(map(_LOOSE_ENCODER.search, header.tensors)):
-            raise other_kind(str(file), header.tensors)
-        prefixes = ("",)
+    is_bundle = any(key.startswith(BUNDLED_PREFIXES) for key in header.tensors)
+    if is_gguf(start) if is_bundle else any(map(_LOOSE_ENCODER.search, header.tensors)):
+        return _copy_all(file, size, out)
     in_file_order = sorted(header.tensors.items(), key=lambda item: (item[1].offset, item[1].nbytes))
-    kept = {key: entry for key, entry in in_file_order if key.startswith(prefixes)}
+    kept = {key: entry for key, entry in in_file_order if key.startswith(BUNDLED_PREFIXES)}
     ranges: list[list[int]] = []
     for entry in kept.values():
-        start, stop = entry.offset, entry.offset + entry.nbytes
-        if ranges and ranges[-1][1] == start:
+        first, stop = entry.offset, entry.offset + entry.nbytes
+        if ranges and ranges[-1][1] == first:
             ranges[-1][1] = stop
         else:
-            ranges.append([start, stop])
-    if (telling := marked_model(header.tensors)[1]) and telling not in kept:  # its name tells the family
-        kept[telling] = header.tensors[telling]._replace(shape=(0,), nbytes=0)
-    out.write(encode_header(kept, header.metadata))
-    for start, stop in ranges:
-        _copy_range(file, start, stop, out)
+            ranges.append([first, stop])
+    left_out = {key: entry.shape for key, entry in header.tensors.items() if key not in kept}
+    out.write(encode_header(kept, (header.metadata if kept else {}) | {LEFT_OUT: json.dumps(left_out)}))
+    for first, stop in ranges:
+        _copy_range(file, first, stop, out)

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import xxhash
 
 from hachimi_ray.checkpoint.configs import Shape
+from hachimi_ray.checkpoint.formats.gguf_header import MAGIC, decode_gguf_header
 from hachimi_ray.errors import CheckpointError, warn_once
 from hachimi_ray.hashing import file_state, remembered
 from hachimi_ray.safetensors_header import Header, TensorEntry, decode_header, header_size
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _HASH_STEP = 1 << 15  # values; few enough to stay in the CPU's cache
-_TORCH_DTYPES = {
+TORCH_DTYPES = {
     "F64": "float64",
     "F32": "float32",
     "F16": "float16",
@@ -28,6 +30,7 @@ _TORCH_DTYPES = {
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2": "float8_e5m2",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
     "BOOL": "bool",
     **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
@@ -60,20 +63,21 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class TensorFile:
-    """A safetensors or PyTorch file, detected from its content. Listing a safetensors file needs no torch."""
+    """A safetensors, GGUF or PyTorch file, detected from its content. Only listing a PyTorch file needs torch."""
 
     def __init__(self, path: Path, name: str | None = None) -> None:
         self.path = path
         self.name = name or str(path)
-        self.metadata: dict[str, str] = {}
-        self._is_pickle = is_pickle(read_bytes(path, 0, 64))
+        self.metadata: dict[str, Any] = {}  # all text, except in GGUF
+        start = read_bytes(path, 0, 64)
+        self._is_pickle, self.is_gguf = is_pickle(start), is_gguf(start)
         self._state = file_state(path)
         self._mapped: dict[str, Tensor] | None = None
         self._entries: dict[str, TensorEntry] = {}
         if self._is_pickle:
-            shapes = remembered("shapes", [path], self._pickled_shapes)
+            shapes = remembered("shapes 2", [path], self._pickled_shapes)
         else:
-            header = read_header(self.name, self._state[1], lambda *span: read_bytes(path, *span))
+            header = read_header(self.name, self._state[1], partial(read_bytes, path))
             shapes = {key: entry.shape for key, entry in header.tensors.items()}
             self.metadata, self._entries = header.metadata, header.tensors
         self.shapes: dict[str, Shape] = {key: tuple(shape) for key, shape in shapes.items()}
@@ -85,6 +89,22 @@ class TensorFile:
         if not self.path.exists() or file_state(self.path) != self._state:
             raise self._changed()
 
+    def dtype(self, key: str) -> str | None:
+        """As the header names it. A PyTorch file has no header."""
+        return None if self._is_pickle else self._entries[key].dtype
+
+    def vocabulary(self) -> dict[str, Any]:
+        """A GGUF file's metadata with its tokenizer's lists, which are too long to keep."""
+        return decode_gguf_header(self._state[1], partial(read_bytes, self.path), vocabulary=True).metadata
+
+    def content(self, key: str, start: int = 0, length: int | None = None) -> bytes:
+        """The tensor's bytes, or at most `length` of them."""
+        if self._is_pickle:
+            return self.read(key).numpy().tobytes()[start:][:length]
+        left = self._entries[key].nbytes - start
+        self._read_into(buffer := bytearray(min(left, length or left)), self._entries[key].offset + start)
+        return bytes(buffer)
+
     def read(self, key: str) -> "Tensor":
         """A copy of the tensor, so that a later change to the file cannot reach a running model."""
         import torch
@@ -94,10 +114,14 @@ class TensorFile:
             return self._pickled()[key].detach().clone(memory_format=torch.contiguous_format)
         # The safetensors library would parse the whole header again for each tensor, and refuses trailing bytes.
         tensor = self._empty(key)
+        self._read_into(tensor.view(-1).view(torch.uint8).numpy().data, self._entries[key].offset)
+        return tensor
+
+    def _read_into(self, buffer: bytearray | memoryview, offset: int) -> None:
         try:
             with open(self.path, "rb") as file:
-                file.seek(self._entries[key].offset)
-                file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
+                file.seek(offset)
+                file.readinto(buffer)
                 status = os.fstat(file.fileno())
         except FileNotFoundError:
             raise self._changed() from None
@@ -105,15 +129,14 @@ class TensorFile:
             raise CheckpointError(f"Can't read {self.name}: {error.strerror}.") from error
         if (status.st_size, status.st_mtime_ns, status.st_ctime_ns) != self._state[1:]:
             raise self._changed()
-        return tensor
 
     def _empty(self, key: str) -> "Tensor":
         import torch
 
         entry = self._entries[key]
-        if entry.dtype not in _TORCH_DTYPES:
+        if entry.dtype not in TORCH_DTYPES:
             raise CheckpointError(f"{self.name}: the tensor {key} holds {entry.dtype} values. Use an unquantized file.")
-        dtype = getattr(torch, _TORCH_DTYPES[entry.dtype])
+        dtype = getattr(torch, TORCH_DTYPES[entry.dtype])
         if math.prod(entry.shape) * dtype.itemsize != entry.nbytes:
             raise CheckpointError(f"{self.name} is damaged: the size of {key} is wrong. Download it again.")
         return torch.empty(entry.shape, dtype=dtype)
@@ -165,8 +188,10 @@ def refuse_placeholder(name: object, start: bytes) -> None:
             f"{name} is a web page, probably a login or error page saved by a download. "
             "Download the file again from its direct link."
         )
-    if start.startswith(b"GGUF"):
-        raise CheckpointError(f"{name} is a GGUF file. Use the model's .safetensors file.")
+
+
+def is_gguf(start: bytes) -> bool:
+    return start.startswith(MAGIC)
 
 
 def is_pickle(start: bytes) -> bool:
@@ -179,9 +204,15 @@ def read_header(name: object, size: int, read: Callable[[int, int], bytes]) -> H
     start = read(0, min(size, 64))
     refuse_placeholder(name, start)
     needed = header_size(start)
-    if start[8:9] != b"{" or needed > _LONGEST_HEADER:
-        raise CheckpointError(f"{name} holds no model weights: it is neither a .safetensors nor a PyTorch file.")
-    if size >= needed:
+    if is_gguf(start):
+        try:
+            header = decode_gguf_header(size, read)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise CheckpointError(f"{name} has a damaged header: {error}. Download it again.") from error
+        needed = header.file_size
+    elif start[8:9] != b"{" or needed > _LONGEST_HEADER:
+        raise CheckpointError(f"{name} holds no model weights: it is neither a .safetensors, GGUF nor PyTorch file.")
+    elif size >= needed:
         try:
             header = decode_header(read(0, needed))
             _check_entries(header, needed)

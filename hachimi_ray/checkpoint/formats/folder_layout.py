@@ -8,7 +8,14 @@ from hachimi_ray.families.registry import FAMILIES
 ENCODER_FOLDERS = ("text_encoder", "text_encoder_2", "text_encoder_3")
 WAN_TOKENIZER = "google/umt5-xxl"  # where Wan's original repositories keep it
 TELLING_FILES = tuple(family.telling_file for family in FAMILIES.values() if family.telling_file)
-WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".bin", ".pt", ".pth", ".pti")
+WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".bin", ".pt", ".pth", ".pti", ".gguf")
+# The folders in which kohya's sd-scripts caches each kind's tokenizer.
+KOHYA_TOKENIZERS = {
+    "clip_l": "openai_clip-vit-large-patch14",
+    "clip_g": "laion_CLIP-ViT-bigG-14-laion2B-39B-b160k",
+    "t5": "google_t5-v1_1-xxl",
+}
+SENTENCEPIECE = "spiece.model"
 TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
@@ -17,9 +24,13 @@ TOKENIZER_FILES = (
     "chat_template.jinja",  # which diffusers needs in `hachimi check`
     "special_tokens_map.json",
     "added_tokens.json",
+    SENTENCEPIECE,
 )
 LOOSE_FILES = {"clip_l": "clip_l.safetensors", "clip_g": "clip_g.safetensors"}
 MODEL_INDEX = "model_index.json"
+MODEL_INDEXES = (MODEL_INDEX, "modular_model_index.json")  # the first that a folder has counts
+TRANSFORMER_CONFIG = "transformer/config.json"
+LEFT_OUT = "hachimi_left_out"  # in the metadata of a remote file's copy: the shapes of the tensors that it lacks
 QUANTIZED_INDEX = "hachimi.json"
 QUANTIZED_FORMAT = 1
 QUANTIZED_REMEDY = "Copy the folder again, or recreate it with `hachimi quantize`."
@@ -66,13 +77,13 @@ def _loose_files(paths: Collection[str]) -> list[str]:
 
 def files_to_fetch(paths: Collection[str], *, tokenizers_only: bool) -> list[str]:
     """The paths worth copying from a remote folder: never the denoiser or the VAE."""
-    folders = ("tokenizer", "tokenizer_2", "tokenizer_3", WAN_TOKENIZER)
+    folders = ("tokenizer", "tokenizer_2", "tokenizer_3", "t5_tokenizer", WAN_TOKENIZER, *KOHYA_TOKENIZERS.values())
     wanted = [f"{folder}/{name}" for folder in folders for name in TOKENIZER_FILES]
     if tokenizers_only:
         return [path for path in (*wanted, *TOKENIZER_FILES) if path in paths]
     if QUANTIZED_INDEX in paths:
         return sorted(paths)
-    wanted += [MODEL_INDEX, *TELLING_FILES, *_loose_files(paths)]
+    wanted += [*MODEL_INDEXES, TRANSFORMER_CONFIG, *TELLING_FILES, *_loose_files(paths)]
     for folder in ENCODER_FOLDERS:
         names = [path.removeprefix(f"{folder}/") for path in paths if path.startswith(f"{folder}/")]
         weights = next(iter(weight_sets(names)), [])

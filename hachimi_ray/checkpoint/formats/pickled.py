@@ -41,7 +41,8 @@ def load_pickled(path: Path, name: str) -> dict[str, torch.Tensor]:
         zipped = zipfile.is_zipfile(path)
         foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else []
         allowed: list[Any] = list(map(_stand_in, foreign))
-        with torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
+        with torch.serialization.safe_globals(allowed), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
     except pickle.UnpicklingError as error:
         raise CheckpointError(
@@ -54,4 +55,8 @@ def load_pickled(path: Path, name: str) -> dict[str, torch.Tensor]:
         content = content["state_dict"]
     if not isinstance(content, dict):
         raise CheckpointError(f"{name} holds no named tensors, so it is not a file of weights.")
+    if isinstance(vectors := content.get("string_to_param"), dict):  # a textual inversion, as A1111 saves it
+        # The first trainers saved a ParameterDict, whose stand-in has the tensors among its attributes.
+        vectors = getattr(vectors, "_parameters", vectors)
+        content = {f"string_to_param.{key}": value for key, value in vectors.items()}
     return {str(key): value for key, value in content.items() if isinstance(value, torch.Tensor)}
