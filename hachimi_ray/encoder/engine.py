@@ -18,6 +18,7 @@ from hachimi_ray.encoder.backends.load import DTYPES, clip_dtype, load_backend, 
 from hachimi_ray.encoder.backends.outputs import Int8Outputs, Outputs
 from hachimi_ray.encoder.backends.runners import Wait
 from hachimi_ray.encoder.identity import EncoderSpec, require_same_encoder
+from hachimi_ray.encoder.ordering import window_order
 from hachimi_ray.encoder.sizing import (
     batch_size_for,
     explaining_out_of_memory,
@@ -36,6 +37,7 @@ from hachimi_ray.location import redact
 log = logging.getLogger(__name__)
 
 _MOST_PINNED_BYTES = 1 << 30  # torch keeps page-locked memory for reuse, so it is never returned
+_LEAST_GAIN = {"cpu": 0.01, "cuda": 0.05}  # for which windows are sorted. A GPU saves rows only in larger steps.
 
 # From the number of windows that are done to the next batch's ids and the buffers for its results.
 _NextBatch = Callable[[int], tuple[Tensor, Outputs]]
@@ -88,7 +90,8 @@ class Engine:
     ) -> dict[str, np.ndarray | list[np.ndarray]]:
         """Each output by name, with an entry per window: an array, or for a trimmed layout a list of arrays."""
         if self.spec.layout.trimmed:
-            return {TEXT: self._encode_trimmed(ids, getattr(torch, dtype), on_batch, adaptation)}
+            texts = self._encode_trimmed(ids, getattr(torch, dtype), on_batch, adaptation)
+            return {TEXT: texts, **self.spec.layout.copied(ids)}
         outputs = self.encode_windows(ids, dtype=getattr(torch, dtype), on_batch=on_batch, adaptation=adaptation)
         return {name: output.numpy() for name, output in zip(self.spec.layout.outputs, outputs, strict=True)}
 
@@ -155,14 +158,27 @@ class Engine:
         adaptation: Adaptation | None = None,
     ) -> None:
         count, dtype = len(ids), result[0].dtype
+        order = window_order(self.spec.family, ids, _LEAST_GAIN[self.device.type])
         source = self._allocator(count, dtype)(torch.int32, *ids.shape[1:])
-        source.numpy()[:] = ids
+        source.numpy()[:] = ids if order is None else ids[order]
+        unsorted: dict[int, Outputs] = {}  # the batches in flight, by their first window
 
         def next_batch(done: int) -> tuple[Tensor, Outputs]:
             rows = slice(done, done + self.batch_size)
-            return source[rows], result.rows(rows)
+            if order is None:
+                return source[rows], result.rows(rows)
+            new = self._allocator(len(source[rows]), dtype)
+            unsorted[done] = type(result)(*(new(each.dtype, *each.shape[1:]) for each in result))
+            return source[rows], unsorted[done]
 
-        self._run(count, next_batch, dtype, on_batch, adaptation)
+        def finished(size: int) -> None:
+            if order is not None:  # this copy overlaps with the next batch, as one at the end would not
+                for target, batch in zip(result, unsorted.pop(first := min(unsorted)), strict=True):
+                    target.numpy()[order[first : first + size]] = batch.numpy()
+            if on_batch is not None:
+                on_batch(size)
+
+        self._run(count, next_batch, dtype, finished, adaptation)
 
     def _run(
         self,

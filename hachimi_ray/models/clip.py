@@ -2,7 +2,8 @@
 
 Attention is causal and every window opens with the start token, so row 0 is the same for all
 prompts. It is computed once, in fp32, while loading, and the blocks run on rows 1 to 76 only. That
-also keeps its huge activations away from half-precision and quantized arithmetic.
+also keeps its huge activations away from half-precision and quantized arithmetic. Longer prefixes are
+shared as `clip_rows.py` describes.
 """
 
 from __future__ import annotations
@@ -17,9 +18,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hachimi_ray.models.attention import attention
+from hachimi_ray.models.clip_rows import EVERY_ROW, KeptPrefixes, Rows, SharedRows, common_positions
 from hachimi_ray.models.text_model import Encoded, TextModel
 from hachimi_ray.quantization.linear import QuantizedLinear
 from hachimi_ray.text.clip_tokenizer import ROWS
+from hachimi_ray.text.windows import MASKED
 
 if TYPE_CHECKING:
     from hachimi_ray.checkpoint.configs import TowerConfig
@@ -28,7 +31,7 @@ if TYPE_CHECKING:
 LAYERS = ("qkv", "out", "fc1", "fc2")  # the linear layers of a block
 QUICK_GELU_SLOPE = 1.702
 
-Attend = Callable[[Tensor, Tensor, int], Tensor]
+Attend = Callable[[Tensor, Tensor, int, Rows], Tensor]
 
 
 def _quick_gelu(x: Tensor) -> Tensor:
@@ -42,17 +45,27 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def attend(qkv: Tensor, start_qkv: Tensor, heads: int) -> Tensor:
+def attend(qkv: Tensor, start_qkv: Tensor, heads: int, rows: Rows = EVERY_ROW) -> Tensor:
     """Causal attention of rows 1 to 76 over themselves and the start row."""
-    if qkv.is_cpu and qkv.dtype in (torch.bfloat16, torch.float32):
-        return _attend_by_products(qkv, start_qkv, heads)
+    by_products = qkv.is_cpu and qkv.dtype in (torch.bfloat16, torch.float32)
+    whole = rows.spread(qkv, queries=qkv.shape[-1] // 3)
+    return rows.pack((_attend_by_products if by_products else _attend_fused)(whole, start_qkv, heads, rows.visible))
+
+
+def _attend_fused(qkv: Tensor, start_qkv: Tensor, heads: int, visible: Tensor | None) -> Tensor:
     qkv = torch.cat([start_qkv.expand(len(qkv), 1, -1), qkv], dim=1)  # [B, 77, 3 * width]
     q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # [B, heads, 77, 64] each
-    mixed = attention(q, k, v, causal=True)
+    bias = None if visible is None else _masked(q.new_full(2 * qkv.shape[1:2], -torch.inf).triu_(1), visible)[:, None]
+    mixed = attention(q, k, v, bias, causal=bias is None)
     return mixed.transpose(1, 2)[:, 1:].flatten(2)  # [B, 76, width]
 
 
-def _attend_by_products(qkv: Tensor, start_qkv: Tensor, heads: int) -> Tensor:
+def _masked(future: Tensor, visible: Tensor) -> Tensor:
+    """From the causal bias [rows, keys], one for each window that also hides its padding: [B, rows, keys]."""
+    return future.masked_fill(torch.arange(future.shape[1], device=future.device) >= visible[:, None, None], -torch.inf)
+
+
+def _attend_by_products(qkv: Tensor, start_qkv: Tensor, heads: int, visible: Tensor | None) -> Tensor:
     """Faster than torch's CPU kernel on so few rows. It takes one window at a time, so its buffers stay in cache.
 
     The scores are fp32: bf16 would round a large one by enough to change its weight.
@@ -65,10 +78,11 @@ def _attend_by_products(qkv: Tensor, start_qkv: Tensor, heads: int) -> Tensor:
     _, k[:, 0], v[:, 0] = start_qkv.view(3, heads, width)
     inputs, future = (q, k[:, 1 : rows + 1], v[:, 1 : rows + 1]), q.new_full((rows, columns), -torch.inf).triu_(2)
     mixed = qkv.new_empty(len(qkv), rows, heads, width)
-    for window, result in zip(parts, mixed.transpose(1, 2), strict=True):
+    biases = [future] * len(qkv) if visible is None else _masked(future, visible).unbind()
+    for window, bias, result in zip(parts, biases, mixed.transpose(1, 2), strict=True):
         for buffer, part in zip(inputs, window, strict=True):
             buffer.copy_(part)
-        torch.baddbmm(future, q, k.mT, alpha=width**-0.5, out=scores)  # [heads, 76, 80]
+        torch.baddbmm(bias, q, k.mT, alpha=width**-0.5, out=scores)  # [heads, 76, 80]
         result.copy_(torch.bmm(torch.softmax(scores, -1, out=scores).to(v.dtype), v))
     return mixed.flatten(2)
 
@@ -93,12 +107,12 @@ class Block(nn.Module):
         self.fc2 = nn.Linear(config.mlp_width, config.width)
         self.register_buffer("start_qkv", torch.empty(3 * config.width))
 
-    def forward(self, x: Tensor, row: Tensor | None = None) -> Tensor:
-        """Map [B, 76, width] to the same shape. With `row` [B], compute only that row of each window: [B, width]."""
+    def forward(self, x: Tensor, rows: Rows = EVERY_ROW, only: Tensor | None = None) -> Tensor:
+        """Map the `rows` to the same shape. With `only` [B], compute just that position of each window: [B, width]."""
         qkv = self.qkv(self.norm1(x).to(self.start_qkv.dtype))
-        mixed = self.attend(qkv, self.start_qkv, self.heads)
-        if row is not None:
-            x, mixed = take_rows(x, row), take_rows(mixed, row)
+        mixed = self.attend(qkv, self.start_qkv, self.heads, rows)
+        if only is not None:
+            x, mixed = rows.take(x, only), rows.take(mixed, only)
         return self.finish(x, mixed)
 
     def finish(self, x: Tensor, mixed: Tensor) -> Tensor:
@@ -126,13 +140,10 @@ class Block(nn.Module):
         return qkv, x + run("fc2", ACTIVATIONS[self.activation](run("fc1", run("norm2", x))))
 
 
-def take_rows(x: Tensor, row: Tensor) -> Tensor:
-    return x[torch.arange(len(x), device=x.device), row]  # [B, width]
-
-
 @dataclass
 class _Progress:
     ids: Tensor
+    rows: Rows
     hidden: Tensor  # rows 1 to 76 after the blocks so far, up to the tower's depth
     blocks: int = 0
 
@@ -142,11 +153,12 @@ class Tower(TextModel):
 
     table = "token_embedding"
     start_hidden: Tensor  # [width], in the residual's dtype
+    kept: KeptPrefixes | None = None  # a CPU's back end sets it. The weights must not change after the first call.
 
-    def __init__(self, config: TowerConfig, slot: Slot, depth: int, start_id: int, end_id: int) -> None:
+    def __init__(self, config: TowerConfig, slot: Slot, depth: int, start_id: int, end_id: int, pad_id: int) -> None:
         super().__init__()
         self.config, self.slot, self.depth = config, slot, depth
-        self.start_id, self.end_id = start_id, end_id
+        self.start_id, self.end_id, self.pad_id = start_id, end_id, pad_id
         self.token_embedding = _embedding(config.vocab, config.width)
         self.position_embedding = _embedding(ROWS, config.width)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers if slot.pooled else depth))
@@ -156,16 +168,33 @@ class Tower(TextModel):
             self.projection = nn.Linear(config.width, config.projection, bias=False)
         self.register_buffer("start_hidden", torch.empty(config.width))
 
-    def forward(self, ids: Tensor) -> Encoded:
-        """ids is [B, 77]. Unlike the three stages, this computes only the rows that the pooled vector needs."""
-        x = self.embed(ids)
+    def forward(self, ids: Tensor, count: int | None = None) -> Encoded:
+        """ids is [B, 77]. Unlike the three stages, this computes only the rows that are needed."""
+        if self.slot.layer is None and ids.is_cpu:
+            ids = ids[:, : int(self.end_rows(ids).max()) + 2]
+        rows = self.rows(ids, count)
+        x = rows.pack(self.embed(ids))
         for block in self.layers()[: self.depth]:
-            x = block(x)
-        return self.outputs(x, ids)
+            x = block(x, rows)
+        encoded = self.outputs(rows.spread(x), ids, rows)
+        if self.kept:
+            self.kept.keep(self, rows)
+        return encoded
 
-    def outputs(self, x: Tensor, ids: Tensor) -> Encoded:
-        """From rows 1 to 76 after `depth` blocks."""
-        return Encoded(self.hidden(x), self.pool(x, ids) if self.slot.pooled else None)
+    def rows(self, ids: Tensor, count: int | None) -> Rows:
+        """With a `count`, that many rows are computed. It must cover those that no window has from the one before."""
+        if count:
+            return SharedRows(common_positions(ids[:, 1:]), ids.shape[1] - 1, count, self._visible(ids))
+        if self.kept:
+            return self.kept.rows(self, ids[:, 1:], self.end_rows(ids), self._visible(ids))
+        return Rows(self._visible(ids))
+
+    def _visible(self, ids: Tensor) -> Tensor | None:
+        return (ids != MASKED).sum(1) if self.slot.is_masked else None
+
+    def outputs(self, x: Tensor, ids: Tensor, rows: Rows = EVERY_ROW) -> Encoded:
+        """From rows 1 to 76 of every window, after `depth` blocks."""
+        return Encoded(self.hidden(x), self.pool(x, ids, rows) if self.slot.pooled else None)
 
     def hidden(self, x: Tensor) -> Tensor | None:
         if self.slot.layer is None:
@@ -177,18 +206,23 @@ class Tower(TextModel):
         return cast(list[Block], list(self.blocks))
 
     def embed(self, ids: Tensor) -> Tensor:
+        if self.slot.is_masked:
+            ids = ids.masked_fill(ids == MASKED, self.pad_id)
         tokens = self.token_embedding(ids[:, 1:]).float()
-        return (tokens + self.position_embedding.weight[1:]).to(self.start_hidden.dtype)
+        return (tokens + self.position_embedding.weight[1 : ids.shape[1]]).to(self.start_hidden.dtype)
 
-    def pool(self, x: Tensor, ids: Tensor) -> Tensor:
+    def pool(self, x: Tensor, ids: Tensor, rows: Rows) -> Tensor:
         """The pooled vector, from rows 1 to 76 of the hidden state."""
-        end = self.end_rows(ids)
+        end, rest = self.end_rows(ids), self.layers()[self.depth :]
+        if not rest:  # the hidden state is the last layer's
+            return self.project(EVERY_ROW.take(x, end))
         if x.is_cpu:  # later rows can't affect the result, but a GPU's kernels and graphs need a fixed length
-            x = x[:, : int(end.max()) + 1]
-        rest = self.layers()[self.depth :]  # empty if the hidden state is the last layer's
+            length = int(end.max()) + 1
+            x, rows = x[:, :length], rows.cut(length)
+        x = rows.pack(x)
         for block in rest[:-1]:
-            x = block(x)
-        return self.project(rest[-1](x, end) if rest else take_rows(x, end))
+            x = block(x, rows)
+        return self.project(rest[-1](x, rows, end))
 
     def end_rows(self, ids: Tensor) -> Tensor:
         """Where each window's end token is among rows 1 to 76. It is the first one, since padding may repeat it."""
@@ -200,16 +234,16 @@ class Tower(TextModel):
         return self.projection(normed.to(self.projection.weight.dtype)) if self.config.projection else normed
 
     def begin(self, ids: Tensor) -> tuple[Tensor, _Progress]:
-        return (x := self.embed(ids)), _Progress(ids, x)
+        return (x := self.embed(ids)), _Progress(ids, Rows(self._visible(ids)), x)
 
     def step(self, block: Any, x: Tensor, context: _Progress) -> Tensor:
-        x, context.blocks = block(x), context.blocks + 1
+        x, context.blocks = block(x, context.rows), context.blocks + 1
         if context.blocks <= self.depth:
             context.hidden = x
         return x
 
     def end(self, x: Tensor, context: _Progress) -> Encoded:
-        pooled = self.project(take_rows(x, self.end_rows(context.ids))) if self.slot.pooled else None
+        pooled = self.project(EVERY_ROW.take(x, self.end_rows(context.ids))) if self.slot.pooled else None
         return Encoded(self.hidden(context.hidden), pooled)
 
     def take_block(self, n: int, block: Any) -> None:

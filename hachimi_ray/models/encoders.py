@@ -27,13 +27,14 @@ class Encoders(nn.Module):
         self.layout, self.language_ids = layout, language_ids
 
     @torch.no_grad()
-    def forward(self, ids: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, ids: Tensor, clip_rows: int | None = None) -> tuple[Tensor, ...]:
         """ids is [B, encoders, length]. Where padding is ignored, it may be cut to the batch's longest window.
 
-        ids may be in host memory, where a language model can read them without waiting for the device.
+        ids may be in host memory, where a language model can read them without waiting for the device. With
+        `clip_rows`, each tower shares prefixes and computes that many rows.
         """
         uploaded = ids.to(next(self.towers.buffers()).device, non_blocking=True) if self.towers else ids
-        encoded = [tower(uploaded[:, i, :ROWS]) for i, tower in enumerate(self.towers)]
+        encoded = [tower(uploaded[:, i, :ROWS], clip_rows) for i, tower in enumerate(self.towers)]
         clip = _side_by_side([each.hidden for each in encoded])
         pooled = _side_by_side([each.pooled for each in encoded])
         language = [self.language(ids[:, -1, : self.language_ids]).hidden] if self.language else []

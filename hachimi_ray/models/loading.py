@@ -27,7 +27,9 @@ def empty_model(stored: StoredEncoder) -> Any:
     build: Callable[[], TextModel]
     # Importing transformers' modules takes seconds, which a CLIP model should not pay.
     if isinstance(config, TowerConfig):
-        build = partial(Tower, config, slot, stored.depth, tokenizer.start.ids[0], tokenizer.end.ids[0])
+        build = partial(
+            Tower, config, slot, stored.depth, tokenizer.start.ids[0], tokenizer.end.ids[0], tokenizer.pad.ids[0]
+        )
     elif is_t5(config.kind):
         from hachimi_ray.models.t5 import T5
 

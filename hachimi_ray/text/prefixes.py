@@ -18,7 +18,7 @@ def common_lengths(ids: np.ndarray) -> np.ndarray:
 
 
 def sharing_order(ids: np.ndarray, least_gain: float = 0) -> np.ndarray | None:
-    """The lexicographic order of ids [N, length], or None unless it saves more than this share of the rows to compute."""
+    """The lexicographic order of ids [N, length], if it saves more than this share of the rows to compute."""
     heads = np.ascontiguousarray(ids[:, :_SORTED_IDS])
     order = np.argsort(heads.astype(">u4").view(f"V{4 * heads.shape[1]}")[:, 0], kind="stable")
     given, best = common_lengths(heads).sum(), common_lengths(heads[order]).sum()

@@ -15,6 +15,7 @@ from torch import nn
 
 from hachimi_ray.encoder.backends import cuda_gelu, cuda_kernels
 from hachimi_ray.models import clip
+from hachimi_ray.models.clip_rows import Rows, SharedRows
 from hachimi_ray.models.encoders import Encoders
 
 
@@ -92,6 +93,15 @@ def interpret(model):
         qkv, start = (spread * torch.randn(2, rows, 3 * 192)).half(), (spread * torch.randn(3 * 192)).half()
         assert relative(cuda_kernels.attend(qkv, start, 3), clip.attend(qkv.float(), start.float(), 3)) < 1e-3
 
+    # Windows that share nothing, a part of the early tile, a part of the late one, and everything. Two rows are spare.
+    first = torch.tensor([0, 30, 70, 76])
+    for visible in (None, torch.tensor([77, 40, 72, 72])):
+        qkv, start = torch.randn(130, 3 * 64).half(), torch.randn(3 * 64).half()
+        rows = SharedRows(first, 76, len(qkv), visible)
+        whole = clip.attend(rows.spread(qkv).float(), start.float(), 1, Rows(visible))
+        assert relative(cuda_kernels.attend(qkv, start, 1, rows)[:128], rows.pack(whole)[:128]) < 1e-3
+        assert relative(cuda_kernels.attend(rows.spread(qkv), start, 1, Rows(visible)), whole) < 1e-3
+
     ids = some_ids(model, 2)
     exact = Encoders(half_towers(model, torch.float32))(ids)
     for capability, attention in (((9, 0), cuda_kernels.attend), ((7, 5), clip.attend)):
@@ -100,6 +110,8 @@ def interpret(model):
         if attention is cuda_kernels.attend:
             assert max(map(relative, backend(ids), exact)) < 4e-3
             assert_triton_did_gelu(backend)
+            twice = [0, 0, 1]
+            assert max(map(relative, backend(ids[twice], 2 * 76), (each[twice] for each in exact))) < 4e-3
         else:
             assert backend.towers[-1].blocks[0].kernels.linear_gelu is cuda_gelu.linear_gelu
 
@@ -145,11 +157,14 @@ def compile_ahead(model):
         types = [half, "*fp32", half, half, half, "fp32"]
         assert build(cuda_kernels.norm_kernel, types, {"WIDTH": 1280, "PADDED": 2048}, architecture, 2).asm["cubin"]
         if architecture >= 80:
-            built = build(cuda_kernels.attention_kernel, [half] * 3, {"WIDTH": 1280}, architecture, 4)
-            assert built.asm["cubin"]
-            assert "mma" in built.asm["ptx"], "attention does not use the tensor cores"
-            assert "ld.global.v4" in built.asm["ptx"], "attention does not load 16 bytes at a time"
-            assert built.metadata.shared <= 48 * 1024
+            for pointers in (0, 2) if architecture == 90 else (3,):  # plain, with shared rows, and with a mask too
+                sizes = dict.fromkeys(("index", "first", "visible")[pointers:]) | {"WIDTH": 1280, "LENGTH": 76}
+                built = build(cuda_kernels.attention_kernel, [half] * 3 + ["*i64"] * pointers, sizes, architecture, 4)
+                assert built.asm["cubin"]
+                assert "mma" in built.asm["ptx"], "attention does not use the tensor cores"
+                assert "ld.global.v4" in built.asm["ptx"], "attention does not load 16 bytes at a time"
+                assert built.metadata.shared <= 48 * 1024
+                assert not list(resources(built))[1], "attention spills registers"
             for tile in cuda_kernels.TILES:
                 sizes = dict(zip(cuda_kernels.linear_gelu_kernel.arg_names[5:], (1280, 5120, *tile[:3]), strict=True))
                 types = [*[half] * 4, "i32"]

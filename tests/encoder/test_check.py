@@ -136,8 +136,8 @@ def test_a_doubtful_pooled_error_is_settled_on_more_prompts(check, tiny_model, m
 
 
 def test_pooling_one_prompt_at_the_wrong_row_fails_in_half_precision(check, tiny_model, monkeypatch):
-    take_rows = clip.take_rows
-    monkeypatch.setattr(clip, "take_rows", lambda x, row: take_rows(x, row.clamp(min=1)))  # wrong for "" alone
+    end_rows = clip.Tower.end_rows
+    monkeypatch.setattr(clip.Tower, "end_rows", lambda *given: end_rows(*given).clamp(min=1))  # wrong for "" alone
     done = check(tiny_model, "--precision", "bf16")
     assert done.exit_code == 1
     assert "too large in: pooled." in done.stderr

@@ -45,6 +45,10 @@ def interpret(model):
     assert torch.equal(hidden[:, 0], plain_hidden[:, 0])
     assert relative(hidden[:, 1:], exact[0]) < 1.1 * relative(plain_hidden[:, 1:], exact[0])
     assert relative(pooled, exact[1]) < 1.3 * relative(plain_pooled, exact[1])
+    alike = ids[[0, 0, 0]]
+    alike[1, 3], alike[2, 1] = ids[0, 1], ids[0, 3]
+    for shared, whole in zip(fused(alike, 3 * 76), fused(alike), strict=True):
+        assert relative(shared, whole) < 1e-3
 
 
 def compile_ahead(model):

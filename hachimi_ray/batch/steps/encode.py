@@ -20,7 +20,7 @@ import pyarrow as pa
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.batch.context import Run, Session
 from hachimi_ray.batch.scratch import as_numpy
-from hachimi_ray.batch.steps.plan import RunPlan, missing_windows
+from hachimi_ray.batch.steps.plan import RunPlan
 from hachimi_ray.batch.tracker import ATTEMPTS, BatchTracker, EncodeStats, alive_nodes
 from hachimi_ray.cluster import ray_private
 from hachimi_ray.cluster.connect import adopt_environment, report_unchosen_gpus
@@ -75,7 +75,7 @@ def encode_missing(run: Run, plan: RunPlan, command: list[str] | None, on_progre
         return EncodeResult(encoder, EncodeStats(), None)
     size = None if plan.spec.layout.trimmed else int(plan.window_bytes)
     begin_run(run.root, run.base.version, plan.spec.identity, total, size, command)
-    batches = functools.partial(missing_windows, run.scratch, [part.name for part in plan.tokens.parts], plan.places)
+    batches = plan.missing_windows
     work = Work(run.root, plan.spec, plan.storage, plan.missing, batches, on_progress, plan.mean_rows)
     stats = encode_anywhere(work, run.session)
     return EncodeResult(encoder, stats, total / (stats.ended - stats.started) if stats.ended > stats.started else None)

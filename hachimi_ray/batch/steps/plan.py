@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,11 +18,22 @@ import pyarrow.compute as pc
 from rich.filesize import decimal
 
 from hachimi_ray.batch.context import Run
-from hachimi_ray.batch.scratch import LENGTHS, PART_ROWS, PLACES, WANTED_KEYS, WINDOWS, Piece, Scratch, shuffle
+from hachimi_ray.batch.scratch import (
+    LENGTHS,
+    PART_ROWS,
+    PLACES,
+    WANTED_KEYS,
+    WINDOWS,
+    Piece,
+    Scratch,
+    as_numpy,
+    shuffle,
+)
 from hachimi_ray.batch.steps.append import check_kept_keys
 from hachimi_ray.batch.steps.inventory import Inventory, StoredKeys, discard_corrupt, error_ranks, scan_shards
 from hachimi_ray.batch.steps.tokenize import Tokens
 from hachimi_ray.encoder.identity import EncoderSpec
+from hachimi_ray.encoder.ordering import window_order
 from hachimi_ray.errors import HachimiError, StoreError
 from hachimi_ray.families.family import Layout
 from hachimi_ray.location import Location
@@ -31,6 +42,9 @@ from hachimi_ray.store.tables import hash_texts
 from hachimi_ray.store.write.lineage import unlisted_index
 
 logger = logging.getLogger(__name__)
+
+# The share of the work for which windows leave the input's order. In that order, consecutive rows are read together.
+_LEAST_GAIN = 0.1
 
 
 @dataclass(frozen=True)
@@ -56,6 +70,12 @@ class RunPlan:
     def places(self) -> list[list[Piece]]:
         """The pieces of PLACES, by part. Most dry runs do not need them."""
         return shuffle(self.tokens.mapper, self.inventory.keys.scratch, PLACES, self.found, len(self.tokens.parts))
+
+    @property
+    def missing_windows(self) -> Callable[[int, int], Iterator[pa.Table]]:
+        """Given a part's number and a size, this yields the keys and ids of its windows to encode, in such blocks."""
+        names = [part.name for part in self.tokens.parts]
+        return functools.partial(_missing_windows, self.inventory.keys.scratch, self.spec, names, self.places)
 
     @functools.cached_property
     def mean_rows(self) -> float:
@@ -159,14 +179,15 @@ def places_in(scratch: Scratch, pieces: list[Piece]) -> pa.Table:
     return scratch.gather(PLACES, pieces).sort_by("position")
 
 
-def missing_windows(
-    scratch: Scratch, names: list[str], places: list[list[Piece]], part: int, block: int
+def _missing_windows(
+    scratch: Scratch, spec: EncoderSpec, names: list[str], places: list[list[Piece]], part: int, block: int
 ) -> Iterator[pa.Table]:
-    """The keys and ids of one part's windows that must be encoded, `block` windows at a time."""
-    windows = scratch.get(WINDOWS, names[part])
-    positions = np.flatnonzero(_is_missing(places_in(scratch, places[part])))
-    for start in range(0, len(positions), block):
-        yield windows.take(positions[start : start + block])
+    windows = scratch.get(WINDOWS, names[part]).filter(_is_missing(places_in(scratch, places[part])))
+    ids = as_numpy(windows["ids"], np.int32).reshape(len(windows), *spec.layout.ids)
+    if (order := window_order(spec.family, ids, _LEAST_GAIN)) is None:
+        order = np.arange(len(windows))
+    for start in range(0, len(order), block):
+        yield windows.take(order[start : start + block])
 
 
 def _missing_rows(scratch: Scratch, layout: Layout, part: tuple[str, list[Piece]]) -> int:

@@ -94,7 +94,8 @@ class Ct2Tower(nn.Module):
             ) from None
         self.tail = restore_tower(stored, method, {name: value.to(device) for name, value in state.items()})
 
-    def forward(self, ids: Tensor) -> Encoded:
+    def forward(self, ids: Tensor, count: None = None) -> Encoded:
+        """CTranslate2 computes whole windows, so it shares no prefix."""
         import ctranslate2
 
         tail, windows = self.tail, ids.cpu()

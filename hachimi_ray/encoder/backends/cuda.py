@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from hachimi_ray.encoder.backends.cuda_gelu import FastestGelu, LinearGelu, agrees, linear_gelu
 from hachimi_ray.models.clip import QUICK_GELU_SLOPE, Attend, Block, Tower, attend
+from hachimi_ray.models.clip_rows import Rows
 from hachimi_ray.models.text_model import Encoded
 from hachimi_ray.text.clip_tokenizer import ROWS
 
@@ -34,7 +35,7 @@ class Kernels(NamedTuple):
     linear_gelu: LinearGelu = linear_gelu
 
 
-def choose_kernels(block: Block, capability: tuple[int, int]) -> Kernels:
+def choose_kernels(block: Block, capability: tuple[int, int], masks_padding: bool = False) -> Kernels:
     """Choose Triton's kernels if they compile and agree with torch on this block, and otherwise torch's."""
     if capability < (7, 5):
         return Kernels()
@@ -47,7 +48,7 @@ def choose_kernels(block: Block, capability: tuple[int, int]) -> Kernels:
             chosen = chosen._replace(linear_gelu=FastestGelu(tiled))
             if block.qkv.in_features == block.heads * kernels.HEAD_WIDTH:
                 chosen = chosen._replace(attend=kernels.attend)
-        _compare_with_torch(chosen, block)
+        _compare_with_torch(chosen, block, masks_padding)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # no Triton, no C compiler, a read-only cache, an unknown GPU
@@ -56,14 +57,15 @@ def choose_kernels(block: Block, capability: tuple[int, int]) -> Kernels:
     return chosen
 
 
-def _compare_with_torch(kernels: Kernels, block: Block) -> None:
+def _compare_with_torch(kernels: Kernels, block: Block, masks_padding: bool) -> None:
     like, width = block.start_qkv, block.qkv.in_features
     noise = torch.randn(2, ROWS, 3 * width, generator=torch.Generator().manual_seed(0)).to(like)
     qkv, start_qkv = noise[:, 1:].contiguous(), noise[0, 0].clone()
     x, shift = noise.view(-1, width), noise[1, 0, :width].float()
+    rows = Rows(torch.tensor([9, ROWS - 6], device=like.device) if masks_padding else None)
     for ours, torchs in (
         (kernels.norm(x, shift, block.norm1), shifted_norm(x, shift, block.norm1)),
-        (kernels.attend(qkv, start_qkv, block.heads), attend(qkv, start_qkv, block.heads)),
+        (kernels.attend(qkv, start_qkv, block.heads, rows), attend(qkv, start_qkv, block.heads, rows)),
     ):
         if not agrees(ours, torchs):
             raise ArithmeticError("a kernel's result differs from torch's")
@@ -80,11 +82,11 @@ class FusedBlock:
         self.shift_out = self.shift_middle + block.fc2.bias
         self.steep_bias = block.fc1.bias * QUICK_GELU_SLOPE
 
-    def run(self, x: Tensor) -> None:
-        """Update the residual x [B * 76, width] in place."""
-        block, kernels = self.block, self.kernels
+    def run(self, residual: Tensor, rows: Rows) -> None:
+        """Update the residual in place."""
+        block, kernels, x = self.block, self.kernels, residual.view(-1, residual.shape[-1])
         qkv = block.qkv(kernels.norm(x, self.shift_in, block.norm1))
-        mixed = kernels.attend(qkv.unflatten(0, (-1, ROWS - 1)), block.start_qkv, block.heads)
+        mixed = kernels.attend(qkv.unflatten(0, residual.shape[:-1]), block.start_qkv, block.heads, rows)
         x.addmm_(mixed.reshape(x.shape), block.out.weight.t())
         normed = kernels.norm(x, self.shift_middle, block.norm2)
         # quick_gelu(x) is silu(1.702 x) / 1.702, and the matmuls apply both factors.
@@ -101,7 +103,7 @@ class FusedBlock:
 class FusedTower(nn.Module):
     def __init__(self, tower: Tower, capability: tuple[int, int]) -> None:
         super().__init__()
-        self.tower, kernels = tower, choose_kernels(tower.layers()[0], capability)
+        self.tower, kernels = tower, choose_kernels(tower.layers()[0], capability, tower.slot.is_masked)
         self.blocks: list[FusedBlock] = []
         self.shift = torch.zeros_like(tower.start_hidden, dtype=torch.float32)
         for block in tower.layers()[: tower.depth]:
@@ -110,8 +112,9 @@ class FusedTower(nn.Module):
         for block in tower.layers()[tower.depth :]:
             block.attend = kernels.attend
 
-    def forward(self, ids: Tensor) -> Encoded:
-        x = self.tower.embed(ids)
+    def forward(self, ids: Tensor, count: int | None = None) -> Encoded:
+        rows = self.tower.rows(ids, count)
+        x = rows.pack(self.tower.embed(ids))
         for block in self.blocks:
-            block.run(x.view(-1, x.shape[-1]))
-        return self.tower.outputs(x.add_(self.shift), ids)
+            block.run(x, rows)
+        return self.tower.outputs(rows.spread(x.add_(self.shift)), ids, rows)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from hachimi_ray.text.clip_tokenizer import ROWS
+from hachimi_ray.models.clip_rows import EVERY_ROW, Rows, SharedRows
 
 HEAD_WIDTH = 64
 
@@ -37,48 +37,65 @@ def shifted_norm(x: Tensor, shift: Tensor, norm: nn.LayerNorm) -> Tensor:
 
 
 @triton.jit
-def attention_kernel(qkv, start_qkv, target, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
+def attention_kernel(  # type: ignore[no-untyped-def]
+    qkv, start_qkv, target, index, first, visible, WIDTH: tl.constexpr, LENGTH: tl.constexpr
+):
     # Each program computes one head of one window. Tile sizes are powers of two, so the 77 positions are split into
-    # an early tile of 64 and a late tile of 16. Position p is stored in row p - 1, and position 0 in start_qkv.
+    # an early tile of 64 and a late tile of 16. Position 0 is in start_qkv. Position p is in the window's row p - 1,
+    # or with shared rows wherever `index` says. Of the windows that share a row, only the first writes it.
     channel = tl.program_id(0) * 64 + tl.arange(0, 64)[None, :]
-    window = tl.program_id(1).to(tl.int64) * 76
-    qkv += window * (3 * WIDTH)
-    target += window * WIDTH
+    window = tl.program_id(1).to(tl.int64)
     early, late = tl.arange(0, 64), 64 + tl.arange(0, 16)
-    has_early, has_late = early[:, None] > 0, late[:, None] < 77
-    at_early = qkv + ((early[:, None] - 1) * (3 * WIDTH) + channel)
-    at_late = qkv + ((late[:, None] - 1) * (3 * WIDTH) + channel)
+    has_early, has_late = (early[:, None] > 0) & (early[:, None] <= LENGTH), late[:, None] <= LENGTH
+    if index is None:
+        qkv += window * (LENGTH * 3 * WIDTH)
+        target += window * (LENGTH * WIDTH)
+        row_early, row_late, own_early, own_late = early[:, None] - 1, late[:, None] - 1, has_early, has_late
+    else:
+        index += window * LENGTH - 1
+        row_early, row_late = tl.load(index + early[:, None], has_early, 0), tl.load(index + late[:, None], has_late, 0)
+        shared = tl.load(first + window)
+        own_early, own_late = has_early & (early[:, None] > shared), has_late & (late[:, None] > shared)
+    at_early = qkv + (row_early * (3 * WIDTH) + channel)
+    at_late = qkv + (row_late * (3 * WIDTH) + channel)
     scale = 0.125 * 1.4426950408889634  # 1 / sqrt(64), in base 2
 
-    q_early = tl.load(at_early, has_early, 0.0)
+    q_early = tl.load(at_early, own_early, 0.0)
     k_early = tl.where(has_early, tl.load(at_early + WIDTH, has_early, 0.0), tl.load(start_qkv + WIDTH + channel))
     v_early = tl.load(at_early + 2 * WIDTH, has_early, 0.0)
     v_early = tl.where(has_early, v_early, tl.load(start_qkv + 2 * WIDTH + channel))
-    q_late = tl.load(at_late, has_late, 0.0)
+    q_late = tl.load(at_late, own_late, 0.0)
     k_late = tl.load(at_late + WIDTH, has_late, 0.0)
     v_late = tl.load(at_late + 2 * WIDTH, has_late, 0.0)
 
-    score = tl.where(early[:, None] >= early[None, :], tl.dot(q_early, tl.trans(k_early)) * scale, -1e30)
+    sees_early, sees_late = early[:, None] >= early[None, :], late[:, None] >= late[None, :]
+    if visible is not None:
+        keys = tl.load(visible + window)
+        sees_early, sees_late = sees_early & (early[None, :] < keys), sees_late & (late[None, :] < keys)
+
+    score = tl.where(sees_early, tl.dot(q_early, tl.trans(k_early)) * scale, -1e30)
     share = tl.exp2(score - tl.max(score, 1)[:, None])
     mixed = tl.dot(share.to(v_early.dtype), v_early) / tl.sum(share, 1)[:, None]
-    tl.store(target + ((early[:, None] - 1) * WIDTH + channel), mixed, has_early)
+    tl.store(target + (row_early * WIDTH + channel), mixed, own_early)
 
     far = tl.dot(q_late, tl.trans(k_early)) * scale
-    near = tl.where(late[:, None] >= late[None, :], tl.dot(q_late, tl.trans(k_late)) * scale, -1e30)
+    if visible is not None:
+        far = tl.where(early[None, :] < keys, far, -1e30)
+    near = tl.where(sees_late, tl.dot(q_late, tl.trans(k_late)) * scale, -1e30)
     top = tl.maximum(tl.max(far, 1), tl.max(near, 1))[:, None]
     far_share, near_share = tl.exp2(far - top), tl.exp2(near - top)
     total = tl.sum(far_share, 1) + tl.sum(near_share, 1)
     weighted = tl.dot(far_share.to(v_early.dtype), v_early) + tl.dot(near_share.to(v_late.dtype), v_late)
-    tl.store(target + ((late[:, None] - 1) * WIDTH + channel), weighted / total[:, None], has_late)
+    tl.store(target + (row_late * WIDTH + channel), weighted / total[:, None], own_late)
 
 
-def attend(qkv: Tensor, start_qkv: Tensor, heads: int) -> Tensor:
-    """`clip.attend` for heads of width 64: qkv [B, up to 76, 3 * width] to [B, the same rows, width]."""
-    width, rows = heads * HEAD_WIDTH, qkv.shape[1]
-    if rows < ROWS - 1:  # the kernel reads and writes whole windows
-        return attend(nn.functional.pad(qkv, (0, 0, 0, ROWS - 1 - rows)), start_qkv, heads)[:, :rows]
-    result = qkv.new_empty(len(qkv), qkv.shape[1], width)
-    attention_kernel[(heads, len(qkv))](qkv.contiguous(), start_qkv, result, width, num_warps=4)
+def attend(qkv: Tensor, start_qkv: Tensor, heads: int, rows: Rows = EVERY_ROW) -> Tensor:
+    """`clip.attend` for heads of width 64. It reads shared rows where they are, and leaves spare rows unwritten."""
+    index, first = (rows.index.contiguous(), rows.first) if isinstance(rows, SharedRows) else (None, None)
+    width, (windows, length) = heads * HEAD_WIDTH, (qkv if index is None else index).shape[:2]
+    result = qkv.new_empty(*qkv.shape[:-1], width)
+    tensors = qkv.contiguous(), start_qkv, result, index, first, rows.visible
+    attention_kernel[(heads, windows)](*tensors, width, length, num_warps=4)
     return result
 
 

@@ -23,6 +23,7 @@ from hachimi_ray.errors import HachimiError
 from hachimi_ray.families.family import Backend
 from hachimi_ray.hardware import HardwareProfile
 from hachimi_ray.models.clip import Tower
+from hachimi_ray.models.clip_rows import KeptPrefixes
 from hachimi_ray.models.encoders import Encoders
 from hachimi_ray.models.loading import load_model
 from hachimi_ray.quantization.fp8 import has_fp8_units
@@ -88,7 +89,11 @@ def make_runner(
 ) -> CpuRunner | CudaRunner:
     """`filler` is any valid window."""
     if device.type == "cuda":
-        return CudaRunner(backend, device, filler)
+        if spec.backend != "torch" or not any(slot.is_clip for slot in spec.family.slots):
+            return CudaRunner(backend, device, filler)
+        # Another shape may sum in another order. Coarse arithmetic amplifies that, but a wrong row differs by far more.
+        is_coarse = spec.method or spec.options.precision == "bf16"
+        return CudaRunner(backend, device, filler, tolerance=0.15 if is_coarse else 0.02)
     # CTranslate2 has its own threads, and in int4 each stream would unpack the weights again.
     return cpu_runner(backend, threads) if spec.backend == "torch" and spec.method != "int4" else CpuRunner(backend)
 
@@ -111,6 +116,8 @@ def _method(spec: EncoderSpec, checkpoint: Checkpoint, stored: StoredEncoder) ->
 
 def _tuned(tower: Tower, method: str | None, dtype: torch.dtype, device: torch.device, stream_batch: int) -> nn.Module:
     is_cpu, is_half = device.type == "cpu", dtype != torch.float32
+    if is_cpu:
+        tower.kept = KeptPrefixes()
     if method == "fp8" and is_half and has_fp8_units(device):
         return fuse_fp8(tower)
     if method == "int8" and is_cpu and has_onednn():
@@ -126,6 +133,8 @@ def _require_support(spec: EncoderSpec, device: torch.device) -> None:
     reason = obstacle(spec.method, device) if spec.method else None
     if spec.backend == "ctranslate2" and not has_ctranslate2():
         reason = "CTranslate2 is not installed (`pip install ctranslate2`)"
+    elif spec.backend == "ctranslate2" and any(slot.is_clip and slot.is_masked for slot in spec.family.slots):
+        reason = "CTranslate2 can't mask CLIP's padding"
     if reason:
         raise HachimiError(
             f"The node {socket.gethostname()} can't run this job's encoder ({spec.method or 'fp32'} on "

@@ -5,13 +5,16 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from hachimi_ray.encoder.backends.cuda_sharing import Sharing, self_test
 from hachimi_ray.encoder.backends.outputs import Outputs
 from hachimi_ray.families.family import Backend
+from hachimi_ray.models.encoders import Encoders
 
 Wait = Callable[[], None]  # returns once the batch's outputs are filled
 Built = TypeVar("Built")
@@ -49,6 +52,9 @@ def graph_sizes(batch_size: int) -> list[int]:
     return [batch_size, *sorted((size for size in steps if size < batch_size), reverse=True)]
 
 
+_Shape = tuple[int, int | None]  # windows, and the rows that are computed if they share prefixes
+
+
 class _Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
     ids: Tensor
@@ -62,7 +68,7 @@ _POOLED_STREAMS = 32  # of each priority. torch hands them out in rotation.
 
 
 def _lease_capture_stream(
-    runner: CudaRunner, device: torch.device, graphs: dict[int, _Graph]
+    runner: CudaRunner, device: torch.device, graphs: dict[_Shape, _Graph]
 ) -> torch.cuda.Stream | None:
     """A stream that no other runner gets while this one lives, or None if all are taken.
 
@@ -91,28 +97,44 @@ class CudaRunner:
 
     batches_in_flight = 2  # one running and one queued keep a GPU busy
 
-    def __init__(self, backend: Backend, device: torch.device, filler: Tensor) -> None:
+    def __init__(self, backend: Backend, device: torch.device, filler: Tensor, tolerance: float = 0) -> None:
+        """With a `tolerance`, CLIP shares prefixes if that changes no window of a test batch by more."""
         self.backend = backend
         self._device = device
         self._filler = filler.to(device)  # [encoders, length]: a valid window for a graph's spare rows
         self._compute = torch.cuda.Stream(device)
         self._copy = torch.cuda.Stream(device)
-        self._graphs: dict[int, _Graph] = {}
+        self._graphs: dict[_Shape, _Graph] = {}
         # Capturing has a stream to itself: when another thread frees pinned memory, torch records
         # an event on each stream that used it, and a capturing stream would swallow that event.
         capturable = getattr(backend, "capturable", True)
         self._capture = _lease_capture_stream(self, device, self._graphs) if capturable else None
         self._sizes: list[int] = []
+        self._tolerance = tolerance
+        self._sharing: Sharing | None = None
 
     @torch.no_grad()
     def prepare(self, batch_size: int) -> None:
-        """Capture every shape now, largest first, so that the rest fit in the first one's memory."""
+        """Capture the shapes now, largest first, so that the rest fit in the first one's memory.
+
+        Of those with shared prefixes, only the self-test's is captured before it is needed.
+        """
         self.shrink(batch_size)
         with torch.cuda.stream(self._compute):
             for size in self._sizes:
                 self._graph(size)
             if not self._sizes:
                 self.backend(self._filler.repeat(batch_size, 1, 1))
+            if self._tolerance and isinstance(self.backend, Encoders):
+                towers = Encoders(list(self.backend.towers))  # without a language model, which would swamp the timing
+                untested = Sharing(len(towers.towers), batch_size, fixed_shapes=bool(self._sizes))
+                self._sharing = self_test(partial(self._try, towers), untested, self._filler.cpu(), self._tolerance)
+
+    def _try(self, towers: Encoders, ids: Tensor, rows: int | None) -> list[Tensor]:
+        outputs = self._replay(ids, len(ids), rows) if self._sizes else towers(ids, rows)
+        copies = [output.clone() for output in outputs]
+        self._compute.synchronize()
+        return copies
 
     def shrink(self, batch_size: int) -> None:
         """Release all working memory. Graphs are captured again as they are needed."""
@@ -121,6 +143,8 @@ class CudaRunner:
             self._graphs.clear()  # their pool is freed only with the last of them
             torch.cuda.empty_cache()
         self._sizes = [] if self._capture is None else graph_sizes(batch_size)
+        if self._sharing:
+            self._sharing = self._sharing.resized(batch_size)
 
     @torch.no_grad()
     def build(self, make: Callable[[], Built]) -> Built:
@@ -144,31 +168,42 @@ class CudaRunner:
         return copied.synchronize
 
     def _run(self, ids: Tensor, other: Backend | None) -> tuple[Tensor, ...]:
-        if other or not self._sizes:
-            return (other or self.backend)(ids)
-        count = len(ids)
-        graph = self._graph(min(size for size in self._sizes if size >= count))
+        is_eager = other or not self._sizes
+        size = len(ids) if is_eager else min(size for size in self._sizes if size >= len(ids))
+        rows = self._sharing.rows(ids, size) if self._sharing else None
+        if is_eager:
+            return _call(other or self.backend, ids, rows)
+        return self._replay(ids, self._sizes[0] if rows else size, rows)
+
+    def _replay(self, ids: Tensor, size: int, rows: int | None) -> tuple[Tensor, ...]:
+        count, graph = len(ids), self._graph(size, rows)
         graph.ids[:count].copy_(ids, non_blocking=True)
+        if rows and count < size:  # copies of the last window share all of its rows
+            graph.ids[count:].copy_(graph.ids[count - 1])
         graph.graph.replay()
         return tuple(output[:count] for output in graph.outputs)
 
-    def _graph(self, size: int) -> _Graph:
-        if size not in self._graphs:
+    def _graph(self, size: int, rows: int | None = None) -> _Graph:
+        if (size, rows) not in self._graphs:
             assert self._capture is not None
             ids = self._filler.repeat(size, 1, 1)
             self._capture.wait_stream(self._compute)
             with torch.cuda.stream(self._capture):
-                self.backend(ids)  # compiling and timing kernels, and making cuBLAS's workspace, can't be captured
+                _call(self.backend, ids, rows)  # compiling, timing and making cuBLAS's workspace can't be captured
             graph = torch.cuda.CUDAGraph()
             pool = next((other.graph.pool() for other in self._graphs.values()), None)
             try:
                 # "thread_local" lets other threads wait on events and pin memory meanwhile.
                 with _capturing, torch.cuda.graph(graph, pool, self._capture, capture_error_mode="thread_local"):
-                    outputs = self.backend(ids)
+                    outputs = _call(self.backend, ids, rows)
             except BaseException:
                 # Dropping this graph frees the workspace of the others, so they all go now, and not with a traceback.
                 graph.reset()
                 self._graphs.clear()
                 raise
-            self._graphs[size] = _Graph(graph, ids, outputs)
-        return self._graphs[size]
+            self._graphs[size, rows] = _Graph(graph, ids, outputs)
+        return self._graphs[size, rows]
+
+
+def _call(backend: Any, ids: Tensor, rows: int | None) -> tuple[Tensor, ...]:
+    return backend(ids, rows) if rows else backend(ids)
