@@ -7,8 +7,11 @@ import pytest
 from hachimi_ray.batch import scratch
 from hachimi_ray.batch.scratch import shuffle
 from hachimi_ray.batch.steps import read
+from hachimi_ray.batch.steps.encode import unpack
 from hachimi_ray.batch.steps.plan import place
+from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.location import Location
+from hachimi_ray.options import ModelOptions
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.tables import KEY, KEYS
 from tests.batch.fakes import Spelling, assert_spells
@@ -86,3 +89,21 @@ def test_the_reads_of_a_shuffle_do_not_grow_with_parts_times_buckets(tmp_path, m
     parts, buckets = 320, 16
     assert shuffled(tmp_path, [100] * parts, buckets) <= 2 * parts
     assert shuffled(tmp_path, [2000] * buckets, parts) <= 3 * parts
+
+
+@pytest.mark.parametrize("styles", [1, 4])
+def test_windows_leave_the_inputs_order_only_to_share_long_prefixes(run, out, tiny_model, styles):
+    prompts = [f"{'wxyz'[n % styles] * 5}, best quality, highly detailed, {'ponmlkjihgfedcba'[n]}" for n in range(16)]
+    spell, shards = Spelling(), []
+
+    def encode(work, session):
+        shards.extend(unpack(batch, work.spec.layout)[1] for batch in work.batches(0, 4))
+        return spell(work, session)
+
+    run(prompts, encode=encode)
+    assert_spells(out, prompts, tiny_model)
+    if styles == 1:
+        windower = open_checkpoint(ModelOptions(model=tiny_model)).windower(None, 1)
+        assert np.array_equal(np.concatenate(shards), windower(prompts).ids)
+    else:
+        assert [len(np.unique(ids[:, :, :8], axis=0)) for ids in shards] == [1] * 4
