@@ -12,6 +12,8 @@ from torch import nn
 from hachimi_ray.checkpoint.configs import TowerConfig, is_t5
 from hachimi_ray.hardware.probe import return_freed_memory
 from hachimi_ray.models.clip import Tower
+from hachimi_ray.models.qwen import Qwen
+from hachimi_ray.models.t5 import T5
 from hachimi_ray.models.text_model import TextModel
 
 if TYPE_CHECKING:
@@ -24,20 +26,17 @@ Convert = Callable[[str, nn.Linear, torch.dtype], nn.Module]
 def empty_model(stored: StoredEncoder) -> Any:
     """The encoder's `TextModel` on the meta device."""
     config, slot, tokenizer = stored.extended_config, stored.slot, stored.tokenizer
+    depths = slot.layers or (stored.depth,)
     build: Callable[[], TextModel]
-    # Importing transformers' modules takes seconds, which a CLIP model should not pay.
     if isinstance(config, TowerConfig):
         build = partial(
             Tower, config, slot, stored.depth, tokenizer.start.ids[0], tokenizer.end.ids[0], tokenizer.pad.ids[0]
         )
     elif is_t5(config.kind):
-        from hachimi_ray.models.t5 import T5
-
-        build = partial(T5, config, stored.depth, slot.normed, masked=not slot.template.attends_to_padding)
+        build = partial(T5, config, depths, slot.normed, tokenizer.pad)
     else:
-        from hachimi_ray.models.qwen import Qwen
-
-        build = partial(Qwen, config, stored.depth, slot.normed, tokenizer.prefix(slot.template), slot.template.dropped)
+        prefix = tokenizer.prefix(slot.template)
+        build = partial(Qwen, config, depths, slot.normed, tokenizer.pad, prefix, slot.template.dropped)
     with torch.device("meta"):
         return build().requires_grad_(False).eval()
 

@@ -1,92 +1,130 @@
-"""Qwen3, and the text model of Qwen2.5-VL, as text encoders.
+"""Qwen3, and the text models of Qwen2.5-VL and Qwen3-VL, as text encoders.
 
-Attention is causal, so padding at the end needs no mask, and the template's prefix gives the same rows for every
-prompt. The prefix is computed once, in fp32, while loading. That also keeps the first token's huge activations away
-from half-precision and quantized arithmetic.
+Attention is causal, so windows that start alike have the same rows there, which a batch computes once. The template's
+prefix is computed while loading, in fp32. That also keeps the first token's huge activations away from half-precision
+and quantized arithmetic.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface
-from transformers.models.qwen2.modeling_qwen2 import Qwen2Config, Qwen2DecoderLayer, Qwen2RotaryEmbedding
-from transformers.models.qwen3.modeling_qwen3 import Qwen3Config, Qwen3DecoderLayer
 
 from hachimi_ray.models.attention import attention
-from hachimi_ray.models.language import LanguageModel, RmsNorm
-from hachimi_ray.models.text_model import Encoded
+from hachimi_ray.models.language import Block, Context, LanguageModel
+from hachimi_ray.models.packing import Group, Packing
 
 if TYPE_CHECKING:
     from hachimi_ray.checkpoint.configs import LanguageConfig
 
-_ATTENTION = "hachimi_after_prefix"
+
+@dataclass
+class _Context(Context):
+    taken: list[Tensor] | None = None  # if it is a list, a block adds its keys and values
 
 
-def _attend_after_prefix(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, *, scaling: float, **_: Any
-) -> tuple[Tensor, None]:
-    """q is [B, heads, rows, head width], and k and v have fewer heads. A module's first call is for the prefix."""
-    shared = torch.stack([k.to(v.dtype), v])
-    if module.prefix is None:
-        module.prefix = shared  # [2, 1, kv heads, prefix rows, head width]
-    else:
-        shared = torch.cat([module.prefix.to(v.dtype).expand(-1, len(q), -1, -1, -1), shared], dim=3)
-    k, v = shared.repeat_interleave(module.num_key_value_groups, dim=2)
-    rows, columns = q.shape[2], k.shape[2]
-    future = v.new_full((rows, columns), -torch.inf).triu_(columns - rows + 1)
-    return attention(q.to(v.dtype), k, v, future, scale=scaling).transpose(1, 2), None
+class _Block(Block):
+    self_attn: Any
+    mlp: Any
+    input_layernorm: nn.Module
+    post_attention_layernorm: nn.Module
+
+    def __init__(self, config: LanguageConfig, number: int, prefix: int) -> None:
+        super().__init__(config, number)
+        self.prefix_keys = nn.Buffer(torch.empty(prefix, config.kv_heads, config.head_width))
+        self.prefix_values = nn.Buffer(torch.empty(prefix, config.kv_heads, config.head_width))
+
+    def forward(self, x: Tensor, context: _Context) -> Tensor:
+        x = x + self._attend(self.self_attn, self.input_layernorm(x), context)
+        layers, normed = self.mlp, self.post_attention_layernorm(x)
+        return x.add_(layers.down_proj(F.silu(layers.gate_proj(normed), inplace=True).mul_(layers.up_proj(normed))))
+
+    def _attend(self, layers: Any, x: Tensor, context: _Context) -> Tensor:
+        packing, sharing = context.packing, self.config.heads // self.config.kv_heads
+        real = x[: packing.real_rows]
+        q, k, v = (
+            each.unflatten(1, (-1, self.config.head_width))
+            for each in (layers.q_proj(x), layers.k_proj(real), layers.v_proj(real))
+        )
+        if hasattr(layers, "q_norm"):
+            q, k = layers.q_norm(q), layers.k_norm(k)
+        q, k = _rotated(q, *context.positions).to(x.dtype), _rotated(k, *context.positions)
+        if context.taken is not None:
+            context.taken += [k, v.float()]
+        if packing.known:
+            k, v = torch.cat([self.prefix_keys, k]), torch.cat([self.prefix_values.to(v.dtype), v])
+        context.biases = context.biases or [_bias(group, sharing, x.dtype) for group in packing.groups]
+
+        def run(group: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            # The heads that share keys are one head with more queries, so the keys need no copy for each.
+            q = q.unflatten(2, (-1, sharing)).transpose(1, 2).flatten(2, 3)
+            result = attention(q, k.transpose(1, 2), v.transpose(1, 2), context.biases[group])
+            return result.unflatten(2, (-1, sharing)).transpose(1, 2).flatten(2, 3)
+
+        return layers.o_proj(packing.attend(q, k.to(x.dtype), v, run))
 
 
-AttentionInterface.register(_ATTENTION, _attend_after_prefix)
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The first rows' heads [rows, heads, head width] with their rotary positions, in fp32."""
+    return (x * cos[: len(x)]).addcmul_(x.roll(x.shape[-1] // 2, -1), sin[: len(x)])
+
+
+def _bias(group: Group, sharing: int, dtype: torch.dtype) -> Tensor | None:
+    if group.unseen is None:
+        return None
+    return torch.where(group.unseen, -torch.inf, 0).to(dtype).repeat_interleave(sharing, dim=2)
 
 
 class Qwen(LanguageModel):
-    def __init__(self, config: LanguageConfig, depth: int, normed: bool, prefix: Sequence[int], dropped: int) -> None:
-        """Every window must start with `prefix`. The output leaves out the first `dropped` rows."""
-        is_qwen3 = config.kind == "qwen3"
-        settings = (Qwen3Config if is_qwen3 else Qwen2Config)(
-            **config.as_transformers(), attn_implementation=_ATTENTION
-        )
-        layer = Qwen3DecoderLayer if is_qwen3 else Qwen2DecoderLayer
-        blocks = [layer(settings, n) for n in range(depth)]
-        for block in blocks:
-            block.input_layernorm, block.post_attention_layernorm = RmsNorm(config), RmsNorm(config)
-            block.self_attn.prefix = None
-        super().__init__(config, blocks, normed)
-        with torch.device("cpu"):  # it has no weights to load, so it must not be on the meta device
-            self.rotary: nn.Module = Qwen2RotaryEmbedding(settings)
+    def __init__(
+        self, config: LanguageConfig, depths: Sequence[int], normed: bool, pad: int, prefix: Sequence[int], dropped: int
+    ) -> None:
+        """`prefix` has the ids that the template starts with. The output leaves out the first `dropped` rows."""
+        super().__init__(config, (_Block(config, n, len(prefix)) for n in range(depths[-1])), depths, normed, pad)
         self.prefix, self.dropped = tuple(prefix), dropped
-        self._prefix_hidden: Tensor | None = None  # [1, prefix rows, width], after the blocks loaded so far
+        self.prefix_hidden = nn.Buffer(torch.empty(depths[-1] + 1, len(prefix), config.width))  # by depth
+
+    def context(self, ids: np.ndarray, device: torch.device) -> _Context:
+        return self._context(Packing(ids, device, causal=True, known=self.prefix))
+
+    def _context(self, packing: Packing) -> _Context:
+        width = self.config.head_width
+        frequencies = 1 / self.config.rope_theta ** (torch.arange(0, width, 2, device=packing.device) / width)
+        angles = packing.positions[:, None, None] * frequencies
+        cos, sin = angles.cos(), angles.sin()
+        return _Context(packing, (torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)))
+
+    def with_known_rows(self, x: Tensor, depth: int) -> Tensor:
+        return torch.cat([self.prefix_hidden[depth], x])
 
     def take_block(self, n: int, block: Any) -> None:
-        device = self.embedding.weight.device
-        if (x := self._prefix_hidden) is None:
-            self.rotary.to(device)
-            x = self.embed(torch.tensor([self.prefix], device=device))
-        exact = {name: weight.float() for name, weight in block.named_parameters()}
-        arguments = {"position_embeddings": self._positions(x, 0)}
-        self._prefix_hidden = torch.func.functional_call(block, exact, (x,), arguments)
+        exact = {name: weight.float() for name, weight in block.named_parameters()} if self.prefix else {}
+        self._take_prefix(block, lambda *arguments: torch.func.functional_call(block, exact, arguments))
 
-    def begin(self, ids: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        x = self.embed(ids[:, len(self.prefix) :])
-        return x, self._positions(x, len(self.prefix))
+    @torch.no_grad()
+    def with_layers(self, layers: Mapping[str, nn.Module]) -> Self:
+        """The exact weights are gone by now, so the prefix is computed in the model's own precision."""
+        twin = super().with_layers(layers)
+        for block in twin.blocks:
+            twin._take_prefix(block, block)
+        return twin
 
-    def step(self, block: Any, x: Tensor, context: tuple[Tensor, Tensor]) -> Tensor:
-        return block(x, position_embeddings=context)
-
-    def end(self, x: Tensor, context: Any) -> Encoded:
-        assert self._prefix_hidden is not None
-        kept = self._prefix_hidden[:, self.dropped :].expand(len(x), -1, -1)
-        return super().end(torch.cat([kept, x[:, max(0, self.dropped - len(self.prefix)) :]], dim=1), context)
-
-    def set_block_precision(self, block: Any, dtype: torch.dtype) -> None:
-        super().set_block_precision(block, dtype)
-        for name in ("q_norm", "k_norm") if self.config.kind == "qwen3" else ():
-            getattr(block.self_attn, name).float()
-
-    def _positions(self, x: Tensor, first: int) -> tuple[Tensor, Tensor]:
-        return self.rotary(x, torch.arange(first, first + x.shape[1], device=x.device)[None])
+    def _take_prefix(self, block: Any, run: Callable[[Tensor, _Context], Tensor]) -> None:
+        """Call this for each block in turn. It never writes to the former rows, which another model may share."""
+        if (n := block.number) == 0:
+            ids = torch.tensor(self.prefix, dtype=torch.int64, device=next(self.embedding.parameters()).device)
+            self.prefix_hidden = self.embed(ids).repeat(len(self.blocks) + 1, 1, 1)
+        x = self.prefix_hidden[n]
+        if not self.prefix:
+            block.prefix_keys, block.prefix_values = x.new_empty(2, *block.prefix_keys.shape)
+            return
+        context = self._context(Packing(np.array([self.prefix]), x.device, causal=True))
+        context.taken = []
+        self.prefix_hidden[n + 1] = run(x, context)
+        block.prefix_keys, block.prefix_values = context.taken

@@ -68,7 +68,6 @@ class _Batch:
     """Windows on their way through the blocks."""
 
     windows: np.ndarray  # their numbers
-    real: Tensor  # bool [B, rows of x]
     x: Tensor
     context: Any
 
@@ -136,10 +135,9 @@ def _batches(model: TextModel, ids: np.ndarray, device: torch.device) -> list[_B
     lengths, batches = (ids != ABSENT).sum(1), []
     left = np.argsort(-lengths, kind="stable")
     while len(left):
-        windows, left = np.split(left, [max(1, _BATCH_TOKENS // lengths[left[0]])])
-        own = torch.tensor(ids[windows, : lengths[windows[0]]], device=device)
-        x, context = model.begin(own)
-        batches.append(_Batch(windows, own[:, -x.shape[1] :] != ABSENT, x, context))
+        windows, left = np.split(left, [max(1, _BATCH_TOKENS // max(1, lengths[left[0]]))])
+        own = torch.tensor(ids[windows, : max(1, lengths[windows[0]])], device=device)
+        batches.append(_Batch(windows, *model.begin(own)))
     return batches
 
 
@@ -148,7 +146,7 @@ def _observe(model: TextModel, block: nn.Module, batches: list[_Batch]) -> dict[
     for batch in batches:
         hooks = [
             block.get_submodule(name).register_forward_pre_hook(
-                lambda _, inputs, observer=observer, real=batch.real: observer.add(inputs[0][real])
+                lambda _, inputs, add=observer.add, context=batch.context: add(model.observed(inputs[0], context))
             )
             for name, observer in observers.items()
         ]
