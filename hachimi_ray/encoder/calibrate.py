@@ -1,25 +1,29 @@
 """Calibrating a quantized encoder on this node's device, and measuring its error on each possible back end."""
 
+import base64
 import dataclasses
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+import hachimi_ray
 from hachimi_ray.checkpoint.checkpoint import Checkpoint
 from hachimi_ray.encoder.backends.load import DTYPES, build_model, load_backend
 from hachimi_ray.encoder.identity import EncoderSpec, Recorded, make_spec, recorded_spec
 from hachimi_ray.encoder.quantize import folder
 from hachimi_ray.encoder.quantize.calibration import run_calibration
 from hachimi_ray.encoder.quantize.fidelity import HeldOutOutputs, check_fidelity, measure
-from hachimi_ray.encoder.quantize.samples import choose_sample
+from hachimi_ray.encoder.quantize.kept import kept_calibration
+from hachimi_ray.encoder.quantize.samples import CalibrationSet, choose_sample
 from hachimi_ray.encoder.sizing import CT2_PRECISIONS, explaining_out_of_memory, has_ctranslate2, precision_of
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.hardware import detect_hardware_profile
+from hachimi_ray.hardware.probe import native_bf16
 from hachimi_ray.location import redact
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.quantization.int8 import has_onednn
@@ -44,12 +48,49 @@ def quantized_spec(
     """Reuses the `recorded` calibration if it fits the method that this device falls back to."""
     device, threads = _this_machine()
     if checkpoint.quantized:
-        return _measured(*_from_folder(options, checkpoint, device), checkpoint, device, threads)
+        return _chosen(_trials(*_from_folder(options, checkpoint, device), checkpoint, device, threads))
     assert options.quantize is not None
     method = runnable_method(options.quantize, device)
     if kept := recorded_spec(dataclasses.replace(options, quantize=method), checkpoint, recorded):
         return kept
-    return _measured(*_calibrated(options, checkpoint, method, prompts, device), checkpoint, device, threads)
+    sample = _sample(options, checkpoint, prompts, device)
+
+    def calibrate() -> list[Trial]:
+        return _trials(*_calibrated(options, checkpoint, method, sample, device), checkpoint, device, threads)
+
+    # Nothing that comes from the user's prompts goes in the cache folder. A store keeps such a calibration itself.
+    return _chosen(calibrate() if prompts else _kept(calibrate, options, checkpoint, method, sample, device))
+
+
+def _kept(
+    calibrate: Callable[[], list[Trial]],
+    options: ModelOptions,
+    checkpoint: Checkpoint,
+    method: str,
+    sample: CalibrationSet,
+    device: torch.device,
+) -> list[Trial]:
+    """The trials are kept before one is chosen, so that another --max-error needs no new calibration."""
+
+    def as_json() -> dict[str, Any]:
+        trials = calibrate()
+        return {
+            "calibration": base64.b64encode(trials[0].spec.calibration or b"").decode(),
+            "trials": [(trial.spec.fidelity, trial.seconds) for trial in trials],
+        }
+
+    hardware = detect_hardware_profile().gpu_name or [torch.backends.cpu.get_cpu_capability(), native_bf16()]
+    question = [
+        [checkpoint.identity_parts, sample.calibration.tolist(), sample.held_out.tolist(), sample.prompts],
+        [options.quantize, method, options.precision, candidate_backends(options, method, device)],
+        [hardware, torch.__version__, hachimi_ray.__version__],  # the measured error depends on the kernels
+    ]
+    kept = kept_calibration(question, as_json)
+    specs = _candidates(options, checkpoint, method, sample.digest, base64.b64decode(kept["calibration"]), device)
+    return [
+        Trial(dataclasses.replace(spec, fidelity=fidelity), seconds)
+        for spec, (fidelity, seconds) in zip(specs, kept["trials"], strict=True)
+    ]
 
 
 def quantize_to_folder(options: ModelOptions, checkpoint: Checkpoint, prompts: Sequence[str], out: Path) -> EncoderSpec:
@@ -64,11 +105,11 @@ def quantize_to_folder(options: ModelOptions, checkpoint: Checkpoint, prompts: S
     assert options.quantize is not None
     device, threads = _this_machine()
     method = runnable_method(options.quantize, device)
-    specs, reference = _calibrated(options, checkpoint, method, prompts, device)
-    spec = _measured(specs, reference, checkpoint, device, threads)
+    specs, reference = _calibrated(options, checkpoint, method, _sample(options, checkpoint, prompts, device), device)
+    spec = _chosen(_trials(specs, reference, checkpoint, device, threads))
     check_fidelity(spec.fidelity or {}, options.max_error)
     if prompts:  # a folder gets shared, so the windows in it are built-in ones and not the user's
-        _, reference = _calibrated(options, checkpoint, method, (), device)
+        _, reference = _calibrated(options, checkpoint, method, _sample(options, checkpoint, (), device), device)
     towers = (build_model(spec, checkpoint, each, torch.float32, device) for each in checkpoint.towers)
     folder.write_folder(out, spec, checkpoint, towers, reference)
     return spec
@@ -81,14 +122,19 @@ def _this_machine() -> tuple[torch.device, int]:
     return device, profile.ct2_threads
 
 
-def _calibrated(
-    options: ModelOptions, checkpoint: Checkpoint, method: str, prompts: Sequence[str], device: torch.device
-) -> tuple[list[EncoderSpec], HeldOutOutputs]:
+def _sample(
+    options: ModelOptions, checkpoint: Checkpoint, prompts: Sequence[str], device: torch.device
+) -> CalibrationSet:
     if not checkpoint.quantizable:
         title = checkpoint.family.slots[-1].title
         raise InputError(f"--quantize applies to {title}, and {redact(options.model)} has none. Leave --quantize out.")
     # In the plain dialect, since the sample is part of the encoder's identity and the dialect is not.
-    sample = choose_sample(checkpoint.windower(None, options.max_windows), prompts, _HELD_OUT[device.type])
+    return choose_sample(checkpoint.windower(None, options.max_windows), prompts, _HELD_OUT[device.type])
+
+
+def _calibrated(
+    options: ModelOptions, checkpoint: Checkpoint, method: str, sample: CalibrationSet, device: torch.device
+) -> tuple[list[EncoderSpec], HeldOutOutputs]:
     with explaining_out_of_memory(HachimiError(_NO_ROOM)):
         observed = run_calibration(checkpoint, sample, device)
     specs = _candidates(options, checkpoint, method, sample.digest, observed.calibration(method), device)
@@ -129,14 +175,14 @@ def _candidates(
     ]
 
 
-def _measured(
+def _trials(
     specs: list[EncoderSpec],
     reference: HeldOutOutputs,
     checkpoint: Checkpoint,
     device: torch.device,
     threads: int,
-) -> EncoderSpec:
-    """The best of `specs` with its fidelity report, measured on the same back end that the actors will load."""
+) -> list[Trial]:
+    """Each of `specs` with its fidelity report, measured on the same back end that the actors will load."""
 
     def trial(spec: EncoderSpec) -> Trial:
         log.info("Comparing %s on %s with the unquantized encoder.", spec.method, spec.backend)
@@ -152,7 +198,11 @@ def _measured(
     with explaining_out_of_memory(HachimiError(_NO_ROOM)):
         trials = [trial(spec) for spec in specs]
     torch.cuda.empty_cache()
-    max_error = specs[0].options.max_error
+    return trials
+
+
+def _chosen(trials: list[Trial]) -> EncoderSpec:
+    max_error = trials[0].spec.options.max_error
     chosen = choose_backend(trials, max_error)
     if max_error is None and (error := (chosen.fidelity or {})["error"]) > _RUINED_ABOVE:
         raise InputError(

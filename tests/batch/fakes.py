@@ -86,12 +86,12 @@ def captioned(folder, captions):
     return folder
 
 
-def other_tokenizer(model, folder):
+def other_tokenizer(model, folder, words=("fox</w>", "dog</w>")):
     """The model's tokenizers with the ids of two words exchanged, so that no count of tokens changes."""
     for name in ("tokenizer", "tokenizer_2"):
         file = shutil.copytree(model / name, folder / name) / "vocab.json"
         vocab = json.loads(file.read_text())
-        vocab["fox</w>"], vocab["dog</w>"] = vocab["dog</w>"], vocab["fox</w>"]
+        vocab[words[0]], vocab[words[1]] = vocab[words[1]], vocab[words[0]]
         file.write_text(json.dumps(vocab))
     return folder
 

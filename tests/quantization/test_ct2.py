@@ -137,7 +137,8 @@ def test_ctranslate2_is_chosen_only_if_clearly_faster_and_within_max_error(secon
 
 
 @pytest.mark.slow
-def test_the_chosen_back_end_is_the_one_that_runs_and_is_reported(tiny_model, not_x86, monkeypatch):
+def test_the_chosen_back_end_is_the_one_that_runs_and_is_reported(tiny_model, not_x86, monkeypatch, tmp_path):
+    monkeypatch.setenv("HACHIMIMT_CACHE", str(tmp_path))  # which has no calibration
     clock = iter([0, 10, 10, 11, 11, 12])  # torch takes ten times as long
     monkeypatch.setattr("hachimi_ray.encoder.calibrate.time", SimpleNamespace(perf_counter=lambda: next(clock)))
     encoder = Encoder.load(tiny_model, quantize="int8")

@@ -151,7 +151,8 @@ def test_a_large_error_warns_and_max_error_stops_also_on_a_record(resolve, int8,
 
 
 @pytest.mark.slow
-def test_an_encoder_that_quantizing_ruins_is_refused_until_its_error_is_accepted(resolve, monkeypatch):
+def test_an_encoder_that_quantizing_ruins_is_refused_until_its_error_is_accepted(resolve, monkeypatch, tmp_path):
+    monkeypatch.setenv("HACHIMIMT_CACHE", str(tmp_path))  # which has no sound calibration, and keeps this one
     encode = Int8Linear.encode
     monkeypatch.setattr(Int8Linear, "encode", staticmethod(lambda weight, each: encode(-weight, each)))
     with pytest.raises(InputError, match=r"--max-error \S+ to accept") as raised:
