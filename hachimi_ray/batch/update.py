@@ -59,7 +59,14 @@ def update_store(store: str | os.PathLike[str], changes: Mapping[str, Any], **ca
             raise StoreError(
                 f"--overwrite needs all of the store's inputs. {_drop(root, recipe, gone, overwrite=True)}"
             )
-        logger.warning(f"These inputs can't be read again, so their rows stay as they are: {examples(gone)}.")
+        # A list has no later state to differ from. A file may have been deleted on purpose, or moved and edited.
+        files = [each.name for each in manifest.sources if each.name in gone and each.kind not in IN_MEMORY]
+        if files and not options.append:
+            raise StoreError(
+                f"{root} holds rows of inputs that are gone, so they may be stale: {examples(files)}. To keep those "
+                f"rows as they are, add --append. {_drop(root, recipe, gone)} {_if_moved(root, recipe)}"
+            )
+        logger.info(f"The rows of {examples(gone)} stay as they are.")
         options = dataclasses.replace(options, append=True)
     # Each input is read with its own recorded options, so none is left out.
     explicit = {*changes, *last.model, *(field.name for field in dataclasses.fields(InputOptions))}
@@ -88,7 +95,7 @@ def _options(kind: type[O], recorded: Mapping[str, Any], changes: Mapping[str, A
 
 
 def _rows_to_keep(root: Location, manifest: Manifest, recipe: Recipe, inputs: list[Input]) -> list[str]:
-    """The sources whose rows can't be read again but should stay, which only `--append` achieves."""
+    """The sources whose rows can't be read again. Only `--append` keeps them."""
     found = {each.name for each in inputs}
 
     def is_gone(name: str) -> bool:

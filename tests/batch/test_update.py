@@ -116,7 +116,7 @@ def test_where_and_how_fast_a_run_works_is_recorded_only_with_another_change(she
     assert read_manifest(Location(tmp_path / "store")).recipe["model"]["batch_size"] == 8
 
 
-def test_appended_inputs_are_read_again_with_their_own_options_and_kept_if_they_are_gone(shell, tmp_path):
+def test_appended_inputs_are_read_again_with_their_own_options_and_kept_on_request_if_they_are_gone(shell, tmp_path):
     for name, options in (("b", "--prefix ohwx"), ("a", "--append")):
         write_lines(tmp_path / f"{name}.txt", [f"fox {name}"])
         shell(f"extract {name}*.txt {options}")
@@ -126,13 +126,25 @@ def test_appended_inputs_are_read_again_with_their_own_options_and_kept_if_they_
     assert prompts(tmp_path / "store") == (rows := ["ohwx lake b", "fox a", "ohwx lake b2"])
     (tmp_path / "a.txt").unlink()
     write_lines(tmp_path / "b3.txt", ["a boat"])
-    assert "their rows stay as they are" in shell("update STORE")
+    assert "may be stale" in (printed := shell("update STORE", 2)) and "add --append" in printed
+    assert prompts(tmp_path / "store") == rows
+    assert "a.txt stay as they are" in shell("update STORE --append")
     assert prompts(tmp_path / "store") == [*rows, "ohwx a boat"]
     write_lines(tmp_path / "b.txt", ["a hen"])
-    printed = shell("update STORE", 2)
+    printed = shell("update STORE --append", 2)
     assert "b.txt has changed" in printed
     shell.follow(printed)
     assert prompts(tmp_path / "store") == ["ohwx a hen", "ohwx lake b2", "ohwx a boat"]
+
+
+@pytest.mark.parametrize(("choice", "rows"), [(0, ["fox b"]), (1, ["an edit", "fox b"])], ids=["drop", "follow"])
+def test_an_appended_input_that_was_moved_and_edited_is_dropped_or_followed(shell, tmp_path, choice, rows):
+    for name in "ab":
+        write_lines(tmp_path / f"{name}.txt", [f"fox {name}"])
+        shell(f"extract {name}.txt --append")
+    write_lines((tmp_path / "a.txt").rename(tmp_path / "moved.txt"), ["an edit"])
+    shell.follow(shell("update STORE", 2), choice, replacing=("a.txt", "moved.txt"))
+    assert "unchanged" in shell("update STORE") and prompts(tmp_path / "store") == rows
 
 
 def test_overwrite_without_all_inputs_prints_the_commands_for_those_that_remain(shell, tmp_path, other_model):

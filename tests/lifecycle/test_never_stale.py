@@ -504,10 +504,13 @@ class Lifecycle(Dataset):
     @command(verify=rarely)
     def update(self, verify):
         gone = [held for held in self.held if held.name not in self.today]
+        if keeps := bool(gone and self.appended):
+            with pytest.raises(HachimiError):
+                update_store(self.store, {})
         today = [h if h in gone else Held(h.name, h.prefix, self.rows(h.name, h.prefix)) for h in self.held]
         try:
             with mock.patch("hachimi_ray.batch.steps.encode.encode_on_ray", Spelling(2)):
-                exports = exports_of(lambda: update_store(self.store, {"verify": verify}))
+                exports = exports_of(lambda: update_store(self.store, {"verify": verify, "append": keeps}))
         except HachimiError as error:
             is_stuck = gone and (not self.appended or today != self.held or gone == self.held)
             is_stuck = is_stuck or '"recipe"' not in self.newest_manifest()
