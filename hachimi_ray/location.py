@@ -219,6 +219,13 @@ class Location:
         """Open the file for random access. On object storage, each read is a range request."""
         return self.retrying(lambda: self.fs.open_input_file(self.path))
 
+    def ranged_reader(self, file: pa.NativeFile) -> Callable[[int, int], bytes]:
+        """Returns a function that reads a size at an offset from `file`, which is this file when it is open.
+
+        Each request is retried alone. If a series of them were repeated, a fault that recurs could hit every attempt.
+        """
+        return lambda size, offset: self.retrying(lambda: file.read_at(size, offset))
+
     def use(self, reader: Callable[[pa.NativeFile], T]) -> T:
         """Open the file, pass it to `reader` and close it. A retry repeats all three steps."""
 

@@ -111,10 +111,7 @@ def _read_unlisted(
     root: Location, identity: str, scratch: Scratch, buckets: int, group: list[tuple[int, tuple[str, int]]]
 ) -> tuple[pa.Table, Piece]:
     def read(checksum: str, size: int, file: pa.NativeFile) -> tuple[dict[str, object], np.ndarray] | None:
-        def read_at(length: int, offset: int) -> bytes:
-            # Each request is retried alone. If all were repeated, a fault that recurs could hit every attempt.
-            return root.retrying(lambda: file.read_at(length, offset))
-
+        read_at = shard_file(root, identity, checksum).ranged_reader(file)
         try:
             header = read_header(read_at)
         except StoreError:  # the shard has a later format, unless its version number is what was damaged
