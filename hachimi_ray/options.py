@@ -293,8 +293,8 @@ class RunOptions(Options):
     )
     address: str | None = option(
         None,
-        "The address of an existing Ray cluster, or `auto` to find the one on this machine. By default, "
-        "hachimi starts Ray itself.",
+        "The address of an existing Ray cluster, `auto` to find the one on this machine, or `local` to start one. "
+        "By default, hachimi starts Ray only for a job that gains from it.",
         metavar="ADDRESS",
     )
 

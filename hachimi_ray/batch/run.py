@@ -46,6 +46,8 @@ from hachimi_ray.text.windows import truncation_notice
 
 logger = logging.getLogger(__name__)
 
+BESIDE_DATA = "the trainer's folders"  # where an export without an --out is
+
 if TYPE_CHECKING:
     from hachimi_ray.store.read.dataset import Store
 
@@ -69,7 +71,7 @@ class Refreshed:
     """What a run did with one export. `due` is what a dry run finds."""
 
     format: str
-    out: str | None  # None means beside the images
+    out: str | None  # None means in the trainer's folders
     status: Literal["refreshed", "due", "skipped", "forgotten", "failed"]
     written: int = 0  # files, as are the next two
     unchanged: int = 0
@@ -251,7 +253,7 @@ def _refresh_exports(
 def _refresh(run: Run, former_ids: list[str], record: ExportRecord, progress: ExportProgress) -> Refreshed:
     root, file = run.root, record.file(run.root)
     format, out = record.format, record.folder(root)
-    name = f"The {format} export in {out or 'the folders of the images'}"
+    name = f"The {format} export in {out or BESIDE_DATA}"
     if record.store_id in former_ids:
         if run.options.dry_run:
             logger.warning(f"{name} would be forgotten, because the store would hold other data. Its files would stay.")

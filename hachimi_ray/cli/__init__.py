@@ -1,8 +1,11 @@
 """The `hachimi` command. Each subcommand has its own module."""
 
+import atexit
 import functools
+import gc as collector  # `gc` is a command, whose module takes that name here
 import importlib
 import re
+import sys
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
@@ -54,13 +57,20 @@ class _Commands(TyperGroup):
             raise
 
 
-def build_app() -> typer.Typer:
+def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(cls=_Commands, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
-    for name in COMMANDS:
+    for name in names:
         app.command(name)(_guarded(importlib.import_module(f"{__name__}.{name}").command))
     return app
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    build_app()(arguments, prog_name="hachimi")
+    """Without `arguments`, this is the program itself, and may tune the interpreter for a short life."""
+    if arguments is None:
+        # Imports create a million objects that stay. Collections that free none of them, also the one at exit,
+        # would take a fifth of a small job's time.
+        collector.set_threshold(200_000)
+        atexit.register(collector.freeze)
+    first = (sys.argv[1:] if arguments is None else arguments)[:1]
+    build_app([name for name in COMMANDS if name in first] or COMMANDS)(arguments, prog_name="hachimi")

@@ -73,6 +73,7 @@ def run_and_report(run: Callable[..., "Summary"], as_json: bool) -> None:
 def describe(summary: "Summary") -> str:
     from rich.filesize import decimal
 
+    from hachimi_ray.batch.run import BESIDE_DATA
     from hachimi_ray.text.windows import CLIP_ALONE
 
     dry = summary.version is None
@@ -99,7 +100,7 @@ def describe(summary: "Summary") -> str:
     }
     shown = [f"{summary.out}: {state}", *(f"  {name:<12}{value}" for name, value in lines.items() if value)]
     for each in summary.exports:
-        where = each.out or "the folders of the images"
+        where = each.out or BESIDE_DATA
         if each.status == "due":
             shown.append(f"Would refresh the {each.format} export in {where}")
         elif each.status == "refreshed":

@@ -1,7 +1,6 @@
 """`hachimi update`."""
 
 import functools
-import gc
 from typing import Annotated, Any
 
 import typer
@@ -25,7 +24,6 @@ def command(
     It also takes every option of `hachimi extract`, such as --dry-run, --verify, --no-exports or --model. One that
     you pass replaces the recorded value.
     """
-    gc.set_threshold(50_000)  # at the default, a tenth of a small update goes to collections that free nothing
     from hachimi_ray.batch.update import update_store
 
     run_and_report(functools.partial(update_store, store, typed), as_json)

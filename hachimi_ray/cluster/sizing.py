@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
 from hachimi_ray.checkpoint.checkpoint import ModelSize
 from hachimi_ray.encoder.identity import EncoderSpec
 from hachimi_ray.errors import InputError
@@ -66,6 +64,8 @@ def possible_nodes() -> list[Nodes] | None:
     Ray has no API for this. `ray up` leaves its configuration on the head node, and both it and KubeRay
     put each node's type in the environment.
     """
+    import yaml
+
     file = Path.home() / "ray_bootstrap_config.yaml"
     config = yaml.safe_load(file.read_text()) if file.is_file() else None
     if config and "available_node_types" in config:

@@ -8,7 +8,6 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 from hachimi_ray.checkpoint.opening import open_checkpoint
@@ -97,7 +96,7 @@ class Encoder:
         dtype = "float32" if spec.options.precision == "fp32" else spec.layout.dtype
         outputs = engine.encode(request.ids, dtype)
         encoded = [dict(zip(outputs, window, strict=True)) for window in zip(*outputs.values(), strict=True)]
-        zeros = {name: np.zeros(shape, dtype) for name, shape in spec.layout.outputs.items()}
+        zeros = spec.layout.zeros(dtype)
         answer = request.answer(encoded, zeros) if padded else numbered(request.answer_each(encoded, zeros))
         # Concatenating copies, so the returned tensors share no memory with each other.
         tensors = {

@@ -44,9 +44,13 @@ def in_mid_run(*arguments, out):
 def test_a_run_that_is_interrupted_and_then_killed_resumes(hachimi, out, tmp_path, tiny_model, other_model):
     arguments = (write_lines(tmp_path / "p.txt", PROMPTS), "--model", tiny_model)
     with in_mid_run(*arguments, "--address", "local", out=out) as (process, children):
-        listening = [link for child in children for link in child.net_connections() if link.status == "LISTEN"]
+        listening, commands = [], []
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess):  # Ray ends idle workers
+                listening += [link for link in child.net_connections() if link.status == "LISTEN"]
+                commands += child.cmdline()
         assert listening and all(link.laddr.ip.endswith("127.0.0.1") for link in listening)
-        assert not any("dashboard.py" in " ".join(child.cmdline()) for child in children)
+        assert commands and "dashboard.py" not in " ".join(commands)
         os.killpg(process.pid, signal.SIGINT)  # as a terminal sends it
         assert process.wait(60) == 130
         *progress, last = process.stderr.read().splitlines()
