@@ -13,7 +13,19 @@ from hachimi_ray.errors import InputError
 
 DEFAULT_MODEL = "stabilityai/stable-diffusion-xl-base-1.0"
 DIALECTS = ("plain", "kohya", "comfyui", "a1111")
-FAMILY_NAMES = ("sdxl", "sd15", "sd3", "flux1", "wan", "z-image", "qwen-image")
+FAMILY_NAMES = (
+    "sdxl",
+    "sd15",
+    "sd3",
+    "flux1",
+    "wan",
+    "z-image",
+    "qwen-image",
+    "flux2-klein",
+    "krea2",
+    "anima",
+    "chroma",
+)
 MOST_WINDOWS = 1024
 
 
@@ -164,7 +176,7 @@ class ModelOptions(Options):
     max_length: int | None = option(
         None,
         "The most tokens that T5 or Qwen gives embeddings for, like diffusers' max_sequence_length. The default is "
-        "the pipeline's: 256 for SD3, and otherwise 512.",
+        "the pipeline's: 256 for SD3, and otherwise 512. A single file of FLUX.1 schnell has 256.",
         least=16,
         most=2048,
     )

@@ -1,4 +1,4 @@
-"""A small random SDXL pipeline around a generated checkpoint's text encoders."""
+"""Small random pipelines around a generated checkpoint's text encoders."""
 
 import numpy as np
 import torch
@@ -74,6 +74,30 @@ def tiny_pipeline(model, *, refiner=False):
         )
     else:
         pipeline = StableDiffusionXLPipeline(**parts)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def tiny_anima(blocks=None):
+    """Anima's modular pipeline up to the latents, the same at every call, and without its text encoder step.
+
+    `blocks` are steps to put before it, by name. Their components are for the caller to add.
+    """
+    import_bitsandbytes()  # or diffusers would import it in a way that asks the hub for a kernel
+    import diffusers
+    from diffusers.modular_pipelines import SequentialPipelineBlocks
+
+    steps = {**(blocks or {}), "denoise": diffusers.AnimaAutoBlocks().sub_blocks["denoise"]}
+    pipeline = SequentialPipelineBlocks.from_blocks_dict(steps).init_pipeline()
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        conditioner = diffusers.AnimaTextConditioner(48, 32, 32, 1, 2, min_sequence_length=16)
+        transformer = diffusers.CosmosTransformer3DModel(
+            num_attention_heads=2, attention_head_dim=24, num_layers=1, text_embed_dim=32, adaln_lora_dim=4,
+            max_size=(4, 32, 32), extra_pos_embed_type=None,
+        )  # fmt: skip
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    pipeline.update_components(text_conditioner=conditioner.eval(), transformer=transformer.eval(), scheduler=scheduler)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 

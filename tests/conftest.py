@@ -3,7 +3,6 @@ import gc
 import os
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -84,10 +83,9 @@ def tiny_clip_model(tmp_path_factory, shared_data):
 @pytest.fixture(scope="session")
 def family_configs(tmp_path_factory, shared_data):
     """A folder with the real configs and tokenizers of each family but SDXL."""
-    folder = tmp_path_factory.mktemp("configs")
-    with tarfile.open(shared_data / "families.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    return folder / "families"
+    from testbed.random_models import unpack_tokenizers
+
+    return unpack_tokenizers(shared_data / "families.tar.xz", tmp_path_factory.mktemp("configs"))
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from hachimi_ray.checkpoint.adapters.inversion import unloaded_bundles
 from hachimi_ray.checkpoint.adapters.lora import Lora, in_merge_order, open_local_lora, place_lora
 from hachimi_ray.checkpoint.adapters.lora_file import LoraFile
-from hachimi_ray.checkpoint.configs import Config, LanguageConfig
+from hachimi_ray.checkpoint.configs import Config, LanguageConfig, is_t5
 from hachimi_ray.checkpoint.fetch.hub import Snapshot
 from hachimi_ray.checkpoint.fingerprints import Identity, identity_of, weights_hash
 from hachimi_ray.checkpoint.formats.files import read_json
@@ -62,6 +62,7 @@ class Checkpoint:
     identity: Identity
     max_length: int = 0  # 0 in a family that has no language model
     id_tokenizer: LanguageTokenizer | None = field(default=None, repr=False)  # see `Family.id_tokenizer`
+    id_tokenizer_folder: Path | None = None
     random_weights: bool = False
     quantized: Path | None = None  # the folder, if it was written by `hachimi quantize`
     snapshots: tuple[Snapshot, ...] = ()  # what was fetched from the hub
@@ -163,7 +164,9 @@ class Checkpoint:
         if not family.language:
             return clip_windower(tokenizers, self.layout.widths, chosen, limit, loras)
         clip = [clip_windower({kind: data}, (), chosen, limit, loras) for kind, data in tokenizers.items()]
-        template = replace(family.language.template, clean=chosen.t5_text or family.language.template.clean)
+        template = family.language.template
+        if chosen.t5_text and is_t5(family.language.kind):
+            template = replace(template, clean=chosen.t5_text)
         second = next((n for n, slot in enumerate(family.slots) if slot.reads_prompt_2), None)
         tokenizer = self.language.tokenizer if self.language else None
         masks_clip = any(slot.is_clip and slot.is_masked for slot in family.slots)

@@ -27,10 +27,9 @@ def identity_of(
     hashes: Sequence[str],
     id_tokenizer: LanguageTokenizer | None = None,
 ) -> Identity:
-    """The CLIP encoders count as one, beside a language model. A family that is not recorded has only that one."""
     first, clip = encoders[0], [each.tokenizer for each in encoders if each.slot.is_clip]
     language = [each.tokenizer for each in encoders if not each.slot.is_clip]
-    weights = [digest(hashes[: len(clip)])] * bool(clip) + list(hashes[len(clip) :])
+    weights = weights_part(family, encoders, hashes)
     of_clip = [fingerprint(tuple(clip))] if clip else []
     layer = {"layer": first.slot.layer} if family.layer else {}
     adapters = {
@@ -38,14 +37,26 @@ def identity_of(
         "embedding": [inversion.fingerprint for inversion in first.inversions],
     }
     if not family.is_recorded:
-        return Identity({"weights": weights[0], **layer, **adapters}, of_clip[0], None, tuple(hashes))
+        return Identity({"weights": weights, **layer, **adapters}, of_clip[0], None, tuple(hashes))
     optional = {k: v for k, v in adapters.items() if v} | dict.fromkeys(family.masks, True)
+    if masked := [each for each in encoders if each.slot.is_masked or each.slot.template.kept_padding]:
+        # A window does not hold the ids of masked padding, so the keys can't tell them apart.
+        optional["padding"] = [
+            each.tokenizer.pad.ids[0] if each.slot.is_clip else each.tokenizer.pad for each in masked
+        ]
     return Identity(
-        {"weights": digest(weights), **layer, **optional, "family": family.name},
+        {"weights": weights, **layer, **optional, "family": family.name},
         digest([*of_clip, *(each.fingerprint for each in (*language, id_tokenizer) if each)]),
         digest([*of_clip, language[0].former_fingerprint]) if language and not id_tokenizer else None,
         tuple(hashes),
     )
+
+
+def weights_part(family: Family, encoders: Sequence[StoredEncoder], hashes: Sequence[str]) -> str:
+    """The CLIP encoders count as one, beside a language model. A family that is not recorded has only that one."""
+    clip = sum(each.slot.is_clip for each in encoders)
+    weights = [digest(hashes[:clip])] * bool(clip) + list(hashes[clip:])
+    return digest(weights) if family.is_recorded else weights[0]
 
 
 def weights_hash(encoder: StoredEncoder) -> str:

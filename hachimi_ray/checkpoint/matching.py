@@ -14,6 +14,7 @@ from hachimi_ray.errors import CheckpointError, InputError, warn_once
 from hachimi_ray.families.family import KINDS, Family, Slot
 from hachimi_ray.families.registry import DEFAULT_FAMILY, FAMILIES, UNSUPPORTED
 from hachimi_ray.options import FAMILY_NAMES, ModelOptions
+from hachimi_ray.text.dialects.kohya import KOHYA
 
 _REMOTE = f"Of a remote folder's loose files, only {' and '.join(LOOSE_FILES.values())} are fetched."
 _NARROWEST = 1024  # no diffusion model has a narrower language model, so such a one is a stand-in for trying things out
@@ -28,6 +29,11 @@ def choose_family(contents: Contents, options: ModelOptions) -> Family:
             f"family that is. Those are {', '.join(FAMILY_NAMES)}."
         )
     found = recognized_family(contents)
+    if found and (layers := contents.index.get(found.layers_setting)) not in (None, list(found.slots[-1].layers)):
+        raise CheckpointError(
+            f"{name} takes the layers {layers} of its encoder, and {found.title} takes {list(found.slots[-1].layers)}. "
+            "A model that takes others is not supported."
+        )
     if not options.family:
         if not found or (contents.is_collection and found.is_assumed and options.encoder_file):
             _refuse_unrecognized(contents, options)
@@ -45,23 +51,31 @@ def recognized_family(contents: Contents) -> Family | None:
     if not path.is_dir():
         if contents.title:
             return next((each for each in families if each.title == contents.title), None)
-        is_telling = any(each.is_telling for each in contents.encoders)
-        return next((each for each in families if is_telling and set(each.encoders) == contents.kinds), None)
+        # Several models use each of T5 and Qwen3, but only one uses them beside the same CLIP encoders.
+        told = (each for each in families if each.owns_encoder or (each.language and len(each.slots) > 1))
+        return next((each for each in told if set(each.encoders) == contents.kinds), None)
     if contents.is_collection:
         is_usual = contents.kinds <= set(DEFAULT_FAMILY.encoders) and not contents.model.left_out
         told = (each for each in families if each.telling_file and (path / each.telling_file).exists())
         return next(told, DEFAULT_FAMILY if is_usual else None)
     folders, pipeline = contents.folders, contents.index.get("_class_name")
-    if named := [each for each in families if re.fullmatch(each.pipelines, str(pipeline))]:
+    if named := [each for each in families if re.fullmatch(each.pipelines, contents.class_name)]:
         fitting = [each for each in named if folders.keys() <= _kinds_by_folder(each).keys()]
         return min(fitting, key=lambda each: len(each.slots), default=None)
     for family in families:
         if family.is_assumed and _kinds_by_folder(family) == {name: each.kind for name, each in folders.items()}:
             return family
-        last = folders.get(family.slots[-1].folder())
-        if not pipeline and last and last.is_telling and last.kind == family.slots[-1].kind:
+        slot = family.slots[-1]
+        is_telling = family.owns_encoder or (family.language and slot.number > 1)
+        if is_telling and not pipeline and slot.folder() in folders and folders[slot.folder()].kind == slot.kind:
             return family
     return None
+
+
+def default_length(family: Family, contents: Contents, options: ModelOptions) -> int:
+    """The default of --max-length. diffusers has one for the whole family, where other tools tell its models apart."""
+    is_as_in_diffusers = contents.model.path.is_dir() and options.dialect != KOHYA.name
+    return (contents.lacks_guidance and not is_as_in_diffusers and family.unguided_length) or family.max_length
 
 
 def _kinds_by_folder(family: Family) -> dict[str, str]:
@@ -81,7 +95,7 @@ def _refuse_unrecognized(contents: Contents, options: ModelOptions) -> NoReturn:
     if not model.path.is_dir():
         raise other_kind(model.name, contents.keys)
     if pipeline := contents.index.get("_class_name"):
-        titles = (each.title for each in FAMILIES.values() if re.fullmatch(each.pipelines, str(pipeline)))
+        titles = (each.title for each in FAMILIES.values() if re.fullmatch(each.pipelines, contents.class_name))
         more = f", as it has more encoders than {title}" if (title := next(titles, None)) else ""
         raise CheckpointError(
             f"{model.name} is a {pipeline} whose text encoding is not known{more}. If that is the same as in a "
@@ -96,9 +110,10 @@ def _offered(contents: Contents, options: ModelOptions) -> list[Family]:
     kinds, families = contents.kinds, [each for each in FAMILIES.values() if not each.refines]
     whole = [each for each in families if set(each.encoders) <= kinds]
     if whole and not options.encoder_file and not contents.model.left_out:
-        if len(whole) == 1:  # don't offer what would then be refused
+        fitting = [each for each in whole if any(_fits(each.slots[-1], found) for found in contents.encoders)]
+        if not fitting:  # don't offer what would then be refused
             refuse_other_size(whole[0], contents, find_encoders(whole[0], contents, ()), ())
-        return whole
+        return fitting or whole
     others = kinds - set(DEFAULT_FAMILY.encoders)
     return [
         each
@@ -139,12 +154,24 @@ def refuse_other_size(
     if contents.index and not named_files and recognized_family(contents) == FAMILIES[family.name]:
         return  # a pipeline's own encoder fits its transformer
     for encoder in encoders:
-        width, usual = encoder.config.width, KINDS[encoder.slot.kind].width
-        if not encoder.slot.is_clip and _NARROWEST <= width != usual:
+        slot, width = encoder.slot, encoder.config.width
+        if not _takes_width(slot, width):
             raise CheckpointError(
-                f"{encoder.origin} is a {encoder.slot.title} that is {width} wide, and {family.title}'s is "
-                f"{usual}. It belongs to a model that is not supported. Use {family.title}'s own."
+                f"{encoder.origin} is a {slot.title} that is {width} wide, and {family.title}'s is "
+                f"{' or '.join(map(str, _widths(slot)))}. It belongs to another model. Use {family.title}'s own."
             )
+
+
+def _widths(slot: Slot) -> tuple[int, ...]:
+    return slot.widths or (KINDS[slot.kind].width,)
+
+
+def _takes_width(slot: Slot, width: object) -> bool:
+    return slot.is_clip or not isinstance(width, int) or width < _NARROWEST or width in _widths(slot)
+
+
+def _fits(slot: Slot, found: Found) -> bool:
+    return found.kind == slot.kind and _takes_width(slot, found.width)
 
 
 def _named(family: Family, text: str) -> list[Found]:
@@ -159,6 +186,7 @@ def _own(family: Family, contents: Contents, slot: Slot) -> list[Found]:
     found = [each for each in contents.encoders if each.kind == slot.kind]
     if _takes_usual_files(family, contents):
         found = [each for each in found if PurePath(each.name).name.lower() == LOOSE_FILES[slot.kind]]
+    found = [each for each in found if _fits(slot, each)] or found  # a folder may have Qwen3 in several sizes
     return found or [each for name, each in contents.folders.items() if name == slot.folder()]
 
 

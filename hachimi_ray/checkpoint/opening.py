@@ -15,10 +15,10 @@ from hachimi_ray.checkpoint.fingerprints import identity_of, weights_hash
 from hachimi_ray.checkpoint.formats.files import read_json
 from hachimi_ray.checkpoint.formats.folder_layout import QUANTIZED_FORMAT, QUANTIZED_INDEX
 from hachimi_ray.checkpoint.keys import KeyTable
-from hachimi_ray.checkpoint.matching import choose_family, find_encoders, refuse_other_size
+from hachimi_ray.checkpoint.matching import choose_family, default_length, find_encoders, refuse_other_size
 from hachimi_ray.checkpoint.scan import scan
 from hachimi_ray.checkpoint.stored import StoredEncoder
-from hachimi_ray.checkpoint.tokenizers import tokenizer_folders, tokenizer_for, tokenizer_objections
+from hachimi_ray.checkpoint.tokenizers import id_tokenizer, tokenizer_folders, tokenizer_for, tokenizer_objections
 from hachimi_ray.errors import CheckpointError, InputError
 from hachimi_ray.families.family import Family
 from hachimi_ray.families.registry import DEFAULT_FAMILY, FAMILIES, unrecorded_family
@@ -83,7 +83,7 @@ def _open(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot], 
     objections = list(unloaded_bundles([opened.file for opened, scale in given if scale], inversions))
 
     folders = list(tokenizer_folders(family, found, model, options.tokenizer, snapshots))
-    encoders, max_length = [], options.max_length or family.max_length
+    encoders, max_length = [], options.max_length or default_length(family, contents, options)
     for bare, folder in zip(found, folders, strict=True):
         encoder = replace(bare, tokenizer=tokenizer_for(bare, folder), tokenizer_folder=folder.path, loras=loras)
         objections += tokenizer_objections(encoder, model, folder, is_chosen=bool(options.tokenizer))
@@ -95,15 +95,20 @@ def _open(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot], 
         encoders.append(encoder)
     if objections and not decided:
         raise CheckpointError(objections[0])
+    for_ids, its_folder = id_tokenizer(family, model, options.tokenizer, snapshots) or (None, None)
 
     return Checkpoint(
         family=family,
         source=model.path,
         encoders=tuple(encoders),
-        identity=identity_of(family, encoders, [weights_hash(encoder) for encoder in encoders]),
+        identity=identity_of(family, encoders, [weights_hash(encoder) for encoder in encoders], for_ids),
         max_length=max_length,
+        id_tokenizer=for_ids,
+        id_tokenizer_folder=its_folder and its_folder.path,
         random_weights=any(RANDOM_MARK in file.metadata for each in encoders for file in each.table.files.values()),
-        snapshots=tuple(dict.fromkeys(each.snapshot for each in (model, *folders) if each.snapshot)),
+        snapshots=tuple(
+            dict.fromkeys(each.snapshot for each in (model, *folders, its_folder) if each and each.snapshot)
+        ),
         lora_scales=lora_scales(options.lora),
         given_loras=given,
     )

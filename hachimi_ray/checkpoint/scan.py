@@ -34,7 +34,7 @@ from hachimi_ray.checkpoint.formats.folder_layout import (
     weight_sets,
 )
 from hachimi_ray.checkpoint.formats.gguf_header import ARCHITECTURE
-from hachimi_ray.checkpoint.formats.marks import marked_model
+from hachimi_ray.checkpoint.formats.marks import lacks_guidance, marked_model
 from hachimi_ray.checkpoint.formats.quantized import ADVICE, refuse_other_formats, unsupported
 from hachimi_ray.checkpoint.keys import KeyTable, clip_table, key_tables
 from hachimi_ray.checkpoint.stored import StoredEncoder, missing_tensor
@@ -65,13 +65,6 @@ class Found(NamedTuple):
     width: object
     open: Callable[[Slot], StoredEncoder]  # infers its sizes, and raises if it is not whole or not of this slot's kind
 
-    @property
-    def is_telling(self) -> bool:
-        """Whether it alone points to a family. Several families use CLIP, and many models a Qwen3 of some size."""
-        if self.kind is None or KINDS[self.kind].architecture == "clip":
-            return False
-        return self.kind != "qwen3" or self.width == KINDS[self.kind].width
-
 
 @dataclass(frozen=True)
 class Contents:
@@ -82,6 +75,8 @@ class Contents:
     encoders: list[Found] = field(default_factory=list)  # in the file, or in the folder's loose files
     keys: Mapping[str, Shape] = field(default_factory=dict)  # of all the file's tensors, with their shapes
     unread: list[str] = field(default_factory=list)  # what is wrong with those loose files that can't be read
+    class_name: str = ""  # of its pipeline in diffusers, without any "Modular", or else that of its diffusion model
+    lacks_guidance: bool = False  # whether it shows a diffusion model that has no guidance embedder
 
     @property
     def is_collection(self) -> bool:
@@ -104,12 +99,13 @@ def scan(model: Fetched) -> Contents:
                 f"{model.name} is a GGUF file of the architecture {shards[0].metadata.get(ARCHITECTURE)}, which no "
                 f"family uses. Those that are read are t5, t5encoder, {', '.join(_GGUF_QWENS)}."
             )
-        return Contents(model, marked_model(keys)[0], encoders=encoders, keys=keys)
+        return Contents(model, marked_model(keys), encoders=encoders, keys=keys, lacks_guidance=lacks_guidance(keys))
     index = next(filter(None, (_optional_json(model / name) for name in MODEL_INDEXES)), {})
     transformer = _optional_json(model / TRANSFORMER_CONFIG)
-    classes = [str(each.get("_class_name")) for each in (index, transformer)]
+    classes = [str(each.get("_class_name") or "").replace("Modular", "") for each in (index, transformer)]
     title = next((title for title, start, _ in UNSUPPORTED for each in classes if re.match(start, each)), None)
-    contents = Contents(model, title, index, _in_folders(model, index))
+    contents = Contents(model, title, index, _in_folders(model, index), class_name=classes[0] or classes[1])
+    contents = replace(contents, lacks_guidance=transformer.get("guidance_embeds") is False)
     if any((model.path / name).is_dir() for name in ENCODER_FOLDERS):
         return contents
     found, unread = [], []

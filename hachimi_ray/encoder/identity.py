@@ -100,8 +100,7 @@ def differences(parts: Parts, asked: Parts) -> list[str]:
     differing += [name for name in _OPTIONAL if name in parts and name not in asked]
     if parts.get("family") != asked.get("family"):
         return ["family"]
-    if "calibration" in differing and len(differing) > 1:
-        differing.remove("calibration")
+    differing = [name for name in differing if name not in ("calibration", "padding")] or differing
     if "layer" in differing:  # only the layers in use are hashed, so these differ even for the same files
         differing = [name for name in differing if name not in ("weights", "lora")]
     return differing

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.families.family import POOLED, TEXT
+from hachimi_ray.families.family import POOLED, TEXT, TOKEN_IDS
 from hachimi_ray.location import Location, is_uri, locate
 from hachimi_ray.options import flag_name
 from hachimi_ray.prompts.formats.registry import FORMATS
@@ -29,7 +29,7 @@ from hachimi_ray.workers import Workers
 log = logging.getLogger(__name__)
 
 TABLES = [kind for kind, format in FORMATS.items() if "id_column" in format.options]  # files with columns
-DIFFUSERS_NAMES = {TEXT: "prompt_embeds", POOLED: "pooled_prompt_embeds"}
+DIFFUSERS_NAMES = {TEXT: "prompt_embeds", POOLED: "pooled_prompt_embeds", TOKEN_IDS: "t5_input_ids"}
 _SHARD_BYTES = 128 << 20  # a typical size, for dividing the work
 
 

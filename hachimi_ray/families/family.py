@@ -90,6 +90,11 @@ class Slot:
         """Whether all of its padding has rows, to which nothing attends."""
         return self.template.padding == "masked"
 
+    @property
+    def has_plain_padding(self) -> bool:
+        """Whether its padding is a token like any other."""
+        return not self.is_masked if self.is_clip else self.template.attends_to_padding
+
     def folder(self, stem: str = "text_encoder") -> str:
         return stem if self.number == 1 else f"{stem}_{self.number}"
 
@@ -105,14 +110,17 @@ class Family:
     id_tokenizer: tuple[str, str] | None = None
     max_length: int = 0  # the default number of rows that the language model gives
     longest: int | None = None  # the most that its pipeline can take, if it has a limit
-    dtype: str = "float16"  # of the outputs as a store or a server gives them
+    unguided_length: int = 0  # what a model without a guidance embedder was trained with, such as FLUX.1 schnell
+    dtype: str = "float16"  # of the embeddings as a store or a server gives them
     refines: str | None = None  # the family whose refiner it is, and whose name --family takes for both
     is_recorded: bool = True  # whether identities, stores and replies name it. The first formats had no families.
 
     # What tells it:
-    pipelines: str  # a pattern for the diffusers pipelines that encode text in this way
-    mark: str | None = None  # what some keys of its diffusion model start with, and none of a later row's
+    pipelines: str  # a pattern for the classes in diffusers that encode text in this way, without any "Modular"
+    mark: str | None = None  # what some keys of its diffusion model start with, and none of an earlier row's
     telling_file: str | None = None  # in its makers' own repository
+    owns_encoder: bool = False  # whether its language model alone tells it. Most are used by several models.
+    layers_setting: str | None = None  # the entry of model_index.json in which a pipeline may choose other layers
     is_assumed: bool = False  # whether a folder with just its encoders is taken for it, whatever the pipeline
 
     # What it takes:
@@ -150,7 +158,7 @@ class Family:
         """The family with the padding masked for those encoders for which the options ask for that."""
         slots = (
             replace(slot, template=replace(slot.template, padding="masked"))
-            if slot.mask_option and getattr(options, slot.mask_option)
+            if slot.mask_option and getattr(options, slot.mask_option) and slot.has_plain_padding
             else slot
             for slot in self.slots
         )
@@ -224,6 +232,11 @@ class Layout:
     def pooled_width(self) -> int:
         """The width of the pooled vector, or 0 if there is none."""
         return self.outputs.get(POOLED, (0,))[0]
+
+    @property
+    def bytes_beside_text(self) -> int:
+        """Of a window's other outputs."""
+        return 2 * self.pooled_width + 4 * self.outputs.get(TOKEN_IDS, (0,))[0]
 
     @property
     def nominal_rows(self) -> int:

@@ -1,11 +1,14 @@
-"""The forms in which diffusers' pipelines take embeddings. Each public function is a `PipelineKwargs`."""
+"""The forms in which diffusers' pipelines take embeddings. Each public function gives a `PipelineKwargs`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hachimi_ray.families.family import LENGTHS, POOLED, TEXT, Tensors
+from hachimi_ray.families.family import LENGTHS, POOLED, TEXT, TOKEN_IDS, Tensors
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _NAMES = {TEXT: "prompt_embeds", POOLED: "pooled_prompt_embeds"}
 _CUT_AT = 512  # a pipeline that takes a mask also cuts the embeddings that it is given, by default to this many rows
@@ -28,12 +31,7 @@ def last_encoder(prompts: Tensors, negatives: Tensors | None, max_length: int) -
 
 
 def padded(prompts: Tensors, negatives: Tensors | None, max_length: int) -> dict[str, Any]:
-    from torch.nn.functional import pad
-
-    def named(side: Tensors) -> dict[str, Any]:
-        return {"prompt_embeds": pad(side[TEXT], (0, 0, 0, max_length - side[TEXT].shape[1]))}
-
-    return _both_sides(prompts, negatives, named)
+    return _both_sides(prompts, negatives, lambda side: {"prompt_embeds": _filled(side, max_length)[0]})
 
 
 def listed(prompts: Tensors, negatives: Tensors | None, max_length: int) -> dict[str, Any]:
@@ -44,15 +42,52 @@ def listed(prompts: Tensors, negatives: Tensors | None, max_length: int) -> dict
 
 
 def masked(prompts: Tensors, negatives: Tensors | None, max_length: int) -> dict[str, Any]:
-    import torch
-
     def named(side: Tensors) -> dict[str, Any]:
         # The pipeline drops a mask that is all ones, but warns if it is given none.
-        mask = torch.arange(side[TEXT].shape[1], device=side[LENGTHS].device) < side[LENGTHS][:, None]
-        return {"prompt_embeds": side[TEXT], "prompt_embeds_mask": mask.long()}
+        return {"prompt_embeds": side[TEXT], "prompt_embeds_mask": _filled(side)[1].long()}
 
     longer = {"max_sequence_length": max_length} if max_length > _CUT_AT else {}
     return _both_sides(prompts, negatives, named) | longer
+
+
+def by_layer(layers: int, prompts: Tensors, negatives: Tensors | None, max_length: int) -> dict[str, Any]:
+    def named(side: Tensors) -> dict[str, Any]:
+        text, mask = _filled(side, _longest(prompts, negatives))
+        return {"prompt_embeds": text.unflatten(-1, (layers, -1)), "prompt_embeds_mask": mask}
+
+    return _both_sides(prompts, negatives, named)
+
+
+def with_attention_mask(prompts: Tensors, negatives: Tensors | None, max_length: int) -> dict[str, Any]:
+    def named(side: Tensors) -> dict[str, Any]:
+        # The mask must be bool. Attention would add any other to the scores, which hides nothing.
+        text, mask = _filled(side, _longest(prompts, negatives))
+        return {"prompt_embeds": text, "prompt_attention_mask": mask}
+
+    return _both_sides(prompts, negatives, named)
+
+
+def with_token_ids(prompts: Tensors, negatives: Tensors | None, max_length: int) -> dict[str, Any]:
+    """For a modular pipeline without its text encoder step."""
+
+    def named(side: Tensors) -> dict[str, Any]:
+        ids = side[TOKEN_IDS][:, : int((side[TOKEN_IDS] >= 0).sum(1).max())].long()
+        text = {"qwen_prompt_embeds": side[TEXT], "qwen_attention_mask": _filled(side)[1].long()}
+        return text | {"t5_input_ids": ids.clamp_min(0), "t5_attention_mask": (ids >= 0).long()}
+
+    return _both_sides(prompts, negatives, named)
+
+
+def _longest(*sides: Tensors | None) -> int:
+    return max(side[TEXT].shape[1] for side in sides if side)
+
+
+def _filled(side: Tensors, rows: int = 0) -> tuple[Tensor, Tensor]:
+    """A trimmed batch, filled up with zeros to `rows`, and the mask of its prompts' own rows."""
+    import torch
+
+    text = torch.nn.functional.pad(side[TEXT], (0, 0, 0, rows - side[TEXT].shape[1])) if rows else side[TEXT]
+    return text, torch.arange(text.shape[1], device=text.device) < side[LENGTHS][:, None]
 
 
 def _both_sides(

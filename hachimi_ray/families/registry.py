@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from hachimi_ray.errors import HachimiError, InputError
@@ -24,6 +25,9 @@ _QWEN_IMAGE_SYSTEM = (  # the model was trained with exactly these words
     "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, quantity, text, spatial "
     "relationships of the objects and background:<|im_end|>\n"
 )
+_QWEN_IMAGE = Template(_QWEN_IMAGE_SYSTEM + _USER, _ASSISTANT, dropped=34)
+_WITHOUT_THINKING = Template(_USER, _ASSISTANT + "<think>\n\n</think>\n\n", padding="masked")
+_KREA_LAYERS = tuple(range(2, 36, 3))
 
 SDXL = Family(
     name="sdxl",
@@ -88,6 +92,7 @@ _TABLE = (
             Slot("t5", normed=True, template=_PADDED, mask_option=_T5_MASK, reads_prompt_2=True, number=2),
         ),
         max_length=512,
+        unguided_length=256,
         pipelines=r"Flux(Control|ControlNet|Fill|Kontext)?(Img2Img|Inpaint)?Pipeline",
         mark="double_blocks.",
         options=(*_LANGUAGE_OPTIONS, _T5_MASK),
@@ -104,6 +109,7 @@ _TABLE = (
         pipelines=r"Wan\w*Pipeline",
         mark="head.modulation",
         telling_file="models_t5_umt5-xxl-enc-bf16.pth",
+        owns_encoder=True,
         options=_LANGUAGE_OPTIONS,
         dialects=(BASIC_PLAIN,),
         pipeline="WanPipeline",
@@ -115,7 +121,7 @@ _TABLE = (
         slots=(Slot("qwen3", -2, template=Template(_USER, _ASSISTANT)),),
         max_length=512,
         dtype="float32",  # no norm follows that layer, so nothing keeps its values within fp16's range
-        pipelines=r"ZImage(ControlNet)?(Img2Img|Inpaint)?Pipeline",
+        pipelines=r"ZImage(ControlNet)?(Img2Img|Inpaint)?Pipeline|ZImageTransformer2DModel",
         mark="cap_pad_token",
         options=_LANGUAGE_OPTIONS,
         dialects=(BASIC_PLAIN,),
@@ -126,29 +132,89 @@ _TABLE = (
     Family(
         name="qwen-image",
         title="Qwen-Image",
-        slots=(Slot("qwen2_5_vl", normed=True, template=Template(_QWEN_IMAGE_SYSTEM + _USER, _ASSISTANT, dropped=34)),),
+        slots=(Slot("qwen2_5_vl", normed=True, template=_QWEN_IMAGE),),
         max_length=512,
         longest=1024,
         pipelines=r"QwenImage(ControlNet)?(Img2Img|Inpaint)?Pipeline",
         mark="txt_norm.",
+        owns_encoder=True,
         options=_LANGUAGE_OPTIONS,
         dialects=(BASIC_PLAIN,),
         pipeline="QwenImagePipeline",
         pipeline_kwargs=pipeline_kwargs.masked,
         needs_negative=False,
     ),
+    Family(
+        name="flux2-klein",
+        title="FLUX.2 klein",
+        slots=(Slot("qwen3", layers=(9, 18, 27), template=_WITHOUT_THINKING, widths=(2560, 4096)),),
+        max_length=512,
+        dtype="float32",
+        pipelines=r"Flux2Klein\w*Pipeline|Flux2Transformer2DModel",
+        mark="double_stream_modulation_img.",
+        options=_LANGUAGE_OPTIONS,
+        dialects=(BASIC_PLAIN,),
+        pipeline="Flux2KleinPipeline",
+        pipeline_kwargs=pipeline_kwargs.as_stored,
+        needs_chat_template=True,
+    ),
+    Family(
+        name="krea2",
+        title="Krea 2",
+        slots=(Slot("qwen3_vl", layers=_KREA_LAYERS, template=replace(_QWEN_IMAGE, keeps_after=True)),),
+        max_length=512,
+        dtype="float32",
+        pipelines=r"Krea2\w+",
+        mark="txtfusion.",
+        layers_setting="text_encoder_select_layers",
+        options=_LANGUAGE_OPTIONS,
+        dialects=(BASIC_PLAIN,),
+        pipeline="Krea2Pipeline",
+        pipeline_kwargs=partial(pipeline_kwargs.by_layer, len(_KREA_LAYERS)),
+    ),
+    Family(
+        name="anima",
+        title="Anima",
+        slots=(Slot("qwen3", normed=True, widths=(1024,)),),
+        id_tokenizer=("t5", "t5_tokenizer"),
+        max_length=512,
+        pipelines="AnimaPipeline",
+        mark="llm_adapter.",
+        options=_LANGUAGE_OPTIONS,
+        dialects=(BASIC_PLAIN, BASIC_KOHYA),
+        pipeline="AnimaModularPipeline",
+        pipeline_kwargs=pipeline_kwargs.with_token_ids,
+    ),
+    Family(
+        name="chroma",
+        title="Chroma",
+        slots=(Slot("t5", normed=True, template=Template(kept_padding=1), mask_option=_T5_MASK),),
+        max_length=512,
+        longest=512,
+        pipelines=r"Chroma\w+",
+        mark="distilled_guidance_layer.",
+        options=(*_LANGUAGE_OPTIONS, _T5_MASK),
+        dialects=(BASIC_PLAIN, BASIC_KOHYA),
+        pipeline="ChromaPipeline",
+        pipeline_kwargs=pipeline_kwargs.with_attention_mask,
+    ),
 )
 FAMILIES = {family.name: family for family in _TABLE}
 DEFAULT_FAMILY = SDXL  # that of the default model
 
-# Models that have a family's encoders but read prompts differently: the title, a pattern for the start of their
-# classes in diffusers, and a mark. The first two versions of Qwen-Image-Edit have just the tensors of Qwen-Image.
+# Models that could be taken for a family but read prompts differently: the title, a pattern for the start of their
+# classes in diffusers, and marks, of which they have all. The first two versions of Qwen-Image-Edit have just the
+# tensors of Qwen-Image.
 UNSUPPORTED = (
-    ("FLUX.2", "Flux2", "double_stream_modulation_img."),
-    ("Chroma", "Chroma", "distilled_guidance_layer."),
-    ("Hunyuan", "Hunyuan(Video|Image)", "txt_in.individual_token_refiner."),
-    ("Z-Image-Omni", "ZImageOmni", "siglip_pad_token"),
-    ("Qwen-Image-Edit", "QwenImageEdit", "__index_timestep_zero__"),
+    ("FLUX.2 dev", "Flux2Pipeline", ("double_stream_modulation_img.", "guidance_in.")),
+    ("FLUX.2 dev", "Flux2Pipeline", ("double_stream_modulation_img.", "time_guidance_embed.guidance_embedder.")),
+    ("FLUX.3", "Flux3", ("early_stream_modulations.",)),
+    ("HunyuanVideo or HunyuanImage", "Hunyuan(Video|Image)", ("txt_in.individual_token_refiner.",)),
+    ("LTX-2", "LTX2", ("av_ca_a2v_gate_adaln_single.",)),
+    ("LTX-Video", "LTX", ("patchify_proj.",)),
+    ("Z-Image-Omni", "ZImageOmni", ("siglip_pad_token",)),
+    ("Qwen-Image-Edit", "QwenImageEdit", ("__index_timestep_zero__",)),
+    ("Qwen-Image 2.1", "QwenImage21", ("txt_in.text_norm.",)),
 )
 
 _OPTIONAL_FIELDS = (

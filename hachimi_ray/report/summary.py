@@ -7,6 +7,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from hachimi_ray.encoder.quantize.fidelity import describe
+from hachimi_ray.families.registry import FAMILIES
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import Manifest, list_versions
 from hachimi_ray.store.read.rows import RowReader
@@ -56,7 +57,8 @@ def summarize(root: Location, manifest: Manifest, *, verify: bool) -> dict[str, 
 
 
 def family_title(manifest: Manifest) -> str:
-    return manifest.encoder.family_name if manifest.encoder.family else "SDXL"
+    name = manifest.encoder.family_name
+    return FAMILIES[name].title if name in FAMILIES else name  # a later release may have made the store
 
 
 def encoder_facts(manifest: Manifest, summary: dict[str, Any]) -> list[tuple[str, str]]:

@@ -9,19 +9,21 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from hachimi_ray.errors import DamageError, StoreError
-from hachimi_ray.families.family import Layout
+from hachimi_ray.families.family import TOKEN_IDS, Layout
 from hachimi_ray.families.registry import read_family_record
 from hachimi_ray.hashing import digest
 from hachimi_ray.location import Location
 from hachimi_ray.prompts.image_paths import image_path
-from hachimi_ray.store.shard import STORAGES
+from hachimi_ray.store.shard import STORAGES, is_packed
 from hachimi_ray.store.unfinished import describe_unfinished
 
 T = TypeVar("T")
 
 MANIFEST_FORMAT = 2
 # The additions to format 2 that this release understands.
-FEATURES: frozenset[str] = frozenset({"dialect", "family", "headers", "kept", "weights"})
+FEATURES: frozenset[str] = frozenset(
+    {"dialect", "family", "headers", "kept", "weights", "kept_padding", "masks", "packed", "token_ids"}
+)
 IN_MEMORY = ("list", "dataset")  # the kinds of source that can't be read again
 REPAIR = "Run `hachimi extract --verify` on all of the store's inputs"
 WITHOUT_APPEND = "without --append, naming all inputs: only what the store lacks is encoded"
@@ -227,9 +229,18 @@ def write_manifest(root: Location, manifest: Manifest) -> None:
     # The fields that `salvage` needs come first, so that a truncated file still has them.
     data = dict.fromkeys(("format_version", "store_id", "image_ids")) | dataclasses.asdict(manifest)
     data["encoder"] = manifest.encoder.as_json()
-    if manifest.encoder.family:  # a reader that ignored it would take the store for SDXL's
-        data["reader_features"] = sorted({*manifest.reader_features, "family"})
-    if manifest.kept_schema:  # an --append that ignored it would drop those columns
-        data["writer_features"] = sorted({*manifest.writer_features, "kept"})
+    layout = manifest.encoder.layout
+    to_read = {
+        "family": manifest.encoder.family,  # a reader that ignored it would take the store for SDXL's
+        "kept_padding": layout.kept_padding,
+        "packed": is_packed(layout) and not layout.trimmed,
+        "token_ids": TOKEN_IDS in layout.outputs,
+    }
+    to_write = {
+        "kept": manifest.kept_schema,  # an --append that ignored it would drop those columns
+        "masks": "padding" in manifest.encoder.parts,  # a run that ignored it would encode without them
+    }
+    for name, features in (("reader_features", to_read), ("writer_features", to_write)):
+        data[name] = sorted({*data[name], *filter(features.get, features)})
     data = json.loads(json.dumps(data | {"format_version": MANIFEST_FORMAT}))  # hash it as a reader will see it
     file.publish(json.dumps(data | {"checksum": digest(data)}, indent=1).encode())

@@ -1,6 +1,7 @@
 """One shard: a safetensors file of windows, named by its checksum.
 
-Trimmed windows differ in length, so a shard holds all of their rows, and where each window starts.
+Trimmed windows differ in length, so a shard holds them packed: all of their rows, and where each window starts. fp32
+windows are packed too, since that form has a scale for each row.
 """
 
 import base64
@@ -27,7 +28,7 @@ from hachimi_ray.safetensors_header import (
     header_size,
 )
 
-# It is part of a shard's checksum, so a shard has the lowest that it can: 2 for trimmed windows, and otherwise 1.
+# It is part of a shard's checksum, so a shard has the lowest that it can: 2 for packed windows, and otherwise 1.
 SHARD_FORMAT = 2
 SHARD_BYTES = 245_000_000  # the size to aim for
 PRECISIONS = ("bf16", "fp16", "fp32")  # from worst to best
@@ -37,7 +38,8 @@ SHARD_NAME = re.compile(r"([0-9a-f]{32})\.safetensors")
 _ROWS, _STARTS, _SCALES = (f"{TEXT}_{name}" for name in ("rows", "starts", "scales"))
 _LARGEST_EXPONENT = 15  # a value below 2**15 is finite in fp16
 _DTYPES: dict[str, np.dtype] = {
-    code: np.dtype(name) for code, name in {"F16": "<f2", "F32": "<f4", "I8": "i1", "I64": "<i8", "U8": "u1"}.items()
+    code: np.dtype(name)
+    for code, name in {"F16": "<f2", "F32": "<f4", "I8": "i1", "I32": "<i4", "I64": "<i8", "U8": "u1"}.items()
 }
 _TEXT_FORMS = {  # the tensors that may hold `text_embeds`
     "fp16": ({TEXT}, {_ROWS, _STARTS}, {_ROWS, _STARTS, _SCALES}),
@@ -83,10 +85,15 @@ def list_shards(root: Location, identity: str) -> dict[str, int]:
 
 def window_bytes(layout: Layout, storage: str, rows: Any = None) -> Any:
     """The bytes that one window takes in a shard, with its key. A trimmed one has `rows`, which may be an array."""
-    if layout.trimmed:
-        return (layout.rows if rows is None else rows) * (2 * layout.width + 4 * (layout.dtype == "float32")) + 8 + 16
-    text = 2 * layout.rows * layout.width if storage == "fp16" else (layout.rows - 1 + 2 * 2) * layout.width
-    return text + sum(2 * math.prod(shape) for name, shape in layout.outputs.items() if name != TEXT) + 16
+    if is_packed(layout):
+        text = (layout.rows if rows is None else rows) * (2 * layout.width + 4 * (layout.dtype == "float32")) + 8
+    else:
+        text = 2 * layout.rows * layout.width if storage == "fp16" else (layout.rows - 1 + 2 * 2) * layout.width
+    return text + layout.bytes_beside_text + 16
+
+
+def is_packed(layout: Layout) -> bool:
+    return layout.trimmed or layout.dtype == "float32"
 
 
 def suits_int8(layout: Layout) -> bool:
@@ -103,8 +110,8 @@ class Int8Text(NamedTuple):
 
 
 def _text_tensors(text: np.ndarray | list[np.ndarray] | Int8Text, storage: str) -> dict[str, np.ndarray]:
-    if isinstance(text, list):
-        return _pack_trimmed(text)
+    if isinstance(text, list) or (isinstance(text, np.ndarray) and text.dtype == np.float32):
+        return _packed(text)
     if not isinstance(text, Int8Text):
         if storage == "fp16":
             return {TEXT: text}
@@ -116,7 +123,7 @@ def _text_tensors(text: np.ndarray | list[np.ndarray] | Int8Text, storage: str) 
     return {f"{TEXT}_{name}": tensor for name, tensor in text._asdict().items()}
 
 
-def _pack_trimmed(windows: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+def _packed(windows: Sequence[np.ndarray] | np.ndarray) -> dict[str, np.ndarray]:
     """fp32 rows are stored in fp16 too. Each is divided by a power of two, which is 1 unless it would overflow."""
     rows = np.concatenate(windows)
     tensors = {_STARTS: np.cumsum([0, *map(len, windows)], dtype=np.int64)}
@@ -135,12 +142,13 @@ def write_shard(
     precision: str,
     storage: str,
     keys: np.ndarray,  # [N, 16], uint8
-    outputs: Mapping[str, Any],  # fp16 arrays [N, ...]. `text_embeds` may be an Int8Text, or a list of trimmed windows
+    outputs: Mapping[str, Any],  # arrays [N, ...]. `text_embeds` may be an Int8Text, or a list of trimmed windows
 ) -> int:
     """Write a shard atomically, and return its size."""
     # Keys come first, so that they are next to the header when an unlisted shard is scanned.
-    tensors = {"keys": keys} | {name: output for name, output in outputs.items() if name != TEXT}
-    tensors |= _text_tensors(outputs[TEXT], storage)
+    text = _text_tensors(outputs[TEXT], storage)
+    starts = {_STARTS: text.pop(_STARTS)} if _STARTS in text else {}  # the widest values, which must be aligned
+    tensors = {"keys": keys} | starts | {name: output for name, output in outputs.items() if name != TEXT} | text
     version = SHARD_FORMAT if _ROWS in tensors else 1
     metadata = {"format_version": str(version), "identity": identity, "precision": precision, "storage": storage}
     if len(keys) <= _MOST_CHECKSUMS:  # they are metadata because earlier releases refuse a tensor that they don't know
@@ -166,9 +174,14 @@ def _window_checksum(parts: Iterable[Any]) -> int:
 
 
 def _checksums_of(tensors: Mapping[str, np.ndarray]) -> bytes:
-    values = [tensor for name, tensor in tensors.items() if name not in ("keys", _STARTS)]
-    bounds = itertools.pairwise(tensors.get(_STARTS, range(len(tensors["keys"]) + 1)))
-    checksums = [_window_checksum(_bytes_of(tensor[start:stop]) for tensor in values) for start, stop in bounds]
+    windows = range(len(tensors["keys"]) + 1)
+    parts = [
+        [_bytes_of(tensor[start:stop]) for start, stop in itertools.pairwise(bounds)]
+        for name, tensor in tensors.items()
+        if name not in ("keys", _STARTS)
+        for bounds in [windows if name in _NOT_TEXT else tensors.get(_STARTS, windows)]
+    ]
+    checksums = [_window_checksum(window) for window in zip(*parts, strict=True)]
     return np.array(checksums, _CHECKSUM).tobytes()
 
 
@@ -210,44 +223,56 @@ class _Tensor(NamedTuple):
     name: str
     dtype: np.dtype
     shape: tuple[int, ...]  # of a window's part
+    bounds: Sequence[int]  # the entries at which the windows start
+
+    def span(self, window: int) -> tuple[int, int]:
+        """The size and the offset in the file of a window's part."""
+        start, stop = self.bounds[window], self.bounds[window + 1]
+        return (stop - start) * self.stride, self.at + start * self.stride
 
 
 class ShardReader:
     """The windows of one open shard. Raises ValueError if its tensors do not fit the layout."""
 
     def __init__(self, read_at: ReadAt, header: ShardHeader, layout: Layout) -> None:
-        self._read_at, self._header, self._layout = read_at, header, layout
-        self._bounds: Any = range(header.windows + 1)  # the entries of each tensor at which the windows start
+        self._read_at, self._header = read_at, header
+        windows = range(header.windows + 1)
+        text_bounds: Sequence[int] = windows
         shapes = dict(layout.outputs)
-        if layout.trimmed:
+        if is_packed(layout):
             if _STARTS not in header.tensors or header.tensors[_STARTS].shape != (header.windows + 1,):
                 raise ValueError("the shard does not say where its windows start")
-            self._bounds = _trimmed_bounds(read_rows(read_at, header, _STARTS, 0, header.windows + 1), layout)
-            shapes = {_ROWS: (layout.width,)} | ({_SCALES: ()} if layout.dtype == "float32" else {})
+            text_bounds = _packed_bounds(read_rows(read_at, header, _STARTS, 0, header.windows + 1), layout)
+            del shapes[TEXT]
+            shapes |= {_ROWS: (layout.width,)} | ({_SCALES: ()} if layout.dtype == "float32" else {})
         elif header.storage == "int8":
             rows, width = shapes.pop(TEXT)
             shapes |= {f"{TEXT}_row0": (width,), f"{TEXT}_scales": (width,), f"{TEXT}_int8": (rows - 1, width)}
         self._tensors = []
         for name, shape in shapes.items():
-            entry = header.tensors.get(name)
+            entry, bounds = header.tensors.get(name), windows if name in _NOT_TEXT else text_bounds
             # One character is all that tells U8 from I8, and the bytes would match their checksum as either.
-            if entry is None or entry.shape != (self._bounds[-1], *shape) or entry.dtype == "U8":
+            if entry is None or entry.shape != (bounds[-1], *shape) or entry.dtype == "U8":
                 raise ValueError(f"the shard has no {name} of shape {shape}")
-            dtype, own_shape = _DTYPES[entry.dtype], (-1, *shape) if layout.trimmed else shape
-            self._tensors.append(_Tensor(entry.offset, math.prod(shape) * dtype.itemsize, name, dtype, own_shape))
+            dtype, own_shape = _DTYPES[entry.dtype], shape if bounds is windows else (-1, *shape)
+            stride = math.prod(shape) * dtype.itemsize
+            self._tensors.append(_Tensor(entry.offset, stride, name, dtype, own_shape, bounds))
 
     def window(self, offset: int, checksums: bytes) -> dict[str, np.ndarray] | None:
         """A window's outputs, which may be read-only views, or None if its bytes do not match its checksum."""
-        start, stop = self._bounds[offset], self._bounds[offset + 1]
-        parts = [self._read_at((stop - start) * each.stride, each.at + start * each.stride) for each in self._tensors]
+        spans = [each.span(offset) for each in self._tensors]
+        parts = [
+            self._read_at(size, at) if size else b"" for size, at in spans
+        ]  # object storage refuses an empty range
         if not self._matches(parts, checksums, offset):
             return None
         tensors = {
             each.name: np.frombuffer(part, each.dtype).reshape(each.shape)
             for each, part in zip(self._tensors, parts, strict=True)
         }
-        if self._layout.trimmed:
-            return {TEXT: tensors[_ROWS] * tensors[_SCALES][:, None] if _SCALES in tensors else tensors[_ROWS]}
+        if _ROWS in tensors:
+            rows, scales = tensors.pop(_ROWS), tensors.pop(_SCALES, None)
+            return {TEXT: rows if scales is None else rows * scales[:, None], **tensors}
         if self._header.storage == "int8":
             text = _from_int8(Int8Text(*(tensors.pop(f"{TEXT}_{name}") for name in Int8Text._fields)))
             return {TEXT: text, **tensors}
@@ -262,7 +287,7 @@ class ShardReader:
     def scan(self, file: pa.NativeFile) -> tuple[str, bytes]:
         """The checksum of the whole file and those of its windows, from one pass over the same bytes."""
         stream, whole = pa.BufferedInputStream(file, _BLOCK_BYTES), xxhash.xxh3_128()
-        sums = np.zeros(len(self._bounds) - 1, _CHECKSUM)
+        sums = np.zeros(self._header.windows, _CHECKSUM)
 
         def take(size: int) -> bytes:
             whole.update(data := stream.read(max(size, 0)))
@@ -271,18 +296,19 @@ class ShardReader:
         position = 0
         for tensor in sorted(self._tensors):
             take(tensor.at - position)
-            position = tensor.at + self._bounds[-1] * tensor.stride
-            parts = (take((stop - start) * tensor.stride) for start, stop in itertools.pairwise(self._bounds))
+            position = tensor.at + tensor.bounds[-1] * tensor.stride
+            parts = (take((stop - start) * tensor.stride) for start, stop in itertools.pairwise(tensor.bounds))
             sums += np.array([_window_checksum([part]) for part in parts], _CHECKSUM)
         while take(_BLOCK_BYTES):
             pass
         return whole.hexdigest(), sums.tobytes()
 
 
-def _trimmed_bounds(starts: np.ndarray, layout: Layout) -> list[int]:
+def _packed_bounds(starts: np.ndarray, layout: Layout) -> list[int]:
     """Raises ValueError if the windows that begin at these rows do not fit the layout."""
     lengths = np.diff(starts)
-    if starts[0] or lengths.min(initial=1) < 1 or lengths.max(initial=1) > layout.rows:
+    least = min(1, int(layout.rows_for(np.array(0)))) if layout.trimmed else layout.rows
+    if starts[0] or (lengths < least).any() or (lengths > layout.rows).any():
         raise ValueError("a window of the shard has an impossible length")
     return starts.tolist()
 

@@ -50,6 +50,25 @@ class LanguageWindower(Windower):
         self._after = language.encode([template.after])[0] if language and template.keeps_after else []
         super().__init__(self.cut([""], None).ids[0])
 
+    def fault(self, encoder: int, ids: Sequence[int]) -> str | None:
+        if encoder < len(self._clip):
+            return self._clip[encoder].fault(0, ids)
+        if not ids:  # a language model that has no ids does not run
+            return None if self._clip or (self.empty[encoder] == ABSENT).all() else "is empty"
+        tokenizer = self._language if encoder == self._shape[0] - 1 else self._id_tokenizer
+        if len(ids) > self._length:
+            return f"has {len(ids)} ids, but --max-length allows {self._length}"
+        if tokenizer is None:
+            return None
+        if max(ids) >= tokenizer.size:
+            return f"has the id {max(ids)}, but the highest in this encoder's vocabulary is {tokenizer.size - 1}"
+        # The rows of the template's start are computed in advance.
+        start = tokenizer.prefix(self._template) if tokenizer is self._language else ()
+        own = sum(id_ >= 0 for id_ in ids) - max(len(start), self._template.dropped)
+        if tuple(ids[: len(start)]) != start or own < 1:
+            return "must begin with the ids of the model's template, as /v1/tokenize gives them, and go on after those"
+        return None
+
     def cut(self, prompts: list[str], seconds: list[str] | None) -> Windows:
         if seconds not in (None, prompts) and self._second_prompt is None:
             raise InputError("This model has one text encoder, so it takes no second prompt. Leave that out.")

@@ -69,9 +69,9 @@ class Windower(ABC):
         """The windower for negative prompts, which a dialect may read differently."""
         return self
 
+    @abstractmethod
     def fault(self, encoder: int, ids: Sequence[int]) -> str | None:
-        """Why an encoder can't take this window, which has the right length. It completes "The window ..."."""
-        return "can't be used, because this kind of model takes only text"
+        """Why an encoder can't take this window. It completes "The window ...". A CLIP's has the right length."""
 
     def __call__(self, prompts: Sequence[str], prompts_2: Sequence[str | None] | None = None) -> Windows:
         """As in diffusers, a second prompt that is None or "" is replaced by the first."""

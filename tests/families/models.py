@@ -8,8 +8,8 @@ from hachimi_ray import Encoder
 from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.options import ModelOptions
 
-FAMILIES = ["sd15", "sd3", "flux1", "wan", "z-image", "qwen-image"]
-TRIMMED = ["wan", "z-image", "qwen-image"]
+FAMILIES = ["sd15", "sd3", "flux1", "wan", "z-image", "qwen-image", "flux2-klein", "krea2", "anima", "chroma"]
+TRIMMED = ["wan", "z-image", "qwen-image", "krea2", "anima", "chroma"]
 PROMPTS = [
     "a lighthouse",
     "",
@@ -49,12 +49,12 @@ def real_rows(out):
     text = out.text_embeds
     if out.text_lengths is not None:
         text = text[torch.arange(text.shape[1]) < out.text_lengths[:, None]]
-    return (text,) if out.pooled_text_embeds is None else (text, out.pooled_text_embeds)
+    return text, *(each for each in (out.pooled_text_embeds, out.token_ids) if each is not None)
 
 
 def assert_close(got, wanted, limit=LIMIT):
-    """Each row is within `limit` of its length, so a row of zeros must be exact."""
+    """Each row is within `limit` of its length, so a row of zeros must be exact. So must masks and ids."""
     for ours, theirs in zip(got, wanted, strict=True):
-        assert ours.shape == theirs.shape
+        assert ours.shape == theirs.shape and (theirs.is_floating_point() or torch.equal(ours, theirs))
         misses, sizes = (ours.float() - theirs.float()).norm(dim=-1), theirs.float().norm(dim=-1)
         assert (misses <= limit * sizes).all(), np.nanmax((misses / sizes).numpy())

@@ -5,11 +5,12 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from hachimi_ray.encoder.check import comparison
 from hachimi_ray.options import ModelOptions
 from testbed.prompts import read_prompts
-from tests.families.models import FAMILIES, PROMPTS, assert_close, load, opened, real_rows, reference
+from tests.families.models import FAMILIES, PROMPTS, assert_close, load, opened, real_rows, reference, saved
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +40,44 @@ def test_every_row_of_real_prompts_matches_with_the_real_tokenizers(family_model
         assert_close(real_rows(ours.encode(some)), theirs.encode(some))
 
 
+def test_kleins_padding_rows_see_the_prompt_but_not_each_other(family_model):
+    model = family_model("flux2-klein")
+    theirs, (ids,) = reference(model, max_length=64), opened(model, max_length=64).windower()(PROMPTS[:1]).ids[:, 0]
+    padding, (wanted,) = torch.tensor(ids < 0), theirs.encode(PROMPTS[:1])
+    got = load(model, max_length=64).encode(PROMPTS[:1]).text_embeds
+    assert 20 < padding.sum() < 60
+    assert_close([got[0, padding]], [wanted[0, padding]], limit=1e-5)
+    with torch.inference_mode():
+        padded = torch.tensor(ids).where(~padding, theirs.pipeline.tokenizer.pad_token_id)
+        states = theirs.pipeline.text_encoder(padded[None], output_hidden_states=True).hidden_states
+    causal = torch.cat([states[layer][0] for layer in (9, 18, 27)], dim=-1)
+    assert_close([got[0, ~padding]], [causal[~padding]])
+    assert comparison.relative_error(got[0, padding], causal[padding]) > 0.1
+
+
+@pytest.mark.parametrize(("family", "blocks"), [("flux2-klein", 27), ("krea2", 35)])
+def test_layers_after_the_last_that_is_taken_are_not_even_read(family_model, tmp_path, family, blocks):
+    model = shutil.copytree(family_model(family), tmp_path / "model")
+    (file,) = model.glob(f"text_encoder/model-{blocks + 1:05}-*")
+    saved({key: value * torch.nan for key, value in load_file(file).items()}, file)
+    got, wanted = (load(each, max_length=32).encode(PROMPTS[0]) for each in (model, family_model(family)))
+    assert got.identity == wanted.identity and torch.equal(got.text_embeds, wanted.text_embeds)
+
+
+@pytest.mark.parametrize("tokens", [29, 30, 31, 32])
+def test_chroma_keeps_one_padding_row_only_where_there_is_room(family_model, tokens):
+    got = load(family_model("chroma"), max_length=32).encode("a " * tokens)
+    assert got.text_lengths.tolist() == [min(tokens + 2, 32)] and got.truncated.tolist() == [tokens > 31]
+    assert_close(real_rows(got), reference(family_model("chroma"), max_length=32).encode(["a " * tokens]))
+
+
+def test_animas_empty_prompt_alone_is_one_masked_row_of_zeros(family_model):
+    model = family_model("anima")
+    got, wanted = load(model).encode("", None, "").pipeline_kwargs(), reference(model).encode_prompt("")
+    assert got.keys() == wanted.keys() and got["qwen_attention_mask"].tolist() == [[0]]
+    assert all(torch.equal(got[name], wanted[name]) for name in wanted)
+
+
 def test_wans_unknown_characters_get_the_id_that_its_tokenizer_json_gives(family_model):
     from tokenizers import Tokenizer
 
@@ -51,14 +90,16 @@ def test_wans_unknown_characters_get_the_id_that_its_tokenizer_json_gives(family
 def encode_prompt(family, pipeline, prompts, negatives, length):
     """The arguments that the pipeline would make for itself, with guidance."""
     cpu, length = torch.device("cpu"), {"max_sequence_length": length}
-    if family in ("flux1", "qwen-image"):
-        name = "pooled_prompt_embeds" if family == "flux1" else "prompt_embeds_mask"
+    if family == "anima":
+        return pipeline.blocks.sub_blocks["text_encoder"].encode_prompt(pipeline, prompts, negatives, **length)
+    others = {"flux1": ["pooled_prompt_embeds"], "qwen-image": ["prompt_embeds_mask"], "flux2-klein": []}
+    if family in others:
         sides = {"": prompts, "negative_": negatives}
         outputs = {side: pipeline.encode_prompt(texts, device=cpu, **length) for side, texts in sides.items()}
         return {
             side + key: value
             for side in sides
-            for key, value in zip(("prompt_embeds", name), outputs[side][:2], strict=True)
+            for key, value in zip(("prompt_embeds", *others[family]), outputs[side], strict=False)
         }
     arguments = {"sd15": {"num_images_per_prompt": 1}, "sd3": {"prompt_2": None, "prompt_3": None} | length}.get(
         family, length
@@ -70,7 +111,7 @@ def encode_prompt(family, pipeline, prompts, negatives, length):
     return dict(zip(names, outputs, strict=False))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in ("krea2", "chroma")])  # we pad those less
 @torch.inference_mode()
 def test_pipeline_arguments_are_diffusers_own_with_padding_masks_and_negatives(family_model, family):
     options, negatives = {} if family == "sd15" else {"max_length": 96}, ["blurry", "", "low quality", "", "a"]
@@ -120,6 +161,10 @@ def test_sd3_without_t5_has_zeros_in_its_place(family_model, tmp_path, caplog):
         ("sd3", "fp32", "start row,CLIP-L,bigG,T5,padding,pooled"),
         ("wan", "bf16", "umT5"),
         ("z-image", "bf16", "start row,Qwen3"),
+        ("flux2-klein", "fp32", "start row,Qwen3,padding"),
+        ("krea2", "fp32", "Qwen3-VL"),
+        ("anima", "fp32", "Qwen3"),
+        ("chroma", "fp32", "T5,padding"),
     ],
 )
 def test_check_measures_each_part_and_fails_a_wrong_encoder(family_model, family, precision, parts, monkeypatch):

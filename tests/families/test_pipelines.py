@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from hachimi_ray import Store
+from testbed.pipelines import tiny_anima
 from tests.families.models import PROMPTS, reference
 from tests.stores import build_store
 
@@ -44,7 +45,42 @@ def z_image(diffusers):
     return transformer, {}
 
 
-@pytest.mark.parametrize("build", [flux1, wan, qwen_image, z_image])
+def flux2_klein(diffusers):
+    transformer = diffusers.Flux2Transformer2DModel(
+        in_channels=4, num_layers=1, num_single_layers=1, attention_head_dim=16, num_attention_heads=2,
+        joint_attention_dim=3 * 48, axes_dims_rope=(4, 4, 4, 4), guidance_embeds=False,
+    )  # fmt: skip
+    return transformer, {}
+
+
+def krea2(diffusers):
+    transformer = diffusers.Krea2Transformer2DModel(
+        in_channels=16, num_layers=1, attention_head_dim=16, num_attention_heads=2, num_key_value_heads=1,
+        intermediate_size=32, text_hidden_dim=32, text_num_attention_heads=2, text_num_key_value_heads=2,
+        text_intermediate_size=32, num_layerwise_text_blocks=1, num_refiner_text_blocks=1, axes_dims_rope=(8, 4, 4),
+    )  # fmt: skip
+    return transformer, {}
+
+
+def chroma(diffusers):
+    transformer = diffusers.ChromaTransformer2DModel(
+        in_channels=4, num_layers=1, num_single_layers=1, attention_head_dim=16, num_attention_heads=2,
+        joint_attention_dim=192, axes_dims_rope=(4, 4, 8), approximator_hidden_dim=32, approximator_layers=1,
+    )  # fmt: skip
+    # From a prompt, the pipeline makes its mask of floats, which attention adds to the scores. That hides nothing.
+    as_meant = lambda _, given, named: (given, named | {"attention_mask": named["attention_mask"].bool()})  # noqa: E731
+    transformer.register_forward_pre_hook(as_meant, with_kwargs=True)
+    return transformer, {}
+
+
+def assert_same_from_store(run, store, negative):
+    wanted = run(prompt=PROMPTS[:3:2], **negative)
+    got = run(**store.pipeline_kwargs(PROMPTS[:3:2], "", dtype=torch.float32))
+    swapped = run(**store.pipeline_kwargs(PROMPTS[2::-2], "", dtype=torch.float32))
+    assert (got - wanted).norm() < 0.01 * (swapped - wanted).norm()
+
+
+@pytest.mark.parametrize("build", [flux1, wan, qwen_image, z_image, flux2_klein, krea2, chroma])
 def test_a_pipeline_gives_the_same_latents_from_a_store_as_from_the_prompt(family_model, tmp_path, build):
     model = family_model(build.__name__.replace("_", "-"))
     build_store(PROMPTS[:3], out=tmp_path / "store", model=model, precision="fp32")
@@ -59,7 +95,17 @@ def test_a_pipeline_gives_the_same_latents_from_a_store_as_from_the_prompt(famil
     def run(**text):
         return pipeline(**text, **SIZE, **arguments, generator=torch.Generator().manual_seed(0), return_dict=False)[0]
 
-    wanted = run(prompt=PROMPTS[:3:2], negative_prompt=["", ""])
-    got = run(**store.pipeline_kwargs(PROMPTS[:3:2], "", dtype=torch.float32))
-    swapped = run(**store.pipeline_kwargs(PROMPTS[2::-2], "", dtype=torch.float32))
-    assert (got - wanted).norm() < 0.01 * (swapped - wanted).norm()
+    assert_same_from_store(run, store, {} if build is flux2_klein else {"negative_prompt": ["", ""]})
+
+
+def test_so_does_animas_modular_pipeline_without_its_text_encoder_step(family_model, tmp_path):
+    build_store(PROMPTS[:3], out=tmp_path / "store", model=family_model("anima"), precision="fp32")
+    own = reference(family_model("anima")).pipeline
+    whole, without = tiny_anima({"text_encoder": own.blocks.sub_blocks["text_encoder"]}), tiny_anima()
+    whole.update_components(text_encoder=own.text_encoder, tokenizer=own.tokenizer, t5_tokenizer=own.t5_tokenizer)
+
+    def run(**text):
+        size = {"height": 32, "width": 32, "num_inference_steps": 2, "generator": torch.Generator().manual_seed(0)}
+        return (whole if "prompt" in text else without)(**text, **size, output="latents")
+
+    assert_same_from_store(run, Store(tmp_path / "store"), {})

@@ -22,8 +22,9 @@ from tests.stores import build_store, encode_here
 
 pytestmark = pytest.mark.slow
 
-FLUX = "double_blocks.0.img_attn.qkv.weight"
+FLUX, GUIDANCE = "double_blocks.0.img_attn.qkv.weight", "guidance_in.in_layer.weight"
 KLEIN = [FLUX, "double_stream_modulation_img.lin.weight"]
+FLUX2_DEV = [*KLEIN, GUIDANCE]
 CHROMA = [FLUX, "distilled_guidance_layer.in_proj.weight"]
 
 
@@ -57,8 +58,10 @@ def offered(model, **options):
 @pytest.mark.parametrize(
     ("family", "kinds", "keys", "title"),
     [
-        ("z-image", ["qwen3"], KLEIN, "FLUX.2"),
-        ("flux1", ["clip_l", "t5"], CHROMA, "Chroma"),
+        ("flux2-klein", ["qwen3"], FLUX2_DEV, "FLUX.2 dev"),
+        ("flux1", ["clip_l", "t5"], [FLUX, "txt_in.individual_token_refiner.x"], "HunyuanVideo or HunyuanImage"),
+        ("chroma", ["t5"], ["patchify_proj.weight"], "LTX-Video"),
+        ("chroma", [], ["patchify_proj.weight", "av_ca_a2v_gate_adaln_single.x"], "LTX-2"),
         ("qwen-image", ["qwen2_5_vl"], ["txt_norm.weight", "__index_timestep_zero__"], "Qwen-Image-Edit"),
     ],
 )
@@ -70,15 +73,60 @@ def test_an_unsupported_model_is_never_read_as_its_relative(whole, family_model,
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"),
-    [("model_index.json", "Flux2KleinPipeline"), ("transformer/config.json", "Flux2Transformer2DModel")],
+    ("name", "kind", "refusal"),
+    [
+        ("model_index.json", "Flux2Pipeline", "is a FLUX.2 dev model, which is not supported"),
+        ("modular_model_index.json", "Flux2ModularPipeline", "is a FLUX.2 dev model, which is not supported"),
+        ("model_index.json", "LTX2Pipeline", "is a LTX-2 model, which is not supported"),
+        ("model_index.json", "Flux2KleinPipeline", "is a flux2-klein model, not z-image"),
+        ("transformer/config.json", "Flux2Transformer2DModel", "is a flux2-klein model, not z-image"),
+    ],
 )
-def test_nor_is_its_diffusers_folder(family_model, tmp_path, name, kind):
+def test_nor_is_a_diffusers_folder(family_model, tmp_path, name, kind, refusal):
     model = shutil.copytree(family_model("z-image"), tmp_path / "model", ignore=shutil.ignore_patterns("model_index*"))
     (model / "transformer").mkdir()
     (model / name).write_text(json.dumps({"_class_name": kind}))
-    with pytest.raises(HachimiError, match=r"is a FLUX\.2 model, which is not supported"):
+    with pytest.raises(HachimiError, match=refusal):
         opened(model, family="z-image")
+
+
+def test_a_krea_2_that_takes_other_layers_is_refused(family_model, tmp_path):
+    model = shutil.copytree(family_model("krea2"), tmp_path / "model")
+    index = {"_class_name": "Krea2Pipeline", "text_encoder_select_layers": list(range(2, 36, 3))}
+    (model / "model_index.json").write_text(json.dumps(index))
+    assert opened(model).family.name == "krea2"
+    (model / "model_index.json").write_text(json.dumps(index | {"text_encoder_select_layers": [1, 2]}))
+    with pytest.raises(HachimiError, match=r"takes the layers \[1, 2\]"):
+        opened(model)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("flux2-klein", KLEIN),
+        ("krea2", ["txtfusion.projector.weight"]),
+        ("anima", ["net.llm_adapter.embed.weight"]),
+        ("chroma", CHROMA),
+    ],
+)
+def test_a_diffusion_models_own_file_names_the_family_of_an_encoder_file(family_model, tmp_path, family, keys):
+    model = family_model(family)
+    file = saved({key: torch.zeros(1) for key in keys}, tmp_path / "diffusion.safetensors")
+    encoder = saved(tensors_of(model / "text_encoder"), tmp_path / "encoder.safetensors")
+    assert opened(file, encoder_file=[encoder], tokenizer=model).identity == opened(model).identity
+    assert family in offered(encoder)
+
+
+def test_schnell_has_256_rows_unless_diffusers_reads_it(whole, family_model, tmp_path):
+    model = shutil.copytree(family_model("flux1"), tmp_path / "model")
+    for keys, rows in (([FLUX], 256), ([FLUX, GUIDANCE], 512)):
+        file = whole("flux1", ["clip_l", "t5"], keys)
+        assert [opened(file, tokenizer=model, max_length=n).layout.rows for n in (None, 64)] == [rows, 64]
+    (model / "transformer").mkdir()
+    for is_guided, rows in ((False, 256), (True, 512)):
+        (model / "transformer/config.json").write_text(json.dumps({"guidance_embeds": is_guided}))
+        assert [opened(model, dialect=name).layout.rows for name in ("kohya", None)] == [rows, 512]
+    assert opened(whole("chroma", ["t5"], CHROMA), tokenizer=family_model("chroma")).layout.rows == 512
 
 
 def test_flux_without_t5_is_flux_and_takes_t5_from_a_file(whole, family_model, three_encoders, tmp_path):
@@ -94,12 +142,19 @@ def test_flux_without_t5_is_flux_and_takes_t5_from_a_file(whole, family_model, t
 
 
 @pytest.mark.parametrize(
-    ("family", "key"),
-    [("sd3", "joint_blocks.0.x"), ("wan", "head.modulation"), ("z-image", "cap_pad_token"), ("flux1", FLUX)],
+    ("family", "keys"),
+    [
+        ("sd3", ["joint_blocks.0.x"]),
+        ("wan", ["head.modulation"]),
+        ("z-image", ["cap_pad_token"]),
+        ("flux1", [FLUX]),
+        ("flux2-klein", KLEIN),
+        ("chroma", CHROMA),
+    ],
 )
-def test_the_diffusion_models_tensors_name_the_family_and_unknown_ones_leave_it_open(whole, family_model, family, key):
+def test_the_diffusion_models_tensors_name_the_family_and_unknown_ones_leave_it_open(whole, family_model, family, keys):
     model, kinds = family_model(family), FAMILIES[family].encoders
-    assert opened(whole(family, kinds, [key]), tokenizer=model).identity_parts == opened(model).identity_parts
+    assert opened(whole(family, kinds, keys), tokenizer=model).identity_parts == opened(model).identity_parts
     unknown = whole(family, kinds, ["double_stream_blocks.0.x"])
     assert family in offered(unknown) and opened(unknown, family=family, tokenizer=model).family.name == family
 
@@ -115,21 +170,27 @@ def qwen3(width):
     return {table.keys(name)[0]: torch.zeros(shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
 
 
-def test_only_a_qwen3_of_z_images_width_is_z_image(family_model, tmp_path):
+def test_a_qwen3_alone_is_offered_to_the_families_of_its_width(family_model, tmp_path):
     model, file = family_model("z-image"), tmp_path / "qwen.safetensors"
-    assert opened(saved(qwen3(2560), file), tokenizer=model).family.name == "z-image"
-    assert offered(saved(tensors_of(model / "text_encoder"), file)) == ["z-image"]  # of no published size
-    saved(qwen3(1024), file)
-    for given, options in ((file, {}), (file, {"family": "z-image"}), (model, {"encoder_file": [file]})):
+    for width, families in {2560: ["z-image", "flux2-klein"], 4096: ["flux2-klein"], 1024: ["anima"]}.items():
+        assert offered(saved(qwen3(width), file)) == families
+        for family in families:
+            assert opened(file, family=family, tokenizer=family_model(family)).layout.widths == (width,)
+    with pytest.raises(HachimiError, match="is a Qwen3 that is 2048 wide"):
+        opened(saved(qwen3(2048), tmp_path / "other.safetensors"), tokenizer=model)
+    assert opened(
+        saved(qwen3(2560), tmp_path / "4b.safetensors").parent, family="anima", tokenizer=family_model("anima")
+    ).layout.widths == (1024,)
+    for given, options in ((file, {"family": "z-image"}), (model, {"encoder_file": [file]})):
         with pytest.raises(HachimiError, match="is a Qwen3 that is 1024 wide, and Z-Image's is 2560"):
             opened(given, tokenizer=model, **options)
 
 
 def test_t5_beside_both_clips_needs_a_family_and_each_that_is_offered_works(three_encoders, family_model):
     families = offered(three_encoders)
-    assert families == ["sdxl", "sd15", "sd3", "flux1"]
+    assert families == ["sdxl", "sd15", "sd3", "flux1", "chroma"]
     for family in families:
-        tokenizer = family_model("flux1" if family == "flux1" else "sd3")
+        tokenizer = family_model(family if family in ("flux1", "chroma") else "sd3")
         assert opened(three_encoders, family=family, tokenizer=tokenizer).family.name == family
 
 
@@ -154,9 +215,9 @@ def test_sdxl_takes_the_usual_two_of_a_folders_clip_files(three_encoders, family
 
 
 def test_a_file_on_object_storage_keeps_the_tensors_that_tell(whole, family_model, s3):
-    (Location(s3) / "klein.safetensors").write(whole("z-image", ["qwen3"], KLEIN).read_bytes())
-    with pytest.raises(HachimiError, match=r"is a FLUX\.2 model"):
-        opened(str(Location(s3) / "klein.safetensors"), family="z-image", tokenizer=family_model("z-image"))
+    (Location(s3) / "dev.safetensors").write(whole("z-image", ["qwen3"], FLUX2_DEV).read_bytes())
+    with pytest.raises(HachimiError, match=r"is a FLUX\.2 dev model"):
+        opened(str(Location(s3) / "dev.safetensors"), family="z-image", tokenizer=family_model("z-image"))
 
 
 @pytest.mark.parametrize("family", ["z-image", "sd15", "sdxl"])
@@ -165,9 +226,7 @@ def test_a_store_from_when_the_family_was_guessed_keeps_it(
 ):
     source = {"z-image": "z-image", "sd15": "flux1", "sdxl": "sd3"}[family]
     model = (
-        three_encoders
-        if family == "sdxl"
-        else whole(source, ["qwen3", "clip_l"], KLEIN if source == family else [FLUX])
+        three_encoders if family == "sdxl" else whole(source, ["qwen3", "clip_l"], [] if source == family else [FLUX])
     )
     out, prompts, options = tmp_path / "store", tmp_path / "p.txt", {"model": model, "tokenizer": family_model(source)}
     prompts.write_text("a fox")

@@ -49,7 +49,7 @@ def short(family):
 def assert_same_arguments(got, wanted):
     assert got.keys() == wanted.keys()
     for name in wanted:
-        assert_close(got[name], wanted[name], limit=0 if name.endswith("mask") else 1e-3)
+        assert_close(got[name], wanted[name], limit=1e-3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -97,13 +97,14 @@ def test_a_batch_of_trimmed_windows_keeps_to_its_tokens_and_has_little_padding(r
         start += len(batch)
 
 
-def test_values_beyond_fp16_survive_in_z_images_store(extract, family_model, tmp_path, out):
-    model = shutil.copytree(family_model("z-image"), tmp_path / "model")
+@pytest.mark.parametrize("family", ["z-image", "flux2-klein"])
+def test_values_beyond_fp16_survive_in_a_store(extract, family_model, tmp_path, out, family):
+    model = shutil.copytree(family_model(family), tmp_path / "model")
     tensors = load_tensors(file := min(model.glob("text_encoder/*.safetensors")))
     tensors["model.layers.0.mlp.down_proj.weight"][0] *= 1e6
     save_file(tensors, file)
-    extract("z-image", model=model)
-    store, wanted = Store(out), load(model).encode(PROMPTS[2]).text_embeds[0]
+    extract(family, model=model, max_length=64)
+    store, wanted = Store(out), load(model, max_length=64).encode(PROMPTS[2]).text_embeds[0]
     assert wanted.abs().max() > 1e5
     torch.testing.assert_close(store[2]["text_embeds"], wanted, rtol=1e-3, atol=1e-3)
     assert store.pipeline_kwargs(2, dtype=torch.bfloat16)["prompt_embeds"][0].dtype == torch.bfloat16
@@ -180,7 +181,7 @@ def test_kohyas_dataset_config_is_read_in_its_dialect_if_the_family_has_it(extra
 
 @pytest.mark.ray
 @pytest.mark.parametrize("pad", [True, False])
-@pytest.mark.parametrize("family", ["flux1", "z-image"])
+@pytest.mark.parametrize("family", ["flux1", "z-image", "flux2-klein", "anima", "chroma"])
 def test_datasets_have_the_stores_rows(extract, family_model, out, family, pad):
     from tests.batch.test_datasets import blocks, tensors, worker
 
@@ -190,4 +191,6 @@ def test_datasets_have_the_stores_rows(extract, family_model, out, family, pad):
     for table, padded in ((encoded, 96), (blocks(out, pad=pad)[0], max(map(len, wanted)))):
         texts = [torch.nn.functional.pad(text, (0, 0, 0, pad * (padded - len(text)))) for text in wanted]
         assert_close(tensors(table, "text_embeds"), texts)
-        assert family == "flux1" or table["text_lengths"].to_pylist() == [*map(len, wanted)]
+        assert family not in TRIMMED or table["text_lengths"].to_pylist() == [*map(len, wanted)]
+        if family == "anima":
+            assert_close(tensors(table, "token_ids"), [item["token_ids"] for item in Store(out)])

@@ -166,7 +166,7 @@ def _content(manifest: Manifest) -> str:
 
 def _most_rows(root: Location, manifest: Manifest) -> int:
     tokens = (pc.list_flatten(read_table(root, part, ["tokens"])["tokens"]) for part in manifest.index)
-    return int(manifest.encoder.layout.rows_for(np.array([pc.max(each).as_py() for each in tokens])).max())
+    return int(manifest.encoder.layout.rows_for(np.array([pc.max(each).as_py() for each in tokens])).max(initial=1))
 
 
 def _most_windows(root: Location, manifest: Manifest) -> int:

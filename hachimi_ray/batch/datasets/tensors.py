@@ -43,15 +43,15 @@ class TensorColumns:
         return round((self.length or windows) * self.rows), self.layout.width
 
     def row_bytes(self, names: Iterable[str], windows: float = 1) -> int:
-        size = np.dtype(self.layout.dtype).itemsize
-        return sum(size * int(np.prod(self.shape(name, windows))) for name in names if name in self.layout.outputs)
+        sizes = {name: np.dtype(self.layout.dtype_of(name)).itemsize for name in names if name in self.layout.outputs}
+        return sum(size * int(np.prod(self.shape(name, windows))) for name, size in sizes.items())
 
     def type(self, name: str) -> pa.DataType:
         from ray.data.extensions import ArrowVariableShapedTensorType, create_arrow_fixed_shape_tensor_type
 
         if name in (WINDOWS, LENGTHS):
             return pa.int32()
-        values = pa.from_numpy_dtype(np.dtype(self.layout.dtype))
+        values = pa.from_numpy_dtype(np.dtype(self.layout.dtype_of(name)))
         if name == TEXT and self.length is None:
             return ArrowVariableShapedTensorType(values, 2)
         return create_arrow_fixed_shape_tensor_type(self.shape(name, 1), values)
@@ -66,7 +66,7 @@ class TensorColumns:
             joined = np.concatenate([window[TEXT] for own in prompts for window in own])
             ends = np.cumsum([sum(len(window[TEXT]) for window in own) for own in prompts])
             return ArrowVariableShapedTensorArray.from_numpy(np.split(joined, ends[:-1]))
-        if self.layout.trimmed:
+        if self.layout.trimmed and name == TEXT:
             shape, parts = assemble_trimmed(prompts, self.layout.zeros(), self.rows)[name]
         else:
             shape, parts = assemble(prompts, {name: empty[name]}, empty, self.length or 1)[name]

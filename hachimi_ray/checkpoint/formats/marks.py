@@ -13,24 +13,25 @@ _OWN_PREFIXES = [(each.title, slot.prefix) for each in FAMILIES.values() for slo
 BUNDLED_PREFIXES = ("text_encoders.", *(prefix for _, prefix in _OWN_PREFIXES))
 
 _DENOISER = "model.diffusion_model."
+_STARTS = ("", _DENOISER, "net.")  # of a diffusion model's keys
 _ADAPTER = re.compile(r"lora|lokr_|hada_|\.(alpha|diff|diff_b)$")  # whose keys are named after the model's
-# An unsupported model also has its relative's mark, so it comes first.
+# A model may also have the mark of its relative, so the unsupported come first, and then the later rows.
 _MARKS = [
-    *((title, mark) for title, _, mark in UNSUPPORTED),
-    *((family.title, family.mark) for family in FAMILIES.values() if family.mark),
-    *_OWN_PREFIXES,
+    *((title, marks) for title, _, marks in UNSUPPORTED),
+    *((family.title, (family.mark,)) for family in reversed(FAMILIES.values()) if family.mark),
+    *((title, (prefix,)) for title, prefix in _OWN_PREFIXES),
 ]
 _OTHER_KINDS = (
     (r"lora[_.]|\.hada_|\.lokr_|\.diff(_b)?$", "a LoRA, not a checkpoint. Pass it as --lora"),
     (
-        r"^(clip_[lg]|emb_params|text_encoders_[01]|<.+>)$|^bundle_emb\.",
+        r"^(clip_[lg]|emb_params|text_encoders_[01]|<.+>)$|^(bundle_emb|string_to_param)\.",
         "a textual inversion, not a checkpoint. Pass it as --embedding",
     ),
     (r"^positional_embedding_res$", "a Long-CLIP encoder, which is not supported. Give an SDXL checkpoint"),
     (
         r"double_blocks\.|single_transformer_blocks\.|joint_blocks\.",
-        "a Flux or Stable Diffusion 3 model without its text encoders. Give --model the folder that holds their "
-        "files, and pass --family",
+        "a Flux or Stable Diffusion 3 model without its text encoders. Name their files with "
+        "--encoder-file, and pass --family",
     ),
     (r"^text_encoders\.", "a checkpoint that does not say which kind of model it is for. Pass --family"),
     (r"^cond_stage_model\.model\.", "a Stable Diffusion 2 checkpoint, which is not supported"),
@@ -48,14 +49,21 @@ _OTHER_KINDS = (
 )
 
 
-def marked_model(keys: Collection[str]) -> tuple[str | None, str | None]:
-    """The title of the model that has these keys, if they tell of one, and a key that alone would tell it."""
+def marked_model(keys: Collection[str]) -> str | None:
+    """The title of the model that has these keys, if they tell of one."""
     own = [key for key in keys if not _ADAPTER.search(key)]
-    for title, mark in _MARKS:
-        if found := next((key for key in own if key.startswith((mark, _DENOISER + mark))), None):
-            return title, found
-    found = next((key for key in own if key.startswith(_DENOISER)), None)
-    return found and UNKNOWN, found
+    told = (title for title, marks in _MARKS if all(_has(own, mark) for mark in marks))
+    return next(told, UNKNOWN if any(key.startswith(_DENOISER) for key in own) else None)
+
+
+def lacks_guidance(keys: Collection[str]) -> bool:
+    """Whether the keys are those of a diffusion model that has no guidance embedder, under its makers' names."""
+    return _has(keys, "double_blocks.") and not _has(keys, "guidance_in.")
+
+
+def _has(keys: Collection[str], mark: str) -> bool:
+    starts = tuple(start + mark for start in _STARTS)
+    return any(key.startswith(starts) for key in keys)
 
 
 def other_kind(name: str, keys: Collection[str]) -> CheckpointError:

@@ -24,6 +24,7 @@ from hachimi_ray.encoder.quantize.samples import BUILT_IN, choose_sample
 from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.encoder.sizing import explaining_out_of_memory
 from hachimi_ray.errors import HachimiError, InputError
+from hachimi_ray.families.family import TOKEN_IDS
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.hardware.probe import available_memory
 from hachimi_ray.location import redact
@@ -129,6 +130,9 @@ def _compare_on(options: ModelOptions, checkpoint: Checkpoint, further: list[str
             "Check that the tokenizer belongs to this model, and if it does, please report this."
         )
 
+    if TOKEN_IDS in spec.layout.outputs and not torch.equal(ours[-1], theirs[-1]):
+        raise HachimiError("diffusers gives other token ids than hachimi. Please report this.")
+
     by_row = precision == "fp32" and not spec.method
     measure = worst_row_error if by_row else relative_error
     errors = []
@@ -180,10 +184,10 @@ def _require_room(checkpoint: Checkpoint) -> None:
 
 def split_parts(embeddings: Embeddings, checkpoint: Checkpoint, ids: np.ndarray) -> dict[str, Tensor]:
     """Split the output into named parts. The start row is separate, since its size would hide errors elsewhere."""
-    layout, (text, *pooled) = checkpoint.layout, embeddings
+    layout, (text, *others) = checkpoint.layout, embeddings
     rows, held = text.flatten(0, -2), np.arange(layout.rows) < layout.rows_in(ids)[:, None]
     parts = {name: rows[each.rows[held], each.channels] for name, each in text_regions(checkpoint, ids).items()}
-    return parts | dict(zip(["pooled"], pooled, strict=False))
+    return parts | ({"pooled": others[0]} if layout.pooled_width else {})
 
 
 def relative_error(actual: Tensor, exact: Tensor) -> float:

@@ -8,13 +8,15 @@ import json
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from hachimi_ray.checkpoint.checkpoint import Checkpoint
 from hachimi_ray.checkpoint.configs import is_t5
@@ -22,8 +24,10 @@ from hachimi_ray.checkpoint.formats.folder_layout import MODEL_INDEX, variant_of
 from hachimi_ray.checkpoint.keys import KeyTable
 from hachimi_ray.checkpoint.stored import StoredEncoder
 from hachimi_ray.errors import HachimiError, InputError
+from hachimi_ray.families.family import KINDS, TOKEN_IDS
 from hachimi_ray.quantization.int4 import import_bitsandbytes
 from hachimi_ray.text.clip_tokenizer import ROWS
+from hachimi_ray.text.windows import ABSENT
 
 Embeddings = tuple[Tensor, ...]
 
@@ -31,6 +35,7 @@ _LANGUAGE_CLASSES = {  # the class for a diffusers folder, and that for the tens
     "t5": ("T5EncoderModel", "T5EncoderModel"),
     "umt5": ("UMT5EncoderModel", "UMT5EncoderModel"),
     "qwen3": ("Qwen3Model", "Qwen3Model"),
+    "qwen3_vl": ("Qwen3VLModel", "Qwen3Model"),
     "qwen2_5_vl": ("Qwen2_5_VLForConditionalGeneration", "Qwen2Model"),  # which is the same on text
 }
 _READ_BY_DIFFUSERS = "conditioner.embedders."  # the keys of the single files that it can read without a denoiser
@@ -61,6 +66,8 @@ class Reference:
             for stored, encoder in zip(checkpoint.encoders, self.encoders, strict=True):
                 _copy_merged_weights(stored, encoder)
                 _add_inversions(stored, encoder, self.pipeline)
+                if stored.slot.mask_option in checkpoint.family.masks:
+                    _mask_padding(encoder, getattr(self.pipeline, stored.slot.folder("tokenizer")))
                 encoder.to(self.device)
                 if stored.slot.is_clip and stored.slot.normed:  # clip_skip then needs transformers 4's name
                     vars(encoder).setdefault("text_model", encoder)
@@ -78,16 +85,35 @@ class Reference:
             "device": self.device,
             "num_images_per_prompt": 1,
             "do_classifier_free_guidance": False,
+            "prepare_unconditional_embeds": False,
             "max_sequence_length": checkpoint.max_length,
             # It counts back from the pipeline's usual layer, so for SDXL, -1 gives the last one.
             "clip_skip": (checkpoint.family.slots[0].layer or 0) - (checkpoint.encoders[0].slot.layer or 0) or None,
         }
-        taken = inspect.signature(self.pipeline.encode_prompt).parameters
-        text, *rest = self.pipeline.encode_prompt(list(prompts), **{k: v for k, v in offered.items() if k in taken})
-        if layout.trimmed:
-            text = torch.cat(text) if isinstance(text, list) else text[text.any(-1)]
-        pooled = [each for each in rest if each is not None][: bool(layout.pooled_width)]
-        return tuple(output.cpu() for output in (text, *pooled))
+        taken = inspect.signature(self.encode_prompt).parameters
+        results = self.encode_prompt(list(prompts), **{k: v for k, v in offered.items() if k in taken})
+        text, *rest = (
+            each for each in (results.values() if isinstance(results, dict) else results) if each is not None
+        )
+        if isinstance(text, list):
+            text = torch.cat(text)
+        elif layout.trimmed:
+            masks = [each.bool() for each in rest if each.shape == text.shape[:2]]
+            text = text.flatten(2)[masks[0] if masks else text.any(-1)]
+        others = rest[: bool(layout.pooled_width)]
+        if TOKEN_IDS in layout.outputs:
+            ids, mask = rest[-2:]
+            others.append(
+                pad(ids.where(mask.bool(), ABSENT), (0, layout.max_length - ids.shape[1]), value=ABSENT).int()
+            )
+        return tuple(output.cpu() for output in (text, *others))
+
+    @property
+    def encode_prompt(self) -> Callable[..., Any]:
+        """A modular pipeline has it in its text encoder step."""
+        if hasattr(self.pipeline, "encode_prompt"):
+            return self.pipeline.encode_prompt
+        return partial(self.pipeline.blocks.sub_blocks["text_encoder"].encode_prompt, self.pipeline)
 
 
 def reference_bytes(checkpoint: Checkpoint) -> int:
@@ -102,7 +128,10 @@ def require_chat_template(checkpoint: Checkpoint) -> None:
     """Our templates are built in, but a pipeline may take its own from the tokenizer."""
     language = checkpoint.encoders[-1]
     with loading_with_diffusers(checkpoint.source):
-        if checkpoint.family.needs_chat_template and not _tokenizer(language).chat_template:
+        if (
+            checkpoint.family.needs_chat_template
+            and not _tokenizer(language.slot.kind, language.tokenizer_folder).chat_template
+        ):
             raise InputError(
                 f"diffusers needs the tokenizer's chat template, and {language.tokenizer_folder} has none. Copy "
                 "chat_template.jinja there from the original model, or give that model as --tokenizer."
@@ -137,9 +166,15 @@ def _load_pipeline(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     import diffusers
 
     kind, encoders = getattr(diffusers, checkpoint.family.pipeline), checkpoint.encoders
+    parts = {each.slot.folder("tokenizer"): _tokenizer(each.slot.kind, each.tokenizer_folder) for each in encoders}
+    if id_tokenizer := checkpoint.family.id_tokenizer:
+        parts[id_tokenizer[1]] = _tokenizer(id_tokenizer[0], checkpoint.id_tokenizer_folder)
+    if issubclass(kind, diffusers.ModularPipeline):
+        pipeline = kind()
+        pipeline.update_components(**parts, **{stored.slot.folder(): _encoder(stored, dtype) for stored in encoders})
+        return pipeline
     parameters = inspect.signature(kind).parameters
-    parts: dict[str, Any] = {name: None for name, each in parameters.items() if each.default is each.empty}
-    parts |= {stored.slot.folder("tokenizer"): _tokenizer(stored) for stored in encoders}
+    parts = {name: None for name, each in parameters.items() if each.default is each.empty} | parts
     if not all(stored.table.prefix.startswith(_READ_BY_DIFFUSERS) for stored in encoders) or checkpoint.source.is_dir():
         return kind(**parts | {stored.slot.folder(): _encoder(stored, dtype) for stored in encoders})
     # Without the configs that a single file lacks, diffusers would request them from the hub.
@@ -157,19 +192,29 @@ def _load_pipeline(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         )
 
 
-def _tokenizer(stored: StoredEncoder) -> Any:
+def _tokenizer(kind: str, folder: Path | None) -> Any:
     import tokenizers
     import transformers
 
-    folder = stored.tokenizer_folder
-    if stored.slot.is_clip:
+    if KINDS[kind].architecture == "clip":
         return transformers.CLIPTokenizer.from_pretrained(folder, model_max_length=ROWS)
-    if not is_t5(stored.slot.kind):
+    if not is_t5(kind):
         return transformers.Qwen2Tokenizer.from_pretrained(folder)
     tokenizer = transformers.T5Tokenizer.from_pretrained(folder)
     # transformers 5 gives every unknown character id 2, which in umT5 is <s> and not <unk>.
     tokenizer.backend_tokenizer.model = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json").model
     return tokenizer
+
+
+def _mask_padding(encoder: Any, tokenizer: Any) -> None:
+    """diffusers gives these encoders no mask, so it is added as kohya passes it."""
+
+    def add_mask(module: Any, arguments: tuple[Tensor, ...], keywords: dict[str, Any]) -> tuple[Any, Any]:
+        is_token, positions = arguments[0] != tokenizer.pad_token_id, torch.arange(arguments[0].shape[1])
+        last = (is_token.cpu() * positions).amax(1, keepdim=True) + (tokenizer.pad_token_id == tokenizer.eos_token_id)
+        return arguments, keywords | {"attention_mask": (positions <= last).long().to(is_token.device)}
+
+    encoder.register_forward_pre_hook(add_mask, with_kwargs=True)
 
 
 def _some_file(stored: StoredEncoder) -> Path:

@@ -46,14 +46,14 @@ def text_regions(checkpoint: Checkpoint, ids: np.ndarray) -> dict[str, Region]:
             regions[tower.slot.title] = Region((position > 0) & (position < first), channels)
     if language := checkpoint.language:
         title, template = language.slot.title, language.slot.template
-        if layout.trimmed:
-            constant = len(language.tokenizer.prefix(template)) - template.dropped
+        own = ids[:, -1, template.dropped : template.dropped + layout.max_length]
+        is_real = own != language.tokenizer.pad if template.attends_to_padding else own >= 0
+        constant = len(language.tokenizer.prefix(template)) - template.dropped
+        real = first + is_real.sum(1, keepdims=True)
+        if not first:
             regions[START] = Region(position < constant)
-            regions[title] = Region((position >= constant) & (position < layout.rows_in(ids)[:, None]))
-        else:
-            real = first + (ids[:, -1, : layout.max_length] != language.tokenizer.pad).sum(1, keepdims=True)
-            regions[title] = Region((position >= first) & (position < real))
-            regions["padding"] = Region(position >= real)
+        regions[title] = Region((position >= first + max(constant, 0)) & (position < real))
+        regions["padding"] = Region((position >= real) & (position < layout.rows_in(ids)[:, None]))
     return {name: region for name, region in regions.items() if region.rows.any()}
 
 

@@ -1,4 +1,4 @@
-"""One safetensors file per row, with `text_embeds` [1, L, D] and, if the family has it, `pooled_text_embeds` [1, P]."""
+"""One safetensors file per row, with `text_embeds` [1, L, D] and the family's other outputs."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from hachimi_ray.exports.plan import (
 )
 from hachimi_ray.exports.sync import carry_out, find_changes
 from hachimi_ray.exports.view import DIFFUSERS_NAMES, TABLES, Output, StoreView
-from hachimi_ray.families.family import POOLED, TEXT
+from hachimi_ray.families.family import POOLED, TEXT, TOKEN_IDS
 from hachimi_ray.location import Location
 from hachimi_ray.prompts.image_paths import is_image
 from hachimi_ray.store.manifest import IN_MEMORY
@@ -142,6 +142,6 @@ def _read_label(file: pa.NativeFile) -> str | None:
 
 def _is_embedding(file: Location) -> bool:
     try:
-        return file.use(read_safetensors_header).tensors.keys() in ({TEXT}, {TEXT, POOLED})
+        return file.use(read_safetensors_header).tensors.keys() in ({TEXT}, {TEXT, POOLED}, {TEXT, TOKEN_IDS})
     except OSError:
         return False

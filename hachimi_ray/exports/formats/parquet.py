@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.plan import ExportPlan
 from hachimi_ray.exports.view import DIFFUSERS_NAMES, Output, StoreView
-from hachimi_ray.families.family import POOLED, TEXT
+from hachimi_ray.families.family import TEXT
 from hachimi_ray.location import Location
 from hachimi_ray.store.kept import as_text, kept_columns
 from hachimi_ray.store.read.rows import Place, Row
@@ -67,8 +67,7 @@ def _table(stored: StoreView, records: list[_Record]) -> pa.Table:
         "prompt": [row.prompts[0] for row, _ in records],
         DIFFUSERS_NAMES[TEXT]: pa.ListArray.from_arrays(bounds, vectors(TEXT)),  # [L, D]
     }
-    if POOLED in stored.layout.outputs:
-        columns[DIFFUSERS_NAMES[POOLED]] = vectors(POOLED)
+    columns |= {DIFFUSERS_NAMES[name]: vectors(name) for name in stored.layout.outputs if name != TEXT}
     return pa.table(columns | kept_columns([row.kept for row, _ in records]))
 
 

@@ -42,8 +42,9 @@ class Store(Dataset[Item]):
 
     An item has "id", "prompt", any kept columns and the model's outputs in fp16. For SDXL those are "text_embeds"
     [77 * windows, 2048] and "pooled_text_embeds" [1280]. In a family that ignores padding, "text_embeds" has only the
-    prompt's own rows, and Z-Image's is fp32. A `Store` stays at the version that it opened (by default the newest)
-    while later runs commit. Prompt weights are already applied.
+    prompt's own rows. It is fp32 in a family whose values may be too large for fp16, and Anima's items also have
+    "token_ids". A `Store` stays at the version that it opened (by default the newest) while later runs commit. Prompt
+    weights are already applied.
 
     With `dropout`, that fraction of the rows loses its caption in each epoch, and gets the empty
     prompt's embedding, or zeros with `dropout_to="zeros"`. `seed` fixes which rows those are,
@@ -174,7 +175,7 @@ class Store(Dataset[Item]):
             raise InputError(f"windows must be at least 1, not {windows}.")
         rows = self._layout.rows
         texts = [item[TEXT][: windows * rows] if windows else item[TEXT] for item in items]
-        length = windows * rows if windows else max(map(len, texts))
+        length = windows * rows if windows else max(1, *map(len, texts))
         listed = ("id", "prompt", IMAGE_PATH) if self._image_paths else ("id", "prompt")
         kept = {field.name: field for field in self._rows.kept if field.name in items[0]}
         batch = {
@@ -188,7 +189,7 @@ class Store(Dataset[Item]):
             batch[LENGTHS] = torch.tensor([len(text) for text in texts], dtype=torch.int32)
         else:
             batch[TEXT] = default_collate(texts) if set(map(len, texts)) == {length} else self._padded(texts, length)
-        batch["windows"] = torch.tensor([-(-len(text) // rows) for text in texts], dtype=torch.int32)
+        batch["windows"] = torch.tensor([-(-len(text) // rows) or 1 for text in texts], dtype=torch.int32)
         return batch
 
     def stream(

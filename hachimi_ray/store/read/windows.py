@@ -18,7 +18,7 @@ from filelock import FileLock
 from hachimi_ray.cache import cache_dir
 from hachimi_ray.conditioning import Window, apply_weights, assemble
 from hachimi_ray.errors import DamageError, HachimiError, StoreError
-from hachimi_ray.families.family import Layout
+from hachimi_ray.families.family import TEXT, Layout
 from hachimi_ray.location import Location
 from hachimi_ray.store.manifest import NO_REPAIR, Manifest, damaged_manifest, list_versions
 from hachimi_ray.store.read.rows import Place
@@ -201,7 +201,8 @@ class WindowReader:
             window = self._weighted(places[0])
             return {name: output if output.flags.writeable else output.copy() for name, output in window.items()}
         if self.layout.trimmed:
-            return {name: np.zeros_like(output) for name, output in self._empty_window.items()}
+            empty = self.read([self.empty])  # its token ids stay, since no prompt has none
+            return empty | {TEXT: np.zeros_like(empty[TEXT])}
         windows = None if places is None else [self._weighted(place) for place in places]
         batch = assemble([windows], self._zeros, length=len(places) if places else 1)
         return {name: np.concatenate(parts) for name, (_, parts) in batch.items()}

@@ -12,7 +12,7 @@ from hachimi_ray.errors import CheckpointError, DamageError, InputError, StoreEr
 from hachimi_ray.families.registry import family_named, family_record
 from hachimi_ray.hashing import digest
 from hachimi_ray.location import Location, is_uri
-from hachimi_ray.options import ModelOptions
+from hachimi_ray.options import ModelOptions, flag_name
 from hachimi_ray.store.manifest import EncoderRecord, Manifest, list_versions
 from hachimi_ray.store.tables import write_named
 from hachimi_ray.store.unfinished import read_unfinished
@@ -31,6 +31,7 @@ _PARTS = {
     "method": "--quantize",
     "backend": "--backend",
     "calibration": "the calibration",
+    "padding": "the tokenizer's padding token",
 }
 
 
@@ -107,7 +108,7 @@ def refuse_other_encoder(root: Location, stored: EncoderRecord, asked: Mapping[s
     def describe(name: str) -> str:
         if name in ("layer", "method", "backend"):
             return f"{_PARTS[name]} ({stored.parts.get(name) or 'none'} there, {asked[name] or 'none'} here)"
-        return _PARTS.get(name, name)
+        return _PARTS.get(name, flag_name(name))
 
     raise StoreError(
         f"{root} was made by another encoder, from {stored.model}. What differs: "
