@@ -16,18 +16,20 @@ import numpy as np
 from cachetools import LRUCache
 
 from hachimi_ray.errors import InputError
+from hachimi_ray.families.family import POOLED
 from hachimi_ray.serve.batching.queue import Encoded, Job, Pace, WindowQueue, work_of
 from hachimi_ray.serve.metrics import Metrics
 from hachimi_ray.serve.models.catalog import Model, Variant, unavailable
 from hachimi_ray.serve.models.loaded import LoadedModels, Stay
 from hachimi_ray.serve.options import MIB, ServeOptions
 from hachimi_ray.serve.refusal import Refusal
-from hachimi_ray.text.windows import window_keys
+from hachimi_ray.text.windows import ABSENT, window_keys
 
 logger = logging.getLogger(__name__)
 
 # A hung device raises no error, so a batch that runs this long counts as a failure.
 STALL_SECONDS = 600
+_POOLED_ONLY = b"pooled "  # starts the key of a window of which only the pooled vector is computed
 
 
 @dataclass
@@ -79,9 +81,15 @@ class Batcher:
         variant = Variant(model, model.windower, None, model.spec.identity)
         await self._compute(variant, {model.key.encode(): model.windower.empty}, Answer([], 0))
 
-    async def encode(self, variant: Variant, ids: np.ndarray) -> Answer:  # ids [N, encoders, length]
-        prefix = f"{variant.identity} {variant.model.key}".encode()
-        keys = [prefix + key.tobytes() for key in window_keys(ids)]
+    async def encode(self, variant: Variant, ids: np.ndarray, *, pooled_only: bool = False) -> Answer:
+        """ids is [N, encoders, length]. With `pooled_only`, the windows of the answer may lack their other outputs."""
+        keys = _keys(variant, ids)
+        if pooled_only and variant.model.spec.layout.max_length:
+            # The pooled vector is CLIP's, so the language model is left out, unless the whole window is cached.
+            ids, partial = ids.copy(), [row for row, key in enumerate(keys) if key not in self._cache]
+            ids[partial, -1] = ABSENT
+            for row, key in zip(partial, _keys(variant, ids[partial]), strict=True):
+                keys[row] = _POOLED_ONLY + key
         found: dict[bytes, Encoded] = {}
         missing: dict[bytes, np.ndarray] = {}
         for key, window in zip(keys, ids, strict=True):
@@ -183,13 +191,17 @@ class Batcher:
         batch = self._running.pop(running)
         seconds = time.monotonic() - batch[0].started
         self._dispatch()
-        self._pace.note_batch(batch[0].stay.model, seconds, work_of(job.share for job in batch))
+        # Windows without their language model would make the whole model seem fast.
+        if work := work_of(job.share for job in batch if not job.key.startswith(_POOLED_ONLY)):
+            self._pace.note_batch(batch[0].stay.model, seconds, work)
         self._metrics.batch_windows.observe(len(batch))
         self._metrics.compute_seconds.observe(seconds)
         for job, result in zip(batch, running.result(), strict=True):
             self._forget(job)
-            if not isinstance(result, Refusal) and _size(result) <= self._cache.maxsize:
-                self._cache[job.key] = result
+            if not isinstance(result, Refusal):
+                result = {POOLED: result[POOLED]} if job.key.startswith(_POOLED_ONLY) else result
+                if _size(result) <= self._cache.maxsize:
+                    self._cache[job.key] = result
             job.done.set_result(result)
 
     def _run(self, first: Job, ids: np.ndarray) -> list[Encoded | Refusal]:
@@ -218,6 +230,11 @@ class Batcher:
     def _device_failed(self) -> Refusal:
         message = "This replica's device has failed and the replica is being replaced. Retry."
         return Refusal(503, "device_failed", message, headers={"Retry-After": "1"})
+
+
+def _keys(variant: Variant, ids: np.ndarray) -> list[bytes]:
+    prefix = f"{variant.identity} {variant.model.key}".encode()
+    return [prefix + key.tobytes() for key in window_keys(ids)]
 
 
 def _size(window: Encoded) -> int:

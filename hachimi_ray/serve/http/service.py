@@ -88,7 +88,7 @@ class Service:
         buffers = buffered_bytes(size * sum(output.nbytes for output in zeros.values()))
         # Cached windows count too, because this reply keeps them alive after the cache has let them go.
         exchange.hold(variant.model.encoded_bytes(plan.ids) + copies + buffers)
-        answer = await self.batcher.encode(variant, plan.ids)
+        answer = await self.batcher.encode(variant, plan.ids, pooled_only=body.outputs == "pooled")
         if plan.negatives_truncated:
             limit = spec.layout.tokens * variant.windower.dialect.window_limit(spec.options.max_windows)
             clip = " (75 for its CLIP)" if spec.layout.max_length and spec.layout.pooled_width else ""
@@ -124,7 +124,7 @@ class Service:
             raise Refusal(400, "context_length_exceeded", message, param="input")
         firsts = windows.ids[np.cumsum(windows.counts) - windows.counts]
         exchange.hold(variant.model.encoded_bytes(firsts))
-        answer = await self.batcher.encode(variant, firsts)
+        answer = await self.batcher.encode(variant, firsts, pooled_only=True)
         facts, headers = self._describe(variant, cut, notices, answer)
 
         def embedding(window: Encoded) -> str | list[float]:
