@@ -1,0 +1,1 @@
+"""The real kohya sd-scripts and musubi-tuner, on tiny random models."""
