@@ -2,17 +2,19 @@
 
 extract   `hachimi extract`, against the encoder alone just before and after: 500 prompts, or 60,000 on a GPU
 dataset   the same for `encode_dataset` in a Ray Data pipeline
-start-up  a small job against an empty Ray Data job, and --help (tiny model)
+script    a first extract of 200 prompts and an unchanged update of 1,000, against a diffusers script (tiny model)
+start-up  a small job on Ray against an empty Ray Data job, and --help (tiny model)
 memory    memory against the number of prompts, and an unchanged rerun (tiny model)
 """
 
 import json
 import shutil
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -22,8 +24,9 @@ from benchmarks.contenders import Ours
 from benchmarks.processes import Run, Worker, run_python
 from benchmarks.race import PROMPTS
 from benchmarks.report import print_heading, print_table, shown_rate
-from benchmarks.targets import Target, at_least, through_ray
+from benchmarks.targets import Target, against_script, at_least, through_ray
 from hachimi_ray.checkpoint.opening import open_checkpoint
+from hachimi_ray.cluster.connect import temporary_environment
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.location import Location
@@ -32,9 +35,10 @@ from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.shard import window_bytes
 from testbed.prompts import captions
 
-SECTIONS = ("extract", "dataset", "start-up", "memory")
+SECTIONS = ("extract", "dataset", "script", "start-up", "memory")
 CPU_JOB, GPU_JOB = 500, 60_000  # prompts
 _SMALL, _MEDIUM, _LARGE = 20, 5_000, 20_000
+_FIRST, _UNCHANGED = 200, 1_000
 _FEWEST_BLOCKS = 8  # an actor works on several at once, so with fewer the first would arrive too near the last
 _FLAT = 0.1  # growth that still counts as flat
 
@@ -120,6 +124,63 @@ def _print_job(name: str, job: Job) -> None:
     print_table(["", "path", "prompts/s"], rows)
 
 
+class BesideScript(NamedTuple):
+    """The seconds of whole commands, by round."""
+
+    script: list[float]
+    first: list[float]
+    unchanged: list[float]
+
+    @property
+    def lead(self) -> float:
+        return statistics.median(script / first for script, first in zip(self.script, self.first, strict=True))
+
+    @property
+    def share(self) -> float:
+        return statistics.median(ours / script for ours, script in zip(self.unchanged, self.script, strict=True))
+
+
+def beside_script(file: Path | None, scratch: Path, rounds: int) -> BesideScript:
+    """With default settings, in turns. Each first `extract` also has an empty cache folder, so it hashes the model."""
+    model, prompts, images = generated_model("tiny"), scratch / "first.txt", scratch / "images"
+    prompts.write_text("\n".join(captions(file, _FIRST)) + "\n", encoding="utf-8")
+    images.mkdir()
+    for number, caption in enumerate(captions(file, _UNCHANGED)):
+        (images / f"{number}.png").write_bytes(b"pixels")
+        (images / f"{number}.txt").write_text(caption, encoding="utf-8")
+
+    def hachimi(*arguments: object) -> float:
+        return run_python("-m", "hachimi_ray", *arguments).seconds
+
+    hachimi("extract", images, "--out", store := scratch / "unchanged", "--model", model)
+    times = BesideScript([], [], [])
+    for turn in range(rounds):
+        times.script.append(run_python("-m", "benchmarks.plain_script", model, prompts, scratch / "plain").seconds)
+        with temporary_environment({"HACHIMIMT_CACHE": str(scratch / f"cache-{turn}")}):
+            times.first.append(hachimi("extract", prompts, "--out", scratch / f"first-{turn}", "--model", model))
+        times.unchanged.append(hachimi("update", store))
+    _require_same_embeddings(scratch / "plain", scratch / "first-0")
+    return times
+
+
+def _require_same_embeddings(plain: Path, store: Path) -> None:
+    from safetensors.torch import load_file
+
+    from hachimi_ray import Store
+
+    rows = Store(store)
+    for name, tensor in load_file(plain).items():
+        for row, theirs in zip(rows, tensor.float(), strict=True):
+            if (row[name] - theirs).norm() > 0.05 * theirs.norm():  # one of them may compute in bf16
+                raise HachimiError(f"The script and the store differ in the {name} of {row['prompt']!r}.")
+
+
+def _print_beside_script(times: BesideScript) -> None:
+    names = f"a diffusers script, {_FIRST} prompts", "a first `extract` of them", f"`update`, {_UNCHANGED:,} unchanged"
+    rows = [(name, f"{statistics.median(each):.2f}") for name, each in zip(names, times, strict=True)]
+    print_table([f"Whole commands, tiny model, median of {len(times.script)}", "seconds"], rows)
+
+
 def start_up(file: Path, scratch: Path) -> list[Target]:
     model, empty, small = str(generated_model("tiny")), [], []
     for _ in range(2):
@@ -136,7 +197,7 @@ def start_up(file: Path, scratch: Path) -> list[Target]:
     )
     extra = min(small) - min(empty)
     return [
-        Target("A small job, beyond an empty Ray Data job", "at most 8 s", f"{extra:.1f} s", extra <= 8),
+        Target("A small job on Ray, beyond an empty Ray Data job", "at most 8 s", f"{extra:.1f} s", extra <= 8),
         Target("`hachimi --help`", "at most 0.5 s", f"{helping:.2f} s", helping <= 0.5),
     ]
 
@@ -170,6 +231,7 @@ def run(
     prompts: Path = CAPTIONS,
     count: int | None = None,
     seconds: float = 9,
+    rounds: int = 5,
     scratch: Path,
 ) -> Iterator[Target]:
     captions(prompts, 1)  # a wrong file is refused before a model is generated
@@ -185,6 +247,9 @@ def run(
     if "dataset" in only:
         _print_job("`encode_dataset`", job := dataset_beside_encoder(model, prompts, scratch, seconds, count))
         yield at_least("`encode_dataset`, share of the encoder alone", 0.9, job.share)
+    if "script" in only:
+        _print_beside_script(times := beside_script(prompts, scratch, rounds))
+        yield from against_script(times.lead, times.share)
     if "start-up" in only:
         yield from start_up(prompts, scratch)
     if "memory" in only:

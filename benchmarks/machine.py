@@ -43,6 +43,7 @@ STEPS = {
     "shapes": (40, 40),
     "quantized": (60, 100),
     "extract": (75, 105),
+    "start-up": (45, 45),
     "latency": (35, 45),
     "server": (70, 95),
 }
@@ -186,6 +187,13 @@ class Measurements:
         self._add("with start-up", job.count / job.run.seconds, "prompts/s", f"{job.run.seconds:.0f} s in all")
         self._add("share of the encoder alone", job.share, note=f"{job.before:,.2f} before, {job.after:,.2f} after")
 
+    def start_up(self) -> None:
+        from benchmarks.jobs import beside_script
+
+        times = beside_script(self.file, self.scratch, rounds=2)
+        self._add("extract over the script", times.lead, note=f"{min(times.first):.1f} s, {min(times.script):.1f} s")
+        self._add("update, share of the script", times.share, note=f"{min(times.unchanged):.2f} s")
+
     def latency(self) -> None:
         from benchmarks.contenders import Diffusers, Ours
         from benchmarks.race import obstacle
@@ -295,6 +303,9 @@ def evaluate_targets(record: Record, on_gpu: bool) -> Iterator[targets.Target]:
     in_memory = record.value("to-memory", "share of the encoder alone")
     on_disk = record.value("extract", "share of the encoder alone")
     yield targets.through_ray(on_gpu, in_memory or on_disk, "to memory" if in_memory else "to disk")
+    yield from targets.against_script(
+        record.value("start-up", "extract over the script"), record.value("start-up", "update, share of the script")
+    )
     for family in ("wan", "z-image") if on_gpu else ():
         yield targets.new_shapes(family, record.value("shapes", f"{family}, over known shapes"))
     for precision in ("fp16", "bf16") if on_gpu else ("bf16",):

@@ -68,6 +68,11 @@ def through_ray(on_gpu: bool, share: float | None, note: str = "") -> Target:
     return at_least(f"{what}, share of the encoder alone", 0.9 if on_gpu else 0.92, share, note)
 
 
+def against_script(lead: float | None, share: float | None) -> Iterator[Target]:
+    yield at_least("A first `extract` of 200 prompts, over a plain diffusers script", 1.5, lead)
+    yield at_most("An unchanged `update` of 1,000 prompts, share of that script's time", 0.2, share)
+
+
 def half_precision_error(precision: str, ratio: float | None) -> Target:
     return at_most(f"Error in {precision} on trained weights, over diffusers' own", 1.1, ratio)
 
