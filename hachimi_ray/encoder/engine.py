@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Executor
 from functools import partial
 
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hachimi_ray.checkpoint.configs import is_t5
 from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder.adaptation import PREPARED_BYTES, Adaptation
 from hachimi_ray.encoder.backends.adapted import AdaptedBackends
@@ -20,6 +21,7 @@ from hachimi_ray.encoder.backends.runners import Wait
 from hachimi_ray.encoder.identity import EncoderSpec, require_same_encoder
 from hachimi_ray.encoder.ordering import window_order
 from hachimi_ray.encoder.sizing import (
+    TrimmedBatches,
     batch_size_for,
     explaining_out_of_memory,
     is_out_of_memory,
@@ -27,7 +29,6 @@ from hachimi_ray.encoder.sizing import (
     precision_of,
     require_room,
     too_small,
-    trimmed_batch,
 )
 from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.families.family import TEXT, Backend
@@ -124,16 +125,16 @@ class Engine:
     def _encode_trimmed(
         self, ids: np.ndarray, dtype: torch.dtype, on_batch: Callable[[int], None] | None, adaptation: Adaptation | None
     ) -> list[np.ndarray]:
-        """Windows of similar length share a batch, which is only as long as its longest."""
+        """A batch is only as long as its longest window."""
         layout, streams = self.spec.layout, 1 if self.profile.has_cuda else self.profile.ct2_threads
-        own_rows = layout.rows_in(ids)
-        order = np.argsort(-own_rows, kind="stable")
-        rows: Sequence[int] = own_rows[order].tolist()
-        sum_of_rows = sum(rows)  # every batch's buffer is kept until the end
+        own_rows, causal = layout.rows_in(ids), not is_t5(self.spec.family.slots[-1].kind)
+        batches = TrimmedBatches(ids[:, -1], own_rows, causal)
+        sum_of_rows = 2 * int(own_rows.sum())  # every batch's buffer is kept until the end, with its padding
         texts: dict[int, np.ndarray] = {}
 
         def next_batch(done: int) -> tuple[Tensor, Outputs]:
-            chosen, longest = order[trimmed_batch(rows, done, self.batch_size, streams)], rows[done]
+            chosen = batches.take(done, self.batch_size, streams)
+            longest = int(own_rows[chosen].max(initial=1))
             new, length = self._allocator(len(chosen), dtype, sum_of_rows), layout.ids_for(longest)
             source = new(torch.int32, layout.ids[0], length)
             source.numpy()[:] = ids[chosen, :, :length]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+import numpy as np
 from rich.filesize import decimal
 
 from hachimi_ray.encoder.identity import EncoderSpec
@@ -16,6 +17,8 @@ from hachimi_ray.families.family import NOMINAL_ROWS
 from hachimi_ray.hardware import HardwareProfile
 from hachimi_ray.hardware.probe import available_memory, native_bf16
 from hachimi_ray.hardware.profile import WINDOW_ROWS, default_batch_size
+from hachimi_ray.text.prefixes import common_lengths, sharing_order
+from hachimi_ray.text.windows import ABSENT
 
 if TYPE_CHECKING:
     import torch
@@ -23,7 +26,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 CT2_PRECISIONS = ("auto", "fp32")
-_PADDING_SHARE = 1 / 8  # of a full batch. A small batch costs more than this much padding does.
+_PADDED_ROWS = 3  # the most that a batch's output has, with shared rows and padding, for each row of a full batch
+_SHORT_ROWS = 32  # windows up to this length count as equally long
 _MEMORY_SHARE = 0.5  # of what the weights leave free on a GPU
 
 
@@ -111,17 +115,33 @@ def batch_size_for(spec: EncoderSpec, profile: HardwareProfile, model_bytes: int
         return spec.options.batch_size or default_batch_size(profile)
     tokens = float(default_batch_size(profile) * WINDOW_ROWS)
     if profile.vram_gb:
-        tokens = min(tokens, _MEMORY_SHARE * (profile.vram_gb * 2**30 - model_bytes) / spec.size.token_bytes)
+        # The output, which may be many layers wide, is in fp32: twice packed, and twice padded.
+        token_bytes = spec.size.token_bytes + 8 * spec.layout.width * (1 + _PADDED_ROWS**spec.layout.trimmed)
+        tokens = min(tokens, _MEMORY_SHARE * (profile.vram_gb * 2**30 - model_bytes) / token_bytes)
     return max(1, int(tokens // min(spec.layout.nominal_rows, spec.layout.max_length)))
 
 
-def trimmed_batch(rows: Sequence[int], start: int, batch_size: int, streams: int) -> slice:
-    """The batch that begins at `start`, of windows whose `rows` are sorted with the longest first."""
-    tokens, longest, stop, padding = batch_size * NOMINAL_ROWS, rows[start], start + 1, 0
-    while stop < len(rows) and (stop - start + 1) * longest <= tokens:
-        if (padding := padding + longest - rows[stop]) > _PADDING_SHARE * tokens:
-            break
-        stop += 1
-    # A remainder would take a pass over the weights of its own, so it is left for the next batch.
-    is_divided = stop < len(rows) and stop - start > 2 * streams
-    return slice(start, stop - (stop - start) % streams if is_divided else stop)
+class TrimmedBatches:
+    """Divides the windows of a trimmed layout into batches that have about equally many rows to compute."""
+
+    def __init__(self, ids: np.ndarray, rows: np.ndarray, causal: bool) -> None:
+        """`ids` [N, length] are the language model's, and `rows` [N] are those of each window's output."""
+        order = sharing_order(ids) if causal else np.argsort(-rows, kind="stable")
+        order = np.arange(len(ids)) if order is None else order
+        # A batch's output is padded to its longest window, so lengths that differ by more than half are kept apart.
+        self._order = order[np.argsort(-np.ceil(np.log2(np.maximum(rows[order], _SHORT_ROWS))), kind="stable")]
+        ids, self._rows = ids[self._order], np.maximum(rows[self._order], 1)
+        own = (ids != ABSENT).sum(1) - common_lengths(ids) if causal else self._rows
+        self._work = np.append(0, np.clip(own, 1, self._rows).cumsum())  # the rows to compute before each window
+
+    def take(self, done: int, batch_size: int, streams: int) -> np.ndarray:
+        """The numbers of the windows in the next batch, after `done` windows."""
+        tokens, work = batch_size * NOMINAL_ROWS, self._work[done:] - self._work[done]
+        # A small last batch would be slow, so the work is divided evenly.
+        count = int(np.searchsorted(work, work[-1] / -(-work[-1] // tokens)))
+        count = min(count, max(1, int(np.searchsorted(work, tokens, "right")) - 1))
+        padded = np.arange(1, count + 1) * np.maximum.accumulate(self._rows[done : done + count])
+        count = max(1, int(np.searchsorted(padded, _PADDED_ROWS * tokens, "right")))
+        # A remainder would take a pass over the weights of its own, so it is left for the next batch.
+        is_divided = done + count < len(self._order) and count > 2 * streams
+        return self._order[done : done + count - is_divided * (count % streams)]

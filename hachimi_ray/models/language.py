@@ -102,13 +102,12 @@ class LanguageModel(TextModel):
     def step(self, block: Any, x: Tensor, context: Context) -> Tensor:
         x = block(x, context) if len(x) else x
         if block.number + 1 in self.depths:
-            context.states.append(x)
+            context.states.append(self.with_known_rows(x, block.number + 1))
         return x
 
     def end(self, x: Tensor, context: Context) -> Encoded:
-        *earlier, last = map(self.with_known_rows, context.states, self.depths)
-        rows = torch.cat([*earlier, self.final_norm(last)], dim=1)
-        return Encoded(context.packing.unpacked(rows, self.dropped))
+        *earlier, last = context.states
+        return Encoded(context.packing.unpacked([*earlier, self.final_norm(last)], self.dropped))
 
     def with_known_rows(self, x: Tensor, depth: int) -> Tensor:
         """The hidden states after `depth` blocks, with those that were computed while loading before the rest."""

@@ -26,31 +26,36 @@ Convert = Callable[[str, nn.Linear, torch.dtype], nn.Module]
 def empty_model(stored: StoredEncoder) -> Any:
     """The encoder's `TextModel` on the meta device."""
     config, slot, tokenizer = stored.extended_config, stored.slot, stored.tokenizer
-    depths = slot.layers or (stored.depth,)
     build: Callable[[], TextModel]
     if isinstance(config, TowerConfig):
         build = partial(
             Tower, config, slot, stored.depth, tokenizer.start.ids[0], tokenizer.end.ids[0], tokenizer.pad.ids[0]
         )
     elif is_t5(config.kind):
-        build = partial(T5, config, depths, slot.normed, tokenizer.pad)
+        build = partial(T5, config, stored.depths, slot.normed, tokenizer.pad)
     else:
         prefix = tokenizer.prefix(slot.template)
-        build = partial(Qwen, config, depths, slot.normed, tokenizer.pad, prefix, slot.template.dropped)
+        build = partial(Qwen, config, stored.depths, slot.normed, tokenizer.pad, prefix, slot.template.dropped)
     with torch.device("meta"):
         return build().requires_grad_(False).eval()
 
 
 def load_blocks(
-    model: TextModel, stored: StoredEncoder, device: torch.device, table: torch.dtype = torch.float32
+    model: TextModel,
+    stored: StoredEncoder,
+    device: torch.device,
+    table: torch.dtype = torch.float32,
+    dtype: torch.dtype | None = None,
 ) -> Iterator[tuple[int, Any]]:
     """Fill an empty model. Each block is yielded before the next is read, and the rest is in fp32.
 
-    The token table is narrowed to `table` if it is wider. It is only looked up, so it is never widened.
+    The token table is narrowed to `table` if it is wider. It is only looked up, so it is never widened. If the blocks
+    will compute in `dtype`, a quantized file's linear layers are decoded straight into that.
     """
 
     def fill(module: nn.Module, prefix: str) -> None:
-        state = {name: stored.read(f"{prefix}.{name}") for name, _ in module.named_parameters()}
+        final = {f"{name}.weight": model.layer_precision(name, dtype) for name in linear_names(module)} if dtype else {}
+        state = {name: stored.read(f"{prefix}.{name}", final.get(name)) for name, _ in module.named_parameters()}
         if prefix == model.table and table.itemsize < state["weight"].itemsize:
             state["weight"] = state["weight"].to(table)
         module.load_state_dict({name: value.to(device) for name, value in state.items()}, strict=False, assign=True)
@@ -76,7 +81,7 @@ def load_model(stored: StoredEncoder, dtype: torch.dtype, device: torch.device, 
     # CLIP's start row is computed from the exact table. A language model's would be most of a quantized one.
     table = torch.float32 if stored.slot.is_clip else torch.bfloat16 if convert else dtype
     model = empty_model(stored)
-    for n, block in load_blocks(model, stored, device, table):
+    for n, block in load_blocks(model, stored, device, table, None if convert or stored.slot.is_clip else dtype):
         for name in linear_names(block):
             linear, own = block.get_submodule(name), model.layer_precision(name, dtype)
             block.set_submodule(name, convert(f"{n}.{name}", linear, own) if convert else linear.to(own))

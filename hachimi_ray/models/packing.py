@@ -81,11 +81,12 @@ class Packing:
                 result[group.results] = rows
         return result[:-1].flatten(1)
 
-    def unpacked(self, rows: Tensor, dropped: int) -> Tensor:
-        """[B, length - dropped, width] from the known rows followed by the packed ones. An absent row is zeros."""
+    def unpacked(self, states: Sequence[Tensor], dropped: int) -> Tensor:
+        """[B, length - dropped, total width] from states with the known rows and the packed ones. Absent rows are 0."""
         places = self._places[:, dropped:]
-        filled = torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
-        return filled.index_select(0, self._sent(places.ravel())).unflatten(0, places.shape)
+        rows = states[0].new_zeros(self.known + self.rows + 1, sum(state.shape[1] for state in states))
+        torch.cat(list(states), dim=1, out=rows[:-1])
+        return rows.index_select(0, self._sent(places.ravel())).unflatten(0, places.shape)
 
     def repeated(self, rows: Tensor) -> Tensor:
         """The first packed `rows`, each as often as the windows have it."""

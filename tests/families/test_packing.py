@@ -12,6 +12,8 @@ from torch import nn
 
 from hachimi_ray.checkpoint.configs import LanguageConfig, is_t5
 from hachimi_ray.checkpoint.keys import KeyTable
+from hachimi_ray.encoder.sizing import TrimmedBatches
+from hachimi_ray.families.family import NOMINAL_ROWS
 from hachimi_ray.models.qwen import Qwen
 from hachimi_ray.models.t5 import T5
 from hachimi_ray.text.windows import ABSENT, MASKED
@@ -112,3 +114,29 @@ def test_a_model_with_other_layers_keeps_no_row_of_the_first_and_leaves_that_as_
     assert_same(ours, theirs, windows)
     assert_same(ours.with_layers(leaves), their_other, windows)
     assert_same(ours, theirs, windows)
+
+
+def planned(windows, batch_size, streams=1, causal=True):
+    ids = batch_of(windows).numpy()
+    plan, batches = TrimmedBatches(ids, (ids != ABSENT).sum(1), causal), []
+    while (done := sum(map(len, batches))) < len(windows):
+        batches.append(plan.take(done, batch_size, streams).tolist())
+        assert batches[-1]
+    return batches
+
+
+@given(st.lists(st.integers(0, 512), min_size=1, max_size=100), st.integers(1, 64), st.integers(1, 4), st.booleans())
+def test_a_batch_keeps_to_its_rows_and_every_window_is_in_one(lengths, batch_size, streams, causal):
+    batches = planned([[n] * length for n, length in enumerate(lengths)], batch_size, streams, causal)
+    assert sorted(n for batch in batches for n in batch) == list(range(len(lengths)))
+    for rows in ([lengths[n] for n in batch] for batch in batches if len(batch) > 1):
+        assert sum(rows) <= batch_size * NOMINAL_ROWS and len(rows) * max(rows) <= 3 * batch_size * NOMINAL_ROWS
+
+
+def test_windows_that_start_alike_share_a_batch_whose_size_counts_their_common_rows_once():
+    windows = [[n % 2] * 12 + [10 + n] * 8 for n in range(20)]  # two prefixes in turns, each with 12 + 10 x 8 rows
+    assert [sorted(batch) for batch in planned(windows, 6)] == [list(range(0, 20, 2)), list(range(1, 20, 2))]
+
+
+def test_the_last_batch_is_no_smaller_than_the_others():
+    assert list(map(len, planned([[1] * NOMINAL_ROWS] * 12, 10, causal=False))) == [6, 6]

@@ -50,6 +50,22 @@ def test_half_precision_errs_at_most_a_tenth_more_than_diffusers(trained, precis
 
 
 @pytest.mark.download
+@pytest.mark.parametrize("trained", ["qwen"], indirect=True)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_shared_prefix_errs_no_more_than_each_prompt_alone(trained, precision, monkeypatch):
+    tags = ("masterpiece, best quality, ", "masterpiece, best quality, a photo of ohwx, ")
+    prompts = [tags[n % 2] + prompt for n, prompt in enumerate(SOME)]
+    (exact,) = reference(trained[0], max_length=48).encode(prompts)
+    monkeypatch.setenv("HACHIMIMT_THREADS", "1")
+    monkeypatch.setattr("hachimi_ray.encoder.backends.cpu.can_pack", lambda dtype: False)
+    with LikeCublas():
+        encoder = load(trained[0], max_length=48, precision=precision)
+        shared = relative_error(real_rows(encoder.encode(prompts))[0], exact)
+        alone = relative_error(torch.cat([real_rows(encoder.encode(each))[0] for each in prompts]), exact)
+    assert 0 < shared <= 1.02 * alone  # the two round differently
+
+
+@pytest.mark.download
 def test_int8_is_close_on_trained_weights_and_the_report_says_how_close(trained):
     encoder = load(trained[0], max_length=48, quantize="int8")
     ours, exact = real_rows(encoder.encode(SOME))[0], trained[1][0]

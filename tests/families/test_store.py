@@ -7,8 +7,6 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.numpy import load_file
 from safetensors.torch import load_file as load_tensors
 from safetensors.torch import save_file
@@ -17,8 +15,6 @@ from typer.testing import CliRunner
 from hachimi_ray import Client, HachimiError, Store
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.cli import build_app
-from hachimi_ray.encoder.sizing import trimmed_batch
-from hachimi_ray.families.family import NOMINAL_ROWS
 from hachimi_ray.location import Location
 from hachimi_ray.models.language import LanguageModel
 from hachimi_ray.store.manifest import read_manifest
@@ -72,12 +68,12 @@ def test_a_store_and_a_server_give_the_encoders_pipeline_arguments(extract, fami
 
 @pytest.mark.parametrize("family", TRIMMED)
 def test_only_real_rows_are_computed_and_stored(extract, out, family, monkeypatch):
-    computed, forward = [], LanguageModel.forward
-    monkeypatch.setattr(LanguageModel, "forward", lambda self, ids: computed.append(ids) or forward(self, ids))
+    computed, embed = [], LanguageModel.embed
+    monkeypatch.setattr(LanguageModel, "embed", lambda self, ids: computed.append(len(ids)) or embed(self, ids))
     extract(family)
     store = Store(out)
     lengths = [len(item["text_embeds"]) for item in store]
-    assert lengths[3] == 512 and sum(ids.numel() for ids in computed) < 2 * 512
+    assert lengths[3] == 512 and 512 - 34 <= sum(computed) < 2 * 512
     assert sum(len(load_file(file)["text_embeds_rows"]) for file in out.glob("shards/*/*")) == sum(lengths)
     batch = store.collate([store[0], store[2]])
     assert batch["text_lengths"].tolist() == lengths[:3:2] and batch["text_embeds"].shape[1] == lengths[2]
@@ -85,16 +81,6 @@ def test_only_real_rows_are_computed_and_stored(extract, out, family, monkeypatc
     assert store.collate([store[0]], windows=1)["text_embeds"].shape[1] == 512
     dropped = Store(out, dropout=1, dropout_to="zeros")[0]["text_embeds"]
     assert len(dropped) == lengths[1] and not dropped.any()
-
-
-@given(st.lists(st.integers(1, 512), min_size=1, max_size=200), st.integers(1, 64), st.integers(1, 4))
-def test_a_batch_of_trimmed_windows_keeps_to_its_tokens_and_has_little_padding(rows, batch_size, streams):
-    rows, start = sorted(rows, reverse=True), 0
-    while start < len(rows):
-        batch = rows[trimmed_batch(rows, start, batch_size, streams)]
-        assert batch and (len(batch) == 1 or len(batch) * batch[0] <= batch_size * NOMINAL_ROWS)
-        assert len(batch) * batch[0] - sum(batch) <= batch_size * NOMINAL_ROWS / 8
-        start += len(batch)
 
 
 @pytest.mark.parametrize("family", ["z-image", "flux2-klein"])
