@@ -32,6 +32,7 @@ BENCHMARKS = {
     "scale": "planning, the pool and appends, up to 10 million rows",
     "inputs": "the time and memory of reading each kind of input",
     "exports": "`hachimi update` after one edit, and an export's memory",
+    "trainers": "`hachimi cache` against the caching scripts of kohya and musubi-tuner",
     "reading": "reading a store, against one file per caption",
     "serving": "`hachimi serve` under load, against a plain FastAPI app",
     "serving-models": "several models and per-request LoRAs in one server",
@@ -48,7 +49,7 @@ def positive(text: str) -> int:
 OPTIONS: dict[str, dict[str, Any]] = {
     "--only": {"nargs": "+", "metavar": "SECTION", "help": "Some of: %(choices)s."},
     "--model": {"help": "A checkpoint. By default, a generated one with random weights."},
-    "--tokenizer": {"help": "For a single file given as --model."},
+    "--tokenizer": {"help": "A folder of tokenizers, as for a single file given as --model."},
     "--size": {"choices": ("tiny", "full"), "help": "Of what is generated. tiny is only for trying a benchmark out."},
     "--layers": {"type": positive, "help": "Of the language model. By default, as many as fit."},
     "--prompts": {"type": Path, "metavar": "FILE", "help": "Captions, in any format that `hachimi extract` reads."},
