@@ -175,13 +175,13 @@ class Checkpoint:
         )
 
     def adapted(self, loras: Sequence[tuple[Path, float]], layer: int | None) -> "Checkpoint":
-        """The checkpoint as it was opened, with more LoRAs and another layer, for a family that is `adaptable`."""
+        """The checkpoint as it was opened, with more LoRAs and another layer of its CLIP encoders."""
         encoders, hashes = self.encoders, self.identity.hashes
         if layer not in (None, encoders[0].slot.layer):
-            encoders = tuple(encoder.at_layer(layer, "layer") for encoder in encoders)
-            hashes = tuple(map(weights_hash, encoders))
+            towers = [tower.at_layer(layer, "layer") for tower in self.towers]
+            encoders, hashes = (*towers, *encoders[len(towers) :]), (*map(weights_hash, towers), *hashes[len(towers) :])
         targets = tuple(encoder.lora_target for encoder in encoders)
-        added = [open_local_lora(path, scale, targets) for path, scale in loras]
+        added = [open_local_lora(path, scale, self.family, targets) for path, scale in loras]
         for message in unloaded_bundles([lora.file for lora in added if lora.scale], encoders[0].inversions):
             raise CheckpointError(f"{message} (when the server starts: a request can't add tokens)")
         merged = in_merge_order([*(place_lora(*each, targets) for each in self.given_loras), *added])

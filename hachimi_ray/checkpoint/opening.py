@@ -10,7 +10,7 @@ from hachimi_ray.checkpoint.adapters.lora_file import lora_scales, open_lora_opt
 from hachimi_ray.checkpoint.checkpoint import Checkpoint
 from hachimi_ray.checkpoint.configs import RANDOM_MARK, TowerConfig
 from hachimi_ray.checkpoint.fetch.hub import Snapshot
-from hachimi_ray.checkpoint.fetch.locate import Fetched, fetch_model
+from hachimi_ray.checkpoint.fetch.locate import Fetched, fetch_file_option, fetch_model
 from hachimi_ray.checkpoint.fingerprints import identity_of, weights_hash
 from hachimi_ray.checkpoint.formats.files import read_json
 from hachimi_ray.checkpoint.formats.folder_layout import QUANTIZED_FORMAT, QUANTIZED_INDEX
@@ -21,11 +21,10 @@ from hachimi_ray.checkpoint.stored import StoredEncoder
 from hachimi_ray.checkpoint.tokenizers import id_tokenizer, tokenizer_folders, tokenizer_for, tokenizer_objections
 from hachimi_ray.errors import CheckpointError, InputError
 from hachimi_ray.families.family import Family
-from hachimi_ray.families.registry import DEFAULT_FAMILY, FAMILIES, unrecorded_family
+from hachimi_ray.families.registry import DEFAULT_FAMILY, unrecorded_family
 from hachimi_ray.options import DEFAULT_MODEL, ModelOptions, flag_name
 
-_FAMILY_OPTIONS = dict.fromkeys(name for family in FAMILIES.values() for name in family.options)
-_NEUTRAL = {"backend": "torch", "max_windows": 1}  # values of those that suit every family
+_NEUTRAL = {"backend": "torch", "max_windows": 1}  # values that suit every family
 
 
 def open_checkpoint(
@@ -36,10 +35,10 @@ def open_checkpoint(
     A worker passes the `snapshots` and the `family` that the driver found, so that it gets the same
     files from the hub and reads them in the same way. With a `family`, it is not asked whether that way is right.
     """
-    if options.model == DEFAULT_MODEL and (options.encoder_file or options.family not in (None, DEFAULT_FAMILY.name)):
+    if options.model == DEFAULT_MODEL and not _suits_default_model(options):
         raise InputError(
-            f"The default model is {DEFAULT_FAMILY.title}. With --family or --encoder-file, also name a file or "
-            "folder as --model."
+            f"The default model is {DEFAULT_FAMILY.title}. With --family, or with an --encoder-file of another "
+            "family, also name a file or folder as --model."
         )
     model = fetch_model(options.model, "--model", snapshots, vet=partial(_vet_index, options, family))
     try:
@@ -50,6 +49,12 @@ def open_checkpoint(
         raise CheckpointError(f"Can't read {error.filename}: permission denied.") from error
 
 
+def _suits_default_model(options: ModelOptions) -> bool:
+    files = (scan(fetch_file_option(text, "--encoder-file")) for text in options.encoder_file)
+    is_named = options.family in (None, DEFAULT_FAMILY.name)
+    return is_named and all(file.kinds <= set(DEFAULT_FAMILY.encoders) for file in files)
+
+
 def _vet_index(options: ModelOptions, family: Family | None, model: Fetched) -> None:
     """Refuse what the index of a model on the hub already rules out, before its weights are downloaded."""
     _refuse_options(model, options, family or choose_family(scan(model), options))
@@ -57,9 +62,17 @@ def _vet_index(options: ModelOptions, family: Family | None, model: Fetched) -> 
 
 def _refuse_options(model: Fetched, options: ModelOptions, family: Family) -> None:
     family.dialect(options.dialect)
-    for name in _FAMILY_OPTIONS:
+    towers = [slot for slot in family.slots if slot.is_clip]
+    has_meaning = {
+        "layer": any(slot.layer for slot in towers),
+        "embedding": bool(towers),
+        "max_length": bool(family.language),
+        "max_windows": not family.language,
+        "backend": not family.language,
+    }
+    for name, applies in has_meaning.items():
         value, flag = getattr(options, name), flag_name(name)
-        if value not in (getattr(ModelOptions, name), _NEUTRAL.get(name)) and name not in family.options:
+        if not applies and value not in (getattr(ModelOptions, name), _NEUTRAL.get(name)):
             raise InputError(f"{flag} does not apply to {model.name}, a {family.name} model. Leave {flag} out.")
     if family.longest and (options.max_length or 0) > family.longest:
         raise InputError(f"{family.title} takes at most {family.longest} tokens. Lower --max-length.")
@@ -72,15 +85,16 @@ def _open(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot], 
     found = find_encoders(family, contents, options.encoder_file)
     if not decided:
         refuse_other_size(family, contents, found, options.encoder_file)
-    found = [encoder.at_layer(options.layer, "--layer") for encoder in found]
+    found = [each.at_layer(options.layer if each.slot.is_clip else None, "--layer") for each in found]
 
     towers = [encoder.config for encoder in found if isinstance(encoder.config, TowerConfig)]
-    inversions = tuple(open_inversions(options.embedding, towers))
+    inversions = tuple(open_inversions(options.embedding, family, towers))
     targets = tuple(encoder.lora_target for encoder in found)
-    given = tuple(open_lora_option(spec, targets) for spec in options.lora)
+    given = tuple(open_lora_option(spec, family, targets) for spec in options.lora)
     loras = tuple(in_merge_order([place_lora(*each, targets) for each in given]))
     # Why the embeddings would not be what the user means, each with the fix.
-    objections = list(unloaded_bundles([opened.file for opened, scale in given if scale], inversions))
+    objections = [opened.objection for opened, _ in given if opened.objection]
+    objections += unloaded_bundles([opened.file for opened, scale in given if scale], inversions)
 
     folders = list(tokenizer_folders(family, found, model, options.tokenizer, snapshots))
     encoders, max_length = [], options.max_length or default_length(family, contents, options)
@@ -129,10 +143,11 @@ def _open_quantized(model: Fetched, options: ModelOptions, is_decided: bool) -> 
         raise InputError(f"{model.name} is a {family.name} model, not {options.family}. Leave --family out.")
     _refuse_options(model, options, family)
     has_other_layer = options.layer not in (None, layer, family.layer if is_decided else None)  # a store's default
-    for name in ("lora", "embedding", "tokenizer", *["layer"] * has_other_layer):
+    for name in ("lora", "embedding", "tokenizer", "encoder_file", *["layer"] * has_other_layer):
         if getattr(options, name):
+            flag = flag_name(name)
             raise CheckpointError(
-                f"{model.name} is quantized, so --{name} can no longer change it. Give --{name} to `hachimi quantize`."
+                f"{model.name} is quantized, so {flag} can no longer change it. Give {flag} to `hachimi quantize`."
             )
     encoders = []
     for slot, config in zip(family.slots, configs, strict=True):

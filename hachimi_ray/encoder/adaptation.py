@@ -35,7 +35,8 @@ class Adaptations:
     def __init__(self, spec: EncoderSpec, checkpoint: Checkpoint) -> None:
         """`checkpoint` is the one that `spec` describes."""
         self._spec, self._checkpoint = spec, checkpoint
-        self._unchanged = Adaptation(spec.identity, spec.identity, spec.parts.get("layer"))
+        self._layer = next((tower.slot.layer for tower in checkpoint.towers), None)
+        self._unchanged = Adaptation(spec.identity, spec.identity, self._layer)
         self._remembered = functools.lru_cache(_REMEMBERED)(self._open)
 
     def resolve(
@@ -45,37 +46,44 @@ class Adaptations:
 
         The first use of a file reads all of it. Later calls check only that it has not changed.
         """
-        if layer == self._unchanged.layer:
+        if layer == self._layer:
             layer = None
         if not loras and layer is None:
             return self._unchanged
-        self._require_support("loras" if loras else None, "layer" if layer is not None else None)
-        if layer is not None and layer > -1:
-            raise InputError(f"layer counts back from the last hidden layer, so it must be at most -1, not {layer}.")
+        if layer is not None:
+            self._check_layer(layer)
         files = tuple((Path(path).absolute(), float(scale)) for path, scale in loras)
         return self._remembered(files, layer, tuple(_checked_state(*each) for each in files))
 
-    def _require_support(self, loras: str | None, layer: str | None) -> None:
-        spec = self._spec
-        names = " and ".join(filter(None, (loras, layer)))
-        if not spec.family.adaptable:
-            raise InputError(f"{names} can't be chosen in a request to a {spec.family.name} model. Leave {names} out.")
-        if spec.method or spec.backend != "torch":
-            kind = f"is quantized to {spec.method}" if spec.method else "runs on CTranslate2"
+    def _check_layer(self, layer: int) -> None:
+        if self._layer is None:
+            raise InputError(f"layer does not apply to a {self._spec.family.name} model. Leave layer out.")
+        self._require_changeable("layer", {tower.slot.kind for tower in self._checkpoint.towers})
+        if layer > -1:
+            raise InputError(f"layer counts back from the last hidden layer, so it must be at most -1, not {layer}.")
+
+    def _require_changeable(self, field: str, kinds: set[str]) -> None:
+        """Raise if any of these encoders was converted in a way that leaves no room for a change."""
+        spec, checkpoint = self._spec, self._checkpoint
+        is_whole = checkpoint.quantized or spec.backend != "torch"
+        fixed = checkpoint.encoders if is_whole else checkpoint.quantizable if spec.method else ()
+        if any(encoder.slot.kind in kinds for encoder in fixed):
+            state = f"is quantized to {spec.method}" if spec.method else "runs on CTranslate2"
             raise InputError(
-                f"This model {kind}, so a request can't choose {names}. Leave {names} out, or serve a model that is "
+                f"This model {state}, so a request can't choose {field}. Leave {field} out, or serve a model that is "
                 "not quantized, with --backend torch."
             )
 
     def _open(self, loras: LoraFiles, layer: int | None, file_states: object) -> Adaptation:
         """`file_states` is only part of the key under which the result is remembered."""
         checkpoint = self._checkpoint.adapted(loras, layer)
-        parts, base = checkpoint.identity_parts, self._spec.identity
-        return (
-            self._unchanged
-            if digest(parts) == base
-            else Adaptation(digest(parts), base, parts["layer"], loras, checkpoint)
-        )
+        if not checkpoint.added_loras and layer is None:
+            return self._unchanged
+        self._require_changeable("loras", {kind for lora in checkpoint.added_loras for kind, _ in lora.updates})
+        own = self._checkpoint.identity_parts
+        quantization = {name: value for name, value in self._spec.parts.items() if name not in own}
+        identity = digest(checkpoint.identity_parts | quantization)
+        return Adaptation(identity, self._spec.identity, layer or self._layer, loras, checkpoint)
 
 
 def _checked_state(path: Path, scale: float) -> object:

@@ -21,7 +21,8 @@ def weighting_notice(prompts: Iterable[str | None]) -> str | None:
 
 def unsupported_syntax_notice(prompts: Iterable[str | None]) -> str | None:
     """The same for a model that has no dialect with weights."""
-    return _syntax_notice(joined(prompts))
+    text = joined(prompts)
+    return " ".join(filter(None, [_syntax_notice(text), lora_notice(text)])) or None
 
 
 def _syntax_notice(text: str) -> str | None:

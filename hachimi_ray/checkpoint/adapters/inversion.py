@@ -18,7 +18,7 @@ from hachimi_ray.checkpoint.adapters.inversion_file import (
 from hachimi_ray.checkpoint.configs import TowerConfig
 from hachimi_ray.checkpoint.formats.files import TensorFile, tensor_digest
 from hachimi_ray.errors import CheckpointError
-from hachimi_ray.families.family import KINDS
+from hachimi_ray.families.family import KINDS, Family
 from hachimi_ray.hashing import digest, remembered
 from hachimi_ray.text.clip_tokenizer import Token, TokenizerData
 
@@ -42,12 +42,12 @@ class Inversion:
         return file.read(key).view(self.vectors[tower].rows, -1)  # [vectors, width]
 
 
-def open_inversions(specs: Sequence[str], towers: Sequence[TowerConfig]) -> list[Inversion]:
+def open_inversions(specs: Sequence[str], family: Family, towers: Sequence[TowerConfig]) -> list[Inversion]:
     """Open the inversions, sorted by content so that file names and argument order do not matter."""
     # Either file of a pair stands for both, so an inversion may be given twice, and named only once.
     given: dict[tuple[tuple[Path, str], ...], tuple[StoredInversion, set[str]]] = {}
     for text, token in map(split_token, specs):
-        for stored in _chosen(find_inversions(text, [tower.name for tower in towers]), token):
+        for stored in _chosen(find_inversions(text, family), token):
             place = tuple((file.path, key) for file, key in stored.vectors.values())
             given.setdefault(place, (stored, set()))[1].update([] if token is None else [token.strip()])
     inversions = [_checked(stored, name, towers) for stored, names in given.values() for name in names or [None]]

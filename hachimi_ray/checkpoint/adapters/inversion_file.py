@@ -11,8 +11,19 @@ from hachimi_ray.checkpoint.fetch.locate import fetch_file_option
 from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.checkpoint.formats.folder_layout import WEIGHT_SUFFIXES
 from hachimi_ray.errors import CheckpointError
+from hachimi_ray.families.family import KINDS, Family
+from hachimi_ray.families.registry import FAMILIES
 
-_PIVOTAL_KEYS = {"clip_l": "text_encoders_0", "clip_g": "text_encoders_1"}
+# The kind of encoder that each key's vectors are for. Stable Diffusion 1.5's files have the third or the fourth key.
+_KEYS = {
+    "clip_l": "clip_l",
+    "clip_g": "clip_g",
+    "emb_params": "clip_l",
+    "string_to_param.*": "clip_l",
+    "t5": "t5",
+    "t5xxl": "t5",
+}
+_PIVOTAL_KEYS = {"text_encoders_0": "clip_l", "text_encoders_1": "clip_g"}
 _FILE_THEN_TOKEN = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, WEIGHT_SUFFIXES))})):(.*)", re.IGNORECASE | re.DOTALL)
 # diffusers names bigG's file learned_embeds_2.safetensors, or learned_embeds_2-steps-500.safetensors.
 _HALF_NAME = re.compile(r"(?P<start>.*?)(?P<second>_2)?(?P<end>(-steps-\d+)?(\.\w+)?)", re.DOTALL)
@@ -51,27 +62,42 @@ def bundled_names(file: TensorFile) -> list[str]:
     return sorted({key.partition(".string_to_")[0] if ".string_to_" in key else key.rpartition(".")[0] for key in keys})
 
 
-def find_inversions(text: str, towers: Sequence[str]) -> list[StoredInversion]:
-    """The inversions in the file at this path or URI, each with the vectors of all these towers."""
-    file = _open(text)
+def find_inversions(text: str, family: Family) -> list[StoredInversion]:
+    """The inversions in the file at this path or URI, each with the vectors of all the family's CLIP encoders."""
+    file, towers = _open(text), [slot.kind for slot in family.slots if slot.is_clip]
+    trained_with = FAMILIES[family.refines or family.name].encoders
 
-    def stored(tokens: Iterable[str], keys: dict[str, str]) -> StoredInversion:
-        for key in (keys[tower] for tower in towers if keys[tower] not in file.shapes):
+    def stored(tokens: Iterable[str], start: str, names: dict[str, str]) -> StoredInversion:
+        keys = {kind: start + name for name, kind in names.items() if start + name in file.shapes}
+        for kind in (kind for kind in keys if kind not in trained_with or KINDS[kind].architecture != "clip"):
             raise CheckpointError(
-                f"{file.name} lacks the tensor {key}. An SDXL textual inversion has both {' and '.join(keys.values())}."
+                f"{file.name} also has vectors for {KINDS[kind].title} ({keys[kind]}), and {family.title} can take "
+                f"them only for {_titles(towers)}. Use a textual inversion that was trained for that alone."
+            )
+        for tower in (tower for tower in towers if tower not in keys):
+            key = start + next(name for name, kind in names.items() if kind == tower)
+            relative = ", like a textual inversion for Stable Diffusion 1.5" * (list(keys) == ["clip_l"])
+            raise CheckpointError(
+                f"{file.name} lacks the tensor {key}{relative}. {family.title} needs vectors for {_titles(towers)}."
             )
         return StoredInversion(tuple(tokens), {tower: Vectors(file, keys[tower]) for tower in towers})
 
-    if file.shapes.keys() & _PIVOTAL_KEYS.keys():
-        return [stored([PurePath(file.name).stem.strip()], {tower: tower for tower in _PIVOTAL_KEYS})]
+    if file.shapes.keys() & _KEYS.keys():
+        return [stored([PurePath(file.name).stem.strip()], "", _KEYS)]
     if names := bundled_names(file):
-        return [stored([name], {tower: f"{BUNDLED}{name}.{tower}" for tower in _PIVOTAL_KEYS}) for name in names]
-    if keys := [key for key in _PIVOTAL_KEYS.values() if key in file.shapes]:
+        return [stored([name], f"{BUNDLED}{name}.", _KEYS) for name in names]
+    if keys := [key for key in _PIVOTAL_KEYS if key in file.shapes]:
         # The trainers that write this layout always number their tokens like this.
-        return [stored((f"<s{n}>" for n in range(Vectors(file, keys[0]).rows)), _PIVOTAL_KEYS)]
-    if len(file.shapes) == 1 and "emb_params" not in file.shapes and not _is_lora(file):
-        return [_pair(file, text, towers)]
-    raise CheckpointError(f"{file.name} {_what_instead(file)}.")
+        return [stored((f"<s{n}>" for n in range(Vectors(file, keys[0]).rows)), "", _PIVOTAL_KEYS)]
+    if _is_lora(file):
+        raise CheckpointError(f"{file.name} is a LoRA without any textual inversion. Pass it as --lora.")
+    if len(file.shapes) != 1:
+        raise CheckpointError(f"{file.name} is not a textual inversion: it has no tensor such as clip_l or emb_params.")
+    return [_pair(file, text, towers)]
+
+
+def _titles(kinds: Iterable[str]) -> str:
+    return " and ".join(KINDS[kind].title for kind in kinds)
 
 
 def _open(text: str) -> TensorFile:
@@ -83,7 +109,7 @@ def _pair(file: TensorFile, text: str, towers: Sequence[str]) -> StoredInversion
     """diffusers saves each tower's vectors in a file of their own, under the token's name."""
     (token,), name = file.shapes, _HALF_NAME.fullmatch(text)
     assert name is not None, "every part of the pattern is optional"
-    given = "clip_g" if name["second"] else "clip_l"
+    given = "clip_g" if name["second"] and "clip_g" in towers else "clip_l"
     files = {given: file}
     for tower in (tower for tower in towers if tower != given):
         mark = "" if name["second"] else "_2"
@@ -105,11 +131,3 @@ def _pair(file: TensorFile, text: str, towers: Sequence[str]) -> StoredInversion
 
 def _is_lora(file: TensorFile) -> bool:
     return any("." in key and ADAPTER_KEY.search(key) for key in file.shapes)
-
-
-def _what_instead(file: TensorFile) -> str:
-    if _is_lora(file):
-        return "is a LoRA without any textual inversion. Pass it as --lora"
-    if len(file.shapes) <= 1:
-        return "has no clip_l and clip_g, like a textual inversion for Stable Diffusion 1.5 or 2. Use one for SDXL"
-    return "is not an SDXL textual inversion: it has no tensors clip_l and clip_g"

@@ -1,22 +1,27 @@
 """`--lora FILE[:SCALE]`: opens the file, and reads which layers it changes and by what factor."""
 
+import functools
 import json
 import math
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from hachimi_ray.checkpoint.adapters.lora_keys import LoraModule, find_modules
-from hachimi_ray.checkpoint.configs import Config
+from hachimi_ray.checkpoint.adapters.lora_forms import magnitude_shapes
+from hachimi_ray.checkpoint.adapters.lora_keys import PEFT_LABEL, LoraModule, find_modules, other_family, two_loras
+from hachimi_ray.checkpoint.configs import Config, Shape, TowerConfig
 from hachimi_ray.checkpoint.fetch.locate import fetch_file_option
 from hachimi_ray.checkpoint.formats.files import TensorFile, read_json
 from hachimi_ray.checkpoint.formats.folder_layout import WEIGHT_SUFFIXES
+from hachimi_ray.checkpoint.keys import KeyTable
 from hachimi_ray.errors import CheckpointError, warn_once
+from hachimi_ray.families.family import KINDS, Family, Slot
+from hachimi_ray.families.registry import FAMILIES
 
-_COMPONENTS = {"clip_l": "text_encoder.", "clip_g": "text_encoder_2."}
+_PROJECTION = "projection.weight"
 
 
 class Target(NamedTuple):
@@ -27,15 +32,25 @@ class Target(NamedTuple):
     used: frozenset[str]  # the names of the tensors in use
 
 
+class Place(NamedTuple):
+    """The rows of one of our tensors that are a layer in transformers."""
+
+    kind: str  # of its encoder
+    tensor: str
+    first_row: int
+    shape: Shape
+
+
 @dataclass(frozen=True)
 class LoraFile:
     file: TensorFile
-    modules: list[LoraModule]
-    settings: dict[str, dict[str, Any]]  # PEFT's, by tower
+    modules: list[tuple[LoraModule, Place]]
+    settings: dict[str, dict[str, Any]]  # PEFT's, by the label of the keys that they apply to
+    objection: str | None  # why it should not be used with this family, although its layers fit
 
     def factor(self, module: LoraModule) -> float:
         """What the module's change is multiplied by: usually alpha over the rank."""
-        file, settings = self.file, self.settings[module.tower]
+        file, settings = self.file, self.settings[module.label]
         rank: Any = module.form.rank(module.shapes(file))
 
         def setting(patterns: str, name: str, default: object) -> Any:
@@ -58,8 +73,7 @@ class LoraFile:
         except (ValueError, TypeError, RuntimeError, AttributeError, ZeroDivisionError, re.error):
             factor = math.nan
         if not math.isfinite(factor):
-            key = module.keys[module.form.roles[-1]]
-            raise CheckpointError(f"{file.name}: the alpha of {key} is not a number. The file is damaged.")
+            raise CheckpointError(f"{file.name}: the alpha of {module.key} is not a number. The file is damaged.")
         return factor
 
 
@@ -95,37 +109,72 @@ def lora_scales(specs: Sequence[str]) -> dict[str, float]:
     return scales
 
 
-def open_lora_option(spec: str, targets: Sequence[Target]) -> tuple[LoraFile, float]:
+def open_lora_option(spec: str, family: Family, targets: Sequence[Target]) -> tuple[LoraFile, float]:
     text, scale = split_scale(spec)
     fetched = fetch_file_option(text, "--lora")
-    return read_lora(TensorFile(fetched.path, fetched.name), text, targets), scale
+    return read_lora(TensorFile(fetched.path, fetched.name), text, family, targets), scale
 
 
-def read_lora(file: TensorFile, text: str, targets: Sequence[Target]) -> LoraFile:
-    """`text` is the path or URI that the file came from."""
-    modules = find_modules(file)
-    if any(key.startswith("lora_te_") for key in file.shapes):
-        warn_once(f"{file.name} was trained for Stable Diffusion 1.5, not SDXL. It changes CLIP-L alone.")
-    return LoraFile(file, modules, _peft_settings(file, text, modules, targets))
+def read_lora(file: TensorFile, text: str, family: Family, targets: Sequence[Target]) -> LoraFile:
+    """Find the layer of each of the file's encoder keys. `text` is the path or URI that the file came from."""
+    modules, objection = find_modules(file), None
+    if title := other_family(file, modules, family):
+        objection = f"{file.name} is a LoRA for {title}, not for {family.title}. Use a LoRA for this model."
+    slots, placed = {slot.kind: slot for slot in family.slots}, {}
+    # A refiner takes the LoRAs of its base model, and SD3 those with T5 even when it runs without.
+    present = {target.kind for target in targets}
+    absent = [slot for slot in FAMILIES[family.refines or family.name].slots if slot.kind not in present]
+    for module in modules:
+        allowed = [target for target in targets if module.may_be_for(slots[target.kind])]
+        if place := next((each for target in allowed for each in _fitting(file, module, target, slots)), None):
+            if placed.setdefault(place, module) is not module:
+                raise two_loras(file, module.key)
+        elif not allowed and (slot := next(filter(module.may_be_for, absent), None)):
+            warn_once(f"{file.name} also has weights for {slot.title}, which this model runs without.")
+        else:
+            shapes = " and ".join(str(list(shape)) for role, shape in module.shapes(file).items() if role != "alpha")
+            raise CheckpointError(
+                objection
+                or f"{file.name} was trained for another model: {module.key}, with shapes {shapes}, fits no layer of "
+                f"this checkpoint's {' or '.join(KINDS[target.kind].title for target in allowed or targets)}."
+            )
+    settings = {label: _peft_settings(file, text, label) for label in {module.label for module in modules}}
+    return LoraFile(file, [(module, place) for place, module in placed.items()], settings, objection)
 
 
-def _peft_settings(
-    file: TensorFile, text: str, modules: list[LoraModule], targets: Sequence[Target]
-) -> dict[str, dict[str, Any]]:
-    """Read PEFT's settings, such as alpha, from diffusers' metadata or from adapter_config.json."""
-    if modules and not modules[0].tower:
-        shape = modules[0].form.shape(modules[0].shapes(file)) or ()
-        widths = shape[:1] if modules[0].layer == "fc2" else shape[1:]
-        tower = next((each.kind for each in targets if (each.config.width,) == widths), targets[-1].kind)
-        for module in modules:
-            module.tower = tower
+def _fitting(file: TensorFile, module: LoraModule, target: Target, slots: dict[str, Slot]) -> Iterator[Place]:
+    """The module's place in this encoder, if it has one."""
+    if (place := _places(target.kind, target.config).get(module.flat_name)) is None:
+        return
+    if place.tensor == _PROJECTION and place.tensor not in target.used:
+        # Some trainers adapt a projection that the family never runs, and that files may lack.
+        yield from [place] * (slots[target.kind].pooled != "projected")
+        return
+    shapes = module.shapes(file)
+    if module.form.shape(shapes) == place.shape and shapes.get("magnitude") in (None, *magnitude_shapes(place.shape)):
+        yield place
+
+
+@functools.lru_cache(maxsize=16)
+def _places(kind: str, config: Config) -> dict[str, Place]:
+    """By the parameter's name in transformers, with underscores for dots."""
+    if isinstance(config, TowerConfig):
+        config = replace(config, projection=config.projection or config.width)
+    table, places = KeyTable(KINDS[kind].architecture), {}
+    for name, (rows, *others) in config.tensor_shapes().items():
+        keys = table.keys(name)
+        for n, key in enumerate(keys):
+            places[key.replace(".", "_")] = Place(kind, name, n * rows // len(keys), (rows // len(keys), *others))
+    return places
+
+
+def _peft_settings(file: TensorFile, text: str, label: str) -> dict[str, Any]:
+    """Read PEFT's settings, such as alpha, from adapter_config.json or from diffusers' metadata."""
+    if label == PEFT_LABEL:
         beside = text[: text.rfind("/") + 1] + "adapter_config.json"
-        return {tower: read_json(fetch_file_option(beside, "This PEFT adapter's").path)}
+        return read_json(fetch_file_option(beside, "This PEFT adapter's").path)
     try:
         metadata = dict(json.loads(file.metadata.get("lora_adapter_metadata", "{}")))
     except (ValueError, TypeError) as error:
         raise CheckpointError(f"{file.name} has damaged LoRA metadata. Save or download it again.") from error
-    return {
-        tower: {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-        for tower, prefix in _COMPONENTS.items()
-    }
+    return {key.removeprefix(label): value for key, value in metadata.items() if key.startswith(label)}

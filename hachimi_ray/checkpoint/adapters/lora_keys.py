@@ -1,4 +1,7 @@
-"""Parses a LoRA's text-encoder keys, as kohya, LyCORIS, ComfyUI, diffusers and PEFT write them."""
+"""Parses a LoRA's text-encoder keys, as kohya, LyCORIS, ComfyUI, diffusers and PEFT write them.
+
+A key has three parts: a label that says which encoder is meant, the layer's path in transformers, and a role.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -7,31 +10,18 @@ from hachimi_ray.checkpoint.adapters.lora_forms import FORMS, Form, form_with
 from hachimi_ray.checkpoint.configs import Shape
 from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.errors import CheckpointError
+from hachimi_ray.families.family import Family, Slot
+from hachimi_ray.families.registry import FAMILIES
 
-# A PEFT adapter saved from a single encoder does not name that encoder, so its tower is "".
-_TOWERS = {
-    "lora_te1_": "clip_l",
-    "lora_te2_": "clip_g",
-    "lora_te_": "clip_l",
-    "text_encoder.": "clip_l",
-    "text_encoder_2.": "clip_g",
-    "te1.": "clip_l",
-    "te2.": "clip_g",
-    "text_encoders.clip_l.transformer.": "clip_l",
-    "text_encoders.clip_g.transformer.": "clip_g",
-    "base_model.model.text_model.": "",
-    "base_model.model.encoder.layers.": "",
-    "base_model.model.text_projection.": "",
-}
-_OUTSIDE_BLOCKS = {
-    "text_projection": "projection",
-    "final_layer_norm": "final_norm",
-    "token_embedding": "token_embedding",
-    "position_embedding": "position_embedding",
-}
-_MODULE = re.compile(
-    r"(?:layers[._](?P<block>\d+)[._](?:self_attn[._](?:(?P<attn>q|k|v|out)_proj|to_(?P<old>q|k|v|out)_lora)"
-    rf"|mlp[._](?P<mlp>fc[12])|layer_(?P<norm>norm[12]))|(?P<outside>{'|'.join(_OUTSIDE_BLOCKS)}))\.(?P<rest>.+)"
+PEFT_LABEL = "base_model.model."
+BUNDLED = "bundle_emb."  # textual inversions that OneTrainer and A1111 keep inside a LoRA
+
+_WRAPPERS = r"(?:(?:text_model|model|language_model)[._])*"
+_LABEL = re.compile(
+    r"(?:lora_te|te|text_encoder_?)(?P<number>\d?)[._](?=.)|text_encoders\.(?:(?P<name>\w+)\.)?transformer\."
+    # PEFT and LyCORIS save a single model without saying which, so there only the path tells an encoder.
+    rf"|(?:base_model\.model\.|lycoris_)(?={_WRAPPERS}(?:encoder[._]|text_projection|final_layer_norm|embed_tokens"
+    r"|embeddings[._]|layers[._]\d+[._](?:self_attn|mlp|\w+_layernorm)))"
 )
 _ROLES = {role: role for form in FORMS for role in form.roles} | {
     "down": r"(lora_down|lora_A(\.\w+)?|((lora|lora_linear_layer)\.)?down)\.weight",
@@ -41,31 +31,36 @@ _ROLES = {role: role for form in FORMS for role in form.roles} | {
     "diff": "diff|w_norm",
     "diff_b": "diff_b|b_norm",
 }
-_ROLE = re.compile("|".join(f"(?P<{role}>{pattern})" for role, pattern in _ROLES.items()))
+_ROLE = re.compile(rf"\.(?:{'|'.join(f'(?P<{role}>{pattern})' for role, pattern in _ROLES.items())})\Z")
 _UNSUPPORTED = {"oft_": "an OFT adapter", "on_input": "an IA3 adapter", "ia3_": "an IA3 adapter"}
 ADAPTER_KEY = re.compile("|".join(["lora", "hada_", "lokr_", "dora_scale", r"\.diff(_b)?$", *_UNSUPPORTED]))
-_ON_AN_ENCODER = (
-    "text_model",
-    "text_encoder",
-    "lora_te",
-    "clip_l.",
-    "clip_l_",
-    "clip_g.",
-    "clip_g_",
-    "self_attn",
-    "resblocks",
+_ON_AN_ENCODER = re.compile(
+    r"text_model|text_encoder|lora_te|clip_[lg][._]|resblocks|SelfAttention|DenseReluDense"
+    r"|layers[._]\d+[._](?:self_attn|mlp[._](?:fc|gate_proj|up_proj|down_proj))"
 )
-BUNDLED = "bundle_emb."  # textual inversions that OneTrainer and A1111 keep inside a LoRA
-_OTHER_MODELS = {"double_blocks": "Flux", "single_transformer_blocks": "Flux", "joint_blocks": "Stable Diffusion 3"}
+_NEVER_RUN = ("visual_", "lm_head")  # the parts of Qwen that no prompt passes through
+_KOHYAS_T5 = "3"  # kohya numbers T5 as in SD3, whatever the family
+
+# Several families share an encoder, so only the keys of the diffusion model tell their LoRAs apart.
+_DENOISERS = {
+    r"double_blocks|single_blocks|single_transformer_blocks": ("flux1", "chroma", "flux2-klein"),
+    r"joint_blocks": ("sd3",),
+    r"transformer_blocks_\d+_(?:img|txt)_m": ("qwen-image",),
+    r"transformer_blocks_\d+_attn_add_": ("sd3", "flux1", "chroma", "flux2-klein", "qwen-image"),
+    r"transformer_blocks_\d+_attn_to_": ("sd3", "flux1", "chroma", "flux2-klein", "qwen-image", "krea2"),
+    r"\d_transformer_blocks_[1-9]": ("sdxl",),
+    r"down_blocks_0_attentions|input_blocks_[12]_1_": ("sd15",),
+    r"blocks_\d+_ffn_": ("wan",),
+    r"layers_\d+_(?:attention|feed_forward)_": ("z-image",),
+}
 
 
 @dataclass
 class LoraModule:
     """The keys that change the weight or the bias of one layer."""
 
-    tower: str
-    block: int | None
-    layer: str  # q, k, v, out, fc1, fc2, norm1 or norm2, or a value of _OUTSIDE_BLOCKS
+    label: str
+    path: str  # as the keys spell it
     parameter: str  # weight or bias
     keys: dict[str, str] = field(default_factory=dict)  # by role
 
@@ -76,22 +71,26 @@ class LoraModule:
         return form
 
     @property
-    def is_fused(self) -> bool:
-        """Whether the layer is one third of our tensor."""
-        return self.layer in ("q", "k", "v")
+    def key(self) -> str:
+        """The one that messages name."""
+        return self.keys[self.form.roles[-1]]
 
     @property
-    def tensor(self) -> str:
-        name = f"{'qkv' if self.is_fused else self.layer}.{self.parameter}"
-        return name if self.block is None else f"blocks.{self.block}.{name}"
+    def flat_name(self) -> str:
+        """The parameter's name in transformers' bare model, with underscores for dots, as kohya writes it."""
+        path = re.sub(f"^{_WRAPPERS}", "", self.path).replace(".", "_")
+        path = re.sub(r"to_(q|k|v|out)_lora$", r"\1_proj", path)  # in diffusers' oldest layout
+        return f"{'shared' if path == 'encoder_embed_tokens' else path}_{self.parameter}"
 
-    @property
-    def path(self) -> str:
-        """A linear layer's name in transformers, which PEFT's patterns match."""
-        if self.block is None:
-            return "text_projection"
-        layer = f"mlp.{self.layer}" if self.layer.startswith("fc") else f"self_attn.{self.layer}_proj"
-        return f"text_model.encoder.layers.{self.block}.{layer}"
+    def may_be_for(self, slot: Slot) -> bool:
+        """Whether the label allows this encoder."""
+        label = _LABEL.match(self.label + self.path)
+        assert label is not None
+        if name := label["name"]:  # ComfyUI's, such as t5xxl or qwen25_7b
+            return name == slot.kind if slot.is_clip else name.startswith(slot.kind[:5])
+        if (number := label["number"]) is None:
+            return True
+        return int(number or 1) == slot.number or (number, slot.kind) == (_KOHYAS_T5, "t5")
 
     def shapes(self, file: TensorFile) -> dict[str, Shape]:
         return {role: file.shapes[key] for role, key in self.keys.items()}
@@ -103,34 +102,42 @@ def find_modules(file: TensorFile) -> list[LoraModule]:
         is_inversion = len(file.shapes) <= 2 or any(key == "clip_g" or key.startswith(BUNDLED) for key in file.shapes)
         hint = "a textual inversion, pass it as --embedding" if is_inversion else "a checkpoint, pass it as --model"
         raise CheckpointError(f"{file.name} is not a LoRA: it has no LoRA weights. If it is {hint}.")
-    modules: dict[tuple[str, int | None, str, str], LoraModule] = {}
-    prefixes, known = tuple(_TOWERS), (*_TOWERS, BUNDLED)
-    # Most keys are the UNet's, and a server reads them for every new LoRA, so they are searched as one text.
-    others = "\n".join(key for key in file.shapes if not key.startswith(known))
-    for mark, model in _OTHER_MODELS.items():
-        if mark in others:
-            raise CheckpointError(f"{file.name} is a LoRA for {model}, not for SDXL.")
-    for mark in _ON_AN_ENCODER:
-        if mark in others:
-            raise _unsupported(file, next(key for key in others.split("\n") if mark in key))
-    for key in (key for key in file.shapes if key.startswith(prefixes)):
-        found = _MODULE.search(key)
-        named = found and _ROLE.fullmatch(found["rest"])
-        if not found or not named:
+    modules: dict[tuple[str, str], LoraModule] = {}
+    for key in file.shapes:
+        if not (label := _LABEL.match(key)):
+            if not key.startswith(("lora_unet_", BUNDLED)) and _ON_AN_ENCODER.search(key):
+                raise _unsupported(file, key)
+            continue
+        if not (named := _ROLE.search(key, label.end())):
             raise _unsupported(file, key)
-        tower = next(tower for prefix, tower in _TOWERS.items() if key.startswith(prefix))
-        layer = found["attn"] or found["old"] or found["mlp"] or found["norm"] or _OUTSIDE_BLOCKS[found["outside"]]
         parameter, role = ("bias", "diff") if named["diff_b"] else ("weight", str(named.lastgroup))
-        place = (tower, int(found["block"]) if found["block"] else None, layer, parameter)
-        keys = modules.setdefault(place, LoraModule(*place)).keys
+        module = LoraModule(label[0], key[label.end() : named.start()], parameter)
+        keys = modules.setdefault((module.label, module.flat_name), module).keys
         if keys.setdefault(role, key) != key or not form_with(*keys):
-            raise CheckpointError(f"{file.name} holds two LoRAs for one layer ({key}). Save them as separate files.")
+            raise two_loras(file, key)
     for module in modules.values():
         if lacking := [role for role in module.form.roles if role not in module.keys]:
             raise CheckpointError(
                 f"{file.name} is incomplete: {next(iter(module.keys.values()))} has no {lacking[0]} weight beside it."
             )
-    return list(modules.values())
+    return [module for module in modules.values() if not module.flat_name.startswith(_NEVER_RUN)]
+
+
+def other_family(file: TensorFile, modules: list[LoraModule], family: Family) -> str | None:
+    """The title of the model that the LoRA was trained for, if its keys show that this is not `family`."""
+    keys = "\n".join(key for key in file.shapes if not _LABEL.match(key)).replace(".", "_")
+    marked = [names for mark, names in _DENOISERS.items() if re.search(mark, keys)]
+    for names in marked:
+        if (family.refines or family.name) not in names:
+            return " or ".join(each.title for each in FAMILIES.values() if each.name in names)
+    # kohya numbers the encoders of every model that has several.
+    if not marked and len(family.slots) > 1 and any(module.label == "lora_te_" for module in modules):
+        return "a model with one text encoder, such as Stable Diffusion 1.5"
+    return None
+
+
+def two_loras(file: TensorFile, key: str) -> CheckpointError:
+    return CheckpointError(f"{file.name} holds two LoRAs for one layer ({key}). Save them as separate files.")
 
 
 def _unsupported(file: TensorFile, key: str) -> CheckpointError:

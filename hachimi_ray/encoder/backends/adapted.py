@@ -20,13 +20,17 @@ from hachimi_ray.checkpoint.checkpoint import Checkpoint
 from hachimi_ray.checkpoint.stored import StoredEncoder
 from hachimi_ray.encoder.backends.cpu import pack_weight, product
 from hachimi_ray.encoder.backends.cuda import FusedTower
+from hachimi_ray.errors import InputError
 from hachimi_ray.families.family import Backend
+from hachimi_ray.hardware.probe import available_memory
 from hachimi_ray.models.clip import ACTIVATIONS, LAYERS, Block, Tower
 from hachimi_ray.models.encoders import Encoders
+from hachimi_ray.models.language import LanguageModel
 from hachimi_ray.text.clip_tokenizer import ROWS
 
 _NORMS = ("norm1", "norm2")
 _EMBEDDINGS = ("token_embedding", "position_embedding")
+_WORKING_COPIES = 8  # of a tensor in fp32, for merging it and for the batches that run meanwhile
 
 Module = TypeVar("Module", bound=nn.Module)
 Step = Callable[[Tensor], Tensor]  # applies one layer to the start row, in fp32
@@ -55,6 +59,21 @@ class AdaptedLinear(nn.Module):
         for outputs, up, down, scale in self.terms:
             result[:, outputs].addmm_(F.linear(inputs, down), up.T, alpha=scale)
         return result.to(rows.dtype)
+
+
+class PlusLowRank(nn.Module):
+    """A language model's layer, whatever its kernel, and the LoRAs that add to all of its outputs."""
+
+    def __init__(self, layer: nn.Module, terms: Sequence[LowRank]) -> None:
+        super().__init__()
+        self.layer, self.terms = layer, terms
+
+    def forward(self, x: Tensor) -> Tensor:
+        inputs = x.to(self.terms[0].down.dtype)  # [rows, in]
+        result = self.layer(x).to(inputs.dtype)
+        for _, up, down, scale in self.terms:
+            result.addmm_(F.linear(inputs, down), up.T, alpha=scale)
+        return result.to(x.dtype)
 
 
 class AdaptedBackends:
@@ -87,8 +106,47 @@ def adapt(base: Encoders, checkpoint: Checkpoint) -> Adapted:
     """`checkpoint` is the result of `adapted` on the checkpoint that `base` was loaded from."""
     loaded = (each.tower if isinstance(each, FusedTower) else cast(Tower, each) for each in base.towers)
     builders = [_Builder(*pair, checkpoint.added_loras) for pair in zip(loaded, checkpoint.towers, strict=True)]
-    backend = Encoders([builder.tower() for builder in builders], base.language, base.layout, base.language_ids)
-    return Adapted(backend, sum(builder.nbytes for builder in builders))
+    backend = _sharing(base)
+    backend.towers = nn.ModuleList(builder.tower() for builder in builders)
+    nbytes = sum(builder.nbytes for builder in builders)
+    if stored := checkpoint.language:
+        backend.language, more = _language_model(cast(LanguageModel, base.language), stored, checkpoint.added_loras)
+        nbytes += more
+    return Adapted(backend, nbytes)
+
+
+def _language_model(base: LanguageModel, stored: StoredEncoder, loras: Sequence[Lora]) -> tuple[LanguageModel, int]:
+    """The model with the LoRAs' layers replaced, and the bytes that those take."""
+    kind, shapes, nbytes = stored.slot.kind, stored.shapes, 0
+    layers: dict[str, nn.Module] = {}
+    for name in sorted({name for lora in loras for own, name in lora.updates if own == kind}):  # a bias comes first
+        path, _, parameter = name.rpartition(".")
+        layer = layers.get(path) or base.get_submodule(path)
+        loaded: Tensor = getattr(layer, parameter)
+        is_linear = loaded.ndim == 2 and not isinstance(layer, nn.Embedding)
+        if is_linear and (terms := low_rank_terms(loras, kind, name, shapes[name])):
+            keep = partial(Tensor.to, device=loaded.device, dtype=_low_rank_dtype(loaded.dtype))
+            terms = [each._replace(up=keep(each.up), down=keep(each.down)) for each in terms]
+            layers[path] = PlusLowRank(layer, terms)
+            nbytes += sum(each.up.nbytes + each.down.nbytes for each in terms)
+            continue
+        if loaded.is_cpu and available_memory() < _WORKING_COPIES * 4 * loaded.numel():
+            raise InputError(
+                f"There is too little memory for a second copy of the layers of {stored.slot.title} that these loras "
+                "change. Only a plain LoRA needs none. Start the server with them as --lora."
+            )
+        merged = stored.read(name).to(loaded.device, loaded.dtype)
+        layers[path], nbytes = _sharing(layer), nbytes + merged.nbytes
+        if loaded.is_mkldnn:
+            setattr(layers[path], parameter, pack_weight(merged, ROWS - 1))
+        else:
+            setattr(layers[path], parameter, nn.Parameter(merged, False))
+    return base.with_layers(layers) if layers else base, nbytes
+
+
+def _low_rank_dtype(dtype: torch.dtype) -> torch.dtype:
+    # Rounding both factors and their product to bf16 would add a quarter to the encoder's error.
+    return torch.float32 if dtype == torch.bfloat16 else dtype
 
 
 class _Builder:
@@ -171,8 +229,7 @@ class _Builder:
         if bias is not None and f"{path}.bias" in self._changed:
             new_bias = self._read(f"{path}.bias")
             shift, bias = new_bias - bias.float(), self._keep(new_bias, self._dtype)
-        # Rounding both factors and their product to bf16 would add a quarter to the encoder's error.
-        keep = partial(self._keep, dtype=torch.float32 if self._dtype == torch.bfloat16 else self._dtype)
+        keep = partial(self._keep, dtype=_low_rank_dtype(self._dtype))
         layer = AdaptedLinear(weight, bias, [each._replace(up=keep(each.up), down=keep(each.down)) for each in terms])
 
         def step(x: Tensor) -> Tensor:
