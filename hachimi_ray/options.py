@@ -12,7 +12,7 @@ from typing import Any, get_args, get_origin
 from hachimi_ray.errors import InputError
 
 DEFAULT_MODEL = "stabilityai/stable-diffusion-xl-base-1.0"
-DIALECTS = ("plain", "kohya", "comfyui", "a1111")
+DIALECTS = ("plain", "kohya", "comfyui", "a1111", "a1111-no-norm")
 FAMILY_NAMES = (
     "sdxl",
     "sd15",
@@ -126,15 +126,16 @@ class ModelOptions(Options):
     )
     layer: int | None = option(
         None,
-        "The hidden layer to take the embeddings from. The default is -2 for SDXL and -1 for SD 1.5, and diffusers' "
-        "clip_skip=k is k less than that. ComfyUI's clip skip node has the same values as this option. A1111 uses -2 "
-        "for SDXL, whatever its Clip skip setting.",
+        "CLIP's hidden layer to take the embeddings from. The default is -2 for SDXL and SD3 and -1 for SD 1.5, and "
+        "diffusers' clip_skip=k is k less than that. ComfyUI's clip skip node has the same values as this option. "
+        "A1111 uses -2 for SDXL, whatever its Clip skip setting.",
         most=-1,  # a family may narrow this
     )
     dialect: str | None = option(
         None,
-        "Read prompts as this tool does. comfyui and a1111 apply weights such as (red:1.3). kohya cleans up text as "
-        "kohya's trainers do. The default is plain, which takes every character as text, as diffusers does.",
+        "Read prompts as this tool does. comfyui and a1111 apply weights such as (red:1.3), and a1111-no-norm is "
+        "A1111's emphasis mode of that name. kohya cleans up text as kohya's trainers do. "
+        "The default is plain, which takes every character as text, as diffusers does.",
         choices=DIALECTS,
     )
     max_windows: int | None = option(

@@ -31,7 +31,7 @@ def identity_of(
     language = [each.tokenizer for each in encoders if not each.slot.is_clip]
     weights = weights_part(family, encoders, hashes)
     of_clip = [fingerprint(tuple(clip))] if clip else []
-    layer = {"layer": first.slot.layer} if family.layer else {}
+    layer = {} if family.language and first.slot.layer == family.slots[0].layer else {"layer": first.slot.layer}
     adapters = {
         "lora": [lora.identity for lora in first.loras],
         "embedding": [inversion.fingerprint for inversion in first.inversions],

@@ -115,12 +115,7 @@ def _offered(contents: Contents, options: ModelOptions) -> list[Family]:
             refuse_other_size(whole[0], contents, find_encoders(whole[0], contents, ()), ())
         return fitting or whole
     others = kinds - set(DEFAULT_FAMILY.encoders)
-    return [
-        each
-        for each in families
-        if ("encoder_file" in each.options or (each in whole and not options.encoder_file))
-        and (not others or others & set(each.encoders))
-    ]
+    return [each for each in families if not others or others & set(each.encoders)]
 
 
 def find_encoders(family: Family, contents: Contents, named_files: Sequence[str]) -> list[StoredEncoder]:
@@ -191,8 +186,8 @@ def _own(family: Family, contents: Contents, slot: Slot) -> list[Found]:
 
 
 def _takes_usual_files(family: Family, contents: Contents) -> bool:
-    """Where the user can't name an encoder's file, only the one with the usual name counts among a folder's."""
-    return contents.model.path.is_dir() and "encoder_file" not in family.options
+    """A folder may be taken for this family unasked, so among its files only those with the usual names count."""
+    return contents.model.path.is_dir() and family.is_assumed
 
 
 def _only(found: list[Found], slot: Slot, subject: str) -> StoredEncoder:
@@ -207,17 +202,14 @@ def _only(found: list[Found], slot: Slot, subject: str) -> StoredEncoder:
 def _lacking(family: Family, contents: Contents, slot: Slot) -> str:
     model = contents.model
     sentences = [f"{model.name} has no {slot.title} encoder, which {family.title} needs."]
-    if "encoder_file" in family.options:
-        sentences.append("Name its file with --encoder-file.")
-    elif contents.is_collection:
+    if family.is_assumed and contents.is_collection:
         sentences.append(f"It has no {LOOSE_FILES[slot.kind]} that holds one, and no {slot.folder()}/.")
         wholes = [
             each.name for each in contents.encoders if PurePath(each.name).name.lower() not in LOOSE_FILES.values()
         ]
         sentences += [f"For a single-file checkpoint, name the file, such as {name}." for name in wholes[:1]]
         sentences.append("For a model of another family, pass --family.")
-    else:
-        sentences.append("Use a complete copy of the checkpoint.")
+    sentences.append("To add it, name its file with --encoder-file.")
     return " ".join([*sentences, *contents.unread, *[_REMOTE] * bool(contents.is_collection and model.left_out)])
 
 

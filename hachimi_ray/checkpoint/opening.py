@@ -21,7 +21,7 @@ from hachimi_ray.checkpoint.stored import StoredEncoder
 from hachimi_ray.checkpoint.tokenizers import id_tokenizer, tokenizer_folders, tokenizer_for, tokenizer_objections
 from hachimi_ray.errors import CheckpointError, InputError
 from hachimi_ray.families.family import Family
-from hachimi_ray.families.registry import DEFAULT_FAMILY, unrecorded_family
+from hachimi_ray.families.registry import DEFAULT_FAMILY, FAMILIES, unrecorded_family
 from hachimi_ray.options import DEFAULT_MODEL, ModelOptions, flag_name
 
 _NEUTRAL = {"backend": "torch", "max_windows": 1}  # values that suit every family
@@ -69,6 +69,7 @@ def _refuse_options(model: Fetched, options: ModelOptions, family: Family) -> No
         "max_length": bool(family.language),
         "max_windows": not family.language,
         "backend": not family.language,
+        **{name: name in family.mask_options for each in FAMILIES.values() for name in each.mask_options},
     }
     for name, applies in has_meaning.items():
         value, flag = getattr(options, name), flag_name(name)
@@ -142,7 +143,8 @@ def _open_quantized(model: Fetched, options: ModelOptions, is_decided: bool) -> 
     if options.family not in (None, family.name, family.refines):
         raise InputError(f"{model.name} is a {family.name} model, not {options.family}. Leave --family out.")
     _refuse_options(model, options, family)
-    has_other_layer = options.layer not in (None, layer, family.layer if is_decided else None)  # a store's default
+    # A store passes its default layer.
+    has_other_layer = options.layer not in (None, layer, family.slots[0].layer if is_decided else None)
     for name in ("lora", "embedding", "tokenizer", "encoder_file", *["layer"] * has_other_layer):
         if getattr(options, name):
             flag = flag_name(name)

@@ -171,7 +171,7 @@ def _candidates(
     return [
         make_spec(options, checkpoint, {"method": method, "backend": backend, "calibration": digest}, calibration)
         for backend in candidate_backends(options, method, device)
-        if backend == "torch" or "backend" in checkpoint.family.options
+        if backend == "torch" or not checkpoint.family.language
     ]
 
 

@@ -20,8 +20,9 @@ from hachimi_ray.text.dialects.dialect import Dialect
 from hachimi_ray.text.dialects.registry import dialect_named
 
 Parts = Mapping[str, Any]
+_MASKS = dict.fromkeys(name for each in FAMILIES.values() for name in each.mask_options)
 # The parts that an identity may have only while they are in use.
-_OPTIONAL = ("lora", "embedding", *dict.fromkeys(name for each in FAMILIES.values() for name in each.mask_options))
+_OPTIONAL = ("layer", "lora", "embedding", *_MASKS)
 
 
 @dataclass(frozen=True)

@@ -188,8 +188,8 @@ class StoreView:
         log.warning("%s %s", problem, fix)
 
     def require_default_layer(self, trainer: str) -> None:
-        if (layer := self.manifest.encoder.parts["layer"]) != -2:
+        if (layer := self.manifest.encoder.parts.get("layer", -2)) != -2:
             raise InputError(
-                f"The store holds layer {layer}, but {trainer} always conditions SDXL on layer -2 and would not "
+                f"The store holds layer {layer}, but {trainer} always conditions this model on layer -2 and would not "
                 "notice the difference. Extract another store without --layer."
             )

@@ -123,10 +123,7 @@ class Family:
     layers_setting: str | None = None  # the entry of model_index.json in which a pipeline may choose other layers
     is_assumed: bool = False  # whether a folder with just its encoders is taken for it, whatever the pipeline
 
-    # What it takes:
-    options: tuple[str, ...]  # of the model options that only some families have
-    dialects: tuple[Dialect, ...]
-    adaptable: bool = False  # whether a request to a server can choose the layer and LoRAs
+    dialects: tuple[Dialect, ...]  # its own form of each that it takes. The options that apply follow from its slots.
 
     # In diffusers:
     pipeline: str  # the class that `hachimi check` compares with
@@ -167,11 +164,6 @@ class Family:
     @property
     def language(self) -> Slot | None:
         return None if self.slots[-1].is_clip else self.slots[-1]
-
-    @property
-    def layer(self) -> int | None:
-        """The default of --layer, in a family that takes it."""
-        return self.slots[0].layer if "layer" in self.options else None
 
     def has_dialect(self, name: str | None) -> bool:
         return any(dialect.name == name for dialect in self.dialects)

@@ -11,13 +11,11 @@ from hachimi_ray.errors import HachimiError, InputError
 from hachimi_ray.families import pipeline_kwargs
 from hachimi_ray.families.family import POOLED, TEXT, Family, Layout, Slot
 from hachimi_ray.text.clip_tokenizer import ROWS, WINDOW_TOKENS
-from hachimi_ray.text.dialects.a1111 import A1111
-from hachimi_ray.text.dialects.comfyui import COMFYUI
-from hachimi_ray.text.dialects.dialect import BASIC_PLAIN, PLAIN, clean_for_wan
-from hachimi_ray.text.dialects.kohya import BASIC_KOHYA, KOHYA
+from hachimi_ray.text.dialects.dialect import BASIC_PLAIN, clean_for_wan, or_empty
+from hachimi_ray.text.dialects.kohya import BASIC_KOHYA
+from hachimi_ray.text.dialects.registry import DIALECTS
 from hachimi_ray.text.language import Template
 
-_LANGUAGE_OPTIONS = ("encoder_file", "max_length", "quantize")
 _PADDED = Template(padding="attended")
 _T5_MASK, _CLIP_MASK = "apply_t5_attn_mask", "apply_lg_attn_mask"
 _USER, _ASSISTANT = "<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n"
@@ -39,9 +37,7 @@ SDXL = Family(
     is_recorded=False,
     pipelines=r"StableDiffusionXL\w*Pipeline",
     is_assumed=True,
-    options=("layer", "max_windows", "lora", "embedding", "quantize", "backend"),
-    dialects=(PLAIN, KOHYA, COMFYUI, A1111),
-    adaptable=True,
+    dialects=DIALECTS,
     pipeline="StableDiffusionXLPipeline",
     pipeline_kwargs=pipeline_kwargs.as_stored,
     default_negative=None,
@@ -63,8 +59,7 @@ _TABLE = (
         title="Stable Diffusion 1.5",
         slots=(Slot("clip_l", normed=True, prefix="cond_stage_model.transformer."),),
         pipelines=r"StableDiffusion(ControlNet)?(PAG)?(Img2Img|Inpaint|InstructPix2Pix)?Pipeline",
-        options=("encoder_file", "layer", "max_windows"),
-        dialects=(BASIC_PLAIN, BASIC_KOHYA),
+        dialects=tuple(replace(each, negative=or_empty) for each in DIALECTS),  # no tool gives it zeros
         pipeline="StableDiffusionPipeline",
         pipeline_kwargs=pipeline_kwargs.as_stored,
     ),
@@ -79,7 +74,6 @@ _TABLE = (
         max_length=256,
         pipelines=r"StableDiffusion3\w*Pipeline",
         mark="joint_blocks.",
-        options=(*_LANGUAGE_OPTIONS, _T5_MASK, _CLIP_MASK),
         dialects=(BASIC_PLAIN, BASIC_KOHYA),
         pipeline="StableDiffusion3Pipeline",
         pipeline_kwargs=pipeline_kwargs.as_stored,
@@ -95,7 +89,6 @@ _TABLE = (
         unguided_length=256,
         pipelines=r"Flux(Control|ControlNet|Fill|Kontext)?(Img2Img|Inpaint)?Pipeline",
         mark="double_blocks.",
-        options=(*_LANGUAGE_OPTIONS, _T5_MASK),
         dialects=(BASIC_PLAIN, BASIC_KOHYA),
         pipeline="FluxPipeline",
         pipeline_kwargs=pipeline_kwargs.as_stored,
@@ -110,7 +103,6 @@ _TABLE = (
         mark="head.modulation",
         telling_file="models_t5_umt5-xxl-enc-bf16.pth",
         owns_encoder=True,
-        options=_LANGUAGE_OPTIONS,
         dialects=(BASIC_PLAIN,),
         pipeline="WanPipeline",
         pipeline_kwargs=pipeline_kwargs.padded,
@@ -123,7 +115,6 @@ _TABLE = (
         dtype="float32",  # no norm follows that layer, so nothing keeps its values within fp16's range
         pipelines=r"ZImage(ControlNet)?(Img2Img|Inpaint)?Pipeline|ZImageTransformer2DModel",
         mark="cap_pad_token",
-        options=_LANGUAGE_OPTIONS,
         dialects=(BASIC_PLAIN,),
         pipeline="ZImagePipeline",
         pipeline_kwargs=pipeline_kwargs.listed,
@@ -138,7 +129,6 @@ _TABLE = (
         pipelines=r"QwenImage(ControlNet)?(Img2Img|Inpaint)?Pipeline",
         mark="txt_norm.",
         owns_encoder=True,
-        options=_LANGUAGE_OPTIONS,
         dialects=(BASIC_PLAIN,),
         pipeline="QwenImagePipeline",
         pipeline_kwargs=pipeline_kwargs.masked,
@@ -152,7 +142,6 @@ _TABLE = (
         dtype="float32",
         pipelines=r"Flux2Klein\w*Pipeline|Flux2Transformer2DModel",
         mark="double_stream_modulation_img.",
-        options=_LANGUAGE_OPTIONS,
         dialects=(BASIC_PLAIN,),
         pipeline="Flux2KleinPipeline",
         pipeline_kwargs=pipeline_kwargs.as_stored,
@@ -167,7 +156,6 @@ _TABLE = (
         pipelines=r"Krea2\w+",
         mark="txtfusion.",
         layers_setting="text_encoder_select_layers",
-        options=_LANGUAGE_OPTIONS,
         dialects=(BASIC_PLAIN,),
         pipeline="Krea2Pipeline",
         pipeline_kwargs=partial(pipeline_kwargs.by_layer, len(_KREA_LAYERS)),
@@ -180,7 +168,6 @@ _TABLE = (
         max_length=512,
         pipelines="AnimaPipeline",
         mark="llm_adapter.",
-        options=_LANGUAGE_OPTIONS,
         dialects=(BASIC_PLAIN, BASIC_KOHYA),
         pipeline="AnimaModularPipeline",
         pipeline_kwargs=pipeline_kwargs.with_token_ids,
@@ -193,7 +180,6 @@ _TABLE = (
         longest=512,
         pipelines=r"Chroma\w+",
         mark="distilled_guidance_layer.",
-        options=(*_LANGUAGE_OPTIONS, _T5_MASK),
         dialects=(BASIC_PLAIN, BASIC_KOHYA),
         pipeline="ChromaPipeline",
         pipeline_kwargs=pipeline_kwargs.with_attention_mask,

@@ -13,7 +13,7 @@ from hachimi_ray.serve.http.gate import Exchange
 from hachimi_ray.serve.models.catalog import Catalog, Variant
 from hachimi_ray.serve.options import ServeOptions
 from hachimi_ray.serve.refusal import Refusal
-from hachimi_ray.text.dialects.a1111 import A1111, lora_tags
+from hachimi_ray.text.dialects.a1111 import A1111, A1111_NO_NORM, lora_tags
 from hachimi_ray.text.windows import Windows
 
 MAX_LORAS = 16
@@ -196,7 +196,7 @@ async def requested_variant(
         dialect, layer, loras = body.dialect, body.layer, [(lora.name, lora.scale) for lora in body.loras or ()]
     exchange.model = catalog.known(name)
     model = await catalog.model(exchange.model)
-    if catalog.loras.folder and (dialect or model.windower.dialect.name) == A1111.name:
+    if catalog.loras.folder and (dialect or model.windower.dialect.name) in (A1111.name, A1111_NO_NORM.name):
         arguments = prompts, {*model.checkpoint.lora_scales, *dict(loras)}
         is_short = sum(map(len, prompts)) <= _INLINE_CHARS
         loras += _tagged(*arguments) if is_short else await asyncio.to_thread(_tagged, *arguments)

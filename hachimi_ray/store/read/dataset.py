@@ -26,7 +26,6 @@ from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.read.rows import IMAGE_PATH, Place, Row, RowReader
 from hachimi_ray.store.read.streaming import Order, Origin, Passes, Stream, process_group
 from hachimi_ray.store.read.windows import REMOTE_READS, WindowReader
-from hachimi_ray.text.dialects.registry import dialect_named
 
 log = logging.getLogger(__name__)
 
@@ -221,7 +220,7 @@ class Store(Dataset[Item]):
         Prompts and negatives are row numbers, stored prompts or items; a single negative applies to all prompts.
         A missing negative gets the pipeline's default: zeros for SDXL's base model, none for FLUX.1 and Qwen-Image,
         and otherwise "". In the comfyui dialect it is always "", and in a1111 both a missing negative and "" give
-        zeros. `device` and `dtype` convert the tensors, which most pipelines leave to their caller.
+        SDXL zeros. `device` and `dtype` convert the tensors, which most pipelines leave to their caller.
         """
         positives, negatives = _listed(prompts), _listed(negative)
         if not positives or len(negatives) not in (1, len(positives)):
@@ -303,7 +302,7 @@ class Store(Dataset[Item]):
 
     def _negative(self, choice: Choice | None) -> Item:
         if choice is None or isinstance(choice, str):
-            choice = dialect_named(self._manifest.dialect).negative(choice)
+            choice = family_named(self._manifest.encoder.family_name).dialect(self._manifest.dialect).negative(choice)
         return self._item(None, "", None) if choice is None else self._chosen(choice)
 
     def _chosen(self, choice: Choice) -> Item:

@@ -140,14 +140,17 @@ def _cached(entry: Path) -> bytes | None:
 class WindowReader:
     """Safe to use from several threads, and from processes started by fork or spawn."""
 
-    def __init__(self, root: Location, manifest: Manifest) -> None:
+    def __init__(self, root: Location, manifest: Manifest, *, is_committed: bool = True) -> None:
+        """Until a version is committed, its prompt weights are judged as when encoding."""
         if problem := manifest_problem(root, manifest):
             raise damaged_manifest(root, manifest.version, problem)
         self._root, self._manifest, self._identity = root, manifest, manifest.encoder.identity
         self.layout = manifest.encoder.layout
         self.empty = Place(manifest.empty["shard"], manifest.empty["offset"])
         self._dialect = manifest.dialect
-        self._weighting = dialect_named(self._dialect).weighting(self.layout.widths) if manifest.has_weights else None
+        self._weighting = None
+        if manifest.has_weights:
+            self._weighting = dialect_named(self._dialect).weighting(self.layout.widths, is_stored=is_committed)
         self._shards = {
             row["shard"]: _Listed(row["checksum"], row["size"], row.get("header"))
             for row in read_table(root, manifest.shards).to_pylist()

@@ -107,7 +107,7 @@ def refuse_other_encoder(root: Location, stored: EncoderRecord, asked: Mapping[s
 
     def describe(name: str) -> str:
         if name in ("layer", "method", "backend"):
-            return f"{_PARTS[name]} ({stored.parts.get(name) or 'none'} there, {asked[name] or 'none'} here)"
+            return f"{_PARTS[name]} ({stored.parts.get(name) or 'none'} there, {asked.get(name) or 'none'} here)"
         return _PARTS.get(name, flag_name(name))
 
     raise StoreError(

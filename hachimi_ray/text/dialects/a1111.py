@@ -5,17 +5,19 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from hachimi_ray.errors import PromptError
+from hachimi_ray.errors import PromptError, WeightError
 from hachimi_ray.options import MOST_WINDOWS
 from hachimi_ray.text.dialects.dialect import Dialect, Loaded, Loras, Piece, Span, Syntax, fix_text, needs_no_repair
 from hachimi_ray.text.display import shortened
 from hachimi_ray.text.syntax import joined
 
 _EMPHASIS = 1.1
+_LARGEST_FACTOR = 4  # by which restoring the mean may scale a window, up or down
 _COMMA_REACH = 20  # a full window ends at its last comma if that is among this many of its last tokens
 
 # No pattern can start again inside text that it has just failed on, so every search takes linear time.
@@ -190,10 +192,21 @@ def _split_section(spans: Sequence[Span], room: int, comma: int) -> list[int]:
     return [*lengths, len(ids) - start]
 
 
-def weigh(hidden: np.ndarray, weights: np.ndarray, empty: np.ndarray) -> np.ndarray:
+def weigh(hidden: np.ndarray, weights: np.ndarray, empty: np.ndarray, *, is_stored: bool = False) -> np.ndarray:
     """Scale each row, and then restore the window's mean. The mean is near zero, so it is summed in fp64."""
     weighted = hidden * weights
-    return weighted * np.float32(hidden.mean(dtype=np.float64) / weighted.mean(dtype=np.float64))
+    factor = hidden.mean(dtype=np.float64) / weighted.mean(dtype=np.float64)
+    if not (is_stored or 1 / _LARGEST_FACTOR <= factor <= _LARGEST_FACTOR):
+        raise WeightError(
+            f"With a prompt's weight of {weights.flat[np.abs(weights - 1).argmax()]:g}, A1111's emphasis would "
+            f"multiply all of that prompt by {factor:.3g}, because it divides by a mean that can be near zero. Use its "
+            f'"No norm" mode, which does not: --dialect {A1111_NO_NORM.name}'
+        )
+    return weighted * np.float32(factor)
+
+
+def _weigh_without_norm(hidden: np.ndarray, weights: np.ndarray, empty: np.ndarray) -> np.ndarray:
+    return hidden * weights
 
 
 def _negative(text: str | None) -> str | None:
@@ -213,5 +226,8 @@ A1111 = Dialect(
     _negative,
     repair=repair,
     repaired_encoders=("clip_g",),
-    syntax=Syntax(parse, split, weigh, bare_embeddings=True),
+    syntax=Syntax(parse, split, weigh, bare_embeddings=True, weigh_stored=partial(weigh, is_stored=True)),
+)
+A1111_NO_NORM = replace(
+    A1111, name="a1111-no-norm", syntax=Syntax(parse, split, _weigh_without_norm, bare_embeddings=True)
 )

@@ -53,6 +53,8 @@ class Syntax:
     split: Callable[[Sequence[Span], int, int], list[int]]
     weigh: Weigh
     bare_embeddings: bool = False  # whether an embedding's name triggers it wherever it occurs in the text
+    # If `weigh` can refuse any weight: its form that does not, for stores, since earlier releases refused none.
+    weigh_stored: Weigh | None = None
 
     def pieces(self, prompt: str, loaded: Loaded) -> list[Piece]:
         """Raises PromptError if the prompt can't be encoded. Nothing after this refuses it before assembly."""
@@ -91,8 +93,10 @@ class Dialect:
         """The number of windows that a prompt may have, given the value of `--max-windows`."""
         return max_windows or self.default_windows
 
-    def weighting(self, widths: Sequence[int]) -> Weighting | None:
-        return Weighting(self.syntax.weigh, tuple(widths)) if self.syntax else None
+    def weighting(self, widths: Sequence[int], *, is_stored: bool = False) -> Weighting | None:
+        if self.syntax is None:
+            return None
+        return Weighting((is_stored and self.syntax.weigh_stored) or self.syntax.weigh, tuple(widths))
 
 
 def or_empty(negative: str | None) -> str:

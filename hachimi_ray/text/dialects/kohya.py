@@ -37,15 +37,11 @@ def differs_from_plain(caption: str, encoders: Sequence[str] = ("clip_l", "clip_
     return repair(caption).split() != re.findall(r"[\S\x1c-\x1f]+", plain)  # Python counts those four as spaces
 
 
-def _weights_notice(prompts: Iterable[str | None]) -> str | None:
-    weights = "Weights such as (red:1.3) are encoded as plain text, as kohya does without --weighted_captions."
-    return weights if has_weight(joined(prompts)) else None
-
-
 def _notice(prompts: Iterable[str | None]) -> str | None:
     text = joined(prompts)
-    return " ".join(filter(None, [_weights_notice([text]), lora_notice(text)])) or None
+    weights = "Weights such as (red:1.3) are encoded as plain text, as kohya does without --weighted_captions."
+    return " ".join(filter(None, [has_weight(text) and weights, lora_notice(text)])) or None
 
 
 KOHYA = Dialect("kohya", _notice, repair=repair, t5_text=_t5_text)
-BASIC_KOHYA = replace(KOHYA, notice=_weights_notice, negative=or_empty)  # as BASIC_PLAIN
+BASIC_KOHYA = replace(KOHYA, negative=or_empty)  # as BASIC_PLAIN

@@ -1,12 +1,13 @@
 """The table of dialects."""
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.text.dialects.a1111 import A1111
+from hachimi_ray.text.dialects.a1111 import A1111, A1111_NO_NORM
 from hachimi_ray.text.dialects.comfyui import COMFYUI
 from hachimi_ray.text.dialects.dialect import PLAIN, Dialect
 from hachimi_ray.text.dialects.kohya import KOHYA
 
-_BY_NAME = {dialect.name: dialect for dialect in (PLAIN, KOHYA, COMFYUI, A1111)}
+DIALECTS = (PLAIN, KOHYA, COMFYUI, A1111, A1111_NO_NORM)
+_BY_NAME = {dialect.name: dialect for dialect in DIALECTS}
 
 
 def dialect_named(name: str | None) -> Dialect:
