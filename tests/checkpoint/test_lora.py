@@ -110,7 +110,7 @@ def test_a_lora_without_text_encoder_weights_says_so_and_changes_nothing(tiny_mo
         ({FIRST + ".lora_mid.weight": torch.ones(4, 4)}, "not supported"),
         ({"clip_l.encoder.layers.0.mlp.fc1.lora_down.weight": torch.ones(4, 64)}, "not supported"),
         ({"conditioner.embedders.1.model.transformer.resblocks.0.mlp.c_fc.alpha": torch.ones(1)}, "not supported"),
-        ({"lora_unet_double_blocks_0_img_attn_qkv.alpha": torch.ones(1)}, "for Flux"),
+        ({"lora_unet_double_blocks_0_img_attn_qkv.alpha": torch.ones(1)}, "for FLUX.1"),
         ({FIRST + ".lora_up.weight": None}, "has no up weight"),
         ({FIRST + ".lora_down.weight": torch.ones(4, 768)}, "trained for another model"),
         ({FIRST + ".lora_down.weight": torch.full((4, 64), torch.inf)}, "NaN or infinite"),

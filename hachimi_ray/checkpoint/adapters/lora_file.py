@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -126,7 +126,7 @@ def read_lora(file: TensorFile, text: str, family: Family, targets: Sequence[Tar
     absent = [slot for slot in FAMILIES[family.refines or family.name].slots if slot.kind not in present]
     for module in modules:
         allowed = [target for target in targets if module.may_be_for(slots[target.kind])]
-        if place := next((each for target in allowed for each in _fitting(file, module, target, slots)), None):
+        if place := next(filter(None, (_fitting(file, module, each, slots[each.kind]) for each in allowed)), None):
             if placed.setdefault(place, module) is not module:
                 raise two_loras(file, module.key)
         elif not allowed and (slot := next(filter(module.may_be_for, absent), None)):
@@ -142,17 +142,16 @@ def read_lora(file: TensorFile, text: str, family: Family, targets: Sequence[Tar
     return LoraFile(file, [(module, place) for place, module in placed.items()], settings, objection)
 
 
-def _fitting(file: TensorFile, module: LoraModule, target: Target, slots: dict[str, Slot]) -> Iterator[Place]:
+def _fitting(file: TensorFile, module: LoraModule, target: Target, slot: Slot) -> Place | None:
     """The module's place in this encoder, if it has one."""
     if (place := _places(target.kind, target.config).get(module.flat_name)) is None:
-        return
+        return None
+    shapes = module.shapes(file)
+    shape = module.form.shape(shapes) or ()
     if place.tensor == _PROJECTION and place.tensor not in target.used:
         # Some trainers adapt a projection that the family never runs, and that files may lack.
-        yield from [place] * (slots[target.kind].pooled != "projected")
-        return
-    shapes = module.shapes(file)
-    if module.form.shape(shapes) == place.shape and shapes.get("magnitude") in (None, *magnitude_shapes(place.shape)):
-        yield place
+        return place if slot.pooled != "projected" and shape[1:] == place.shape[1:] else None
+    return place if shape == place.shape and shapes.get("magnitude") in (None, *magnitude_shapes(shape)) else None
 
 
 @functools.lru_cache(maxsize=16)
