@@ -18,7 +18,7 @@ from tests.tools import tool
 pytestmark = pytest.mark.slow
 
 PROMPTS = ["a lighthouse", "", "two children flying a kite on a windy beach"]
-FAMILIES = ["sd15", "sd3", "flux1", "wan", "z-image", "qwen-image"]
+FAMILIES = ["sd15", "sd3", "flux1", "wan", "z-image", "qwen-image", "anima", "flux2-klein"]
 COMFYUI_NAMES = {"t5": "t5xxl", "umt5": "umt5xxl", "qwen3": "qwen3_4b", "qwen2_5_vl": "qwen25_7b"}
 RANK, ALPHA = 3, 2
 
@@ -140,14 +140,18 @@ def test_what_lycoris_trained_on_a_language_model_equals_it(family_model, pipeli
     assert_close(requested(load(family_model(family), **short(family)), [(path, 1.0)])[1], pipeline.encode(PROMPTS))
 
 
-@pytest.mark.parametrize(("family", "label"), [("wan", "umt5xxl.transformer."), ("qwen-image", "qwen25_7b.transformer.")])
+@pytest.mark.parametrize(
+    ("family", "label"), [("wan", "umt5xxl.transformer."), ("qwen-image", "qwen25_7b.transformer.")]
+)
 @torch.no_grad()
 def test_a_difference_of_every_tensor_restores_the_tuned_model(family_model, pipeline_of, tmp_path, family, label):
     pipeline, tensors = pipeline_of(family), {}
     torch.manual_seed(0)
     for name, parameter in pipeline.encoders[-1].named_parameters():
         path, _, kind = name.replace("language_model.", "").rpartition(".")
-        change = tensors[f"text_encoders.{label}{path}.diff{'_b' * (kind == 'bias')}"] = 0.03 * torch.randn_like(parameter)
+        change = tensors[f"text_encoders.{label}{path}.diff{'_b' * (kind == 'bias')}"] = 0.03 * torch.randn_like(
+            parameter
+        )
         parameter.add_(change, alpha=0.5)
     path = saved(tensors, tmp_path / "difference.safetensors")
     assert_equals(pipeline, family_model(family), family, lora=f"{path}:0.5")

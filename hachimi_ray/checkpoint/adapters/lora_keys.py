@@ -52,6 +52,8 @@ _DENOISERS = {
     r"down_blocks_0_attentions|input_blocks_[12]_1_": ("sd15",),
     r"blocks_\d+_ffn_": ("wan",),
     r"layers_\d+_(?:attention|feed_forward)_": ("z-image",),
+    r"blocks_\d+_mlp_layer[12]": ("anima",),
+    r"blocks_\d+_attn_w[qkvo]_": ("krea2",),
 }
 
 

@@ -4,11 +4,10 @@ A plain LoRA stays unmerged, as two thin matrix multiplications beside the share
 read from the checkpoint again and merged. So is a block of CLIP-L that the loaded model lacks.
 """
 
-import copy
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -25,14 +24,13 @@ from hachimi_ray.families.family import Backend
 from hachimi_ray.hardware.probe import available_memory
 from hachimi_ray.models.clip import ACTIVATIONS, LAYERS, Block, Tower
 from hachimi_ray.models.encoders import Encoders
-from hachimi_ray.models.language import LanguageModel
+from hachimi_ray.models.language import LanguageModel, sharing
 from hachimi_ray.text.clip_tokenizer import ROWS
 
 _NORMS = ("norm1", "norm2")
 _EMBEDDINGS = ("token_embedding", "position_embedding")
 _WORKING_COPIES = 8  # of a tensor in fp32, for merging it and for the batches that run meanwhile
 
-Module = TypeVar("Module", bound=nn.Module)
 Step = Callable[[Tensor], Tensor]  # applies one layer to the start row, in fp32
 Trace = tuple[Tensor, Tensor]  # the loaded model's start row before and after that layer
 
@@ -106,7 +104,7 @@ def adapt(base: Encoders, checkpoint: Checkpoint) -> Adapted:
     """`checkpoint` is the result of `adapted` on the checkpoint that `base` was loaded from."""
     loaded = (each.tower if isinstance(each, FusedTower) else cast(Tower, each) for each in base.towers)
     builders = [_Builder(*pair, checkpoint.added_loras) for pair in zip(loaded, checkpoint.towers, strict=True)]
-    backend = _sharing(base)
+    backend = sharing(base)
     backend.towers = nn.ModuleList(builder.tower() for builder in builders)
     nbytes = sum(builder.nbytes for builder in builders)
     if stored := checkpoint.language:
@@ -136,7 +134,7 @@ def _language_model(base: LanguageModel, stored: StoredEncoder, loras: Sequence[
                 "change. Only a plain LoRA needs none. Start the server with them as --lora."
             )
         merged = stored.read(name).to(loaded.device, loaded.dtype)
-        layers[path], nbytes = _sharing(layer), nbytes + merged.nbytes
+        layers[path], nbytes = sharing(layer), nbytes + merged.nbytes
         if loaded.is_mkldnn:
             setattr(layers[path], parameter, pack_weight(merged, ROWS - 1))
         else:
@@ -159,7 +157,7 @@ class _Builder:
         self.nbytes = 0
 
     def tower(self) -> Tower:
-        base, tower = self._base, _sharing(self._base)
+        base, tower = self._base, sharing(self._base)
         start, blocks = self._embeddings(tower), []
         for n in range(self._stored.blocks):
             block, start = self._block(n, start)
@@ -192,7 +190,7 @@ class _Builder:
         changes = any(map(self._changes, paths.values()))
         if not changes and start is trace["block"][0]:
             return base, trace["block"][1]
-        block, steps = _sharing(base), {}
+        block, steps = sharing(base), {}
         for name, path in paths.items():
             build = self._norm if name in _NORMS else self._linear
             layer, steps[name] = build(path, getattr(base, name), trace.get(name))
@@ -210,7 +208,7 @@ class _Builder:
             weight, bias = base.weight.float(), base.bias.float()
             run = partial(F.layer_norm, normalized_shape=weight.shape, weight=weight, bias=bias, eps=base.eps)
             return base, lambda x: trace[1] + (run(x) - run(trace[0])) if trace else run(x)
-        norm, weight, bias = _sharing(base), self._read(f"{path}.weight"), self._read(f"{path}.bias")
+        norm, weight, bias = sharing(base), self._read(f"{path}.weight"), self._read(f"{path}.bias")
         norm.weight, norm.bias = (nn.Parameter(self._keep(each, base.weight.dtype), False) for each in (weight, bias))
         return norm, partial(F.layer_norm, normalized_shape=weight.shape, weight=weight, bias=bias, eps=base.eps)
 
@@ -250,11 +248,3 @@ class _Builder:
     def _keep(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         self.nbytes += tensor.numel() * dtype.itemsize
         return tensor.to(self._device, dtype)
-
-
-def _sharing(module: Module) -> Module:
-    """A copy whose layers and tensors can be replaced without affecting the original."""
-    twin = copy.copy(module)
-    for table in ("_modules", "_parameters", "_buffers"):
-        vars(twin)[table] = dict(vars(module)[table])
-    return twin
