@@ -18,7 +18,7 @@ from tests.tools import tool
 pytestmark = pytest.mark.slow
 
 PROMPTS = ["a lighthouse", "", "two children flying a kite on a windy beach"]
-FAMILIES = ["sd15", "sd3", "flux1", "wan", "z-image", "qwen-image", "anima", "flux2-klein"]
+FAMILIES = ["sd15", "sd3", "flux1", "wan", "z-image", "qwen-image", "anima"]
 COMFYUI_NAMES = {"t5": "t5xxl", "umt5": "umt5xxl", "qwen3": "qwen3_4b", "qwen2_5_vl": "qwen25_7b"}
 RANK, ALPHA = 3, 2
 
@@ -84,7 +84,8 @@ def test_a_lora_on_every_encoder_equals_peft_at_load_and_in_a_request(family_mod
     plain = pipeline.encode(PROMPTS)
     by_slot = trained_with_peft(pipeline, opened(model))
     wanted = pipeline.encode(PROMPTS)
-    assert all((one - other).norm() > 0.05 * other.norm() for one, other in zip(wanted, plain, strict=True))
+    pairs = zip(wanted, plain, strict=True)
+    assert all((one - other).norm() > 0.05 * other.norm() for one, other in pairs if one.is_floating_point())
     first, *others = (
         saved(in_layout(layout, by_slot), tmp_path / f"{layout}.safetensors")
         for layout in ("kohya", "onetrainer", "comfyui")

@@ -141,7 +141,7 @@ def default_dialect(inputs: Sequence[Input]) -> str | None:
 def with_config_windows(run: Run, inputs: Sequence[Input], explicit: Collection[str]) -> tuple[Run, Collection[str]]:
     """Without --max-windows, a training config decides it. That is not recorded, so an update follows the config."""
     configs = [config for found in inputs if (config := found.source and found.source.config) and config.settings]
-    if run.model.max_windows or not configs or "max_windows" not in run.checkpoint.family.options:
+    if run.model.max_windows or not configs or run.checkpoint.family.language:
         return run, explicit
     last = run.previous and read_recipe(run.root, run.previous)
     if not (last and last.model.get("max_windows")):  # or the user has left the option out

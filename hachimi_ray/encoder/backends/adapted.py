@@ -24,7 +24,7 @@ from hachimi_ray.families.family import Backend
 from hachimi_ray.hardware.probe import available_memory
 from hachimi_ray.models.clip import ACTIVATIONS, LAYERS, Block, Tower
 from hachimi_ray.models.encoders import Encoders
-from hachimi_ray.models.language import LanguageModel, sharing
+from hachimi_ray.models.language import LanguageModel, RmsNorm, sharing
 from hachimi_ray.text.clip_tokenizer import ROWS
 
 _NORMS = ("norm1", "norm2")
@@ -116,13 +116,14 @@ def adapt(base: Encoders, checkpoint: Checkpoint) -> Adapted:
 def _language_model(base: LanguageModel, stored: StoredEncoder, loras: Sequence[Lora]) -> tuple[LanguageModel, int]:
     """The model with the LoRAs' layers replaced, and the bytes that those take."""
     kind, shapes, nbytes = stored.slot.kind, stored.shapes, 0
+    precision = next(each.dtype for each in base.blocks.modules() if isinstance(each, RmsNorm))
     layers: dict[str, nn.Module] = {}
     for name in sorted({name for lora in loras for own, name in lora.updates if own == kind}):  # a bias comes first
         path, _, parameter = name.rpartition(".")
         layer = layers.get(path) or base.get_submodule(path)
         loaded: Tensor = getattr(layer, parameter)
-        is_linear = loaded.ndim == 2 and not isinstance(layer, nn.Embedding)
-        if is_linear and (terms := low_rank_terms(loras, kind, name, shapes[name])):
+        is_table = isinstance(layer, nn.Embedding)  # loading leaves one as narrow as its file has it
+        if not is_table and (terms := low_rank_terms(loras, kind, name, shapes[name])):
             keep = partial(Tensor.to, device=loaded.device, dtype=_low_rank_dtype(loaded.dtype))
             terms = [each._replace(up=keep(each.up), down=keep(each.down)) for each in terms]
             layers[path] = PlusLowRank(layer, terms)
@@ -133,7 +134,7 @@ def _language_model(base: LanguageModel, stored: StoredEncoder, loras: Sequence[
                 f"There is too little memory for a second copy of the layers of {stored.slot.title} that these loras "
                 "change. Only a plain LoRA needs none. Start the server with them as --lora."
             )
-        merged = stored.read(name).to(loaded.device, loaded.dtype)
+        merged = stored.read(name).to(loaded.device, precision if is_table else loaded.dtype)
         layers[path], nbytes = sharing(layer), nbytes + merged.nbytes
         if loaded.is_mkldnn:
             setattr(layers[path], parameter, pack_weight(merged, ROWS - 1))
