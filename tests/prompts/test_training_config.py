@@ -170,3 +170,9 @@ def test_another_trainers_config_gets_commands_that_work(folder, tiny_model, nam
 def test_other_yaml_is_refused(file, text, message):
     with pytest.raises(InputError, match=message):
         prompts(file("p.yml", text))
+
+
+def test_a_preset_of_kohyas_gui_is_not_read_as_captions(file):
+    preset = json.dumps({"LoRA_type": "Standard", "caption_extension": ".txt", "train_data_dir": "img"}, indent=2)
+    with pytest.raises(InputError, match=r"preset of kohya's GUI, name the \.toml file"):
+        prompts(file("preset.json", preset))

@@ -20,7 +20,7 @@ _MAX_BYTES = 16 << 20
 _TYPE_NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
 _JSON_CONFIG = re.compile(
     rf'{BOM}?\s*\{{\s*(?:"(?:general|datasets)"\s*:.*"(?:subsets|(?:image|video)_(?:directory|jsonl_file))"'
-    r'|"job"\s*:.*"process")\s*:',
+    r'|"job"\s*:.*"process"|[^{]*"train_data_dir")\s*:',
     re.DOTALL | re.IGNORECASE,
 )
 

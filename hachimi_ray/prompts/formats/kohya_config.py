@@ -77,6 +77,11 @@ class Subset:
 
 def training_settings(document: Table, file: Location) -> Table:
     """The settings of a file for kohya's --config_file, whose sections mean nothing."""
+    if file.name.lower().endswith(".json"):  # a GUI's own keys only look like kohya's
+        raise InputError(
+            f"{file} has no list of datasets, so it is not a dataset config. If it is a preset of kohya's GUI, name "
+            "the .toml file that the GUI writes into its output folder when it prints the training command."
+        )
     settings: Table = {}
     for key, value in document.items():
         settings |= table(value, file, key) if isinstance(value, dict) else {key: value}

@@ -20,7 +20,7 @@ def refuse_other_trainers(file: Location, document: Table, options: InputOptions
             _texts(processes[0].get("model"), "name_or_path"),
         )
         flags = {"--caption-extension": _texts(datasets, "caption_ext"), "--prefix": _texts(processes, "trigger_word")}
-    elif "directory" in document or (_texts(document, "dataset") and "model" in document):
+    elif isinstance(document.get("directory"), list) or (_texts(document, "dataset") and "model" in document):
         tool, flags = "diffusion-pipe", {}
         named = [each for each in map(located, _texts(document, "dataset")) if each.exists()]
         folders = _texts(_tables(parse(named[0], options.encoding) if named else document, "directory"), "path")
