@@ -12,13 +12,13 @@ from hachimi_ray.errors import HachimiError, InputError
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="accelerate launch -m hachimi_ray.integrations.kohya",
-        description="Train SDXL with kohya's sd-scripts on a store's caption variants, drawn anew in each epoch.",
+        description="Train with kohya's sd-scripts on a store's caption variants, drawn anew in each epoch.",
         allow_abbrev=False,
     )
     parser.add_argument(
         "--skip-encoder-check",
         action="store_true",
-        help="Train even if the store's embeddings differ from those of the checkpoint's text encoders.",
+        help="Train even if the store was not made with the text encoders that kohya is given.",
     )
     parser.add_argument("store", metavar="STORE", help="The folder or URI that was the --out of `hachimi extract`.")
     parser.add_argument("script", metavar="SCRIPT", help="kohya's training script, such as sdxl_train_network.py.")

@@ -18,17 +18,12 @@ import torch
 import xxhash
 
 from hachimi_ray.errors import HachimiError, InputError
-from hachimi_ray.integrations.kohya.encoder_check import check_encoder, check_tokens
-from hachimi_ray.integrations.kohya.feed import Feed, Sample
+from hachimi_ray.integrations.kohya.encoder_check import check_encoder, check_settings, check_tokens, check_weights
+from hachimi_ray.integrations.kohya.feed import TRAINERS, Feed, Outputs, Sample
 from hachimi_ray.integrations.kohya.matching import Image, Match, StoredCaptions
 from hachimi_ray.prompts.kohya_variants import CaptionSettings
 
 TESTED = "0.10.1"
-_NOT_SDXL = (
-    "This script did not ask for cached SDXL embeddings, so it would not train on the store. The launcher runs "
-    "sdxl_train_network.py, sdxl_train.py, sdxl_train_control_net.py and sdxl_train_control_net_lllite.py of "
-    f"sd-scripts {TESTED}."
-)
 
 
 def _misfit(problem: str) -> HachimiError:
@@ -68,7 +63,22 @@ def _image(key: str, info: Any, subset: Any) -> Image:
 
 def _sample(key: str, info: Any, subset: Any, match: Match) -> Sample:
     first = xxhash.xxh32_intdigest(ascii(key).encode()) if info.num_repeats == 1 else None
-    return Sample(match.variants, first, subset.caption_dropout_rate, subset.caption_dropout_every_n_epochs)
+    return Sample(
+        match.texts, match.variants, first, subset.caption_dropout_rate, subset.caption_dropout_every_n_epochs
+    )
+
+
+def _unloaded_t5(*_: object, **__: object) -> Any:
+    """Takes the place of kohya's T5, which it would load only to move it about."""
+
+    def refuse(*_: object) -> None:
+        raise _misfit("it ran T5, which the launcher does not load")
+
+    transformers = importlib.import_module("transformers")
+    sizes = dict.fromkeys(["vocab_size", "d_model", "d_kv", "d_ff", "num_layers", "num_heads"], 1)
+    model = transformers.T5EncoderModel(transformers.T5Config(feed_forward_proj="gated-gelu", **sizes))
+    model.register_forward_pre_hook(refuse)
+    return model
 
 
 class _Witness(Feed):
@@ -86,8 +96,9 @@ class _Witness(Feed):
 class Hooks:
     def __init__(self, captions: StoredCaptions, *, check_encoder: bool) -> None:
         self._captions, self._check_encoder = captions, check_encoder
-        self._verify = True
-        self._length = 1  # in windows
+        self._has_t5 = bool(captions.windows.layout.max_length)
+        self._args: dict[str, Any] = {}
+        self._feed: Callable[[Any], Feed] | None = None  # from kohya's counter of epochs
         self._datasets: list[Any] = []
 
     def install(self) -> None:
@@ -108,10 +119,26 @@ class Hooks:
     def _read_arguments(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> argparse.Namespace:
         """Sees the script's settings once its command line and its config file are merged."""
         args = original(*arguments, **keywords)
-        _refuse_unsupported(vars(args), check_encoder=self._check_encoder)
+        self._args = vars(args)
+        is_chroma = self._args.get("model_type") == "chroma"
+        if "cache_text_encoder_outputs" not in self._args or is_chroma != (self._captions.family == "chroma"):
+            raise self._other_script()
+        if self._has_t5 and "t5xxl" not in self._args:
+            raise self._other_script()
+        _refuse_unsupported(self._args, check_encoder=self._check_encoder)
         args.cache_text_encoder_outputs = True
-        self._verify = not vars(args).get("skip_cache_check")
+        if self._has_t5 and not self._args.get("sample_prompts"):  # kohya encodes those itself
+            with _using_kohya():
+                for module, name in (("flux_utils", "load_t5xxl"), ("sd3_utils", "flux_utils_load_t5xxl")):
+                    _replace(importlib.import_module(f"library.{module}"), name, _unloaded_t5, ["ckpt_path"])
         return args
+
+    def _other_script(self) -> InputError:
+        family = self._captions.family
+        return InputError(
+            f"This script did not ask for cached {family} embeddings, so it would not train on the store. Run "
+            f"{TRAINERS[family].scripts} of sd-scripts {TESTED}."
+        )
 
     def _match(self, _: object, dataset: Any, models: list[Any], accelerator: Any) -> None:
         """Runs where kohya would fill its cache, and gives each image a `Sample` instead of a file."""
@@ -120,29 +147,35 @@ class Hooks:
             strategies = importlib.import_module("library.strategy_base")
             tokenizing = strategies.TokenizeStrategy.get_strategy()
             encoding = strategies.TextEncodingStrategy.get_strategy()
-            if type(encoding).__name__ != "SdxlTextEncodingStrategy":
-                raise InputError(_NOT_SDXL)
-            self._length = (tokenizing.max_length - 2) // captions.windows.layout.tokens
+            if type(encoding).__name__ != TRAINERS[captions.family].strategy:
+                raise self._other_script()
+            length = 1 if self._has_t5 else (tokenizing.max_length - 2) // captions.windows.layout.tokens
+            if self._has_t5:
+                check_settings(captions, self._args, tokenizing.t5xxl_max_length)
             images = [_image(key, info, dataset.image_to_subset[key]) for key, info in dataset.image_data.items()]
-        matches = captions.match(images, self._length)
+        matches = captions.match(images, length)
         with _using_kohya():
             for (key, info), match in zip(dataset.image_data.items(), matches, strict=True):
                 info.text_encoder_outputs_npz = _sample(key, info, dataset.image_to_subset[key], match)
-        if self._verify:
+        if not self._args.get("skip_cache_check"):
             captions.verify(matches, accelerator.process_index, accelerator.num_processes)
 
-        def tokenize(text: str) -> np.ndarray:
+        def tokenize(text: str) -> Any:
             with _using_kohya():
-                return np.stack([ids[0] for ids in tokenizing.tokenize(text)], axis=1)
+                return tokenizing.tokenize(text)
 
         def encode(text: str) -> Any:
             with _using_kohya():
                 return encoding.encode_tokens(tokenizing, models, tokenizing.tokenize(text))
 
-        check_tokens(captions, matches, tokenize, self._length)
-        if self._check_encoder and matches:
+        check_tokens(captions, matches, tokenize, length)
+        outputs = Outputs(captions.windows, captions.family, length)
+        if self._check_encoder and self._has_t5:
+            check_weights(captions, self._args)
+        elif self._check_encoder and matches:
             in_bf16 = accelerator.mixed_precision == "bf16" or models[0].dtype == torch.bfloat16
-            check_encoder(captions, matches, encode, self._length, in_bf16=in_bf16)
+            check_encoder(captions, matches, encode, outputs, in_bf16=in_bf16)
+        self._feed = functools.partial(Feed, outputs, tokenizing.tokenize)
         self._datasets.append(dataset)
         if variants := sum(len(match.variants) for match in matches):
             accelerator.print(f"hachimi: {len(matches):,} images draw from {variants:,} captions in {captions.root}")
@@ -152,11 +185,11 @@ class Hooks:
     ) -> Any:
         """Runs just before training. Loads a batch of each dataset, to see that it holds the store's embeddings."""
         if len(data_loader.dataset):  # kohya makes an empty loader when it has nothing to validate
-            if not self._datasets:
-                raise InputError(_NOT_SDXL)
+            if not self._feed:
+                raise self._other_script()
             state = random.getstate()
             with _using_kohya():
-                feed = Feed(self._captions.windows, self._length, data_loader.collate_fn.current_epoch)
+                feed = self._feed(data_loader.collate_fn.current_epoch)
                 for dataset in data_loader.dataset.datasets:
                     self._try_batch(dataset, feed)
             self._use(feed)
@@ -179,12 +212,10 @@ class Hooks:
 
 
 def _refuse_unsupported(args: dict[str, Any], *, check_encoder: bool) -> None:
-    if "cache_text_encoder_outputs" not in args:
-        raise InputError(_NOT_SDXL)
     if args.get("train_text_encoder") or not args.get("network_train_unet_only", True):
         fix = "Remove --train_text_encoder" if args.get("train_text_encoder") else "Add --network_train_unet_only"
         raise InputError(f"Stored embeddings can't be used to train the text encoders. {fix}.")
-    for name in ("weighted_captions", "dataset_class"):
+    for name in ("weighted_captions", "dataset_class", "use_t5xxl_cache_only"):
         if args.get(name):
             raise InputError(f"The launcher does not support --{name}. Remove it, or train without the launcher.")
     if args.get("base_weights") and check_encoder:

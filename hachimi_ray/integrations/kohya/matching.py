@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.families.registry import SDXL
+from hachimi_ray.families.registry import FAMILIES
+from hachimi_ray.integrations.kohya.feed import TRAINERS
 from hachimi_ray.location import Location
 from hachimi_ray.prompts.kohya_variants import CaptionSettings, caption_variants
 from hachimi_ray.store.manifest import read_manifest
@@ -37,14 +38,18 @@ class StoredCaptions:
     def __init__(self, path: str) -> None:
         self.root = Location(path)
         self.manifest = manifest = read_manifest(self.root)
-        if (family := manifest.encoder.family_name) != SDXL.name:
+        self.family, encoder = manifest.encoder.family_name, manifest.encoder
+        if self.family not in TRAINERS:
+            titles = ", ".join(FAMILIES[name].title for name in TRAINERS)
+            raise InputError(f"The launcher trains {titles}, and this store holds {self.family} embeddings.")
+        family = FAMILIES[self.family]
+        if (layer := encoder.parts.get("layer", own := family.slots[0].layer)) != own:
             raise InputError(
-                f"The launcher trains only SDXL's base model, and this store holds {family} embeddings. kohya can "
-                "train FLUX.1 and SD3 without the launcher, after `hachimi export STORE --format kohya`."
+                f"The store holds layer {layer}, but kohya uses {own}. Extract another store without --layer."
             )
-        if (layer := manifest.encoder.parts["layer"]) != -2:
+        if len(encoder.layout.widths) < len(family.slots):
             raise InputError(
-                f"The store holds layer {layer}, but kohya uses -2. Extract another store without --layer."
+                "The store was made without T5, which kohya trains with. Extract another with it as --encoder-file."
             )
         if any(source.options.get("column_2") for source in manifest.sources):
             raise InputError("kohya gives both encoders the same caption. Extract another store without --column-2.")
