@@ -14,7 +14,10 @@ from .freshness import identities_of
 from .server import DEFAULT_URL, URL_VARIABLE, NodeError, server_at
 
 _URL = ("STRING", {"default": "", "tooltip": f"The server. If empty, {URL_VARIABLE}, or else {DEFAULT_URL}."})
-_UNET_KEYS = ("lora_unet_", "unet.", "diffusion_model.")
+_LORA_ENCODERS = ("lora_te", "text_encoder")  # what ComfyUI's keys for the text encoders start with, in a LoRA
+_CHECKPOINT_ENCODERS = ("conditioner.", "cond_stage_model.", "text_encoders.")  # and in a checkpoint
+_SCALES = ("scale_weight", "weight_scale")
+_SAMPLED = 64  # values of each tensor
 
 
 class ClipLoader:
@@ -62,8 +65,11 @@ class CheckpointLoader:
         if (stamp := _stamp("checkpoints", ckpt_name)) not in self._loaded:
             self._loaded.clear()
             path = _path("checkpoints", ckpt_name)
-            self._loaded[stamp] = comfy.sd.load_checkpoint_guess_config(path, output_clip=False)
-        model, _, vae, *_ = self._loaded[stamp]
+            model, _, vae, *_ = comfy.sd.load_checkpoint_guess_config(path, output_clip=False)
+            self._loaded[stamp] = model, vae, _encoder_samples(path)
+        model, vae, samples = self._loaded[stamp]
+        if samples:
+            _require_same_weights(clip, ckpt_name, samples)
         return model, clip, vae
 
 
@@ -89,7 +95,7 @@ class LoraLoader:
 
         if not isinstance(clip, RemoteClip):
             raise NodeError("This CLIP is local. Use ComfyUI's own \"Load LoRA\", or connect a hachimi loader's CLIP.")
-        if strength_clip and not _changes_only_unet(_path("loras", lora_name)):
+        if strength_clip and _changes_encoders(_path("loras", lora_name)):
             clip = clip.with_lora(_served_name("loras", lora_name), strength_clip)
         (model,) = nodes.LoraLoaderModelOnly().load_lora_model_only(model, lora_name, strength_model)
         return model, clip
@@ -125,8 +131,34 @@ def _served_name(folder: str, name: str) -> str:
     return _stem(name)
 
 
-def _changes_only_unet(path: str) -> bool:
+def _changes_encoders(path: str) -> bool:
     if Path(path).suffix != ".safetensors":
-        return False
+        return True
     with safe_open(path, "pt") as file:
-        return all(key.startswith(_UNET_KEYS) for key in file.keys())  # noqa: SIM118
+        return any(key.startswith(_LORA_ENCODERS) for key in file.keys())  # noqa: SIM118
+
+
+def _encoder_samples(path: str) -> dict[str, dict[str, Any]]:
+    """The first values of each of the text encoders' tensors. The file is mapped, so the rest is not read."""
+    import comfy.utils
+
+    tensors, samples = comfy.utils.load_torch_file(path), {}
+    for key, tensor in tensors.items():
+        if key.startswith(_CHECKPOINT_ENCODERS) and tensor.is_floating_point() and tensor.ndim:
+            values = tensor.flatten()[:_SAMPLED].float().nan_to_num()
+            scales = [tensors[each] for end in _SCALES if (each := key.removesuffix("weight") + end) in tensors]
+            if not scales or scales[0].numel() == 1:
+                values = values * scales[0].float().item() if scales else values
+                samples[key] = {"shape": list(tensor.shape), "values": values.tolist(), "quantized": bool(scales)}
+    return samples
+
+
+def _require_same_weights(clip: RemoteClip, file: str, samples: dict[str, dict[str, Any]]) -> None:
+    reply = clip.server.request("/v1/compare", {"model": clip.model.name, "tensors": samples}).json()
+    clip.identities.note({"model": clip.model.name}, reply["identity"])
+    if reply["difference"]:
+        raise NodeError(
+            f"The model {clip.model.name!r} on {clip.server} does not have the text encoders of {file}: "
+            f"{reply['difference']}. Give the server this file. To use its encoders on purpose, take the CLIP from "
+            '"Load CLIP (hachimi)".'
+        )

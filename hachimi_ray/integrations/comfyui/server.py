@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import urllib.parse
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,11 +60,14 @@ class Server:
             raise NodeError(f"The hachimi server at {self} refused the request: {_cause(reply)}")
         return reply
 
+    def about(self, route: str, model: str) -> requests.Response:
+        return self.request(f"{route}?{urllib.parse.urlencode({'model': model})}")
+
     def find_model(self, name: str) -> dict[str, Any]:
         """The server's description of a model. An empty name is enough if it has only one."""
         try:
             models = self.request("/v1/models").json()["data"]
-            names = [model["name"] for model in models]
+            names = [model["name"] for model in models if "error" in model or model["family"]]
         except (ValueError, LookupError, TypeError):
             raise NodeError(
                 f"{self} is not a hachimi server, or is older than these nodes. Check the address, or upgrade it."

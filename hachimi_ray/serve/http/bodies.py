@@ -8,25 +8,30 @@ from typing import Annotated, Any, Literal, TypeVar
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from hachimi_ray.families.family import KINDS
 from hachimi_ray.options import DIALECTS
 from hachimi_ray.serve.http.gate import Exchange
 from hachimi_ray.serve.models.catalog import Catalog, Variant
+from hachimi_ray.serve.models.weights import MOST_VALUES
 from hachimi_ray.serve.options import ServeOptions
 from hachimi_ray.serve.refusal import Refusal
+from hachimi_ray.text.clip_tokenizer import ROWS
 from hachimi_ray.text.dialects.a1111 import A1111, A1111_NO_NORM, lora_tags
-from hachimi_ray.text.windows import Windows
+from hachimi_ray.text.windows import ABSENT, MASKED, Windower, Windows
 
 MAX_LORAS = 16
+_MOST_TENSORS = 4096
 _TEXT_FIELDS = ("prompts", "prompts_2", "negative_prompts", "input")
 _SHAPES = {
     "input_ids": "Token ids are nested by prompt, encoder and window.",
+    "tensors": 'Give an object such as {"KEY": {"shape": [768], "values": [0.5, 1.25]}}.',
     "loras": 'Give a list such as [{"name": "ink", "scale": 0.8}].',
 }
 _STRUCTURE_CAUSES = {
     "missing": "is missing",
     "extra_forbidden": "is not a field",
     "too_short": "is empty",
-    "too_long": f"holds more than {MAX_LORAS} LoRAs",
+    "too_long": "holds too many items",
 }
 _INLINE_CHARS = 16_000  # more text could hold enough tags to stall the event loop
 
@@ -41,7 +46,7 @@ OptionalTexts = Annotated[
     list[str | None], _SOME, BeforeValidator(_listed, json_schema_input_type=str | list[str | None])
 ]
 Name = Annotated[str, Field(max_length=1024)]
-_Window = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], _SOME]
+_Window = Annotated[list[Annotated[int, Field(ge=MASKED, lt=2**31)]], Field(fail_fast=True)]
 InputIds = Annotated[list[Annotated[list[Annotated[list[_Window], _SOME]], _SOME]], _SOME]
 
 
@@ -116,6 +121,21 @@ class EmbeddingsRequest(Body):
     user: str | None = Field(None, description="Accepted for compatibility, and not kept.")
 
 
+class TensorStart(BaseModel):
+    model_config = Body.model_config
+
+    shape: list[int] = Field(min_length=1, max_length=8)
+    values: list[Annotated[float, Field(ge=-1e38, le=1e38)]] = Field(
+        min_length=1, max_length=MOST_VALUES, description="The tensor's first values, in row-major order."
+    )
+    quantized: bool = Field(False, description="Whether they were decoded from codes and scales.")
+
+
+class CompareRequest(Body):
+    model: Name | None = Field(None, description="A name from /v1/models.", examples=[None])
+    tensors: dict[Name, TensorStart] = Field(max_length=_MOST_TENSORS, description="By their keys in a checkpoint.")
+
+
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
@@ -164,12 +184,13 @@ def _explain(schema: type[Body], error: ValidationError) -> Refusal:
         return Refusal(400, "invalid_json", f"The body is not valid JSON in UTF-8: {cause}.")
     fields = list(schema.model_fields)
     if not problem["loc"]:
-        example = next(name for name in _TEXT_FIELDS if name in fields)
-        return Refusal(422, "invalid_request", f'The body must be a JSON object, such as {{"{example}": ["a fox"]}}.')
+        example = "".join([f', such as {{"{name}": ["a fox"]}}' for name in _TEXT_FIELDS if name in fields][:1])
+        return Refusal(422, "invalid_request", f"The body must be a JSON object{example}.")
     name = str(problem["loc"][0])[:64]
     place = name + "".join(f"[{at}]" if isinstance(at, int) else f".{at[:64]}" for at in problem["loc"][1:])
     if name in _SHAPES and name in fields:
-        cause = _STRUCTURE_CAUSES.get(problem["type"], problem["msg"].removeprefix("Input "))
+        causes = _STRUCTURE_CAUSES | ({"too_long": f"holds more than {MAX_LORAS} LoRAs"} if name == "loras" else {})
+        cause = causes.get(problem["type"], problem["msg"].removeprefix("Input "))
         return Refusal(422, "invalid_request", f"{place} {cause}. {_SHAPES[name]}", param=name)
     if problem["type"] == "extra_forbidden":
         close = difflib.get_close_matches(name, fields, n=1)
@@ -227,9 +248,8 @@ def _tagged(prompts: list[str], loaded: set[str]) -> list[tuple[str, float]]:
 
 def given_windows(input_ids: list[list[list[list[int]]]], variant: Variant) -> Windows:
     """`input_ids` is nested by prompt, encoder and window."""
-    encoders, length = variant.model.spec.family.encoders, variant.windower.empty.shape[1]
-    if variant.model.spec.layout.max_length:
-        raise _invalid_ids(f" does not apply to a {variant.model.spec.family.name} model. Send prompts")
+    spec, windower = variant.model.spec, variant.windower
+    encoders = spec.family.id_rows
     prompts = []
     for row, prompt in enumerate(input_ids):
         if len(prompt) != len(encoders):
@@ -242,19 +262,27 @@ def given_windows(input_ids: list[list[list[list[int]]]], variant: Variant) -> W
                 f"[{row}] has {min(counts)} window(s) for one encoder and {max(counts)} for another. "
                 "Add empty windows to the shorter one"
             )
+        if spec.layout.max_length and counts != {1}:
+            raise _invalid_ids(f"[{row}] has {max(counts)} windows, but a prompt of a {spec.family.name} model has one")
+        ids = np.full((len(prompt[0]), *windower.empty.shape), ABSENT, np.int32)  # [windows, encoders, length]
         for encoder, windows in enumerate(prompt):
             for number, window in enumerate(windows):
-                place = f"[{row}][{encoder}][{number}]"
-                if len(window) != length:
-                    raise _invalid_ids(f"{place} has {len(window)} ids, but a window has {length}, with its padding")
-                if problem := variant.windower.fault(encoder, window):
-                    raise _invalid_ids(f"{place} {problem}")
-        prompts.append(np.array(prompt, np.int32).swapaxes(0, 1))  # [windows, encoders, length]
+                if problem := _fault(windower, encoder, encoders[encoder], window):
+                    raise _invalid_ids(f"[{row}][{encoder}][{number}] {problem}")
+                ids[number, encoder, : len(window)] = window
+        prompts.append(ids)
     lengths = np.array([len(prompt) for prompt in prompts], np.int32)
     # Padding is not told apart from text, so `tokens` is the most that the windows can hold.
-    return Windows(
-        np.concatenate(prompts), lengths, lengths * variant.model.spec.layout.tokens, np.full_like(lengths, -1)
-    )
+    return Windows(np.concatenate(prompts), lengths, lengths * spec.layout.tokens, np.full_like(lengths, -1))
+
+
+def _fault(windower: Windower, encoder: int, kind: str, ids: list[int]) -> str | None:
+    if KINDS[kind].architecture == "clip" and len(ids) != ROWS:
+        return f"has {len(ids)} ids, but a window has {ROWS}, with its padding"
+    padding = ids[next((n for n, id_ in enumerate(ids) if id_ < 0), len(ids)) :]
+    if padding and (MASKED not in windower.empty[encoder] or set(padding) != {MASKED} or padding == ids):
+        return f"has a negative id. Only an encoder that masks its padding takes {MASKED}, after the prompt's ids"
+    return windower.fault(encoder, ids)
 
 
 def _invalid_ids(problem: str) -> Refusal:

@@ -16,10 +16,19 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.families.registry import recorded_name
 from hachimi_ray.hashing import digest
 from hachimi_ray.location import redact
-from hachimi_ray.serve.http.bodies import AnyBody, Body, EmbeddingsRequest, EncodeRequest, TokenizeRequest, parse
+from hachimi_ray.serve.http.bodies import (
+    AnyBody,
+    Body,
+    CompareRequest,
+    EmbeddingsRequest,
+    EncodeRequest,
+    TokenizeRequest,
+    parse,
+)
 from hachimi_ray.serve.http.gate import EXCHANGE, OPEN_PATHS, Gate
 from hachimi_ray.serve.http.service import Service
 from hachimi_ray.serve.metrics import merge
+from hachimi_ray.serve.models import weights
 from hachimi_ray.serve.options import MIB, ServeOptions
 from hachimi_ray.serve.refusal import Refusal
 
@@ -73,6 +82,20 @@ def create_api(
     async def tokenize(request: Request) -> Response:
         """Returns each prompt's token count, its token ids per encoder and window, and any text that is cut off."""
         return await service.tokenize(await _read(request, TokenizeRequest, limits), request.scope[EXCHANGE])
+
+    @api.post("/v1/compare", openapi_extra=_takes(CompareRequest), responses=_ERRORS)
+    async def compare(request: Request) -> dict[str, Any]:
+        """Compares the text encoders among a checkpoint's tensors with the model's. `difference` is null if they
+        differ only by rounding."""
+        body = await _read(request, CompareRequest, limits)
+        model = await service.catalog.model(body.model)
+        return {"identity": model.spec.identity, "difference": await weights.difference(model, body.tensors)}
+
+    @api.get("/v1/sentencepiece", response_class=Response, responses={**binary, 404: _ERRORS[404]})
+    async def sentencepiece(model: str | None = None) -> Response:
+        """Returns the SentencePiece model of a model's T5 or umT5."""
+        content = await weights.sentencepiece(await service.catalog.model(model))
+        return Response(content, media_type="application/octet-stream")
 
     @api.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -200,7 +223,10 @@ async def _model_entry(service: Service, name: str) -> dict[str, Any]:
         "id": catalog.public_id(name),  # again, since the files may just have been read
         "identity": spec.identity,
         "layer": spec.parts.get("layer"),
-        "encoders": spec.family.encoders,
+        "family": spec.family.name,
+        "encoders": spec.family.id_rows,
+        "widths": dict(zip(spec.family.encoders, spec.layout.widths, strict=False)),
+        "max_length": spec.layout.max_length,
         "loaded": service.loaded.actor(spec) is not None,
     }
 
@@ -223,6 +249,8 @@ async def _describe_server(service: Service, name: str | None) -> dict[str, Any]
             "dialect": model.windower.dialect.name,
             "width": spec.layout.width,
             "pooled_width": spec.layout.pooled_width,
+            "embeddings": weights.embedding_ids(model),
+            "projected": await weights.projected(model),
             "precision": precision,
             "backend": spec.backend,
             "quantize": spec.method,

@@ -157,7 +157,7 @@ class Service:
         # Any request may choose a dialect that keeps every window, so only --max-windows itself lifts the limit.
         limit = max(self.options.max_reply_windows, len(prompts) * (spec.options.max_windows or 1))
         _limit_windows(len(windows.ids), limit, padded=False)
-        results = _tokenized(prompts, windows, spec.family.encoders)
+        results = _tokenized(prompts, windows, spec.family.id_rows)
         reply = {"identity": variant.identity, "prompts": results, "notices": notices}
         return _json_reply(reply, {}, exchange)
 

@@ -15,7 +15,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hachimi_ray.checkpoint.generate import generate_checkpoint
-from tests.integrations.comfyui.files import EXAMPLE, NODES, error, save_lora
+from testbed import random_models
+from tests.integrations.comfyui.files import EXAMPLE, NODES, error, save_encoder_lora, save_lora
 from tests.processes import free_port, wait_for
 from tests.serve.conftest import api_for
 from tests.tools import tool
@@ -133,18 +134,29 @@ def graph_for(comfy, remote, text="a fox", loras=(), layer=None, encoder=None):
 
 
 def conditioning(comfy, remote, **options):
-    events = run(comfy, graph_for(comfy, remote, **options))
+    return result_of(comfy, graph_for(comfy, remote, **options), remote)
+
+
+def result_of(comfy, graph, remote):
+    built = (comfy.base / "encoders_built").read_text()
+    events = run(comfy, graph)
     assert "execution_success" in events, events
+    assert not remote or (comfy.base / "encoders_built").read_text() == built, "ComfyUI built a text encoder"
     ((states, extras),) = torch.load(comfy.base / f"remote_{remote}.pt")
     return states, extras
 
 
 def assert_same(ours, theirs):
     (states, extras), (expected, expected_extras) = ours, theirs
-    errors = error(states, expected), error(extras["pooled_output"], expected_extras["pooled_output"])
-    print(f"{tuple(states.shape)}: {errors[0]:.1e}, pooled {errors[1]:.1e}")
+    assert extras.keys() == expected_extras.keys()
+    errors = [error(states, expected)]
+    for name, value in expected_extras.items():
+        if name == "pooled_output" and value is not None:
+            errors.append(error(extras[name], value))
+        else:
+            assert torch.equal(extras[name], value) if torch.is_tensor(value) else extras[name] == value
+    print(f"{tuple(states.shape)}: {max(errors):.1e}")
     assert max(errors) < 2e-3
-    assert extras | {"pooled_output": None} == expected_extras | {"pooled_output": None}
 
 
 def compare(comfy, **options):
@@ -187,6 +199,25 @@ def test_the_node_with_a_text_per_encoder_gives_comfyuis_own_conditioning(comfy)
 def test_what_the_server_cannot_do_stops_the_workflow(comfy, options, failing, message):
     failure = run(comfy, graph_for(comfy, True, **options))["execution_error"]
     assert failure["node_id"] == failing and message in failure["exception_message"]
+
+
+def test_only_comfyuis_own_loader_builds_the_text_encoders(comfy):
+    comfy.write_checkpoint(0)
+    shutil.copy(*(comfy.base / "models" / "checkpoints" / f"{name}.safetensors" for name in ("tiny", "copy")))
+    graph, built = graph_for(comfy, False), (comfy.base / "encoders_built").read_text()
+    graph["loader"]["inputs"]["ckpt_name"] = "copy.safetensors"
+    conditioning(comfy, True)
+    result_of(comfy, graph, False)
+    assert (comfy.base / "encoders_built").read_text().removeprefix(built).split() == ["SDClipModel", "SDXLClipG"]
+
+
+def test_a_server_with_other_weights_under_the_checkpoints_name_stops_the_workflow(comfy):
+    tokenizer = comfy.base / "tokenizers"
+    other = generate_checkpoint(comfy.base / "other", seed=9, tokenizer=tokenizer)
+    with api_for({}, checkpoint=[f"tiny={other}"]) as server:
+        graph = graph_for(comfy, True)
+        graph["loader"]["inputs"]["url"] = str(server.base_url)
+        assert "differs by more than rounding" in run(comfy, graph)["execution_error"]["exception_message"]
 
 
 def test_comfyuis_own_lora_node_says_which_node_to_use(comfy):
@@ -244,3 +275,115 @@ def test_comfyui_reuses_a_result_until_a_file_on_the_server_changes(comfy):
 
     comfy.lora("ink", 5)
     assert_same(third, conditioning(comfy, False, **options))
+
+
+# ComfyUI has only one width for Qwen's heads, and widens SD3's CLIP rows to that of the real T5.
+SIZES = {"sd3": {"t5": (4096, 2, 2, 16, 64, 2, 0)}, "z-image": {"qwen3": (48, 2, 1, 128, 96, 3, 0)}}
+FAMILY_PROMPTS = {name: PROMPTS[name] for name in ("plain", "empty", "weighted", "long")} | {
+    "beyond the least length": "(one:1.2), two, three,  four\n" * 34,
+    "unusual": "(16:9) :) (a (b:1.5) [c] café 狐 </s> (after:1.2)",
+}
+
+
+@pytest.fixture(scope="module", params=["sd15", "sd3", "flux1", "chroma", "wan", "z-image", "qwen-image"])
+def family(request, comfy, family_configs):
+    name, folder = request.param, comfy.base / request.param
+    if name == "z-image" and not (tool("comfyui").folder / "comfy" / "text_encoders" / "z_image.py").exists():
+        pytest.skip("this ComfyUI is older than Z-Image")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(random_models.LANGUAGE_SIZES, "tiny", random_models.LANGUAGE_SIZES["tiny"] | SIZES.get(name, {}))
+        random_models.generate_family(folder, name, tokenizers=family_configs / name)
+    if name == "wan":  # the real one is not at hand, and T5's gives ids that umT5 has too
+        shutil.copyfile(
+            family_configs / "flux1" / "tokenizer_2" / "spiece.model", folder / "tokenizer" / "spiece.model"
+        )
+    if name == "sd3":  # as in the published files
+        weights = load_file(path := folder / "text_encoder" / "model.safetensors")
+        save_file(weights | {"text_projection.weight": torch.eye(64)}, path)
+    for loras in (comfy.base / "models" / "loras", comfy.base / "served"):
+        save_encoder_lora(loras / f"{name}.safetensors", name, folder)
+    options = {"model": str(folder)} | ({} if name == "sd15" else {"max_length": 512})
+    if has_clip := name in ("sd15", "sd3", "flux1"):
+        widths = {"clip_l": 64, "clip_g": 128} if name == "sd3" else {"clip_l": 64}
+        vectors = {key: torch.linspace(-1, 1, 3 * width).sin().reshape(3, width) for key, width in widths.items()}
+        save_file(vectors, path := comfy.base / "models" / "embeddings" / f"for_{name}.safetensors")
+        options["embedding"] = [str(path)]
+    with api_for(options, lora_dir=str(comfy.base / "served")) as server:
+        yield SimpleNamespace(name=name, folder=folder, url=str(server.base_url), has_clip=has_clip)
+
+
+def family_graph(family, remote, text="a fox", lora=0, between=None, encoder=None):
+    loader = node("HachimiCLIPLoader", model_name="", url=family.url)
+    graph = {"clip": loader if remote else node("TinyCLIPLoader", family=family.name, folder=str(family.folder))}
+    clip = ["clip", 0]
+    if lora:
+        graph["unet"] = node("CheckpointLoaderSimple", ckpt_name="only_unet.safetensors")
+        inputs = {"model": ["unet", 0], "clip": clip, "strength_model": 0.0, "strength_clip": lora}
+        graph["lora"] = node(
+            ("LoraLoader", "HachimiLoraLoader")[remote], lora_name=f"{family.name}.safetensors", **inputs
+        )
+        clip = ["lora", 1]
+    if between:
+        graph["between"], clip = node(between["class_type"], clip=clip, **between["inputs"]), ["between", 0]
+    encoder = encoder or node("CLIPTextEncode", text=text)
+    graph["encode"] = node(encoder["class_type"], clip=clip, **encoder["inputs"])
+    return graph | {"save": node("SaveConditioning", conditioning=["encode", 0], name=f"remote_{remote}")}
+
+
+def compare_family(comfy, family, **options):
+    ours, theirs = (result_of(comfy, family_graph(family, remote, **options), remote) for remote in (True, False))
+    assert_same(ours, theirs)
+    return ours[0]
+
+
+def test_every_familys_prompts_give_comfyuis_own_conditioning(comfy, family):
+    for text in FAMILY_PROMPTS.values():
+        compare_family(comfy, family, text=text)
+    if family.has_clip:
+        compare_family(comfy, family, text=f"a (embedding:for_{family.name}:1.2) (red:0.7) fox")
+
+
+def test_every_familys_lora_gives_comfyuis_own_conditioning(comfy, family):
+    shutil.copy(
+        comfy.base / "unet_and_vae.safetensors", comfy.base / "models" / "checkpoints" / "only_unet.safetensors"
+    )
+    run(comfy, family_graph(family, False, lora=1))  # ComfyUI's own loader for the UNet may build encoders
+    plain, adapted = (compare_family(comfy, family, text=PROMPTS["weighted"], lora=scale) for scale in (0, 0.8))
+    assert error(adapted, plain) > 0.05
+
+
+def test_the_nodes_that_change_how_a_family_encodes_give_comfyuis_own_conditioning_or_stop(comfy, family):
+    skip = node("CLIPSetLastLayer", stop_at_clip_layer=-2)
+    if family.name == "sd15":
+        compare_family(comfy, family, text=PROMPTS["weighted"], between=skip)
+        return
+    assert (
+        "CLIP Set Last Layer"
+        in run(comfy, family_graph(family, True, between=skip))["execution_error"]["exception_message"]
+    )
+    assert (
+        "--max-length" in run(comfy, family_graph(family, True, "fox " * 600))["execution_error"]["exception_message"]
+    )
+    compare_family(comfy, family, text=LONG, between=node("T5TokenizerOptions", min_padding=1, min_length=0))
+    if family.name == "flux1":
+        compare_family(comfy, family, encoder=node("CLIPTextEncodeFlux", clip_l="a boat", t5xxl=LONG, guidance=3.5))
+    if family.name == "sd3":
+        texts = {"clip_l": LONG, "clip_g": "a (boat:1.2)", "t5xxl": "a fox", "empty_padding": "empty_prompt"}
+        compare_family(comfy, family, encoder=node("CLIPTextEncodeSD3", **texts))
+
+
+def test_the_other_example_workflows_are_valid_and_encode_on_the_server(comfy, family):
+    if not (example := EXAMPLE.with_name(f"{family.name}.json")).exists():
+        pytest.skip("this family has no example")
+    graph = as_request(json.loads(example.read_text()), comfy.http.get("/object_info").json())
+    for number, folder, name in (("1", "diffusion_models", "unet_name"), ("3", "vae", "vae_name")):
+        (comfy.base / "models" / folder).mkdir(exist_ok=True)
+        (comfy.base / "models" / folder / graph[number]["inputs"][name]).touch()
+    graph["2"]["inputs"] |= {"model_name": "", "url": family.url}
+    # ComfyUI accepts the whole workflow, and gets as far as the files that are left empty here.
+    assert run(comfy, graph)["execution_error"]["node_type"] in ("UNETLoader", "VAELoader")
+    text_part = {key: graph[key] for key in "24"} | {
+        "save": node("SaveConditioning", conditioning=["4", 0], name="remote_True")
+    }
+    expected = result_of(comfy, family_graph(family, False, graph["4"]["inputs"]["text"]), False)
+    assert_same(result_of(comfy, text_part, True), expected)

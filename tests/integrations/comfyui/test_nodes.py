@@ -1,6 +1,7 @@
 """The nodes against a real server, with stand-ins for the few parts of ComfyUI that they import."""
 
 import ast
+import contextlib
 import copy
 import json
 import shutil
@@ -9,6 +10,8 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from hachimi_ray import Encoder
 from hachimi_ray.checkpoint.generate import generate_checkpoint
@@ -16,6 +19,7 @@ from hachimi_ray.integrations.comfyui import NODE_CLASS_MAPPINGS, NODE_DISPLAY_N
 from hachimi_ray.integrations.comfyui.loaders import CheckpointLoader, ClipLoader, LoraLoader
 from hachimi_ray.integrations.comfyui.server import NodeError
 from hachimi_ray.serve.http.gate import api_key_digest
+from tests.families.models import load, tensors_of
 from tests.integrations.comfyui.files import EXAMPLE, NODES, error, save_lora
 from tests.serve.conftest import api_for, api_over, load_actor
 
@@ -54,11 +58,13 @@ def comfyui(served, tmp_path, monkeypatch):
 
     loads, tokenizer = [], SimpleNamespace(tokenize_with_weights=tokenize_with_weights)
     sd = SimpleNamespace(load_checkpoint_guess_config=load_checkpoint_guess_config)
+    utils = SimpleNamespace(load_torch_file=load_file)
     unet_lora = SimpleNamespace(load_lora_model_only=lambda model, *lora: ([*model, lora],))
     modules = {
-        "comfy": SimpleNamespace(sd=sd),
+        "comfy": SimpleNamespace(sd=sd, utils=utils),
+        "comfy.utils": utils,
         "comfy.sd": sd,
-        "comfy.sdxl_clip": SimpleNamespace(SDXLTokenizer=lambda embedding_directory: tokenizer),
+        "comfy.sdxl_clip": SimpleNamespace(SDXLTokenizer=lambda **_: tokenizer),
         "nodes": SimpleNamespace(LoraLoaderModelOnly=lambda: unet_lora),
         "folder_paths": SimpleNamespace(
             get_filename_list=files, get_full_path_or_raise=lambda *parts: str(tmp_path.joinpath(*parts))
@@ -69,10 +75,10 @@ def comfyui(served, tmp_path, monkeypatch):
     monkeypatch.setattr(server, "_RETRY", server._RETRY.new(backoff_factor=0))
     shutil.copytree(served.loras, tmp_path / "loras")
     (tmp_path / "checkpoints").mkdir()
-    (tmp_path / "checkpoints" / "base.safetensors").touch()
+    save_file({}, tmp_path / "checkpoints" / "base.safetensors")
     yield loads
     freshness.identities_of.cache_clear()
-    tokens._tokenizer.cache_clear()
+    tokens.tokenizer_for.cache_clear()
 
 
 @pytest.fixture
@@ -131,13 +137,43 @@ def test_two_files_that_would_have_one_name_on_the_server_are_refused(clip, tmp_
 def test_a_checkpoint_is_read_again_only_when_its_file_changes(served, comfyui, tmp_path):
     loader = CheckpointLoader()
     versions = []
-    for content in (None, None, b"new"):
+    for content in (None, None, {"unet": torch.ones(1)}):
         if content:
-            (tmp_path / "checkpoints" / "base.safetensors").write_bytes(content)
+            save_file(content, tmp_path / "checkpoints" / "base.safetensors")
         versions.append(loader.IS_CHANGED("base.safetensors", served.url))
         _, clip, vae = loader.load("base.safetensors", served.url)
-    assert (clip.model, vae, len(comfyui)) == ("base", "vae", 2)
+    assert (clip.model.name, vae, len(comfyui)) == ("base", "vae", 2)
     assert versions[0] == versions[1] != versions[2]
+
+
+def scaled_fp8(key, tensor):
+    if tensor.ndim < 2 or not key.endswith(".weight"):
+        return {key: tensor}
+    scale = tensor.float().abs().max() / 448
+    return {key: (tensor / scale).to(torch.float8_e4m3fn), key.removesuffix("weight") + "scale_weight": scale}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda key, tensor: {key: tensor}, None),
+        (lambda key, tensor: {key: tensor.bfloat16().half()}, None),
+        (lambda key, tensor: {key: tensor.to(torch.float8_e4m3fn)}, None),
+        (scaled_fp8, None),
+        (lambda key, tensor: {key: tensor * (1.004 if "layers.1.self_attn.v_proj.weight" in key else 1)}, "v_proj"),
+        (lambda key, tensor: {key: tensor.T.contiguous() if key.endswith("text_projection") else tensor}, "projection"),
+        (lambda key, tensor: {key: tensor[..., :32].contiguous() if tensor.ndim else tensor}, "has no encoder like"),
+    ],
+    ids=["the same", "bf16", "fp8", "scaled fp8", "one layer tuned", "a transposed projection", "another size"],
+)
+def test_a_checkpoint_is_refused_if_its_encoders_differ_from_the_servers_by_more_than_rounding(
+    served, tmp_path, change, message
+):
+    whole = load_file(generate_checkpoint(tmp_path / "single", layout="single"))
+    tensors = {key: value for item in whole.items() for key, value in change(*item).items()}
+    save_file(tensors, tmp_path / "checkpoints" / "base.safetensors")
+    with pytest.raises(NodeError, match=message) if message else contextlib.nullcontext():
+        assert CheckpointLoader().load("base.safetensors", served.url)[1].model.name == "base"
 
 
 def test_cached_results_expire_when_a_lora_that_made_them_changes_on_the_server(served, clip):
@@ -195,7 +231,7 @@ def test_a_weight_that_is_not_a_number_is_an_error(clip):
 
 
 def test_the_stand_in_can_be_probed_and_copied(clip):
-    assert not hasattr(clip, "get_ram_usage") and copy.copy(clip).model == "base"
+    assert not hasattr(clip, "get_ram_usage") and copy.copy(clip).model.name == "base"
 
 
 def test_a_server_that_does_not_answer_is_named_without_its_password():
@@ -238,17 +274,72 @@ def test_saved_workflows_still_find_the_nodes_and_their_inputs():
     }
 
 
-def test_the_example_workflow_fills_in_every_input_of_the_nodes():
+@pytest.mark.parametrize("name", ["sdxl_with_lora", "flux1", "wan"])
+def test_an_example_workflow_fills_in_every_input_of_the_nodes(name):
     assert NODE_DISPLAY_NAME_MAPPINGS.keys() == NODE_CLASS_MAPPINGS.keys()
-    ours = [node for node in json.loads(EXAMPLE.read_text())["nodes"] if node["type"].startswith("Hachimi")]
-    assert len(ours) == 2
+    ours = [node for node in json.loads(EXAMPLE.with_stem(name).read_text())["nodes"] if "Hachimi" in node["type"]]
+    assert ours
     for node in ours:
         kind = NODE_CLASS_MAPPINGS[node["type"]]
         assert len(node["inputs"]) + len(node["widgets_values"]) == len(kind.INPUT_TYPES()["required"])
         assert tuple(output["type"] for output in node["outputs"]) == kind.RETURN_TYPES
 
 
-def test_a_model_of_another_family_is_refused(family_model):
-    refused = pytest.raises(NodeError, match=r"only for SDXL.*'other'.*Name an SDXL model")
-    with api_for({}, checkpoint=[f"other={family_model('sd3')}"]) as http, refused:
-        ClipLoader().load("other", str(http.base_url))
+@pytest.fixture(scope="module")
+def others(family_model):
+    names = ["flux1", "sd3", "wan", "anima"]
+    with api_for({}, checkpoint=[f"{name}={family_model(name)}" for name in names]) as http:
+        yield http
+
+
+@pytest.fixture
+def flux(others, monkeypatch):
+    """A CLIP whose tokenizer pads T5's ids to 40, as ComfyUI's does to 256, and the weight 1.5 for its second id."""
+
+    def tokenize_with_weights(text, **options):
+        ids = others.post("/v1/tokenize", json={"model": "flux1", "prompts": text}).json()["prompts"][0]["ids"]
+        t5 = ids["t5"][0][: max(40, ids["t5"][0].index(1) + 1)]
+        weights = [1.5 if place == 1 and "red" in text else 1.0 for place in range(len(t5))]
+        return {"l": [[(id_, 1.0) for id_ in ids["clip_l"][0]]], "t5xxl": [list(zip(t5, weights, strict=True))]}
+
+    tokenizer = SimpleNamespace(tokenize_with_weights=tokenize_with_weights)
+    monkeypatch.setitem(sys.modules, "comfy.text_encoders.flux", SimpleNamespace(FluxTokenizer=lambda **_: tokenizer))
+    return ClipLoader().load("flux1", str(others.base_url))[0]
+
+
+def test_t5_runs_at_comfyuis_length_whatever_the_servers_is_and_weights_are_relative_to_the_empty_prompt(
+    flux, family_model
+):
+    expected = load(family_model("flux1"), max_length=40).encode(["a red fox", ""])
+    text, empty = expected.text_embeds.float()
+    text[1] = empty[1] + 1.5 * (text[1] - empty[1])
+    states, pooled = flux.encode_from_tokens(flux.tokenize("a red fox"), return_pooled=True)
+    assert max(error(states, text[None]), error(pooled, expected.pooled_text_embeds[:1])) < 2e-3
+
+
+def test_the_t5_in_a_whole_checkpoint_is_compared_too(flux, others, family_model, tmp_path):
+    tensors = tensors_of(family_model("flux1") / "text_encoder_2", "text_encoders.t5xxl.transformer.")
+    save_file(tensors, path := tmp_path / "checkpoints" / "flux1.safetensors")
+    assert CheckpointLoader().load(path.name, str(others.base_url))[1].model.name == "flux1"
+    save_file({key: tensor + 0.01 * (".block.1." in key) for key, tensor in tensors.items()}, path)
+    with pytest.raises(NodeError, match=r"encoder\.block\.1\..* differs by more than rounding"):
+        CheckpointLoader().load(path.name, str(others.base_url))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("anima", "of the family anima"), ("sd3", "has a text projection"), ("wan", "no SentencePiece model")],
+)
+def test_a_model_that_cannot_give_comfyuis_own_conditioning_is_refused(others, name, message):
+    with pytest.raises(NodeError, match=message):
+        ClipLoader().load(name, str(others.base_url))
+
+
+@pytest.mark.parametrize("name", ["flux1", "wan", "anima"])
+def test_the_server_takes_back_the_ids_that_it_gave(others, name):
+    ids = others.post("/v1/tokenize", json={"model": name, "prompts": "a fox"}).json()["prompts"][0]["ids"]
+    from_text, from_ids, invalid = (
+        others.post("/v1/encode", json={"model": name, **fields})
+        for fields in ({"prompts": "a fox"}, {"input_ids": [[*ids.values()]]}, {"input_ids": [[[[10**6]]] * len(ids)]})
+    )
+    assert from_text.content == from_ids.content and (from_ids.status_code, invalid.status_code) == (200, 422)

@@ -1,0 +1,133 @@
+"""What a client that has a checkpoint or a tokenizer of its own can ask about a served model's files."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from hachimi_ray.checkpoint.keys import KeyTable, key_tables
+from hachimi_ray.checkpoint.stored import StoredEncoder
+from hachimi_ray.errors import CheckpointError
+from hachimi_ray.serve.models.catalog import Model
+from hachimi_ray.serve.refusal import Refusal
+
+Result = TypeVar("Result")
+
+MOST_VALUES = 64
+_PRECISIONS = (torch.float8_e5m2, torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32)  # coarsest first
+_QUANTIZED_ERROR = 0.3  # relative L2: twice what 4 bits lose, and a fifth of what unrelated weights differ by
+
+
+_READS: WeakKeyDictionary[Model, dict[Any, asyncio.Future[Any]]] = WeakKeyDictionary()
+
+
+class TensorStart(Protocol):
+    shape: list[int]
+    values: list[float]
+    quantized: bool
+
+
+class _Tensor(NamedTuple):
+    starts: list[Tensor]  # of each part that a file may keep as a tensor of its own
+    column: Tensor  # the start of the first column, for a file that has the transpose
+    quantized: bool
+
+
+async def difference(model: Model, theirs: Mapping[str, TensorStart]) -> str | None:
+    """How the encoders among these tensors differ from the model's by more than rounding, if they do."""
+    keys: Any = theirs
+    for table in key_tables(keys):
+        name = "token_embedding.weight" if table.architecture == "clip" else "embedding.weight"
+        width = theirs[table.keys(name)[0]].shape[-1] if table.has(name) else None
+        alike = [each for each in model.checkpoint.encoders if each.table.architecture == table.architecture]
+        if not (alike := [each for each in alike if width in (None, each.config.width)]):
+            return f"it has no encoder like the one under {table.prefix.rstrip('.')}"
+        if key := await asyncio.to_thread(_differing, table, theirs, await _read(model, _starts, alike[0])):
+            return f"{key} differs by more than rounding"
+    return None
+
+
+async def projected(model: Model) -> list[str]:
+    """The encoders whose pooled vector goes through a projection other than the identity."""
+    towers = [each for each in model.checkpoint.towers if "projection.weight" in each.shapes]
+    # bigG's is always a real one, and the answer should not depend on files that may since have been removed.
+    return [each.slot.kind for each in towers if each is towers[-1] or not await _read(model, _is_eye, each)]
+
+
+def embedding_ids(model: Model) -> dict[str, dict[str, tuple[int, ...]]]:
+    """For the word of each textual inversion, in lower case, the ids of its vectors in each CLIP encoder."""
+    found: dict[str, dict[str, tuple[int, ...]]] = {}
+    for tower in model.checkpoint.towers:
+        for token in tower.tokenizer.added:
+            if token.ids[0] > tower.tokenizer.end.ids[0]:
+                found.setdefault(token.text.lower(), {})[tower.slot.kind] = token.ids
+    return found
+
+
+async def sentencepiece(model: Model) -> bytes:
+    language = model.checkpoint.language
+    if not language or not (content := await _read(model, StoredEncoder.sentencepiece, language)):
+        message = (
+            f"The files of the model {model.name!r} have no SentencePiece model. For Wan, start the server with "
+            "ComfyUI's umT5 file, which has one, or put spiece.model in the tokenizer's folder."
+        )
+        raise Refusal(404, "no_sentencepiece", message, param="model")
+    return content
+
+
+async def _read(model: Model, reader: Callable[[StoredEncoder], Result], encoder: StoredEncoder) -> Result:
+    """Once for all requests, since it can take as long as loading the encoder."""
+    reads, key = _READS.setdefault(model, {}), (reader, encoder.slot.kind)
+    if key not in reads:
+        reads[key] = asyncio.ensure_future(asyncio.to_thread(reader, encoder))
+    try:
+        return await asyncio.shield(reads[key])
+    except (CheckpointError, OSError) as error:
+        reads.pop(key, None)
+        message = f"The model's files can no longer be read as they were. Restart the server. The cause: {error}"
+        raise Refusal(409, "model_changed", message, param="model") from None
+
+
+def _is_eye(encoder: StoredEncoder) -> bool:
+    rows, columns = encoder.shapes["projection.weight"]
+    if rows != columns or not encoder.table.files:
+        return False
+    return torch.equal(encoder.read("projection.weight").float(), torch.eye(rows))
+
+
+def _starts(encoder: StoredEncoder) -> dict[str, _Tensor]:
+    own = {}
+    for name in encoder.shapes:
+        tensor = encoder.read_bare(name)
+        starts = [part.flatten()[:MOST_VALUES].float().clone() for part in tensor.chunk(3 if ".qkv." in name else 1)]
+        column = tensor.reshape(len(tensor), -1)[:MOST_VALUES, 0].float().clone()
+        own[name] = _Tensor(starts, column, encoder.is_quantized(name))
+    return own
+
+
+def _differing(table: KeyTable, theirs: Mapping[str, TensorStart], own: Mapping[str, _Tensor]) -> str | None:
+    for name, ours in own.items():
+        for key, start in zip(table.keys(name), ours.starts, strict=False):
+            if sample := theirs.get(key):
+                values = ours.column if table.is_transposed(name) else start
+                if not _is_rounded(values, torch.tensor(sample.values), ours.quantized or sample.quantized):
+                    return key
+    return None
+
+
+def _is_rounded(ours: Tensor, theirs: Tensor, quantized: bool) -> bool:
+    """A file's dtype does not tell how coarse its values are, since they may have been widened since."""
+    ours, theirs = ours[: len(theirs)], theirs[: len(ours)]
+    error, size = (ours - theirs).abs(), torch.maximum(ours.abs(), theirs.abs())
+    if quantized:
+        return bool(error.norm() <= _QUANTIZED_ERROR * size.norm())
+    limits = [
+        torch.finfo(next(dtype for dtype in _PRECISIONS if torch.equal(values.to(dtype).float(), values)))
+        for values in (ours, theirs)
+    ]
+    return bool((error <= sum(each.eps / 2 * size.clamp_min(each.smallest_normal) for each in limits)).all())
