@@ -15,7 +15,7 @@ from typer.core import TyperGroup
 import hachimi_ray
 from hachimi_ray.cli.console import run_guarded
 
-COMMANDS = ("extract", "update", "serve", "inspect", "export", "quantize", "check", "hardware", "gc")
+COMMANDS = ("cache", "extract", "update", "serve", "inspect", "export", "quantize", "check", "hardware", "gc")
 _URI = re.compile(r"\w[\w+.-]*://\S+?(?=[')]?\.?(\s|$))")  # without the quote or bracket around it
 
 
@@ -32,7 +32,8 @@ def _root(
 ) -> None:
     """Compute the text embeddings of SDXL, FLUX.1, Wan and other models, in bulk for training or as an HTTP service.
 
-    Start with `hachimi extract prompts.txt --out store`, which saves the embeddings in a folder called a store.
+    To train with kohya's sd-scripts or musubi-tuner, start with `hachimi cache CONFIG`. Otherwise, start with
+    `hachimi extract prompts.txt --out store`, which saves the embeddings in a folder called a store.
     """
 
 

@@ -30,7 +30,7 @@ def command(
         typer.Option(
             metavar="DIR",
             help="The folder or URI to write to. The default is STORE/exports/FORMAT, except that the files of "
-            "kohya and ai-toolkit go next to the images.",
+            "kohya and ai-toolkit go next to the images, and those of musubi-tuner's config to its cache folders.",
         ),
     ] = None,
     max_tokens: Annotated[

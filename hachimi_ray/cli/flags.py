@@ -55,9 +55,11 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
     return _with_parameters(expanded, parameters)
 
 
-def with_typed(*groups: type[Options], hidden: bool = False) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Replace the parameter `typed` by the groups' flags. It receives the values of those that the user typed."""
-    fields = [field for group in groups for field in dataclasses.fields(group)]
+def with_typed(
+    *groups: type[Options], hidden: bool = False, only: Sequence[str] = ()
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Replace the parameter `typed` by the groups' flags, or `only` some. It receives those that the user typed."""
+    fields = [field for group in groups for field in dataclasses.fields(group) if field.name in only or not only]
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)

@@ -22,9 +22,9 @@ from hachimi_ray.exports.view import TABLES, StoreView
 from hachimi_ray.location import Location, is_utf8
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.checks import skip_refused
-from hachimi_ray.prompts.formats.caption_files import CAPTION_EXTENSIONS
+from hachimi_ray.prompts.formats.images import caption_extensions
 from hachimi_ray.prompts.formats.registry import kind_of
-from hachimi_ray.prompts.image_paths import image_stem, is_image, split_extension
+from hachimi_ray.prompts.image_paths import image_stem, is_image
 from hachimi_ray.prompts.read import read_source
 from hachimi_ray.prompts.rows import with_image_ids
 from hachimi_ray.prompts.sources import Source, metadata_files, sources_at
@@ -283,7 +283,9 @@ def check_folder(
     `names` are the files in `out`, `tables` come from `find_tables`, and `finders` map each source's ids to `names`.
     """
     locations = {**stored.reachable_sources, **tables}
-    has_captions = any(split_extension(name)[1] in CAPTION_EXTENSIONS for name in names)
+    readings = (InputOptions(**source.options) for source in stored.manifest.sources)
+    endings = tuple({f".{each.lower()}" for options in readings for each in caption_extensions(options)})
+    has_captions = any(name.lower().endswith(endings) for name in names)
     # As in `hachimi extract`, caption files take precedence over metadata files.
     metadata = [] if has_captions else [name for name in metadata_files(names) if is_utf8(name)]
     metadata = [name for name in metadata if out / name not in tables.values()]

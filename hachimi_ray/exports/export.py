@@ -19,6 +19,7 @@ from hachimi_ray.exports.sync import ExportResult, ProgressCallback, carry_out, 
 from hachimi_ray.exports.view import StoreView, command
 from hachimi_ray.families.registry import family_named
 from hachimi_ray.location import Location, is_uri
+from hachimi_ray.prompts.image_paths import CONFIGS
 from hachimi_ray.store.manifest import read_manifest
 from hachimi_ray.store.record import ExportRecord, record_export, recorded_exports
 from hachimi_ray.store.write.lock import CheckLock, export_lock
@@ -59,6 +60,7 @@ def export(
     max_tokens: int | None = None,
     overwrite: bool = False,
     as_stored: bool = False,
+    replace: bool = False,
     progress: ProgressCallback | None = None,
     workers: Workers = in_threads,
     address: str | None = None,
@@ -66,6 +68,7 @@ def export(
 ) -> tuple[ExportResult, ExportPlan]:
     """All checks precede the first change. `address` is that of the workers' cluster, and is only recorded.
 
+    `replace` is `overwrite` that keeps the files that are up to date, and takes the store's length as it is.
     A run that already holds the store's lock passes its `check_lock`.
     """
     if format not in FORMATS:
@@ -75,11 +78,12 @@ def export(
     if out == "":  # probably an unset shell variable; it would otherwise mean the working folder
         raise InputError("--out is empty. Name a folder, or leave the option out.")
     root, folder = _location(store), None if out is None else _location(out)
-    read_manifest(root)  # check that this is a store before creating a lock in it
-    if folder is None and format not in BESIDE_IMAGES:
+    manifest = read_manifest(root)  # check that this is a store before creating a lock in it
+    names_its_folders = all(source.kind == format for source in manifest.sources) and format in CONFIGS
+    if folder is None and format not in BESIDE_IMAGES and not names_its_folders:
         folder = root / "exports" / format
     with contextlib.nullcontext() if check_lock else export_lock(root, format, folder):
-        stored = StoreView(root, out=folder, fresh=bool(check_lock))
+        stored = StoreView(root, out=folder, fresh=bool(check_lock), replaces=replace)
         record = _own_record(stored, format, folder)
         if record and _has_windows(stored):
             max_tokens = max_tokens or record.max_tokens
@@ -89,7 +93,9 @@ def export(
         _check_dialect(stored, format, folder, wants_weights=wants_weights)
         # Between two exports, a trainer caches the captions that it does not find.
         adopt = bool(record and FORMATS[format].trainer)
-        changes = find_changes(plan, stored, workers, overwrite=overwrite, keep_current=not overwrite, adopt=adopt)
+        changes = find_changes(
+            plan, stored, workers, overwrite=overwrite or replace, keep_current=not overwrite, adopt=adopt
+        )
         if check_lock:
             check_lock()
         # It is recorded first, so that `hachimi update` also finishes an export that was interrupted.
@@ -127,7 +133,7 @@ def _plan(
             check_captions(stored, stored.reachable_sources, ordered=chosen.ordered)
         plan = chosen.module.plan(stored, folder, max_tokens)
     _protect_originals(stored, plan)
-    _log_notices(stored, format, max_tokens or (WINDOW_TOKENS if chosen.dialect else None))
+    _log_notices(stored, format, plan.max_tokens or max_tokens or (WINDOW_TOKENS if chosen.dialect else None))
     return plan
 
 

@@ -13,7 +13,7 @@ from hachimi_ray.exports.plan import Tally, examples, inside, refuse_repeats
 from hachimi_ray.exports.view import TABLES, StoreView, command
 from hachimi_ray.location import Location, is_uri, locate, spelled_out
 from hachimi_ray.options import ModelOptions
-from hachimi_ray.prompts.image_paths import image_stem, is_image, is_mask, is_video
+from hachimi_ray.prompts.image_paths import CONFIGS, image_stem, is_image, is_mask, is_video
 from hachimi_ray.prompts.listing import files_under
 from hachimi_ray.store.manifest import IN_MEMORY, SourceRecord
 from hachimi_ray.store.read.rows import Row
@@ -108,7 +108,7 @@ def _needs_out(source: SourceRecord, problem: str) -> InputError:
 
 def _in_folder(stored: StoreView, out: Location, *, as_stored: bool) -> Images:
     """Takes the ids as paths in `out`, after checking that they pair the right caption with the right image."""
-    if config := next((source.name for source in stored.manifest.sources if source.kind == "kohya"), None):
+    if config := next((source.name for source in stored.manifest.sources if source.kind in CONFIGS), None):
         raise InputError(
             f"{config} says where the images are, so leave out --out. If they have moved, change it. "
             f"{stored.repair()} after that, which encodes nothing."

@@ -58,6 +58,8 @@ class ExportPlan:
     nested: bool = False  # whether files may be in subfolders
     loaded_as: str = ""  # a pattern of names that are loaded as one dataset, so that no other file may match it
     reserved: list[Location] = field(default_factory=list)  # unplanned files that the trainer would also read
+    frees_reserved: str = ""  # what else keeps the trainer from reading those
+    max_tokens: int | None = None  # at which captions are cut, where the format decides that itself
     # Set if stores of the same encoder may share the folder. Tells whether an existing file holds an output's values.
     has_our_values: Callable[[StoreView, Output], bool] | None = None
 

@@ -86,7 +86,7 @@ def find_changes(
             else:
                 strangers.add(file)
 
-    _refuse_leftovers(stored, Tally(mixed), strays)
+    _refuse_leftovers(stored, plan, Tally(mixed), strays)
     if not overwrite:
         _refuse(foreign, "that hachimi did not write")
         for origin, files in conflicts.items():
@@ -134,12 +134,13 @@ def _with_other_values(
     return differing
 
 
-def _refuse_leftovers(stored: StoreView, caches: Tally, strays: Tally) -> None:
+def _refuse_leftovers(stored: StoreView, plan: ExportPlan, caches: Tally, strays: Tally) -> None:
     """These files would be read along with the export. They may be anyone's, so not even --overwrite removes them."""
     if caches:
         raise InputError(
             f"{len(caches):,} image(s) that are not in the store have a cache from elsewhere, which the trainer would "
             f"use unchecked: {caches}. {stored.repair()} once each image has a caption, or delete these caches."
+            + plan.frees_reserved
         )
     if strays:
         raise InputError(

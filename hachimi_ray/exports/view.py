@@ -15,6 +15,7 @@ import xxhash
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.families.family import POOLED, TEXT, TOKEN_IDS
+from hachimi_ray.families.registry import family_named
 from hachimi_ray.location import Location, is_uri, locate
 from hachimi_ray.options import flag_name
 from hachimi_ray.prompts.formats.registry import FORMATS
@@ -55,12 +56,21 @@ def command(name: str, argument: Location, /, **options: Any) -> str:
 
 
 class StoreView:
-    """One version of a store, opened without torch. It is `fresh` if the run that made it has just read the inputs."""
+    """One version of a store, opened without torch.
+
+    It is `fresh` if the run that made it has just read the inputs. With `replaces`, it is exported by `hachimi cache`.
+    """
 
     def __init__(
-        self, root: Location, version: int | None = None, *, out: Location | None = None, fresh: bool = False
+        self,
+        root: Location,
+        version: int | None = None,
+        *,
+        out: Location | None = None,
+        fresh: bool = False,
+        replaces: bool = False,
     ) -> None:
-        self.root, self.manifest, self.is_fresh = root, read_manifest(root, version), fresh
+        self.root, self.manifest, self.is_fresh, self.replaces = root, read_manifest(root, version), fresh, replaces
         self.rows, self.windows = RowReader(root, self.manifest), WindowReader(root, self.manifest)
         self.family, self.layout = self.manifest.encoder.family_name, self.windows.layout
         self.first_rows = [0, *itertools.accumulate(source.rows for source in self.manifest.sources)]
@@ -188,8 +198,9 @@ class StoreView:
         log.warning("%s %s", problem, fix)
 
     def require_default_layer(self, trainer: str) -> None:
-        if (layer := self.manifest.encoder.parts.get("layer", -2)) != -2:
+        family = family_named(self.family)
+        if (layer := self.manifest.encoder.parts.get("layer", family.layer)) != family.layer:
             raise InputError(
-                f"The store holds layer {layer}, but {trainer} always conditions this model on layer -2 and would not "
-                "notice the difference. Extract another store without --layer."
+                f"The store holds layer {layer}, but {trainer} always conditions {family.title} on layer "
+                f"{family.layer} and would not notice the difference. Extract another store without --layer."
             )

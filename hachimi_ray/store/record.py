@@ -1,7 +1,8 @@
 """What a store records of the commands that made it, so that `hachimi update` can repeat them.
 
 A run's inputs and options are its *recipe*, which is committed with the manifest. Each export has a file in
-`commands/`, which is rewritten in place. So has the last run of an earlier release's store. No row depends on them.
+`commands/`, which is rewritten in place. So has the last run of an earlier release's store, and so has `hachimi cache`.
+No row depends on them.
 """
 
 import contextlib
@@ -306,6 +307,15 @@ def export_records(root: Location) -> dict[Location, ExportRecord | None]:
 
 def recorded_exports(root: Location) -> list[ExportRecord]:
     return [record for record in export_records(root).values() if record]
+
+
+def record_cache(root: Location, config: Location) -> None:
+    _write_command(_command_file(root, "cache"), {"inputs": [str(config)]})
+
+
+def is_made_by_cache(root: Location, recipe: Recipe) -> bool:
+    """Whether `hachimi cache` made the store, and no other run has given it other inputs since."""
+    return _read_command(_command_file(root, "cache")) == {"inputs": recipe.inputs}
 
 
 def _command_file(root: Location, name: str) -> Location:

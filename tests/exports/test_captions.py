@@ -5,6 +5,7 @@ import json
 import os
 import tracemalloc
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
@@ -15,6 +16,7 @@ from hachimi_ray.exports.view import StoreView
 from hachimi_ray.location import Location
 from tests.batch.fakes import Spelling
 from tests.exports.conftest import SDXL_FORMATS
+from tests.exports.expected import assert_encodes
 from tests.exports.test_pairing import table
 from tests.prompts.reading import save, tar_bytes
 from tests.stores import build_store
@@ -85,11 +87,16 @@ def test_an_input_is_compared_under_the_options_that_it_was_read_with(extracted,
         export(store, "files")
 
 
-def test_a_table_whose_kept_column_shows_its_separator_is_read_in_the_same_way(extracted, tmp_path):
+def test_a_table_whose_kept_column_shows_its_separator_is_read_in_the_same_way(extracted, tiny_model, tmp_path):
     file = save(tmp_path / "a.txt", "a red fox, 0.9\na lake, 0.4\n")
     store = extracted(file, no_header=True, column="1", keep_column="2")
     assert export(store, "parquet")[0].written == 1
-    assert pq.read_table(store / "exports/parquet")["prompt"].to_pylist() == ["a red fox", "a lake"]
+    rows = pq.read_table(store / "exports/parquet").to_pylist()
+    assert [row["prompt"] for row in rows] == ["a red fox", "a lake"]
+    assert_encodes(tiny_model, "a red fox", *(np.float16(rows[0][f"{each}prompt_embeds"]) for each in ("", "pooled_")))
+    save(file, "a red cub, 0.9\na lake, 0.4\n")
+    with pytest.raises(InputError, match="'0' has changed"):
+        export(store, "parquet")
 
 
 def test_another_order_matters_only_where_rows_are_paired_by_position(with_ids, tmp_path):

@@ -95,6 +95,12 @@ def musubi_captions(folder):
     return {name: metadata["caption1"] for name, (metadata, _) in read_musubi(folder).items()}
 
 
+def token_ids(folder, text):
+    from transformers import CLIPTokenizer
+
+    return CLIPTokenizer.from_pretrained(folder)(text, verbose=False).input_ids
+
+
 def write_table(file, rows):
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return file
@@ -150,7 +156,7 @@ def test_kohyas_launcher_refuses_another_family(store_of):
 
 
 @pytest.mark.parametrize(("family", "tokenizer"), [("flux1", "tokenizer_2"), ("sd3", "tokenizer_3")])
-def test_kohyas_cache_has_its_arrays_and_the_mask_of_t5s_tokenizer(images, extract, family_model, family, tokenizer):
+def test_kohyas_cache_has_its_arrays_and_its_tokenizers_masks(images, extract, family_model, family, tokenizer):
     folder = images(CAPTIONS | {"c.png": LONG})
     store = extract(family, folder, max_length=40)
     assert "--t5xxl_max_token_length 40" in export(store, "kohya")[1].settings
@@ -163,7 +169,9 @@ def test_kohyas_cache_has_its_arrays_and_the_mask_of_t5s_tokenizer(images, extra
             wanted |= {"l_pooled": pooled, "txt_ids": np.zeros((40, 3), np.float32)}
         else:
             wanted |= {"lg_out": text[:77, text[0] != 0], "lg_pooled": pooled, "apply_lg_attn_mask": np.array(False)}
-            wanted |= dict.fromkeys(["clip_l_attn_mask", "clip_g_attn_mask"], np.ones(77, np.int64))
+            for name, own in (("clip_l_attn_mask", "tokenizer"), ("clip_g_attn_mask", "tokenizer_2")):
+                ids = token_ids(family_model(family) / own, item["prompt"])
+                wanted[name] = (np.arange(77) < len(ids)).astype(np.int64)
         with np.load(folder / f"{item['id'].removesuffix('.png')}_{family.removesuffix('1')}_te.npz") as cache:
             assert_same(cache, wanted)
 

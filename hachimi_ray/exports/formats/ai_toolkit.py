@@ -18,7 +18,8 @@ from hachimi_ray.exports.images import Images, find_images, image_rows
 from hachimi_ray.exports.plan import ExportPlan, Tally, is_too_long, read_safetensors_header
 from hachimi_ray.exports.view import Output, StoreView
 from hachimi_ray.location import Location
-from hachimi_ray.prompts.formats.caption_files import CAPTION_EXTENSIONS
+from hachimi_ray.options import InputOptions
+from hachimi_ray.prompts.formats.images import caption_extensions
 from hachimi_ray.prompts.image_paths import image_stem
 from hachimi_ray.store.manifest import SourceRecord
 from hachimi_ray.store.read.rows import Place, Row
@@ -65,9 +66,10 @@ def plan(stored: StoreView, out: Location | None, max_tokens: int | None, *, as_
 
 def _caption(stored: StoreView, images: Images, row: Row) -> str:
     """The exact text that ai-toolkit hashes and encodes for a row."""
-    trigger, image = _trigger(stored.manifest.sources[row.source]), images.of(row)
+    source = stored.manifest.sources[row.source]
+    trigger, image = _trigger(source), images.of(row)
     text = row.prompts[0].removeprefix(f"{trigger} ") if trigger else row.prompts[0]
-    for extension in CAPTION_EXTENSIONS:
+    for extension in caption_extensions(InputOptions(**source.options)):
         with contextlib.suppress(FileNotFoundError):
             # The stored prompt has lost the file's byte order mark and outer white space, which ai-toolkit keeps.
             data = (image.parent / f"{posixpath.splitext(image.name)[0]}.{extension}").read()

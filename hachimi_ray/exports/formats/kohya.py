@@ -4,7 +4,6 @@ What kohya makes of the store's checkpoint is told from its headers, or from its
 """
 
 import contextlib
-import io
 import json
 import logging
 import os
@@ -13,52 +12,62 @@ import re
 import shlex
 import zipfile
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.disk_dict import DiskDict
+from hachimi_ray.exports.formats.kohya_arrays import ARRAYS, CLIP_MASK, Extras
 from hachimi_ray.exports.formats.kohya_caches import CACHES
 from hachimi_ray.exports.images import Images, find_images, image_rows
 from hachimi_ray.exports.plan import ExportPlan, examples, is_too_long, read_safetensors_header, read_zip_comment
 from hachimi_ray.exports.view import Output, StoreView, command
+from hachimi_ray.families.registry import family_named
 from hachimi_ray.location import Location, spelled_out
+from hachimi_ray.options import InputOptions, ModelOptions
+from hachimi_ray.prompts.formats.configs import read_config
 from hachimi_ray.prompts.formats.kohya import IMAGE_SUFFIXES
 from hachimi_ray.prompts.image_paths import image_stem, is_mask
 from hachimi_ray.store.read.rows import Place, Row
+from hachimi_ray.store.write.encoder_record import open_for_store
+from hachimi_ray.text.clip_tokenizer import ROWS
+from hachimi_ray.text.clip_windows import clip_windower
 
 log = logging.getLogger(__name__)
 
 FAMILIES = tuple(CACHES)
 _SCHNELL_LENGTH = 256
-_NOT_A_CACHE = (zipfile.BadZipFile, KeyError, TypeError, ValueError)
 _SINGLE_FILES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
 
 
 def plan(stored: StoreView, out: Location | None, max_tokens: int | None, *, as_stored: bool) -> ExportPlan:
     cache, outputs = CACHES[stored.family], DiskDict[Output]()
-    cache.check(stored)
+    _check_encoder(stored)
+    stated = _stated_length(stored, max_tokens)
     # A length other than the default was asked for, even if the store has no record of that.
-    length = stored.layout.max_length or max_tokens or cache.default_length
+    length = stored.layout.max_length or max_tokens or stated or cache.default_length
     is_asked = bool(max_tokens or stored.model_options.get("max_length")) or length != cache.default_length
     if not stored.layout.max_length:  # a caption may have several windows, and kohya takes a fixed number
         max_tokens = length
     images = find_images(stored, out, as_stored=as_stored)
-    latents, follows_latents = _latent_caches(images, cache.latents_suffix), False
+    latents, follows_latents = _latent_caches(images, f"_{cache.name}.npz"), False
+    extras_of = _extras(stored, images)
     for row in image_rows(stored):
         image = images.of(row)
         stems = [image_stem(image.name)]
         if _may_follow_latents(stored, images, row):
             follows_latents = True
             stems += [name.removesuffix(".npz") for name in latents.get(image_stem(image.path), ())]
-        places = stored.places(row, max_tokens)
+        places, extras = stored.places(row, max_tokens), extras_of(row)
+        # The rest follows from the windows.
+        texts = [repr(extras[2:])] if extras[2:] != Extras()[2:] else []
         for stem in stems:
             if is_too_long(name := stem + cache.suffix):
                 raise InputError(f"The name of {row.id!r} is too long for kohya to name its cache. Shorten it.")
-            output = stored.output(image.parent / name, places, rows=[row], content=(places, stored.tokens(row)))
+            output = stored.output(image.parent / name, places, *texts, rows=[row], content=(places, extras))
             if (outputs.add(output.file, output) or output).digest != output.digest:
                 raise _shared_cache(stored, row, output.file)
 
@@ -66,13 +75,93 @@ def plan(stored: StoreView, out: Location | None, max_tokens: int | None, *, as_
     whole = ((folder, names) for folder, names in listed if folder in images.whole)
     reserved = [file for folder, names in whole for file in _other_caches(stored, folder, names, outputs)]
     present = (folder / name for folder, names in listed for name in names if name.endswith(cache.suffix))
-    if not is_asked:
-        _refuse_schnell(stored, length)
-    _check_length(stored, out, (file for file in present if file in outputs), length, is_asked=is_asked)
-    settings = _settings(stored, cache.settings(length), beside=out is None, follows_latents=follows_latents)
-    return ExportPlan(
-        images.folders, outputs, _write, cache.suffix, read_zip_comment, settings, nested=True, reserved=reserved
-    )
+    if not (stated or stored.replaces):  # `hachimi cache` has settled the length before it encoded
+        if not is_asked:
+            _refuse_schnell(stored, length)
+        _check_length(stored, out, (file for file in present if file in outputs), length, is_asked=is_asked)
+    settings = _settings(stored, length, beside=out is None, follows_latents=follows_latents)
+    fields: dict[str, Any] = {"nested": True, "reserved": reserved, "max_tokens": max_tokens}
+    return ExportPlan(images.folders, outputs, _write, cache.suffix, read_zip_comment, settings, **fields)
+
+
+def _check_encoder(stored: StoreView) -> None:
+    """Raises if kohya would encode in another way than the store's encoder did."""
+    family = family_named(stored.family)
+    if family.layer:
+        stored.require_default_layer("kohya")
+    if len(stored.layout.widths) < len(family.slots):
+        raise InputError(
+            "This store was made without T5, but kohya always trains SD3 with it and would not notice the zeros in "
+            "its place. Extract another store, and name T5's file with --encoder-file."
+        )
+
+
+def _stated_length(stored: StoreView, max_tokens: int | None) -> int | None:
+    """The length in the store's training config, if it has one. Raises if the files would not fit that config."""
+    cache, parts, length = CACHES[stored.family], stored.manifest.encoder.parts, None
+    ours: dict[str, Any] = {name: parts.get(name, False) for name in cache.masks}
+    if tokens := stored.layout.max_length or max_tokens:
+        ours[cache.length_option] = tokens // cache.length_unit
+    for number, file in stored.reachable_sources.items():
+        if (source := stored.manifest.sources[number]).kind != "kohya":
+            continue
+        settings = read_config(file, InputOptions(**source.options)).settings
+        for name, value in cache.stated(settings).items():
+            if ours.get(name, value) != value:
+                setting = name if name in cache.masks else cache.length
+                raise InputError(
+                    f"{file} has {setting} = {json.dumps(settings[setting])}, which these files would not fit. "
+                    f"Run {command('cache', file, out=stored.root)}, which follows the config."
+                )
+        length = settings.get(cache.length, length)
+    return length
+
+
+def _extras(stored: StoreView, images: Images) -> Callable[[Row], Extras]:
+    cache = CACHES[stored.family]
+    masks = tuple(name for name in cache.masks if stored.manifest.encoder.parts.get(name))
+    count_clip_ids = _clip_counter(stored) if CLIP_MASK in cache.masks else None
+
+    def of(row: Row) -> Extras:
+        extras = Extras(stored.tokens(row), masks)
+        if cache.holds_dropout:
+            extras = extras._replace(dropout_rate=_dropout_rate(stored, row, images.of(row)))
+        return extras._replace(clip_ids=count_clip_ids(row.prompts[0])) if count_clip_ids else extras
+
+    return of
+
+
+def _clip_counter(stored: StoreView) -> Callable[[str], tuple[int, ...]] | None:
+    """A store lacks CLIP's token counts, so they come from its model, if that is on this machine.
+
+    Otherwise CLIP's masks are all ones, which trains alike: kohya requires them, but never reads their values.
+    """
+    if not os.path.exists(stored.model_options["model"]):
+        return None
+    try:
+        checkpoint = open_for_store(ModelOptions(**stored.model_options), stored.manifest)
+    except InputError:
+        return None
+    dialect = checkpoint.family.dialect(stored.manifest.dialect)
+    windowers = [clip_windower({each.slot.kind: each.tokenizer}, (), dialect, 1, {}) for each in checkpoint.towers]
+    return lambda caption: tuple(min(int(each.cut([caption], None).tokens[0]) + 2, ROWS) for each in windowers)
+
+
+def _dropout_rate(stored: StoreView, row: Row, image: Location) -> float:
+    """That of the row's subset. A row does not name its subset, so all that it may belong to must agree."""
+    subsets = stored.manifest.sources[row.source].subsets
+    if numbered := re.search("#([0-9]+)$", row.id):
+        own = [each for each in subsets if each["number"] == int(numbered[1])]
+    else:
+        own = [each for each in subsets if not each["metadata_file"] and each["image_dir"] == str(image.parent)][:1]
+        described = [each for each in subsets if each["metadata_file"]]
+        own = own or [each for each in described if str(image).startswith(f"{each['image_dir']}/")] or described
+    if len(rates := {each["caption_dropout_rate"] for each in own} or {0}) > 1:
+        raise InputError(
+            f"The subsets that may hold {row.id!r} differ in caption_dropout_rate, which is kept in its cache. "
+            "Give them one rate, or each an image_dir of its own."
+        )
+    return float(rates.pop())
 
 
 def _may_follow_latents(stored: StoreView, images: Images, row: Row) -> bool:
@@ -97,8 +186,8 @@ def _latent_caches(images: Images, suffix: str) -> dict[str, list[str]]:
 def _shared_cache(stored: StoreView, row: Row, file: Location) -> InputError:
     if stored.manifest.sources[row.source].kind == "kohya" and re.search("#[0-9]+$", row.id):
         return InputError(
-            f"Two subsets give {row.id.rpartition('#')[0]!r} different captions, and kohya has one cache per image, "
-            f"{file}. Give one of the subsets its own copy of the images."
+            f"Two subsets give {row.id.rpartition('#')[0]!r} different captions or dropout rates, and kohya has one "
+            f"cache per image, {file}. Give one of the subsets its own copy of the images."
         )
     return InputError(f"{row.id!r} and an image with another caption would share {file}. Rename one of them.")
 
@@ -116,15 +205,12 @@ def _check_length(
     stored: StoreView, out: Location | None, files: Iterable[Location], length: int, *, is_asked: bool
 ) -> None:
     """The trainer is probably still configured for the length of the files that are there, whoever wrote them."""
-    cache, before = CACHES[stored.family], length
-    if file := next(iter(files), None):
-        with contextlib.suppress(*_NOT_A_CACHE), np.lib.npyio.NpzFile(io.BytesIO(file.read())) as arrays:
-            before = cache.length_of(arrays)
-    if before == length or (not stored.layout.max_length and before % stored.layout.tokens):  # no length of kohya's
+    cache, file = CACHES[stored.family], next(iter(files), None)
+    if (before := file and cache.length_of(file)) in (None, length):
         return
     problem = f"The existing files are for {before} tokens, and this export is for {length}."
     if is_asked:
-        log.warning("%s Change kohya's %s to match.", problem, cache.length_flag)
+        log.warning("%s Change kohya's --%s to match.", problem, cache.length)
         return
 
     def choose(tokens: int) -> str:
@@ -134,7 +220,7 @@ def _check_length(
 
     raise InputError(
         f"{problem} {choose(before)} to keep their length. {choose(length)} to change it, along with kohya's "
-        f"{cache.length_flag}."
+        f"--{cache.length}."
     )
 
 
@@ -159,9 +245,9 @@ def _other_caches(
     return [folder / caches[image] for image in others if caches[image] in names]
 
 
-def _write(stored: StoreView, content: tuple[list[Place], int], stream: IO[bytes], label: str) -> None:
-    places, tokens = content
-    arrays = CACHES[stored.family].arrays(stored.windows.read(places), stored.layout, tokens)
+def _write(stored: StoreView, content: tuple[list[Place], Extras], stream: IO[bytes], label: str) -> None:
+    places, extras = content
+    arrays = ARRAYS[stored.family](stored.windows.read(places), stored.layout, extras)
     with zipfile.ZipFile(stream, "w") as archive:  # np.savez has no way to set the comment
         archive.comment = label.encode()
         for name, array in arrays.items():
@@ -169,13 +255,24 @@ def _write(stored: StoreView, content: tuple[list[Place], int], stream: IO[bytes
                 np.save(member, np.asarray(array, order="C"))
 
 
-def _settings(stored: StoreView, own: list[str], *, beside: bool, follows_latents: bool) -> str:
+def _settings(stored: StoreView, length: int, *, beside: bool, follows_latents: bool) -> str:
+    cache, parts = CACHES[stored.family], stored.manifest.encoder.parts
     lines = [
         "kohya reads these files only with:",
         "  --cache_text_encoder_outputs --cache_text_encoder_outputs_to_disk",
-        *own,
-        "Turn off shuffle_caption, caption_dropout_rate, caption_tag_dropout_rate and token_warmup_step.",
     ]
+    if not cache.partial:
+        lines.append("  --network_train_unet_only (for a LoRA)")
+    is_unset = length == cache.length_unit  # kohya's command line does not take 75
+    flag = f"Leave --{cache.length} unset" if is_unset else f"--{cache.length} {length}"
+    lines.append(f"  {flag}: kohya does not check a cache's length.")
+    lines += [f"  --{name}" for name in (*cache.needs, *filter(parts.get, cache.masks))]
+    if unmasked := [f"--{name}" for name in cache.masks if not parts.get(name)]:
+        lines.append(f"Leave out {' and '.join(unmasked)}, because these embeddings are unmasked.")
+    dropout = "" if cache.holds_dropout else "caption_dropout_rate, "
+    lines.append(f"Turn off shuffle_caption, {dropout}caption_tag_dropout_rate and token_warmup_step.")
+    if cache.has_launcher:
+        lines.append("To shuffle and drop captions, train through the launcher instead: see docs/kohya.md.")
     if all(source.kind == "kohya" for source in stored.manifest.sources):
         lines.append("The files include the config's prefix and suffix, and the first choice of each wildcard.")
     else:

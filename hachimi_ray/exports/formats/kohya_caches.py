@@ -1,108 +1,93 @@
-"""What differs between the families in kohya's cache: its name, its arrays and the settings that go with it."""
+"""What differs between the families that kohya caches for: the files' names, and the settings that go with them."""
 
-import functools
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+import contextlib
+import io
+import zipfile
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.exports.formats.kohya_arrays import kohya_arrays
-from hachimi_ray.exports.view import StoreView
-from hachimi_ray.families.family import POOLED, TEXT, Layout
-from hachimi_ray.text.clip_tokenizer import ROWS, WINDOW_TOKENS
+from hachimi_ray.exports.formats.kohya_arrays import CLIP_MASK, T5_MASK
+from hachimi_ray.location import Location
+from hachimi_ray.text.clip_tokenizer import WINDOW_TOKENS
 
-Arrays = Mapping[str, np.ndarray]
+_CLIP_LENGTH = "max_token_length"
 
 
 class Cache(NamedTuple):
+    """Settings have kohya's names."""
+
+    name: str  # how the names of its scripts start, and those of its files of latents end
     suffix: str
-    latents_suffix: str
-    check: Callable[[StoreView], None]  # raises if kohya would encode in another way than the store's encoder did
-    arrays: Callable[[Arrays, Layout, int], Arrays]  # from a caption's outputs and its token count
-    length_flag: str  # kohya's
-    length_of: Callable[[Arrays], int]  # the value of that flag that a file is for
-    settings: Callable[[int], list[str]]  # the lines to print, for that value
-    default_length: int  # of a store and an export for which none was asked
+    text_key: str  # of the array that has a row for each token
+    length: str  # the setting for that number of tokens
+    default_length: int
+    encoders: Mapping[str, str] = {}  # the settings that name an encoder's file, by its kind
+    masks: tuple[str, ...] = ()  # those that the user can turn on
+    needs: tuple[str, ...] = ()  # the settings that must be on
+    partial: bool = False  # whether kohya can train CLIP, and take only T5's outputs from the cache
+    holds_dropout: bool = False  # whether kohya can drop a cached caption
+    has_launcher: bool = True
+
+    @property
+    def length_option(self) -> str:
+        """Our model option for the length."""
+        return "max_windows" if self.length == _CLIP_LENGTH else "max_length"
+
+    @property
+    def length_unit(self) -> int:
+        """The tokens that one step of that option stands for."""
+        return WINDOW_TOKENS if self.length == _CLIP_LENGTH else 1
+
+    def stated(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The model options that a training config decides."""
+        options = {name: settings[name] for name in self.masks if name in settings}
+        if tokens := settings.get(self.length):
+            options[self.length_option] = tokens // self.length_unit
+        # Anima's token ids have a length of their own, and a store has one for both.
+        if self.length == "qwen3_max_token_length":
+            own, of_ids = (settings.get(name, self.default_length) for name in (self.length, "t5_max_token_length"))
+            if own != of_ids:
+                raise InputError(
+                    f"The config has {own} as {self.length} and {of_ids} as t5_max_token_length. Make them equal."
+                )
+        return options
+
+    def length_of(self, file: Location) -> int | None:
+        """The length that an existing file is for, or None if it is not a cache that kohya could have written."""
+        with contextlib.suppress(zipfile.BadZipFile, KeyError, TypeError, ValueError):
+            with np.lib.npyio.NpzFile(io.BytesIO(file.read())) as arrays:
+                tokens = len(arrays[self.text_key]) - 2 * (self.length == _CLIP_LENGTH)  # CLIP's start and end
+            return None if tokens % self.length_unit else tokens
+        return None
 
 
-def _require_t5(stored: StoreView) -> None:
-    if len(stored.layout.widths) < 3:
-        raise InputError(
-            "This store was made without T5, but kohya always trains SD3 with it and would not notice the zeros in "
-            "its place. Extract another store, and name T5's file with --encoder-file."
-        )
-
-
-def _sdxl_settings(length: int) -> list[str]:
-    flag = "Leave --max_token_length unset" if length == WINDOW_TOKENS else f"--max_token_length {length}"
-    return [
-        "  --network_train_unet_only (for a LoRA)",
-        f"  {flag}: kohya does not check a cache's length.",
-        "To shuffle and drop captions, train through the launcher instead: see docs/kohya.md.",
-    ]
-
-
-def _t5_settings(length: int, *, defaults: str, masks: str) -> list[str]:
-    return [
-        f"  --t5xxl_max_token_length {length}: kohya does not check a cache's length. Its default is {defaults}.",
-        f"Leave out {masks}, because these embeddings are unmasked.",
-    ]
-
-
-def _t5_arrays(t5_out: np.ndarray, tokens: int) -> Arrays:
-    """kohya saves the tokenizer's mask, which covers the end token too, even if it does not apply it."""
-    mask = (np.arange(len(t5_out)) <= tokens).astype(np.int64)
-    return {"t5_out": t5_out, "t5_attn_mask": mask, "apply_t5_attn_mask": np.array(False)}
-
-
-def _flux_arrays(outputs: Arrays, layout: Layout, tokens: int) -> Arrays:
-    text_ids = np.zeros((layout.rows, 3), np.float32)
-    return {"l_pooled": outputs[POOLED], "txt_ids": text_ids, **_t5_arrays(outputs[TEXT], tokens)}
-
-
-def _sd3_arrays(outputs: Arrays, layout: Layout, tokens: int) -> Arrays:
-    """kohya requires CLIP's masks but never reads their values. A store lacks CLIP's token counts, so they are ones."""
-    text, unmasked = outputs[TEXT], np.ones(ROWS, np.int64)
-    return {
-        "lg_out": text[:ROWS, : sum(layout.widths[:2])],
-        "lg_pooled": outputs[POOLED],
-        "clip_l_attn_mask": unmasked,
-        "clip_g_attn_mask": unmasked,
-        "apply_lg_attn_mask": np.array(False),
-        **_t5_arrays(text[ROWS:], tokens),
-    }
-
-
+_T5_LENGTH, _T5 = "t5xxl_max_token_length", {"t5": "t5xxl"}
+_FLUX = Cache("flux", "_flux_te.npz", "t5_out", _T5_LENGTH, 512, _T5, partial=True)
 CACHES = {
-    "sdxl": Cache(
-        "_te_outputs.npz",
-        "_sdxl.npz",
-        lambda stored: stored.require_default_layer("kohya"),
-        lambda outputs, layout, _: kohya_arrays(outputs, layout),
-        "--max_token_length",
-        lambda arrays: len(arrays["hidden_state1"]) - 2,
-        _sdxl_settings,
-        WINDOW_TOKENS,
-    ),
-    "flux1": Cache(
-        "_flux_te.npz",
-        "_flux.npz",
-        lambda _: None,
-        _flux_arrays,
-        "--t5xxl_max_token_length",
-        lambda arrays: len(arrays["t5_out"]),
-        functools.partial(_t5_settings, defaults="512, or 256 for schnell", masks="--apply_t5_attn_mask"),
-        512,
-    ),
+    "sdxl": Cache("sdxl", "_te_outputs.npz", "hidden_state1", _CLIP_LENGTH, WINDOW_TOKENS),
+    "flux1": _FLUX._replace(encoders={"clip_l": "clip_l", **_T5}, masks=(T5_MASK,)),
     "sd3": Cache(
+        "sd3",
         "_sd3_te.npz",
-        "_sd3.npz",
-        _require_t5,
-        _sd3_arrays,
-        "--t5xxl_max_token_length",
-        lambda arrays: len(arrays["t5_out"]),
-        functools.partial(_t5_settings, defaults="256", masks="--apply_t5_attn_mask and --apply_lg_attn_mask"),
+        "t5_out",
+        _T5_LENGTH,
         256,
+        {"clip_l": "clip_l", "clip_g": "clip_g", **_T5},
+        masks=(T5_MASK, CLIP_MASK),
+        partial=True,
+    ),
+    "chroma": _FLUX._replace(needs=(T5_MASK,)),
+    "anima": Cache(
+        "anima",
+        "_anima_te.npz",
+        "prompt_embeds",
+        "qwen3_max_token_length",
+        512,
+        {"qwen3": "qwen3"},
+        holds_dropout=True,
+        has_launcher=False,
     ),
 }

@@ -6,7 +6,7 @@ import logging
 import posixpath
 import re
 import shlex
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
@@ -16,7 +16,10 @@ from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.plan import ExportPlan, Tally, inside, is_too_long, read_safetensors_header
 from hachimi_ray.exports.view import Output, StoreView
 from hachimi_ray.families.family import TEXT
-from hachimi_ray.location import Location, spelled_out
+from hachimi_ray.location import Location, locate, redact, spelled_out
+from hachimi_ray.options import InputOptions
+from hachimi_ray.prompts.formats.configs import read_config
+from hachimi_ray.prompts.formats.musubi import dataset_of
 from hachimi_ray.safetensors_header import array_entry, encode_header
 from hachimi_ray.store.read.rows import Place, Row
 
@@ -29,19 +32,27 @@ class _Architecture(NamedTuple):
     script: str  # how the names of its scripts start
     key: str  # of the tensor, without the dtype
     max_length: int  # which musubi-tuner has no option to change
-    keeps_spacing: bool  # whether line breaks and the spaces around a caption reach the encoder
+    keeps_spacing: bool = True  # whether line breaks and the spaces around a caption reach the encoder
+    stacks_layers: bool = False  # whether the tensor has an axis for the layers, which a store has side by side
+    control_is_encoded: bool = False  # whether control images mean a variant of the model that has other caches
+    least_width: int = 0  # of the encoder, where a family has several sizes
 
     @property
     def suffix(self) -> str:
         return f"_{self.code}_te.safetensors"
 
 
-_ARCHITECTURES = {
-    "wan": _Architecture("wan", "wan", "wan", "varlen_t5", 512, keeps_spacing=False),
-    "z-image": _Architecture("zi", "z_image", "zimage", "varlen_llm_embed", 512, keeps_spacing=True),
-    "qwen-image": _Architecture("qi", "qwen_image", "qwen_image", "varlen_vl_embed", 1024, keeps_spacing=True),
+ARCHITECTURES = {
+    "wan": [_Architecture("wan", "wan", "wan", "varlen_t5", 512, keeps_spacing=False)],
+    "z-image": [_Architecture("zi", "z_image", "zimage", "varlen_llm_embed", 512)],
+    "qwen-image": [_Architecture("qi", "qwen_image", "qwen_image", "varlen_vl_embed", 1024, control_is_encoded=True)],
+    "flux2-klein": [
+        _Architecture("f2k4b", "flux_2_klein_4b", "flux_2", "ctx_vec", 512),
+        _Architecture("f2k9b", "flux_2_klein_9b", "flux_2", "ctx_vec", 512, least_width=4096),
+    ],
+    "krea2": [_Architecture("kr2", "krea2", "krea2", "varlen_krea2_vl_embed", 512, stacks_layers=True)],
 }
-FAMILIES = tuple(_ARCHITECTURES)
+FAMILIES = tuple(ARCHITECTURES)
 _LABEL = "hachimi-musubi"  # not the key of `--format files`, or each would remove the other's files as outdated
 # The fingerprint that earlier releases recorded for umT5's tokenizer, when they gave unknown characters <s> for <unk>.
 _UMT5_WITH_WRONG_UNKNOWN = "828a54015244bb6fedd9bd65ca87806e"
@@ -49,8 +60,11 @@ _PATH_KEYS = ("image_path", "video_path")  # of its JSONL files
 _EXTENSION = re.compile(r"\.[A-Za-z][A-Za-z0-9]{2,3}(#[0-9]+)?$")  # kohya's dataset config may add a subset's number
 
 
-def plan(stored: StoreView, out: Location, max_tokens: None, *, as_stored: bool) -> ExportPlan:
-    architecture, join, outputs = _ARCHITECTURES[stored.family], inside(out), DiskDict[Output]()
+def plan(stored: StoreView, out: Location | None, max_tokens: None, *, as_stored: bool) -> ExportPlan:
+    """Without `out`, the store's inputs are dataset configs, and each file goes to its dataset's cache folder."""
+    architecture, outputs = _architecture(stored), DiskDict[Output]()
+    folders = {} if out else _cache_folders(stored)
+    joins = {folder: inside(folder) for folder in ([out] if out else folders.values())}
     if not as_stored:
         for number, location in stored.reachable_sources.items():
             if (kind := stored.manifest.sources[number].kind) == "images":
@@ -63,13 +77,46 @@ def plan(stored: StoreView, out: Location, max_tokens: None, *, as_stored: bool)
     for row in stored.rows:
         if is_too_long(name := _stem(_path(stored, row)) + architecture.suffix):
             raise InputError(f"The name of {row.id!r} is too long for musubi-tuner to name its cache. Shorten it.")
-        file, content = join(name), (row.places[0], row.prompts[0])
+        folder = out or folders[_dataset(stored, row)["cache_directory"]]
+        file, content = joins[folder](name), (row.places[0], row.prompts[0])
         output = stored.output(file, *content, rows=[row], content=content)
         if (outputs.add(file, output) or output).digest != output.digest:
             raise _shared_cache(stored, row, file)
-    read_label, reserved = functools.partial(_read_label, _key(stored)), _other_caches(out, architecture, outputs)
-    settings = _settings(stored, out, architecture)
-    return ExportPlan([out], outputs, _write, architecture.suffix, read_label, settings, reserved=reserved)
+    reserved = [file for folder in joins for file in _other_caches(folder, architecture, outputs)]
+    read_label, settings = functools.partial(_read_label, _key(stored)), _settings(stored, out)
+    frees = f" Or run {architecture.script}_cache_latents.py first, which removes the latents of such images."
+    fields: dict[str, Any] = {"reserved": reserved, "frees_reserved": frees}
+    return ExportPlan(list(joins), outputs, _write, architecture.suffix, read_label, settings, **fields)
+
+
+def _architecture(stored: StoreView) -> _Architecture:
+    return [each for each in ARCHITECTURES[stored.family] if each.least_width <= stored.layout.widths[-1]][-1]
+
+
+def require_cache_folder(config: object, number: int, folder: str | None) -> None:
+    if not folder:
+        raise InputError(f"{config}: dataset {number} has a JSONL file, so it needs a cache_directory. Give it one.")
+
+
+def _cache_folders(stored: StoreView) -> dict[str, Location]:
+    """By their names in the store. The config must still name them, since the trainer looks where it says."""
+    folders = {}
+    for number, source in enumerate(stored.manifest.sources):
+        if file := stored.reachable_sources.get(number):
+            config = read_config(file, InputOptions(**source.options))
+            base_dir = config.base_dir and redact(config.base_dir)
+            now = [each.as_record(base_dir).get("cache_directory") for each in config.subsets]
+            if now != [dataset["cache_directory"] for dataset in source.subsets]:
+                raise InputError(f"The datasets of {file} have changed since the store was made. {stored.repair()}.")
+        for dataset in source.subsets:
+            require_cache_folder(source.name, dataset["number"], name := dataset["cache_directory"])
+            folders[name] = locate(name, stored.reachable_sources.values()) or Location(name)
+    return folders
+
+
+def _dataset(stored: StoreView, row: Row) -> dict[str, Any]:
+    source = stored.manifest.sources[row.source]
+    return dataset_of(source.subsets, row.id, source.options.get("base_dir"))
 
 
 def _stem(path: str) -> str:
@@ -79,8 +126,10 @@ def _stem(path: str) -> str:
 def _path(stored: StoreView, row: Row) -> str:
     """The path of the row's image or video, or of its caption file, which has the same stem."""
     source = stored.manifest.sources[row.source]
+    if source.kind == "musubi":
+        return source.image_path(row.id) or row.id
     if source.kind == "text":
-        if source.rows == 1 and not _ARCHITECTURES[stored.family].keeps_spacing:
+        if source.rows == 1 and not _architecture(stored).keeps_spacing:
             return source.name
         raise InputError(
             f"musubi-tuner names a cache after its image or video, but {source.name} was read as a list of prompts. "
@@ -102,17 +151,17 @@ def _shared_cache(stored: StoreView, row: Row, file: Location) -> InputError:
     first = next(other for each in stored.rows if _stem(other := _path(stored, each)) == _stem(path))
     return InputError(
         f"{first!r} and {path!r} have different captions and would share {file}, because musubi-tuner ignores folders "
-        "and extensions. Rename one of them. If they are in different datasets, extract each dataset into a store of "
-        "its own."
+        "and extensions. Rename one of them. If they are in different datasets, use its dataset config with "
+        "`hachimi cache`."
     )
 
 
 def _check_lengths(stored: StoreView, architecture: _Architecture) -> None:
-    """These models mask their padding, so another --max-length matters only to the captions that reach a limit."""
+    """Where a model ignores padding, another --max-length matters only to the captions that reach a limit."""
     layout, limit = stored.layout, architecture.max_length
     if layout.max_length == limit:
         return
-    rows = (row for row in stored.rows if row.truncated[0] or stored.real_rows(row) > limit)
+    rows = (row for row in stored.rows if not layout.trimmed or row.truncated[0] or stored.real_rows(row) > limit)
     if differing := Tally(_path(stored, row) for row in rows):
         raise InputError(
             f"musubi-tuner cuts a caption at {limit:,} tokens and this store at {layout.max_length:,}, which changes "
@@ -135,7 +184,7 @@ def _check_unknown_characters(stored: StoreView) -> None:
 def _check_lines(stored: StoreView, number: int, folder: Location) -> None:
     """musubi-tuner encodes a caption file as a whole."""
     lines = stored.manifest.sources[number].options["caption_lines"]
-    if lines == "whole" or (lines == "join" and not _ARCHITECTURES[stored.family].keeps_spacing):
+    if lines == "whole" or (lines == "join" and not _architecture(stored).keeps_spacing):
         return
     entries = read_entries(stored, number, folder, caption_lines="variants")
     if longer := Tally(entry.id for entry in entries if entry.caption and len(entry.caption[0]) > 1):
@@ -186,13 +235,15 @@ def _other_caches(out: Location, architecture: _Architecture, outputs: DiskDict[
 
 
 def _key(stored: StoreView) -> str:
-    return f"{_ARCHITECTURES[stored.family].key}_{stored.layout.dtype}"
+    return f"{_architecture(stored).key}_{stored.layout.dtype}"
 
 
 def _write(stored: StoreView, content: tuple[list[Place], str], stream: IO[bytes], label: str) -> None:
     places, caption = content
-    text, name = stored.windows.read(places)[TEXT], _ARCHITECTURES[stored.family].name  # [L, D]
-    metadata = {"architecture": name, "caption1": caption, "format_version": "1.0.1", _LABEL: label}
+    text, architecture = stored.windows.read(places)[TEXT], _architecture(stored)  # [L, D]
+    if architecture.stacks_layers:
+        text = text.reshape(len(text), -1, stored.layout.widths[-1])  # [L, layers, D]
+    metadata = {"architecture": architecture.name, "caption1": caption, "format_version": "1.0.1", _LABEL: label}
     # The safetensors library would write the metadata in a different order each time.
     stream.write(encode_header({_key(stored): array_entry(text.dtype, text.shape, text.nbytes)}, metadata))
     stream.write(text.tobytes())
@@ -204,11 +255,12 @@ def _read_label(key: str, file: pa.NativeFile) -> str | None:
     return header.metadata.get(_LABEL) if header.tensors.keys() == {key} else None
 
 
-def _settings(stored: StoreView, out: Location, architecture: _Architecture) -> str:
-    script = architecture.script
-    lines = [
-        f"In musubi-tuner's dataset config, set cache_directory = {json.dumps(str(out), ensure_ascii=False)}",
-        f"Run {script}_cache_latents.py as usual, and skip {script}_cache_text_encoder_outputs.py.",
-        f"After editing captions, run: {shlex.join(['hachimi', 'update', str(stored.root)])}",
-    ]
-    return "\n".join(lines)
+def next_step(family: str) -> str:
+    script = ARCHITECTURES[family][0].script
+    return f"Run {script}_cache_latents.py as usual, and skip {script}_cache_text_encoder_outputs.py."
+
+
+def _settings(stored: StoreView, out: Location | None) -> str:
+    folder = f"In musubi-tuner's dataset config, set cache_directory = {json.dumps(str(out), ensure_ascii=False)}"
+    update = f"After editing captions, run: {shlex.join(['hachimi', 'update', str(stored.root)])}"
+    return "\n".join([*[folder] * bool(out), next_step(stored.family), update])

@@ -1,0 +1,1 @@
+"""`hachimi cache`: `extract` and `export`, with their arguments derived from a trainer's config."""
