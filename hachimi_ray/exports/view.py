@@ -199,8 +199,9 @@ class StoreView:
 
     def require_default_layer(self, trainer: str) -> None:
         family = family_named(self.family)
-        if (layer := self.manifest.encoder.parts.get("layer", family.layer)) != family.layer:
+        usual = family.slots[0].layer
+        if (layer := self.manifest.encoder.parts.get("layer", usual)) != usual:
             raise InputError(
-                f"The store holds layer {layer}, but {trainer} always conditions {family.title} on layer "
-                f"{family.layer} and would not notice the difference. Extract another store without --layer."
+                f"The store holds layer {layer}, but {trainer} always conditions {family.title} on layer {usual} and "
+                "would not notice the difference. Extract another store without --layer."
             )

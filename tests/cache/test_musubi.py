@@ -1,4 +1,4 @@
-"""`hachimi cache` for musubi-tuner's config, against diffusers. The last test runs the trainer: see tests/tools.py."""
+"""`hachimi cache` for musubi-tuner's config, against diffusers."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 import torch
-from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -14,7 +13,6 @@ from hachimi_ray.actor import EncoderActor
 from hachimi_ray.exports.formats import musubi
 from tests.cache.conftest import captioned, contents, toml
 from tests.families.models import assert_close, reference, saved, tensors_of
-from tests.tools import tool
 
 pytestmark = pytest.mark.slow
 
@@ -144,29 +142,3 @@ def test_what_musubi_would_not_read_stops_the_command(refusal, family_model, dat
     captioned({"images/a.png": "a fox"})
     configure(dataset)
     assert message in refusal(f"dataset.toml {options}" + (f" --model {family_model(family)}" if family else ""))
-
-
-def test_musubi_trains_a_lora_from_our_caches(cache, family_model, tmp_path):
-    trainer, model = tool("musubi"), family_model("z-image")
-    captions = {"one/a.png": "a red fox", "one/b.png": "an old lake\n\nwith quiet trees", "two/a.png": "a kite"}
-    captioned(captions)
-    for image in captions:
-        Image.new("RGB", (64, 64)).save(image)
-    configure(*({"image_directory": name, "cache_directory": f"cache/{name}"} for name in ("one", "two")))
-    cache(f"dataset.toml --model {model}")
-    theirs = reference(model)
-    wanted = sorted((theirs.encode([caption])[0] for caption in captions.values()), key=len)
-    trainer.run(
-        Path(__file__).with_name("musubi_trains.py"),
-        wanted[0].shape[1],
-        *("--dataset_config", "dataset.toml", "--dit", "dit.safetensors", "--sdpa", "--mixed_precision", "no"),
-        *("--network_module", "networks.lora_zimage", "--network_dim", "2", "--learning_rate", "1e-3"),
-        *("--max_train_epochs", "2", "--max_data_loader_n_workers", "0", "--output_dir", ".", "--output_name", "lora"),
-        path=[trainer.folder / "src", trainer.folder / "src/musubi_tuner"],
-        cwd=tmp_path,
-    )
-    seen = torch.load("seen.pt")
-    for epoch in (seen[:3], seen[3:]):
-        assert_close(sorted(epoch, key=len), wanted)
-    learned = [weight for name, weight in load_file("lora.safetensors").items() if "lora_up" in name]
-    assert all(weight.isfinite().all() for weight in learned) and any(weight.any() for weight in learned)

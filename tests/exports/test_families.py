@@ -1,4 +1,4 @@
-"""Exports of the families other than SDXL. test_family_trainers.py runs the trainers' own code on them."""
+"""Exports of the families other than SDXL. test_own_caches.py runs the trainers' own code on them."""
 
 import functools
 import io

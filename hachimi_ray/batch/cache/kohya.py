@@ -39,7 +39,7 @@ def derive(config: Config, given: Mapping[str, Any], reading: InputOptions, last
     _refuse_training_the_encoders(config, cache)
     stated = cache.stated(config.settings)
     refuse_other_values(given, stated, f"those that {config.files[0]} asks for")
-    refuse_other_values(given, {"dialect": "kohya", "layer": family.layer}, "kohya's")
+    refuse_other_values(given, {"dialect": "kohya", "layer": family.slots[0].layer}, "kohya's")
     options |= stated | {"dialect": "kohya"}
     if (options.get("max_windows") or 1) > 3:
         raise InputError(

@@ -35,7 +35,7 @@ def derive(config: Config, given: Mapping[str, Any], reading: InputOptions, last
             f"{config.files[-1]} has control images or several targets, so it is for {family.title}'s Edit or Layered "
             f"model, whose caches are not supported. Run {architecture.script}_cache_text_encoder_outputs.py for it."
         )
-    fixed = {"max_length": architecture.max_length, "dialect": "plain", "layer": family.layer}
+    fixed = {"max_length": architecture.max_length, "dialect": "plain", "layer": family.slots[0].layer}
     refuse_other_values(options, fixed, "musubi-tuner's")
     options["max_length"] = None if architecture.max_length == family.max_length else architecture.max_length
     return Arguments(ModelOptions(**options), family, notes=[next_step(family.name)])

@@ -86,10 +86,8 @@ def plan(stored: StoreView, out: Location | None, max_tokens: int | None, *, as_
 
 def _check_encoder(stored: StoreView) -> None:
     """Raises if kohya would encode in another way than the store's encoder did."""
-    family = family_named(stored.family)
-    if family.layer:
-        stored.require_default_layer("kohya")
-    if len(stored.layout.widths) < len(family.slots):
+    stored.require_default_layer("kohya")
+    if len(stored.layout.widths) < len(family_named(stored.family).slots):
         raise InputError(
             "This store was made without T5, but kohya always trains SD3 with it and would not notice the zeros in "
             "its place. Extract another store, and name T5's file with --encoder-file."
