@@ -99,6 +99,8 @@ def write_sentencepiece(content: bytes, kind: str, vocab: int, folder: Path) -> 
     if characters := model.normalizer_spec.precompiled_charsmap:
         tokenizer.normalizer = normalizers.Precompiled(characters)
     tokenizer.add_special_tokens([text for text in _T5_SPECIAL if tokenizer.token_to_id(text) is not None] + sentinels)
+    if kind == "umt5":  # its published tokenizer.json was loaded and saved again, which changes scores' last digits
+        tokenizer = Tokenizer.from_str(tokenizer.to_str())
     (folder / SENTENCEPIECE).write_bytes(content)
     _save(tokenizer, {"tokenizer_class": "T5Tokenizer", "extra_ids": count}, folder)
 

@@ -7,7 +7,9 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
 from huggingface_hub import constants
+from safetensors.torch import save
 
 from hachimi_ray.checkpoint.fetch import hub as hub_module
 from hachimi_ray.checkpoint.fetch.hub import HubUnavailableError
@@ -17,7 +19,9 @@ from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.errors import CheckpointError, InputError
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
-from tests.checkpoint.checks import identity
+from testbed.gguf_files import write_gguf
+from tests.checkpoint.checks import CLIP_G, identity
+from tests.stores import build_store
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -44,6 +48,10 @@ class Handler(BaseHTTPRequestHandler):
             hub.fetched.append(name)
             body = files[name]
             headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'}
+            if span := self.headers["Range"]:
+                first, last = map(int, span.removeprefix("bytes=").split("-"))
+                status, body = 206, body[first : last + 1]
+            hub.sent += len(body) * (self.command == "GET")
         self.send_response(status)
         for header in {**headers, "Content-Length": len(body)}.items():
             self.send_header(*header)
@@ -66,7 +74,7 @@ def hub(folder, tmp_path, monkeypatch):
         shutil.copy(folder / name / "model.safetensors", folder / name / "model.fp16.safetensors")
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.folder, server.fetched, server.refusal, server.refused_part = folder, [], None, ""
-    server.requests, server.faults = [], []
+    server.requests, server.faults, server.sent = [], [], 0
     monkeypatch.setenv("HACHIMIMT_RETRY_SECONDS", "0")
     endpoint = f"http://127.0.0.1:{server.server_port}"
     for name, value in {
@@ -85,6 +93,32 @@ def hub(folder, tmp_path, monkeypatch):
 def stop(server):
     server.shutdown()
     server.server_close()
+
+
+def test_only_the_encoders_of_one_file_are_fetched_and_a_new_upload_is_noticed(hub, tensors, tiny_model):
+    encoders, uri = len(save(tensors)), "hf://studio/model/sd_xl_base_1.0.safetensors"
+    tensors["model.diffusion_model.out.weight"] = torch.zeros(encoders)
+    (file := hub.folder / "sd_xl_base_1.0.safetensors").write_bytes(save(tensors))
+    assert identity(uri, tokenizer=tiny_model) == identity(tiny_model)
+    assert hub.sent < encoders + 1000
+    tensors[CLIP_G + "ln_final.bias"] += 1
+    file.write_bytes(save(tensors))
+    assert identity(uri, tokenizer=tiny_model) == identity(file, tokenizer=tiny_model) != identity(tiny_model)
+    with pytest.raises(CheckpointError, match=r"has no file sd\.gguf\. It has sd_xl_base_1\.0\.safetensors"):
+        identity("hf://studio/model/sd.gguf")
+    stop(hub)
+    assert identity(uri, tokenizer=tiny_model) == identity(file, tokenizer=tiny_model)
+
+
+def test_an_encoders_file_is_fetched_whole_and_serves_a_store_when_the_hub_is_gone(hub, family_model, tmp_path):
+    model, uri = family_model("wan"), "hf://studio/model@v2/gguf/umt5.gguf"
+    (hub.folder / "gguf").mkdir()
+    file = write_gguf(model / "text_encoder", hub.folder / "gguf/umt5.gguf", "Q8_0", model / "tokenizer")
+    assert identity(uri) == identity(model, encoder_file=[uri]) == identity(file)
+    assert set(hub.fetched) == {"gguf/umt5.gguf"}
+    stop(hub)
+    assert build_store(["a fox"], out=tmp_path / "store", model=uri).encoded == 1
+    assert build_store(["a fox"], out=tmp_path / "store", model=file).encoded == 0
 
 
 def test_only_encoders_and_tokenizers_are_fetched_once_and_serve_when_the_hub_is_gone(hub, tiny_model):

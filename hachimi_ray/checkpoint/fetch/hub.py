@@ -2,19 +2,22 @@
 
 import logging
 import os
+import re
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tenacity
 
+from hachimi_ray.checkpoint.fetch.copies import Read, copy_encoders, divisible_header, last_mirrored, mirrored
 from hachimi_ray.checkpoint.formats.folder_layout import (
     MODEL_INDEXES,
     QUANTIZED_INDEX,
     TELLING_FILES,
+    WEIGHT_SUFFIXES,
     files_to_fetch,
     loose_files_left_out,
 )
@@ -24,6 +27,9 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+FILE_SCHEME = "hf://"
+
+_FILE = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>[^/]+))?/(?P<path>.*[^/])")
 _TIMEOUT_SECONDS = 10
 _RETRY_SECONDS = 60
 _NODE_RETRY_SECONDS = 330  # the hub's rate limit resets every five minutes, and a failure ends the job
@@ -35,7 +41,6 @@ _MARKER_FILES = (
     "tokenizer_2/tokenizer_config.json",
     "tokenizer_config.json",
 )
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth")
 
 
 class HubUnavailableError(CheckpointError):
@@ -55,18 +60,10 @@ class Snapshot:
 
 def fetch_from_hub(name: str, tokenizers_only: bool, vet_index: Callable[[Path], None]) -> tuple[Path, Snapshot]:
     """Download `owner/repo` or `owner/repo@revision`, and return its local folder and its snapshot."""
-    from huggingface_hub import HfApi
-
     repo, _, revision = name.partition("@")
     cached = _cached_folder(repo, revision or None, tokenizers_only)
-    # Start with one request that has a time limit, because a download would retry for minutes.
-    ask = partial(HfApi().model_info, repo, revision=revision or None, timeout=_TIMEOUT_SECONDS)
-    try:
-        info = ask() if cached else _retrying(ask, name, _is_busy, _RETRY_SECONDS)
-    except Exception as error:  # the hub's HTTP client, and so its errors, differ between versions
-        if not cached:
-            raise _unavailable(name, error) from error
-        logger.info("The hub did not confirm %s, so this machine's copy of commit %.8s is used.", name, cached.name)
+    if not (info := _current(name, has_copy=bool(cached))):
+        assert cached
         held = [file.relative_to(cached).as_posix() for file in cached.rglob("*") if file.is_file()]
         paths = files_to_fetch(held, tokenizers_only=tokenizers_only)
         return cached, Snapshot(name, tokenizers_only, cached.name, tuple(paths))
@@ -76,18 +73,92 @@ def fetch_from_hub(name: str, tokenizers_only: bool, vet_index: Callable[[Path],
     if not paths:
         raise CheckpointError(
             f"{name} on the hub is not in diffusers' layout: it has no text_encoder/ or tokenizer/. "
-            "If it holds a single-file checkpoint or loose encoders, download those and give their path."
+            f"If it holds a single-file checkpoint or loose encoders, name one as {FILE_SCHEME}{name}/FILE."
         )
     folder, index = Path(), next((name for name in MODEL_INDEXES if name in paths), None)
     # The index comes first, so that another kind of model is refused before its weights are fetched.
     for path in sorted(paths, key=lambda path: path != index):
-        # Download by branch and not by commit, so that the cache can resolve the name when the hub is down.
-        folder = _download(name, path, info.sha, revision or None, _RETRY_SECONDS)
-        if folder.name != info.sha:  # the branch has moved, or the request failed and an older copy was returned
-            folder = _download(name, path, info.sha, info.sha, _RETRY_SECONDS)
+        folder = _download_current(name, path, info.sha)
         if path == index:
             vet_index(folder)
     return folder, Snapshot(name, tokenizers_only, folder.name, tuple(paths), loose_files_left_out(listed))
+
+
+def fetch_hub_file(uri: str, *, encoders_only: bool) -> Path:
+    """Download `hf://owner/repo/path`, where `@revision` may follow `repo`."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not (named := _FILE.fullmatch(uri)):
+        raise CheckpointError(f"{uri} names no file. Give {FILE_SCHEME}owner/name/file, or owner/name for a folder.")
+    repo, revision, path = named.group("repo", "revision", "path")
+    name, file_name = f"{repo}@{revision}" if revision else repo, Path(path).name
+    whole = try_to_load_from_cache(repo, path, revision=revision)
+    part = last_mirrored(uri, "encoders") if encoders_only else None
+    cached = part / file_name if part else Path(whole) if isinstance(whole, str) else None
+    if not (info := _current(name, has_copy=bool(cached))):
+        assert cached
+        return cached
+    if path not in (listed := [file.rfilename for file in info.siblings or ()]):
+        similar = ", ".join(each for each in listed if each.endswith(WEIGHT_SUFFIXES)) or "no weights"
+        raise CheckpointError(f"{name} on the hub has no file {path}. It has {similar}.")
+    if encoders_only and not isinstance(try_to_load_from_cache(repo, path, revision=info.sha), str):
+        size, read = _ranged(name, path, info.sha)
+        if header := divisible_header(uri, size, read):
+
+            def fill(folder: Path) -> None:
+                with (folder / file_name).open("wb") as out:
+                    copy_encoders(header, read, out)
+
+            try:
+                return mirrored(uri, "encoders", info.sha, fill) / file_name
+            except OSError as error:
+                raise CheckpointError(
+                    f"Can't save {uri} in the cache: {error}. Set HACHIMIMT_CACHE to a writable folder with room."
+                ) from error
+    return _download_current(name, path, info.sha) / path
+
+
+def _current(name: str, *, has_copy: bool) -> Any:
+    """The hub's listing of a repository, or None if it does not answer and this machine has a copy."""
+    from huggingface_hub import HfApi
+
+    repo, _, revision = name.partition("@")
+    # Start with one request that has a time limit, because a download would retry for minutes.
+    ask = partial(HfApi().model_info, repo, revision=revision or None, timeout=_TIMEOUT_SECONDS)
+    try:
+        return ask() if has_copy else _retrying(ask, name, _is_busy, _RETRY_SECONDS)
+    except Exception as error:  # the hub's HTTP client, and so its errors, differ between versions
+        if not has_copy:
+            raise _unavailable(name, error) from error
+        logger.info("The hub did not confirm %s, so this machine's copy is used.", name)
+        return None
+
+
+def _ranged(name: str, path: str, commit: str) -> tuple[int, Read]:
+    """A file's size, and a function that reads a part of it."""
+    from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+    url = hf_hub_url(name.partition("@")[0], path, revision=commit)
+
+    def asked(request: Callable[[], T]) -> T:
+        try:
+            return _retrying(request, name, _is_transient, _RETRY_SECONDS)
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise _unavailable(name, error) from error
+
+    def part(offset: int, length: int) -> bytes:
+        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
+        with get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as reply:
+            hf_raise_for_status(reply)
+            if reply.status_code != 206:
+                raise CheckpointError(f"The hub does not serve parts of {path}. Download it, and give its path.")
+            return bytes(reply.read())
+
+    size = asked(partial(get_hf_file_metadata, url)).size or 0
+    return size, lambda offset, length: asked(partial(part, offset, length)) if length else b""
 
 
 def fetch_snapshot(snapshot: Snapshot) -> Path:
@@ -96,6 +167,13 @@ def fetch_snapshot(snapshot: Snapshot) -> Path:
     for path in snapshot.paths:
         folder = _download(snapshot.name, path, snapshot.commit, snapshot.commit, _NODE_RETRY_SECONDS)
     return folder
+
+
+def _download_current(name: str, path: str, commit: str) -> Path:
+    # Download by branch and not by commit, so that the cache can resolve the name when the hub is down.
+    folder = _download(name, path, commit, name.partition("@")[2] or None, _RETRY_SECONDS)
+    # If the commit differs, the branch has moved, or the request failed and an older copy was returned.
+    return folder if folder.name == commit else _download(name, path, commit, commit, _RETRY_SECONDS)
 
 
 def _download(name: str, path: str, commit: str | None, revision: str | None, retry_seconds: float) -> Path:
@@ -162,7 +240,7 @@ def _cached_folder(repo: str, revision: str | None, tokenizers_only: bool) -> Pa
         if isinstance(cached := try_to_load_from_cache(repo, path, revision=revision), str):
             snapshot = Path(cached).parents[path.count("/")]
             last = max(snapshot.glob("text_encoder*"), default=snapshot)  # the folder that is fetched last
-            if tokenizers_only or any(file.suffix in _WEIGHT_SUFFIXES for file in last.iterdir()):
+            if tokenizers_only or any(file.suffix in WEIGHT_SUFFIXES for file in last.iterdir()):
                 return snapshot
     return None
 

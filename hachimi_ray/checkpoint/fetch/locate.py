@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hachimi_ray.checkpoint.fetch.hub import Snapshot, fetch_from_hub, fetch_snapshot
+from hachimi_ray.checkpoint.fetch.hub import FILE_SCHEME, Snapshot, fetch_from_hub, fetch_hub_file, fetch_snapshot
 from hachimi_ray.checkpoint.formats.folder_layout import WEIGHT_SUFFIXES
 from hachimi_ray.errors import CheckpointError
 
@@ -37,6 +37,8 @@ def fetch_model(
         if (snapshot.name, snapshot.tokenizers_only) == (text, tokenizers_only):
             return Fetched(fetch_snapshot(snapshot), text, snapshot, snapshot.left_out)
     _refuse_web_address(text, flag)
+    if text.startswith(FILE_SCHEME):
+        return Fetched(fetch_hub_file(text, encoders_only=True), text)
     if "://" in text:
         # Imported here, so that local models need no pyarrow.
         from hachimi_ray.checkpoint.fetch.object_storage import fetch_checkpoint
@@ -60,6 +62,8 @@ def fetch_model(
 def fetch_file_option(text: str, flag: str) -> Fetched:
     """For an option that names one file: a path or a URI."""
     _refuse_web_address(text, flag)
+    if text.startswith(FILE_SCHEME):
+        return Fetched(fetch_hub_file(text, encoders_only=False), text)
     if "://" in text:
         from hachimi_ray.checkpoint.fetch.object_storage import fetch_file
         from hachimi_ray.location import Location
@@ -71,7 +75,9 @@ def fetch_file_option(text: str, flag: str) -> Fetched:
     if os.path.isdir(path := os.path.expanduser(text)):
         raise CheckpointError(f"{flag} {text} is a folder. Name the .safetensors file in it.")
     if not os.path.exists(path):
-        raise CheckpointError(f"{flag} {text} does not exist. Give a path, or a URI such as s3://bucket/key.")
+        raise CheckpointError(
+            f"{flag} {text} does not exist. Give a path, s3://bucket/key or {FILE_SCHEME}owner/name/file."
+        )
     return Fetched(Path(path).absolute(), text)
 
 

@@ -1,32 +1,18 @@
 """Copies the needed parts of a checkpoint or an adapter from object storage, once per node."""
 
-import json
-import logging
-import re
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from filelock import FileLock
 from pyarrow import ArrowException
 from pyarrow.fs import FileType
 
-from hachimi_ray.cache import cache_dir
-from hachimi_ray.checkpoint.formats.files import is_gguf, is_pickle, read_header
-from hachimi_ray.checkpoint.formats.folder_layout import LEFT_OUT, files_to_fetch, loose_files_left_out
-from hachimi_ray.checkpoint.formats.marks import BUNDLED_PREFIXES
+from hachimi_ray.checkpoint.fetch.copies import copy_encoders, copy_range, divisible_header, mirrored
+from hachimi_ray.checkpoint.formats.folder_layout import files_to_fetch, loose_files_left_out
 from hachimi_ray.errors import CheckpointError
-from hachimi_ray.hashing import digest
 from hachimi_ray.location import Location
-from hachimi_ray.safetensors_header import encode_header
-
-logger = logging.getLogger(__name__)
-
-_CHUNK = 64 << 20
-_COPY_FORMAT = 4  # raise it when a copy must hold more, so that the cached ones are replaced
-_LOOSE_ENCODER = re.compile(r"(^|\.)(shared|embed_tokens|token_embedding|token_embd)\.weight$")
 
 Copier = Callable[[Location, int, BinaryIO], None]
 
@@ -70,25 +56,16 @@ def _explained(where: Location) -> Iterator[None]:
 
 def _mirror(where: Location, purpose: str, files: dict[str, Location], copy: Copier) -> Path:
     versions = {path: _version(file) for path, file in files.items()}
-    home = cache_dir() / "objects" / digest([str(where), purpose])
-    folder = home / digest([_COPY_FORMAT, versions])
-    home.mkdir(parents=True, exist_ok=True)
-    with FileLock(home.with_suffix(".lock")):
-        if folder.exists():
-            return folder
-        logger.info("Fetching %s.", where)
-        for earlier in home.iterdir():
-            shutil.rmtree(earlier)
-        partial = home / "partial"
-        partial.mkdir()
+
+    def fill(folder: Path) -> None:
         for path, file in files.items():
-            (partial / path).parent.mkdir(parents=True, exist_ok=True)
-            with (partial / path).open("wb") as out:
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            with (folder / path).open("wb") as out:
                 copy(file, versions[path][0], out)
             if _version(file) != versions[path]:
                 raise CheckpointError(f"{file} changed while it was fetched. Let its writer finish first.")
-        partial.rename(folder)
-    return folder
+
+    return mirrored(str(where), purpose, versions, fill)
 
 
 def _version(file: Location) -> tuple[int, str]:
@@ -101,36 +78,12 @@ def _read(file: Location, offset: int, length: int) -> bytes:
     return file.use(lambda opened: opened.read_at(length, offset)) if length else b""
 
 
-def _copy_range(file: Location, start: int, stop: int, out: BinaryIO) -> None:
-    for offset in range(start, stop, _CHUNK):
-        out.write(_read(file, offset, min(_CHUNK, stop - offset)))
-
-
 def _copy_all(file: Location, size: int, out: BinaryIO) -> None:
-    _copy_range(file, 0, size, out)
+    copy_range(partial(_read, file), 0, size, out)
 
 
 def _copy_encoders(file: Location, size: int, out: BinaryIO) -> None:
-    """Write a safetensors file that has only the encoders' tensors, and lists the others, which tell the family.
-
-    A pickle can only be copied whole, and so can a GGUF file that holds an encoder.
-    """
-    if is_pickle(start := _read(file, 0, min(size, 64))):
-        return _copy_all(file, size, out)
-    header = read_header(file, size, lambda offset, length: _read(file, offset, length))
-    is_bundle = any(key.startswith(BUNDLED_PREFIXES) for key in header.tensors)
-    if is_gguf(start) if is_bundle else any(map(_LOOSE_ENCODER.search, header.tensors)):
-        return _copy_all(file, size, out)
-    in_file_order = sorted(header.tensors.items(), key=lambda item: (item[1].offset, item[1].nbytes))
-    kept = {key: entry for key, entry in in_file_order if key.startswith(BUNDLED_PREFIXES)}
-    ranges: list[list[int]] = []
-    for entry in kept.values():
-        first, stop = entry.offset, entry.offset + entry.nbytes
-        if ranges and ranges[-1][1] == first:
-            ranges[-1][1] = stop
-        else:
-            ranges.append([first, stop])
-    left_out = {key: entry.shape for key, entry in header.tensors.items() if key not in kept}
-    out.write(encode_header(kept, (header.metadata if kept else {}) | {LEFT_OUT: json.dumps(left_out)}))
-    for first, stop in ranges:
-        _copy_range(file, first, stop, out)
+    if header := divisible_header(str(file), size, partial(_read, file)):
+        copy_encoders(header, partial(_read, file), out)
+    else:
+        _copy_all(file, size, out)
