@@ -3,12 +3,14 @@
 import functools
 import json
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from hachimi_ray.checkpoint.formats.files import read_bytes, read_json, refuse_placeholder
+from hachimi_ray.checkpoint.formats.folder_layout import TOKENIZER_FILES
 from hachimi_ray.errors import CheckpointError
-from hachimi_ray.hashing import digest
+from hachimi_ray.hashing import digest, remembered
 from hachimi_ray.text.clip_tokenizer import ROWS, Token, TokenizerData
 
 START, END = "<|startoftext|>", "<|endoftext|>"
@@ -16,13 +18,22 @@ _ROLES = {"bos_token": START, "eos_token": END, "unk_token": END, "pad_token": E
 
 
 def read_tokenizer(folder: Path, origin: str) -> TokenizerData:
-    """Read a folder that transformers 4 or 5 saved."""
+    """Read a folder that transformers 4 or 5 saved. It is cached, since parsing it is a tenth of a small update."""
+    files = [folder / name for name in TOKENIZER_FILES if (folder / name).is_file()]
     try:
-        return _read(folder, origin)
+        fields = remembered("clip tokenizer", files, lambda: asdict(_read(folder, origin)))
     except (LookupError, TypeError, AttributeError, UnicodeError) as error:
         raise CheckpointError(
             f"{origin} is not a CLIP tokenizer, or is damaged ({error!r}). Download it again."
         ) from error
+
+    def token(saved: dict[str, Any]) -> Token:
+        return Token(**saved | {"ids": tuple(saved["ids"])})
+
+    fields |= {role: token(fields[role]) for role in ("start", "end", "unknown", "pad")}
+    # Two encoders' tokenizers then share these, so that they are pickled only once.
+    fields |= {name: sys.intern(fields[name]) for name in ("vocab", "merges")}
+    return TokenizerData(**fields | {"added": tuple(map(token, fields["added"]))})
 
 
 def _read(folder: Path, origin: str) -> TokenizerData:
@@ -67,9 +78,8 @@ def _read(folder: Path, origin: str) -> TokenizerData:
     tokens = _tokens(entries)
     start, end, unknown, pad = (tokens[text] for text in roles)
     return TokenizerData(
-        # Two encoders' tokenizers then share these, so that they are pickled only once.
-        vocab=sys.intern(json.dumps(vocab)),
-        merges=sys.intern("\n".join(merges)),
+        vocab=json.dumps(vocab),
+        merges="\n".join(merges),
         added=tuple(sorted(tokens.values(), key=lambda token: token.ids)),
         start=start,
         end=end,
