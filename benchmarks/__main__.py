@@ -26,6 +26,7 @@ BENCHMARKS = {
     "speed": "SDXL's encoder against its peers and the hardware's limits",
     "quantization": "the speed, memory and error of each method and back end",
     "families": "Wan, Z-Image and FLUX.1 against diffusers",
+    "quantized-files": "the memory and time of loading T5 from GGUF, against its fp16 file",
     "accuracy": "errors against diffusers in fp32, on random and on trained weights",
     "adapters": "a change of LoRA or layer, against loading the model",
     "jobs": "`hachimi extract` and `encode_dataset` against the encoder alone; start-up and memory",
