@@ -150,7 +150,7 @@ def test_a_single_file_fetches_the_default_models_tokenizers_alone(hub, single, 
 
 def test_another_model_is_refused_before_its_weights_are_fetched(hub):
     (hub.folder / "model_index.json").write_text('{"_class_name": "Flux2Pipeline"}')
-    with pytest.raises(CheckpointError, match=r"studio/model is a FLUX\.2 model"):
+    with pytest.raises(CheckpointError, match=r"studio/model is a FLUX\.2 dev model"):
         identity("studio/model")
     assert set(hub.fetched) == {"model_index.json"}
 
@@ -161,8 +161,8 @@ def test_only_the_encoders_of_another_family_are_fetched_and_work_when_the_hub_i
     shutil.copytree(family_model("sd3"), hub.folder)
     (hub.folder / "transformer").mkdir()
     (hub.folder / "transformer" / "diffusion_pytorch_model.safetensors").write_text("transformer")
-    with pytest.raises(InputError, match="--lora does not apply"):
-        identity("studio/model", lora=("ink.safetensors",))
+    with pytest.raises(InputError, match="--max-windows does not apply"):
+        identity("studio/model", max_windows=2)
     assert set(hub.fetched) == {"model_index.json"}
     assert identity("studio/model") == identity(family_model("sd3"))
     assert not any(name.startswith("transformer") for name in hub.fetched)

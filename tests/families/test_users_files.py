@@ -58,10 +58,10 @@ def test_only_the_header_of_a_diffusion_model_is_read_and_it_tells_dev_from_schn
     flux_options,
     tmp_path,
     s3,
-    reads,
+    reads,  # noqa: F811
     suffix,
     keys,
-    rows,  # noqa: F811
+    rows,
 ):
     file = diffusion_model(tmp_path / f"flux{suffix}", keys)
     (remote := Location(s3) / file.name).write(file.read_bytes())
@@ -70,6 +70,13 @@ def test_only_the_header_of_a_diffusion_model_is_read_and_it_tells_dev_from_schn
         assert (checkpoint.identity, checkpoint.max_length) == (opened(family_model("flux1")).identity, rows)
     assert 0 < sum(size for _, size in reads) < 300_000 < file.stat().st_size / 3
     assert opened(file, max_length=100, **flux_options).max_length == 100
+
+
+def test_the_shards_of_a_diffusion_model_with_diffusers_names_tell_dev_from_schnell_together(flux_options, tmp_path):
+    first = diffusion_model(tmp_path / "flux-00001-of-00002.safetensors", ["single_transformer_blocks.0.x"])
+    for embedder, rows in (("guidance_embedder", 512), ("timestep_embedder", 256)):
+        diffusion_model(tmp_path / "flux-00002-of-00002.safetensors", [f"time_text_embed.{embedder}.x"])
+        assert opened(first, family="flux1", **flux_options).max_length == rows
 
 
 def test_schnells_file_gives_what_diffusers_does_with_256_rows(family_model, flux_options, tmp_path):

@@ -57,8 +57,9 @@ def marked_model(keys: Collection[str]) -> str | None:
 
 
 def lacks_guidance(keys: Collection[str]) -> bool:
-    """Whether the keys are those of a diffusion model that has no guidance embedder, under its makers' names."""
-    return _has(keys, "double_blocks.") and not _has(keys, "guidance_in.")
+    """Whether the keys are those of a diffusion model that has no guidance embedder."""
+    namings = {"double_blocks.": "guidance_in.", "single_transformer_blocks.": "time_text_embed.guidance_embedder."}
+    return any(_has(keys, blocks) and not _has(keys, guidance) for blocks, guidance in namings.items())
 
 
 def _has(keys: Collection[str], mark: str) -> bool:
