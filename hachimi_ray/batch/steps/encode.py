@@ -19,9 +19,11 @@ import pyarrow as pa
 
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.batch.context import Run, Session
+from hachimi_ray.batch.read_ahead import reading_ahead
 from hachimi_ray.batch.scratch import as_numpy
 from hachimi_ray.batch.steps.plan import RunPlan
 from hachimi_ray.batch.tracker import ATTEMPTS, BatchTracker, EncodeStats, alive_nodes
+from hachimi_ray.checkpoint.checkpoint import Checkpoint
 from hachimi_ray.cluster import ray_private
 from hachimi_ray.cluster.connect import adopt_environment, report_unchosen_gpus
 from hachimi_ray.cluster.encoder_setup import refuse_idle_gpu
@@ -53,6 +55,7 @@ _SMALL_UPLOAD_BYTES = 10 << 30
 @dataclass(frozen=True)
 class Work:
     root: Location
+    checkpoint: Checkpoint
     spec: EncoderSpec
     storage: str
     missing: np.ndarray  # the number of windows to encode in each part
@@ -75,8 +78,16 @@ def encode_missing(run: Run, plan: RunPlan, command: list[str] | None, on_progre
         return EncodeResult(encoder, EncodeStats(), None)
     size = None if plan.spec.layout.trimmed else int(plan.window_bytes)
     begin_run(run.root, run.base.version, plan.spec.identity, total, size, command)
-    batches = plan.missing_windows
-    work = Work(run.root, plan.spec, plan.storage, plan.missing, batches, on_progress, plan.mean_rows)
+    work = Work(
+        run.root,
+        run.checkpoint,
+        plan.spec,
+        plan.storage,
+        plan.missing,
+        plan.missing_windows,
+        on_progress,
+        plan.mean_rows,
+    )
     stats = encode_anywhere(work, run.session)
     return EncodeResult(encoder, stats, total / (stats.ended - stats.started) if stats.ended > stats.started else None)
 
@@ -149,6 +160,11 @@ class Assignment:
 
 
 def encode_on_ray(work: Work, session: Session, make_actor: Callable[..., EncoderActor] = EncoderActor) -> EncodeStats:
+    with reading_ahead(work.checkpoint) if session.embedded else contextlib.nullcontext():
+        return _run_actors(work, session, make_actor)
+
+
+def _run_actors(work: Work, session: Session, make_actor: Callable[..., EncoderActor]) -> EncodeStats:
     pool, total = session.pool(work.spec.size, work.spec.backend, work.spec.method), int(work.missing.sum())
     import ray
 
