@@ -6,6 +6,7 @@ import gc as collector  # `gc` is a command, whose module takes that name here
 import importlib
 import re
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
@@ -16,6 +17,7 @@ import hachimi_ray
 from hachimi_ray.cli.console import run_guarded
 
 COMMANDS = ("cache", "extract", "update", "serve", "inspect", "export", "quantize", "check", "hardware", "gc")
+_START_UP_SECONDS = 10
 _URI = re.compile(r"\w[\w+.-]*://\S+?(?=[')]?\.?(\s|$))")  # without the quote or bracket around it
 
 
@@ -66,12 +68,18 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
     return app
 
 
+def _spare_the_collector() -> None:
+    """Imports create a million objects that stay, and collections would free none of them, at start-up or at exit."""
+    restore = threading.Timer(_START_UP_SECONDS, collector.set_threshold, collector.get_threshold())
+    restore.daemon = True
+    restore.start()  # later garbage may hold large tensors
+    collector.set_threshold(200_000)
+    atexit.register(collector.freeze)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Without `arguments`, this is the program itself, and may tune the interpreter for a short life."""
     if arguments is None:
-        # Imports create a million objects that stay. Collections that free none of them, also the one at exit,
-        # would take a fifth of a small job's time.
-        collector.set_threshold(200_000)
-        atexit.register(collector.freeze)
+        _spare_the_collector()
     first = (sys.argv[1:] if arguments is None else arguments)[:1]
     build_app([name for name in COMMANDS if name in first] or COMMANDS)(arguments, prog_name="hachimi")
