@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-import hachimi_ray
 from hachimi_ray.checkpoint.checkpoint import Checkpoint
 from hachimi_ray.encoder.backends.load import DTYPES, build_model, load_backend
 from hachimi_ray.encoder.identity import EncoderSpec, Recorded, make_spec, recorded_spec
@@ -81,9 +80,10 @@ def _kept(
 
     hardware = detect_hardware_profile().gpu_name or [torch.backends.cpu.get_cpu_capability(), native_bf16()]
     question = [
+        "trials 1",  # raise it when a release calibrates or measures differently
         [checkpoint.identity_parts, sample.calibration.tolist(), sample.held_out.tolist(), sample.prompts],
         [options.quantize, method, options.precision, candidate_backends(options, method, device)],
-        [hardware, torch.__version__, hachimi_ray.__version__],  # the measured error depends on the kernels
+        [hardware, torch.__version__],  # the measured error depends on the kernels
     ]
     kept = kept_calibration(question, as_json)
     specs = _candidates(options, checkpoint, method, sample.digest, base64.b64decode(kept["calibration"]), device)

@@ -53,14 +53,14 @@ def test_the_next_start_gives_the_same_encoder_and_report_without_calibrating(fi
         load(max_error=0.001)
 
 
-def test_it_is_not_used_for_other_weights_tokens_methods_or_releases(load, tiny_model, tmp_path, monkeypatch):
+def test_it_is_not_used_for_other_weights_tokens_methods_or_kernels(load, tiny_model, tmp_path, monkeypatch):
     vocabulary = other_tokenizer(tiny_model, tmp_path / "tokenizers", ("a</w>", "dog</w>"))
     model = generate_checkpoint(tmp_path / "model", seed=1)
     changes = {"model": model, "layer": -1, "tokenizer": vocabulary, "quantize": "int4", "precision": "bf16"}
     for name, value in changes.items():
         with pytest.raises(Calibrating):
             load(**{name: value})
-    monkeypatch.setattr("hachimi_ray.__version__", "99")
+    monkeypatch.setattr("torch.__version__", "99")
     with pytest.raises(Calibrating):
         load()
 
