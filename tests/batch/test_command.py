@@ -13,7 +13,8 @@ import pytest
 import torch
 
 from hachimi_ray import Encoder, Store
-from tests.batch.fakes import Spelling, numbered, shard_files, write_lines
+from hachimi_ray.exports.export import export
+from tests.batch.fakes import Spelling, captioned, numbered, shard_files, swap, write_lines
 from tests.processes import frozen_agents, none_outlives, wait_for
 from tests.stores import assert_same_rows, build_store
 
@@ -87,15 +88,19 @@ def test_sigterm_stops_a_run_as_ctrl_c_does(out, tmp_path, tiny_model, place):
         assert "to resume" in last and all(line.startswith("Encoding: ") for line in progress)
 
 
-def test_a_small_job_is_encoded_without_ray(hachimi, out, tmp_path, tiny_model):
-    options, edited = {"model": tiny_model, "precision": "fp32"}, ["a hen", *PROMPTS[1:4]]
-    build_store(write_lines(tmp_path / "p.txt", PROMPTS[:4]), out=out, **options)
-    arguments = (write_lines(tmp_path / "p.txt", edited), "--out", out, "--model", tiny_model, "--precision", "fp32")
-    result = hachimi("extract", *arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert [reported(result, name) for name in ("encoded", "reused")] == [1, 3]
-    assert not re.search(r"\| +ray$", result.stderr, re.MULTILINE)
-    build_store(edited, out=tmp_path / "fresh", **options)
+def test_a_small_job_imports_no_ray_and_an_unchanged_update_no_torch_either(hachimi, out, tmp_path, tiny_model):
+    def run(*arguments):
+        result = hachimi(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
+        return reported(result, "encoded"), re.findall(r"\| +(ray|torch)$", result.stderr, re.MULTILINE)
+
+    images = captioned(tmp_path / "images", {"a": "a fox", "b": "a hen"})
+    assert run("extract", images, "--out", out, "--model", tiny_model, "--precision", "fp32") == (2, ["torch"])
+    build_store(images, out=tmp_path / "fresh", model=tiny_model, precision="fp32")
     assert_same_rows(Store(out), Store(tmp_path / "fresh"))
+    export(out, "kohya")
+    assert run("update", out) == (0, [])
+    swap(images / "a.txt", images / "b.txt")  # which keeps their sizes and times
+    assert run("update", out)[0] == 0 and [row["prompt"] for row in Store(out)] == ["a hen", "a fox"]
 
 
 def test_a_dry_run_prints_counts_and_the_disk_needed(hachimi, out, tmp_path, tiny_model):
