@@ -45,6 +45,11 @@ def files(tmp_path_factory, tiny_model, family_model):
     (folder / "text_encoders").mkdir()
     for source, name in (("text_encoder", "clip_l"), ("text_encoder_2", "t5xxl_fp16")):
         save_file(tensors_of(flux / source), folder / "text_encoders" / f"{name}.safetensors")
+        shutil.copy(folder / "text_encoders" / f"{name}.safetensors", folder)
+    shutil.copytree(flux / "tokenizer_2", folder / "google-t5/t5-small")
+    transformer = ("double_blocks.0.img_attn.qkv.weight", "guidance_in.in_layer.weight")
+    save_file({key: torch.zeros(1) for key in transformer}, folder / "flux1-dev.safetensors")
+    torch.save(tensors_of(family_model("wan") / "text_encoder"), folder / "models_t5_umt5-xxl-enc-bf16.pth")
     shutil.copytree(ROOT / "examples", folder / "examples")
     shutil.copy(ROOT / "examples" / "prompts.txt", folder)
     single = generate_checkpoint(tmp_path_factory.mktemp("single") / "model", layout="single")
@@ -59,6 +64,9 @@ def files(tmp_path_factory, tiny_model, family_model):
     (folder / "scored.csv").write_text("caption,url,score\na fox,https://example.com/fox.png,6.5\n")
     (folder / "cc3m.tsv").write_text("a fox\thttps://example.com/fox.png\n")
     (folder / "dataset.toml").write_text(dict(blocks(ROOT / "docs" / "kohya.md"))["toml"])
+    (folder / "musubi.toml").write_text(dict(blocks(ROOT / "docs" / "musubi-tuner.md"))["toml"])
+    settings = 'pretrained_model_name_or_path = "sd_xl_base_1.0.safetensors"\ndataset_config = "dataset.toml"'
+    (folder / "config.toml").write_text(settings)
     pq.write_table(pa.table({"TEXT": ["a fox"]}), folder / "bucket" / "laion" / "0.parquet")
     for number in range(100):
         with tarfile.open(folder / "shards" / f"{number:05}.tar", "w") as tar:

@@ -280,6 +280,14 @@ def test_flux_follows_the_checkpoints_length_and_the_configs_mask(cache, family_
 
 
 @pytest.mark.slow
+def test_a_model_of_encoders_alone_gets_the_length_of_the_configs_checkpoint(cache, family_model, loose):
+    captioned(CAPTIONS)
+    training_config(loose("flux1", "double_blocks.0.img_attn.qkv.weight")["model"])
+    cache(f"config.toml --model {family_model('flux1')}")
+    assert len(np.load("train/10_fox/a_flux_te.npz")["t5_out"]) == 256
+
+
+@pytest.mark.slow
 def test_sd3_has_kohyas_masks_and_takes_an_encoder_from_the_options(cache, family_model, loose):
     from transformers import AutoTokenizer, CLIPTextModelWithProjection
 
@@ -346,6 +354,11 @@ def test_animas_file_has_t5s_ids_and_its_subsets_dropout_rate(cache, refusal, fa
                 assert arrays["t5_input_ids"].tolist() == wanted.input_ids
                 assert arrays["t5_attn_mask"].tolist() == wanted.attention_mask
                 assert arrays["caption_dropout_rate"] == np.float32(rate)
+    folder = shutil.copytree(model / "tokenizer", shutil.copytree(model / "text_encoder", "qwen"), dirs_exist_ok=True)
+    configure(rates, qwen3=folder, t5_tokenizer_path=model / "t5_tokenizer")
+    assert cache("config.toml").counts == (0, 0, 0)
+    configure(rates, t5_tokenizer_path=folder)
+    assert "t5_tokenizer_path" in refusal("config.toml")
     configure(rates, t5_max_token_length=64)
     assert "Make them equal" in refusal("config.toml")
     configure(rates, shuffle_caption=True)

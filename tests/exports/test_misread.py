@@ -182,13 +182,18 @@ def flux(family_model, tmp_path):
     return make
 
 
-@pytest.mark.parametrize(("form", "length"), [("file", 256), ("folder", 512), ("name", 256)])
+@pytest.mark.parametrize(("form", "length"), [("folder", 512), ("name", 256)])
 def test_schnell_is_exported_at_512_rows_only_if_asked(images, extracted, flux, form, length):
     store = extracted(folder := images({"a.png": "a fox"}), **flux(form, schnell=True))
     commands = dict(zip((256, 512), refusal("schnell", store, "kohya"), strict=True))
     run(commands[length])
     export(store, "kohya")
     assert len(array(folder / "a_flux_te.npz", "t5_out")) == length
+
+
+def test_schnells_single_file_is_exported_at_256_rows(images, extracted, flux):
+    export(extracted(folder := images({"a.png": "a fox"}), **flux("file", schnell=True)), "kohya")
+    assert len(array(folder / "a_flux_te.npz", "t5_out")) == 256
 
 
 @pytest.mark.parametrize("form", ["file", "folder", "name"])

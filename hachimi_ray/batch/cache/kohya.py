@@ -1,12 +1,14 @@
 """The arguments for kohya's configs. A cache holds what kohya would compute in each step if it had no cache."""
 
+import contextlib
 import dataclasses
+import os
 import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import pyarrow.compute as pc
+from tokenizers import Tokenizer
 
 from hachimi_ray.batch.cache.arguments import Arguments, existing_path, find_family, refuse_other_values, setting
 from hachimi_ray.checkpoint.fetch.locate import fetch_file_option
@@ -15,6 +17,7 @@ from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.checkpoint.scan import scan
 from hachimi_ray.checkpoint.tokenizers import is_kohya_cache
 from hachimi_ray.errors import InputError
+from hachimi_ray.exports.formats.kohya import is_schnell
 from hachimi_ray.exports.formats.kohya_caches import CACHES, Cache
 from hachimi_ray.location import redact
 from hachimi_ray.options import InputOptions, ModelOptions, as_flags, flag_name
@@ -45,6 +48,10 @@ def derive(config: Config, given: Mapping[str, Any], reading: InputOptions, last
         raise InputError(
             "kohya reads at most 225 tokens, which are 3 windows. Lower --max-windows or max_token_length."
         )
+    if family.unguided_length and not options.get("max_length"):
+        # --model may hold only the encoders of the checkpoint that kohya trains.
+        trained = [str(config.locate(path)) for path in setting(config, _MODEL, str)]
+        options["max_length"] = family.unguided_length if is_schnell(options["model"], *trained) else None
     notes = []
     if held is not None:  # a quantized folder has its encoders, tokenizers and LoRAs for good
         options["encoder_file"] = _encoder_files(config, cache, given, held)
@@ -53,9 +60,11 @@ def derive(config: Config, given: Mapping[str, Any], reading: InputOptions, last
             options["lora"] = [*merged, *given.get("lora", ())]
             notes.append("The caches include the LoRAs of base_weights, which kohya leaves out of its own caches.")
     model, varying = ModelOptions(**options), _varying_settings(config, cache, reading)
+    if family.id_tokenizer and not given.get("tokenizer"):
+        _refuse_other_tokenizers(config, model, reading)
     # Only the files can tell what kohya's command line has, unless the last run has done without the option too.
     is_open = not (config.settings or given.get(cache.length_option) or varying)
-    if is_open and (not last or last.model.get(cache.length_option)):
+    if is_open and (not last or _had_length(last, cache)):
         _refuse_other_length(config, cache, model)
     if any(each.captions.caption_prefix or each.captions.caption_suffix for each in config.subsets):
         notes.append("The caches include caption_prefix and caption_suffix, which kohya leaves out of its own caches.")
@@ -88,7 +97,8 @@ def _encoder_files(config: Config, cache: Cache, given: Mapping[str, Any], held:
             continue
         # With --model, the config may be that of another machine.
         if "model" not in given or kind not in held or config.locate(path).exists():
-            files.append(existing_path(config, name, path, ", or pass the file as --encoder-file"))
+            path = existing_path(config, name, path, ", or pass the file as --encoder-file")
+            files.append(str(min(Path(path).glob("*.safetensors"), default=path)))  # qwen3 may be a folder
     return files
 
 
@@ -96,6 +106,34 @@ def _tokenizer_cache(config: Config) -> str | None:
     """kohya fills that folder from the hub when it first runs, and until then the hub has the same tokenizers."""
     folder = config.locate(path) if (path := config.settings.get("tokenizer_cache_dir")) else None
     return folder.path if folder and folder.is_local and is_kohya_cache(Path(folder.path)) else None
+
+
+def _refuse_other_tokenizers(config: Config, model: ModelOptions, reading: InputOptions) -> None:
+    """Anima's script can take each of its two tokenizers from a folder. Those are nearly always the usual ones."""
+    for name in ("qwen3", "t5_tokenizer_path"):
+        if not ((path := config.settings.get(name)) and os.path.isdir(folder := config.locate(path).path)):
+            continue
+        checkpoint = open_checkpoint(model)
+        ours = checkpoint.tokenizers[-1] if name == "qwen3" else checkpoint.id_tokenizer
+        captions = [prompts[0] for prompts in _prompts(config, reading)]
+        with contextlib.suppress(Exception):  # the library raises nothing more specific
+            theirs = Tokenizer.from_file(os.path.join(folder, "tokenizer.json"))
+            theirs.no_padding()
+            theirs.no_truncation()
+            ids = [each.ids for each in theirs.encode_batch(captions, add_special_tokens=False)]
+            if ours and ids == ours.encode(captions):
+                continue
+        raise InputError(
+            f"{config.files[0]} has the {name} {folder}, whose tokenizer.json is missing or is not the usual one. Pass "
+            "--tokenizer with a folder that holds Qwen3's tokenizer as tokenizer/ and T5's as t5_tokenizer/."
+        )
+
+
+def _prompts(config: Config, reading: InputOptions) -> Iterator[list[str]]:
+    """The variants of each caption."""
+    (source,) = sources_at(config.files[0], reading)
+    for batch in read_source(source, reading, quiet=True):
+        yield from filter(None, batch["prompts"].to_pylist())
 
 
 def _merged_loras(config: Config) -> Iterator[str]:
@@ -141,12 +179,15 @@ def _varying_settings(config: Config, cache: Cache, reading: InputOptions) -> li
             f"{config.files[0]} has token_warmup_step, which changes every caption at every step. Remove it, or train "
             "without a cache."
         )
-    if not found and any(subset.captions.enable_wildcard for subset in config.subsets):
-        (source,) = sources_at(config.files[0], reading)
-        for batch in read_source(source, reading, quiet=True):
-            if any(len(set(prompts)) > 1 for prompts in pc.drop_null(batch["prompts"]).to_pylist()):
-                return ["enable_wildcard"]
+    has_wildcards = any(subset.captions.enable_wildcard for subset in config.subsets)
+    if not found and has_wildcards and any(len(set(prompts)) > 1 for prompts in _prompts(config, reading)):
+        return ["enable_wildcard"]
     return list(found)
+
+
+def _had_length(last: Recipe, cache: Cache) -> bool:
+    """Whether the user chose the last run's length, and not its checkpoint."""
+    return bool(last.model.get(cache.length_option)) and not is_schnell(last.model.get("model", ""))
 
 
 def _refuse_other_length(config: Config, cache: Cache, model: ModelOptions) -> None:

@@ -45,8 +45,7 @@ def run_cache(
     def extract(**changes: Any) -> Summary:
         # The config and the command line say everything, so an option that they leave out is meant to be.
         explicit = DEFAULTS.keys() - {"address"} if follows else typed.keys()
-        without = ("dialect",) if model.dialect is None else ()
-        run = dataclasses.replace(options, without=without, **changes)
+        run = dataclasses.replace(options, without=("append",), **changes)
         return run_extract([path], store, model, reading, run, explicit=explicit, **caller)
 
     summary = extract(overwrite=follows, no_exports=True)

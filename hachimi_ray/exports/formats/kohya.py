@@ -18,6 +18,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from hachimi_ray.checkpoint.fetch.locate import Fetched
+from hachimi_ray.checkpoint.formats.folder_layout import TRANSFORMER_CONFIG
+from hachimi_ray.checkpoint.scan import scan
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.disk_dict import DiskDict
 from hachimi_ray.exports.formats.kohya_arrays import ARRAYS, CLIP_MASK, Extras
@@ -39,7 +42,6 @@ from hachimi_ray.text.clip_windows import clip_windower
 log = logging.getLogger(__name__)
 
 FAMILIES = tuple(CACHES)
-_SCHNELL_LENGTH = 256
 _SINGLE_FILES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
 
 
@@ -134,7 +136,7 @@ def _clip_counter(stored: StoreView) -> Callable[[str], tuple[int, ...]] | None:
 
     Otherwise CLIP's masks are all ones, which trains alike: kohya requires them, but never reads their values.
     """
-    if not os.path.exists(stored.model_options["model"]):
+    if not (stored.replaces or os.path.exists(stored.model_options["model"])):
         return None
     try:
         checkpoint = open_for_store(ModelOptions(**stored.model_options), stored.manifest)
@@ -191,10 +193,10 @@ def _shared_cache(stored: StoreView, row: Row, file: Location) -> InputError:
 
 
 def _refuse_schnell(stored: StoreView, length: int) -> None:
-    if stored.family == "flux1" and _is_schnell(model := stored.manifest.encoder.model):
+    if (own := family_named(stored.family).unguided_length) and is_schnell(model := stored.manifest.encoder.model):
         raise InputError(
-            f"{model} is FLUX.1 schnell, which kohya trains on {_SCHNELL_LENGTH} tokens, and this store has {length}. "
-            f"{stored.repair(max_length=_SCHNELL_LENGTH)}, and export again. "
+            f"{model} is FLUX.1 schnell, which kohya trains on {own} tokens, and this store has {length}. "
+            f"{stored.repair(max_length=own)}, and export again. "
             f"{stored.repair(max_length=length)} instead if you train with --t5xxl_max_token_length {length}."
         )
 
@@ -285,16 +287,17 @@ def _settings(stored: StoreView, length: int, *, beside: bool, follows_latents: 
     return "\n".join([*lines, f"After editing captions, run: {shlex.join(['hachimi', 'update', str(stored.root)])}"])
 
 
-def _is_schnell(model: str) -> bool:
-    """FLUX.1 schnell has the same encoders as dev. kohya tells it by its transformer, which takes no guidance."""
-    path = Path(model)
-    if path.is_absolute():
-        with contextlib.suppress(OSError, ValueError):
-            return not json.loads((path / "transformer/config.json").read_bytes()).get("guidance_embeds")
-        names = _tensor_names(path.glob("*.safetensors") if os.path.isdir(path) else [path])
-        if any("double_blocks." in name or "single_transformer_blocks." in name for name in names):
-            return not any("guidance_in." in name or "guidance_embedder." in name for name in names)
-    return "schnell" in path.name.lower()
+def is_schnell(*models: str) -> bool:
+    """FLUX.1 schnell has the same encoders as dev, so only its transformer, or else its name, tells it.
+
+    Of several models, the first that has a transformer decides.
+    """
+    for model in filter(os.path.exists, models):
+        with contextlib.suppress(InputError):
+            contents = scan(Fetched(Path(model), model))
+            if contents.title or os.path.exists(os.path.join(model, TRANSFORMER_CONFIG)):
+                return contents.lacks_guidance
+    return any("schnell" in Path(model).name.lower() for model in models)
 
 
 def _has_other_pooled_vectors(model: str) -> bool:
@@ -304,12 +307,7 @@ def _has_other_pooled_vectors(model: str) -> bool:
         return path.suffix.lower() in _SINGLE_FILES
     if os.path.isdir(path):  # kohya can't load any other folder, so it probably gets the file that this was made from
         return not os.path.isdir(path / "text_encoder_2")
-    return not any(name.endswith(".model.text_projection.weight") for name in _tensor_names([path]))
-
-
-def _tensor_names(files: Iterable[Path]) -> set[str]:
-    names = set[str]()
-    for file in files:
-        with contextlib.suppress(OSError):
-            names.update(Location(file).use(read_safetensors_header).tensors)
-    return names
+    with contextlib.suppress(OSError):
+        names = Location(path).use(read_safetensors_header).tensors
+        return not any(name.endswith(".model.text_projection.weight") for name in names)
+    return True
