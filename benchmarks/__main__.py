@@ -24,6 +24,7 @@ BENCHMARKS = {
     "machine": "the GPU tests and the main measurements, within ten minutes and offline (`make bench`)",
     "race": "any encoders, ours or their peers, timed in turns",
     "speed": "SDXL's encoder against its peers and the hardware's limits",
+    "prefixes": "prompts that start with the same tags, against the same prompts without them",
     "quantization": "the speed, memory and error of each method and back end",
     "families": "Wan, Z-Image and FLUX.1 against diffusers",
     "quantized-files": "the memory and time of loading T5 from GGUF, against its fp16 file",
@@ -73,7 +74,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     # exports
     "--formats": {"nargs": "+", "choices": ("parquet", "webdataset", "files", "simpletuner"), "help": "To export."},
     "--address": {"help": "Export on this Ray cluster, or with `local` on one that is started for it."},
-    # serving-models
+    # race, serving-models
     "--baseline": {"type": Path, "metavar": "CHECKOUT", "help": "Another version's source, to time as well."},
 }
 

@@ -70,6 +70,7 @@ class Ours(Contender):
 
     def __init__(self, model: str, prompts: list[str], variant: str = "") -> None:
         self.prompts, self.options, self.last_rate = prompts, {"model": model}, 0.0
+        self.timed = 0  # prompts. Each timing goes on to new ones, whose beginnings the encoder can't have kept.
         for word in filter(None, variant.split("-")):
             option = "precision" if word in DTYPES else "backend" if word in ("torch", "ctranslate2") else "quantize"
             self.options[option] = word
@@ -100,9 +101,10 @@ class Ours(Contender):
         size, most = self.engine.batch_size, len(self.ids) // self.engine.batch_size
         if self.engine.device.type == "cpu":  # about as many as take `seconds`
             most = min(most, max(1, math.ceil(seconds * self.last_rate / size)))
-        calls = batches(self.ids, size := size * most)
+        calls = batches(np.roll(self.ids, -self.timed, axis=0), size := size * most)
         least = seconds / 2 if self.engine.device.type == "cpu" else seconds
         self.last_rate = size * calls_per_second(lambda: self.engine.encode_windows(next(calls)), least)
+        self.timed += max(size, math.ceil(least * self.last_rate))
         return self.last_rate
 
     def latency(self, seconds: float) -> float:

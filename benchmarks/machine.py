@@ -40,6 +40,7 @@ STEPS = {
     "ceilings": (25, 25),
     "diffusers": (65, 90),
     "ours": (40, 40),
+    "prefixes": (30, 70),
     "shapes": (40, 40),
     "quantized": (60, 100),
     "extract": (75, 105),
@@ -48,7 +49,13 @@ STEPS = {
     "server": (70, 95),
 }
 # These share the time that is left at the end.
-OPTIONAL_STEPS = {"to-memory": (80, 20), "openvino": (20, 150), "trained": (60, 80), "compiled": (100, 60)}
+OPTIONAL_STEPS = {
+    "to-memory": (80, 20),
+    "prefix-jobs": (110, 150),
+    "openvino": (20, 150),
+    "trained": (60, 80),
+    "compiled": (100, 60),
+}
 # The other families need about as long again, so they run only with --families or --only.
 FAMILY_STEPS = {"wan": (100, 100), "z-image": (100, 100), "flux1": (100, 100), "t5-int8": (100, 150)}
 SECTIONS = (*STEPS, *OPTIONAL_STEPS, *FAMILY_STEPS)
@@ -157,6 +164,27 @@ class Measurements:
 
     def ours(self) -> None:
         self._race("ours")
+
+    def prefixes(self) -> None:
+        from benchmarks import prefixes
+
+        count = prefixes.ENCODER_COUNTS[True] if self._on_gpu else 12
+        self._add_prefixes(prefixes.in_encoder(self._model, self.file, count, _ROUNDS if self._on_gpu else 1), count)
+
+    def prefix_jobs(self) -> None:
+        from benchmarks import prefixes
+
+        rate = self.record.value("ours", "ours") or 1
+        count = int(max(32, min(prefixes.JOB_COUNTS[self._on_gpu], rate * self._left() / 6)))
+        self._add_prefixes(prefixes.in_jobs(self._model, self.file, count, 1, self.scratch), count)
+
+    def _add_prefixes(self, results: dict[str, "Result"], count: int) -> None:
+        from benchmarks.prefixes import leads
+
+        for name, result in results.items():
+            self._add(name, result.rate, "prompts/s", f"{count:,} prompts")
+        for name, lead in leads(results).items():
+            self._add(f"{name} over none", lead, note="timed in turns")
 
     def shapes(self) -> None:
         """A few layers are enough: a kernel that is planned for each shape costs the same at any depth."""
@@ -310,6 +338,9 @@ def evaluate_targets(record: Record, on_gpu: bool) -> Iterator[targets.Target]:
         yield targets.new_shapes(family, record.value("shapes", f"{family}, over known shapes"))
     for precision in ("fp16", "bf16") if on_gpu else ("bf16",):
         yield targets.half_precision_error(precision, record.value("trained", f"{precision} error over diffusers'"))
+    for step, where in (("prefixes", "`Encoder`"), ("prefix-jobs", "`hachimi extract`")):
+        pony, quality = (record.value(step, f"{tags} tags over none") for tags in ("Pony's", "quality"))
+        yield from targets.prefixes(where, pony, quality)
     family_leads = {name: record.value(name, "ours over diffusers") for name in FAMILY_STEPS}
     yield from targets.families(
         family_leads, record.value("wan", "stored share"), record.value("t5-int8", "peak memory")

@@ -2,6 +2,7 @@
 
 Contenders:
   ours                                  what a user gets without flags
+  baseline                              the same from the source in --baseline
   ours-PRECISION, ours-METHOD           with --precision fp32|bf16|fp16, or --quantize int8|int4|fp8
   ours-int8-torch, ours-int8-ctranslate2, ours-fp32-ctranslate2      the same with --backend
   diffusers-PRECISION                   transformers' two models, called as `encode_prompt` calls them
@@ -47,6 +48,7 @@ _OUR_VARIANTS = ("", *DTYPES, "int8", "int4", "fp8", "int8-torch", "int8-ctransl
 # Each kind's class, its variants, and the settings that can be fixed.
 _KINDS: dict[str, tuple[type[Contender], Sequence[str], Sequence[str]]] = {
     "ours": (Ours, _OUR_VARIANTS, ("batch",)),
+    "baseline": (Ours, _OUR_VARIANTS, ("batch",)),
     "diffusers": (Diffusers, tuple(DTYPES), ("batch",)),
     "compiled": (Compiled, tuple(DTYPES), ("batch",)),
     "script": (Script, tuple(DTYPES), ("batch",)),
@@ -88,6 +90,7 @@ def race(
     compared: int | None = None,
     sweep_again: bool = False,
     sweep_seconds: float = math.inf,
+    baseline: Path | None = None,
 ) -> Iterator[dict[str, Result]]:
     """Load the contenders, measure their errors on `compared` prompts, and time them in turns.
 
@@ -102,7 +105,10 @@ def race(
         for result in running:
             say(f"loading {result.name}")
             kind, variant, fixed = entries[result.name]
-            result.worker = worker = workers.enter_context(closing(Worker(_KINDS[kind][0], model, prompts, variant)))
+            with _importing_from(baseline if kind == "baseline" else None):
+                worker = result.worker = workers.enter_context(
+                    closing(Worker(_KINDS[kind][0], model, prompts, variant))
+                )
             complete = _configure_best(worker, kind, variant, fixed, model, seconds, sweep_again, sweep_seconds)
             result.setting, result.errors = worker.describe(), errors(worker.embeddings(compared), exact)
             if not complete:  # the peer may not be at its best, and the reader of its row must know
@@ -114,6 +120,18 @@ def race(
         for result in running:
             result.host_bytes, result.device_bytes = result.worker.peak_bytes()
         yield results
+
+
+@contextmanager
+def _importing_from(checkout: Path | None) -> Iterator[None]:
+    """A worker inherits the search path, so one that starts here runs the checkout's package and its contenders."""
+    own = list(sys.path)
+    if checkout:
+        sys.path.insert(0, str(checkout.resolve()))
+    try:
+        yield
+    finally:
+        sys.path[:] = own
 
 
 def default_precision() -> str:
@@ -142,6 +160,7 @@ def obstacle(name: str) -> str:
     kind, variant, _ = parse(name)
     needed = {
         "ours": ["ctranslate2"] * ("ctranslate2" in variant),
+        "baseline": ["ctranslate2"] * ("ctranslate2" in variant),
         "openvino": ["openvino"] + ["nncf"] * ("8" in variant),
     }
     if missing := [package for package in needed.get(kind, ["diffusers"]) if not find_spec(package)]:
@@ -252,10 +271,13 @@ def run(
     rounds: int = 5,
     seconds: float = 3,
     sweep_again: bool = False,
+    baseline: Path | None = None,
 ) -> None:
-    for name in contenders:
-        parse(name)
+    if "baseline" in [parse(name)[0] for name in contenders] and not (baseline and (baseline / "benchmarks").is_dir()):
+        raise InputError("The contender baseline needs --baseline, with another checkout of this repository.")
     texts, model = captions(prompts, PROMPTS), model_of(model, size)
     print_heading(model)
-    with race(contenders, model, texts, rounds=rounds, seconds=seconds, sweep_again=sweep_again) as results:
+    with race(
+        contenders, model, texts, rounds=rounds, seconds=seconds, sweep_again=sweep_again, baseline=baseline
+    ) as results:
         print_results(results)

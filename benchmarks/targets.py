@@ -46,6 +46,11 @@ def cpu_int8(leads: dict[str, float], over_other_backend: dict[str, float]) -> I
     yield _least("CPU, int8, over our other back end", 0.97, over_other_backend)
 
 
+def prefixes(where: str, pony: float | None, quality: float | None) -> Iterator[Target]:
+    yield at_least(f"{where}, captions after Pony's score tags over the same without", 1.6, pony)
+    yield at_least(f"{where}, captions after five quality tags over the same without", 1.15, quality)
+
+
 def hopper_fp16(of_ceiling: float | None, leads: dict[str, float]) -> Iterator[Target]:
     yield at_least("Hopper, fp16, share of the matmul ceiling", 0.82, of_ceiling)
     yield _least("Hopper, fp16, over diffusers' best", 1.15, leads)

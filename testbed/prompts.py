@@ -31,7 +31,8 @@ def read_prompts(file: Path) -> list[str]:
 
 def _generated_captions() -> list[str]:
     made = [" ".join(parts) for parts in itertools.product(*CAPTION_PARTS)]
-    return random.Random(0).sample(made, len(made))
+    # Without the numbers, these would share far longer prefixes than real captions do.
+    return [f"{n}: {line}" for n, line in enumerate(random.Random(0).sample(made, len(made)))]
 
 
 def captions(file: Path | None, count: int) -> list[str]:
@@ -43,14 +44,14 @@ def captions(file: Path | None, count: int) -> list[str]:
     distinct = {re.sub(r"\s", "", line.lower()): line for line in lines if line}.values()
     if not distinct:
         raise InputError(f"{file} holds no captions. Name another file with --prompts FILE.")
-    rounds = (f"{line} #{n}" if n else line for n in itertools.count() for line in distinct)
+    rounds = (f"{n}) {line}" if n else line for n in itertools.count() for line in distinct)
     return list(itertools.islice(rounds, count))
 
 
 def write_captions(source: Path, count: int, file: Path) -> Path:
-    """Real captions, repeated with a different suffix each time."""
+    """Real captions, repeated with a different number in front each time."""
     lines = captions(source, 4000)
     with file.open("w") as out:
         for start in range(0, count, len(lines)):
-            out.writelines(f"{line} #{start // len(lines)}\n" for line in lines[: count - start])
+            out.writelines(f"{start // len(lines)}) {line}\n" for line in lines[: count - start])
     return file

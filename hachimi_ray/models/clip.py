@@ -49,13 +49,15 @@ def attend(qkv: Tensor, start_qkv: Tensor, heads: int, rows: Rows = EVERY_ROW) -
     """Causal attention of rows 1 to 76 over themselves and the start row."""
     by_products = qkv.is_cpu and qkv.dtype in (torch.bfloat16, torch.float32)
     whole = rows.spread(qkv, queries=qkv.shape[-1] // 3)
-    return rows.pack((_attend_by_products if by_products else _attend_fused)(whole, start_qkv, heads, rows.visible))
+    return rows.pack((_attend_by_products if by_products else _attend_fused)(whole, start_qkv, heads, rows))
 
 
-def _attend_fused(qkv: Tensor, start_qkv: Tensor, heads: int, visible: Tensor | None) -> Tensor:
+def _attend_fused(qkv: Tensor, start_qkv: Tensor, heads: int, rows: Rows) -> Tensor:
     qkv = torch.cat([start_qkv.expand(len(qkv), 1, -1), qkv], dim=1)  # [B, 77, 3 * width]
     q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # [B, heads, 77, 64] each
-    bias = None if visible is None else _masked(q.new_full(2 * qkv.shape[1:2], -torch.inf).triu_(1), visible)[:, None]
+    bias = None
+    if rows.visible is not None:
+        bias = _masked(q.new_full(2 * qkv.shape[1:2], -torch.inf).triu_(1), rows.visible)[:, None]
     mixed = attention(q, k, v, bias, causal=bias is None)
     return mixed.transpose(1, 2)[:, 1:].flatten(2)  # [B, 76, width]
 
@@ -65,25 +67,25 @@ def _masked(future: Tensor, visible: Tensor) -> Tensor:
     return future.masked_fill(torch.arange(future.shape[1], device=future.device) >= visible[:, None, None], -torch.inf)
 
 
-def _attend_by_products(qkv: Tensor, start_qkv: Tensor, heads: int, visible: Tensor | None) -> Tensor:
+def _attend_by_products(qkv: Tensor, start_qkv: Tensor, heads: int, rows: Rows) -> Tensor:
     """Faster than torch's CPU kernel on so few rows. It takes one window at a time, so its buffers stay in cache.
 
     The scores are fp32: bf16 would round a large one by enough to change its weight.
     """
     parts = qkv.unflatten(-1, (3, heads, -1)).permute(0, 2, 3, 1, 4)  # [B, 3, heads, 76, 64]
-    rows, width = parts.shape[-2:]
-    columns = (rows + 16) // 16 * 16  # the start row, the others, and zeros up to whole vector registers
-    q = qkv.new_empty(heads, rows, width, dtype=torch.float32)
-    k, v, scores = q.new_zeros(heads, columns, width), qkv.new_zeros(heads, columns, width), q.new_empty(0)
+    length, width = parts.shape[-2:]
+    columns = (length + 16) // 16 * 16  # the start row, the others, and zeros up to whole vector registers
+    q = qkv.new_empty(heads, length, width, dtype=torch.float32)
+    k, v, room = q.new_zeros(heads, columns, width), qkv.new_zeros(heads, columns, width), q.new_empty(0)
     _, k[:, 0], v[:, 0] = start_qkv.view(3, heads, width)
-    inputs, future = (q, k[:, 1 : rows + 1], v[:, 1 : rows + 1]), q.new_full((rows, columns), -torch.inf).triu_(2)
-    mixed = qkv.new_empty(len(qkv), rows, heads, width)
-    biases = [future] * len(qkv) if visible is None else _masked(future, visible).unbind()
-    for window, bias, result in zip(parts, biases, mixed.transpose(1, 2), strict=True):
-        for buffer, part in zip(inputs, window, strict=True):
-            buffer.copy_(part)
-        torch.baddbmm(bias, q, k.mT, alpha=width**-0.5, out=scores)  # [heads, 76, 80]
-        result.copy_(torch.bmm(torch.softmax(scores, -1, out=scores).to(v.dtype), v))
+    future = q.new_full((length, columns), -torch.inf).triu_(2)
+    biases = [future] * len(qkv) if rows.visible is None else _masked(future, rows.visible).unbind()
+    firsts = rows.first.tolist() if isinstance(rows, SharedRows) else [0] * len(qkv)  # earlier rows need no result
+    mixed = qkv.new_empty(len(qkv), length, heads, width)
+    for window, bias, first, result in zip(parts, biases, firsts, mixed.transpose(1, 2), strict=True):
+        q[:, first:], k[:, 1 : length + 1], v[:, 1 : length + 1] = window[0, :, first:], window[1], window[2]
+        scores = torch.baddbmm(bias[first:], q[:, first:], k.mT, alpha=width**-0.5, out=room.resize_(0))
+        result[:, first:] = torch.bmm(torch.softmax(scores, -1, out=scores).to(v.dtype), v)  # [heads, up to 76, 64]
     return mixed.flatten(2)
 
 

@@ -46,8 +46,8 @@ def interpret(model):
     assert relative(hidden[:, 1:], exact[0]) < 1.1 * relative(plain_hidden[:, 1:], exact[0])
     assert relative(pooled, exact[1]) < 1.3 * relative(plain_pooled, exact[1])
     alike = ids[[0, 0, 0]]
-    alike[1, 3], alike[2, 1] = ids[0, 1], ids[0, 3]
-    for shared, whole in zip(fused(alike, 3 * 76), fused(alike), strict=True):
+    alike[1:, 3] += 1
+    for shared, whole in zip(fused(alike, 2 * 76), fused(alike), strict=True):
         assert relative(shared, whole) < 1e-3
 
 
