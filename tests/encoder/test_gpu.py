@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from hachimi_ray import Encoder
 from hachimi_ray.checkpoint.generate import generate_checkpoint
-from hachimi_ray.encoder.backends import cuda_gelu
+from hachimi_ray.encoder.backends import cuda_gelu, cuda_sharing
 from hachimi_ray.encoder.backends.cuda import Kernels
 from hachimi_ray.encoder.backends.runners import CudaRunner
 from hachimi_ray.encoder.quantize.samples import BUILT_IN
@@ -75,6 +75,19 @@ def test_int8_storage_is_the_same_from_the_gpu_as_from_the_host(tiny_model):
     ids = numbered_windows(engine, 40)
     out = engine.encode_int8(ids)
     assert all(map(torch.equal, out[:4], out.staged(*engine.encode_windows(ids))))
+
+
+@pytest.mark.parametrize(("options", "limit"), [({}, 1e-2), ({"precision": "bf16"}, 5e-2), ({"quantize": "fp8"}, 0.15)])
+def test_shared_prefixes_pass_the_self_test_and_change_no_result(tiny_model, monkeypatch, options, limit):
+    monkeypatch.setattr(
+        cuda_sharing, "_seconds", lambda run, ids, rows: 0.5 if rows else 1
+    )  # a tiny model gains nothing
+    engine = Encoder.load(tiny_model, batch_size=32, **options)._engine
+    ids = engine.windower([f"{n % 3} masterpiece, best quality, absurdres, {n} foxes" for n in range(90)]).ids
+    assert engine._runner._sharing.rows(torch.from_numpy(ids[::3].copy()), 32)
+    shared = engine.encode_windows(ids)
+    engine._runner._sharing = None
+    assert max(map(worst_row_error, shared, engine.encode_windows(ids))) < limit
 
 
 def test_tritons_kernels_are_in_use_from_ampere_on(tiny_model):

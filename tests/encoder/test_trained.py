@@ -11,12 +11,13 @@ from hachimi_ray.encoder.backends.adapted import adapt
 from hachimi_ray.encoder.backends.load import DTYPES
 from hachimi_ray.encoder.check.comparison import half_precision_error, relative_error
 from hachimi_ray.encoder.engine import Engine
+from hachimi_ray.encoder.quantize.samples import BUILT_IN
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.models.encoders import Encoders
 from testbed.cublas import LikeCublas
 from tests.checkpoint.test_lora import LINEARS
 from tests.encoder.test_adaptation import adaptations_of
-from tests.encoder.test_engine import spec_of
+from tests.encoder.test_engine import engine_of, spec_of
 from tests.encoder.test_kernels import run
 from tests.encoder.towers import cpu_towers, fused_backend, half_towers
 from tests.encoder.trained import Encoded, fused_encode, transformers_encode, variant_of, windows
@@ -107,6 +108,34 @@ def test_a_lora_that_is_added_to_a_loaded_model_is_about_as_accurate_as_a_merged
         ours, theirs = adapt(base, checkpoint).backend(ids)[0], merged(ids)[0]
     assert relative_error(ours[:, 1:], exact[:, 1:]) <= 1.25 * relative_error(theirs[:, 1:], exact[:, 1:])
     assert relative_error(ours[:, :1], exact[:, :1]) < 1e-3
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("path", ["fused fp16", "bf16", "int8"])
+def test_sharing_a_prefix_adds_no_error(model, path):
+    folder, tags = model("gelu"), "score_9, score_8_up, score_7_up, score_6_up, score_5_up, score_4_up, "
+    ids = windows(folder, [tags + prompt for prompt in BUILT_IN[:4]])
+    exact = transformers_encode(folder, ids, torch.float32)
+    if path == "fused fp16":
+        backend = fused_backend(half_towers(folder, torch.float16), NO_TRITON)
+        with LikeCublas():
+            shared, whole = backend(ids, 3 * 76), backend(ids)
+    else:
+        options = (
+            {"precision": "bf16"} if path == "bf16" else {"quantize": "int8", "backend": "torch", "max_error": 100}
+        )
+        engine = engine_of(folder, batch_size=2, **options)
+        shared, (tower,) = engine.encode_windows(ids.numpy()), engine._runner.backend.towers
+        assert tower.kept._kept.currsize > 30
+        tower.kept = None
+        whole = engine.encode_windows(ids.numpy())
+    ours, before = (
+        torch.tensor([relative_error(text[:, 1:], exact.hidden), relative_error(pooled, exact.pooled)])
+        for text, pooled in (shared, whole)
+    )
+    print("errors:", ours.tolist(), before.tolist())
+    # Where another shape rounds differently, the error is drawn anew. Four pooled vectors are a small sample.
+    assert (ours <= torch.tensor([1.02, 1.2]) * before).all()
 
 
 @pytest.fixture(scope="module")
