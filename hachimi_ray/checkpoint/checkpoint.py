@@ -87,7 +87,7 @@ class Checkpoint:
         """How a quantized folder was made. Its format version was checked when it was opened."""
         assert self.quantized is not None
         found = read_json(path := self.quantized / QUANTIZED_INDEX).get("quantization")
-        kinds = {"method": str, "calibration": str, "held_out_prompts": list, "checksums": dict}
+        kinds = {"method": str, "calibration": str, "fidelity": dict, "held_out_prompts": list, "checksums": dict}
         if not isinstance(found, dict) or not all(isinstance(found.get(key), kind) for key, kind in kinds.items()):
             raise CheckpointError(f"{path} does not say how the folder was quantized. {QUANTIZED_REMEDY}")
         if found["method"] not in _QUANTIZED_BYTES:

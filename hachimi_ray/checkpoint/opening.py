@@ -8,7 +8,7 @@ from hachimi_ray.checkpoint.adapters.inversion import add_tokens, open_inversion
 from hachimi_ray.checkpoint.adapters.lora import in_merge_order, place_lora
 from hachimi_ray.checkpoint.adapters.lora_file import lora_scales, open_lora_option
 from hachimi_ray.checkpoint.checkpoint import Checkpoint
-from hachimi_ray.checkpoint.configs import RANDOM_MARK, TowerConfig
+from hachimi_ray.checkpoint.configs import RANDOM_MARK, LanguageConfig, TowerConfig
 from hachimi_ray.checkpoint.fetch.hub import Snapshot
 from hachimi_ray.checkpoint.fetch.locate import Fetched, fetch_file_option, fetch_model
 from hachimi_ray.checkpoint.fingerprints import identity_of, weights_hash
@@ -20,8 +20,8 @@ from hachimi_ray.checkpoint.scan import scan
 from hachimi_ray.checkpoint.stored import StoredEncoder
 from hachimi_ray.checkpoint.tokenizers import id_tokenizer, tokenizer_folders, tokenizer_for, tokenizer_objections
 from hachimi_ray.errors import CheckpointError, InputError
-from hachimi_ray.families.family import Family
-from hachimi_ray.families.registry import DEFAULT_FAMILY, FAMILIES, unrecorded_family
+from hachimi_ray.families.family import KINDS, Family
+from hachimi_ray.families.registry import DEFAULT_FAMILY, FAMILIES, family_named, unrecorded_family
 from hachimi_ray.options import DEFAULT_MODEL, ModelOptions, flag_name
 
 _NEUTRAL = {"backend": "torch", "max_windows": 1}  # values that suit every family
@@ -105,9 +105,8 @@ def _open(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot], 
         if isinstance(config := encoder.config, TowerConfig):
             tokenizer = add_tokens(encoder.tokenizer, config, inversions)
             encoder = replace(encoder, tokenizer=tokenizer, inversions=inversions)
-        elif (overhead := encoder.tokenizer.overhead(encoder.slot.template)) >= max_length:
-            raise InputError(f"--max-length must be above {overhead}, which this model's prompt template takes.")
         encoders.append(encoder)
+    _require_room(encoders[-1], max_length)
     if objections and not decided:
         raise CheckpointError(objections[0])
     for_ids, its_folder = id_tokenizer(family, model, options.tokenizer, snapshots) or (None, None)
@@ -129,17 +128,29 @@ def _open(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot], 
     )
 
 
+def _require_room(encoder: StoredEncoder, max_length: int) -> None:
+    if not encoder.slot.is_clip and (overhead := encoder.tokenizer.overhead(encoder.slot.template)) >= max_length:
+        raise InputError(f"--max-length must be above {overhead}, which this model's prompt template takes.")
+
+
 def _open_quantized(model: Fetched, options: ModelOptions, is_decided: bool) -> Checkpoint:
     """`encoder/quantize/folder.py` describes the folder, and reads its weights."""
     index = read_json(model.path / QUANTIZED_INDEX)
     try:
         if index["format_version"] > QUANTIZED_FORMAT:
             raise CheckpointError(f"{model.name} was quantized by a later version. Upgrade hachimi-ray.")
-        configs = [TowerConfig(**tower) for tower in index["towers"]]
+        described = index["encoders" if "family" in index else "towers"]
+        family = family_named(index["family"]) if "family" in index else unrecorded_family(len(described))
+        family = family.with_masks(options)
+        configs = [
+            (TowerConfig if slot.is_clip else LanguageConfig)(**each)
+            for slot, each in zip(family.slots, described, strict=True)
+        ]
         layer, parts, random_weights = index["layer"], index["identity_parts"], index["random_weights"]
-    except (KeyError, TypeError) as error:
+        parts |= dict.fromkeys(family.masks, True)  # a mask changes no weight, so it can still be chosen
+        max_length = (options.max_length or index["max_length"]) if family.language else 0
+    except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{model.name}/{QUANTIZED_INDEX} is damaged. Run `hachimi quantize` again.") from error
-    family = unrecorded_family(len(configs))
     if options.family not in (None, family.name, family.refines):
         raise InputError(f"{model.name} is a {family.name} model, not {options.family}. Leave --family out.")
     _refuse_options(model, options, family)
@@ -153,14 +164,20 @@ def _open_quantized(model: Fetched, options: ModelOptions, is_decided: bool) -> 
             )
     encoders = []
     for slot, config in zip(family.slots, configs, strict=True):
-        encoder = StoredEncoder(replace(slot, layer=layer), config, KeyTable("clip"), model.name)
+        chosen = replace(slot, layer=layer) if slot.is_clip else slot
+        encoder = StoredEncoder(chosen, config, KeyTable(KINDS[slot.kind].architecture), model.name)
         folder = model / slot.folder("tokenizer")
         encoders.append(replace(encoder, tokenizer=tokenizer_for(encoder, folder), tokenizer_folder=folder.path))
+    _require_room(encoders[-1], max_length)
+    for_ids, its_folder = id_tokenizer(family, model, None, ()) or (None, None)
     return Checkpoint(
         family=family,
         source=model.path,
         encoders=tuple(encoders),
-        identity=identity_of(family, encoders, ())._replace(parts=parts),
+        identity=identity_of(family, encoders, (), for_ids)._replace(parts=parts),
+        max_length=max_length,
+        id_tokenizer=for_ids,
+        id_tokenizer_folder=its_folder and its_folder.path,
         random_weights=random_weights,
         quantized=model.path,
         snapshots=(model.snapshot,) if model.snapshot else (),

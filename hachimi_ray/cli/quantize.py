@@ -13,19 +13,14 @@ _METHODS = ModelOptions.__dataclass_fields__["quantize"].metadata["choices"]
 
 def _model_flag(name: str) -> Any:
     about = ModelOptions.__dataclass_fields__[name].metadata
-    return typer.Option(help=about["help"], metavar=about["metavar"])
+    shown = one_of(about["choices"]) if about["choices"] else {"metavar": about["metavar"]}
+    return typer.Option(help=about["help"], **shown)
 
 
 def command(
     out: Annotated[str, typer.Option(help="The folder to write. Pass it as --model to other commands.", metavar="DIR")],
     method: Annotated[str, typer.Option(help="The quantization method.", **one_of(_METHODS))] = "int8",
-    model: Annotated[
-        str,
-        typer.Option(
-            help="The checkpoint: a Hugging Face Hub id, a diffusers folder, or a .safetensors or .ckpt file.",
-            metavar="MODEL",
-        ),
-    ] = _DEFAULTS.model,
+    model: Annotated[str, _model_flag("model")] = _DEFAULTS.model,
     calibration: Annotated[
         list[str] | None,
         typer.Option(
@@ -45,6 +40,9 @@ def command(
     layer: Annotated[int | None, _model_flag("layer")] = _DEFAULTS.layer,
     lora: Annotated[list[str] | None, _model_flag("lora")] = None,
     embedding: Annotated[list[str] | None, _model_flag("embedding")] = None,
+    family: Annotated[str | None, _model_flag("family")] = None,
+    encoder_file: Annotated[list[str] | None, _model_flag("encoder_file")] = None,
+    max_length: Annotated[int | None, _model_flag("max_length")] = None,
 ) -> None:
     """Save quantized encoders to a folder, and report their error.
 
@@ -80,6 +78,9 @@ def command(
         max_error=max_error,
         lora=tuple(lora or ()),
         embedding=tuple(embedding or ()),
+        family=family,
+        encoder_file=tuple(encoder_file or ()),
+        max_length=max_length,
     )
     prompts = _first_prompts(calibration, InputOptions(column=column, encoding=encoding)) if calibration else []
     checkpoint = open_checkpoint(options)

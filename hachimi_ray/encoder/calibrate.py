@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,7 +48,10 @@ def quantized_spec(
     """Reuses the `recorded` calibration if it fits the method that this device falls back to."""
     device, threads = _this_machine()
     if checkpoint.quantized:
-        return _chosen(_trials(*_from_folder(options, checkpoint, device), checkpoint, device, threads))
+        specs = _from_folder(options, checkpoint, device)
+        if checkpoint.language:  # measuring it again would take the minutes that the folder is there to save
+            return dataclasses.replace(specs[0], fidelity=checkpoint.quantization["fidelity"])
+        return _chosen(_trials(specs, folder.read_reference(checkpoint), checkpoint, device, threads))
     assert options.quantize is not None
     method = runnable_method(options.quantize, device)
     if kept := recorded_spec(dataclasses.replace(options, quantize=method), checkpoint, recorded):
@@ -97,21 +101,16 @@ def quantize_to_folder(options: ModelOptions, checkpoint: Checkpoint, prompts: S
     """Calibrate, report, and write the folder unless the error is above `options.max_error`."""
     if checkpoint.quantized:
         raise InputError(f"{redact(options.model)} is quantized already. Give the original checkpoint as --model.")
-    if checkpoint.family.is_recorded:  # a folder does not say its family
-        raise InputError(
-            f"`hachimi quantize` writes only SDXL's encoders, and {redact(options.model)} is a "
-            f"{checkpoint.family.name} model. Pass --quantize to `hachimi extract` or `hachimi serve` instead."
-        )
     assert options.quantize is not None
     device, threads = _this_machine()
     method = runnable_method(options.quantize, device)
     specs, reference = _calibrated(options, checkpoint, method, _sample(options, checkpoint, prompts, device), device)
     spec = _chosen(_trials(specs, reference, checkpoint, device, threads))
     check_fidelity(spec.fidelity or {}, options.max_error)
-    if prompts:  # a folder gets shared, so the windows in it are built-in ones and not the user's
+    if prompts and not checkpoint.language:  # a folder gets shared, so its windows are built-in ones, not the user's
         _, reference = _calibrated(options, checkpoint, method, _sample(options, checkpoint, (), device), device)
-    towers = (build_model(spec, checkpoint, each, torch.float32, device) for each in checkpoint.towers)
-    folder.write_folder(out, spec, checkpoint, towers, reference)
+    build = partial(build_model, spec, checkpoint, dtype=torch.float32, device=device)
+    folder.write_folder(out, spec, checkpoint, build, None if checkpoint.language else reference)
     return spec
 
 
@@ -141,9 +140,7 @@ def _calibrated(
     return specs, observed.reference
 
 
-def _from_folder(
-    options: ModelOptions, checkpoint: Checkpoint, device: torch.device
-) -> tuple[list[EncoderSpec], HeldOutOutputs]:
+def _from_folder(options: ModelOptions, checkpoint: Checkpoint, device: torch.device) -> list[EncoderSpec]:
     found = checkpoint.quantization
     method = found["method"]
     if options.quantize not in (None, method):
@@ -156,8 +153,7 @@ def _from_folder(
             f"{redact(options.model)} holds {method} weights, which CTranslate2 can't run. Use --backend torch."
         )
     calibration = folder.read_file(checkpoint, "calibration")
-    specs = _candidates(options, checkpoint, method, found["calibration"], calibration, device)
-    return specs, folder.read_reference(checkpoint)
+    return _candidates(options, checkpoint, method, found["calibration"], calibration, device)
 
 
 def _candidates(

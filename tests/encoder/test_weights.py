@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from hachimi_ray import Encoder
+from hachimi_ray import Encoder, Store
 from hachimi_ray.checkpoint.generate import generate_checkpoint
 from hachimi_ray.errors import WeightError
 from tests.exports.expected import states
+from tests.families.models import reference
 from tests.reference import worst_row_error
+from tests.stores import build_store
 
 LONG = "fox " * 75
 
@@ -74,3 +76,38 @@ def test_the_refiner_takes_weights(tmp_path):
     encoder = Encoder.load(generate_checkpoint(tmp_path, refiner=True), precision="fp32", dialect="comfyui")
     weighted, plain, empty = encoder.encode(["(fox:0) dog", "fox dog", ""]).text_embeds
     torch.testing.assert_close(weighted, torch.cat([plain[:1], empty[1:2], plain[2:]]))
+
+
+@pytest.mark.parametrize("dialect", ["comfyui", "a1111", "a1111-no-norm"])
+def test_sd15_applies_weights_after_its_final_norm_and_encodes_a_missing_negative(family_model, tmp_path, dialect):
+    model, prompt = family_model("sd15"), "a (red:1.05) fox"
+    plain, empty = reference(model).encode(["a red fox", ""])[0].double()
+    weights = torch.ones(77, 1).index_fill(0, torch.tensor(2), 1.05)
+    expected = {
+        "comfyui": empty + weights * (plain - empty),
+        "a1111": plain * weights * plain.mean() / (plain * weights).mean(),
+        "a1111-no-norm": plain * weights,
+    }[dialect]
+    out = Encoder.load(model, precision="fp32", dialect=dialect).encode(prompt, negative_prompts=[None])
+    assert worst_row_error(out.text_embeds[0], expected) < 1e-4 < worst_row_error(plain, expected) / 100
+    assert worst_row_error(out.negative_text_embeds[0], empty) < 1e-4
+    build_store([prompt], out=tmp_path / "store", model=model, precision="fp32", dialect=dialect)
+    stored = Store(tmp_path / "store").pipeline_kwargs(0, "")
+    assert worst_row_error(stored["negative_prompt_embeds"][0], empty) < 2e-3
+
+
+def weight_for(model, factor):
+    """The weight of "red" in "a red fox" for which A1111 multiplies CLIP-L's channels by this factor."""
+    hidden = states(model, "a red fox")[0][0].astype(np.float64)
+    return 1 + hidden.sum() * (1 / factor - 1) / hidden[2].sum()
+
+
+@pytest.mark.parametrize("factor", [-1, 0.2, 5])
+def test_a1111s_emphasis_is_refused_where_it_would_rescale_or_flip_the_prompt(encoders, tiny_model, factor):
+    weight = weight_for(tiny_model, factor)
+    with pytest.raises(WeightError, match=f"by {factor}, because") as refusal:
+        encoders["a1111"].encode(f"a (red:{weight:f}) fox")
+    unscaled = Encoder.load(tiny_model, precision="fp32", dialect=str(refusal.value).rpartition("--dialect ")[2])
+    weighted, plain = unscaled.encode([f"a (red:{weight:f}) fox", "a red fox"]).text_embeds
+    plain[2] *= weight
+    assert worst_row_error(weighted, plain) < 1e-4

@@ -5,14 +5,17 @@ import functools
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file
 
+from hachimi_ray import Client
 from hachimi_ray.encoder.adaptation import Adaptations
 from hachimi_ray.errors import CheckpointError, InputError
 from tests.families.models import assert_close, load, opened, real_rows, reference, saved, tensors_of
+from tests.serve.conftest import api_for
 from tests.tools import tool
 
 pytestmark = pytest.mark.slow
@@ -74,8 +77,8 @@ def requested(encoder, loras=(), layer=None):
     engine = encoder._engine
     adaptation = Adaptations(engine.spec, opened(**vars(engine.spec.options))).resolve(loras, layer)
     outputs = engine.encode(engine.windower(PROMPTS).ids, "float32", adaptation=adaptation)
-    join = torch.cat if engine.spec.layout.trimmed else torch.stack
-    return adaptation.identity, [join([*map(torch.tensor, output)]) for output in outputs.values()]
+    joined = (np.concatenate(each) if isinstance(each, list) else each for each in outputs.values())
+    return adaptation.identity, [*map(torch.tensor, joined)]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -92,6 +95,7 @@ def test_a_lora_on_every_encoder_equals_peft_at_load_and_in_a_request(family_mod
     )
     merged, base = load(model, lora=first, **short(family)), load(model, **short(family))
     assert_close(real_rows(merged.encode(PROMPTS)), wanted)
+    assert_close(reference(model, lora=first, **short(family)).encode(PROMPTS), wanted)  # as in `hachimi check`
     assert all(opened(model, lora=path).identity_parts == merged._engine.spec.parts for path in others)
 
     assert_close(requested(base)[1], plain)
@@ -100,6 +104,16 @@ def test_a_lora_on_every_encoder_equals_peft_at_load_and_in_a_request(family_mod
     assert identity == merged.identity != base.identity
     assert_close(requested(base)[1], plain)
     assert_close(requested(merged, [(others[0], -1.0)])[1], plain)
+
+
+def test_a_server_gives_each_request_its_own_lora_and_template_rows(family_model, pipeline_of, tmp_path):
+    model, pipeline = family_model("z-image"), pipeline_of("z-image")
+    plain = pipeline.encode(PROMPTS)
+    saved(in_layout("comfyui", trained_with_peft(pipeline, opened(model))), tmp_path / "ink.safetensors")
+    options, cases = {"precision": "fp32", **short("z-image")}, [({}, plain), ({"ink": 1}, pipeline.encode(PROMPTS))]
+    with api_for(options, checkpoint=f"z={model}", lora_dir=tmp_path) as http, Client(str(http.base_url)) as client:
+        for loras, wanted in (*cases[::-1], *cases):
+            assert_close(real_rows(client.encode(PROMPTS, loras=loras)), wanted)
 
 
 @pytest.mark.parametrize("family", ["sd15", "sd3", "flux1"])
@@ -298,9 +312,6 @@ def a1111_file(path, vectors=None):
 def test_a1111s_textual_inversion_equals_diffusers(family_model, pipeline_of, tmp_path, family):
     pipeline, path = pipeline_of(family), a1111_file(tmp_path / "zorp.pt")
     with_inversion(pipeline, [str(path)])
-    pipeline.pipeline._maybe_convert_prompt = lambda text, tokenizer, own=pipeline.pipeline._maybe_convert_prompt: (
-        own(text, tokenizer) if tokenizer is pipeline.pipeline.tokenizer else text
-    )
     assert_equals(pipeline, family_model(family), family, WITH_TRIGGER, embedding=path)
 
 
@@ -310,6 +321,7 @@ def test_a_textual_inversion_reaches_both_of_sd3s_clip_encoders(family_model, pi
     ours = load(family_model("sd3"), embedding=path, **short("sd3")).encode(WITH_TRIGGER)
     assert_close((ours.text_embeds[:, :77], ours.pooled_text_embeds), (text[:, :77], pooled))
     assert_close([ours.text_embeds[:, 77:]], [pipeline.encode(WITH_TRIGGER)[0][:, 77:]])
+    assert_close(real_rows(ours), reference(family_model("sd3"), embedding=path, **short("sd3")).encode(WITH_TRIGGER))
 
 
 def test_every_layout_of_an_inversion_for_clip_l_gives_the_same_encoder(family_model, tmp_path):

@@ -199,11 +199,9 @@ def test_a_file_that_would_give_wrong_embeddings_is_refused(family_model, tmp_pa
 @pytest.mark.parametrize(
     ("family", "options", "message"),
     [
-        ("flux1", {"lora": ["ink.safetensors"]}, "--lora does not apply"),
-        ("sd15", {"embedding": ["ink.pt"]}, "--embedding does not apply"),
-        ("sd15", {"quantize": "int8"}, "--quantize does not apply"),
+        ("z-image", {"embedding": ["ink.pt"]}, "--embedding does not apply"),
         ("sd15", {"max_length": 77}, "--max-length does not apply"),
-        ("sd3", {"layer": -1}, "--layer does not apply"),
+        ("flux1", {"layer": -1}, "--layer does not apply"),
         ("wan", {"max_windows": 2}, "--max-windows does not apply"),
         ("wan", {"backend": "ctranslate2"}, "--backend does not apply"),
         ("wan", {"dialect": "comfyui"}, "comfyui dialect does not apply"),

@@ -62,8 +62,9 @@ def test_a_store_and_a_server_give_the_encoders_pipeline_arguments(extract, fami
         assert_same_arguments(client.encode(PROMPTS[::3], None, negatives).pipeline_kwargs(), wanted)
         for got, alone in zip(client.encode_each(PROMPTS), encoder.encode_each(PROMPTS), strict=True):
             assert_same_arguments(got.pipeline_kwargs(), alone.pipeline_kwargs())
-        with pytest.raises(HachimiError, match="layer can't be chosen"):
-            client.encode("a fox", layer=-3)
+        if family not in ("sd15", "sd3"):
+            with pytest.raises(HachimiError, match="layer does not apply"):
+                client.encode("a fox", layer=-3)
 
 
 @pytest.mark.parametrize("family", TRIMMED)

@@ -8,12 +8,14 @@ import torch
 from safetensors.torch import save_file
 
 from hachimi_ray import Encoder, Store
+from hachimi_ray.batch.steps import commit
 from hachimi_ray.errors import InputError, StoreError
 from hachimi_ray.exports.export import export
 from hachimi_ray.location import Location
 from hachimi_ray.report.summary import as_text, summarize
 from hachimi_ray.store import manifest, tables
 from tests.batch.fakes import captioned, write_lines
+from tests.encoder.test_weights import weight_for
 from tests.lifecycle import exported
 from tests.reference import worst_row_error
 from tests.report.test_page import Page, page_of
@@ -91,6 +93,23 @@ def test_a_weight_that_overflows_is_refused_before_it_is_committed(extract, tmp_
         extract(["a dog"] * 3 + ["(fox:100)", ["a fox", "(fox:1e9)"]])
     assert len(Store(tmp_path / "store")) == 1
     assert extract(["(fox:100)", "a (fox:2)"]).encoded == 0
+
+
+def test_a1111s_emphasis_is_judged_for_new_rows_and_a_store_that_has_one_still_reads(
+    extract, tiny_model, tmp_path, monkeypatch
+):
+    flipping, other = (f"a (red:{weight_for(tiny_model, factor):f}) fox" for factor in (-1, 0.2))
+    with pytest.raises(InputError, match=r"row '1': .* by -1(\.\d+)?, .*--dialect a1111-no-norm$"):
+        extract(["a red fox", flipping], dialect="a1111")
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(commit, "_check_weights", lambda *_: None)
+        extract(["a red fox", flipping], dialect="a1111")
+    plain, flipped = (item["text_embeds"][3:, :64] for item in Store(tmp_path / "store"))
+    assert worst_row_error(flipped, -plain) < 0.05
+    assert extract(["a dog", flipping], dialect="a1111").rows == 2
+    with pytest.raises(InputError, match=r"row '2': .* by 0\.2"):
+        extract(["a dog", flipping, other], dialect="a1111")
+    assert extract(["a dog", flipping, other], dialect="a1111-no-norm").encoded == 0
 
 
 def test_a_refused_prompt_is_a_bad_record(extract, tmp_path, caplog):

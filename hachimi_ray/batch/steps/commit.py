@@ -1,5 +1,6 @@
 """The commit step: write the index and the key tables, and then the manifest that makes them the current version."""
 
+import contextlib
 import dataclasses
 import datetime
 import functools
@@ -26,11 +27,11 @@ from hachimi_ray.batch.steps.inventory import StoredKeys, share_of
 from hachimi_ray.batch.steps.plan import RunPlan, places_in
 from hachimi_ray.batch.steps.read import Part, Rows
 from hachimi_ray.batch.steps.tokenize import KEYS_PER_PROMPT, counts_clip_cuts
-from hachimi_ray.errors import InputError, WeightError
+from hachimi_ray.errors import DamageError, InputError, WeightError
 from hachimi_ray.location import Location
 from hachimi_ray.store.kept import kept_values, schema_text
 from hachimi_ray.store.manifest import Manifest, SourceRecord, TableFile, write_manifest
-from hachimi_ray.store.read.rows import RowReader
+from hachimi_ray.store.read.rows import Row, RowReader
 from hachimi_ray.store.read.windows import WindowReader
 from hachimi_ray.store.record import Recipe, has_same_options, is_recorded, repeats_an_input
 from hachimi_ray.store.tables import (
@@ -45,11 +46,12 @@ from hachimi_ray.store.tables import (
 )
 from hachimi_ray.store.unfinished import end_run
 from hachimi_ray.store.write.lineage import next_ids
-from hachimi_ray.text.dialects.dialect import PLAIN
+from hachimi_ray.text.dialects.dialect import PLAIN, Dialect
 
 # Up to this weight, a token's hidden state would have to reach 1,000 to overflow fp16. Reading every weighted
 # window back would make each edit cost as much as reading the store. Readers check every result anyway.
 _HARMLESS = 32
+_ROWS_PER_CHECK = 10_000
 
 
 @dataclass(frozen=True)
@@ -77,13 +79,13 @@ class _PartTables:
     skipped: TableFile | None
     shards: np.ndarray  # the numbers of the shards that the index points to
     weighted: int  # rows
-    risky: list[int]  # the numbers of the rows whose weights may overflow
+    risky: list[int]  # the numbers of the rows whose weights may overflow, or that the dialect may refuse
 
 
 def commit(run: Run, plan: RunPlan, encoded: EncodeResult, recipe: Recipe) -> tuple[Manifest, bool]:
     """Returns the current manifest, and whether the rows have changed. New arguments alone also add a version."""
-    rows, has_weights = plan.tokens.rows, bool(plan.spec.dialect.syntax)
-    write_tables = functools.partial(_write_part_tables, run.root, run.scratch, rows.kept_columns, has_weights)
+    rows = plan.tokens.rows
+    write_tables = functools.partial(_write_part_tables, run.root, run.scratch, rows.kept_columns, plan.spec.dialect)
     tables = plan.tokens.mapper(write_tables, list(zip(rows.parts, plan.places[:-1], strict=True)))
     content = _Content(
         identity=plan.spec.identity,
@@ -103,7 +105,9 @@ def commit(run: Run, plan: RunPlan, encoded: EncodeResult, recipe: Recipe) -> tu
         weighted = rows.earlier_count("weighted") + sum(part.weighted for part in tables)
         manifest = _next_manifest(run, plan, encoded, content, used, weighted, recipe)
         if risky := [row for part in tables for row in part.risky]:
-            _check_weights(run.root, manifest, risky)
+            new = _unchecked(run.root, manifest, risky, None if rows.extended else run.previous)
+            chunks = [new[first : first + _ROWS_PER_CHECK] for first in range(0, len(new), _ROWS_PER_CHECK)]
+            plan.tokens.mapper(functools.partial(_check_weights, run.root, manifest), chunks)
         run.check_lock()
         write_manifest(run.root, manifest)
     end_run(run.root)
@@ -198,7 +202,7 @@ def _next_manifest(
 
 
 def _write_part_tables(
-    root: Location, scratch: Scratch, kept_columns: pa.Schema, has_weights: bool, item: tuple[Part, list[Piece]]
+    root: Location, scratch: Scratch, kept_columns: pa.Schema, dialect: Dialect, item: tuple[Part, list[Piece]]
 ) -> _PartTables:
     part, places, skipped = item[0], places_in(scratch, item[1]), None
     if part.skipped:
@@ -207,11 +211,12 @@ def _write_part_tables(
         skipped = write_table(root, "skipped", table.select(SKIPPED.names).cast(SKIPPED))
     index, weighted, risky = None, 0, []
     if part.rows:
-        table = _index(scratch, part, places, kept_columns, has_weights)
+        table = _index(scratch, part, places, kept_columns, bool(dialect.syntax))
         index = write_table(root, "index", table)
-        if has_weights:
+        if dialect.syntax:
             ranges = weight_ranges(table[WEIGHTS.name])
-            is_risky = np.maximum(-ranges.lowest, ranges.highest) > _HARMLESS
+            harmless = -1 if dialect.syntax.weigh_stored else _HARMLESS  # such a dialect can refuse any weight
+            is_risky = np.maximum(-ranges.lowest, ranges.highest) > harmless
             weighted, risky = len(ranges.rows), (part.first_row + ranges.rows[is_risky]).tolist()
     return _PartTables(index, skipped, pc.unique(places["shard"]).to_numpy(), weighted, risky)
 
@@ -308,9 +313,26 @@ def _write_bucket(
     return write_keys(stored.root, _marked(held, pc.or_(used, held["used"]) if extended else used))
 
 
-def _check_weights(root: Location, manifest: Manifest, numbers: Iterable[int]) -> None:
-    """Apply the weights of these rows, to find an overflow now and not when a trainer reads them."""
+def _unchecked(root: Location, manifest: Manifest, numbers: list[int], previous: Manifest | None) -> list[int]:
+    """Those of the rows that have a weighted window which the previous version lacks, so that an edit reads little."""
+
+    def weighted(windows: WindowReader, row: Row) -> set[int]:
+        return {hash(windows.content(place)) for places in row.places for place in places if place.weights}
+
+    if not (previous and previous.has_weights):
+        return numbers
+    known: set[int] = set()
+    with contextlib.suppress(DamageError):  # this run may be its repair
+        earlier = WindowReader(root, previous)
+        for row in RowReader(root, previous):
+            known |= weighted(earlier, row)
     rows, windows = RowReader(root, manifest), WindowReader(root, manifest)
+    return [number for number in numbers if not weighted(windows, rows[number]) <= known]
+
+
+def _check_weights(root: Location, manifest: Manifest, numbers: Iterable[int]) -> None:
+    """Apply the weights of these rows, to find a fault now and not when a trainer reads them."""
+    rows, windows = RowReader(root, manifest), WindowReader(root, manifest, is_committed=False)
     for row in map(rows.__getitem__, numbers):
         try:
             for places in row.places:

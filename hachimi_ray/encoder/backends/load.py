@@ -103,9 +103,7 @@ def build_model(
 ) -> Any:
     """One of the spec's encoders as a plain `TextModel`, with everything that is not quantized in `dtype`."""
     if checkpoint.quantized:
-        tower = folder.read_tower(checkpoint, stored, device)
-        tower.set_precision(dtype)
-        return tower
+        return folder.read_model(checkpoint, stored, dtype, device)
     method = _method(spec, checkpoint, stored)
     return load_model(stored, dtype, device, quantizing(stored, method, spec.calibration or b"") if method else None)
 

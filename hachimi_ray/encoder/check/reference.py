@@ -249,6 +249,8 @@ def _encoder(stored: StoredEncoder, dtype: torch.dtype) -> Any:
 @torch.no_grad()
 def _copy_merged_weights(stored: StoredEncoder, encoder: Any) -> None:
     table = KeyTable(stored.table.architecture, "text_model." * hasattr(encoder, "text_model"))
+    if not stored.slot.is_clip:
+        encoder = getattr(encoder.base_model, "language_model", encoder.base_model)  # without any vision model
     for name in {name for lora in stored.loras for kind, name in lora.updates if kind == stored.slot.kind}:
         for key, part in zip(keys := table.keys(name), stored.read(name).chunk(len(keys)), strict=True):
             # Replace the tensor instead of copying into it, since it may be memory-mapped from the file.
@@ -257,11 +259,19 @@ def _copy_merged_weights(stored: StoredEncoder, encoder: Any) -> None:
 
 
 def _add_inversions(stored: StoredEncoder, encoder: Any, pipeline: Any) -> None:
-    tokenizer = getattr(pipeline, stored.slot.folder("tokenizer"))
+    from diffusers.loaders import TextualInversionLoaderMixin
+
+    tokenizer, loader = getattr(pipeline, stored.slot.folder("tokenizer")), pipeline
+    if stored.inversions and not isinstance(pipeline, TextualInversionLoaderMixin):  # as SD3's is not
+        loader, embed = TextualInversionLoaderMixin(), partial(type(pipeline)._get_clip_prompt_embeds, pipeline)
+        loader.components, loader.hf_device_map = {}, None
+        pipeline._get_clip_prompt_embeds = lambda prompt, **rest: embed(
+            loader.maybe_convert_prompt(prompt, tokenizer), **rest
+        )
     for inversion in stored.inversions:
         parts = inversion.read(stored.slot.kind).chunk(len(inversion.tokens))
         for token, vectors in zip(inversion.tokens, parts, strict=True):
             # diffusers finds a token's later vectors only if the token is lower case, here and in the prompt.
-            pipeline.load_textual_inversion(vectors, token.lower(), tokenizer, encoder)
+            loader.load_textual_inversion(vectors, token.lower(), tokenizer, encoder)
         # Otherwise transformers pools at the highest id, which is now the new token's.
         getattr(encoder, "text_model", encoder).eos_token_id = tokenizer.eos_token_id

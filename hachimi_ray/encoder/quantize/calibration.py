@@ -167,7 +167,7 @@ def quantizing(stored: StoredEncoder, method: str, calibration: bytes) -> Conver
     def convert(name: str, linear: nn.Linear, dtype: torch.dtype) -> nn.Module:
         smoothing = Smoothing(*(figures[f"{_prefix(stored)}{name}.{figure}"] for figure in ("shift", "scale")))
         if method == "int8" and not is_clip:
-            return RotatedInt8Linear(linear.weight, linear.bias, smoothing)
+            return RotatedInt8Linear.from_float(linear.weight, linear.bias, smoothing)
         # CLIP's fp8 gains nothing from per-channel scales, and cuBLAS applies a per-tensor scale at no cost.
         per_channel = not (is_clip and method == "fp8")
         return LINEARS[method].from_float(linear.weight, linear.bias, smoothing, per_channel=per_channel)
