@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 from hachimi_ray.errors import CheckpointError
@@ -89,7 +89,7 @@ def _build(data: TokenizerData) -> Tokenizer:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         return tokenizer
-    tokenizer = Tokenizer(_bpe(data))
+    tokenizer = Tokenizer(_bpe(data.vocab, data.merges, data.unknown.text))
     tokenizer.normalizer = normalizers.Sequence(
         [normalizers.NFC(), normalizers.Replace(Regex(r"\s+"), " "), normalizers.Lowercase()]
     )
@@ -102,15 +102,15 @@ def _build(data: TokenizerData) -> Tokenizer:
     return tokenizer
 
 
-def _bpe(data: TokenizerData) -> BPE:
+@lru_cache(1)  # the encoders of a model have the same vocabulary, and building it takes 0.1 s
+def _bpe(vocab: str, merges: str, unknown: str) -> BPE:
     from tokenizers.models import BPE
 
-    merges = [line.partition(" ")[::2] for line in data.merges.splitlines()]
     try:
         return BPE(
-            json.loads(data.vocab),
-            merges,
-            unk_token=data.unknown.text,
+            json.loads(vocab),
+            [line.partition(" ")[::2] for line in merges.splitlines()],
+            unk_token=unknown,
             continuing_subword_prefix="",
             end_of_word_suffix="</w>",
         )
