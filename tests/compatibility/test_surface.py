@@ -44,7 +44,7 @@ def python_names():
             yield from (f"option {field.name} takes {choice}" for choice in field.metadata["choices"])
     # The dialect chooses this when it is not given, and the default dialect must choose as before.
     yield f"option max_windows={dialect_named(ModelOptions().dialect).window_limit(ModelOptions().max_windows)}"
-    yield f"option layer={SDXL.layer}"  # likewise the family
+    yield f"option layer={SDXL.slots[0].layer}"  # likewise the family
 
 
 def flags():

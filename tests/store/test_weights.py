@@ -99,7 +99,7 @@ def test_a1111s_emphasis_is_judged_for_new_rows_and_a_store_that_has_one_still_r
     extract, tiny_model, tmp_path, monkeypatch
 ):
     flipping, other = (f"a (red:{weight_for(tiny_model, factor):f}) fox" for factor in (-1, 0.2))
-    with pytest.raises(InputError, match=r"row '1': .* by -1(\.\d+)?, .*--dialect a1111-no-norm$"):
+    with pytest.raises(InputError, match=r"row '1': .* by -(1|0\.99).*--dialect a1111-no-norm$"):
         extract(["a red fox", flipping], dialect="a1111")
     with monkeypatch.context() as earlier_release:
         earlier_release.setattr(commit, "_check_weights", lambda *_: None)

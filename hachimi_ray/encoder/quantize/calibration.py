@@ -79,7 +79,7 @@ def run_calibration(checkpoint: Checkpoint, sample: CalibrationSet, device: torc
     layers: dict[str, LayerStatistics] = {}
     hidden, pooled = [], []
     for stored in checkpoint.quantizable:
-        i, dropped = checkpoint.family.encoders.index(stored.slot.kind), stored.slot.template.dropped
+        i, dropped = checkpoint.family.id_rows.index(stored.slot.kind), stored.slot.template.dropped
         rows = ROWS if stored.slot.is_clip else checkpoint.max_length
         seen = sample.calibration[:, i, : dropped + min(_CALIBRATION_ROWS, rows)]
         exact = _calibrate(stored, seen, sample.held_out[:, i, : dropped + rows], device, layers)

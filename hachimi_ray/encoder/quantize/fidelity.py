@@ -64,7 +64,7 @@ class HeldOutOutputs:
     ids: Tensor  # [N, encoders, length]
     prompts: list[str]
     hidden: Tensor  # [N, rows, width], the last rows of `text_embeds`. CLIP's start row is not among them.
-    pooled: Tensor | None  # [N, pooled width]
+    pooled: Tensor | None = None  # [N, pooled width]
 
 
 class Compared(NamedTuple):
