@@ -94,7 +94,7 @@ def tiny_anima(blocks=None):
         conditioner = diffusers.AnimaTextConditioner(48, 32, 32, 1, 2, min_sequence_length=16)
         transformer = diffusers.CosmosTransformer3DModel(
             num_attention_heads=2, attention_head_dim=24, num_layers=1, text_embed_dim=32, adaln_lora_dim=4,
-            max_size=(4, 32, 32), extra_pos_embed_type=None,
+            max_size=(4, 32, 32), extra_pos_embed_type=None, concat_padding_mask=False,  # which needs torchvision
         )  # fmt: skip
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
     pipeline.update_components(text_conditioner=conditioner.eval(), transformer=transformer.eval(), scheduler=scheduler)

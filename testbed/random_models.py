@@ -1,6 +1,7 @@
 """Seeded random checkpoints of the families other than SDXL, as diffusers folders, for tests and benchmarks."""
 
 import json
+import re
 import shutil
 import string
 import tarfile
@@ -118,7 +119,9 @@ def _small(kind: str, folder: Path) -> int:
         tokenizer = T5Tokenizer(vocab=special + [(piece, -1.0) for piece in pieces], extra_ids=0)
     else:
         chat = ["<|im_start|>", "<|im_end|>"]
-        texts += ["assistant"] * 99 * (kind == "qwen3_vl")  # Krea 2's pipeline counts on that being one token
+        if kind == "qwen3_vl":  # Krea 2's pipeline counts on each word of its template being one token
+            template = FAMILIES["krea2"].slots[0].template
+            texts += re.split("|".join(map(re.escape, chat)), template.before + template.after) * 99
         tokenizer = Qwen2Tokenizer().train_new_from_iterator(texts, 1500, new_special_tokens=chat, show_progress=False)
         tokenizer.chat_template = _CHAT
     tokenizer.save_pretrained(folder)

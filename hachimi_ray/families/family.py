@@ -254,7 +254,7 @@ class Layout:
 
     def ids_for(self, rows: int) -> int:
         """The length to which a window's ids can be cut if it has this many rows."""
-        return self.ids[1] - self.rows + rows
+        return max(self.ids[1] - self.rows + rows, 1)
 
     def zeros(self, floats: str | None = None) -> dict[str, np.ndarray]:
         """The outputs of a window of full length, as zeros."""

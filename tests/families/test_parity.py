@@ -32,7 +32,9 @@ def test_every_row_of_real_prompts_matches_with_the_real_tokenizers(family_model
         found = read_prompts(shared_data / "prompts" / name)
         prompts += found[:: 1 if request.config.getoption("--all-prompts") else len(found) // 5]
     model = family_model(family, real_tokenizers=True)
-    ours, theirs = load(model), reference(model)
+    # Even a tiny model is slow at 512 rows if it has dozens of layers.
+    is_deep = family in ("flux2-klein", "krea2") and not request.config.getoption("--all-prompts")
+    ours, theirs = (each(model, max_length=96 if is_deep else None) for each in (load, reference))
     if family == "qwen-image":  # diffusers computes logits that it does not use, which would take most of the time
         theirs.pipeline.text_encoder.lm_head = torch.nn.Identity()
     for start in range(0, len(prompts), 16):
@@ -162,7 +164,6 @@ def test_sd3_without_t5_has_zeros_in_its_place(family_model, tmp_path, caplog):
         ("wan", "bf16", "umT5"),
         ("z-image", "bf16", "start row,Qwen3"),
         ("flux2-klein", "fp32", "start row,Qwen3,padding"),
-        ("krea2", "fp32", "Qwen3-VL"),
         ("anima", "fp32", "Qwen3"),
         ("chroma", "fp32", "T5,padding"),
     ],

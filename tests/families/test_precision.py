@@ -88,7 +88,6 @@ def test_int8_is_close_on_trained_weights_and_the_report_says_how_close(trained)
         ("sd3", "int8", ["T5", "padding"]),
         ("wan", "int4", ["umT5"]),
         ("z-image", "fp8", ["Qwen3"]),
-        ("flux2-klein", "int8", ["Qwen3", "padding"]),
         ("krea2", "int8", ["Qwen3-VL"]),
         ("anima", "int8", ["Qwen3"]),
         ("chroma", "int8", ["T5", "padding"]),

@@ -56,7 +56,7 @@ def _connect(file: Location) -> tuple[ReadAt, int]:
 
         return read_at, local.size()
     stream = file.open()
-    return (lambda size, offset: file.retrying(lambda: stream.read_at(size, offset))), stream.size()
+    return file.ranged_reader(stream), stream.size()
 
 
 class _Damaged(Exception):
