@@ -17,7 +17,7 @@ from hachimi_ray.checkpoint.generate import METADATA, SIZES, random_tensors, sma
 from hachimi_ray.checkpoint.keys import KeyTable
 from hachimi_ray.checkpoint.tokenizer_files import read_tokenizer, write_tokenizer
 from hachimi_ray.encoder.quantize.samples import BUILT_IN
-from hachimi_ray.families.family import KINDS
+from hachimi_ray.families.family import KINDS, Slot
 from hachimi_ray.families.registry import FAMILIES
 from testbed.prompts import CAPTION_PARTS
 
@@ -80,8 +80,7 @@ def generate_family(
             tower = replace(tower, vocab=read_tokenizer(tokenizer, "").size, projection=projection)
             write_encoder(encoder, tower, random_tensors(tower, 3 * seed + position))
         else:
-            own = _OTHER_WIDTHS.get(slot.widths[0]) if slot.widths and size == "full" else None
-            config = LanguageConfig(kind, *(own or LANGUAGE_SIZES[size][kind]), rope_theta=KINDS[kind].rope_theta)
+            config = language_config(slot, size)
             vocab = config.vocab or LANGUAGE_SIZES["full"][kind][-1]
             depth = max(layers or config.layers, max(slot.layers, default=0) + 1)
             config = replace(config, layers=depth, vocab=vocab if tokenizers else _small(kind, tokenizer))
@@ -95,6 +94,11 @@ def generate_family(
             _small(kind, out / name)
     (out / f"{'modular_' * ('Modular' in index['_class_name'])}model_index.json").write_text(json.dumps(index))
     return out
+
+
+def language_config(slot: Slot, size: str) -> LanguageConfig:
+    own = _OTHER_WIDTHS.get(slot.widths[0]) if slot.widths and size == "full" else None
+    return LanguageConfig(slot.kind, *(own or LANGUAGE_SIZES[size][slot.kind]), rope_theta=KINDS[slot.kind].rope_theta)
 
 
 def unpack_tokenizers(archive: Path, out: Path) -> Path:

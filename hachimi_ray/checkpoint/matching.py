@@ -146,7 +146,7 @@ def refuse_other_size(
     family: Family, contents: Contents, encoders: Sequence[StoredEncoder], named_files: Sequence[str]
 ) -> None:
     """Raise if the language model is not the one that the family's transformer takes, which it would not notice."""
-    if contents.index and not named_files and recognized_family(contents) == FAMILIES[family.name]:
+    if contents.index and not named_files and recognized_family(contents) is FAMILIES[family.name]:
         return  # a pipeline's own encoder fits its transformer
     for encoder in encoders:
         slot, width = encoder.slot, encoder.config.width

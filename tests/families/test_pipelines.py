@@ -1,5 +1,7 @@
 """Tiny pipelines give the same output from a store as from the prompt."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -90,6 +92,8 @@ def test_a_pipeline_gives_the_same_latents_from_a_store_as_from_the_prompt(famil
     torch.manual_seed(0)
     transformer, arguments = build(diffusers)
     pipeline.register_modules(transformer=transformer.eval(), scheduler=diffusers.FlowMatchEulerDiscreteScheduler())
+    if build is flux2_klein:  # it scales even its latents by the VAE's statistics
+        pipeline.vae = SimpleNamespace(bn=torch.nn.BatchNorm2d(4), config=SimpleNamespace(batch_norm_eps=0))
     pipeline.set_progress_bar_config(disable=True)
 
     def run(**text):
