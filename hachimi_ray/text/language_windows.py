@@ -92,7 +92,7 @@ class LanguageWindower(Windower):
                     cut[row] = len(prompts[row])
         cut = counted[-1][1] if self._language else np.full(len(prompts), -1, np.int32)
         if self._id_tokenizer:
-            self._fill_token_ids(ids[:, -2], prompts, self._id_tokenizer, cut)
+            self._fill_token_ids(ids[:, -2], prompts, self._id_tokenizer, counted[-1][0], cut)
         clip_alone = np.zeros(len(prompts), bool)
         for _, own_cut in counted[: len(self._clip)]:
             is_first = (own_cut >= 0) & ((cut < 0) | (clip_alone & (own_cut < cut)))
@@ -119,16 +119,16 @@ class LanguageWindower(Windower):
         return tokens, cut
 
     def _fill_token_ids(
-        self, ids: np.ndarray, prompts: list[str], tokenizer: LanguageTokenizer, cut: np.ndarray
+        self, ids: np.ndarray, prompts: list[str], tokenizer: LanguageTokenizer, tokens: np.ndarray, cut: np.ndarray
     ) -> None:
-        """`cut` is moved forward where this tokenizer loses text first."""
+        """Where this tokenizer loses text, `tokens` and `cut` are changed to cover it too."""
         texts = list(map(self.dialect.t5_text, prompts)) if self.dialect.t5_text else prompts
         room = ids.shape[1] - 1
         for row, own in enumerate(tokenizer.encode(texts)):
             kept = [*own[:room], tokenizer.end]
             ids[row, : len(kept)] = kept
             if len(own) > room:
-                offset = tokenizer.offset(texts[row], room)
+                tokens[row], offset = max(tokens[row], len(own) + 1), tokenizer.offset(texts[row], room)
                 cut[row] = offset if cut[row] < 0 else min(offset, cut[row])
 
     def _position(self, prompt: str, offset: int) -> int:

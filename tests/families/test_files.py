@@ -53,7 +53,7 @@ def test_the_flag_offers_every_family():
     assert set(FAMILY_NAMES) == TABLE.keys() - {"sdxl-refiner"}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES[:6])  # those whose real configs the shared data has
 def test_the_real_models_index_and_configs_are_understood(family_configs, family):
     from hachimi_ray.checkpoint.configs import LanguageConfig, read_language_config
     from hachimi_ray.checkpoint.fetch.locate import Fetched
@@ -66,11 +66,11 @@ def test_the_real_models_index_and_configs_are_understood(family_configs, family
         assert read_language_config(values, "") == LanguageConfig(kind, *LANGUAGE_SIZES["full"][kind])
 
 
-@pytest.mark.parametrize("family", ["wan", "z-image", "qwen-image"])
+@pytest.mark.parametrize("family", ["wan", "z-image", "qwen-image", "krea2", "anima"])
 def test_one_loose_file_is_recognised_and_is_the_same_encoder(family_model, tmp_path, family):
     model = family_model(family)
     file = saved(tensors_of(model / "text_encoder"), tmp_path / "any name.safetensors")
-    options = {"family": family} if family == "z-image" else {}  # only a Qwen3 of the real width tells
+    options = {} if TABLE[family].owns_encoder else {"family": family}
     assert_same_encoder(model, file, **options)
     theirs = reference(file, tokenizer=model, **options)
     assert_close(theirs.encode(PROMPTS[:3]), reference(model).encode(PROMPTS[:3]))
@@ -88,7 +88,7 @@ def test_wans_own_file_is_the_same_encoder(family_model, tmp_path):
 
 
 def test_a_folder_of_loose_files_needs_a_family(family_model, loose):
-    with pytest.raises(HachimiError, match=r"holds CLIP-L and T5 and umT5.*--family: sd15 or flux1 or wan\.$"):
+    with pytest.raises(HachimiError, match=r"holds CLIP-L and T5 and umT5.*--family: sd15 or flux1 or wan or chroma\.$"):
         opened(loose)
     for family in ("flux1", "wan"):
         assert_same_encoder(family_model(family), loose, family=family)

@@ -1,6 +1,7 @@
 """Stores, datasets and servers of every family give what `Encoder` does."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -140,6 +141,26 @@ def test_inspect_names_the_family_and_the_option_that_keeps_long_prompts(extract
     assert "truncated at 31 tokens" in result.stdout and "[32, 32] at most, without padding" in result.stdout
     assert "--max-length 1201<" in (page := (tmp_path / "page.html").read_text()) and "--max-windows" not in page
     assert extract("wan", max_length=1201).truncated == 0 and extract("wan", max_length=1200).truncated == 1
+
+
+def test_the_report_names_a_length_that_also_keeps_animas_t5_ids(extract, out, tmp_path):
+    prompts = ["a fox, " * 2 + "rain. " * 4 + ", a" * 6]  # more tokens for T5 than for Qwen
+    assert extract("anima", prompts, max_length=32).truncated == 1 and len(Store(out)[0]["text_embeds"]) < 32
+    result = CliRunner().invoke(build_app(), ["inspect", str(out), "--html", str(tmp_path / "page.html")])
+    assert "token_ids [32]" in result.stdout and "meaningless to Anima" in result.stdout
+    length = int(re.search(r"--max-length (\d+)<", (tmp_path / "page.html").read_text())[1])
+    assert [extract("anima", prompts, max_length=n).truncated for n in (length - 1, length)] == [1, 0]
+
+
+def test_a_damaged_token_id_is_noticed_and_a_dropped_caption_keeps_the_empty_prompts(extract, out):
+    extract("anima", max_length=32)
+    ids, dropped = Store(out)[2]["token_ids"].numpy(), Store(out, dropout=1, dropout_to="zeros")[2]
+    assert dropped["token_ids"].tolist() == [1] + [-1] * 31
+    assert Store(out).collate([dropped])["text_embeds"].tolist() == [[[0] * 48]]
+    (shard,) = out.glob("shards/*/*")
+    shard.write_bytes(shard.read_bytes().replace(ids.tobytes(), np.roll(ids, 1).tobytes()))
+    with pytest.raises(HachimiError, match="checksum"):
+        Store(out)[2]
 
 
 def test_what_does_not_apply_is_refused(extract, family_model, tmp_path):
