@@ -1,4 +1,4 @@
-"""Stores of release 0.2.0 that have packed fp32 windows, token ids, kept padding or a mask. They are never written again.
+"""Stores of release 0.2.0 with packed fp32 windows, token ids, kept padding or a mask. They are never written again.
 
 The archive adds to that of test_identities.py. Beside each store are diffusers' own outputs for its prompts.
 """

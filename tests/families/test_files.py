@@ -88,7 +88,9 @@ def test_wans_own_file_is_the_same_encoder(family_model, tmp_path):
 
 
 def test_a_folder_of_loose_files_needs_a_family(family_model, loose):
-    with pytest.raises(HachimiError, match=r"holds CLIP-L and T5 and umT5.*--family: sd15 or flux1 or wan or chroma\.$"):
+    with pytest.raises(
+        HachimiError, match=r"holds CLIP-L and T5 and umT5.*--family: sd15 or flux1 or wan or chroma\.$"
+    ):
         opened(loose)
     for family in ("flux1", "wan"):
         assert_same_encoder(family_model(family), loose, family=family)

@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.numpy import load_file
@@ -16,9 +17,11 @@ from typer.testing import CliRunner
 from hachimi_ray import Client, HachimiError, Store
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.cli import build_app
+from hachimi_ray.exports.export import export
 from hachimi_ray.location import Location
 from hachimi_ray.models.language import LanguageModel
 from hachimi_ray.store.manifest import read_manifest
+from tests.exports.test_families import read_files, read_webdataset
 from tests.families.models import FAMILIES, PROMPTS, TRIMMED, assert_close, load
 from tests.serve.conftest import api_over, load_actor
 from tests.stores import build_store
@@ -144,7 +147,7 @@ def test_inspect_names_the_family_and_the_option_that_keeps_long_prompts(extract
 
 
 def test_the_report_names_a_length_that_also_keeps_animas_t5_ids(extract, out, tmp_path):
-    prompts = ["a fox, " * 2 + "rain. " * 4 + ", a" * 6]  # more tokens for T5 than for Qwen
+    prompts = ["lighthouse," * 5]  # more tokens for T5 than for Qwen
     assert extract("anima", prompts, max_length=32).truncated == 1 and len(Store(out)[0]["text_embeds"]) < 32
     result = CliRunner().invoke(build_app(), ["inspect", str(out), "--html", str(tmp_path / "page.html")])
     assert "token_ids [32]" in result.stdout and "meaningless to Anima" in result.stdout
@@ -202,3 +205,18 @@ def test_datasets_have_the_stores_rows(extract, family_model, out, family, pad):
         assert family not in TRIMMED or table["text_lengths"].to_pylist() == [*map(len, wanted)]
         if family == "anima":
             assert_close(tensors(table, "token_ids"), [item["token_ids"] for item in Store(out)])
+
+
+@pytest.mark.parametrize("family", ["anima", "flux2-klein"])
+def test_the_generic_exports_hold_every_output(extract, out, tmp_path, family):
+    extract(family, PROMPTS[:2], max_length=48)
+    for format in ("files", "parquet", "webdataset"):
+        export(out, format, tmp_path / format)
+    table = pq.read_table(tmp_path / "parquet").to_pylist()
+    copies = zip(
+        Store(out), read_files(tmp_path / "files"), read_webdataset(tmp_path / "webdataset"), table, strict=True
+    )
+    columns = {"text_embeds": "prompt_embeds"} | ({"token_ids": "t5_input_ids"} if family == "anima" else {})
+    for item, file, sample, row in copies:
+        for name, column in columns.items():
+            assert item[name].tolist() == file[name].tolist() == sample[name].tolist() == row[column]

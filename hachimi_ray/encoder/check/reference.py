@@ -35,7 +35,7 @@ _LANGUAGE_CLASSES = {  # the class for a diffusers folder, and that for the tens
     "t5": ("T5EncoderModel", "T5EncoderModel"),
     "umt5": ("UMT5EncoderModel", "UMT5EncoderModel"),
     "qwen3": ("Qwen3Model", "Qwen3Model"),
-    "qwen3_vl": ("Qwen3VLModel", "Qwen3Model"),
+    "qwen3_vl": ("Qwen3VLModel", "Qwen3VLTextModel"),
     "qwen2_5_vl": ("Qwen2_5_VLForConditionalGeneration", "Qwen2Model"),  # which is the same on text
 }
 _READ_BY_DIFFUSERS = "conditioner.embedders."  # the keys of the single files that it can read without a denoiser
