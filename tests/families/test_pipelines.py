@@ -99,6 +99,8 @@ def test_a_pipeline_gives_the_same_latents_from_a_store_as_from_the_prompt(famil
     def run(**text):
         return pipeline(**text, **SIZE, **arguments, generator=torch.Generator().manual_seed(0), return_dict=False)[0]
 
+    if build is chroma:
+        assert store.pipeline_kwargs(0)["prompt_attention_mask"].dtype == torch.bool
     assert_same_from_store(run, store, {} if build is flux2_klein else {"negative_prompt": ["", ""]})
 
 
