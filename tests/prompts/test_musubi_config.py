@@ -93,11 +93,13 @@ def test_every_row_leads_back_to_its_dataset_and_a_jsonl_caption_is_not_stripped
         ("resolution = [320, 240]", 'cache_directory = "c"', r"cache_directory in \[general\] has no effect"),
         ('video_directory = "clips"', 'video_jsonl_file = "v.jsonl"', "line 1 of v.jsonl, it has no caption"),
         ('image_directory = "stills"', 'image_jsonl_file = "v.jsonl"', "line 1 of v.jsonl, it has no image_path"),
+        ('image_directory = "stills"', 'image_jsonl_file = "list.jsonl"', "a JSON list, .* each object on a line"),
     ],
 )
 def test_a_faulty_config_is_refused_with_its_cause(config, old, new, message):
+    files = {"v.jsonl": lines({"video_path": "v.mp4"}), "list.jsonl": lines([{"image_path": "a.png", "caption": "a"}])}
     with pytest.raises(InputError, match=message):
-        prompts(config(CONFIG.replace(old, new), FILES | {"v.jsonl": lines({"video_path": "v.mp4"})}))
+        prompts(config(CONFIG.replace(old, new), FILES | files))
 
 
 @pytest.mark.parametrize("options", [{"prefix": "a"}, {"caption_lines": "join"}, {"caption_extension": ".txt"}])

@@ -184,7 +184,7 @@ def read_rows(run: Run, inputs: list[Input]) -> Rows:
     """Read the inputs, which replace the store's rows."""
     rows = number_rows(read_parts(run, inputs))
     names = {source.name for source in rows.sources}
-    earlier = run.previous.sources if run.previous else []
+    earlier = run.previous.sources if run.previous and "append" not in run.options.without else []
     if dropped := [source.name for source in earlier if source.name not in names]:
         more = f" and {len(dropped) - 1} more" if dropped[1:] else ""
         logger.warning(

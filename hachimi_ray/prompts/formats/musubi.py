@@ -22,7 +22,7 @@ from hachimi_ray.prompts.image_paths import VIDEO_EXTENSIONS, is_image, is_video
 from hachimi_ray.prompts.listing import files_in
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import BadRecord, Record, bad_record, batches
-from hachimi_ray.prompts.streams import text_chunks
+from hachimi_ray.prompts.streams import BOM, text_chunks, text_start
 
 _IMAGE_EXTENSIONS = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl")
 _SOURCES = ("image_directory", "image_jsonl_file", "video_directory", "video_jsonl_file")  # the first one counts
@@ -182,6 +182,8 @@ def _from_folder(folder: Location, dataset: Dataset, options: InputOptions, noti
 
 
 def _from_lines(file: Location, dataset: Dataset, options: InputOptions, notices: Notices) -> Iterator[_Entry]:
+    if text_start(file, options.encoding).removeprefix(BOM).lstrip().startswith("["):
+        raise InputError(f"{file} is a JSON list, which musubi-tuner can't read. Put each object on a line, alone.")
     keys = ("video_path",) if dataset.videos else ("image_path", "image_path_0")
     for number, value, _ in json.line_items(text_chunks(file, options.encoding), str(file)):
         id = redact(dataset.path)
