@@ -102,14 +102,14 @@ class ModelOptions(Options):
 
     model: str = option(
         DEFAULT_MODEL,
-        "The checkpoint: a Hugging Face Hub id, a diffusers folder, a .safetensors, .ckpt or .pth file, a "
+        "The checkpoint: a Hugging Face Hub id, a diffusers folder, a .safetensors, .gguf, .ckpt or .pth file, a "
         "folder of encoder files, or the output of `hachimi quantize`.",
         metavar="MODEL",
     )
     tokenizer: str | None = option(
         None,
-        "A folder or Hub id that contains tokenizer/, tokenizer_2/ and so on. Without this option, a checkpoint "
-        "that has no tokenizers gets its family's from the Hub.",
+        "A folder or Hub id that contains tokenizer/, tokenizer_2/ and so on, or kohya's tokenizer cache. Without "
+        "this option, a checkpoint that has no tokenizers gets its family's from the Hub.",
         metavar="DIR",
     )
     precision: str = option(

@@ -162,7 +162,7 @@ class StoredEncoder:
                 if found != shape:
                     raise CheckpointError(
                         f"{self.origin}: the tensor {key} has shape {found}, where the {title} encoder of this size "
-                        f"has {shape}. If the file is quantized, use a bf16 or fp16 one."
+                        f"has {shape}. It is another model, or is quantized in a form that is not supported."
                     )
 
 

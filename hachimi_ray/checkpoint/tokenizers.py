@@ -37,13 +37,14 @@ def tokenizer_folders(
     for encoder in encoders:
         slot, table, vocab = encoder.slot, encoder.table, encoder.config.vocab
         names = [name := slot.folder("tokenizer"), *[WAN_TOKENIZER] * (slot.kind == "umt5")]
-        if is_kohyas:
-            names += [KOHYA_TOKENIZERS.get(slot.kind, name)]
-        elif len(family.slots) == 1:
-            names += ["tokenizer", *[""] * bool(option)]
-        if found := [each for each in names if (source.path / each).is_dir()]:
-            yield _completed(source / found[0], slot.kind, vocab)
-        elif option and not is_kohyas:  # kohya's holds only those that it has needed so far
+        if len(family.slots) == 1:
+            names += ["tokenizer", *[""] * bool(option and not is_kohyas)]
+        places = [source / each for each in names]
+        if is_kohyas:  # it holds only those that kohya has needed so far
+            places = [source / KOHYA_TOKENIZERS.get(slot.kind, name), *places, *(model / each for each in names)]
+        if found := next((each for each in places if each.path.is_dir()), None):
+            yield _completed(found, slot.kind, vocab)
+        elif option and not is_kohyas:
             raise CheckpointError(
                 f"--tokenizer {source.name} has no {name}/, which should hold the tokenizer of {slot.title}. Give a "
                 f"folder or hub id in the layout of a diffusers {family.title} model, or kohya's tokenizer cache."

@@ -94,6 +94,7 @@ def test_kohyas_tokenizer_cache_gives_the_models_own_tokenizers(family_model, tm
     for file in cache.glob("*/*"):
         (Location(s3) / file.relative_to(cache).as_posix()).write(file.read_bytes())
     assert opened(model, tokenizer=cache).identity == opened(model, tokenizer=s3).identity == opened(model).identity
+    shutil.rmtree(cache / "google_t5-v1_1-xxl")  # as after training only SDXL
     wanted = reference(model).encode(["a fox!"])
     assert_close(real_rows(load(model, tokenizer=cache).encode(["a fox!"])), wanted)
     assert_close(reference(model, tokenizer=cache).encode(["a fox!"]), wanted)

@@ -1,4 +1,4 @@
-"""Downloads only the text encoders and tokenizers of a model from the Hugging Face hub."""
+"""Downloads only the text encoders and tokenizers of a model, or of one file, from the Hugging Face hub."""
 
 import logging
 import os
