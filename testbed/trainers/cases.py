@@ -88,8 +88,12 @@ CASES = {
 def link_tokenizers(folder: Path, families: Path) -> None:
     """`families` has a folder for each family, with its real tokenizers."""
     for name, real in _TOKENIZERS.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).symlink_to(families.absolute() / real)
+        files = list((families / real).iterdir())
+        if real.startswith("z-image"):  # musubi-tuner's slow tokenizer needs these, which every Qwen has alike
+            files += [families / "qwen-image/tokenizer" / file for file in ("vocab.json", "merges.txt")]
+        (folder / name).mkdir(parents=True)
+        for file in files:
+            (folder / name / file.name).symlink_to(file.absolute())
 
 
 def as_toml(settings: dict[str, Any]) -> str:

@@ -45,7 +45,7 @@ def shrink(script: str) -> None:
         if script.startswith("zimage"):
             from musubi_tuner.zimage import zimage_utils
 
-            override(zimage_utils, "load_qwen3", lambda named: FP32)
+            override(zimage_utils, "load_qwen3", lambda named: FP32 if "dtype" in named else {})
         else:
             from musubi_tuner.flux_2 import flux2_utils
 
