@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from hachimi_ray import Store, cli
 from hachimi_ray.checkpoint.opening import open_checkpoint
@@ -19,6 +20,7 @@ from hachimi_ray.options import ModelOptions
 from hachimi_ray.prompts.kohya_variants import CaptionSettings, caption_variants
 from tests.batch.fakes import captioned
 from tests.exports.expected import long_caption
+from tests.families.models import saved, tensors_of
 from tests.store.test_damage import damage_every_window
 from tests.stores import build_store
 
@@ -114,7 +116,10 @@ class Kohya:
         random.seed(0)
         for self.epoch.value in range(1, 9):
             for _ in range(self.info.num_repeats):
-                self.steps.append(torch.cat(dataset[0]["text_encoder_outputs_list"][:2], -1)[0])
+                self.keep(dataset[0]["text_encoder_outputs_list"])
+
+    def keep(self, batch):
+        self.steps.append(torch.cat(batch[:2], -1)[0])
 
     def launch(self, *flags, among=VARIANTS):
         """Returns the text of each step."""
@@ -125,7 +130,7 @@ class Kohya:
             patch.setattr(sys, "path", sys.path.copy())
             patch.setattr(sys, "argv", [])
             main([*flags, str(self.store), "train.py"])
-        known = {text: self.hidden(text) for text in ["", *among]}
+        known = {text: self.hidden(text) for text in ["", *among] if self.steps}
         return [next(text for text in known if np.array_equal(known[text], step)) for step in self.steps]
 
 
@@ -298,3 +303,63 @@ def test_a_damaged_shard_stops_the_launcher_until_the_command_repairs_it(one_ima
 def test_a_change_in_kohyas_code_stops_the_launcher(kohya, refusal, change):
     change(kohya)
     assert "This version of sd-scripts does not fit the launcher" in refusal()
+
+
+@pytest.fixture
+def flux(family_model, tmp_path, monkeypatch):
+    """Makes stand-ins that train FLUX.1 on 16 rows of T5 and keep each batch, and has the store that fits them."""
+    monkeypatch.chdir(tmp_path)
+    model, files = family_model("flux1"), {}
+    for name, folder in (("clip_l", "text_encoder"), ("t5xxl", "text_encoder_2")):
+        files[name] = str(saved(tensors_of(model / folder), tmp_path / f"{name}.safetensors"))
+    build_store(captioned(tmp_path / "images", {"fox": "a fox"}), out="store", model=model, max_length=16)
+    windower = open_checkpoint(ModelOptions(model=model, max_length=16)).windower()
+
+    class Flux(Kohya):
+        t5xxl_max_length = 16
+
+        def __init__(self, **args):
+            super().__init__("store")
+            vars(self.subset).update(vars(CaptionSettings()))
+            vars(self.args).update(files | args)
+            self.info.caption, self.tokenize = "a fox", self.tokens
+            self.loaders = SimpleNamespace(
+                **dict.fromkeys(["load_t5xxl", "flux_utils_load_t5xxl"], lambda ckpt_path: "T5")
+            )
+            self.modules |= dict.fromkeys(["library.flux_utils", "library.sd3_utils"], self.loaders)
+            encoding = type("FluxTextEncodingStrategy", (), {})
+            self.modules["library.strategy_base"].TextEncodingStrategy.get_strategy = encoding
+
+        def tokens(self, text):
+            clip, t5 = torch.from_numpy(windower([text]).ids).unbind(1)
+            return [clip, t5[:, :16], (t5[:, :16] != 0).long()]
+
+        def keep(self, batch):
+            self.batch = batch
+
+    return Flux
+
+
+def test_flux_gets_the_stores_embeddings_and_kohyas_own_mask_without_loading_t5(flux):
+    (kohya := flux()).launch(among=[])
+    item, (pooled, text, ids, mask) = Store("store")[0], (each[0] for each in kohya.batch)
+    assert torch.equal(text, item["text_embeds"].float()) and torch.equal(pooled, item["pooled_text_embeds"].float())
+    assert torch.equal(ids, torch.zeros(16, 3)) and torch.equal(mask, kohya.tokens("a fox")[2][0].float())
+    assert kohya.loaders.load_t5xxl("file") != "T5"
+    (sampling := flux(sample_prompts="samples.txt")).launch(among=[])
+    assert sampling.loaders.load_t5xxl("file") == "T5"
+
+
+def test_flux_is_refused_other_weights_masks_lengths_and_scripts(flux, capsys):
+    weights = load_file("t5xxl.safetensors")
+    other = saved(weights | {"shared.weight": weights["shared.weight"] * 1.01}, Path("other.safetensors"))
+    (longer := flux()).t5xxl_max_length = 32
+    for kohya, message in [
+        (flux(t5xxl=str(other)), "not those in"),
+        (flux(apply_t5_attn_mask=True), "with --apply-t5-attn-mask"),
+        (flux(model_type="chroma"), "did not ask for cached flux1 embeddings"),
+        (longer, "--max-length 32"),
+    ]:
+        with pytest.raises(SystemExit):
+            kohya.launch(among=[])
+        assert message in capsys.readouterr().err

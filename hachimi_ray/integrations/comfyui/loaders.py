@@ -17,7 +17,7 @@ _URL = ("STRING", {"default": "", "tooltip": f"The server. If empty, {URL_VARIAB
 _LORA_ENCODERS = ("lora_te", "text_encoder")  # what ComfyUI's keys for the text encoders start with, in a LoRA
 _CHECKPOINT_ENCODERS = ("conditioner.", "cond_stage_model.", "text_encoders.")  # and in a checkpoint
 _SCALES = ("scale_weight", "weight_scale")
-_SAMPLED = 64  # values of each tensor
+_SAMPLED = 32  # values of each tensor, which keeps SD3's thousand tensors well within the server's limit on a body
 
 
 class ClipLoader:
@@ -158,7 +158,7 @@ def _require_same_weights(clip: RemoteClip, file: str, samples: dict[str, dict[s
     clip.identities.note({"model": clip.model.name}, reply["identity"])
     if reply["difference"]:
         raise NodeError(
-            f"The model {clip.model.name!r} on {clip.server} does not have the text encoders of {file}: "
-            f"{reply['difference']}. Give the server this file. To use its encoders on purpose, take the CLIP from "
-            '"Load CLIP (hachimi)".'
+            f"The model {clip.model.name!r} on {clip.server} may not have the text encoders of {file}: "
+            f"{reply['difference']}. Give the server this file. To use its encoders anyway, take the CLIP from "
+            '"Load CLIP (hachimi)", and the rest from "Load Checkpoint".'
         )

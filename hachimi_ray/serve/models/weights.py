@@ -40,6 +40,8 @@ class _Tensor(NamedTuple):
 
 async def difference(model: Model, theirs: Mapping[str, TensorStart]) -> str | None:
     """How the encoders among these tensors differ from the model's by more than rounding, if they do."""
+    if model.checkpoint.quantized:
+        return "it is a quantized folder, which lacks the weights to compare (unlike a checkpoint with --quantize)"
     keys: Any = theirs
     for table in key_tables(keys):
         name = "token_embedding.weight" if table.architecture == "clip" else "embedding.weight"
