@@ -1,5 +1,6 @@
 """T5 and Qwen on packed rows, against transformers' models on each window alone."""
 
+import copy
 import functools
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import nn
 
 from hachimi_ray.checkpoint.configs import LanguageConfig, is_t5
 from hachimi_ray.checkpoint.keys import KeyTable
+from hachimi_ray.encoder.backends.cpu import pack_language_model
 from hachimi_ray.encoder.sizing import TrimmedBatches
 from hachimi_ray.families.family import NOMINAL_ROWS
 from hachimi_ray.models.qwen import Qwen
@@ -140,3 +142,12 @@ def test_windows_that_start_alike_share_a_batch_whose_size_counts_their_common_r
 
 def test_the_last_batch_is_no_smaller_than_the_others():
     assert list(map(len, planned([[1] * NOMINAL_ROWS] * 12, 10, causal=False))) == [6, 6]
+
+
+@pytest.mark.parametrize("rows", [16, 512])
+@pytest.mark.parametrize("kind", ["umt5", "qwen2_5_vl"])
+def test_the_cpus_layouts_for_few_and_for_many_rows_give_the_same_values(kind, rows, monkeypatch):
+    monkeypatch.setattr("hachimi_ray.encoder.backends.cpu._STRIP", 5)
+    ours, theirs = models(kind)
+    pack_language_model(packed := copy.deepcopy(ours), rows)
+    assert_same(packed, theirs, [[*TEMPLATE, 4, 4, 5], [*TEMPLATE, 4, MASKED]])

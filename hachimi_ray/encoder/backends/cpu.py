@@ -14,6 +14,9 @@ from hachimi_ray.quantization.rotation import RotatedInt8Linear
 from hachimi_ray.text.clip_tokenizer import ROWS
 
 _LANGUAGE_ROWS = 512  # oneDNN chooses a layout for a number of rows, and then takes any number
+_MANY_ROWS = 256
+_CACHE_LINE = 64  # bytes
+_STRIP = 32  # rows that are transposed together, which then stay in the cache
 _GELU_FORMS = {"gelu": "none", "gelu_new": "tanh"}
 
 
@@ -50,14 +53,34 @@ class PackedLinear(nn.Module):
         return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, then, [], self.gelu or "")
 
 
-def pack_language_model(model: nn.Module) -> None:
-    """Prepack its linear layers, quantized or not, one at a time to limit peak memory."""
+def pack_language_model(model: nn.Module, rows_per_thread: int) -> None:
+    """Give its linear layers, quantized or not, their fastest layout, one at a time to limit peak memory."""
     for name in [name for name, each in model.named_modules() if isinstance(each, nn.Linear | RotatedInt8Linear)]:
         layer = model.get_submodule(name)
         if isinstance(layer, RotatedInt8Linear) and has_onednn():
             layer.int8.pack()
         elif isinstance(layer, nn.Linear) and can_pack(layer.weight.dtype):
-            model.set_submodule(name, PackedLinear(layer, _LANGUAGE_ROWS))
+            if _prefers_torch(layer.weight.dtype, rows_per_thread):
+                layer.weight.data = transposed(layer.weight)
+            else:
+                model.set_submodule(name, PackedLinear(layer, _LANGUAGE_ROWS))
+
+
+def _prefers_torch(dtype: torch.dtype, rows: int) -> bool:
+    """With only AVX2, torch's matmul is faster than oneDNN's on many rows."""
+    return dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() != "AVX512" and rows >= _MANY_ROWS
+
+
+def transposed(weight: Tensor) -> Tensor:
+    """The same weight [out, in], but stored as [in, out], which torch's matmul reads faster.
+
+    The stored rows are a cache line longer. At a width such as 4096 they would all compete for the same cache sets.
+    """
+    outputs, inputs = weight.shape
+    result = weight.new_empty(inputs, outputs + _CACHE_LINE // weight.itemsize)[:, :outputs].T
+    for target, source in zip(result.split(_STRIP), weight.detach().split(_STRIP), strict=True):
+        target.copy_(source)
+    return result
 
 
 def tune_for_cpu(tower: Tower, dtype: torch.dtype, windows_per_thread: int) -> Tower:
@@ -65,9 +88,9 @@ def tune_for_cpu(tower: Tower, dtype: torch.dtype, windows_per_thread: int) -> T
     if not can_pack(dtype):
         return tower
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    # With only AVX2, torch's GELU is faster than oneDNN's, and so is its matmul on large batches.
-    if dtype == torch.float32 and not wide and windows_per_thread >= 4:
+    if _prefers_torch(dtype, windows_per_thread * ROWS):
         return transpose(tower)
+    # With only AVX2, torch's GELU is faster than oneDNN's.
     return pack(tower, max(1, windows_per_thread), fuse_gelu=wide or dtype == torch.bfloat16)
 
 
