@@ -26,8 +26,8 @@ BENCHMARKS = {
     "speed": "SDXL's encoder against its peers and the hardware's limits",
     "prefixes": "prompts that start with the same tags, against the same prompts without them",
     "quantization": "the speed, memory and error of each method and back end",
-    "families": "Wan, Z-Image and FLUX.1 against diffusers",
     "quantized-files": "the memory and time of loading T5 from GGUF, against its fp16 file",
+    "families": "the families that have T5 or Qwen, against diffusers, transformers and OpenVINO",
     "accuracy": "errors against diffusers in fp32, on random and on trained weights",
     "adapters": "a change of LoRA or layer, against loading the model",
     "jobs": "`hachimi extract` and `encode_dataset` against the encoder alone; start-up and memory",
@@ -61,7 +61,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--seconds": {"type": float, "help": "The minimum duration of one timing."},
     "--scratch": {"type": Path, "help": "A folder on the disk to write to. By default, the temporary one."},
     # machine
-    "--families": {"action": "store_true", "help": "Measure Wan, Z-Image and FLUX.1 in place of SDXL."},
+    "--families": {"action": "store_true", "help": "Measure the families that have T5 or Qwen in place of SDXL."},
     "--minutes": {"type": float, "help": "The time for all steps together."},
     "--out": {"type": Path, "help": "Each run adds a folder here."},
     "--step": {"help": argparse.SUPPRESS},
@@ -87,7 +87,7 @@ def _parser(command: str, description: str | None) -> argparse.ArgumentParser:
 
 def parse(arguments: Sequence[str]) -> tuple[ModuleType, dict[str, Any]]:
     """The chosen benchmark and its options. No other is imported, so a missing package stops only those that use it."""
-    listing = "\n".join(f"  {name:<16}{summary}" for name, summary in BENCHMARKS.items())
+    listing = "\n".join(f"  {name:<17}{summary}" for name, summary in BENCHMARKS.items())
     parser = _parser("benchmarks", f"{__doc__}\n\n{listing}")
     parser.add_argument("name", choices=BENCHMARKS, metavar="NAME", help="One of the above, followed by its options.")
     name = parser.parse_args(arguments[:1]).name

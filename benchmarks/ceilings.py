@@ -1,6 +1,8 @@
 """Measures this machine's limits: matrix multiplications, copies from the GPU and writes to disk."""
 
+import itertools
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,16 +11,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
-from hachimi_ray.checkpoint.configs import TowerConfig
+from hachimi_ray.checkpoint.configs import LanguageConfig, TowerConfig
 from hachimi_ray.checkpoint.opening import open_checkpoint
-from hachimi_ray.encoder.backends.cpu import can_pack
+from hachimi_ray.encoder.backends.cpu import can_pack, pack_weight, product, transposed
 from hachimi_ray.encoder.backends.load import DTYPES
 from hachimi_ray.hardware import HardwareProfile, detect_hardware_profile
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.clip_tokenizer import ROWS
 
 _WRITERS = 4
+_LANGUAGE_ROWS = 480  # on a CPU. oneDNN is fastest at 256 to 512 rows, and its tiles have 6.
+
+_Matmul = tuple[Callable[[], object], int, int]  # a call, its FLOPs, and the number of threads that each make it
 
 
 class Ceiling(NamedTuple):
@@ -65,6 +71,53 @@ def calls_per_second(call: Callable[[], object], seconds: float) -> float:
     return calls / (time.perf_counter() - start)
 
 
+def _linears(
+    rows: int, shape: tuple[int, int], device: str, dtype: torch.dtype
+) -> tuple[torch.Tensor, dict[str, Callable[[torch.Tensor], torch.Tensor]]]:
+    """An input, and a linear layer of this shape from each library, with its fastest layout."""
+    weight = torch.randn(shape[0], device=device, dtype=dtype).repeat(shape[1], 1)
+    plain = transposed(weight) if device == "cpu" and dtype == torch.float32 else weight
+    linears: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {"torch": partial(F.linear, weight=plain)}
+    if device == "cpu" and can_pack(dtype):
+        linears["oneDNN"] = partial(product, weight=pack_weight(weight, rows), bias=None, plus=None)
+    return torch.randn(rows, shape[0], device=device, dtype=dtype), linears
+
+
+class LanguageMatmuls:
+    """Each library's fastest matrix multiplication of a language model's feed-forward layer, to be timed in turns.
+
+    It is the best over both shapes, and on a CPU over threads that share a call or each make their own.
+    """
+
+    def __init__(self, config: LanguageConfig, precision: str) -> None:
+        profile = detect_hardware_profile()
+        self._threads, self._pool = profile.ct2_threads, ThreadPoolExecutor(profile.ct2_threads)
+        device, sizes = ("cuda", (8192, 16384)) if profile.has_cuda else ("cpu", (_LANGUAGE_ROWS,))
+        shapes = (config.width, config.mlp_width), (config.mlp_width, config.width)
+        found: dict[str, dict[_Matmul, float]] = {}
+        for rows, shape in itertools.product(sizes, shapes):
+            x, linears = _linears(rows, shape, device, DTYPES[precision])
+            for library, streams in itertools.product(linears, {1, 1 if profile.has_cuda else self._threads}):
+                matmul = partial(linears[library], x), 2 * x.numel() * shape[1], streams
+                found.setdefault(library, {})[matmul] = max(self._rate(*matmul, 0.1) for _ in range(2))
+        self._best = {library: max(rates, key=rates.__getitem__) for library, rates in found.items()}
+
+    def rates(self, seconds: float) -> dict[str, float]:
+        """FLOP/s by library."""
+        return {library: self._rate(*matmul, seconds) for library, matmul in self._best.items()}
+
+    def _rate(self, call: Callable[[], object], flops: int, streams: int, seconds: float) -> float:
+        together = threading.Barrier(streams)
+
+        def run(_: int) -> float:
+            torch.get_num_threads()  # torch sets up a thread on first use, which would undo the next line
+            torch.set_num_threads(self._threads // streams)
+            together.wait()
+            return flops * calls_per_second(call, seconds)
+
+        return run(0) if streams == 1 else sum(self._pool.map(run, range(streams)))
+
+
 @torch.no_grad()
 def matmul_flops(tower: TowerConfig, profile: HardwareProfile, precision: str, seconds: float) -> float:
     """The best sustained FLOP/s of the tower's two MLP matmuls, across batch sizes and libraries."""
@@ -72,14 +125,9 @@ def matmul_flops(tower: TowerConfig, profile: HardwareProfile, precision: str, s
     device = "cuda" if profile.has_cuda else "cpu"
 
     def rate(windows: int, shape: tuple[int, int], duration: float) -> float:
-        dtype, rows = DTYPES[precision], windows * ROWS
-        plain = torch.nn.Linear(*shape, bias=False, device=device, dtype=dtype)
-        linears: list[Callable[[torch.Tensor], torch.Tensor]] = [plain]
-        if device == "cpu" and can_pack(dtype):
-            packed = torch.ops.mkldnn._reorder_linear_weight(plain.weight.detach(), rows)
-            linears.append(lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], ""))
-        x, best = torch.randn(rows, shape[0], device=device, dtype=dtype), 0.0
-        for linear in linears:
+        rows, best = windows * ROWS, 0.0
+        x, linears = _linears(rows, shape, device, DTYPES[precision])
+        for linear in linears.values():
             linear(x)
             best = max(best, calls_per_second(partial(linear, x), duration))
         return best * 2 * rows * shape[0] * shape[1]

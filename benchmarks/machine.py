@@ -28,6 +28,7 @@ from benchmarks.steps import Record, Row, Step, run_steps
 from hachimi_ray.cli.console import stop_signals_interrupt
 from hachimi_ray.errors import HachimiError
 from hachimi_ray.hardware import detect_hardware_profile
+from hachimi_ray.options import FAMILY_NAMES
 from testbed.prompts import captions
 
 if TYPE_CHECKING:
@@ -57,13 +58,22 @@ OPTIONAL_STEPS = {
     "compiled": (100, 60),
 }
 # The other families need about as long again, so they run only with --families or --only.
-FAMILY_STEPS = {"wan": (100, 100), "z-image": (100, 100), "flux1": (100, 100), "t5-int8": (100, 150)}
+FAMILY_STEPS = {
+    "wan": (120, 220),
+    "z-image": (110, 160),
+    "flux1": (80, 80),
+    "flux2-klein": (70, 80),
+    "krea2": (70, 80),
+    "anima": (50, 50),
+    "chroma": (70, 100),
+    "t5-int8": (100, 5),
+}
 SECTIONS = (*STEPS, *OPTIONAL_STEPS, *FAMILY_STEPS)
 
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "RAY_USAGE_STATS_ENABLED": "0", "PYTHONUNBUFFERED": "1"}
 _TESTS = Path(__file__).parent.parent / "tests"
 _ROUNDS = 3
-_CPU_LAYERS = 2  # of a language model. More would not finish in time.
+_LAYERS = {False: 1, True: 6}  # of a language model, by whether there is a GPU. More would not finish in time.
 _JOB_START_UP = 40  # seconds to allow for starting Ray and its actor, and for the timing after the job
 _MEMORY = Path("/dev/shm")
 _MIN_MEMORY_BYTES = (8e9, 0.5e9)  # on a GPU and on a CPU: the job may fill half, and has to last some seconds
@@ -193,7 +203,7 @@ class Measurements:
         names, layers = (("wan", "z-image"), 6) if self._on_gpu else (("wan",), 1)
         for name in names:
             shapes = changing_shapes(name, self.size, layers, self._prompts, self.seconds)
-            self._add(f"{name}, new shapes", shapes.new, "prompts/s", f"depth {layers}, {shapes.setting}")
+            self._add(f"{name}, new shapes", shapes.new, "rows/s", f"depth {layers}, {shapes.setting}")
             self._add(f"{name}, over known shapes", shapes.new / shapes.repeated)
 
     def quantized(self) -> None:
@@ -274,25 +284,18 @@ class Measurements:
     def compiled(self) -> None:
         self._race(f"compiled-{self._precision}")
 
-    def wan(self) -> None:
-        self._family("wan")
+    def family(self) -> None:
+        """The step is named after the family."""
+        from benchmarks.families import speeds
 
-    def z_image(self) -> None:
-        self._family("z-image")
-
-    def flux1(self) -> None:
-        self._family("flux1")
-
-    def _family(self, name: str) -> None:
-        from benchmarks import families
-
-        size = self.size
-        layers = families.layers_that_fit(name, size) if self._on_gpu else _CPU_LAYERS
-        speed = families.speed(name, size, layers, self._prompts, self.seconds)
-        self._add("ours", speed.ours, "prompts/s", f"random weights, {speed.setting}")
-        self._add("diffusers", speed.theirs, "prompts/s")
-        self._add("ours over diffusers", speed.lead, note="timed in turns")
-        self._add("stored share", speed.stored_share, note="of the padded size")
+        for speed in speeds(self.step, self.size, _LAYERS[self._on_gpu], self._prompts, self.seconds / 2):
+            name, parts = speed.captions, ", ".join(f"{part} {share:.0%}" for part, share in speed.parts.items())
+            self._add(f"{name}, ours", speed.ours, "prompts/s", f"random weights, {speed.setting}")
+            for peer, rate in speed.peers.items():
+                self._add(f"{name}, {peer}", rate, "prompts/s")
+                self._add(f"{name}, ours over {peer}", speed.leads[peer], note="timed in turns")
+            self._add(f"{name}, share of the best matmul", speed.of_ceiling, note=f"our time: {parts}")
+            self._add(f"{name}, stored share", speed.stored_share, note="of the padded size")
 
     def t5_int8(self) -> None:
         from benchmarks.families import int8_peak_bytes
@@ -341,10 +344,14 @@ def evaluate_targets(record: Record, on_gpu: bool) -> Iterator[targets.Target]:
     for step, where in (("prefixes", "`Encoder`"), ("prefix-jobs", "`hachimi extract`")):
         pony, quality = (record.value(step, f"{tags} tags over none") for tags in ("Pony's", "quality"))
         yield from targets.prefixes(where, pony, quality)
-    family_leads = {name: record.value(name, "ours over diffusers") for name in FAMILY_STEPS}
-    yield from targets.families(
-        family_leads, record.value("wan", "stored share"), record.value("t5-int8", "peak memory")
-    )
+    figures: dict[tuple[str, str], tuple[dict[str, float], float | None]] = {}
+    for row in record.rows():
+        captions, is_lead, peer = row.name.partition(", ours over ")
+        if row.step in FAMILY_STEPS and is_lead and row.value:
+            share = record.value(row.step, f"{captions}, share of the best matmul")
+            figures.setdefault((row.step, captions), ({}, share))[0][peer] = row.value
+    stored, peak = record.value("wan", "short, stored share"), record.value("t5-int8", "peak memory")
+    yield from targets.families(figures, stored, peak, on_gpu)
 
 
 def run(
@@ -365,7 +372,7 @@ def run(
     deadline = time.monotonic() + float(os.environ["BENCH_STEP_SECONDS"])
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that half-written cache entries are removed
     measurements = Measurements(step, Record(out), deadline, model, size, prompts, seconds, scratch)
-    getattr(measurements, step.replace("-", "_"))()
+    getattr(measurements, "family" if step in FAMILY_NAMES else step.replace("-", "_"))()
 
 
 def _run_all(names: Sequence[str], seconds: float, out: Path, scratch: Path) -> None:

@@ -27,7 +27,7 @@ def in_fresh_process(function: Callable[..., Result], *arguments: Any) -> Result
 class Worker:
     """An object that lives in a process of its own, so that contenders can take turns without reloading."""
 
-    def __init__(self, cls: type, *arguments: Any) -> None:
+    def __init__(self, cls: Callable[..., Any], *arguments: Any) -> None:
         self._pool = ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"))
         self._pool.submit(_create, cls, *arguments).result()
 
@@ -38,7 +38,7 @@ class Worker:
         self._pool.shutdown()
 
 
-def _create(cls: type, *arguments: Any) -> None:
+def _create(cls: Callable[..., Any], *arguments: Any) -> None:
     global _resident
     _resident = cls(*arguments)
 

@@ -1,5 +1,6 @@
 """The project's speed and error targets, all with default settings."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -82,10 +83,29 @@ def half_precision_error(precision: str, ratio: float | None) -> Target:
     return at_most(f"Error in {precision} on trained weights, over diffusers' own", 1.1, ratio)
 
 
-def families(leads: dict[str, float | None], wan_share: float | None, int8_gb: float | None) -> Iterator[Target]:
-    """`leads` holds the ratio of our rate to diffusers' best, by family."""
-    for family, least in (("wan", 20), ("z-image", 12), ("flux1", 1)):
-        yield at_least(f"{family}, over diffusers' best", least, leads.get(family))
+def families(
+    figures: dict[tuple[str, str], tuple[dict[str, float], float | None]],
+    wan_share: float | None,
+    int8_gb: float | None,
+    on_gpu: bool,
+) -> Iterator[Target]:
+    """`figures` holds, by family and length of captions, our lead over each peer and our share of the best matmul."""
+
+    def lead(family: str, peer: str) -> float | None:
+        return figures.get((family, "short"), ({}, None))[0].get(peer)
+
+    for family, least in (("wan", 20), ("z-image", 12), ("flux1", 1), ("flux2-klein", 1.4)):
+        yield at_least(f"{family}, over diffusers' best", least, lead(family, "diffusers"))
+    for family, captions in itertools.product(("wan", "z-image"), ("short", "long")):
+        leads, share = figures.get((family, captions), ({}, None))
+        target = _least(f"{family}, {captions} captions, over the fastest peer", 1.1, leads)
+        if share is not None:
+            is_ahead = target.holds and (on_gpu or "OpenVINO" in leads or None)  # None without the fastest known peer
+            measured = f"{target.measured}; {share:.3f}"
+            target = target._replace(measured=measured, holds=share >= 0.93 or is_ahead)
+        yield target._replace(wanted=f"{target.wanted}, or 0.93 of {'cuBLAS' if on_gpu else 'oneDNN'}")
+    for family in ("krea2", "anima", "chroma"):
+        yield at_least(f"{family}, over transformers with sorted batches", 1, lead(family, "transformers"))
     yield at_most("wan, the store's share of the padded size", 1 / 20, wan_share)
     yield at_most("T5-XXL in int8, peak memory in GB", 8, int8_gb)
 

@@ -16,7 +16,7 @@ from hachimi_ray import Encoder
 from hachimi_ray.actor import EncoderActor
 from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.errors import HachimiError, InputError
-from hachimi_ray.options import ModelOptions
+from hachimi_ray.options import FAMILY_NAMES, ModelOptions
 from hachimi_ray.text.clip_windows import ClipWindower
 from testbed.prompts import captions
 from tests.conftest import ROOT
@@ -109,7 +109,28 @@ def test_tests_and_benchmarks_share_code_only_through_the_testbed():
 
 def test_every_step_has_a_measurement():
     methods = {name.replace("_", "-") for name in vars(Measurements) if not name.startswith("_")}
-    assert methods == {*STEPS, *OPTIONAL_STEPS, *FAMILY_STEPS}
+    assert methods == {"family" if name in FAMILY_NAMES else name for name in (*STEPS, *OPTIONAL_STEPS, *FAMILY_STEPS)}
+
+
+def test_a_shortened_model_keeps_the_share_of_layers_that_its_family_uses():
+    assert families.depth_for("flux2-klein", 1) == (3, (1, 2, 3), 4)
+    assert families.depth_for("flux2-klein", 99) == (27, (9, 18, 27), 36)
+    assert families.depth_for("krea2", 99) == (35, tuple(range(2, 36, 3)), 36)
+    assert [families.depth_for("z-image", layers) for layers in (1, 99)] == [(1, (), 1), (35, (), 36)]
+
+
+def test_a_family_meets_its_target_by_its_lead_over_the_fastest_peer_or_by_its_share_of_the_best_matmul(tmp_path):
+    record = Record(tmp_path)
+    for step, length, lead, share in (
+        ("wan", "short", 1.2, 0.8),
+        ("wan", "long", 1, 0.95),
+        ("z-image", "long", 1, 0.9),
+    ):
+        record.add(Row(step, f"{length}, ours over diffusers", 30))
+        record.add(Row(step, f"{length}, ours over transformers", lead))
+        record.add(Row(step, f"{length}, share of the best matmul", share))
+    verdicts = [each.holds for each in evaluate_targets(record, on_gpu=True) if "captions, over" in each.what]
+    assert verdicts == [True, True, None, False]
 
 
 def test_gpu_targets_are_judged_from_the_rows_that_exist(tmp_path):
@@ -221,8 +242,10 @@ def test_new_shapes_come_from_several_threads_which_each_repeat_their_own(family
         calls.setdefault(threading.get_ident(), []).append(tuple(actor.spec.layout.rows_in(ids)))
         return encode(actor, ids)
 
+    ours = families.Ours(str(family_model("wan")))
+    ours.use(captions(None, 500))
     monkeypatch.setattr(EncoderActor, "encode", recording)
-    families.Ours(str(family_model("wan")), captions(None, 500)).shapes(0)
+    ours.shapes(0)
     assert len(calls) > 1 and all(new == repeated for _, new, repeated in calls.values())
     assert len({new for _, new, _ in calls.values()}) == len(calls)
     assert all(max(new) > 4 * max(warm_up) for warm_up, new, _ in calls.values())
