@@ -17,7 +17,7 @@ _OPTIONS = (
 )
 
 
-@with_typed(ModelOptions, InputOptions, RunOptions, only=_OPTIONS)
+@with_typed(ModelOptions, InputOptions, RunOptions, only=_OPTIONS, show_default=False)
 def command(
     config: Annotated[
         str,

@@ -17,13 +17,13 @@ def one_of(choices: Sequence[object]) -> dict[str, Any]:
     return {"metavar": "|".join(words), "autocompletion": lambda: words}
 
 
-def _parameter(field: dataclasses.Field[Any], *, hidden: bool = False) -> inspect.Parameter:
+def _parameter(field: dataclasses.Field[Any], *, hidden: bool = False, show_default: bool = True) -> inspect.Parameter:
     repeated = get_origin(field.type) is tuple
     flag = typer.Option(
         flag_name(field.name),
         help=field.metadata["help"],
         hidden=hidden,
-        show_default=bool(field.default),
+        show_default=show_default and bool(field.default),
         **(one_of(choices) if (choices := field.metadata["choices"]) else {"metavar": field.metadata["metavar"]}),
     )
     kind = list[str] | None if repeated else field.type
@@ -56,7 +56,7 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def with_typed(
-    *groups: type[Options], hidden: bool = False, only: Sequence[str] = ()
+    *groups: type[Options], hidden: bool = False, only: Sequence[str] = (), show_default: bool = True
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Replace the parameter `typed` by the groups' flags, or `only` some. It receives those that the user typed."""
     fields = [field for group in groups for field in dataclasses.fields(group) if field.name in only or not only]
@@ -72,7 +72,8 @@ def with_typed(
         own = [each for each in inspect.signature(command, eval_str=True).parameters.values() if each.name != "typed"]
         own.append(inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
         parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in own]
-        return _with_parameters(expanded, parameters + [_parameter(field, hidden=hidden) for field in fields])
+        parameters += [_parameter(field, hidden=hidden, show_default=show_default) for field in fields]
+        return _with_parameters(expanded, parameters)
 
     return decorate
 

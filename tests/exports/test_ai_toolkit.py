@@ -44,6 +44,12 @@ def test_an_edit_replaces_that_cache_and_leaves_other_files_alone(images, extrac
     assert (folder / "a.png.safetensors").exists()
 
 
+def test_the_caption_file_that_the_store_read_names_the_cache(images, extracted):
+    (folder := images({"sub/v1.2.png": "an unused caption"})).joinpath("sub/v1.2.cap").write_bytes(b"fox,red, snow\r\n")
+    export(extracted(folder, prefix="ohwx", caption_extension=".cap"), "ai-toolkit")
+    assert caches(folder) == ["sub/_t_e_cache/v1.2_PzpX98ExVgD54qKkeHXVyA.safetensors"]
+
+
 def test_a_longer_length_is_refused(images, extracted):
     with pytest.raises(InputError, match="75 tokens"):
         export(extracted(images({"a.png": "a fox"})), "ai-toolkit", max_tokens=150)

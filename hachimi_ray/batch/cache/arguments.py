@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from hachimi_ray.checkpoint.fetch.locate import fetch_model
+from hachimi_ray.checkpoint.fetch.locate import Fetched, fetch_model
 from hachimi_ray.checkpoint.formats.folder_layout import QUANTIZED_INDEX, WEIGHT_SUFFIXES
 from hachimi_ray.checkpoint.matching import choose_family
 from hachimi_ray.checkpoint.opening import open_checkpoint
@@ -31,7 +31,7 @@ class Arguments:
 
 
 def setting(config: Config, name: str, kind: type[T]) -> list[T]:
-    """The values of a training config's setting, which may be a list. None counts as an empty one."""
+    """The values of a training config's setting, which may be a list, a single value or absent."""
     value = config.settings.get(name, [])
     values = value if isinstance(value, list) else [value]
     if not all(type(each) is kind or (type(each), kind) == (int, float) for each in values):
@@ -60,7 +60,10 @@ def find_family(options: ModelOptions, supported: Collection[str], trainer: str)
             )
         return family
 
-    model = fetch_model(options.model, "--model", vet=lambda index: vetted(choose_family(scan(index), options)))
+    def vet(index: Fetched) -> None:
+        vetted(choose_family(scan(index), options))
+
+    model = fetch_model(options.model, "--model", vet=vet)
     if (model.path / QUANTIZED_INDEX).exists():
         return vetted(open_checkpoint(options).family), None
     contents = scan(model)

@@ -228,8 +228,10 @@ def launcher_error(config: Config, arguments: Arguments, reading: InputOptions, 
     train = ["accelerate", "launch", "-m", "hachimi_ray.integrations.kohya", redact(store), script]
     train += ["--config_file" if config.settings else "--dataset_config", str(file)]
     train += _training_flags(config, cache, model, *[_UNET_ONLY] * is_lora)
+    trains_clip = config.settings and is_lora and not config.settings.get(_UNET_ONLY)
+    loss = ", which does not train CLIP as this config does" if trains_clip else ""
     return InputError(
-        f"{problem} Turn that off, or store variants of the captions and train through the launcher:\n"
+        f"{problem} Turn that off, or store variants of the captions and train through the launcher{loss}:\n"
         f"  {shlex.join(extract)}\n  {shlex.join(train)}\n"
         f"Run the second command in kohya's environment{'' if config.settings else ', with your other options'}, "
         "after installing hachimi-ray-light there: see docs/kohya.md."

@@ -48,7 +48,7 @@ _SINGLE_FILES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
 def plan(stored: StoreView, out: Location | None, max_tokens: int | None, *, as_stored: bool) -> ExportPlan:
     cache, outputs = CACHES[stored.family], DiskDict[Output]()
     _check_encoder(stored)
-    stated = _stated_length(stored, max_tokens)
+    stated = _stated_length(stored, max_tokens, as_stored=as_stored)
     # A length other than the default was asked for, even if the store has no record of that.
     length = stored.layout.max_length or max_tokens or stated or cache.default_length
     is_asked = bool(max_tokens or stored.model_options.get("max_length")) or length != cache.default_length
@@ -96,7 +96,7 @@ def _check_encoder(stored: StoreView) -> None:
         )
 
 
-def _stated_length(stored: StoreView, max_tokens: int | None) -> int | None:
+def _stated_length(stored: StoreView, max_tokens: int | None, *, as_stored: bool) -> int | None:
     """The length in the store's training config, if it has one. Raises if the files would not fit that config."""
     cache, parts, length = CACHES[stored.family], stored.manifest.encoder.parts, None
     ours: dict[str, Any] = {name: parts.get(name, False) for name in cache.masks}
@@ -105,8 +105,10 @@ def _stated_length(stored: StoreView, max_tokens: int | None) -> int | None:
     for number, file in stored.reachable_sources.items():
         if (source := stored.manifest.sources[number]).kind != "kohya":
             continue
-        settings = read_config(file, InputOptions(**source.options)).settings
-        for name, value in cache.stated(settings).items():
+        settings = {}
+        with contextlib.suppress(InputError):  # the check of the captions reports a config that can't be read
+            settings = read_config(file, InputOptions(**source.options)).settings
+        for name, value in () if as_stored else cache.stated(settings).items():
             if ours.get(name, value) != value:
                 setting = name if name in cache.masks else cache.length
                 raise InputError(
@@ -206,7 +208,7 @@ def _check_length(
 ) -> None:
     """The trainer is probably still configured for the length of the files that are there, whoever wrote them."""
     cache, file = CACHES[stored.family], next(iter(files), None)
-    if (before := file and cache.length_of(file)) in (None, length):
+    if not file or not (before := cache.length_of(file)) or before == length:
         return
     problem = f"The existing files are for {before} tokens, and this export is for {length}."
     if is_asked:

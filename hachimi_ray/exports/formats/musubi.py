@@ -63,7 +63,7 @@ _EXTENSION = re.compile(r"\.[A-Za-z][A-Za-z0-9]{2,3}(#[0-9]+)?$")  # kohya's dat
 def plan(stored: StoreView, out: Location | None, max_tokens: None, *, as_stored: bool) -> ExportPlan:
     """Without `out`, the store's inputs are dataset configs, and each file goes to its dataset's cache folder."""
     architecture, outputs = _architecture(stored), DiskDict[Output]()
-    folders = {} if out else _cache_folders(stored)
+    folders = {} if out else _cache_folders(stored, as_stored=as_stored)
     joins = {folder: inside(folder) for folder in ([out] if out else folders.values())}
     if not as_stored:
         for number, location in stored.reachable_sources.items():
@@ -98,11 +98,11 @@ def require_cache_folder(config: object, number: int, folder: str | None) -> Non
         raise InputError(f"{config}: dataset {number} has a JSONL file, so it needs a cache_directory. Give it one.")
 
 
-def _cache_folders(stored: StoreView) -> dict[str, Location]:
+def _cache_folders(stored: StoreView, *, as_stored: bool) -> dict[str, Location]:
     """By their names in the store. The config must still name them, since the trainer looks where it says."""
     folders = {}
     for number, source in enumerate(stored.manifest.sources):
-        if file := stored.reachable_sources.get(number):
+        if not as_stored and (file := stored.reachable_sources.get(number)):
             config = read_config(file, InputOptions(**source.options))
             base_dir = config.base_dir and redact(config.base_dir)
             now = [each.as_record(base_dir).get("cache_directory") for each in config.subsets]
