@@ -86,8 +86,8 @@ def generate_family(
             config = replace(config, layers=depth, vocab=vocab if tokenizers else _small(kind, tokenizer))
             _write_language_model(encoder, config, 3 * seed + 2)
         index |= {folder.name: ["transformers", "AutoModel"] for folder in (encoder, tokenizer)}
-    if FAMILIES[family].id_tokenizer:
-        kind, name = FAMILIES[family].id_tokenizer
+    if for_ids := FAMILIES[family].id_tokenizer:
+        kind, name = for_ids
         if tokenizers:
             shutil.copytree(tokenizers / name, out / name, copy_function=shutil.copyfile)
         else:

@@ -29,7 +29,7 @@ def choose_family(contents: Contents, options: ModelOptions) -> Family:
             f"family that is. Those are {', '.join(FAMILY_NAMES)}."
         )
     found = recognized_family(contents)
-    if found and (layers := contents.index.get(found.layers_setting)) not in (None, list(found.slots[-1].layers)):
+    if found and (layers := contents.index.get(found.layers_setting or "")) not in (None, list(found.slots[-1].layers)):
         raise CheckpointError(
             f"{name} takes the layers {layers} of its encoder, and {found.title} takes {list(found.slots[-1].layers)}. "
             "A model that takes others is not supported."

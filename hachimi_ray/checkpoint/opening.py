@@ -147,7 +147,6 @@ def _open_quantized(model: Fetched, options: ModelOptions, is_decided: bool) -> 
             for slot, each in zip(family.slots, described, strict=True)
         ]
         layer, parts, random_weights = index["layer"], index["identity_parts"], index["random_weights"]
-        parts |= dict.fromkeys(family.masks, True)  # a mask changes no weight, so it can still be chosen
         max_length = (options.max_length or index["max_length"]) if family.language else 0
     except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{model.name}/{QUANTIZED_INDEX} is damaged. Run `hachimi quantize` again.") from error
@@ -170,11 +169,15 @@ def _open_quantized(model: Fetched, options: ModelOptions, is_decided: bool) -> 
         encoders.append(replace(encoder, tokenizer=tokenizer_for(encoder, folder), tokenizer_folder=folder.path))
     _require_room(encoders[-1], max_length)
     for_ids, its_folder = id_tokenizer(family, model, None, ()) or (None, None)
+    # A mask changes no weight, so it can still be chosen.
+    identity, of_masks = identity_of(family, encoders, (), for_ids), (*family.mask_options, "padding")
+    parts = {name: value for name, value in parts.items() if name not in of_masks}
+    parts |= {name: value for name, value in identity.parts.items() if name in of_masks}
     return Checkpoint(
         family=family,
         source=model.path,
         encoders=tuple(encoders),
-        identity=identity_of(family, encoders, (), for_ids)._replace(parts=parts),
+        identity=identity._replace(parts=parts),
         max_length=max_length,
         id_tokenizer=for_ids,
         id_tokenizer_folder=its_folder and its_folder.path,

@@ -68,7 +68,7 @@ class Encoder:
         prompts_2: str | Iterable[str | None] | None = None,
         negative_prompts: str | Iterable[str | None] | None = None,
     ) -> Conditioning:
-        """Encode prompts into CPU tensors: fp32 if `precision="fp32"` was asked for or for Z-Image, else fp16.
+        """Encode prompts into CPU tensors: fp32 if `precision="fp32"` was asked for or the family needs it, else fp16.
 
         `prompts_2` go to the second encoder in place of the prompts, except where they are None or "". For SDXL, a
         negative prompt of None gives zeros and "" is encoded, except that the comfyui dialect encodes both and a1111

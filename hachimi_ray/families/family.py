@@ -26,7 +26,7 @@ OUTPUT_NAMES = (TEXT, POOLED, TOKEN_IDS)
 LENGTHS = "text_lengths"  # in a padded batch of a trimmed layout, the number of each prompt's own rows
 NOMINAL_ROWS = 16  # in a batch size, a trimmed window of this length counts as one
 
-# Encodes a batch of windows: ids [B, encoders, length] to one [B, ...] tensor for each of `Layout.computed`.
+# Encodes a batch of windows: ids [B, encoders, length] to one [B, ...] tensor for each output but the token ids.
 Backend = Callable[["Tensor"], tuple["Tensor", ...]]
 Tensors = Mapping[str, "Tensor"]
 Outputs = dict[str, tuple[int, ...]]  # the shape of each output of one window
@@ -199,13 +199,8 @@ class Layout:
         if list(self.outputs)[:1] != [TEXT] or not self.outputs.keys() <= set(OUTPUT_NAMES):
             raise ValueError(f"Outputs must start with {TEXT} and be among {OUTPUT_NAMES}, not {list(self.outputs)}.")
 
-    @property
-    def computed(self) -> Outputs:
-        """The outputs that the encoders give."""
-        return {name: shape for name, shape in self.outputs.items() if name != TOKEN_IDS}
-
     def copied(self, ids: np.ndarray) -> dict[str, np.ndarray]:
-        """The other outputs of the windows with these ids [N, encoders, length]."""
+        """The outputs that no encoder computes, for the windows with these ids [N, encoders, length]."""
         return {TOKEN_IDS: ids[:, -2].astype(np.int32)} if TOKEN_IDS in self.outputs else {}
 
     def dtype_of(self, name: str, floats: str | None = None) -> str:

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hachimi_ray.errors import InputError
-from hachimi_ray.families.family import LENGTHS, OUTPUT_NAMES
+from hachimi_ray.families.family import LENGTHS, POOLED, TEXT
 from hachimi_ray.options import InputOptions
 
-# The names that a `Store` item or batch, `read_store` or the Parquet export uses for something else.
-RESERVED = ("id", "prompt", *OUTPUT_NAMES, LENGTHS, "windows", "image_path", "prompt_embeds", "pooled_prompt_embeds")
+# The names that a `Store` item or batch, `read_store` or the Parquet export uses for something else in any family.
+RESERVED = ("id", "prompt", TEXT, POOLED, LENGTHS, "windows", "image_path", "prompt_embeds", "pooled_prompt_embeds")
 RENAMED = "original_{}"
 
 # Text that converts to each type without loss, most specific first. "007" and a number of 20 digits stay text.

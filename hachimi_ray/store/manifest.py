@@ -230,17 +230,17 @@ def write_manifest(root: Location, manifest: Manifest) -> None:
     data = dict.fromkeys(("format_version", "store_id", "image_ids")) | dataclasses.asdict(manifest)
     data["encoder"] = manifest.encoder.as_json()
     layout = manifest.encoder.layout
-    to_read = {
+    to_read: dict[str, object] = {
         "family": manifest.encoder.family,  # a reader that ignored it would take the store for SDXL's
         "kept_padding": layout.kept_padding,
         "packed": is_packed(layout) and not layout.trimmed,
         "token_ids": TOKEN_IDS in layout.outputs,
     }
-    to_write = {
+    to_write: dict[str, object] = {
         "kept": manifest.kept_schema,  # an --append that ignored it would drop those columns
         "masks": "padding" in manifest.encoder.parts,  # a run that ignored it would encode without them
     }
     for name, features in (("reader_features", to_read), ("writer_features", to_write)):
-        data[name] = sorted({*data[name], *filter(features.get, features)})
+        data[name] = sorted({*getattr(manifest, name), *filter(features.get, features)})
     data = json.loads(json.dumps(data | {"format_version": MANIFEST_FORMAT}))  # hash it as a reader will see it
     file.publish(json.dumps(data | {"checksum": digest(data)}, indent=1).encode())

@@ -38,6 +38,16 @@ def test_trained_weights_match_in_fp32(trained):
 
 
 @pytest.mark.download
+@pytest.mark.parametrize("trained", ["t5"], indirect=True)
+def test_so_does_a_trained_t5_whose_padding_is_masked(trained):
+    as_chroma = {"model": trained[0] / "text_encoder_2/model.safetensors", "tokenizer": trained[0] / "tokenizer_2"}
+    for options in ({"model": trained[0], "apply_t5_attn_mask": True}, as_chroma | {"family": "chroma"}):
+        assert_close(
+            real_rows(load(**options, max_length=48).encode(SOME)), reference(**options, max_length=48).encode(SOME)
+        )
+
+
+@pytest.mark.download
 @pytest.mark.parametrize(("precision", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
 def test_half_precision_errs_at_most_a_tenth_more_than_diffusers(trained, precision, dtype, monkeypatch):
     (model, exact), device = trained, "cuda" if torch.cuda.is_available() else "cpu"

@@ -166,6 +166,14 @@ def test_a_damaged_token_id_is_noticed_and_a_dropped_caption_keeps_the_empty_pro
         Store(out)[2]
 
 
+def test_a_column_named_token_ids_is_kept_unless_the_family_has_that_output(extract, out, tmp_path):
+    (file := tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "a fox", "token_ids": 7}))
+    with pytest.raises(HachimiError, match="Anima has an output that is named token_ids"):
+        extract("anima", file, keep_column=["token_ids"])
+    extract("wan", file, keep_column=["token_ids"])
+    assert Store(out)[0]["token_ids"] == 7
+
+
 def test_what_does_not_apply_is_refused(extract, family_model, tmp_path):
     with pytest.raises(HachimiError, match="--storage int8 does not apply"):
         extract("wan", storage="int8")

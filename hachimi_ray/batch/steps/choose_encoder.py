@@ -12,7 +12,8 @@ from hachimi_ray.batch.steps.read import Rows
 from hachimi_ray.cluster.encoder_setup import resolve_on_cluster
 from hachimi_ray.encoder.identity import EncoderSpec, Recorded, differences
 from hachimi_ray.encoder.selection import needs_device, resolve_spec
-from hachimi_ray.errors import DamageError
+from hachimi_ray.errors import DamageError, InputError
+from hachimi_ray.families.family import TOKEN_IDS
 from hachimi_ray.hardware.probe import cuda_device_count
 from hachimi_ray.store.write.encoder_record import quantized_encoders, recall, refuse_other_encoder
 
@@ -21,6 +22,11 @@ _CALIBRATION_PROMPTS = 512
 
 def choose_encoder(run: Run, rows: Rows) -> EncoderSpec:
     model, checkpoint, session = run.model, run.checkpoint, run.session
+    if TOKEN_IDS in run.layout.outputs and (taken := {TOKEN_IDS, "t5_input_ids"} & {*rows.kept_columns.names}):
+        raise InputError(
+            f"{checkpoint.family.title} has an output that is named {min(taken)}, so a column of that name can't be "
+            "kept. Rename the column, or leave out its --keep-column."
+        )
     recorded = _recorded_calibration(run)
     if not needs_device(model, checkpoint, recorded):
         spec = resolve_spec(model, checkpoint, recorded=recorded)
