@@ -21,6 +21,7 @@ from safetensors.torch import save_file
 from hachimi_ray.checkpoint.generate import generate_checkpoint
 from hachimi_ray.cli import main
 from hachimi_ray.options import DEFAULT_MODEL
+from testbed.gguf_files import write_gguf
 from tests.conftest import ROOT
 from tests.families.models import tensors_of
 from tests.stores import encode_here
@@ -47,6 +48,7 @@ def files(tmp_path_factory, tiny_model, family_model):
         save_file(tensors_of(flux / source), folder / "text_encoders" / f"{name}.safetensors")
         shutil.copy(folder / "text_encoders" / f"{name}.safetensors", folder)
     shutil.copytree(flux / "tokenizer_2", folder / "google-t5/t5-small")
+    write_gguf(flux / "text_encoder_2", folder / "t5xxl-Q8_0.gguf", "Q8_0", flux / "tokenizer_2")
     transformer = ("double_blocks.0.img_attn.qkv.weight", "guidance_in.in_layer.weight")
     save_file({key: torch.zeros(1) for key in transformer}, folder / "flux1-dev.safetensors")
     torch.save(tensors_of(family_model("wan") / "text_encoder"), folder / "models_t5_umt5-xxl-enc-bf16.pth")

@@ -75,7 +75,7 @@ def embedded_sentencepiece(table: KeyTable) -> bytes | None:
     """The SentencePiece model in a T5's or umT5's files, if they hold one."""
     if table.architecture != "t5" or not (file := tokenizer_source(table)):
         return None
-    return file.content(key) if (key := _tensor_key(table)) else _sentencepiece_of(file.vocabulary())
+    return bytes(file.content(key)) if (key := _tensor_key(table)) else _sentencepiece_of(file.vocabulary())
 
 
 def write_embedded(table: KeyTable, kind: str, vocab: int, folder: Path) -> None:

@@ -9,9 +9,16 @@ from hachimi_ray.checkpoint.adapters.lora import Lora
 from hachimi_ray.checkpoint.adapters.lora_file import Target
 from hachimi_ray.checkpoint.built_tokenizers import embedded_sentencepiece
 from hachimi_ray.checkpoint.configs import Config, Shape
-from hachimi_ray.checkpoint.formats.files import read_bytes
+from hachimi_ray.checkpoint.formats.files import read_bytes, values_digest
 from hachimi_ray.checkpoint.formats.folder_layout import SENTENCEPIECE
-from hachimi_ray.checkpoint.formats.quantized import ADVICE, SCALED_FP8, decode, is_quantizers_part, quantized_form
+from hachimi_ray.checkpoint.formats.quantized import (
+    ADVICE,
+    CodedRows,
+    checked_pieces,
+    decode,
+    is_quantizers_part,
+    quantized_form,
+)
 from hachimi_ray.checkpoint.keys import KeyTable
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.families.family import KINDS, Slot
@@ -109,17 +116,29 @@ class StoredEncoder:
     def read_bare(self, name: str, dtype: "torch.dtype | None" = None) -> "Tensor":
         import torch
 
-        parts = [self._decoded(name, key, dtype) for key in self.table.keys(name)]
+        parts = [self._decoded(key, dtype) for key in self.table.keys(name)]
         tensor = parts[0] if len(parts) == 1 else torch.cat(parts)
         return tensor.T.contiguous() if self.table.is_transposed(name) else tensor
 
-    def _decoded(self, name: str, key: str, dtype: "torch.dtype | None") -> "Tensor":
+    def digest(self, name: str) -> str:
+        """The hash of a tensor without adapters. A quantized one is never in memory whole."""
+        keys = self.table.keys(name)
+        what = f"{self.origin}: the tensor {' or '.join(keys)}"
+        is_as_stored = len(keys) == 1 and not self.table.is_transposed(name)
+        form = quantized_form(self.table.files, keys[0]) if is_as_stored else None
+        return values_digest(checked_pieces(form, what) if form else [self.read_bare(name)], what)
+
+    def coded_table(self) -> CodedRows | None:
+        """A language model's token table as its file's codes, if it is quantized row by row."""
+        form = None if self.slot.is_clip else quantized_form(self.table.files, *self.table.keys("embedding.weight"))
+        is_adapted = any((self.slot.kind, "embedding.weight") in lora.updates for lora in self.loras)
+        return form.coded_rows() if form and form.coded_rows and not is_adapted else None
+
+    def _decoded(self, key: str, dtype: "torch.dtype | None") -> "Tensor":
         import torch
 
         if form := quantized_form(self.table.files, key):
-            # A language model keeps its table as it is read, and umT5's takes 4 GB in fp32. Identities hash this.
-            is_narrowed = name == "embedding.weight" and form.format != SCALED_FP8
-            return decode(form, torch.float16 if is_narrowed else dtype or torch.float32, f"{self.origin}: {key}")
+            return decode(form, dtype or torch.float32, f"{self.origin}: {key}")
         tensor = self.table.files[key].read(key)
         if not tensor.is_floating_point():
             raise CheckpointError(f"{self.origin}: {key} holds {tensor.dtype} values, and has no scales. {ADVICE}")

@@ -151,7 +151,7 @@ def test_a_quantized_folder_refuses_options_that_it_has_fixed_and_later_formats(
     refused(tmp_path, "--lora can no longer", lora="style.safetensors")
     refused(tmp_path, "--layer can no longer", layer=-4)
     refused(tmp_path, "--layer can no longer", layer=-2)
-    (tmp_path / "hachimi.json").write_text(json.dumps({**index, "format_version": 2}))
+    (tmp_path / "hachimi.json").write_text(json.dumps({**index, "format_version": 99}))
     refused(tmp_path, "Upgrade hachimi-ray")
 
 

@@ -96,7 +96,6 @@ def test_a_quantized_tensor_is_decoded_into_the_precision_that_it_is_used_in(fam
     stored = opened(model, encoder_file=[write_gguf(last_folder(model), tmp_path / "umt5.gguf", "Q8_0")]).language
     exact, narrow = stored.read(name), stored.read(name, torch.bfloat16)
     assert (exact.dtype, narrow.dtype) == (torch.float32, torch.bfloat16) and torch.equal(exact.bfloat16(), narrow)
-    assert stored.read("embedding.weight").dtype == torch.float16
     assert stored.is_quantized(name) and not stored.is_quantized("final_norm.weight")
 
 

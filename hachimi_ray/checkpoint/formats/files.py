@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -97,13 +97,13 @@ class TensorFile:
         """A GGUF file's metadata with its tokenizer's lists, which are too long to keep."""
         return decode_gguf_header(self._state[1], partial(read_bytes, self.path), vocabulary=True).metadata
 
-    def content(self, key: str, start: int = 0, length: int | None = None) -> bytes:
+    def content(self, key: str, start: int = 0, length: int | None = None) -> bytearray:
         """The tensor's bytes, or at most `length` of them."""
         if self._is_pickle:
-            return self.read(key).numpy().tobytes()[start:][:length]
+            return bytearray(self.read(key).numpy().tobytes()[start:][:length])
         left = self._entries[key].nbytes - start
         self._read_into(buffer := bytearray(min(left, length or left)), self._entries[key].offset + start)
-        return bytes(buffer)
+        return buffer
 
     def read(self, key: str) -> "Tensor":
         """A copy of the tensor, so that a later change to the file cannot reach a running model."""
@@ -156,17 +156,23 @@ class TensorFile:
 
 
 def tensor_digest(tensor: "Tensor", what: str) -> str:
-    """A hash of the values that does not depend on their dtype. Stores record it, so it must never change."""
-    if not tensor.is_floating_point():
-        raise CheckpointError(f"{what} holds {tensor.dtype} values. Use an unquantized file.")
+    return values_digest([tensor], what)
+
+
+def values_digest(pieces: "Iterable[Tensor]", what: str) -> str:
+    """A hash of the values, whatever their dtype and their pieces. Stores record it, so it must never change."""
     hashed = xxhash.xxh3_128()
-    for part in tensor.flatten().split(_HASH_STEP):
-        values = part.float().numpy()
-        if not np.isfinite(values).all():
-            raise CheckpointError(
-                f"{what} holds NaN or infinite values, so the file is damaged or badly merged. Use another copy of it."
-            )
-        hashed.update(values.data)
+    for piece in pieces:
+        if not piece.is_floating_point():
+            raise CheckpointError(f"{what} holds {piece.dtype} values. Use an unquantized file.")
+        for part in piece.flatten().split(_HASH_STEP):
+            values = part.float().numpy()
+            if not np.isfinite(values).all():
+                raise CheckpointError(
+                    f"{what} holds NaN or infinite values, so the file is damaged or badly merged. Use another copy "
+                    "of it."
+                )
+            hashed.update(values.data)
     return hashed.hexdigest()
 
 

@@ -10,8 +10,6 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from hachimi_ray.checkpoint.configs import Shape
 from hachimi_ray.checkpoint.formats.files import TORCH_DTYPES, TensorFile
 from hachimi_ray.errors import CheckpointError
@@ -22,7 +20,6 @@ if TYPE_CHECKING:
 
 Files = Mapping[str, TensorFile]  # the file that holds each key. A layer's tensors can be in different shards.
 
-SCALED_FP8 = "scaled fp8"
 ADVICE = "Use a bf16, fp16, fp8 or Q8_0 GGUF file of this encoder, which --encoder-file can name."
 
 _STEP = 1 << 18  # the values that are decoded at a time; few enough to stay in the CPU's cache
@@ -46,11 +43,19 @@ _OTHER_FORMATS = {
 _ANY_PART = re.compile(r"scale|absmax|quant|zero_?point|SCB")
 
 
+class CodedRows(NamedTuple):
+    """A matrix whose rows can each be decoded alone."""
+
+    codes: "Tensor"  # uint8 [rows, bytes]
+    decode: Callable[["Tensor"], "Tensor"]  # from some of those rows on the CPU to their values in fp32
+
+
 class Quantized(NamedTuple):
     format: str
     shape: Shape  # once it is decoded
     parts: tuple[str, ...]  # the keys of the tensors that it may have beside its codes
     pieces: Callable[[], Iterator["Tensor"]]  # its values in fp32, in order
+    coded_rows: Callable[[], CodedRows] | None = None  # if the format allows that
 
 
 def quantized_form(files: Files, key: str) -> Quantized | None:
@@ -67,19 +72,28 @@ def quantized_form(files: Files, key: str) -> Quantized | None:
     return _comfyui(files, key, layer)
 
 
+def checked_pieces(form: Quantized, what: str) -> Iterator["Tensor"]:
+    """`what` names the tensor in messages."""
+    left = math.prod(form.shape)
+    try:
+        for piece in form.pieces():
+            if (left := left - piece.numel()) < 0:
+                break
+            yield piece
+        if left:
+            raise ValueError("its values don't fit its shape")
+    except (RuntimeError, ValueError, LookupError, TypeError) as error:
+        raise CheckpointError(f"{what} is not valid {form.format} ({error}). {ADVICE}") from error
+
+
 def decode(form: Quantized, dtype: "torch.dtype", what: str) -> "Tensor":
-    """The tensor in `dtype`. It is never in memory in a wider one."""
+    """The tensor in `dtype`, filled piece by piece."""
     import torch
 
     tensor, filled = torch.empty(form.shape, dtype=dtype), 0
-    try:
-        for piece in form.pieces():
-            tensor.view(-1)[filled : filled + piece.numel()] = piece.flatten()
-            filled += piece.numel()
-        if filled != tensor.numel():
-            raise ValueError("it has too few values")
-    except (RuntimeError, ValueError, LookupError, TypeError) as error:
-        raise CheckpointError(f"{what} is not valid {form.format} ({error}). {ADVICE}") from error
+    for piece in checked_pieces(form, what):
+        tensor.view(-1)[filled : filled + piece.numel()] = piece.flatten()
+        filled += piece.numel()
     return tensor
 
 
@@ -108,14 +122,24 @@ def _gguf(file: TensorFile, key: str) -> Quantized:
     kind, shape = gguf.GGMLQuantizationType[name], file.shapes[key]
     block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
 
-    def pieces() -> Iterator["Tensor"]:
+    def codes(start: int = 0, length: int | None = None) -> "Tensor":
         import torch
 
-        step = _STEP // block * block_bytes
-        for start in range(0, math.prod(shape) // block * block_bytes, step):
-            yield torch.from_numpy(gguf.dequantize(np.frombuffer(file.content(key, start, step), np.uint8), kind))
+        return torch.frombuffer(file.content(key, start, length), dtype=torch.uint8)
 
-    return Quantized(name, shape, (), pieces)
+    def values(blocks: "Tensor") -> "Tensor":
+        import torch
+
+        return torch.from_numpy(gguf.dequantize(blocks.numpy(), kind))
+
+    step, size = _STEP // block * block_bytes, math.prod(shape) // block * block_bytes
+    return Quantized(
+        name,
+        shape,
+        (),
+        lambda: (values(codes(start, step)) for start in range(0, size, step)),
+        None if shape[-1] % block else lambda: CodedRows(codes().view(shape[0], -1), values),
+    )
 
 
 def _bitsandbytes() -> Any:
@@ -211,7 +235,7 @@ def _comfyui(files: Files, key: str, layer: str) -> Quantized | None:
             yield piece if columns is None else piece * columns
 
     parts = (scales, inputs, layer + "comfy_quant", *[overall] * (name == "nvfp4"))
-    return Quantized(SCALED_FP8 if name in _FP8_FORMATS else str(name), shape, parts, pieces)
+    return Quantized("scaled fp8" if name in _FP8_FORMATS else str(name), shape, parts, pieces)
 
 
 def _comfyui_settings(files: Files, key: str, layer: str) -> dict[str, Any] | None:
@@ -232,7 +256,7 @@ def _described_layers(file: TensorFile) -> dict[str, Any]:
     return layers if isinstance(layers, dict) else {}
 
 
-def _json(text: str | bytes, file: TensorFile, name: str) -> dict[str, Any]:
+def _json(text: str | bytearray, file: TensorFile, name: str) -> dict[str, Any]:
     try:
         return dict(json.loads(text))
     except (ValueError, TypeError) as error:
