@@ -111,6 +111,16 @@ def test_a_gguf_with_transformers_names_and_reshaped_tensors_is_read_too(family_
     assert opened(model, encoder_file=files[:1]).identity == opened(model, encoder_file=files[1:]).identity
 
 
+def test_a_gguf_that_was_pruned_to_the_layers_in_use_is_the_same_encoder(family_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("hachimi_ray.checkpoint.scan._QWEN3_LAYERS", {48: 3})  # as if the tiny model were a real one
+    model = family_model("z-image")
+    config = json.loads((model / "text_encoder/config.json").read_text()) | {"num_hidden_layers": 2}
+    tensors = {key: each for key, each in tensors_of(model / "text_encoder").items() if ".layers.2." not in key}
+    saved(tensors, tmp_path / "model.safetensors").with_name("config.json").write_text(json.dumps(config))
+    file = write_gguf(tmp_path, tmp_path / "pruned.gguf", "BF16")
+    assert opened(model, encoder_file=[file]).identity == opened(model).identity
+
+
 def retyped(content, kind):
     """The file with another type for one tensor, which follows its name and its two dimensions."""
     at = content.index(name := b"blk.0.ffn_down.weight") + len(name) + 4 + 16
