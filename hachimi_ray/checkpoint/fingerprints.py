@@ -66,8 +66,7 @@ def weights_hash(encoder: StoredEncoder) -> str:
     def compute() -> str:
         import torch
 
-        titles = {name: f"{encoder.origin}: the tensor {' or '.join(table.keys(name))}" for name in names}
-        tensors = {name: tensor_digest(encoder.read_bare(name), title) for name, title in titles.items()}
+        tensors = {name: encoder.digest(name) for name in names}
         if isinstance(config, LanguageConfig):
             return digest([asdict(config), tensors])
         if "final_norm.weight" in tensors and config.projection is None:  # it counts as projected by the identity
