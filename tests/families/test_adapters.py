@@ -12,10 +12,12 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file
 
 from hachimi_ray import Client
+from hachimi_ray.checkpoint.adapters import lora_file
 from hachimi_ray.encoder.adaptation import Adaptations
 from hachimi_ray.errors import CheckpointError, InputError
 from tests.families.models import assert_close, load, opened, real_rows, reference, saved, tensors_of
 from tests.serve.conftest import api_for
+from tests.stores import build_store
 from tests.tools import tool
 
 pytestmark = pytest.mark.slow
@@ -72,11 +74,11 @@ def assert_equals(pipeline, model, family, prompts=PROMPTS, **options):
     assert_close(real_rows(load(model, **short(family), **options).encode(prompts)), pipeline.encode(prompts))
 
 
-def requested(encoder, loras=(), layer=None):
+def requested(encoder, loras=(), layer=None, prompts=PROMPTS):
     """The identity and the outputs that a server gives for a request with these."""
     engine = encoder._engine
     adaptation = Adaptations(engine.spec, opened(**vars(engine.spec.options))).resolve(loras, layer)
-    outputs = engine.encode(engine.windower(PROMPTS).ids, "float32", adaptation=adaptation)
+    outputs = engine.encode(engine.windower(prompts).ids, "float32", adaptation=adaptation)
     joined = (np.concatenate(each) if isinstance(each, list) else each for each in outputs.values())
     return adaptation.identity, [*map(torch.tensor, joined)]
 
@@ -279,6 +281,16 @@ def test_another_layer_equals_clip_skip_at_load_and_in_a_request(family_model, f
     assert identity == skipping.identity != base.identity
     assert_close(outputs, wanted)
     assert requested(skipping, layer=layer + 1)[0] == base.identity
+
+
+def test_a_store_that_was_made_with_another_familys_lora_can_still_be_updated(tiny_model, tmp_path, monkeypatch):
+    options = {"model": tiny_model, "lora": saved(layer(f"lora_te_{CLIP_Q}"), tmp_path / "old.safetensors")}
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(lora_file, "other_family", lambda *_: None)
+        build_store(["a fox"], out=tmp_path / "store", **options)
+    assert build_store(["a fox", "a dog"], out=tmp_path / "store", **options).encoded == 1
+    with pytest.raises(CheckpointError, match="not for SDXL"):
+        build_store(["a fox"], out=tmp_path / "new", **options)
 
 
 VECTORS = {

@@ -9,7 +9,8 @@ from hachimi_ray.encoder.quantize.samples import BUILT_IN
 from hachimi_ray.models import loading
 from testbed.cublas import LikeCublas
 from testbed.trained_models import T5_SMALL, trained_flux, trained_qwen_image
-from tests.families.models import FAMILIES, PROMPTS, assert_close, load, real_rows, reference
+from tests.families.models import FAMILIES, PROMPTS, assert_close, load, opened, real_rows, reference, saved
+from tests.families.test_adapters import in_layout, requested, trained_with_peft
 from tests.stores import build_store
 
 pytestmark = pytest.mark.slow
@@ -73,6 +74,22 @@ def test_a_shared_prefix_errs_no_more_than_each_prompt_alone(trained, precision,
         shared = relative_error(real_rows(encoder.encode(prompts))[0], exact)
         alone = relative_error(torch.cat([real_rows(encoder.encode(each))[0] for each in prompts]), exact)
     assert 0 < shared <= 1.02 * alone  # the two round differently
+
+
+@pytest.mark.download
+@pytest.mark.parametrize(("precision", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
+def test_a_requests_lora_errs_at_most_a_tenth_more_than_in_diffusers(trained, precision, dtype, tmp_path, monkeypatch):
+    model, lora = trained[0], tmp_path / "ink.safetensors"
+    pipeline = reference(model, max_length=48)
+    saved(in_layout("kohya", trained_with_peft(pipeline, opened(model))), lora)
+    exact = pipeline.encode(SOME)[0]
+    assert relative_error(exact, trained[1][0]) > 0.05
+    monkeypatch.setenv("HACHIMIMT_THREADS", "1")
+    monkeypatch.setattr("hachimi_ray.encoder.backends.cpu.can_pack", lambda dtype: False)
+    with LikeCublas():
+        _, ours = requested(load(model, max_length=48, precision=precision), [(lora, 1.0)], prompts=SOME)
+        theirs = reference(model, dtype, max_length=48, lora=lora).encode(SOME)
+    assert 0 < relative_error(ours[0], exact) <= 1.1 * relative_error(theirs[0], exact)
 
 
 @pytest.mark.download

@@ -1,4 +1,4 @@
-"""`hachimi quantize` for the families other than SDXL."""
+"""`hachimi quantize` and the other back end, for the families other than SDXL."""
 
 import shutil
 
@@ -93,3 +93,8 @@ def test_a_folder_keeps_its_error_and_notices_a_changed_block(flux, tmp_path):
     shutil.copy(folder / "t5.0.safetensors", folder / "t5.1.safetensors")
     with pytest.raises(CheckpointError, match=r"t5\.1\.safetensors is cut short or changed"):
         load(folder)
+
+
+def test_sd15_runs_on_ctranslate2(family_model):
+    model = family_model("sd15")
+    assert_close(real_rows(load(model, backend="ctranslate2").encode(PROMPTS)), reference(model).encode(PROMPTS))
