@@ -118,7 +118,7 @@ def _open(model: Fetched, options: ModelOptions, snapshots: Sequence[Snapshot], 
         identity=identity_of(family, encoders, [weights_hash(encoder) for encoder in encoders], for_ids),
         max_length=max_length,
         id_tokenizer=for_ids,
-        id_tokenizer_folder=its_folder and its_folder.path,
+        id_tokenizer_folder=its_folder.path if its_folder else None,
         random_weights=any(RANDOM_MARK in file.metadata for each in encoders for file in each.table.files.values()),
         snapshots=tuple(
             dict.fromkeys(each.snapshot for each in (model, *folders, its_folder) if each and each.snapshot)
@@ -148,6 +148,8 @@ def _open_quantized(model: Fetched, options: ModelOptions, is_decided: bool) -> 
         ]
         layer, parts, random_weights = index["layer"], index["identity_parts"], index["random_weights"]
         max_length = (options.max_length or index["max_length"]) if family.language else 0
+    except CheckpointError:
+        raise
     except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{model.name}/{QUANTIZED_INDEX} is damaged. Run `hachimi quantize` again.") from error
     if options.family not in (None, family.name, family.refines):
@@ -180,7 +182,7 @@ def _open_quantized(model: Fetched, options: ModelOptions, is_decided: bool) -> 
         identity=identity._replace(parts=parts),
         max_length=max_length,
         id_tokenizer=for_ids,
-        id_tokenizer_folder=its_folder and its_folder.path,
+        id_tokenizer_folder=its_folder.path if its_folder else None,
         random_weights=random_weights,
         quantized=model.path,
         snapshots=(model.snapshot,) if model.snapshot else (),

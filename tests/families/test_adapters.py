@@ -175,6 +175,14 @@ def test_a_difference_of_every_tensor_restores_the_tuned_model(family_model, pip
     assert_close(requested(load(family_model(family), **short(family)), [(path, 0.5)])[1], pipeline.encode(PROMPTS))
 
 
+def test_a_request_is_refused_if_merging_its_lora_would_exhaust_the_memory(family_model, tmp_path, monkeypatch):
+    encoder, name = load(family_model("wan"), max_length=16), f"lora_te_{T5_Q}"
+    monkeypatch.setattr("hachimi_ray.encoder.backends.adapted.available_memory", lambda: 1 << 20)
+    assert requested(encoder, [(saved(layer(name, 32, 32), tmp_path / "plain.safetensors"), 0.01)])[0]
+    with pytest.raises(InputError, match=r"too little memory.* as --lora"):
+        requested(encoder, [(saved({f"{name}.diff": torch.ones(32, 32)}, tmp_path / "whole.safetensors"), 0.01)])
+
+
 KOHYAS_FLUX_LORA = """
 import json, sys, torch, transformers
 from networks.lora_flux import create_network
@@ -341,7 +349,7 @@ def test_every_layout_of_an_inversion_for_clip_l_gives_the_same_encoder(family_m
     (tmp_path / "old").mkdir()
     paths = [
         a1111_file(tmp_path / "zorp.pt"),
-        a1111_file(tmp_path / "old" / "zorp.pt", torch.nn.ParameterDict({"*": vectors})),
+        a1111_file(tmp_path / "old" / "zorp.pt", torch.nn.ParameterDict({"<old>": vectors})),
         saved({"emb_params": vectors}, tmp_path / "zorp.safetensors"),
         saved({"zorp": vectors}, tmp_path / "learned_embeds_2.safetensors"),
         saved({"bundle_emb.zorp.string_to_param.*": vectors}, tmp_path / "bundle.safetensors"),

@@ -130,7 +130,7 @@ def test_token_ids_that_the_encoder_cannot_take_are_refused(client, change, caus
     ("fields", "status", "param", "cause"),
     [
         ({"model": "animé"}, 404, "model", "Did you mean 'anime'?"),
-        ({"dialect": "compel"}, 422, "dialect", "'comfyui' or 'a1111'"),
+        ({"dialect": "compel"}, 422, "dialect", "'a1111' or 'a1111-no-norm'"),
         ({"layer": 2}, 422, "layer", "less than or equal to -1"),
         ({"layer": -9, "loras": [{"name": "ink"}]}, 422, "layer", "the lowest is -3"),
         ({"loras": ["ink"]}, 422, "loras", 'such as [{"name": "ink", "scale": 0.8}]'),

@@ -82,8 +82,10 @@ def find_inversions(text: str, family: Family) -> list[StoredInversion]:
             )
         return StoredInversion(tuple(tokens), {tower: Vectors(file, keys[tower]) for tower in towers})
 
-    if file.shapes.keys() & _KEYS.keys():
-        return [stored([PurePath(file.name).stem.strip()], "", _KEYS)]
+    # The * is the placeholder that the trainer chose, which A1111 ignores.
+    renamed = {key: "clip_l" for key in file.shapes if key.startswith("string_to_param.") and len(file.shapes) == 1}
+    if renamed or file.shapes.keys() & _KEYS.keys():
+        return [stored([PurePath(file.name).stem.strip()], "", _KEYS | renamed)]
     if names := bundled_names(file):
         return [stored([name], f"{BUNDLED}{name}.", _KEYS) for name in names]
     if keys := [key for key in _PIVOTAL_KEYS if key in file.shapes]:

@@ -1,7 +1,7 @@
 """Builds a back end with more LoRAs or another layer, which shares a loaded one's weights and never writes to them.
 
 A plain LoRA stays unmerged, as two thin matrix multiplications beside the shared weight. Any other changed tensor is
-read from the checkpoint again and merged. So is a block of CLIP-L that the loaded model lacks.
+read from the checkpoint again and merged. So is a block of CLIP that the loaded model lacks.
 """
 
 import math
@@ -29,7 +29,7 @@ from hachimi_ray.text.clip_tokenizer import ROWS
 
 _NORMS = ("norm1", "norm2")
 _EMBEDDINGS = ("token_embedding", "position_embedding")
-_WORKING_COPIES = 8  # of a tensor in fp32, for merging it and for the batches that run meanwhile
+_SPARE_BYTES = 1 << 30  # that merging must leave for the batches
 
 Step = Callable[[Tensor], Tensor]  # applies one layer to the start row, in fp32
 Trace = tuple[Tensor, Tensor]  # the loaded model's start row before and after that layer
@@ -129,7 +129,7 @@ def _language_model(base: LanguageModel, stored: StoredEncoder, loras: Sequence[
             layers[path] = PlusLowRank(layer, terms)
             nbytes += sum(each.up.nbytes + each.down.nbytes for each in terms)
             continue
-        if loaded.is_cpu and available_memory() < _WORKING_COPIES * 4 * loaded.numel():
+        if loaded.is_cpu and available_memory() < _SPARE_BYTES + 8 * loaded.numel():  # two copies in fp32
             raise InputError(
                 f"There is too little memory for a second copy of the layers of {stored.slot.title} that these loras "
                 "change. Only a plain LoRA needs none. Start the server with them as --lora."

@@ -148,7 +148,7 @@ class WindowReader:
         self.layout = manifest.encoder.layout
         self.empty = Place(manifest.empty["shard"], manifest.empty["offset"])
         self._dialect = manifest.dialect
-        self._weighting = None
+        self._is_committed, self._weighting = is_committed, None
         if manifest.has_weights:
             self._weighting = dialect_named(self._dialect).weighting(self.layout.widths, is_stored=is_committed)
         self._shards = {
@@ -163,6 +163,8 @@ class WindowReader:
         return {**vars(self), "_pid": None, "_open": None}
 
     def error(self, damage: Damage) -> DamageError:
+        if not self._is_committed:
+            return DamageError(f"{damage.path} {damage.problem}. Run this again with --verify to encode it again.")
         is_current = list_versions(self._root)[-1:] == [self._manifest.version]
         advice = f"{repair_advice(self._root, self._manifest)} to encode it again." if is_current else NO_REPAIR
         return DamageError(f"{damage.path} {damage.problem}. {advice}")
