@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from library import chroma_models, flux_models, flux_utils, sd3_models, sd3_utils, strategy_base
+from library import chroma_models, flux_models, flux_utils, sd3_models, sd3_utils, strategy_base, strategy_sd3
 
 from testbed.trainers import tiny_kohya  # noqa: F401 - it shrinks the models
 from testbed.trainers.patching import override, run_script
@@ -32,6 +32,11 @@ def remember(model, *names):
 def count_load(named):
     record["t5_loads"] += 1
     return {}
+
+
+def concatenated(_, clip, t5, pooled):
+    """kohya's own widens CLIP's rows to the real T5's width, which the tiny one shares with them."""
+    return torch.cat([clip, t5], dim=-2), pooled
 
 
 def own_encodings(load_t5, script):
@@ -59,6 +64,7 @@ def own_encodings(load_t5, script):
 if __name__ == "__main__":
     override(transformers.CLIPConfig, "__init__", lambda named: {"hidden_act": "quick_gelu"})  # the model's own
     override(transformers.T5EncoderModel, "load_state_dict", count_load)
+    strategy_sd3.Sd3TextEncodingStrategy.concat_encodings = concatenated
     remember(flux_models.Flux, "txt", "y", "txt_attention_mask")
     remember(chroma_models.Chroma, "txt", "txt_attention_mask")
     remember(sd3_models.MMDiT, "context", "y")

@@ -48,6 +48,9 @@ def extract(models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(models / "models", "models")
     Path("tokenizers").symlink_to(models / "tokenizers")
+    for folder in Path("tokenizers").iterdir():  # the scripts for fine-tuning ask for them only by their Hub names
+        (name := Path(folder.name.replace("_", "/", 1))).parent.mkdir(exist_ok=True)
+        name.symlink_to(folder.resolve())
     Path("images").mkdir()
     for name, caption in CAPTIONS.items():
         Image.new("RGB", (64, 64), "red").save(f"images/{name}.png")
@@ -91,6 +94,8 @@ def error(given, own):
     ("case", "script"),
     [
         ("flux1", "flux_train_network.py"),
+        ("flux1", "flux_train.py"),
+        ("sd3", "sd3_train.py"),
         ("flux1-masked", "flux_train_network.py"),
         ("chroma", "flux_train_network.py"),
         ("sd3-masked", "sd3_train_network.py"),

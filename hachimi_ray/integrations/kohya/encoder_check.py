@@ -31,7 +31,7 @@ _SKIP = "If the difference is intended, as with --lora, put --skip-encoder-check
 def check_settings(captions: StoredCaptions, args: Mapping[str, Any], t5_length: int) -> None:
     """For a family that has a T5."""
     family, encoder = FAMILIES[captions.family], captions.manifest.encoder
-    for option in family.mask_options:
+    for option in () if encoder.layout.trimmed else family.mask_options:  # Chroma always masks its padding
         if (is_on := bool(args.get(option))) != (option in encoder.parts):
             flag = f"--{option.replace('_', '-')}"
             raise InputError(
