@@ -64,8 +64,8 @@ def plan(stored: StoreView, out: Location | None, max_tokens: int | None, *, as_
             follows_latents = True
             stems += [name.removesuffix(".npz") for name in latents.get(image_stem(image.path), ())]
         places, extras = stored.places(row, max_tokens), extras_of(row)
-        # The rest follows from the windows.
-        texts = [repr(extras[2:])] if extras[2:] != Extras()[2:] else []
+        own = extras._replace(tokens=0, masks=())  # those two follow from the windows
+        texts = [] if own == Extras() else [repr(own)]
         for stem in stems:
             if is_too_long(name := stem + cache.suffix):
                 raise InputError(f"The name of {row.id!r} is too long for kohya to name its cache. Shorten it.")

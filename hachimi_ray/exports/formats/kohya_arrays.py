@@ -21,7 +21,7 @@ class Extras(NamedTuple):
     dropout_rate: float = 0.0
 
 
-def kohya_arrays(outputs: Arrays, layout: Layout) -> dict[str, np.ndarray]:
+def _sdxl(outputs: Arrays, layout: Layout, extras: Extras) -> Arrays:
     """kohya keeps only the first start row and the last end row of a caption's windows, and splits the encoders."""
     text, split = outputs[TEXT], layout.widths[0]
     inner = text.reshape(-1, layout.rows, layout.width)[:, 1:-1].reshape(-1, layout.width)  # [75n, D]
@@ -78,7 +78,7 @@ def _anima(outputs: Arrays, layout: Layout, extras: Extras) -> Arrays:
 
 
 ARRAYS: dict[str, Callable[[Arrays, Layout, Extras], Arrays]] = {
-    "sdxl": lambda outputs, layout, _: kohya_arrays(outputs, layout),
+    "sdxl": _sdxl,
     "flux1": _flux,
     "sd3": _sd3,
     "chroma": _chroma,
