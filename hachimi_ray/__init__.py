@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from hachimi_ray.quantization.quantizer import QuantizationConfig, Quantizer
     from hachimi_ray.store.read.dataset import Store
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Client",
     "Encoder",

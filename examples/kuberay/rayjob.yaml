@@ -28,7 +28,7 @@ spec:
           restartPolicy: Never
           containers:
             - name: ray-head
-              image: &image registry.example.com/hachimi-ray:0.1.0
+              image: &image registry.example.com/hachimi-ray:0.2.0
               env: &env
                 # Only gated models need it.
                 - name: HF_TOKEN

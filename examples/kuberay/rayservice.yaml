@@ -41,7 +41,7 @@ spec:
           restartPolicy: Never
           containers:
             - name: ray-head
-              image: &image registry.example.com/hachimi-ray:0.1.0
+              image: &image registry.example.com/hachimi-ray:0.2.0
               env: &env
                 - name: HACHIMIMT_API_KEY
                   valueFrom:
