@@ -44,7 +44,7 @@ def main() -> None:
     Path("prompts.txt").write_text("\n".join(PROMPTS))
     for arguments in (
         ["--version"],
-        ["extract", "prompts.txt", "--out", "store", "--model", model],
+        ["extract", "prompts.txt", "--out", "store", "--model", model, "--address", "local"],
         ["inspect", "store", "--verify", "--html", "report.html"],
     ):
         subprocess.run([HACHIMI, *arguments], check=True, timeout=TIMEOUT_S)
