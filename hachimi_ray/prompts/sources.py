@@ -110,6 +110,8 @@ def check_options(sources: list[Source], options: InputOptions) -> None:
     where = sources[0].name if len(kinds) == 1 else "any of these inputs"
     used = {option for source in sources for option in FORMATS[source.kind].options if option not in source.ignores}
     refuse_unused_options(options, used, where, FORMATS[kinds[0]].no_columns)
+    if kinds == ["musubi"] and (options.variants or 1) > 1:
+        raise InputError("--variants doesn't apply to musubi-tuner, which never varies a caption. Leave it out.")
     if "kohya" not in kinds:
         require_variation(options)
     for option, setting in _KOHYA_NAMES.items() if set(kinds) & set(CONFIGS) else ():

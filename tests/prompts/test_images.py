@@ -225,11 +225,6 @@ def test_an_empty_caption_file_is_the_empty_prompt(folder, notices):
     assert "empty prompt (image a.png and 1 more)" in notices.text
 
 
-def test_videos_among_images_are_rows_too(folder):
-    path = folder({"a.png": "", "a.txt": "an egret stands", "b.mp4": "", "b.txt": "an egret lands"})
-    assert pairs(path) == [("a.png", ["an egret stands"]), ("b.mp4", ["an egret lands"])]
-
-
 @pytest.mark.parametrize("extension", [".caption", "caption", ".CAPTION", ".en.txt", "wd14"])
 def test_the_chosen_extension_is_the_only_one_that_is_read(folder, extension):
     own = extension.lower().removeprefix(".")

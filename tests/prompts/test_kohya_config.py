@@ -181,6 +181,20 @@ def test_an_image_without_a_caption_gets_kohyas_empty_one_with_a_warning(subset,
     assert "empty caption (d/a.png)" in warnings(notices)[0]
 
 
+def test_only_a_caption_file_without_any_bytes_is_refused_as_empty(subset):
+    assert prompts(subset("", "\ufeff")) == prompts(subset("", "\n")) == [""]
+    with pytest.raises(InputError, match=r"a\.txt is empty, which kohya refuses"):
+        prompts(subset("", ""))
+
+
+def test_the_last_entry_of_an_image_in_a_metadata_file_replaces_the_earlier_ones(subset, notices):
+    entries = [("a.png", "old"), (None, "x"), ("b.png", "a dog"), (None, "y"), ("a.png", "new")]
+    lines = "".join(json.dumps({"image_path": path, "caption": caption}) + "\n" for path, caption in entries)
+    found = firsts(subset('metadata_file = "m.jsonl"', files={"m.jsonl": lines}), on_error="skip")
+    assert found == [("m.jsonl", None), ("d/b.png", "a dog"), ("m.jsonl", None), ("d/a.png", "new")]
+    assert "later entry for the same image (d/a.png)" in notices.text
+
+
 def test_relative_paths_start_where_kohyas_would(config, tmp_path, monkeypatch):
     path = config()
     (shutil.copytree(path.parent, tmp_path / "copy") / "dogs/b.txt").write_text("a collie")
@@ -269,13 +283,20 @@ train_util.add_dataset_arguments(parser, True, True, True)
 strategy_base.LatentsCachingStrategy.set_strategy(strategy_sd.SdSdxlLatentsCachingStrategy(False, False, 1, False))
 train_util.BaseDataset.make_buckets = lambda self: setattr(self, "_length", 1)  # it would open the images
 generator = config_util.BlueprintGenerator(config_util.ConfigSanitizer(True, True, True, True))
-blueprint = generator.generate(config_util.load_user_config("dataset.toml"), parser.parse_args([]))
-found = []
-for dataset in config_util.generate_dataset_group_by_blueprint(blueprint.dataset_group)[0].datasets:
-    for key, info in dataset.image_data.items():
-        draws = {dataset.process_caption(dataset.image_to_subset[key], info.caption) for _ in range(5000)}
-        found.append([info.absolute_path, sorted(draws)])
-json.dump(found, open("found.json", "w"))
+train_util.add_training_arguments(parser, True)
+for name in ("dataset", "train"):
+    sys.argv[1:] = ["--config_file", "train.toml"] * (name == "train")
+    args = train_util.read_config_from_file(parser.parse_args(), parser)
+    train_util.prepare_dataset_args(args, True)
+    subsets = config_util.generate_dreambooth_subsets_config_by_subdirs(args.train_data_dir, args.reg_data_dir)
+    config = {"datasets": [{"subsets": subsets}]} if subsets else config_util.load_user_config("dataset.toml")
+    group = config_util.generate_dataset_group_by_blueprint(generator.generate(config, args).dataset_group)[0]
+    found = []
+    for dataset in group.datasets:
+        for key, info in dataset.image_data.items():
+            draws = {dataset.process_caption(dataset.image_to_subset[key], info.caption) for _ in range(5000)}
+            found.append([info.absolute_path, sorted(draws)])
+    json.dump(found, open(f"{name}.json", "w"))
 """
 
 
@@ -297,7 +318,13 @@ def test_the_variants_are_the_captions_that_sd_scripts_draws(config):
     ]
     files["m.json"] = json.dumps({f"{n}.png": entry for n, entry in enumerate(entries)})
     files["m.jsonl"] = "".join(
-        json.dumps({"image_path": f"/{n}.png", **entry}) + "\n" for n, entry in enumerate(entries)
+        json.dumps({"image_path": f"/{n}.png", **entry}) + "\n" for n, entry in [(1, {}), *enumerate(entries)]
+    )
+    folders = ("t/9_x_y", "t/3", "t/0_off", "t/spare", "t/9_x_y/deeper", "r/1_z")
+    files |= {f"{folder}/{name}": "a, b, c\nd" for folder in folders for name in ("a.png", "a.tags", "b.png")}
+    files["train.toml"] = (
+        'train_data_dir = "t"\nreg_data_dir = "r"\nresolution = "64"\ncaption_extension = ".txt"\n'
+        '[more]\ncaption_extention = "tags"\nshuffle_caption = true\nkeep_tokens = 1\ncaption_prefix = "p,"\n'
     )
     text = (
         '[general]\nresolution = 64\ncaption_extension = "tags"\nclass_tokens = "k, l"\nkeep_tokens_separator = "|||"\n'
@@ -312,5 +339,6 @@ def test_the_variants_are_the_captions_that_sd_scripts_draws(config):
             text += f"[[datasets]]\n{settings}\n[[datasets.subsets]]\n{paths}\n"
     path = config(text, files)
     kohya.run("-c", _KOHYAS_CAPTIONS, cwd=path.parent)
-    ours = [[id.partition("#")[0], sorted(set(variants))] for id, variants in pairs(path, variants=1024)]
-    assert len(ours) == 68 and sorted(ours) == sorted(json.loads((path.parent / "found.json").read_text()))
+    for file, count in {path: 68, path.with_name("train.toml"): 6}.items():
+        ours = [[id.partition("#")[0], sorted(set(variants))] for id, variants in pairs(file, variants=1024)]
+        assert len(ours) == count and sorted(ours) == sorted(json.loads(file.with_suffix(".json").read_text()))

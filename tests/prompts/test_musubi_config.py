@@ -102,7 +102,21 @@ def test_a_faulty_config_is_refused_with_its_cause(config, old, new, message):
         prompts(config(CONFIG.replace(old, new), FILES | files))
 
 
-@pytest.mark.parametrize("options", [{"prefix": "a"}, {"caption_lines": "join"}, {"caption_extension": ".txt"}])
+@pytest.mark.parametrize(
+    ("more", "has_control"), [({}, False), ({"control_path": "c.png"}, True), ({"control_path_0": "c.png"}, True)]
+)
+def test_a_jsonl_file_may_name_the_control_images(config, more, has_control):
+    record = {"image_path": "a.png", "caption": 'a sign reads "control_path": up'} | more
+    path = config(
+        CONFIG.replace('image_directory = "stills"', 'image_jsonl_file = "i.jsonl"'), {"i.jsonl": lines(record)}
+    )
+    (source,) = find_sources([path], InputOptions())
+    assert [dataset.has_control for dataset in source.config.subsets] == [has_control, False]
+
+
+@pytest.mark.parametrize(
+    "options", [{"prefix": "a"}, {"caption_lines": "join"}, {"caption_extension": ".txt"}, {"variants": 2}]
+)
 def test_an_option_that_would_change_musubi_tuners_captions_is_refused(config, options):
     with pytest.raises(InputError, match="doesn't apply"):
         prompts(config(), **options)

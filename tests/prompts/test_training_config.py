@@ -71,7 +71,16 @@ def test_a_metadata_file_replaces_the_folders(config):
 def test_a_controlnets_images_are_in_the_directory_itself(config):
     text, files = TRAINING + 'conditioning_data_dir = "hints"\n', {"img/loose.txt": "a gull"}
     assert pairs(config(text, **files)) == [("img/loose.png", ["a gull"])]
+    assert pairs(config(text + "masked_loss = false", **files)) == [("img/loose.png", ["a gull"])]
     assert pairs(config(text + "masked_loss = true", **files)) == ROWS
+
+
+def test_a_section_may_have_any_name(config):
+    assert pairs(config(TRAINING.replace("[folders]", "[datasets]"))) == ROWS
+
+
+def test_an_empty_extension_reads_no_caption_files_as_in_kohya(config):
+    assert prompts(config(TRAINING.replace('".txt"', '""'), **{"img/10_ohwx/a.caption": "unread"}))[0] == "ohwx"
 
 
 def test_kohyas_old_spelling_of_the_extension_wins(config):
@@ -92,6 +101,7 @@ def test_regularization_images_may_be_missing_as_in_kohya(config, notices):
         ('"img"', "3", "train_data_dir in the training config takes text"),
         ("225", "200", "max_token_length takes 75, 150 or 225"),
         ('caption_extension = ".txt"', "", 'Set caption_extension = ".txt"'),
+        ("reg_data_dir", "Reg_Data_Dir", "'Reg_Data_Dir', which kohya ignores. Write it as reg_data_dir"),
         ("[captions]", 'dataset_class = "my.Data"', "dataset_class"),
         ("[captions]", 'dataset_config = "train.toml"', r"has no \[\[datasets\]\]"),
     ],
@@ -164,6 +174,26 @@ def test_another_trainers_config_gets_commands_that_work(folder, tiny_model, nam
         assert not end.value.code
     assert [row["prompt"] for row in Store(shlex.split(commands[0])[-1])] == [prompt]
     assert len(list(path.glob("my images/_t_e_cache/a_*.safetensors"))) == (tool == "ai-toolkit")
+
+
+def test_each_folder_of_ai_toolkit_is_read_with_its_own_extension_and_trigger_word(folder):
+    datasets = [
+        {"folder_path": "a", "caption_ext": "cap"},
+        {"folder_path": "b", "trigger_word": "sks"},
+        {"folder_path": "c", "caption_ext": "json"},
+    ]
+    files = {f"{name}/1.{kind}": f"{name} {kind}" for name in "abc" for kind in ("png", "txt", "cap")}
+    files |= {"c/1.json": '{"caption": "c json"}'}
+    path = folder(files | {"job.yaml": json.dumps({"config": {"process": [{"datasets": datasets}]}})})
+    with pytest.raises(InputError) as refusal:
+        prompts(path / "job.yaml")
+    found, stores = [], set()
+    for command in re.findall("`hachimi extract ([^`]+)`", str(refusal.value)):
+        words = shlex.split(command)
+        flags = (word[2:].split("=") for word in words if re.match("--.*=", word))
+        found += prompts(words[0], **{name.replace("-", "_"): value for name, value in flags})
+        stores.add(words[-1])
+    assert found == ["a cap", "sks b txt", "c json"] and len(stores) == 3
 
 
 @pytest.mark.parametrize(("text", "message"), [("a: b", "is YAML, which is not an input"), ("a: [", "not valid YAML")])

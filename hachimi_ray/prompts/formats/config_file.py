@@ -35,6 +35,7 @@ def is_yaml(name: str) -> bool:
 
 
 def parse(file: Location, encoding: str) -> Table:
+    """The keys are as the file spells them."""
     text = ""
     for chunk in text_chunks(file, encoding):
         if len(text := text + chunk) > _MAX_BYTES:
@@ -47,7 +48,11 @@ def parse(file: Location, encoding: str) -> Table:
         hint = " Write a Windows path in single quotes, or with forward slashes." if "\\" in text else ""
         hint = " If it is UTF-16, save it as UTF-8." if "\0" in text else hint
         raise InputError(f"{file} is not valid {language}: {error}.{hint}") from None
-    return table(document, file, "the file")
+    if not isinstance(document, dict):
+        raise InputError(
+            f"{file} is {language}, but not a trainer's config. Name a file of prompts or a folder of images."
+        )
+    return document
 
 
 def _from_yaml(text: str) -> Any:
@@ -61,6 +66,7 @@ def _from_yaml(text: str) -> Any:
 
 
 def table(value: Any, file: Location, name: str) -> Table:
+    """A table of a dataset config, with its keys in lower case."""
     if not isinstance(value, dict):
         raise InputError(f"{file}: {name} must be a table of settings, under a heading such as [general].")
     return {str(key).lower(): each for key, each in value.items()}

@@ -10,7 +10,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.location import Location
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.formats import kohya, kohya_config, musubi
-from hachimi_ray.prompts.formats.config_file import Table, base_dir_hint, choose_base_dir, parse, resolve
+from hachimi_ray.prompts.formats.config_file import Table, base_dir_hint, choose_base_dir, parse, resolve, table
 from hachimi_ray.prompts.formats.other_trainers import refuse_other_trainers
 from hachimi_ray.prompts.listing import file_signature, files_in, folder_signature, signature_of
 from hachimi_ray.prompts.notices import Notices
@@ -45,7 +45,7 @@ def read_config(file: Location, options: InputOptions, notices: Notices | None =
     notices = notices or Notices(str(file), quiet=True)
     document, files, given = parse(file, options.encoding), [file], options.base_dir
     refuse_other_trainers(file, document, options)
-    settings = {} if "datasets" in document else kohya_config.training_settings(document, file)
+    settings = kohya_config.training_settings(document, file)
     base_dir = None
     if path := settings.get("dataset_config"):
         base_dir = choose_base_dir(files, given, [path])
@@ -56,6 +56,7 @@ def read_config(file: Location, options: InputOptions, notices: Notices | None =
     elif settings:
         base_dir = choose_base_dir(files, given, map(settings.get, kohya_config.DATA_PATHS))
         document = kohya_config.implied_datasets(settings, file, base_dir, notices)
+    document = table(document, files[-1], "the file")
     subsets: Sequence[Any]
     if musubi.is_config(document):
         trainer, subsets = "musubi", musubi.read_datasets(document, files[-1], notices)
@@ -63,7 +64,10 @@ def read_config(file: Location, options: InputOptions, notices: Notices | None =
     else:
         trainer, subsets, outputs = "kohya", kohya_config.read_subsets(document, settings, files[-1], notices), []
     inputs = (path for subset in subsets for path in (subset.image_dir, subset.metadata_file))
-    return Config(trainer, files, base_dir or choose_base_dir(files, given, inputs, outputs), subsets, settings)
+    base_dir = base_dir or choose_base_dir(files, given, inputs, outputs)
+    if trainer == "musubi":
+        subsets = [musubi.with_control(each, resolve(file, base_dir, each.path), options) for each in subsets]
+    return Config(trainer, files, base_dir, subsets, settings)
 
 
 def describe(config: Config) -> Description:

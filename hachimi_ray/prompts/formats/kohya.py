@@ -153,6 +153,8 @@ def _from_folder(folder: Location, subset: Subset, options: InputOptions, notice
                 raise BadRecord(NOT_UTF8)
             if isinstance(data, BadRecord):
                 raise data
+            if name and not data:
+                raise BadRecord(f"its caption file {name} is empty, which kohya refuses")
             if name:
                 yield id, _file_caption(decode(data, name, options.encoding), name, subset, notices)
             else:
@@ -162,8 +164,6 @@ def _from_folder(folder: Location, subset: Subset, options: InputOptions, notice
 
 
 def _file_caption(text: str, name: str, subset: Subset, notices: Notices) -> str:
-    if not text:
-        raise BadRecord(f"its caption file {name} is empty, which kohya refuses")
     lines = [line.strip() for line in text.split("\n")]
     if subset.captions.enable_wildcard:
         return "\n".join(filter(None, lines))
@@ -196,6 +196,19 @@ def _without_file(id: str, other: str | None, subset: Subset, notices: Notices) 
 
 
 def _from_metadata(file: Location, subset: Subset, options: InputOptions, notices: Notices) -> Iterator[_Entry]:
+    """kohya keeps an image's last entry. The file is read twice, so that only a hash of each id is held in memory."""
+    entries = _listed(file, subset, options, Notices(notices.source, quiet=True))
+    hashes = np.fromiter((hash(id) for id, _ in entries), np.int64)
+    order = np.argsort(hashes, kind="stable")
+    replaced = set(order[:-1][np.diff(hashes[order]) == 0].tolist())
+    for position, (id, caption) in enumerate(_listed(file, subset, options, notices)):
+        if position in replaced and isinstance(caption, str):
+            notices.count("as in kohya, left out entries that have a later entry for the same image", id)
+        else:
+            yield id, caption
+
+
+def _listed(file: Location, subset: Subset, options: InputOptions, notices: Notices) -> Iterator[_Entry]:
     chunks = text_chunks(file, options.encoding)
     if file.name.lower().endswith(".jsonl"):
         unit, path_key, items = "line", "image_path", json.line_items(chunks, str(file))

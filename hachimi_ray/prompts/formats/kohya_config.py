@@ -76,20 +76,28 @@ class Subset:
 
 
 def training_settings(document: Table, file: Location) -> Table:
-    """The settings of a file for kohya's --config_file, whose sections mean nothing."""
+    """The settings of a file for kohya's --config_file, whose sections mean nothing. A dataset config has none."""
+    settings: Table = {}
+    for key, value in document.items():
+        settings |= value if isinstance(value, dict) else {key: value}
+    # A GUI leaves an empty field as "", which kohya can use only for the extension.
+    settings = {key: value for key, value in settings.items() if value != "" or key == "caption_extension"}
+    names_data = not settings.keys().isdisjoint(("dataset_config", "train_data_dir", "in_json"))
+    datasets = table(document, file, "the file").get("datasets")
+    if isinstance(datasets, list) or (datasets is not None and not names_data):
+        return {}
     if file.name.lower().endswith(".json"):  # a GUI's own keys only look like kohya's
         raise InputError(
             f"{file} has no list of datasets, so it is not a dataset config. If it is a preset of kohya's GUI, name "
             "the .toml file that the GUI writes into its output folder when it prints the training command."
         )
-    settings: Table = {}
-    for key, value in document.items():
-        settings |= table(value, file, key) if isinstance(value, dict) else {key: value}
-    settings = {key: value for key, value in settings.items() if value != ""}  # as a GUI leaves an empty field
+    for key in settings.keys() - _OF_TRAINING.keys():
+        if key.lower() in _OF_TRAINING:
+            raise InputError(f"{file} has {key!r}, which kohya ignores. Write it as {key.lower()}, or remove it.")
     typed(settings, _OF_TRAINING, file, "the training config")
     if "dataset_class" in settings:
         raise InputError(f"{file} has a dataset_class, whose captions only its code knows. Name their files instead.")
-    if not settings.keys() & {"dataset_config", "train_data_dir", "in_json"}:
+    if not names_data:
         raise InputError(
             f"{file} has no [[datasets]], dataset_config or train_data_dir, so it is not a config of kohya's "
             "sd-scripts or musubi-tuner that names a dataset. If the trainer's command line names one, add it there."
@@ -104,7 +112,9 @@ def implied_datasets(settings: Table, file: Location, base_dir: str | None, noti
     """The dataset config that kohya makes for a training config without one."""
     subsets: list[Table] = []
     # A script that trains a network takes conditioning_data_dir as masks, and those for a ControlNet as its hints.
-    is_controlnet = "conditioning_data_dir" in settings and not settings.keys() & {"masked_loss", "network_module"}
+    is_controlnet = "conditioning_data_dir" in settings and not any(
+        map(settings.get, ("masked_loss", "network_module"))
+    )
     if "in_json" in settings or is_controlnet:
         names = {"train_data_dir": "image_dir", "in_json": "metadata_file"}
         subsets = [{name: settings[key] for key, name in names.items() if key in settings}]

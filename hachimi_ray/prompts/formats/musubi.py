@@ -32,6 +32,7 @@ _NOT_FOR_CAPTIONS = re.compile(
     r"resolution|batch_size|num_repeats|enable_bucket|bucket_no_upscale|fp_.*|.*(_control|control_resolution)"
     r"|target_frames|frame_(extraction|stride|sample)|max_frames|source_fps"
 )
+_CONTROL_KEY = re.compile(r'"control_path(_[0-9]+)?"\s*:')
 
 _Entry = tuple[str, str | BadRecord]  # an id and its caption
 
@@ -105,6 +106,15 @@ def _dataset(number: int, values: Table, file: Location) -> Dataset:
             'caption_extension = ".txt", with a single dot at its start.'
         )
     return Dataset(number, path, None, values.get("cache_directory", path), extension, videos, has_control)
+
+
+def with_control(dataset: Dataset, place: Location, options: InputOptions) -> Dataset:
+    """A JSONL file names its control images itself."""
+    if not (
+        dataset.metadata_file and place.info().is_file and _CONTROL_KEY.search(text_start(place, options.encoding))
+    ):
+        return dataset
+    return dataclasses.replace(dataset, has_control=True)
 
 
 def dataset_of(datasets: Sequence[dict[str, Any]], id: str, base_dir: str | None) -> dict[str, Any]:
