@@ -7,10 +7,7 @@ from hachimi_ray.checkpoint.formats.quantized import CodedRows
 
 
 class CodedTable(nn.Module):
-    """Decodes the rows that are looked up.
-
-    In fp32 umT5's table would take 4 GB, and rounding a trained T5's to fp16 moves some rows of its output by over 1%.
-    """
+    """Decodes the rows that are looked up, exactly. In fp32, umT5's whole table would take 4 GB."""
 
     def __init__(self, rows: CodedRows, device: torch.device) -> None:
         super().__init__()

@@ -12,6 +12,7 @@ from torch import nn
 from hachimi_ray.checkpoint.configs import TowerConfig, is_t5
 from hachimi_ray.hardware.probe import return_freed_memory
 from hachimi_ray.models.clip import Tower
+from hachimi_ray.models.coded_table import CodedTable
 from hachimi_ray.models.qwen import Qwen
 from hachimi_ray.models.t5 import T5
 from hachimi_ray.models.text_model import TextModel
@@ -49,19 +50,23 @@ def load_blocks(
 ) -> Iterator[tuple[int, Any]]:
     """Fill an empty model. Each block is yielded before the next is read, and the rest is in fp32.
 
-    The token table is narrowed to `table` if it is wider. It is only looked up, so it is never widened. If the blocks
-    will compute in `dtype`, a quantized file's linear layers are decoded straight into that.
+    The token table is narrowed to `table` if it is wider. It is only looked up, so it is never widened, and in place of
+    fp32 a quantized one keeps its codes. If the blocks will compute in `dtype`, a quantized file's linear layers are
+    decoded straight into that.
     """
 
     def fill(module: nn.Module, prefix: str) -> None:
         final = {f"{name}.weight": model.layer_precision(name, dtype) for name in linear_names(module)} if dtype else {}
+        final |= {"weight": table} if prefix == model.table else {}
         state = {name: stored.read(f"{prefix}.{name}", final.get(name)) for name, _ in module.named_parameters()}
         if prefix == model.table and table.itemsize < state["weight"].itemsize:
             state["weight"] = state["weight"].to(table)
         module.load_state_dict({name: value.to(device) for name, value in state.items()}, strict=False, assign=True)
 
-    for name, module in model.named_children():
-        if module is not model.blocks:
+    for name, module in list(model.named_children()):
+        if name == model.table and table == torch.float32 and (rows := stored.coded_table()):
+            model.set_submodule(name, CodedTable(rows, device))
+        elif module is not model.blocks:
             fill(module, name)
             if name != model.table:
                 module.float()

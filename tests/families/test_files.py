@@ -122,6 +122,7 @@ def test_scaled_fp8_is_multiplied_out_and_one_of_two_candidates_must_be_named(fa
 def test_a_whole_checkpoint_is_recognised_and_is_the_same_encoder(family_model, tmp_path, family):
     blocks = {"sd15": "input_blocks", "sd3": "joint_blocks", "flux1": "double_blocks"}[family]
     model, tensors = family_model(family), {f"model.diffusion_model.{blocks}.0.x": torch.zeros(1)}
+    tensors |= {"model.diffusion_model.guidance_in.x": torch.zeros(1)} if family == "flux1" else {}  # or it is schnell
     for kind, folder in zip(TABLE[family].encoders, sorted(model.glob("text_encoder*")), strict=True):
         name = "cond_stage_model" if family == "sd15" else f"text_encoders.{kind.replace('t5', 't5xxl')}"
         tensors |= tensors_of(folder, f"{name}.transformer.")
@@ -136,7 +137,7 @@ def test_a_shard_stands_for_the_whole_model_and_never_for_a_shorter_one(family_m
     with pytest.raises(HachimiError, match=r"qwen-00002-of-00002\.safetensors is not beside it"):
         opened(first, tokenizer=model, family="z-image")
     with pytest.raises(HachimiError, match=r"model\.norm\.weight"):
-        opened(saved(tensors, tmp_path / "renamed.safetensors"), tokenizer=model)
+        opened(saved(tensors, tmp_path / "renamed.safetensors"), tokenizer=model, family="z-image")
     second = saved(late, first.with_name("qwen-00002-of-00002.safetensors"))
     for given in (first, second, first.parent):
         assert opened(given, tokenizer=model, family="z-image").identity_parts == opened(model).identity_parts

@@ -13,10 +13,14 @@ from safetensors.torch import save_file
 from hachimi_ray.checkpoint.formats import quantized
 from hachimi_ray.errors import CheckpointError, HachimiError
 from hachimi_ray.location import Location
+from hachimi_ray.models.loading import load_model
 from hachimi_ray.quantization.int4 import import_bitsandbytes
 from testbed.gguf_files import finish, write_gguf
 from testbed.trained_models import T5_SMALL, trained_flux
 from tests.families.models import PROMPTS, assert_close, load, opened, real_rows, reference, saved, tensors_of
+from tests.families.test_adapters import requested
+from tests.quantization.test_family_folders import assert_same
+from tests.quantization.test_folder import quantize
 
 pytestmark = pytest.mark.slow
 
@@ -32,6 +36,12 @@ def _several_pieces(monkeypatch):
 
 def last_folder(model, stem="text_encoder"):
     return max(model.glob(f"{stem}*"))
+
+
+@pytest.fixture
+def umt5_gguf(family_model, tmp_path):
+    model = family_model("wan")
+    return write_gguf(last_folder(model), tmp_path / "umt5.gguf", "Q8_0", model / "tokenizer")
 
 
 def ours(model, **options):
@@ -83,20 +93,44 @@ def test_an_unquantized_gguf_is_the_same_encoder_with_the_config_and_tokenizer_i
     assert_close(ours(file, family=family), reference(model).encode(TEXTS))
 
 
-def test_a_gguf_is_found_in_a_folder_and_in_a_bucket_and_can_be_checked(family_model, tmp_path, s3):
-    model = family_model("wan")
-    file = write_gguf(last_folder(model), tmp_path / "umt5.gguf", "Q8_0", model / "tokenizer")
-    (remote := Location(s3) / "umt5.gguf").write(file.read_bytes())
-    assert opened(str(remote)).identity == opened(tmp_path, family="wan").identity == opened(file).identity
-    assert_close(ours(file), reference(file).encode(TEXTS))
+def test_a_gguf_is_found_in_a_folder_and_in_a_bucket_and_can_be_checked(umt5_gguf, tmp_path, s3):
+    (remote := Location(s3) / "umt5.gguf").write(umt5_gguf.read_bytes())
+    assert opened(str(remote)).identity == opened(tmp_path, family="wan").identity == opened(umt5_gguf).identity
+    assert_close(ours(umt5_gguf), reference(umt5_gguf).encode(TEXTS))
 
 
-def test_a_quantized_tensor_is_decoded_into_the_precision_that_it_is_used_in(family_model, tmp_path):
-    model, name = family_model("wan"), "blocks.0.layer.1.DenseReluDense.wo.weight"
-    stored = opened(model, encoder_file=[write_gguf(last_folder(model), tmp_path / "umt5.gguf", "Q8_0")]).language
+def test_a_quantized_tensor_is_decoded_into_the_precision_that_it_is_used_in(umt5_gguf):
+    stored, name = opened(umt5_gguf).language, "blocks.0.layer.1.DenseReluDense.wo.weight"
     exact, narrow = stored.read(name), stored.read(name, torch.bfloat16)
     assert (exact.dtype, narrow.dtype) == (torch.float32, torch.bfloat16) and torch.equal(exact.bfloat16(), narrow)
     assert stored.is_quantized(name) and not stored.is_quantized("final_norm.weight")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_ggufs_token_table_takes_no_more_memory_than_a_16_bit_one(family_model, umt5_gguf, dtype):
+    models = (
+        load_model(opened(each).language, dtype, torch.device("cpu")) for each in (umt5_gguf, family_model("wan"))
+    )
+    from_gguf, from_plain = (sum(each.nbytes for each in model.embedding.parameters()) for model in models)
+    assert from_gguf <= from_plain
+
+
+def test_a_lora_can_change_a_ggufs_token_table_at_load_and_in_a_request(umt5_gguf, tmp_path):
+    theirs, base = reference(umt5_gguf), load(umt5_gguf)
+    plain, table = theirs.encode(TEXTS), theirs.encoders[-1].shared.weight.data
+    table += (change := 0.1 * torch.randn(table.shape, generator=torch.Generator().manual_seed(0)))
+    lora = saved({"text_encoders.umt5xxl.transformer.shared.diff": change}, tmp_path / "table.safetensors")
+    assert_close(ours(umt5_gguf, lora=lora), wanted := theirs.encode(TEXTS))
+    assert_close(requested(base, [(lora, 1.0)], prompts=TEXTS)[1], wanted)
+    assert_close(requested(base, prompts=TEXTS)[1], plain)
+    assert not torch.allclose(plain[0], wanted[0], atol=1e-2)
+
+
+def test_a_gguf_can_be_quantized_again_and_saved_so(umt5_gguf, tmp_path):
+    direct = load(umt5_gguf, quantize="int8", max_length=16).encode(TEXTS)
+    assert_close(real_rows(direct), ours(umt5_gguf, max_length=16), limit=0.05)
+    assert quantize("--model", umt5_gguf, "--max-length=16", "--out", tmp_path / "int8") == 0
+    assert_same(load(tmp_path / "int8").encode(TEXTS), direct)
 
 
 def test_a_gguf_with_transformers_names_and_reshaped_tensors_is_read_too(family_model, tmp_path):

@@ -23,6 +23,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.families.family import Backend
 from hachimi_ray.hardware.probe import available_memory
 from hachimi_ray.models.clip import ACTIVATIONS, LAYERS, Block, Tower
+from hachimi_ray.models.coded_table import CodedTable
 from hachimi_ray.models.encoders import Encoders
 from hachimi_ray.models.language import LanguageModel, RmsNorm, sharing
 from hachimi_ray.text.clip_tokenizer import ROWS
@@ -121,6 +122,8 @@ def _language_model(base: LanguageModel, stored: StoredEncoder, loras: Sequence[
     for name in sorted({name for lora in loras for own, name in lora.updates if own == kind}):  # a bias comes first
         path, _, parameter = name.rpartition(".")
         layer = layers.get(path) or base.get_submodule(path)
+        if isinstance(layer, CodedTable):  # the merged table has no codes, so it takes the place of a plain one
+            layer = nn.Embedding.from_pretrained(torch.zeros((), device=layer.codes.device).expand(shapes[name]))
         loaded: Tensor = getattr(layer, parameter)
         is_table = isinstance(layer, nn.Embedding)  # loading leaves one as narrow as its file has it
         if not is_table and (terms := low_rank_terms(loras, kind, name, shapes[name])):
