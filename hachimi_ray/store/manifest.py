@@ -235,11 +235,9 @@ def write_manifest(root: Location, manifest: Manifest) -> None:
         "kept_padding": layout.kept_padding,
         "packed": is_packed(layout) and not layout.trimmed,
         "token_ids": TOKEN_IDS in layout.outputs,
+        "masks": "padding" in manifest.encoder.parts,  # an export that ignored it would give them to kohya as unmasked
     }
-    to_write: dict[str, object] = {
-        "kept": manifest.kept_schema,  # an --append that ignored it would drop those columns
-        "masks": "padding" in manifest.encoder.parts,  # a run that ignored it would encode without them
-    }
+    to_write: dict[str, object] = {"kept": manifest.kept_schema}  # an --append that ignored it would drop those columns
     for name, features in (("reader_features", to_read), ("writer_features", to_write)):
         data[name] = sorted({*getattr(manifest, name), *filter(features.get, features)})
     data = json.loads(json.dumps(data | {"format_version": MANIFEST_FORMAT}))  # hash it as a reader will see it

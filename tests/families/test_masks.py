@@ -43,7 +43,7 @@ def test_a_mask_is_part_of_the_identity_only_when_it_is_on(family_model, tmp_pat
     build_store(TEXTS, **options, apply_t5_attn_mask=True)
     wanted = run(reference(options["model"]).pipeline, "_2", 32, masked=True).last_hidden_state
     assert_close([item["text_embeds"] for item in Store(tmp_path)], wanted)
-    assert "masks" in json.loads(max(tmp_path.glob("manifests/*")).read_text())["writer_features"]
+    assert "masks" in json.loads(max(tmp_path.glob("manifests/*")).read_text())["reader_features"]
     with pytest.raises(HachimiError, match=r"What differs: --apply-t5-attn-mask\."):
         build_store(TEXTS, **options, apply_t5_attn_mask=False)
 
