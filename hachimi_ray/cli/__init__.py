@@ -4,6 +4,7 @@ import atexit
 import functools
 import gc as collector  # `gc` is a command, whose module takes that name here
 import importlib
+import os
 import re
 import sys
 import threading
@@ -14,7 +15,7 @@ import typer
 from typer.core import TyperGroup
 
 import hachimi_ray
-from hachimi_ray.cli.console import run_guarded
+from hachimi_ray.cli.console import INTERRUPTED, run_guarded
 
 COMMANDS = ("cache", "extract", "update", "serve", "inspect", "export", "quantize", "check", "hardware", "gc")
 _START_UP_SECONDS = 10
@@ -82,4 +83,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if arguments is None:
         _spare_the_collector()
     first = (sys.argv[1:] if arguments is None else arguments)[:1]
-    build_app([name for name in COMMANDS if name in first] or COMMANDS)(arguments, prog_name="hachimi")
+    try:
+        build_app([name for name in COMMANDS if name in first] or COMMANDS)(arguments, prog_name="hachimi")
+    except SystemExit as stop:
+        if arguments is None and stop.code == INTERRUPTED:
+            # The command has cleaned up. Python would now wait for the encoder's threads, whose batch can take minutes.
+            sys.stdout.flush()
+            os._exit(INTERRUPTED)
+        raise

@@ -12,6 +12,7 @@ from typing import Any
 
 from hachimi_ray.errors import HachimiError
 
+INTERRUPTED = 130  # the exit status
 _LOG_SECONDS = 15
 
 
@@ -41,7 +42,7 @@ def run_guarded(action: Callable[[], object]) -> None:
         sys.exit(1)
     except KeyboardInterrupt as interrupt:
         print(str(interrupt) or "Interrupted.", file=sys.stderr)
-        sys.exit(130)
+        sys.exit(INTERRUPTED)
     finally:
         logger.removeHandler(handler)
 

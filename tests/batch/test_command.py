@@ -21,6 +21,20 @@ from tests.stores import assert_same_rows, build_store
 pytestmark = pytest.mark.ray
 
 PROMPTS = numbered(800)
+INTERRUPTED_IN_AN_ENDLESS_BATCH = """
+import signal, threading
+from hachimi_ray.cli import main
+from hachimi_ray.models.encoders import Encoders
+
+def forward(*arguments, is_first=threading.Lock().acquire):
+    assert threading.current_thread() is not threading.main_thread()
+    if is_first(blocking=False):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    threading.Event().wait()
+
+Encoders.forward = forward
+main()
+"""
 
 
 def reported(result, name):
@@ -86,6 +100,15 @@ def test_sigterm_stops_a_run_as_ctrl_c_does(out, tmp_path, tiny_model, place):
         assert process.wait(60) == 130
         *progress, last = process.stderr.read().splitlines()
         assert "to resume" in last and all(line.startswith("Encoding: ") for line in progress)
+
+
+def test_ctrl_c_does_not_wait_for_the_encoders_threads(out, tmp_path, tiny_model):
+    arguments = "extract", write_lines(tmp_path / "p.txt", numbered(12)), "--out", out, "--model", tiny_model
+    command = [sys.executable, "-c", INTERRUPTED_IN_AN_ENDLESS_BATCH, *arguments]
+    environment = os.environ | {"HACHIMIMT_THREADS": "2", "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 130 and result.stderr.endswith("to resume.\n"), result.stderr
+    assert [path.name for path in out.iterdir()] == ["shards"]  # without the lock and the scratch files
 
 
 def test_a_small_job_imports_no_ray_and_an_unchanged_update_no_torch_either(hachimi, out, tmp_path, tiny_model):
