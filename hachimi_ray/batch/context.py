@@ -114,9 +114,10 @@ class Session:
             return self.pool(size, method=method)
         return pool
 
-    def pool_here(self, size: ModelSize, method: str | None) -> Pool:
-        """The pool that an embedded Ray would have, without starting it."""
-        return self._size_pool([Nodes(available_cpus(), len(chosen_gpus()), available_memory())], [], size, method)
+    def pool_here(self, size: ModelSize, backend: str, method: str | None) -> Pool:
+        """The pool that an embedded Ray would have, without starting it. CTranslate2 seldom can use a GPU."""
+        gpus = len(chosen_gpus()) if backend == "torch" else 0
+        return self._size_pool([Nodes(available_cpus(), gpus, available_memory())], [], size, method)
 
     def _size_pool(
         self, present: list[Nodes], possible: list[Nodes] | None, size: ModelSize, method: str | None

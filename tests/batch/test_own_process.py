@@ -30,8 +30,9 @@ def command(out, tiny_model, monkeypatch):
     monkeypatch.setattr("hachimi_ray.batch.steps.encode.encode_on_ray", mock.Mock(side_effect=OnRay))
     monkeypatch.setattr("hachimi_ray.cluster.connect._connected", lambda: False)
 
-    def command(count, in_process=True, on_progress=lambda done, total: None, **options):
-        groups = ModelOptions(model=tiny_model, batch_size=4, precision="fp32"), InputOptions(), RunOptions(**options)
+    def command(count, in_process=True, on_progress=lambda done, total: None, backend="auto", **options):
+        model = ModelOptions(model=tiny_model, batch_size=4, precision="fp32", backend=backend)
+        groups = model, InputOptions(), RunOptions(**options)
         return run_extract([numbered(count)], out, *groups, in_process=in_process, on_progress=on_progress)
 
     return command
@@ -72,11 +73,15 @@ def test_a_small_job_stays_here_unless_it_is_meant_for_a_cluster_or_another_gpu(
         command(3)
 
 
-def test_a_long_job_starts_ray(command, monkeypatch):
+@pytest.mark.parametrize(
+    ("gpus", "backend", "place"), [(0, "torch", OnRay), (1, "torch", Here), (1, "ctranslate2", OnRay)]
+)
+def test_a_job_that_is_long_on_the_cpu_starts_ray_unless_it_gets_a_gpu(command, monkeypatch, gpus, backend, place):
     monkeypatch.setattr("hachimi_ray.cluster.sizing._FLOPS_PER_THREAD", 1e3)
-    monkeypatch.setattr("hachimi_ray.cluster.connect.cuda_device_count", lambda: 0)
-    with pytest.raises(OnRay):
-        command(3)
+    monkeypatch.setattr("hachimi_ray.cluster.connect.cuda_device_count", lambda: gpus)
+    monkeypatch.setattr("hachimi_ray.batch.steps.encode.EncoderActor", mock.Mock(side_effect=Here))
+    with pytest.raises(place):
+        command(3, backend=backend)
 
 
 @pytest.mark.parametrize(

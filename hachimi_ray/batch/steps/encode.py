@@ -97,7 +97,7 @@ def encode_anywhere(work: Work, session: Session) -> EncodeStats:
     if not session.may_encode_here:
         return encode_on_ray(work, session)
     spec, total = work.spec, int(work.missing.sum())
-    pool, cost = session.pool_here(spec.size, spec.method), window_cost(spec, work.mean_rows)
+    pool, cost = session.pool_here(spec.size, spec.backend, spec.method), window_cost(spec, work.mean_rows)
     # This process has connected to the store with too few threads to upload as fast as a GPU encodes.
     is_large_upload = pool.gpus and not work.root.is_local and total * cost.bytes > _SMALL_UPLOAD_BYTES
     if is_large_upload or is_worth_starting(pool, total * cost.flops):
