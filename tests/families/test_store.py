@@ -21,6 +21,7 @@ from hachimi_ray.exports.export import export
 from hachimi_ray.location import Location
 from hachimi_ray.models.language import LanguageModel
 from hachimi_ray.store.manifest import read_manifest
+from hachimi_ray.store.read.rows import RowReader
 from tests.exports.test_families import read_files, read_webdataset
 from tests.families.models import FAMILIES, PROMPTS, TRIMMED, assert_close, load
 from tests.serve.conftest import api_over, load_actor
@@ -114,9 +115,9 @@ def test_another_max_length_is_never_served_from_the_old_embeddings(extract, out
 
 
 def test_an_interrupted_run_reports_its_progress_and_resumes(extract, out, monkeypatch):
-    write, calls = EncoderActor.write_shard, iter(range(1))
+    encode, calls = EncoderActor.encode_shards, iter([True])
     with monkeypatch.context() as patch, pytest.raises(StopIteration):
-        patch.setattr(EncoderActor, "write_shard", lambda *arguments: next(calls) + write(*arguments))
+        patch.setattr(EncoderActor, "encode_shards", lambda *arguments: next(calls) and encode(*arguments))
         extract("wan", shard_windows=4)
     with pytest.raises(HachimiError, match="stored 4 of 5 windows"):
         Store(out)
@@ -200,7 +201,7 @@ def test_kohyas_dataset_config_is_read_in_its_dialect_if_the_family_has_it(extra
 
 @pytest.mark.ray
 @pytest.mark.parametrize("pad", [True, False])
-@pytest.mark.parametrize("family", ["flux1", "z-image", "flux2-klein", "anima", "chroma"])
+@pytest.mark.parametrize("family", ["flux1", "z-image", "flux2-klein", "krea2", "anima", "chroma"])
 def test_datasets_have_the_stores_rows(extract, family_model, out, family, pad):
     from tests.batch.test_datasets import blocks, tensors, worker
 
@@ -228,3 +229,10 @@ def test_the_generic_exports_hold_every_output(extract, out, tmp_path, family):
     for item, file, sample, row in copies:
         for name, column in columns.items():
             assert item[name].tolist() == file[name].tolist() == sample[name].tolist() == row[column]
+
+
+@pytest.mark.parametrize(("family", "is_reordered"), [("z-image", True), ("flux1", False)])
+def test_windows_are_ordered_by_prefix_only_if_the_largest_encoder_gains(extract, out, family, is_reordered):
+    extract(family, [f"{style * 20} {n}" for n in "ab" for style in ("kite, ", "beach, ")], max_length=96)
+    places = [row.places[0][0] for row in RowReader(Location(out), read_manifest(Location(out)))]
+    assert (places != sorted(places)) == is_reordered
