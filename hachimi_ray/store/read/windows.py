@@ -157,7 +157,6 @@ class WindowReader:
             if row["used"]
         }
         self._pid: int | None = None
-        self._zeros = self.layout.zeros()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pid": None, "_open": None}
@@ -209,7 +208,7 @@ class WindowReader:
             empty = self.read([self.empty])  # its token ids stay, since no prompt has none
             return empty | {TEXT: np.zeros_like(empty[TEXT])}
         windows = None if places is None else [self._weighted(place) for place in places]
-        batch = assemble([windows], self._zeros, length=len(places) if places else 1)
+        batch = assemble([windows], self.layout.zeros(), length=len(places) if places else 1)
         return {name: np.concatenate(parts) for name, (_, parts) in batch.items()}
 
     def key(self, place: Place) -> bytes:
