@@ -96,7 +96,7 @@ class Summary:
     skipped: int  # bad records
     bytes: int  # written, or needed in a dry run
     max_tokens: int  # the length at which rows were truncated
-    length_flag: str  # the option that raises it
+    length_flag: str  # the option that raises it, or "" if none can
     seconds: float = 0.0
     version: int | None = None  # None in a dry run
     committed: bool = False  # whether the run added that version

@@ -82,7 +82,8 @@ def describe(summary: "Summary") -> str:
     )
     state = "dry run, nothing written" if dry else f"version {summary.version}{change}"
     rate = f", {summary.steady_rate:,.2f} windows per second while encoding" if summary.steady_rate else ""
-    longer = f"over {summary.max_tokens} tokens; a higher {summary.length_flag} keeps more"
+    advice = f"; a higher {summary.length_flag} keeps more" if summary.length_flag else ""
+    longer = f"over {summary.max_tokens} tokens{advice}"
     reasons = [longer] if summary.truncated > summary.clip_truncated else []
     reasons += [f"{summary.clip_truncated:,} {CLIP_ALONE}"] if summary.clip_truncated else []
     cut = f"  ({'; '.join(reasons)})" if reasons else ""
