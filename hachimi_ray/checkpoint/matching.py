@@ -7,12 +7,12 @@ from typing import NoReturn
 
 from hachimi_ray.checkpoint.fetch.locate import fetch_file_option
 from hachimi_ray.checkpoint.formats.folder_layout import LOOSE_FILES
-from hachimi_ray.checkpoint.formats.marks import other_kind
+from hachimi_ray.checkpoint.formats.marks import UNSUPPORTED, other_kind
 from hachimi_ray.checkpoint.scan import SD2_WIDTH, Contents, Found, scan
 from hachimi_ray.checkpoint.stored import StoredEncoder
 from hachimi_ray.errors import CheckpointError, InputError, warn_once
 from hachimi_ray.families.family import KINDS, Family, Slot
-from hachimi_ray.families.registry import DEFAULT_FAMILY, FAMILIES, UNSUPPORTED
+from hachimi_ray.families.registry import DEFAULT_FAMILY, FAMILIES
 from hachimi_ray.options import FAMILY_NAMES, ModelOptions
 from hachimi_ray.text.dialects.kohya import KOHYA
 

@@ -34,13 +34,13 @@ from hachimi_ray.checkpoint.formats.folder_layout import (
     weight_sets,
 )
 from hachimi_ray.checkpoint.formats.gguf_header import ARCHITECTURE
-from hachimi_ray.checkpoint.formats.marks import lacks_guidance, marked_model
+from hachimi_ray.checkpoint.formats.marks import UNSUPPORTED, lacks_guidance, marked_model
 from hachimi_ray.checkpoint.formats.quantized import ADVICE, refuse_other_formats, unsupported
 from hachimi_ray.checkpoint.keys import KeyTable, clip_table, key_tables
 from hachimi_ray.checkpoint.stored import StoredEncoder, missing_tensor
 from hachimi_ray.errors import CheckpointError
 from hachimi_ray.families.family import KINDS, Slot
-from hachimi_ray.families.registry import FAMILIES, UNSUPPORTED
+from hachimi_ray.families.registry import FAMILIES
 
 SD2_WIDTH = 1024  # of OpenCLIP's ViT-H
 

@@ -188,21 +188,6 @@ _TABLE = (
 FAMILIES = {family.name: family for family in _TABLE}
 DEFAULT_FAMILY = SDXL  # that of the default model
 
-# Models that could be taken for a family but read prompts differently: the title, a pattern for the start of their
-# classes in diffusers, and marks, of which they have all. The first two versions of Qwen-Image-Edit have just the
-# tensors of Qwen-Image.
-UNSUPPORTED = (
-    ("FLUX.2 dev", "Flux2Pipeline", ("double_stream_modulation_img.", "guidance_in.")),
-    ("FLUX.2 dev", "Flux2Pipeline", ("double_stream_modulation_img.", "time_guidance_embed.guidance_embedder.")),
-    ("FLUX.3", "Flux3", ("early_stream_modulations.",)),
-    ("HunyuanVideo or HunyuanImage", "Hunyuan(Video|Image)", ("txt_in.individual_token_refiner.",)),
-    ("LTX-2", "LTX2", ("av_ca_a2v_gate_adaln_single.",)),
-    ("LTX-Video", "LTX", ("patchify_proj.",)),
-    ("Z-Image-Omni", "ZImageOmni", ("siglip_pad_token",)),
-    ("Qwen-Image-Edit", "QwenImageEdit", ("__index_timestep_zero__",)),
-    ("Qwen-Image 2.1", "QwenImage21", ("txt_in.text_norm.",)),
-)
-
 _OPTIONAL_FIELDS = (
     "max_length",
     "trimmed",

@@ -15,7 +15,7 @@ from hachimi_ray import Client
 from hachimi_ray.checkpoint.adapters import lora_file
 from hachimi_ray.encoder.adaptation import Adaptations
 from hachimi_ray.errors import CheckpointError, InputError
-from tests.families.models import assert_close, load, opened, real_rows, reference, saved, tensors_of
+from tests.families.models import FAMILIES, assert_close, load, opened, real_rows, reference, saved, tensors_of
 from tests.serve.conftest import api_for
 from tests.stores import build_store
 from tests.tools import tool
@@ -23,8 +23,13 @@ from tests.tools import tool
 pytestmark = pytest.mark.slow
 
 PROMPTS = ["a lighthouse", "", "two children flying a kite on a windy beach"]
-FAMILIES = ["sd15", "sd3", "flux1", "wan", "z-image", "qwen-image", "anima"]
-COMFYUI_NAMES = {"t5": "t5xxl", "umt5": "umt5xxl", "qwen3": "qwen3_4b", "qwen2_5_vl": "qwen25_7b"}
+COMFYUI_NAMES = {
+    "t5": "t5xxl",
+    "umt5": "umt5xxl",
+    "qwen3": "qwen3_4b",
+    "qwen3_vl": "qwen3vl_4b",
+    "qwen2_5_vl": "qwen25_7b",
+}
 RANK, ALPHA = 3, 2
 
 

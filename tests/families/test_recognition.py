@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from hachimi_ray import HachimiError, Store
 from hachimi_ray.batch.update import update_store
 from hachimi_ray.checkpoint.configs import LanguageConfig
+from hachimi_ray.checkpoint.formats.marks import marked_model
 from hachimi_ray.checkpoint.keys import KeyTable
 from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.cli import build_app
@@ -23,7 +24,8 @@ from tests.stores import build_store, encode_here
 pytestmark = pytest.mark.slow
 
 FLUX, GUIDANCE = "double_blocks.0.img_attn.qkv.weight", "guidance_in.in_layer.weight"
-KLEIN = [FLUX, "double_stream_modulation_img.lin.weight"]
+TIME = "time_in.in_layer.bias"
+KLEIN = [FLUX, "time_in.in_layer.weight", "double_stream_modulation_img.lin.weight"]
 FLUX2_DEV = [*KLEIN, GUIDANCE]
 CHROMA = [FLUX, "distilled_guidance_layer.in_proj.weight"]
 
@@ -60,6 +62,11 @@ def offered(model, **options):
     [
         ("flux2-klein", ["qwen3"], FLUX2_DEV, "FLUX.2 dev"),
         ("flux1", ["clip_l", "t5"], [FLUX, "txt_in.individual_token_refiner.x"], "HunyuanVideo or HunyuanImage"),
+        ("flux1", [], [FLUX, TIME], "LongCat-Image"),
+        ("flux1", [], [FLUX, TIME, "latent_in.weight"], "Hunyuan3D"),
+        ("qwen-image", [], [FLUX, TIME, "txt_norm.scale"], "Ovis-Image"),
+        ("qwen-image", [], ["txt_norm.0.weight", "transformer_blocks.0.img_mlp.w1.weight"], "Lens"),
+        ("sd3", ["clip_l", "clip_g", "t5"], ["double_stream_blocks.0.x", "caption_projection.0.x"], "HiDream"),
         ("chroma", ["t5"], ["patchify_proj.weight"], "LTX-Video"),
         ("chroma", [], ["patchify_proj.weight", "av_ca_a2v_gate_adaln_single.x"], "LTX-2"),
         ("qwen-image", ["qwen2_5_vl"], ["txt_norm.weight", "__index_timestep_zero__"], "Qwen-Image-Edit"),
@@ -70,6 +77,27 @@ def test_an_unsupported_model_is_never_read_as_its_relative(whole, family_model,
     for chosen in (None, family):
         with pytest.raises(HachimiError, match=f"is a {title} model, which is not supported"):
             opened(file, family=chosen, tokenizer=family_model(family))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "title"),
+    [
+        ("Flux2Transformer2DModel", {"num_single_layers": 1}, "FLUX.2 dev"),
+        ("Flux2Transformer2DModel", {"num_single_layers": 1, "guidance_embeds": False}, "FLUX.2 klein"),
+        ("ChromaTransformer2DModel", {"num_single_layers": 1}, "Chroma"),
+        ("QwenImageTransformer2DModel", {}, "Qwen-Image"),
+        ("NucleusMoEImageTransformer2DModel", {}, "Nucleus-Image"),
+        ("JoyImageEditTransformer3DModel", {}, "JoyImage"),
+        ("HunyuanVideoTransformer3DModel", {"num_single_layers": 1}, "HunyuanVideo or HunyuanImage"),
+    ],
+)
+def test_a_transformer_as_diffusers_saves_it_is_known_by_its_own_name(kind, settings, title):
+    import diffusers
+
+    if not hasattr(diffusers, kind):
+        pytest.skip(f"this diffusers has no {kind}")
+    with torch.device("meta"):
+        assert marked_model(getattr(diffusers, kind)(num_layers=1, **settings).state_dict()) == title
 
 
 @pytest.mark.parametrize(
@@ -147,7 +175,7 @@ def test_flux_without_t5_is_flux_and_takes_t5_from_a_file(whole, family_model, t
         ("sd3", ["joint_blocks.0.x"]),
         ("wan", ["head.modulation"]),
         ("z-image", ["cap_pad_token"]),
-        ("flux1", [FLUX]),
+        ("flux1", [FLUX, TIME, "vector_in.in_layer.weight"]),
         ("flux2-klein", KLEIN),
         ("chroma", CHROMA),
     ],

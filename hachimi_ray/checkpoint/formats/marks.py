@@ -4,9 +4,37 @@ import re
 from collections.abc import Collection
 
 from hachimi_ray.errors import CheckpointError
-from hachimi_ray.families.registry import FAMILIES, UNSUPPORTED
+from hachimi_ray.families.registry import FAMILIES
 
 UNKNOWN = "unknown"  # in place of the title of a diffusion model that no mark tells
+
+# Models that could be taken for a family but read prompts differently: the title, a pattern for the start of their
+# classes in diffusers, and marks. Such a model has keys that start with each mark, and none for a mark after "!".
+# The first two versions of Qwen-Image-Edit have just the tensors of Qwen-Image.
+UNSUPPORTED = (
+    (
+        "Stable Diffusion 2",
+        "StableUnCLIP",
+        ("cond_stage_model.model.", "!cond_stage_model.transformer.", "!conditioner."),
+    ),
+    ("FLUX.2 dev", "Flux2Pipeline", ("double_stream_modulation_img.", "guidance_in.")),
+    ("FLUX.2 dev", "Flux2Pipeline", ("double_stream_modulation_img.", "time_guidance_embed.guidance_embedder.")),
+    ("FLUX.3", "Flux3", ("early_stream_modulations.",)),
+    ("HunyuanVideo or HunyuanImage", "Hunyuan(Video|Image)", ("txt_in.individual_token_refiner.",)),
+    ("HunyuanVideo or HunyuanImage", "Hunyuan(Video|Image)", ("context_embedder.token_refiner.",)),
+    ("Hunyuan3D", "Hunyuan3D", ("double_blocks.", "latent_in.")),
+    ("HiDream", "HiDream", ("double_stream_blocks.", "caption_projection.")),
+    ("JoyImage", "JoyImage", ("double_blocks.", "condition_embedder.")),
+    ("Ovis-Image", "OvisImage", ("double_blocks.", "txt_norm.")),
+    ("LongCat-Image", "LongCatImage", ("double_blocks.", "time_in.in_layer.bias", "!vector_in.")),
+    ("LTX-2", "LTX2", ("av_ca_a2v_gate_adaln_single.",)),
+    ("LTX-Video", "LTX", ("patchify_proj.",)),
+    ("Z-Image-Omni", "ZImageOmni", ("siglip_pad_token",)),
+    ("Qwen-Image-Edit", "QwenImageEdit", ("__index_timestep_zero__",)),
+    ("Qwen-Image 2.1", "QwenImage21", ("txt_in.text_norm.",)),
+    ("Nucleus-Image", "NucleusMoE", ("txt_norm.", "time_text_embed.norm.")),
+    ("Lens", "Lens", ("transformer_blocks.0.img_mlp.w1.",)),
+)
 
 # What the encoders' keys start with in a whole checkpoint.
 _OWN_PREFIXES = [(each.title, slot.prefix) for each in FAMILIES.values() for slot in each.slots if slot.prefix]
@@ -34,7 +62,6 @@ _OTHER_KINDS = (
         "--encoder-file, and pass --family",
     ),
     (r"^text_encoders\.", "a checkpoint that does not say which kind of model it is for. Pass --family"),
-    (r"^cond_stage_model\.model\.", "a Stable Diffusion 2 checkpoint, which is not supported"),
     (
         r"^(text_model\.)?encoder\.layers\.|^transformer\.resblocks\.",
         "one text encoder alone, not an SDXL checkpoint. Give a folder that holds both encoders, either as "
@@ -63,8 +90,8 @@ def lacks_guidance(keys: Collection[str]) -> bool:
 
 
 def _has(keys: Collection[str], mark: str) -> bool:
-    starts = tuple(start + mark for start in _STARTS)
-    return any(key.startswith(starts) for key in keys)
+    starts = tuple(start + mark.removeprefix("!") for start in _STARTS)
+    return any(key.startswith(starts) for key in keys) != mark.startswith("!")
 
 
 def other_kind(name: str, keys: Collection[str]) -> CheckpointError:

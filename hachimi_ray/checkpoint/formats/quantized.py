@@ -25,6 +25,7 @@ ADVICE = "Use a bf16, fp16, fp8 or Q8_0 GGUF file of this encoder, which --encod
 _STEP = 1 << 18  # the values that are decoded at a time; few enough to stay in the CPU's cache
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # NVFP4's magnitudes. The fourth bit is the sign.
 _CONVROT_GROUP = 256
+_DESCRIPTION = "_quantization_metadata"  # of ComfyUI's layers, in a file's metadata
 _FP8_FORMATS = ("float8_e4m3fn", "float8_e5m2")
 _BITSANDBYTES_STATES = ("quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4")
 _BITSANDBYTES_PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map", *_BITSANDBYTES_STATES)
@@ -242,8 +243,10 @@ def _comfyui_settings(files: Files, key: str, layer: str) -> dict[str, Any] | No
     """A layer is described by a tensor of JSON beside it, or in the file's metadata."""
     if (own := layer + "comfy_quant") in files:
         settings = _json(files[own].content(own), files[own], own)
-    else:
+    elif _DESCRIPTION in files[key].metadata:
         settings = _described_layers(files[key]).get(layer.removesuffix("."))
+    else:
+        return None
     if not isinstance(settings, dict):
         return None if settings is None else {"format": settings}
     return {**settings["params"], **settings} if isinstance(settings.get("params"), dict) else settings
@@ -251,8 +254,7 @@ def _comfyui_settings(files: Files, key: str, layer: str) -> dict[str, Any] | No
 
 @functools.lru_cache(maxsize=8)
 def _described_layers(file: TensorFile) -> dict[str, Any]:
-    name = "_quantization_metadata"
-    layers = _json(file.metadata.get(name, "{}"), file, name).get("layers")
+    layers = _json(file.metadata[_DESCRIPTION], file, _DESCRIPTION).get("layers")
     return layers if isinstance(layers, dict) else {}
 
 
