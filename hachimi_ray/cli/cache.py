@@ -35,8 +35,8 @@ def command(
     """Write the text encoder caches that kohya's sd-scripts or musubi-tuner would write for a config.
 
     The model and its settings come from the config, and what that lacks from the options. Run it again before each
-    training: it encodes only what has changed, and follows another checkpoint or setting. If neither the config nor
-    --model names a model, the model options of the last run apply.
+    training: it encodes only what has changed, and follows another checkpoint or setting. For a dataset config
+    without --model, the model options of the last run apply.
     """
     from hachimi_ray.batch.cache.run import run_cache
 

@@ -88,9 +88,9 @@ def find_changes(
 
     _refuse_leftovers(stored, plan, Tally(mixed), strays)
     if not overwrite:
-        _refuse(foreign, "that hachimi did not write")
+        _refuse(stored, foreign, "that hachimi did not write")
         for origin, files in conflicts.items():
-            _refuse(files, f"that were exported from another {origin}")
+            _refuse(stored, files, f"that were exported from another {origin}")
     if strangers:
         log.warning(
             "The folder also holds files that were exported from another store. They were left as they are: %s.",
@@ -102,7 +102,7 @@ def find_changes(
             write[output.file] = output
             shards.update(output.shards)
             size += output.size
-    _check_disk_space(write.values(), existing)
+    _check_disk_space(stored, write.values(), existing)
     stored.verify(shards, workers)
     return Changes(write, remove, temporary, size)
 
@@ -149,15 +149,15 @@ def _refuse_leftovers(stored: StoreView, plan: ExportPlan, caches: Tally, strays
         )
 
 
-def _refuse(files: Tally, which: str) -> None:
+def _refuse(stored: StoreView, files: Tally, which: str) -> None:
     if files:
         raise OverwriteError(
             f"{len(files):,} file(s) {which} are in the way: {files}. Nothing was changed. "
-            "Pass --overwrite to replace them, or choose another folder with --out."
+            f"Pass --overwrite to replace them{stored.or_elsewhere}."
         )
 
 
-def _check_disk_space(outputs: Iterator[Output], existing: DiskDict[_Existing]) -> None:
+def _check_disk_space(stored: StoreView, outputs: Iterator[Output], existing: DiskDict[_Existing]) -> None:
     needs, folders = Counter[int](), dict[int, str]()
 
     @functools.lru_cache(1024)
@@ -165,7 +165,7 @@ def _check_disk_space(outputs: Iterator[Output], existing: DiskDict[_Existing]) 
         while not os.path.exists(folder):
             folder = os.path.dirname(folder)
         if not os.path.isdir(folder) or not os.access(folder, os.W_OK | os.X_OK):
-            raise InputError(f"{folder} is not a folder that can be written to. Choose another with --out.")
+            raise InputError(f"{folder} is not a folder that can be written to. Make it one{stored.or_elsewhere}.")
         folders.setdefault(disk := os.stat(folder).st_dev, folder)
         return disk
 
@@ -177,7 +177,7 @@ def _check_disk_space(outputs: Iterator[Output], existing: DiskDict[_Existing]) 
         if need > (free := shutil.disk_usage(folders[disk]).free):
             raise InputError(
                 f"The export needs {need / 1e9:,.2f} GB, and {folders[disk]} has {free / 1e9:,.2f} GB free. "
-                "Make room, or choose another disk with --out."
+                f"Make room{stored.or_elsewhere}."
             )
 
 

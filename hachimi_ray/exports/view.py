@@ -19,6 +19,7 @@ from hachimi_ray.families.registry import family_named
 from hachimi_ray.location import Location, is_uri, locate
 from hachimi_ray.options import flag_name
 from hachimi_ray.prompts.formats.registry import FORMATS
+from hachimi_ray.prompts.image_paths import CONFIGS
 from hachimi_ray.store.manifest import IN_MEMORY, read_manifest
 from hachimi_ray.store.read.rows import Place, Row, RowReader
 from hachimi_ray.store.read.windows import WindowReader
@@ -76,6 +77,9 @@ class StoreView:
         self.first_rows = [0, *itertools.accumulate(source.rows for source in self.manifest.sources)]
         self._index_starts = [0, *itertools.accumulate(table.rows for table in self.manifest.index)]
         self._given = [root, out] if out else [root]
+        # The end of a fix. A config says where its trainer looks, so those files can't go elsewhere.
+        is_placed = not out and any(source.kind in CONFIGS for source in self.manifest.sources)
+        self.or_elsewhere = "" if is_placed else ", or choose another folder with --out"
         self._token_counts: tuple[int, list[int]] = -1, []  # of one file of the index
 
     def source_batches(self, number: int, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:

@@ -3,6 +3,7 @@
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -242,6 +243,29 @@ def test_a_config_that_varies_its_captions_gets_the_launchers_commands(run, refu
     )
 
 
+def test_the_launchers_commands_work_once_a_named_store_has_been_cached(cache, run, refusal, tiny_model):
+    captioned({"train/10_fox/a.png": "fox, red, lake, old trees"})
+    training_config(tiny_model)
+    cache("config.toml --out store/")
+    training_config(tiny_model, shuffle_caption=True)
+    run(refusal("config.toml --out store/").splitlines()[1])
+    store = Store("store-variants.hachimi")
+    assert len({store.set_epoch(epoch) or store[0]["prompt"] for epoch in range(8)}) > 1
+
+
+def test_advice_names_only_what_the_command_takes(cache, run, tiny_model):
+    captioned({"train/10_fox/a.png": long_caption(tiny_model, 240)})
+    dataset_config()
+    assert cache(f"dataset.toml --model {tiny_model}").summary["length_flag"] == "--max-windows"
+    for tokens, setting in ((150, "max_token_length"), (225, "")):
+        training_config(tiny_model, max_token_length=tokens)
+        assert cache("config.toml").summary.items() >= {"truncated": 1, "length_flag": setting}.items()
+    Path("train/10_fox/a_te_outputs.npz").unlink()
+    with mock.patch("hachimi_ray.exports.sync.shutil") as disk:
+        disk.disk_usage.return_value.free = 0
+        assert "GB free. Make room." in run("hachimi cache config.toml", status=2).err
+
+
 def test_wildcards_that_no_caption_uses_are_no_obstacle(cache, tiny_model):
     captioned(CAPTIONS)
     training_config(tiny_model, enable_wildcard=True)
@@ -256,9 +280,8 @@ def t5_arrays(folder, number, caption, length, is_masked):
     tokenizer = AutoTokenizer.from_pretrained(folder / f"tokenizer{number}")
     ids = tokenizer(caption, max_length=length, padding="max_length", truncation=True, return_tensors="pt")
     encoder = T5EncoderModel.from_pretrained(folder / f"text_encoder{number}", dtype=torch.float32)
-    return encoder(ids.input_ids, ids.attention_mask if is_masked else None)[0][0].numpy(), ids.attention_mask[
-        0
-    ].numpy()
+    text = encoder(ids.input_ids, ids.attention_mask if is_masked else None)[0][0]
+    return text.numpy(), ids.attention_mask[0].numpy()
 
 
 @pytest.mark.slow
@@ -282,18 +305,30 @@ def test_flux_follows_the_checkpoints_length_and_the_configs_mask(cache, family_
 @pytest.mark.slow
 def test_a_model_of_encoders_alone_gets_the_length_of_the_configs_checkpoint(cache, family_model, loose):
     captioned(CAPTIONS)
-    training_config(loose("flux1", "double_blocks.0.img_attn.qkv.weight")["model"])
+    training_config(loose("flux1", "double_blocks.0.img_attn.qkv.weight")["model"], t5xxl="elsewhere.safetensors")
     cache(f"config.toml --model {family_model('flux1')}")
     assert len(np.load("train/10_fox/a_flux_te.npz")["t5_out"]) == 256
 
 
 @pytest.mark.slow
-def test_sd3_has_kohyas_masks_and_takes_an_encoder_from_the_options(cache, family_model, loose):
+def test_a_dataset_config_is_told_which_mask_its_caches_have(cache, family_model):
+    captioned(CAPTIONS)
+    dataset_config()
+    unmasked = cache(f"dataset.toml --model {family_model('flux1')} --max-length 32").messages
+    masked = cache("dataset.toml --apply-t5-attn-mask").messages
+    assert "pass --apply-t5-attn-mask" in unmasked and "pass --apply-t5-attn-mask" not in masked
+    assert "--apply_t5_attn_mask --t5xxl_max_token_length 32" in masked
+
+
+@pytest.mark.slow
+def test_sd3_has_kohyas_masks_and_takes_an_encoder_from_the_options(cache, refusal, family_model, loose):
     from transformers import AutoTokenizer, CLIPTextModelWithProjection
 
     captioned(CAPTIONS)
     model, files = family_model("sd3"), loose("sd3", "model.diffusion_model.joint_blocks.0.x_block.attn.qkv.weight")
     settings = {"t5xxl": "elsewhere.safetensors", "t5xxl_max_token_length": 40, "apply_lg_attn_mask": True}
+    training_config(**files | settings | {"t5xxl": None})
+    assert "give kohya as --t5xxl" in refusal(f"config.toml --tokenizer {model}")
     training_config(**files | settings)
     cache(f"config.toml --tokenizer {model} --encoder-file {files['t5xxl']}")
     with np.load("train/10_fox/a_sd3_te.npz") as arrays, torch.no_grad():
@@ -307,6 +342,21 @@ def test_sd3_has_kohyas_masks_and_takes_an_encoder_from_the_options(cache, famil
             encoder = CLIPTextModelWithProjection.from_pretrained(model / f"text_encoder{number}", dtype=torch.float32)
             hidden.append(encoder(**ids, output_hidden_states=True).hidden_states[-2][0])
         assert_close(arrays["lg_out"], torch.cat(hidden, -1).numpy())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("network_module", "scale"), [("networks.lora_sd3", 2), (None, 1)])
+def test_sd3s_t5_is_the_one_that_kohyas_script_loads(cache, family_model, loose, network_module, scale):
+    captioned(CAPTIONS)
+    model, files = family_model("sd3"), loose("sd3", "model.diffusion_model.joint_blocks.0.x_block.attn.qkv.weight")
+    t5 = load_file(files["t5xxl"])
+    t5["encoder.final_layer_norm.weight"] = 2 * t5["encoder.final_layer_norm.weight"]
+    inside = {f"text_encoders.t5xxl.transformer.{key}": value for key, value in t5.items()}
+    files["model"] = saved(load_file(files["model"]) | inside, Path("with_t5.safetensors"))
+    training_config(**files, t5xxl_max_token_length=40, network_module=network_module)
+    cache(f"config.toml --tokenizer {model}")
+    with np.load("train/10_fox/a_sd3_te.npz") as arrays:
+        assert_close(arrays["t5_out"], scale * t5_arrays(model, "_3", "a red fox", 40, is_masked=False)[0])
 
 
 @pytest.mark.slow

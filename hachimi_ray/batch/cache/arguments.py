@@ -8,7 +8,7 @@ from hachimi_ray.checkpoint.fetch.locate import Fetched, fetch_model
 from hachimi_ray.checkpoint.formats.folder_layout import QUANTIZED_INDEX, WEIGHT_SUFFIXES
 from hachimi_ray.checkpoint.matching import choose_family
 from hachimi_ray.checkpoint.opening import open_checkpoint
-from hachimi_ray.checkpoint.scan import scan
+from hachimi_ray.checkpoint.scan import Contents, scan
 from hachimi_ray.errors import InputError
 from hachimi_ray.families.family import Family
 from hachimi_ray.location import redact
@@ -26,6 +26,7 @@ class Arguments:
     family: Family
     variants: int | None = None
     max_tokens: int | None = None
+    length_setting: str = ""  # what keeps more of a long caption, if the trainer can read more
     needs_launcher: list[str] = field(default_factory=list)  # the settings that change a caption during training
     notes: list[str] = field(default_factory=list)  # what the user must know before training
 
@@ -49,8 +50,8 @@ def existing_path(config: Config, name: str, path: str, fix: str) -> str:
     raise InputError(f"{config.files[0]} has the {name} {redact(path)}, which does not exist. Correct it{fix}.")
 
 
-def find_family(options: ModelOptions, supported: Collection[str], trainer: str) -> tuple[Family, set[str] | None]:
-    """The model's family, and the kinds of encoder that it holds. None stands for all, in a form that is final."""
+def find_family(options: ModelOptions, supported: Collection[str], trainer: str) -> tuple[Family, Contents | None]:
+    """The model's family, and what it holds. None stands for a quantized folder, whose encoders are final."""
 
     def vetted(family: Family) -> Family:
         if family.name not in supported:
@@ -67,7 +68,7 @@ def find_family(options: ModelOptions, supported: Collection[str], trainer: str)
     if (model.path / QUANTIZED_INDEX).exists():
         return vetted(open_checkpoint(options).family), None
     contents = scan(model)
-    return vetted(choose_family(contents, options)), set(contents.kinds)
+    return vetted(choose_family(contents, options)), contents
 
 
 def refuse_other_values(given: Mapping[str, Any], trainers: Mapping[str, Any], reason: str) -> None:

@@ -14,11 +14,12 @@ from hachimi_ray.batch.cache.arguments import Arguments, existing_path, find_fam
 from hachimi_ray.checkpoint.fetch.locate import fetch_file_option
 from hachimi_ray.checkpoint.formats.files import TensorFile
 from hachimi_ray.checkpoint.opening import open_checkpoint
-from hachimi_ray.checkpoint.scan import scan
+from hachimi_ray.checkpoint.scan import Contents, scan
 from hachimi_ray.checkpoint.tokenizers import is_kohya_cache
 from hachimi_ray.errors import InputError
 from hachimi_ray.exports.formats.kohya import is_schnell
 from hachimi_ray.exports.formats.kohya_caches import CACHES, Cache
+from hachimi_ray.families.family import Family
 from hachimi_ray.location import redact
 from hachimi_ray.options import InputOptions, ModelOptions, as_flags, flag_name
 from hachimi_ray.prompts.formats.configs import Config
@@ -26,6 +27,7 @@ from hachimi_ray.prompts.read import read_source
 from hachimi_ray.prompts.sources import sources_at
 from hachimi_ray.store.record import Recipe
 
+_MOST_WINDOWS = 3
 _MODEL = "pretrained_model_name_or_path"
 _TO_DISK, _UNET_ONLY = "cache_text_encoder_outputs_to_disk", "network_train_unet_only"
 _VARYING = (
@@ -37,14 +39,14 @@ _VARYING = (
 def derive(config: Config, given: Mapping[str, Any], reading: InputOptions, last: Recipe | None) -> Arguments:
     """`given` holds the user's model options, and `last` is the store's last run."""
     options = _with_model(config, given)
-    family, held = find_family(ModelOptions(**options), CACHES, "kohya")
+    family, contents = find_family(ModelOptions(**options), CACHES, "kohya")
     cache = CACHES[family.name]
     _refuse_training_the_encoders(config, cache)
     stated = cache.stated(config.settings)
     refuse_other_values(given, stated, f"those that {config.files[0]} asks for")
     refuse_other_values(given, {"dialect": "kohya", "layer": family.slots[0].layer}, "kohya's")
     options |= stated | {"dialect": "kohya"}
-    if (options.get("max_windows") or 1) > 3:
+    if (options.get("max_windows") or 1) > _MOST_WINDOWS:
         raise InputError(
             "kohya reads at most 225 tokens, which are 3 windows. Lower --max-windows or max_token_length."
         )
@@ -53,8 +55,8 @@ def derive(config: Config, given: Mapping[str, Any], reading: InputOptions, last
         trained = [str(config.locate(path)) for path in setting(config, _MODEL, str)]
         options["max_length"] = family.unguided_length if is_schnell(options["model"], *trained) else None
     notes = []
-    if held is not None:  # a quantized folder has its encoders, tokenizers and LoRAs for good
-        options["encoder_file"] = _encoder_files(config, cache, given, held)
+    if contents:  # a quantized folder has its encoders, tokenizers and LoRAs for good
+        options["encoder_file"] = _encoder_files(config, family, given, contents)
         options["tokenizer"] = given.get("tokenizer") or _tokenizer_cache(config)
         if merged := list(_merged_loras(config)):
             options["lora"] = [*merged, *given.get("lora", ())]
@@ -70,8 +72,13 @@ def derive(config: Config, given: Mapping[str, Any], reading: InputOptions, last
         notes.append("The caches include caption_prefix and caption_suffix, which kohya leaves out of its own caches.")
     if flags := _training_flags(config, cache, model, _TO_DISK):
         notes.append(f"Train with {shlex.join(flags)}, and let kohya cache the latents as usual.")
+    for name in () if config.settings else cache.masks:
+        if not vars(model)[name]:
+            notes.append(f"If you train with --{name}, pass {flag_name(name)} here too, or kohya will cache again.")
     max_tokens = cache.length_unit * (model.max_windows or 1) if cache.length_option == "max_windows" else None
-    return Arguments(model, family, 1, max_tokens, varying, notes)
+    length_setting = cache.length if config.settings else flag_name(cache.length_option)
+    is_longest = model.max_windows == _MOST_WINDOWS
+    return Arguments(model, family, 1, max_tokens, "" if is_longest else length_setting, varying, notes)
 
 
 def _with_model(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,15 +95,25 @@ def _with_model(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _encoder_files(config: Config, cache: Cache, given: Mapping[str, Any], held: set[str]) -> list[str]:
-    """The user's files, and the config's for the other encoders. `held` are the kinds that the model has itself."""
-    files = list(given.get("encoder_file", ()))
-    named = {kind for file in files for kind in scan(fetch_file_option(file, "--encoder-file")).kinds}
-    for kind, name in cache.encoders.items():
-        if kind in named or not (path := config.settings.get(name)):
+def _encoder_files(config: Config, family: Family, given: Mapping[str, Any], model: Contents) -> list[str]:
+    """The user's files, and the config's for the other encoders."""
+    cache, files = CACHES[family.name], list(given.get("encoder_file", ()))
+    settled = {kind for file in files for kind in scan(fetch_file_option(file, "--encoder-file")).kinds}
+    # Given clip_l, SD3's script for fine-tuning does not look in the checkpoint.
+    if model.model.path.is_file() and ("network_module" in config.settings or "clip_l" not in config.settings):
+        settled |= model.kinds.intersection(cache.prefers_own)
+    for slot in family.slots:
+        if slot.kind in settled or not (name := cache.encoders.get(slot.kind)):
             continue
+        is_held = slot.kind in model.kinds or slot.folder() in model.folders
+        if not (path := config.settings.get(name)):
+            if slot.optional and not is_held:
+                raise InputError(
+                    f"kohya always trains {family.title} with {slot.title}, which {model.model.name} lacks. Pass "
+                    f"--encoder-file with the file that you give kohya as --{name}."
+                )
         # With --model, the config may be that of another machine.
-        if "model" not in given or kind not in held or config.locate(path).exists():
+        elif not (is_held and "model" in given) or config.locate(path).exists():
             path = existing_path(config, name, path, ", or pass the file as --encoder-file")
             files.append(str(min(Path(path).glob("*.safetensors"), default=path)))  # qwen3 may be a folder
     return files

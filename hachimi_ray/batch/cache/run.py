@@ -31,7 +31,7 @@ def run_cache(
     _, reading, options = fill(typed, ModelOptions, InputOptions, RunOptions)
     file = _config_file(path)
     config = read_config(file, reading)
-    store = _beside(path, ".hachimi") if out is None else os.fspath(out)
+    store = _beside(os.fspath(path), ".hachimi") if out is None else os.fspath(out)
     root = store_location(store)
     last, follows = _last_run(root, file, overwrite=options.overwrite)
     given = {name: value for name, value in typed.items() if name in vars(ModelOptions())}
@@ -39,8 +39,8 @@ def run_cache(
         given = {"model": last.model.get("model"), **non_default(last.model), **given}
     derived = _TRAINERS[config.trainer].derive(config, given, reading, last)
     model, reading = derived.model, dataclasses.replace(reading, variants=derived.variants)
-    if derived.needs_launcher:
-        raise kohya.launcher_error(config, derived, reading, os.fspath(out or _beside(path, "-variants.hachimi")))
+    if derived.needs_launcher:  # it gets a store of its own, because this one has no variants and refreshes the caches
+        raise kohya.launcher_error(config, derived, reading, _beside(store, "-variants.hachimi"))
 
     def extract(**changes: Any) -> Summary:
         # The config and the command line say everything, so an option that they leave out is meant to be.
@@ -48,7 +48,7 @@ def run_cache(
         run = dataclasses.replace(options, without=("append",), **changes)
         return run_extract([path], store, model, reading, run, explicit=explicit, **caller)
 
-    summary = extract(overwrite=follows, no_exports=True)
+    summary = dataclasses.replace(extract(overwrite=follows, no_exports=True), length_flag=derived.length_setting)
     if options.dry_run:
         return dataclasses.replace(summary, exports=[Refreshed(config.trainer, None, "due")])
     if follows:
@@ -76,10 +76,10 @@ def _config_file(path: str | os.PathLike[str]) -> Location:
     return file
 
 
-def _beside(config: str | os.PathLike[str], ending: str) -> str:
-    """The config's path with another ending. A URI keeps its settings."""
-    path, mark, settings = os.fspath(config).partition("?") if is_uri(str(config)) else (os.fspath(config), "", "")
-    return posixpath.splitext(path)[0] + ending + mark + settings
+def _beside(name: str, ending: str) -> str:
+    """The path with another ending. A URI keeps its settings."""
+    path, mark, settings = name.partition("?") if is_uri(name) else (name, "", "")
+    return posixpath.splitext(path.rstrip("/"))[0] + ending + mark + settings
 
 
 def _last_run(root: Location, config: Location, *, overwrite: bool) -> tuple[Recipe | None, bool]:

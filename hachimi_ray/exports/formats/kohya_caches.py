@@ -25,6 +25,7 @@ class Cache(NamedTuple):
     length: str  # the setting for that number of tokens
     default_length: int
     encoders: Mapping[str, str] = {}  # the settings that name an encoder's file, by its kind
+    prefers_own: tuple[str, ...] = ()  # the kinds that it takes from the checkpoint even if a setting names a file
     masks: tuple[str, ...] = ()  # those that the user can turn on
     needs: tuple[str, ...] = ()  # the settings that must be on
     partial: bool = False  # whether kohya can train CLIP, and take only T5's outputs from the cache
@@ -76,6 +77,7 @@ CACHES = {
         _T5_LENGTH,
         256,
         {"clip_l": "clip_l", "clip_g": "clip_g", **_T5},
+        prefers_own=("clip_g", "t5"),
         masks=(T5_MASK, CLIP_MASK),
         partial=True,
     ),
