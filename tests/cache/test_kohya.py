@@ -311,6 +311,18 @@ def test_a_model_of_encoders_alone_gets_the_length_of_the_configs_checkpoint(cac
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("setting", [{"apply_t5_attn_mask": True}, {"t5xxl_max_token_length": 40}])
+def test_an_export_that_would_not_fit_the_config_prints_a_command_that_does(run, family_model, setting):
+    captioned(CAPTIONS)
+    training_config(family_model("flux1"), **(settings := {"t5xxl_max_token_length": 32} | setting))
+    run(f"hachimi extract config.toml --model {family_model('flux1')} --max-length 32 --out store")
+    run(run("hachimi export store --format kohya", status=2).err.split("`")[1])
+    with np.load("train/10_fox/a_flux_te.npz") as arrays:
+        assert len(arrays["t5_out"]) == settings["t5xxl_max_token_length"]
+        assert arrays["apply_t5_attn_mask"] == ("apply_t5_attn_mask" in setting)
+
+
+@pytest.mark.slow
 def test_a_dataset_config_is_told_which_mask_its_caches_have(cache, family_model):
     captioned(CAPTIONS)
     dataset_config()

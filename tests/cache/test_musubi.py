@@ -117,15 +117,19 @@ def test_kleins_two_sizes_have_their_own_names(width, code):
     assert musubi._architecture(stored).suffix == f"_{code}_te.safetensors"
 
 
-def test_a_training_config_names_the_encoder_and_tells_which_family_it_is_for(cache, family_model):
+@pytest.mark.parametrize(("family", "network", "code"), [("z-image", "zimage", "zi"), ("krea2", "krea2", "kr2")])
+def test_a_training_config_names_the_encoder_and_tells_which_family_it_is_for(
+    cache, family_model, family, network, code
+):
     captioned({"images/a.png": "a fox"})
     configure({"image_directory": "images"})
-    model = family_model("z-image")
+    model = family_model(family)
     file = saved(tensors_of(model / "text_encoder"), Path("qwen_3_4b.safetensors"))
-    settings = toml(dataset_config="dataset.toml", text_encoder=file, network_module="networks.lora_zimage")
+    settings = toml(dataset_config="dataset.toml", text_encoder=file, network_module=f"networks.lora_{network}")
     Path("train.toml").write_text(settings)
     cache(f"train.toml --tokenizer {model}")
-    assert_close(load_file("images/a_zi_te.safetensors").values(), reference(model).encode(["a fox"]))
+    (text,) = load_file(f"images/a_{code}_te.safetensors").values()
+    assert_close([text.flatten(1)], [reference(model).encode(["a fox"])[0].reshape(len(text), -1)])
 
 
 @pytest.mark.parametrize(

@@ -151,8 +151,8 @@ def test_max_tokens_applies_only_to_a_family_of_clip_alone(store_of, tmp_path):
 
 
 def test_kohyas_launcher_refuses_another_family(store_of):
-    with pytest.raises(InputError, match=r"only SDXL.* holds flux1 .*--format kohya"):
-        StoredCaptions(str(store_of("flux1")))
+    with pytest.raises(InputError, match=r"trains SDXL.* holds wan "):
+        StoredCaptions(str(store_of("wan")))
 
 
 @pytest.mark.parametrize(("family", "tokenizer"), [("flux1", "tokenizer_2"), ("sd3", "tokenizer_3")])

@@ -11,7 +11,8 @@ from hachimi_ray.prompts.formats.configs import Config
 from hachimi_ray.store.record import Recipe
 
 _ENCODERS = ("t5", "text_encoder")  # its options for the encoder's file
-_NETWORKS = {"lora_zimage": "z-image", "lora_flux_2": "flux2-klein"}  # the families that one file may be for
+# The families that an encoder's file does not tell.
+_NETWORKS = {"lora_zimage": "z-image", "lora_flux_2": "flux2-klein", "lora_krea2": "krea2"}
 
 
 def derive(config: Config, given: Mapping[str, Any], reading: InputOptions, last: Recipe | None) -> Arguments:

@@ -111,9 +111,11 @@ def _stated_length(stored: StoreView, max_tokens: int | None, *, as_stored: bool
         for name, value in () if as_stored else cache.stated(settings).items():
             if ours.get(name, value) != value:
                 setting = name if name in cache.masks else cache.length
+                # A mask makes another encoder. With other inputs, --overwrite would also drop their rows.
+                overwrite = (name in cache.masks and len(stored.manifest.sources) == 1) or None
                 raise InputError(
                     f"{file} has {setting} = {json.dumps(settings[setting])}, which these files would not fit. "
-                    f"Run {command('cache', file, out=stored.root)}, which follows the config."
+                    f"Run {command('cache', file, out=stored.root, overwrite=overwrite)}, which follows the config."
                 )
         length = settings.get(cache.length, length)
     return length
