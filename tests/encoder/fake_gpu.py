@@ -1,10 +1,14 @@
 """Stand-ins that make the CPU answer as a GPU would, to test which kernels and precisions are chosen there."""
 
+import contextlib
+from unittest.mock import Mock
+
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 GPU = torch.device("cuda", 0)
 
@@ -23,6 +27,7 @@ class FakeGpu(TorchFunctionMode):
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
         arguments, keywords = tree_map_only(torch.device, _on_cpu, (arguments, keywords or {}))
+        keywords.pop("pin_memory", None)
         if function == torch.Tensor.is_cuda.__get__:
             return True
         if function == torch.Tensor.is_cpu.__get__:
@@ -39,6 +44,46 @@ class FakeGpu(TorchFunctionMode):
             self.half_products += 1
             return torch.mm(*(matrix.float() for matrix in arguments))
         return function(*arguments, **keywords)
+
+
+class _Graph(TorchDispatchMode):
+    """Like a CUDA graph, it repeats the captured operations on the same memory, and none of them may read a value."""
+
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        assert torch.Tag.data_dependent_output not in function.tags, f"{function} would wait for the GPU"
+        result = function(*arguments, **keywords or {})
+        if not function.is_view:
+            self.steps.append((function, arguments, keywords or {}, result))
+        return result
+
+    def replay(self):
+        for function, arguments, keywords, result in self.steps:
+            values = function(*arguments, **keywords)
+            for target, value in zip(tree_leaves(result), tree_leaves(values), strict=True):
+                target.copy_(value)
+
+    def pool(self):
+        return None
+
+    def reset(self):
+        self.steps = []
+
+
+def run_streams_at_once(monkeypatch):
+    """With `FakeGpu`, this lets a whole engine run. `FakeCuda` is the stand-in that tests the waits between streams."""
+    for name, value in {
+        "CUDAGraph": _Graph,
+        "graph": lambda graph, *_, **__: graph,
+        "stream": contextlib.nullcontext,
+        "current_device": lambda: 0,
+        **dict.fromkeys(("Stream", "Event", "synchronize"), lambda *_, **__: Mock()),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
 
 
 def _on_cpu(device):

@@ -1,5 +1,7 @@
 """What is chosen for a GPU: the attention kernel, the CLIP encoders' precision, and fp8 on cards without its units."""
 
+import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -10,13 +12,17 @@ from torch.nn.attention import _cur_sdpa_kernel_backends
 from hachimi_ray import Encoder
 from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder import calibrate
+from hachimi_ray.encoder.backends import cuda_sharing
 from hachimi_ray.encoder.backends.cuda import FusedTower
+from hachimi_ray.encoder.backends.cuda_sharing import Sharing
 from hachimi_ray.encoder.backends.load import DTYPES, load_backend
+from hachimi_ray.encoder.engine import Engine
 from hachimi_ray.encoder.selection import resolve_spec
 from hachimi_ray.encoder.sizing import precision_of
+from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.options import ModelOptions
 from testbed.cublas import LikeCublas
-from tests.encoder.fake_gpu import GPU, FakeGpu
+from tests.encoder.fake_gpu import GPU, FakeGpu, run_streams_at_once
 from tests.quantization.conftest import relative
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -52,6 +58,38 @@ def test_no_attention_is_left_to_cudnn_and_no_setting_of_the_process_is_touched(
         got = backend_on(GPU, spec, checkpoint)(ids)
     assert gpu.efficient_calls and not gpu.planned
     torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("sd15", {}),
+        ("sd3 without T5", {"max_length": 80, "apply_lg_attn_mask": True}),
+        ("flux1", {"max_length": 80, "apply_t5_attn_mask": True}),
+        *((name, {"max_length": 48}) for name in ("flux2-klein", "krea2", "anima", "chroma")),
+    ],
+)
+def test_a_gpus_engine_passes_its_self_test_and_gives_what_a_cpus_does(
+    family_model, tmp_path, family, options, monkeypatch
+):
+    model = family_model(family.split()[0])
+    if "without" in family:  # its windows are longer than CLIP's, and yet it runs in graphs
+        model = shutil.copytree(model, tmp_path / "model", ignore=shutil.ignore_patterns("*_3"))
+        (model / "model_index.json").write_text(json.dumps({"_class_name": "StableDiffusion3Pipeline"}))
+    spec, checkpoint = described(model, precision="fp32", batch_size=8, **options)
+    profile, tags = detect_hardware_profile(cpus=1, gpu_share=0), "masterpiece, best quality, highly detailed, "
+    ids = checkpoint.windower()([*PROMPTS, *(f"{tags}{n} kites" for n in range(12))]).ids
+    wanted, asked, rows = Engine(spec, profile).encode(ids, "float32"), [], Sharing.rows
+    monkeypatch.setattr(cuda_sharing, "_seconds", lambda run, ids, rows: 1 if rows else 2)
+    run_streams_at_once(monkeypatch)
+    with FakeGpu(monkeypatch):
+        engine = Engine(spec, replace(profile, has_cuda=True))
+        monkeypatch.setattr(Sharing, "rows", lambda *arguments: asked.append(rows(*arguments)) or asked[-1])
+        got = engine.encode(ids, "float32")
+    assert any(asked) == bool(checkpoint.towers) and bool(engine._runner._graphs) == (not checkpoint.language)
+    for name in wanted:
+        torch.testing.assert_close(list(got[name]), list(wanted[name]), rtol=1e-4, atol=1e-4)
 
 
 @needs_gpu

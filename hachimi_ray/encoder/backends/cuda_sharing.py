@@ -27,7 +27,7 @@ _SMALLEST_BATCH = 8
 _TEST_PREFIX, _TEST_TOKENS, _TEST_VOCABULARY = 46, 68, 256
 _ROUNDS = 3
 
-# Encodes ids [B, encoders, 77] on the host with this many rows, or with None without sharing. It waits for the device.
+# Encodes ids [B, encoders, length] on the host with this many rows, or with None without sharing, and waits for that.
 Run = Callable[[Tensor, int | None], Sequence[Tensor]]
 
 
@@ -62,7 +62,7 @@ def self_test(run: Run, untested: Sharing, filler: Tensor, tolerance: float) -> 
     size = untested.batch_size
     if size < _SMALLEST_BATCH:
         return None
-    ids = _test_batch(filler[:, :ROWS], size)
+    ids = _test_batch(filler, size)
     rows = untested.rows(ids, size)
     assert rows is not None
     plain = run(ids, None)
@@ -88,7 +88,7 @@ def _test_batch(empty: Tensor, size: int) -> Tensor:
     for half in tokens.chunk(2):
         half[1:, :, :_TEST_PREFIX] = half[0, :, :_TEST_PREFIX]
     ids = empty.repeat(size, 1, 1)
-    ids[:, :, 1 : _TEST_TOKENS + 1], ids[:, :, _TEST_TOKENS + 1 :] = tokens, empty[:, 1 : ROWS - _TEST_TOKENS]
+    ids[..., 1 : _TEST_TOKENS + 1], ids[..., _TEST_TOKENS + 1 : ROWS] = tokens, empty[:, 1 : ROWS - _TEST_TOKENS]
     return ids
 
 
