@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -127,7 +127,7 @@ class Family:
 
     # In diffusers:
     pipeline: str  # the class that `hachimi check` compares with
-    pipeline_kwargs: PipelineKwargs
+    pipeline_kwargs: PipelineKwargs = field(compare=False)  # a `partial` does not equal its copy
     default_negative: str | None = ""  # what the pipeline uses when given no negative prompt; None means zeros
     needs_negative: bool = True  # False if the pipeline uses a negative prompt only when it is given one
     needs_chat_template: bool = False  # whether the pipeline takes the template from the tokenizer

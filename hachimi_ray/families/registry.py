@@ -177,7 +177,6 @@ _TABLE = (
         title="Chroma",
         slots=(Slot("t5", normed=True, template=Template(kept_padding=1), mask_option=_T5_MASK),),
         max_length=512,
-        longest=512,
         pipelines=r"Chroma\w+",
         mark="distilled_guidance_layer.",
         dialects=(BASIC_PLAIN, BASIC_KOHYA),
@@ -188,12 +187,8 @@ _TABLE = (
 FAMILIES = {family.name: family for family in _TABLE}
 DEFAULT_FAMILY = SDXL  # that of the default model
 
-_OPTIONAL_FIELDS = (
-    "max_length",
-    "trimmed",
-    "dtype",
-    "kept_padding",
-)  # of a layout, which a record has only if they are set
+# The fields of a layout that a record has only if they are set.
+_OPTIONAL_FIELDS = ("max_length", "trimmed", "dtype", "kept_padding")
 
 
 def family_named(name: str | None, *, refiner: bool = False) -> Family:

@@ -66,3 +66,7 @@ def test_a_worker_gets_the_family_from_the_spec_and_a_server_refuses_a_pooled_ve
         with pytest.raises(HachimiError, match="no pooled vector"):
             client.pooled("a fox")
         assert http.post("/v1/embeddings", json={"input": "a fox"}).status_code == 422
+
+
+def test_a_family_equals_the_copy_that_a_worker_gets():
+    assert pickle.loads(pickle.dumps(FAMILIES)) == FAMILIES

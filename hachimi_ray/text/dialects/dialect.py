@@ -2,7 +2,7 @@
 
 import html
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -54,7 +54,7 @@ class Syntax:
     weigh: Weigh
     bare_embeddings: bool = False  # whether an embedding's name triggers it wherever it occurs in the text
     # If `weigh` can refuse any weight: its form that does not, for stores, since earlier releases refused none.
-    weigh_stored: Weigh | None = None
+    weigh_stored: Weigh | None = field(default=None, compare=False)
 
     def pieces(self, prompt: str, loaded: Loaded) -> list[Piece]:
         """Raises PromptError if the prompt can't be encoded. Nothing after this refuses it before assembly."""
