@@ -15,6 +15,7 @@ from hachimi_ray.encoder.check import comparison
 from hachimi_ray.encoder.check.reference import reference_bytes
 from hachimi_ray.models import clip
 from hachimi_ray.options import ModelOptions
+from testbed.cublas import LikeCublas
 from tests.checkpoint.checks import opened
 from tests.checkpoint.conftest import folder  # noqa: F401
 from tests.checkpoint.test_hub import hub  # noqa: F401
@@ -129,7 +130,9 @@ def test_a_doubtful_pooled_error_is_settled_on_more_prompts(check, tiny_model, m
         return plain(part, exact + 1.5 * (theirs - exact).roll(1, 0), theirs, exact)
 
     monkeypatch.setattr(comparison, "half_precision_error", judge)
-    done = check(tiny_model, "--precision", "bf16", "--batch-size", 32)
+    monkeypatch.setenv("HACHIMIMT_THREADS", "1")
+    with LikeCublas():  # many times faster than a CPU that emulates bf16
+        done = check(tiny_model, "--precision", "bf16", "--batch-size", 32)
     assert counts == [32, 256]
     assert done.exit_code == 1
     assert "256 prompts" in done.stdout and "too large in: pooled." in done.stderr

@@ -39,8 +39,9 @@ def both_layouts(tiny_clip_model, shared_data, tmp_path_factory):
 
 
 def assert_matches(out, expected):
-    assert worst_row_error(out.text_embeds, expected[0]) < LIMIT
-    assert worst_row_error(out.pooled_text_embeds, expected[1]) < LIMIT
+    text, pooled = worst_row_error(out.text_embeds, expected[0]), worst_row_error(out.pooled_text_embeds, expected[1])
+    print(f"worst row {text:.1e}, worst pooled vector {pooled:.1e}")
+    assert text < LIMIT and pooled < LIMIT
 
 
 @pytest.mark.parametrize("name", ["coco.tsv", "parti.tsv", "dense.jsonl", "non_english.jsonl", "tags_synthetic.jsonl"])

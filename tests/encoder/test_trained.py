@@ -133,7 +133,7 @@ def test_sharing_a_prefix_adds_no_error(model, path):
         torch.tensor([relative_error(text[:, 1:], exact.hidden), relative_error(pooled, exact.pooled)])
         for text, pooled in (shared, whole)
     )
-    print("errors:", ours.tolist(), before.tolist())
+    print(f"{path}, text and pooled: {ours.tolist()} shared, {before.tolist()} whole")
     # Where another shape rounds differently, the error is drawn anew. Four pooled vectors are a small sample.
     assert (ours <= torch.tensor([1.02, 1.2]) * before).all()
 

@@ -53,8 +53,14 @@ def real_rows(out):
 
 
 def assert_close(got, wanted, limit=LIMIT):
-    """Each row is within `limit` of its length, so a row of zeros must be exact. So must masks and ids."""
+    """Each row is within `limit` of its length, so a row of zeros must be exact. So must masks and ids.
+
+    Returns the largest relative error of a row.
+    """
+    worst = 0.0
     for ours, theirs in zip(got, wanted, strict=True):
         assert ours.shape == theirs.shape and (theirs.is_floating_point() or torch.equal(ours, theirs))
         misses, sizes = (ours.float() - theirs.float()).norm(dim=-1), theirs.float().norm(dim=-1)
-        assert (misses <= limit * sizes).all(), np.nanmax((misses / sizes).numpy())
+        worst = float(np.nanmax((misses / sizes).numpy(), initial=worst))
+        assert (misses <= limit * sizes).all(), worst
+    return worst

@@ -27,19 +27,31 @@ AWKWARD = [
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_row_of_real_prompts_matches_with_the_real_tokenizers(family_model, shared_data, family, request):
-    prompts = PROMPTS + AWKWARD
+    prompts, is_all = PROMPTS + AWKWARD, request.config.getoption("--all-prompts")
     for name in SETS:
         found = read_prompts(shared_data / "prompts" / name)
-        prompts += found[:: 1 if request.config.getoption("--all-prompts") else len(found) // 5]
+        prompts += found[:: 1 if is_all else len(found) // 5]
     model = family_model(family, real_tokenizers=True)
-    # Even a tiny model is slow at 512 rows if it has dozens of layers.
-    is_deep = family in ("flux2-klein", "krea2") and not request.config.getoption("--all-prompts")
-    ours, theirs = (each(model, max_length=96 if is_deep else None) for each in (load, reference))
-    if family == "qwen-image":  # diffusers computes logits that it does not use, which would take most of the time
-        theirs.pipeline.text_encoder.lm_head = torch.nn.Identity()
-    for start in range(0, len(prompts), 16):
-        some = prompts[start : start + 16]
-        assert_close(real_rows(ours.encode(some)), theirs.encode(some))
+    by_length = {None: prompts}
+    if family in ("flux2-klein", "krea2"):  # even a tiny model is slow at 512 rows if it has dozens of layers
+        by_length = at_lengths_that_hold(model, prompts) if is_all else {96: prompts}
+    for length, chosen in by_length.items():
+        ours, theirs, worst = load(model, max_length=length), reference(model, max_length=length), 0
+        if family == "qwen-image":  # diffusers computes logits that it does not use, which would take most of the time
+            theirs.pipeline.text_encoder.lm_head = torch.nn.Identity()
+        chosen = sorted(chosen, key=len) if is_all else chosen
+        for start in range(0, len(chosen), 16):
+            some = chosen[start : start + 16]
+            worst = max(worst, assert_close(real_rows(ours.encode(some)), theirs.encode(some)))
+        print(f"{family}, {len(chosen)} prompts at {length or 'the default number of'} rows: worst row {worst:.1e}")
+
+
+def at_lengths_that_hold(model, prompts):
+    """Each prompt under a --max-length that leaves it some padding. Every 32nd is under the default one."""
+    by_length = {40: [], 96: [], 160: [], 256: [], None: []}
+    for n, rows in enumerate((opened(model).windower()(prompts).tokens + 20).tolist()):
+        by_length[next(each for each in by_length if not each or (n % 32 and rows <= each))].append(prompts[n])
+    return by_length
 
 
 def test_kleins_padding_rows_see_the_prompt_but_not_each_other(family_model):

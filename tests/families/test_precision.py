@@ -73,6 +73,7 @@ def test_a_shared_prefix_errs_no_more_than_each_prompt_alone(trained, precision,
         encoder = load(trained[0], max_length=48, precision=precision)
         shared = relative_error(real_rows(encoder.encode(prompts))[0], exact)
         alone = relative_error(torch.cat([real_rows(encoder.encode(each))[0] for each in prompts]), exact)
+    print(f"{precision}: {shared:.3e} shared, {alone:.3e} alone")
     assert 0 < shared <= 1.02 * alone  # the two round differently
 
 
@@ -115,6 +116,7 @@ def test_int8_is_close_on_trained_weights_and_the_report_says_how_close(trained)
         ("sd3", "int8", ["T5", "padding"]),
         ("wan", "int4", ["umT5"]),
         ("z-image", "fp8", ["Qwen3"]),
+        ("flux2-klein", "int8", ["Qwen3", "padding"]),
         ("krea2", "int8", ["Qwen3-VL"]),
         ("anima", "int8", ["Qwen3"]),
         ("chroma", "int8", ["T5", "padding"]),

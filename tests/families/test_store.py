@@ -183,8 +183,7 @@ def test_what_does_not_apply_is_refused(extract, family_model, tmp_path):
     with api_over(load_actor(family_model("wan"))) as http, Client(str(http.base_url)) as client:
         ((ids,),) = client.tokenize("a lighthouse")[0]["ids"].values()
         assert len(ids) == 3 and client.info()["limits"]["max_length"] == 512
-        with pytest.raises(HachimiError, match="input_ids does not apply"):
-            client.encode_ids([[[ids]]])
+        assert torch.equal(client.encode_ids([[[ids]]]).text_embeds, client.encode("a lighthouse").text_embeds)
 
 
 @pytest.mark.parametrize(("family", "dialect"), [("flux1", "kohya"), ("wan", "plain")])
