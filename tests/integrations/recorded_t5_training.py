@@ -65,6 +65,8 @@ if __name__ == "__main__":
     override(transformers.CLIPConfig, "__init__", lambda named: {"hidden_act": "quick_gelu"})  # the model's own
     override(transformers.T5EncoderModel, "load_state_dict", count_load)
     strategy_sd3.Sd3TextEncodingStrategy.concat_encodings = concatenated
+    # sd3_train.py keeps the file's fp16, which without mixed precision does not fit its own inputs.
+    sd3_utils.load_mmdit = lambda *given, load=sd3_utils.load_mmdit: load(*given).float()
     remember(flux_models.Flux, "txt", "y", "txt_attention_mask")
     remember(chroma_models.Chroma, "txt", "txt_attention_mask")
     remember(sd3_models.MMDiT, "context", "y")

@@ -15,7 +15,10 @@ from safetensors.torch import load_file
 
 from hachimi_ray import Store, cli
 from hachimi_ray.checkpoint.opening import open_checkpoint
+from hachimi_ray.errors import InputError
 from hachimi_ray.integrations.kohya.__main__ import main
+from hachimi_ray.integrations.kohya.encoder_check import check_weights
+from hachimi_ray.integrations.kohya.matching import StoredCaptions
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.prompts.kohya_variants import CaptionSettings, caption_variants
 from tests.batch.fakes import captioned
@@ -363,3 +366,22 @@ def test_flux_is_refused_other_weights_masks_lengths_and_scripts(flux, capsys):
         with pytest.raises(SystemExit):
             kohya.launch(among=[])
         assert message in capsys.readouterr().err
+
+
+def test_sd3_is_compared_with_the_encoders_that_kohya_prefers(family_model, tmp_path):
+    """kohya takes --clip_l before the checkpoint's own, but the checkpoint's own before --t5xxl."""
+    model, folders = family_model("sd3"), {"clip_l": "text_encoder", "clip_g": "text_encoder_2"}
+    whole = {}
+    for name, folder in (folders | {"t5xxl": "text_encoder_3"}).items():
+        whole |= tensors_of(model / folder, f"text_encoders.{name}.transformer.")
+    args = {"pretrained_model_name_or_path": saved(whole, tmp_path / "sd3.safetensors")}
+    build_store(["a fox"], out=tmp_path / "store", model=model, max_length=16)
+    captions = StoredCaptions(str(tmp_path / "store"))
+
+    def other(name, folder):
+        tensors = {key: 2 * tensor for key, tensor in tensors_of(model / folder).items()}
+        return args | {name: saved(tensors, tmp_path / f"{name}.safetensors")}
+
+    check_weights(captions, other("t5xxl", "text_encoder_3"))
+    with pytest.raises(InputError, match=r"not those in .*clip_l\.safetensors"):
+        check_weights(captions, other("clip_l", "text_encoder"))

@@ -50,12 +50,12 @@ def check_weights(captions: StoredCaptions, args: Mapping[str, Any]) -> None:
     family, parts = FAMILIES[captions.family], captions.manifest.encoder.parts
     encoders, files = [], {}
     for slot in family.slots:
-        # Only for SD3 does kohya look in the checkpoint, and what it finds there comes first.
+        # Only for SD3 does kohya look in the checkpoint. What it finds there comes first, except for CLIP-L.
         argument = _FILE_ARGUMENTS[slot.kind]
         paths = [args.get("pretrained_model_name_or_path") if "clip_g" in family.encoders else None, args.get(argument)]
         found = [
             (path, each)
-            for path in filter(None, paths)
+            for path in filter(None, paths[::-1] if slot.kind == "clip_l" else paths)
             for each in scan(Fetched(Path(path), str(path))).encoders
             if each.kind == slot.kind
         ]
