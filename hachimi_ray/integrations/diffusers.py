@@ -108,9 +108,10 @@ class ServerTextEncoderStep(ModularPipelineBlocks):
 
     def _negative(self, components: Any, given: Any) -> Any:
         """The negative prompts to request, where None in a list stands for zeros."""
-        guider = getattr(components, "guider", None)
+        if not any(each.name == "guider" for each in self.expected_components):  # SD3's encodes one only if given
+            return given
         has_outputs = any(each.name.startswith("negative_") for each in self.intermediate_outputs)
-        if not (has_outputs and guider and guider.num_conditions > 1):
+        if not (has_outputs and components.guider.num_conditions > 1):
             return None
         if given is not None:
             return given

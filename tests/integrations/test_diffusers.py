@@ -1,6 +1,7 @@
 """The block for Modular Diffusers, against the text encoder steps that it replaces."""
 
 import contextlib
+import copy
 import importlib
 
 import pytest
@@ -19,10 +20,12 @@ STEPS = {
     "stable_diffusion_3.StableDiffusion3TextEncoderStep": "sd3",
     "flux.FluxTextEncoderStep": "flux1",
     "flux2.Flux2KleinBaseTextEncoderStep": "flux2-klein",
+    "flux2.Flux2KleinTextEncoderStep": "flux2-klein",
     "wan.WanTextEncoderStep": "wan",
     "z_image.ZImageTextEncoderStep": "z-image",
     "qwenimage.QwenImageTextEncoderStep": "qwen-image",
     "krea2.Krea2TextEncoderStep": "krea2",
+    "krea2.Krea2TurboTextEncoderStep": "krea2",
     "anima.AnimaTextEncoderStep": "anima",
 }
 PROMPTS = ["two children flying a kite on a windy beach", "a lighthouse"]
@@ -63,15 +66,15 @@ def test_the_block_gives_the_outputs_of_the_step_that_it_replaces(served, path):
     model, client = served(STEPS[path])
     own, ours = with_encoders(step_named(path).init_pipeline(), model), remote(step_named(path), client)
     assert set(ours.component_names) <= {"guider"}
-    if path.startswith("stable_diffusion_3"):  # its guider comes with a later step
-        own.guider = ours.guider = step_named(next(iter(STEPS))).init_pipeline().guider
     for negative in (None, ["blurry", "a windy beach"]):
         given = {"prompt": PROMPTS} | (
             {"negative_prompt": negative} if "negative_prompt" in own.blocks.input_names else {}
         )
         if negative is None and path.startswith("qwenimage"):  # it gives one negative for all, which it can't then use
             given["prompt"] = PROMPTS[0]
-        got, wanted = (pipeline(**given).get(step_named(path).intermediate_output_names) for pipeline in (ours, own))
+        names = step_named(path).intermediate_output_names
+        # Z-Image's step overwrites the lists that it is given.
+        got, wanted = (pipeline(**copy.deepcopy(given)).get(names) for pipeline in (ours, own))
         for name, theirs in wanted.items():
             if theirs is None:
                 assert got[name] is None
