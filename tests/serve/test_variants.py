@@ -114,7 +114,7 @@ def test_token_ids_give_what_their_text_gives(client):
         (lambda one, two, end: [one, two * 2], r"1 window\(s\) for one encoder and 2"),
         (lambda one, two, end: [one, [two[0][:76]]], r"\[0\]\[1\]\[0\] has 76 ids, but a window has 77"),
         (lambda one, two, end: [one, [[*two[0][:76], end + 1]]], "the highest in this encoder's vocabulary"),
-        (lambda one, two, end: [one, [[*two[0][:76], -1]]], r"\[0\]\[1\]\[0\]\[76\] should be greater"),
+        (lambda one, two, end: [one, [[*two[0][:76], -1]]], r"\[0\]\[1\]\[0\] has a negative id"),
         (lambda one, two, end: [one, [[end] * 77]], "must begin with the start token"),
         (lambda one, two, end: [one, [two[0][:1] * 77]], "has no end token"),
         (lambda one, two, end: one[0], "nested by prompt, encoder and window"),

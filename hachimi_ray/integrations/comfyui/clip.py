@@ -66,7 +66,9 @@ class RemoteClip:
         if return_pooled == "unprojected" and "clip_g" in self.model.clips:
             raise NodeError("A hachimi server has no unprojected pooled vector of bigG. Give this node a local CLIP.")
         empty = functools.partial(self.reader.tokenize, "", self._embedding_ids)
-        result = conditioning(self.model, tokens, empty, self._encoded)
+        # Asked each time: ComfyUI keeps this object when the server restarts with another --max-length.
+        max_length = self._info()["limits"]["max_length"] if self.model.language else 0
+        result = conditioning(self.model, tokens, empty, self._encoded, max_length)
         if result["pooled_output"] is None and self.model.clips:
             result["pooled_output"] = end_row(tokens, empty(), dataclasses.replace(self, layer_idx=-1)._encoded)
         if return_dict:
@@ -102,12 +104,15 @@ class RemoteClip:
             settings["loras"] = [{"name": name, "scale": scale} for name, scale in self.loras]
         return settings
 
+    def _info(self) -> dict[str, Any]:
+        info = self.server.about("/info", self.model.name).json()
+        self.identities.note({"model": self.model.name}, info["identity"])
+        return info
+
     def _embedding_ids(self, name: str) -> dict[str, list[int]]:
         if not self.model.clips:
             raise NodeError(f"This model has no CLIP encoder, so embedding:{name} can't apply. Remove it.")
-        info = self.server.about("/info", self.model.name).json()
-        self.identities.note({"model": self.model.name}, info["identity"])
-        if not (ids := info["encoder"]["embeddings"].get(name.lower())):
+        if not (ids := self._info()["encoder"]["embeddings"].get(name.lower())):
             raise NodeError(f"The server has no embedding {name!r}. Start it with --embedding FILE, or remove that.")
         return {kind: ids.get(kind, ids[self.model.clips[0]]) for kind in CLIPS}
 

@@ -29,9 +29,11 @@ class _Input(NamedTuple):
         return len(self.ids) > len(self.weights)
 
 
-def conditioning(model: Served, tokens: Tokens, empty: Callable[[], Tokens], encode: Encode) -> dict[str, Any]:
+def conditioning(
+    model: Served, tokens: Tokens, empty: Callable[[], Tokens], encode: Encode, max_length: int
+) -> dict[str, Any]:
     """What ComfyUI's `encode_from_tokens` returns as a dict. `empty` tokenizes the empty prompt."""
-    clip, language = _clip_input(model, tokens, empty), _language_input(model, tokens)
+    clip, language = _clip_input(model, tokens, empty), _language_input(model, tokens, max_length)
     # A window needs ids for CLIP, but may have none for the language model, which then does not run.
     pairs = itertools.zip_longest(clip.ids, language.ids)
     has_language = len(model.encoders) > len(model.clips)
@@ -78,7 +80,7 @@ def _clip_input(model: Served, tokens: Tokens, empty: Callable[[], Tokens]) -> _
     return _Input(ids + table(empty(), 0).long().tolist() if (weights != 1).any() else ids, weights)
 
 
-def _language_input(model: Served, tokens: Tokens) -> _Input:
+def _language_input(model: Served, tokens: Tokens, max_length: int) -> _Input:
     if not (kind := model.language):
         return _Input([], torch.empty(0))
     _require_keys(tokens, [kind])
@@ -92,16 +94,16 @@ def _language_input(model: Served, tokens: Tokens) -> _Input:
     empty = [*recipe.empty, *[0] * (len(ids) - len(recipe.empty))]
     if recipe.zeroed:
         ids, empty = (each[: each.index(_T5_END) + 1] if _T5_END in each else each for each in (ids, empty))
-    _refuse_inexact(model, kind, ids)
+    _refuse_inexact(model, kind, ids, max_length)
     return _Input([ids, empty] if (weights != 1).any() else [ids], weights)
 
 
-def _refuse_inexact(model: Served, kind: str, ids: list[int]) -> None:
+def _refuse_inexact(model: Served, kind: str, ids: list[int], max_length: int) -> None:
     dropped = model.recipe.dropped
-    if (length := len(ids) - dropped) > model.max_length:
+    if (length := len(ids) - dropped) > max_length:
         raise NodeError(
             f"ComfyUI never cuts a prompt, and this one takes {length} tokens, but the server's limit is "
-            f"{model.max_length}. Shorten it, or start the server with --max-length {length} or more."
+            f"{max_length}. Shorten it, or start the server with --max-length {length} or more."
         )
     if kind.startswith("qwen") and _QWEN_PAD in ids:
         raise NodeError("ComfyUI would mask everything after <|endoftext|> in this prompt. Remove it.")

@@ -43,12 +43,11 @@ class Served(NamedTuple):
     encoders: tuple[str, ...]  # as a request's `input_ids` lists them
     widths: dict[str, int]  # of those that are there, since SD3 may lack its T5
     layer: int | None  # None if a request can't choose it
-    max_length: int
 
     @classmethod
     def of(cls, entry: dict[str, Any]) -> Served:
         recipe, encoders = RECIPES[entry["family"]], tuple(entry["encoders"])
-        return cls(entry["name"], recipe, encoders, entry["widths"], entry["layer"], entry["max_length"])
+        return cls(entry["name"], recipe, encoders, entry["widths"], entry["layer"])
 
     @property
     def clips(self) -> list[str]:

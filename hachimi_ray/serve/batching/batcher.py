@@ -8,7 +8,6 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -17,7 +16,7 @@ from cachetools import LRUCache
 
 from hachimi_ray.errors import InputError
 from hachimi_ray.families.family import POOLED
-from hachimi_ray.serve.batching.queue import Encoded, Job, Pace, WindowQueue, work_of
+from hachimi_ray.serve.batching.queue import Encoded, Job, Pace, WindowQueue
 from hachimi_ray.serve.metrics import Metrics
 from hachimi_ray.serve.models.catalog import Model, Variant, unavailable
 from hachimi_ray.serve.models.loaded import LoadedModels, Stay
@@ -74,7 +73,7 @@ class Batcher:
         self._threads.submit(actor.encode, ids).result()
         started = time.monotonic()
         self._threads.submit(actor.encode, ids).result()
-        self._pace.note_batch(model, time.monotonic() - started, _work(model, ids))
+        self._pace.note_batch(model, time.monotonic() - started, sum(map(model.work, ids)))
 
     async def try_out(self, model: Model) -> None:
         """Encode one window, whatever the cache holds. The model is loaded if it has to be."""
@@ -84,7 +83,7 @@ class Batcher:
     async def encode(self, variant: Variant, ids: np.ndarray, *, pooled_only: bool = False) -> Answer:
         """ids is [N, encoders, length]. With `pooled_only`, the windows of the answer may lack their other outputs."""
         keys = _keys(variant, ids)
-        if pooled_only and variant.model.spec.layout.max_length:
+        if clip_only := pooled_only and variant.model.spec.layout.max_length:
             # The pooled vector is CLIP's, so the language model is left out, unless the whole window is cached.
             ids, partial = ids.copy(), [row for row, key in enumerate(keys) if key not in self._cache]
             ids[partial, -1] = ABSENT
@@ -96,7 +95,7 @@ class Batcher:
             if (hit := self._cache.get(key)) is None:
                 missing[key] = window
             else:
-                found[key] = hit
+                found[key] = {POOLED: hit[POOLED]} if clip_only else hit
         if missing:
             self._admit(variant.model, [window for key, window in missing.items() if key not in self._jobs])
         self._metrics.cache_hits.inc(len(found))
@@ -110,7 +109,7 @@ class Batcher:
         if self._failure:
             raise self._device_failed()
         limits, windows = self._options, self._queue.windows
-        encoding = self._pace.wait(model, _work(model, new), self._queue.work())
+        encoding = self._pace.wait(model, sum(map(model.work, new)), self._queue.work())
         if (
             self._requests >= limits.max_queue
             or windows >= limits.max_queued_windows
@@ -156,7 +155,7 @@ class Batcher:
             self._metrics.cache_misses.inc()
             stay = self._models.stay(variant.model, self._on_loaded)
             done, share = asyncio.get_running_loop().create_future(), variant.model.spec.layout.batch_share(window)
-            job = self._jobs[key] = Job(key, window, variant, stay, done, share)
+            job = self._jobs[key] = Job(key, window, variant, stay, done, share, variant.model.work(window))
             stay.hold()
             self._queue.add(job)
         job.waiters += 1
@@ -191,8 +190,7 @@ class Batcher:
         batch = self._running.pop(running)
         seconds = time.monotonic() - batch[0].started
         self._dispatch()
-        # Windows without their language model would make the whole model seem fast.
-        if work := work_of(job.share for job in batch if not job.key.startswith(_POOLED_ONLY)):
+        if (work := sum(job.work for job in batch)) >= 1:  # a few windows of CLIP alone take mostly overhead
             self._pace.note_batch(batch[0].stay.model, seconds, work)
         self._metrics.batch_windows.observe(len(batch))
         self._metrics.compute_seconds.observe(seconds)
@@ -239,7 +237,3 @@ def _keys(variant: Variant, ids: np.ndarray) -> list[bytes]:
 
 def _size(window: Encoded) -> int:
     return sum(output.nbytes for output in window.values())
-
-
-def _work(model: Model, windows: Iterable[np.ndarray]) -> float:
-    return work_of(model.spec.layout.batch_share(window) for window in windows)

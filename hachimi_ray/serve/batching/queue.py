@@ -8,7 +8,7 @@ import asyncio
 import itertools
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -32,14 +32,10 @@ class Job:
     stay: Stay
     done: asyncio.Future[Encoded | Refusal]
     share: float  # how much it counts towards a batch size
+    work: float
     queued: float = field(default_factory=time.monotonic)
     started: float = 0.0
     waiters: int = 0
-
-
-def work_of(shares: Iterable[float]) -> float:
-    """Even the shortest windows take some time."""
-    return sum(max(1, share) for share in shares)
 
 
 class WindowQueue:
@@ -58,7 +54,7 @@ class WindowQueue:
     def add(self, job: Job) -> None:
         self._stays.setdefault(job.stay, OrderedDict()).setdefault(job.variant.identity, OrderedDict())[job] = None
         self.windows += 1
-        self._work[job.stay] = self._work.get(job.stay, 0) + work_of([job.share])
+        self._work[job.stay] = self._work.get(job.stay, 0) + job.work
 
     def remove(self, job: Job) -> bool:
         """Returns whether the job was still waiting."""
@@ -67,7 +63,7 @@ class WindowQueue:
             return False
         del jobs[job]
         self.windows -= 1
-        self._work[job.stay] -= work_of([job.share])
+        self._work[job.stay] -= job.work
         if not jobs:
             del variants[job.variant.identity]
         if not variants:
@@ -93,7 +89,7 @@ class WindowQueue:
 
 
 class Pace:
-    """How fast each model has been encoding. A window is 1 of work, and a long one of a trimmed layout is more."""
+    """How fast each model has been encoding, in the units of `Model.work`."""
 
     def __init__(self, batch_size: Callable[[Model], int]) -> None:
         self._batch_size = batch_size
@@ -117,7 +113,7 @@ class Pace:
         A request with nothing of its model ahead of it counts only until its first batch, or it could never get in.
         """
         ahead = sum(each for other, each in queued.items() if other.key == model.key)
-        own = ahead + work - 1 if ahead else 0
+        own = max(0, ahead + work - 1) if ahead else 0
         others = {other: each for other, each in queued.items() if other.key != model.key}
         turns = 1 + own // self._batch_size(model) if others else 0
         between = (self._seconds(other, min(each, turns * self._batch_size(other))) for other, each in others.items())

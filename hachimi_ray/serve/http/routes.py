@@ -64,7 +64,8 @@ def create_api(
     async def encode(request: Request) -> Response:
         """Returns `text_embeds`, `pooled_text_embeds` and `windows`. With negative prompts, it also returns
         `negative_text_embeds` and `negative_pooled_text_embeds`. With `"padding": "own"`, each prompt has its own
-        tensors, whose names end in its index: `text_embeds.0`.
+        tensors, whose names end in its index: `text_embeds.0`. Some families have no pooled vector, and some add
+        `text_lengths` or `token_ids`.
 
         The reply is a safetensors file whose metadata gives `identity`, `truncated` and `notices`.
         As JSON, each tensor is an object with `dtype`, `shape` and `data` in base64.
@@ -87,15 +88,12 @@ def create_api(
     async def compare(request: Request) -> dict[str, Any]:
         """Compares the text encoders among a checkpoint's tensors with the model's. `difference` is null if they
         differ only by rounding."""
-        body = await _read(request, CompareRequest, limits)
-        model = await service.catalog.model(body.model)
-        return {"identity": model.spec.identity, "difference": await weights.difference(model, body.tensors)}
+        return await service.compare(await _read(request, CompareRequest, limits), request.scope[EXCHANGE])
 
     @api.get("/v1/sentencepiece", response_class=Response, responses={**binary, 404: _ERRORS[404]})
-    async def sentencepiece(model: str | None = None) -> Response:
+    async def sentencepiece(request: Request, model: str | None = None) -> Response:
         """Returns the SentencePiece model of a model's T5 or umT5."""
-        content = await weights.sentencepiece(await service.catalog.model(model))
-        return Response(content, media_type="application/octet-stream")
+        return await service.sentencepiece(model, request.scope[EXCHANGE])
 
     @api.get("/v1/models")
     async def models() -> dict[str, Any]:

@@ -21,6 +21,7 @@ from hachimi_ray.serve.batching.queue import Encoded
 from hachimi_ray.serve.batching.tokenizing import TokenizerQueues
 from hachimi_ray.serve.http.bodies import (
     Body,
+    CompareRequest,
     EmbeddingsRequest,
     EncodeRequest,
     TokenizeRequest,
@@ -30,6 +31,7 @@ from hachimi_ray.serve.http.bodies import (
 from hachimi_ray.serve.http.gate import Exchange, RequestMemory
 from hachimi_ray.serve.http.replies import Streamed, as_json, as_safetensors, buffered_bytes
 from hachimi_ray.serve.metrics import Metrics
+from hachimi_ray.serve.models import weights
 from hachimi_ray.serve.models.catalog import Catalog, Variant
 from hachimi_ray.serve.models.loaded import Load, LoadedModels
 from hachimi_ray.serve.options import MIB, ServeOptions
@@ -77,7 +79,7 @@ class Service:
         variant = await requested_variant(self.catalog, body, exchange)
         spec, zeros = variant.model.spec, variant.model.zeros
         plan, notices = await self._plan(body, variant)
-        if body.outputs == "pooled":
+        if pooled_only := body.outputs == "pooled":
             _require_pooled(spec, param="outputs")
             plan, zeros = plan.first_windows(), {POOLED: zeros[POOLED]}
         separate = body.padding == "own"
@@ -87,8 +89,8 @@ class Service:
         copies = weighted * variant.model.zeros[TEXT].nbytes
         buffers = buffered_bytes(size * sum(output.nbytes for output in zeros.values()))
         # Cached windows count too, because this reply keeps them alive after the cache has let them go.
-        exchange.hold(variant.model.encoded_bytes(plan.ids) + copies + buffers)
-        answer = await self.batcher.encode(variant, plan.ids, pooled_only=body.outputs == "pooled")
+        exchange.hold(variant.model.encoded_bytes(plan.ids, pooled_only=pooled_only) + copies + buffers)
+        answer = await self.batcher.encode(variant, plan.ids, pooled_only=pooled_only)
         if plan.negatives_truncated:
             limit = spec.layout.tokens * variant.windower.dialect.window_limit(spec.options.max_windows)
             clip = " (75 for its CLIP)" if spec.layout.max_length and spec.layout.pooled_width else ""
@@ -123,7 +125,7 @@ class Service:
             )
             raise Refusal(400, "context_length_exceeded", message, param="input")
         firsts = windows.ids[np.cumsum(windows.counts) - windows.counts]
-        exchange.hold(variant.model.encoded_bytes(firsts))
+        exchange.hold(variant.model.encoded_bytes(firsts, pooled_only=True))
         answer = await self.batcher.encode(variant, firsts, pooled_only=True)
         facts, headers = self._describe(variant, cut, notices, answer)
 
@@ -160,6 +162,17 @@ class Service:
         results = _tokenized(prompts, windows, spec.family.id_rows)
         reply = {"identity": variant.identity, "prompts": results, "notices": notices}
         return _json_reply(reply, {}, exchange)
+
+    async def compare(self, body: CompareRequest, exchange: Exchange) -> dict[str, Any]:
+        exchange.model = self.catalog.known(body.model)
+        model = await self.catalog.model(exchange.model)
+        return {"identity": model.spec.identity, "difference": await weights.difference(model, body.tensors)}
+
+    async def sentencepiece(self, name: str | None, exchange: Exchange) -> Response:
+        exchange.model = self.catalog.known(name)
+        content = await weights.sentencepiece(await self.catalog.model(exchange.model))
+        exchange.hold(buffered_bytes(len(content)))  # all replies share the content itself
+        return Streamed([content], len(content), "application/octet-stream", {})
 
     async def _plan(self, body: EncodeRequest, variant: Variant) -> tuple[Request, list[str]]:
         if ids := body.input_ids:

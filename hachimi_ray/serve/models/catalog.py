@@ -13,13 +13,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hachimi_ray.checkpoint.checkpoint import Checkpoint
+from hachimi_ray.checkpoint.checkpoint import Checkpoint, model_size
 from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder.adaptation import Adaptation, Adaptations
 from hachimi_ray.encoder.identity import EncoderSpec, require_same_encoder
 from hachimi_ray.encoder.selection import needs_device, resolve_spec
 from hachimi_ray.errors import CheckpointError, HachimiError, InputError
-from hachimi_ray.families.family import TEXT
+from hachimi_ray.families.family import POOLED, TEXT
 from hachimi_ray.location import redact
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.serve.models.files import (
@@ -35,7 +35,7 @@ from hachimi_ray.serve.models.files import (
 )
 from hachimi_ray.serve.options import ServeOptions
 from hachimi_ray.serve.refusal import Refusal
-from hachimi_ray.text.windows import Windower
+from hachimi_ray.text.windows import ABSENT, Windower
 
 logger = logging.getLogger(__name__)
 
@@ -70,9 +70,21 @@ class Model:
         """The outputs for a negative prompt of None, and the padding of trimmed windows."""
         return self.spec.layout.zeros()
 
-    def encoded_bytes(self, ids: np.ndarray) -> int:
-        """The size of the outputs for these windows [N, encoders, length]."""
+    @functools.cached_property
+    def _clip_work(self) -> float:
+        return model_size([tower.config for tower in self.checkpoint.towers]).window_flops / self.spec.size.window_flops
+
+    def work(self, window: np.ndarray) -> float:
+        """The time that a window takes, where a usual one is 1. Without ids, a language model does not run."""
+        if self.spec.layout.pooled_width and window[-1, 0] == ABSENT:
+            return self._clip_work
+        return max(1, self.spec.layout.batch_share(window))  # even the shortest take some time
+
+    def encoded_bytes(self, ids: np.ndarray, *, pooled_only: bool = False) -> int:
+        """The size of what `Batcher.encode` gives for these windows [N, encoders, length]."""
         layout = self.spec.layout
+        if pooled_only and layout.max_length:
+            return len(ids) * self.zeros[POOLED].nbytes
         absent_rows = len(ids) * layout.rows - int(layout.rows_in(ids).sum())
         return len(ids) * sum(each.nbytes for each in self.zeros.values()) - absent_rows * self.zeros[TEXT][0].nbytes
 

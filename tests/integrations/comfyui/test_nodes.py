@@ -153,6 +153,10 @@ def scaled_fp8(key, tensor):
     return {key: (tensor / scale).to(torch.float8_e4m3fn), key.removesuffix("weight") + "scale_weight": scale}
 
 
+def with_a_stray_encoder(key, tensor):
+    return {key.replace("conditioner.embedders.0.", "cond_stage_model."): tensor * 2, key: tensor}
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -160,11 +164,13 @@ def scaled_fp8(key, tensor):
         (lambda key, tensor: {key: tensor.bfloat16().half()}, None),
         (lambda key, tensor: {key: tensor.to(torch.float8_e4m3fn)}, None),
         (scaled_fp8, None),
+        (with_a_stray_encoder, None),
+        (lambda key, tensor: {} if "embedding" in key else {key: tensor}, "no text encoder was recognized"),
         (lambda key, tensor: {key: tensor * (1.004 if "layers.1.self_attn.v_proj.weight" in key else 1)}, "v_proj"),
         (lambda key, tensor: {key: tensor.T.contiguous() if key.endswith("text_projection") else tensor}, "projection"),
         (lambda key, tensor: {key: tensor[..., :32].contiguous() if tensor.ndim else tensor}, "has no encoder like"),
     ],
-    ids=["the same", "bf16", "fp8", "scaled fp8", "one layer tuned", "a transposed projection", "another size"],
+    ids=["the same", "bf16", "fp8", "scaled fp8", "stray", "unknown", "one layer tuned", "transposed", "another size"],
 )
 def test_a_checkpoint_is_refused_if_its_encoders_differ_from_the_servers_by_more_than_rounding(
     served, tmp_path, change, message
@@ -315,6 +321,16 @@ def test_t5_runs_at_comfyuis_length_whatever_the_servers_is_and_weights_are_rela
     text[1] = empty[1] + 1.5 * (text[1] - empty[1])
     states, pooled = flux.encode_from_tokens(flux.tokenize("a red fox"), return_pooled=True)
     assert max(error(states, text[None]), error(pooled, expected.pooled_text_embeds[:1])) < 2e-3
+
+
+def test_a_kept_clip_takes_a_longer_prompt_once_the_server_has_a_higher_limit(flux, family_model):
+    given = flux.tokenize("a fox")
+    with api_for({"max_length": 32}, checkpoint=[f"flux1={family_model('flux1')}"]) as short:
+        clip = ClipLoader().load("flux1", str(short.base_url))[0]
+        with pytest.raises(NodeError, match="--max-length 40 or more"):
+            clip.encode_from_tokens(given)
+    clip.server = flux.server
+    assert torch.equal(clip.encode_from_tokens(given), flux.encode_from_tokens(given))
 
 
 def test_the_t5_in_a_whole_checkpoint_is_compared_too(flux, others, family_model, tmp_path):
