@@ -78,3 +78,9 @@ def test_the_tokenizer_is_sent_within_the_bound_on_memory_and_only_for_a_models_
     with api_of(service := service_over(actor)) as full:
         service.memory.size = service.memory.budget
         assert full.get("/v1/sentencepiece").status_code == 503
+
+
+def test_a_server_still_describes_its_model_once_the_files_are_gone(family_model, tmp_path):
+    with api_over(load_actor(shutil.copytree(family_model("sd3"), tmp_path / "sd3"))) as http:
+        shutil.rmtree(tmp_path / "sd3")
+        assert http.get("/info").json()["encoder"]["projected"] == ["clip_l", "clip_g"]

@@ -224,7 +224,6 @@ async def _model_entry(service: Service, name: str) -> dict[str, Any]:
         "family": spec.family.name,
         "encoders": spec.family.id_rows,
         "widths": dict(zip(spec.family.encoders, spec.layout.widths, strict=False)),
-        "max_length": spec.layout.max_length,
         "loaded": service.loaded.actor(spec) is not None,
     }
 
@@ -248,7 +247,7 @@ async def _describe_server(service: Service, name: str | None) -> dict[str, Any]
             "width": spec.layout.width,
             "pooled_width": spec.layout.pooled_width,
             "embeddings": weights.embedding_ids(model),
-            "projected": await weights.projected(model),
+            "projected": model.projected,
             "precision": precision,
             "backend": spec.backend,
             "quantize": spec.method,

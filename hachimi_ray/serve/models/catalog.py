@@ -15,6 +15,7 @@ import numpy as np
 
 from hachimi_ray.checkpoint.checkpoint import Checkpoint, model_size
 from hachimi_ray.checkpoint.opening import open_checkpoint
+from hachimi_ray.checkpoint.stored import StoredEncoder
 from hachimi_ray.encoder.adaptation import Adaptation, Adaptations
 from hachimi_ray.encoder.identity import EncoderSpec, require_same_encoder
 from hachimi_ray.encoder.selection import needs_device, resolve_spec
@@ -59,6 +60,7 @@ class Model:
     windower: Windower  # for the server's own dialect and LoRAs
     stamps: dict[str, Stamp]
     follows_files: bool = True
+    projected: Sequence[str] = ()  # the encoders whose pooled vector goes through a projection other than the identity
     is_in_doubt: bool = False  # it did not load, or another replica has another: in object storage, the only signs
 
     @functools.cached_property
@@ -212,7 +214,17 @@ class Catalog:
             if _stamps(options) != stamps:
                 raise CheckpointError("Its files changed while they were read.")
             logger.info("The files of the model %s have changed. Its identity is now %s.", name, spec.identity)
-        return Model(name, spec, checkpoint, _windower(spec, checkpoint, None, ()), stamps, self._follows_files)
+        windower, projected = _windower(spec, checkpoint, None, ()), _projected(checkpoint)
+        return Model(name, spec, checkpoint, windower, stamps, self._follows_files, projected)
+
+
+def _projected(checkpoint: Checkpoint) -> list[str]:
+    def is_eye(tower: StoredEncoder) -> bool:
+        weight = tower.read("projection.weight").float().numpy()
+        return np.array_equal(weight, np.eye(len(weight)))
+
+    towers = [each for each in checkpoint.towers if "projection.weight" in each.shapes]
+    return [each.slot.kind for each in towers if checkpoint.quantized or not is_eye(each)]
 
 
 def _stamps(options: ModelOptions) -> dict[str, Stamp]:

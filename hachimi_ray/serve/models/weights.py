@@ -61,13 +61,6 @@ async def difference(model: Model, theirs: Mapping[str, TensorStart]) -> str | N
     return None
 
 
-async def projected(model: Model) -> list[str]:
-    """The encoders whose pooled vector goes through a projection other than the identity."""
-    towers = [each for each in model.checkpoint.towers if "projection.weight" in each.shapes]
-    # bigG's is always a real one, and the answer should not depend on files that may since have been removed.
-    return [each.slot.kind for each in towers if each is towers[-1] or not await _read(model, _is_eye, each)]
-
-
 def embedding_ids(model: Model) -> dict[str, dict[str, tuple[int, ...]]]:
     """For the word of each textual inversion, in lower case, the ids of its vectors in each CLIP encoder."""
     found: dict[str, dict[str, tuple[int, ...]]] = {}
@@ -100,13 +93,6 @@ async def _read(model: Model, reader: Callable[[StoredEncoder], Result], encoder
         reads.pop(key, None)
         message = f"The model's files can no longer be read as they were. Restart the server. The cause: {error}"
         raise Refusal(409, "model_changed", message, param="model") from None
-
-
-def _is_eye(encoder: StoredEncoder) -> bool:
-    rows, columns = encoder.shapes["projection.weight"]
-    if rows != columns or not encoder.table.files:
-        return False
-    return torch.equal(encoder.read("projection.weight").float(), torch.eye(rows))
 
 
 def _starts(encoder: StoredEncoder) -> dict[str, _Tensor]:
