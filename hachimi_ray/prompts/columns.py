@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hachimi_ray.errors import InputError
 from hachimi_ray.location import redact
 from hachimi_ray.options import InputOptions
-from hachimi_ray.prompts.image_paths import is_image, is_video
+from hachimi_ray.prompts.image_paths import is_media
 from hachimi_ray.prompts.kept import kept_names
 from hachimi_ray.prompts.streams import BOM
 
@@ -108,7 +108,7 @@ def image_name(value: object, column: str) -> str | None:
     name = redact(str(value).strip())
     if not name or len(name) > MAX_PATH or name.startswith(("http://", "https://", "data:")):
         return None
-    return name if is_image(name) or is_video(name) or re.match(_IMAGE, normalized(column)) else None
+    return name if is_media(name) or re.match(_IMAGE, normalized(column)) else None
 
 
 def quoted_names(names: Sequence[str]) -> str:

@@ -21,6 +21,10 @@ def is_video(path: str) -> bool:
     return path.lower().endswith(VIDEO_EXTENSIONS)
 
 
+def is_media(path: str) -> bool:
+    return is_image(path) or is_video(path)
+
+
 def is_mask(path: str) -> bool:
     """Whether this is a mask or conditioning image, which OneTrainer keeps beside the image that it belongs to."""
     return path.lower().endswith(("-masklabel.png", "-condlabel.png"))
@@ -30,7 +34,7 @@ def image_path(kind: str, source: str, id: str, base_dir: str | None) -> str | N
     """The path or URI that `id` stands for in a source of this kind and name."""
     if kind in CONFIGS:  # "#2" marks the row of subset 2, for an image that an earlier subset also has
         return joined(base_dir or "", re.sub(r"#[0-9]+$", "", id))
-    if kind in _WITHOUT_FILES or not (is_image(id) or is_video(id) or kind == "images"):
+    if kind in _WITHOUT_FILES or not (is_media(id) or kind == "images"):
         return None
     return joined(source if kind == "images" else posixpath.dirname(source), id)
 

@@ -20,7 +20,7 @@ import pyarrow.fs as pafs
 import xxhash
 
 from hachimi_ray.location import Location
-from hachimi_ray.prompts.image_paths import is_image, is_video
+from hachimi_ray.prompts.image_paths import is_media
 
 T = TypeVar("T")
 
@@ -143,7 +143,7 @@ def _scan(folder: str) -> Iterator[tuple[str, pafs.FileInfo]]:
                 raise
             # A broken symbolic link. If it stands for captions, listing it makes their reader report it.
             text = name.decode(errors="surrogateescape")
-            if "." in text and not (is_image(text) or is_video(text)) and os.path.islink(path):
+            if "." in text and not is_media(text) and os.path.islink(path):
                 yield text, pafs.FileInfo(path, pafs.FileType.File, size=1)
             continue
         kind = kinds.get(stat.S_IFMT(found.st_mode), pafs.FileType.Unknown)

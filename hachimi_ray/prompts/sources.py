@@ -24,7 +24,7 @@ from hachimi_ray.prompts.formats.configs import Config, describe, read_config
 from hachimi_ray.prompts.formats.csv_header import header_in
 from hachimi_ray.prompts.formats.images import caption_extensions, json_files, pair
 from hachimi_ray.prompts.formats.registry import FORMAT_OPTIONS, FORMATS, OTHER_OPTIONS, kind_of
-from hachimi_ray.prompts.image_paths import CONFIGS, is_image, split_extension
+from hachimi_ray.prompts.image_paths import CONFIGS, is_image, is_media, split_extension
 from hachimi_ray.prompts.listing import (
     REQUESTS,
     expand_ranges,
@@ -189,8 +189,8 @@ def _file(location: Location, info: pafs.FileInfo, options: InputOptions, part: 
     if not info.is_file:
         raise InputError(f"{location} is a pipe or a device, and inputs are read more than once. Save it to a file.")
     kind = "kohya" if is_yaml(location.name) else kind_of(location.name)  # the configs' reader explains YAML
-    if is_image(location.name):
-        raise InputError(f"{location} is an image. To read its caption, name its folder: {location.parent}")
+    if is_media(location.name):
+        raise InputError(f"{location} is an image or video. To read its caption, name its folder: {location.parent}")
     if kind is None:
         *others, last = (
             f".{format.extensions[0]}" for format in FORMATS.values() if format.extensions[:1] not in ((), ("toml",))

@@ -202,3 +202,13 @@ def test_a_table_that_two_separators_split_equally_well_is_refused_with_advice_t
     with pytest.raises(InputError, match=r"',' or ';'.*sep=;"):
         prompts(file("p.csv", text), no_header=True, column="1")
     assert prompts(file("p.csv", f"sep=;\n{text}"), no_header=True, column="1") == ["a fox", "a dog"]
+
+
+@pytest.mark.parametrize("separator", [",", "|"])
+def test_the_names_of_videos_are_never_encoded_as_a_part_of_the_prompts(file, separator):
+    path = file("clips.txt", "a.mp4,an egret lands\nb.MOV,rushes sway\n".replace(",", separator))
+    with pytest.raises(InputError, match="a table without a header"):
+        prompts(path)
+    with pytest.raises(InputError, match="names of images or videos"):
+        prompts(path, no_header=True, column="1")
+    assert prompts(path, no_header=True, column="2") == ["an egret lands", "rushes sway"]

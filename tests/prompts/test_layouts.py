@@ -243,3 +243,8 @@ def test_later_variants_that_are_blank_or_hold_markup_are_noticed_once_per_row(f
     prompts(file("m.json", '[["a"], ["a", "", " "], ["a", "{b|c}"]]'))
     assert "empty prompt (record 2)." in notices.text
     assert "enable_wildcard (record 3)." in str(warnings(notices))
+
+
+def test_captions_may_be_keyed_by_video(file):
+    captions = {"a.mp4": ["an egret lands", "a bird"], "b.mp4": ["rushes"]}
+    assert pairs(file("captions.json", json.dumps(captions))) == list(captions.items())

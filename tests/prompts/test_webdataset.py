@@ -144,3 +144,9 @@ def test_a_caption_that_is_a_link_is_a_bad_record_whose_advice_works(file, tmp_p
 
 def test_an_empty_caption_file_is_the_empty_prompt_as_in_a_folder(file):
     assert prompts(file("a.tar", tar_bytes({"0.png": "", "0.txt": "", "1.png": "", "1.txt": "a"}))) == ["", "a"]
+
+
+def test_a_video_whose_name_has_a_second_dot_is_not_lost(file):
+    files = {"a.mp4": "", "a.txt": "an egret", "a.v2.mp4": "", "a.v2.txt": "a heron"}
+    with pytest.raises(InputError, match=r"a\.v2\.txt and its .* would be lost"):
+        prompts(file("a.tar", tar_bytes(files)))

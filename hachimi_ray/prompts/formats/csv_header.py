@@ -11,7 +11,7 @@ from hachimi_ray.errors import InputError
 from hachimi_ray.options import InputOptions
 from hachimi_ray.prompts.columns import ID_NAMES, PROMPT_NAMES, is_label, normalized, prompt_names, quoted_names
 from hachimi_ray.prompts.formats.csv_fields import QUOTED, Line, SplitRow, split
-from hachimi_ray.prompts.image_paths import is_image
+from hachimi_ray.prompts.image_paths import is_media
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import MAX_RECORD_BYTES
 from hachimi_ray.prompts.streams import lines
@@ -91,8 +91,8 @@ def stated_delimiter(head: Sequence[Line]) -> str | None:
 
 
 def _is_data(cells: list[str]) -> bool:
-    """Whether a row holds a web address or an image's name, which no column is named after."""
-    return any(re.fullmatch(r"\s*https?://\S+", cell) or is_image(cell.partition("#")[0].strip()) for cell in cells)
+    """Whether a row holds a web address or the name of an image or video, which no column is named after."""
+    return any(re.fullmatch(r"\s*https?://\S+", cell) or is_media(cell.partition("#")[0].strip()) for cell in cells)
 
 
 def _numbered(cells: list[str]) -> str:
@@ -152,7 +152,8 @@ def positions(
 def _misreading(rows: list[list[str]], column: int, may_cut: bool) -> str | None:
     """Why this column of a table without a header can't be taken for the prompts."""
     if all(_is_data([row[column]]) for row in rows):
-        return f"column {column + 1} holds web addresses or names of images. Give --column the prompts' position."
+        found = "web addresses or names of images or videos"
+        return f"column {column + 1} holds {found}. Give --column the prompts' position."
     if normalized(rows[0][column]) in PROMPT_NAMES and not any(map(_is_value, rows[0])):
         return "it starts with a header. Leave out --no-header, and give --column the name of the prompts' column."
     if not _is_data(rows[0]) and rows[1:] and all(map(_is_data, rows[1:])):
@@ -215,7 +216,7 @@ def _table_advice(line: str, delimiter: str, first: list[str], *rows: list[str])
             return f"a table with the header {line!r}. Add {option}."
     is_data = _is_data(first) and (holds_data or not rows)
     # Prompts may start with a made-up file name, as in "IMG_0001.jpg, a fox", but they have a space after it.
-    starts_with_image = is_image(first[0]) and not line.startswith(f"{first[0]}, ")
+    starts_with_image = is_media(first[0]) and not line.startswith(f"{first[0]}, ")
     if (is_even and delimiter == "\t") or (is_data and (starts_with_image or not is_prose)):
         return f"a table without a header. Add {_BY_POSITION}. Its first row is: {_numbered(first)}."
     return None

@@ -18,7 +18,7 @@ from hachimi_ray.prompts.columns import normalized, prompt_names, quoted_names
 from hachimi_ray.prompts.formats import coco, objects
 from hachimi_ray.prompts.formats.json_cursor import Cursor, parse
 from hachimi_ray.prompts.formats.objects import Item, by_name
-from hachimi_ray.prompts.image_paths import is_image
+from hachimi_ray.prompts.image_paths import is_media
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, RECORD_TOO_LONG, BadRecord, Record, batches
 from hachimi_ray.prompts.streams import lines, text_chunks
@@ -144,7 +144,7 @@ def _is_keyed(members: dict[str, Any], options: InputOptions) -> bool:
     # Under keys that name no image, lists could be the columns of splits, as in {"train": {"caption": [...]}}.
     texts = (value for entry in entries for key, value in by_name(entry).items() if key in wanted)
     has_captions = len(entries) == len(members) and any(isinstance(text, str) for text in texts)
-    return has_captions or (any(map(is_image, members)) and not wanted & by_name(members).keys())
+    return has_captions or (any(map(is_media, members)) and not wanted & by_name(members).keys())
 
 
 def keyed_items(cursor: Cursor) -> Iterator[Item]:

@@ -20,7 +20,7 @@ from hachimi_ray.prompts.formats.caption_files import (
     json_captions,
     json_fields,
 )
-from hachimi_ray.prompts.image_paths import is_image
+from hachimi_ray.prompts.image_paths import is_media
 from hachimi_ray.prompts.kept import kept_names
 from hachimi_ray.prompts.notices import Notices
 from hachimi_ray.prompts.rows import MAX_RECORD_BYTES, BadRecord, Record, bad_record, batches
@@ -116,7 +116,7 @@ def _note_unread(key: str, files: Files, options: InputOptions, notices: Notices
             continue
         stem, dot, kind = extension.rpartition(".")
         if dot and kind in (*_TEXT_EXTENSIONS, "json"):
-            has_image = any(is_image(other) and other.rpartition(".")[0] == stem for other in files)
+            has_image = any(is_media(other) and other.rpartition(".")[0] == stem for other in files)
             if has_image and kind == default and options.column is None:
                 raise BadRecord(f"{key}.{extension} and its image would be lost, because {_DOTS}")
             if has_image or ((kind != "json" or default == "json") and options.column is None):
