@@ -86,7 +86,7 @@ def _refuse_unrecognized(contents: Contents, options: ModelOptions) -> NoReturn:
     model, kinds = contents.model, contents.kinds
     others = kinds - set(DEFAULT_FAMILY.encoders)
     if others or options.encoder_file or (contents.is_collection and model.left_out):
-        held = f"holds {' and '.join(sorted(KINDS[kind].title for kind in kinds))}, and " if kinds else ""
+        held = f"holds {_titles(kinds)}, and " if kinds else ""
         unseen = f" {_REMOTE}" * bool(contents.is_collection and model.left_out)
         raise InputError(
             f"{model.name} {held}does not say which kind of model it is for.{unseen} "
@@ -103,6 +103,10 @@ def _refuse_unrecognized(contents: Contents, options: ModelOptions) -> NoReturn:
         )
     folders = " and ".join(f"{name}/" for name in contents.folders) or "no text_encoder/"
     raise CheckpointError(f"{model.name} has {folders}, and does not say which kind of model it is for. Pass --family.")
+
+
+def _titles(kinds: set[str]) -> str:
+    return " and ".join(sorted(KINDS[kind].title for kind in kinds))
 
 
 def _offered(contents: Contents, options: ModelOptions) -> list[Family]:
@@ -171,10 +175,12 @@ def _fits(slot: Slot, found: Found) -> bool:
 
 def _named(family: Family, text: str) -> list[Found]:
     file = fetch_file_option(text, "--encoder-file")
-    if found := [each for each in scan(file).encoders if each.kind in family.encoders]:
+    contents = scan(file)
+    if found := [each for each in contents.encoders if each.kind in family.encoders]:
         return found
     wanted = " or ".join(slot.title for slot in family.slots)
-    raise CheckpointError(f"--encoder-file {file.name} does not hold an encoder of {family.title}: {wanted}.")
+    held = f" It holds {_titles(contents.kinds)}." if contents.kinds else ""
+    raise CheckpointError(f"--encoder-file {file.name} does not hold an encoder of {family.title}: {wanted}.{held}")
 
 
 def _own(family: Family, contents: Contents, slot: Slot) -> list[Found]:

@@ -76,6 +76,15 @@ def test_one_loose_file_is_recognised_and_is_the_same_encoder(family_model, tmp_
     assert_close(theirs.encode(PROMPTS[:3]), reference(model).encode(PROMPTS[:3]))
 
 
+def test_comfyuis_qwen3_vl_is_told_from_qwen3_by_its_vision_model(family_model, tmp_path):
+    model = family_model("krea2")
+    tensors = {key.replace("language_model.", ""): each for key, each in tensors_of(model / "text_encoder").items()}
+    file = saved(tensors | {"visual.merger.norm.weight": torch.ones(1)}, tmp_path / "qwen3vl_4b.safetensors")
+    assert opened(file, family="krea2", tokenizer=model).identity == opened(model).identity
+    with pytest.raises(HachimiError, match=r"encoder of Z-Image: Qwen3\. It holds Qwen3-VL"):
+        opened(family_model("z-image"), encoder_file=[file])
+
+
 def test_wans_own_file_is_the_same_encoder(family_model, tmp_path):
     model, tensors = family_model("wan"), {}
     for key, value in tensors_of(model / "text_encoder").items():
@@ -123,6 +132,7 @@ def test_a_whole_checkpoint_is_recognised_and_is_the_same_encoder(family_model, 
     blocks = {"sd15": "input_blocks", "sd3": "joint_blocks", "flux1": "double_blocks"}[family]
     model, tensors = family_model(family), {f"model.diffusion_model.{blocks}.0.x": torch.zeros(1)}
     tensors |= {"model.diffusion_model.guidance_in.x": torch.zeros(1)} if family == "flux1" else {}  # or it is schnell
+    tensors |= {"cond_stage_model.model.logit_scale": torch.zeros(1)} if family == "sd15" else {}  # merged in from SD 2
     for kind, folder in zip(TABLE[family].encoders, sorted(model.glob("text_encoder*")), strict=True):
         name = "cond_stage_model" if family == "sd15" else f"text_encoders.{kind.replace('t5', 't5xxl')}"
         tensors |= tensors_of(folder, f"{name}.transformer.")
