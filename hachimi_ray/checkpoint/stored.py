@@ -104,7 +104,7 @@ class StoredEncoder:
         """
         import torch
 
-        tensor = self.read_bare(name, None if self.loras else dtype)
+        tensor = self.read_bare(name, None if self._is_adapted(name) else dtype)
         if name == "token_embedding.weight" and self.inversions:
             parts = [tensor, *(each.read(self.slot.kind) for each in self.inversions)]
             same = all(part.dtype == tensor.dtype for part in parts)
@@ -131,8 +131,10 @@ class StoredEncoder:
     def coded_table(self) -> CodedRows | None:
         """A language model's token table as its file's codes, if it is quantized row by row."""
         form = None if self.slot.is_clip else quantized_form(self.table.files, *self.table.keys("embedding.weight"))
-        is_adapted = any((self.slot.kind, "embedding.weight") in lora.updates for lora in self.loras)
-        return form.coded_rows() if form and form.coded_rows and not is_adapted else None
+        return form.coded_rows() if form and form.coded_rows and not self._is_adapted("embedding.weight") else None
+
+    def _is_adapted(self, name: str) -> bool:
+        return any((self.slot.kind, name) in lora.updates for lora in self.loras)
 
     def _decoded(self, key: str, dtype: "torch.dtype | None") -> "Tensor":
         import torch

@@ -120,6 +120,11 @@ def test_a_lora_can_change_a_ggufs_token_table_at_load_and_in_a_request(umt5_ggu
     plain, table = theirs.encode(TEXTS), theirs.encoders[-1].shared.weight.data
     table += (change := 0.1 * torch.randn(table.shape, generator=torch.Generator().manual_seed(0)))
     lora = saved({"text_encoders.umt5xxl.transformer.shared.diff": change}, tmp_path / "table.safetensors")
+    stored, names = (
+        opened(umt5_gguf, lora=lora).language,
+        ("embedding.weight", "blocks.0.layer.0.SelfAttention.q.weight"),
+    )
+    assert [stored.read(name, torch.bfloat16).dtype for name in names] == [torch.float32, torch.bfloat16]
     assert_close(ours(umt5_gguf, lora=lora), wanted := theirs.encode(TEXTS))
     assert_close(requested(base, [(lora, 1.0)], prompts=TEXTS)[1], wanted)
     assert_close(requested(base, prompts=TEXTS)[1], plain)
