@@ -99,7 +99,9 @@ def comfy(tmp_path_factory):
     with running_comfyui(comfyui, base) as http:
         write_checkpoint(0)
         model = {"tokenizer": str(tokenizer), "embedding": [str(embedding)]}
-        with api_for(model, checkpoint=[f"tiny={checkpoint}"], lora_dir=str(base / "served")) as server:
+        with api_for(
+            model, checkpoint=[f"tiny={checkpoint}"], lora_dir=str(base / "served"), settle_seconds=0
+        ) as server:
             url = str(server.base_url)
             yield SimpleNamespace(http=http, base=base, url=url, lora=lora, write_checkpoint=write_checkpoint)
 
