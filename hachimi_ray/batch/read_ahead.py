@@ -31,7 +31,7 @@ def reading_ahead(checkpoint: Checkpoint) -> Iterator[None]:
         stop.set()
 
 
-def pieces_in_use(checkpoint: Checkpoint) -> Iterator[bytes]:
+def pieces_in_use(checkpoint: Checkpoint) -> Iterator[bytearray]:
     """The encoders' own tensors, which are a quarter of a whole checkpoint. A PyTorch file would need torch."""
     for encoder in () if checkpoint.quantized else checkpoint.encoders:
         for key in (key for name in encoder.shapes for key in encoder.table.keys(name)):

@@ -53,7 +53,7 @@ _WAN_BLOCK: dict[str, tuple[str, ...]] = {
     "layer.1.DenseReluDense.wi_1.weight": ("ffn.fc1.weight",),
     "layer.1.DenseReluDense.wo.weight": ("ffn.fc2.weight",),
 }
-_T5_GGUF_BLOCK = {
+_T5_GGUF_BLOCK: dict[str, tuple[str, ...]] = {
     "layer.0.layer_norm": ("attn_norm.",),
     **{f"layer.0.SelfAttention.{name}": (f"attn_{name}.",) for name in "qkvo"},
     POSITION_BIAS.removesuffix(".weight"): ("attn_rel_b.",),
@@ -62,7 +62,7 @@ _T5_GGUF_BLOCK = {
     "layer.1.DenseReluDense.wi_1": ("ffn_up.",),
     "layer.1.DenseReluDense.wo": ("ffn_down.",),
 }
-_QWEN_GGUF_BLOCK = {
+_QWEN_GGUF_BLOCK: dict[str, tuple[str, ...]] = {
     "input_layernorm": ("attn_norm.",),
     **{f"self_attn.{name}_proj": (f"attn_{name}.",) for name in "qkv"},
     **{f"self_attn.{name}_norm": (f"attn_{name}_norm.",) for name in "qk"},

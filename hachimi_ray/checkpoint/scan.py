@@ -272,7 +272,8 @@ def _with_gguf_settings(config: LanguageConfig, metadata: dict[str, Any], origin
         if isinstance(value, float):  # it is stored in fp32, whose shortest spelling is that of config.json
             stated[name] = float(str(np.float32(value)))
     # A pruned file states only the layers that it has, and a family's layer is counted back from the real last one.
-    return replace(config, **stated | {"layers": max(config.layers, stated.get("layers", 0))})
+    stated["layers"] = max(config.layers, stated.get("layers", 0))
+    return replace(config, **stated)
 
 
 def _shape(table: KeyTable, origin: str, kind: str, name: str, dimensions: int = 2) -> Shape:

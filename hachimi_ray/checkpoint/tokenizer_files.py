@@ -28,7 +28,8 @@ def read_tokenizer(folder: Path, origin: str) -> TokenizerData:
         ) from error
 
     def token(saved: dict[str, Any]) -> Token:
-        return Token(**saved | {"ids": tuple(saved["ids"])})
+        saved = saved | {"ids": tuple(saved["ids"])}
+        return Token(**saved)
 
     fields |= {role: token(fields[role]) for role in ("start", "end", "unknown", "pad")}
     # Two encoders' tokenizers then share these, so that they are pickled only once.

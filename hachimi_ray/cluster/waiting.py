@@ -62,6 +62,8 @@ def waits_reported(purpose: str, need: Need, is_stalled: Callable[[], bool] = la
     """
     import ray
 
+    quiet_until = 0.0
+
     def nodes() -> list[Resources]:
         return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
@@ -79,7 +81,8 @@ def waits_reported(purpose: str, need: Need, is_stalled: Callable[[], bool] = la
     deadline = time.monotonic() + _RELEASE_SECONDS
     while not (has_room := need.fits(ray.available_resources())) and time.monotonic() < deadline:
         time.sleep(0.1)
-    quiet_until = 0 if has_room else report()
+    if not has_room:
+        quiet_until = report()
     with polling(watch):
         yield
 

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hachimi_ray.checkpoint.configs import is_t5
 from hachimi_ray.checkpoint.opening import open_checkpoint
 from hachimi_ray.encoder.adaptation import PREPARED_BYTES, Adaptation
 from hachimi_ray.encoder.backends.adapted import AdaptedBackends
@@ -31,7 +30,7 @@ from hachimi_ray.encoder.sizing import (
     too_small,
 )
 from hachimi_ray.errors import HachimiError, InputError
-from hachimi_ray.families.family import TEXT, Backend
+from hachimi_ray.families.family import KINDS, TEXT, Backend
 from hachimi_ray.hardware import HardwareProfile
 from hachimi_ray.location import redact
 
@@ -127,7 +126,7 @@ class Engine:
     ) -> list[np.ndarray]:
         """A batch is only as long as its longest window."""
         layout, streams = self.spec.layout, 1 if self.profile.has_cuda else self.profile.ct2_threads
-        own_rows, causal = layout.rows_in(ids), not is_t5(self.spec.family.slots[-1].kind)
+        own_rows, causal = layout.rows_in(ids), KINDS[self.spec.family.slots[-1].kind].architecture != "t5"
         batches = TrimmedBatches(ids[:, -1], own_rows, causal)
         sum_of_rows = 2 * int(own_rows.sum())  # every batch's buffer is kept until the end, with its padding
         texts: dict[int, np.ndarray] = {}

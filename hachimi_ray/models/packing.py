@@ -103,9 +103,8 @@ class Packing:
         unseen = None
         if (seen < shape[2]).any():
             unseen = torch.arange(shape[2], device=self.device) >= self._sent(seen)[:, None, :, None]
-        return Group(
-            shape, *map(self._index, (queries, keys, np.where(wanted == positions, queries, self.rows))), unseen
-        )
+        results = np.where(wanted == positions, queries, self.rows)
+        return Group(shape, self._index(queries), self._index(keys), self._index(results), unseen)
 
     def _index(self, rows: np.ndarray) -> Tensor | slice:
         rows = rows.ravel()

@@ -82,6 +82,8 @@ def _bias(group: Group, sharing: int, dtype: torch.dtype) -> Tensor | None:
 
 
 class Qwen(LanguageModel):
+    prefix_hidden: Tensor
+
     def __init__(
         self, config: LanguageConfig, depths: Sequence[int], normed: bool, pad: int, prefix: Sequence[int], dropped: int
     ) -> None:

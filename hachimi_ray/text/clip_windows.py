@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from hachimi_ray.text.clip_tokenizer import WINDOW_TOKENS, Token, TokenizerData
+from hachimi_ray.text.clip_tokenizer import ROWS, WINDOW_TOKENS, Token, TokenizerData
 from hachimi_ray.text.dialects.dialect import Dialect, Loaded, Loras, Piece, Span
 from hachimi_ray.text.lexicon import Words, lexicon_for
 from hachimi_ray.text.windows import Windower, Windows
@@ -27,6 +27,8 @@ class ClipWindower(Windower):
         self.max_windows = max_windows
 
     def fault(self, encoder: int, ids: Sequence[int]) -> str | None:
+        if len(ids) != ROWS:
+            return f"has {len(ids)} ids, but a window has {ROWS}, with its padding"
         # The first row is computed in advance for the start token, and the pooled vector is taken at the end token.
         (start, end), size = self.empty[encoder, :2].tolist(), self.tokenizers[encoder].size
         if max(ids) >= size:

@@ -71,7 +71,7 @@ class Windower(ABC):
 
     @abstractmethod
     def fault(self, encoder: int, ids: Sequence[int]) -> str | None:
-        """Why an encoder can't take this window. It completes "The window ...". A CLIP's has the right length."""
+        """Why an encoder can't take this window. It completes "The window ..."."""
 
     def __call__(self, prompts: Sequence[str], prompts_2: Sequence[str | None] | None = None) -> Windows:
         """As in diffusers, a second prompt that is None or "" is replaced by the first."""

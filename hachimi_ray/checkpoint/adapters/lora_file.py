@@ -120,7 +120,8 @@ def read_lora(file: TensorFile, text: str, family: Family, targets: Sequence[Tar
     modules, objection = find_modules(file), None
     if title := other_family(file, modules, family):
         objection = f"{file.name} is a LoRA for {title}, not for {family.title}. Use a LoRA for this model."
-    slots, placed = {slot.kind: slot for slot in family.slots}, {}
+    slots = {slot.kind: slot for slot in family.slots}
+    placed: dict[Place, LoraModule] = {}
     # A refiner takes the LoRAs of its base model, and SD3 those with T5 even when it runs without.
     present = {target.kind for target in targets}
     absent = [slot for slot in FAMILIES[family.refines or family.name].slots if slot.kind not in present]

@@ -213,6 +213,7 @@ def _comfyui(files: Files, key: str, layer: str) -> Quantized | None:
     def pieces() -> Iterator["Tensor"]:
         import torch
 
+        values: Callable[[Tensor], Tensor]
         if name == "nvfp4":
             scale = (
                 _untiled(_typed(files, scales, torch.float8_e4m3fn), shape, 16) * files[overall].read(overall).item()
@@ -241,6 +242,7 @@ def _comfyui(files: Files, key: str, layer: str) -> Quantized | None:
 
 def _comfyui_settings(files: Files, key: str, layer: str) -> dict[str, Any] | None:
     """A layer is described by a tensor of JSON beside it, or in the file's metadata."""
+    settings: Any
     if (own := layer + "comfy_quant") in files:
         settings = _json(files[own].content(own), files[own], own)
     elif _DESCRIPTION in files[key].metadata:

@@ -48,7 +48,7 @@ def check_settings(captions: StoredCaptions, args: Mapping[str, Any], t5_length:
 def check_weights(captions: StoredCaptions, args: Mapping[str, Any]) -> None:
     """For a family that has a T5. The hashes are remembered, so the files are read at most once on a machine."""
     family, parts = FAMILIES[captions.family], captions.manifest.encoder.parts
-    encoders, files = [], {}
+    encoders, files = [], []
     for slot in family.slots:
         # Only for SD3 does kohya look in the checkpoint. What it finds there comes first, except for CLIP-L.
         argument = _FILE_ARGUMENTS[slot.kind]
@@ -61,13 +61,13 @@ def check_weights(captions: StoredCaptions, args: Mapping[str, Any]) -> None:
         ]
         if not found:
             raise InputError(f"The launcher found no {slot.title} to compare the store with. Name it as --{argument}.")
-        files[found[0][0]] = None
+        files.append(str(found[0][0]))
         encoders.append(found[0][1].open(slot).at_layer(None, "--layer"))
     weights = weights_part(family, encoders, [weights_hash(encoder) for encoder in encoders])
     if weights != parts["weights"] or parts.get("lora"):
         raise InputError(
             f"The store was made with {captions.manifest.encoder.model}, and its text encoders are not those in "
-            f"{' and '.join(map(str, files))}. Extract another with each of those as --encoder-file. {_SKIP}"
+            f"{' and '.join(dict.fromkeys(files))}. Extract another with each of those as --encoder-file. {_SKIP}"
         )
 
 

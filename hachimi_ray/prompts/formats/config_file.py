@@ -4,7 +4,7 @@ import difflib
 import json
 import re
 import tomllib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from hachimi_ray.errors import InputError
@@ -42,8 +42,9 @@ def parse(file: Location, encoding: str) -> Table:
             raise InputError(f"{file} is over {_MAX_BYTES >> 20} MB, which is too large for a trainer's config.")
     text = text.removeprefix(BOM)
     language = "YAML" if is_yaml(file.name) else "JSON" if text.lstrip().startswith("{") else "TOML"
+    parsers: dict[str, Callable[[str], Any]] = {"YAML": _from_yaml, "JSON": json.loads, "TOML": tomllib.loads}
     try:
-        document = {"YAML": _from_yaml, "JSON": json.loads, "TOML": tomllib.loads}[language](text)
+        document = parsers[language](text)
     except (ValueError, RecursionError) as error:
         hint = " Write a Windows path in single quotes, or with forward slashes." if "\\" in text else ""
         hint = " If it is UTF-16, save it as UTF-8." if "\0" in text else hint

@@ -59,14 +59,14 @@ def read_config(file: Location, options: InputOptions, notices: Notices | None =
     document = table(document, files[-1], "the file")
     subsets: Sequence[Any]
     if musubi.is_config(document):
-        trainer, subsets = "musubi", musubi.read_datasets(document, files[-1], notices)
-        outputs = [dataset.cache_directory for dataset in subsets]
+        datasets = musubi.read_datasets(document, files[-1], notices)
+        trainer, subsets, outputs = "musubi", datasets, [dataset.cache_directory for dataset in datasets]
     else:
         trainer, subsets, outputs = "kohya", kohya_config.read_subsets(document, settings, files[-1], notices), []
     inputs = (path for subset in subsets for path in (subset.image_dir, subset.metadata_file))
     base_dir = base_dir or choose_base_dir(files, given, inputs, outputs)
     if trainer == "musubi":
-        subsets = [musubi.with_control(each, resolve(file, base_dir, each.path), options) for each in subsets]
+        subsets = [musubi.with_control(each, resolve(file, base_dir, each.path), options) for each in datasets]
     return Config(trainer, files, base_dir, subsets, settings)
 
 

@@ -8,14 +8,12 @@ from typing import Annotated, Any, Literal, TypeVar
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from hachimi_ray.families.family import KINDS
 from hachimi_ray.options import DIALECTS
 from hachimi_ray.serve.http.gate import Exchange
 from hachimi_ray.serve.models.catalog import Catalog, Variant
 from hachimi_ray.serve.models.weights import MOST_VALUES
 from hachimi_ray.serve.options import ServeOptions
 from hachimi_ray.serve.refusal import Refusal
-from hachimi_ray.text.clip_tokenizer import ROWS
 from hachimi_ray.text.dialects.a1111 import A1111, A1111_NO_NORM, lora_tags
 from hachimi_ray.text.windows import ABSENT, MASKED, Windower, Windows
 
@@ -267,7 +265,7 @@ def given_windows(input_ids: list[list[list[list[int]]]], variant: Variant) -> W
         ids = np.full((len(prompt[0]), *windower.empty.shape), ABSENT, np.int32)  # [windows, encoders, length]
         for encoder, windows in enumerate(prompt):
             for number, window in enumerate(windows):
-                if problem := _fault(windower, encoder, encoders[encoder], window):
+                if problem := _fault(windower, encoder, window):
                     raise _invalid_ids(f"[{row}][{encoder}][{number}] {problem}")
                 ids[number, encoder, : len(window)] = window
         prompts.append(ids)
@@ -276,9 +274,7 @@ def given_windows(input_ids: list[list[list[list[int]]]], variant: Variant) -> W
     return Windows(np.concatenate(prompts), lengths, lengths * spec.layout.tokens, np.full_like(lengths, -1))
 
 
-def _fault(windower: Windower, encoder: int, kind: str, ids: list[int]) -> str | None:
-    if KINDS[kind].architecture == "clip" and len(ids) != ROWS:
-        return f"has {len(ids)} ids, but a window has {ROWS}, with its padding"
+def _fault(windower: Windower, encoder: int, ids: list[int]) -> str | None:
     padding = ids[next((n for n, id_ in enumerate(ids) if id_ < 0), len(ids)) :]
     if padding and (MASKED not in windower.empty[encoder] or set(padding) != {MASKED} or padding == ids):
         return f"has a negative id. Only an encoder that masks its padding takes {MASKED}, after the prompt's ids"

@@ -40,7 +40,7 @@ def differs_from_plain(caption: str, encoders: Sequence[str] = ("clip_l", "clip_
 def _notice(prompts: Iterable[str | None]) -> str | None:
     text = joined(prompts)
     weights = "Weights such as (red:1.3) are encoded as plain text, as kohya does without --weighted_captions."
-    return " ".join(filter(None, [has_weight(text) and weights, lora_notice(text)])) or None
+    return " ".join(filter(None, [weights if has_weight(text) else None, lora_notice(text)])) or None
 
 
 KOHYA = Dialect("kohya", _notice, repair=repair, t5_text=_t5_text)
