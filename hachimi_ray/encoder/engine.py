@@ -125,14 +125,14 @@ class Engine:
         self, ids: np.ndarray, dtype: torch.dtype, on_batch: Callable[[int], None] | None, adaptation: Adaptation | None
     ) -> list[np.ndarray]:
         """A batch is only as long as its longest window."""
-        layout, streams = self.spec.layout, 1 if self.profile.has_cuda else self.profile.ct2_threads
+        layout = self.spec.layout
         own_rows, causal = layout.rows_in(ids), KINDS[self.spec.family.slots[-1].kind].architecture != "t5"
         batches = TrimmedBatches(ids[:, -1], own_rows, causal)
         sum_of_rows = 2 * int(own_rows.sum())  # every batch's buffer is kept until the end, with its padding
         texts: dict[int, np.ndarray] = {}
 
         def next_batch(done: int) -> tuple[Tensor, Outputs]:
-            chosen = batches.take(done, self.batch_size, streams)
+            chosen = batches.take(done, self.batch_size)
             longest = int(own_rows[chosen].max(initial=1))
             new, length = self._allocator(len(chosen), dtype, sum_of_rows), layout.ids_for(longest)
             source = new(torch.int32, layout.ids[0], length)

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 CT2_PRECISIONS = ("auto", "fp32")
 _PADDED_ROWS = 3  # the most that a batch's output has, with shared rows and padding, for each row of a full batch
 _SHORT_ROWS = 32  # windows up to this length count as equally long
+# About 300 rows for each thread. More are no faster, and their activations are too large for malloc to reuse.
+_CPU_TOKEN_SHARE = 2 / 3
 _MEMORY_SHARE = 0.5  # of what the weights leave free on a GPU
 
 
@@ -110,10 +112,10 @@ def too_small(what: str) -> HachimiError:
 
 
 def batch_size_for(spec: EncoderSpec, profile: HardwareProfile, model_bytes: int) -> int:
-    """Without --batch-size, a language model's batch has as many tokens as a CLIP model's, if they fit in memory."""
+    """Without --batch-size, a language model's batch is measured in tokens, against those of a CLIP model's."""
     if spec.options.batch_size or not spec.size.token_bytes:
         return spec.options.batch_size or default_batch_size(profile)
-    tokens = float(default_batch_size(profile) * WINDOW_ROWS)
+    tokens = default_batch_size(profile) * WINDOW_ROWS * (1 if profile.has_cuda else _CPU_TOKEN_SHARE)
     if profile.vram_gb:
         # The output, which may be many layers wide, is in fp32: twice packed, and twice padded.
         token_bytes = spec.size.token_bytes + 8 * spec.layout.width * (1 + _PADDED_ROWS**spec.layout.trimmed)
@@ -134,7 +136,7 @@ class TrimmedBatches:
         own = (ids != ABSENT).sum(1) - common_lengths(ids) if causal else self._rows
         self._work = np.append(0, np.clip(own, 1, self._rows).cumsum())  # the rows to compute before each window
 
-    def take(self, done: int, batch_size: int, streams: int) -> np.ndarray:
+    def take(self, done: int, batch_size: int) -> np.ndarray:
         """The numbers of the windows in the next batch, after `done` windows."""
         tokens, work = batch_size * NOMINAL_ROWS, self._work[done:] - self._work[done]
         # A small last batch would be slow, so the work is divided evenly.
@@ -142,6 +144,4 @@ class TrimmedBatches:
         count = min(count, max(1, int(np.searchsorted(work, tokens, "right")) - 1))
         padded = np.arange(1, count + 1) * np.maximum.accumulate(self._rows[done : done + count])
         count = max(1, int(np.searchsorted(padded, _PADDED_ROWS * tokens, "right")))
-        # A remainder would take a pass over the weights of its own, so it is left for the next batch.
-        is_divided = done + count < len(self._order) and count > 2 * streams
-        return self._order[done : done + count - is_divided * (count % streams)]
+        return self._order[done : done + count]

@@ -118,18 +118,18 @@ def test_a_model_with_other_layers_keeps_no_row_of_the_first_and_leaves_that_as_
     assert_same(ours, theirs, windows)
 
 
-def planned(windows, batch_size, streams=1, causal=True):
+def planned(windows, batch_size, causal=True):
     ids = batch_of(windows).numpy()
     plan, batches = TrimmedBatches(ids, (ids != ABSENT).sum(1), causal), []
     while (done := sum(map(len, batches))) < len(windows):
-        batches.append(plan.take(done, batch_size, streams).tolist())
+        batches.append(plan.take(done, batch_size).tolist())
         assert batches[-1]
     return batches
 
 
-@given(st.lists(st.integers(0, 512), min_size=1, max_size=100), st.integers(1, 64), st.integers(1, 4), st.booleans())
-def test_a_batch_keeps_to_its_rows_and_every_window_is_in_one(lengths, batch_size, streams, causal):
-    batches = planned([[n] * length for n, length in enumerate(lengths)], batch_size, streams, causal)
+@given(st.lists(st.integers(0, 512), min_size=1, max_size=100), st.integers(1, 64), st.booleans())
+def test_a_batch_keeps_to_its_rows_and_every_window_is_in_one(lengths, batch_size, causal):
+    batches = planned([[n] * length for n, length in enumerate(lengths)], batch_size, causal)
     assert sorted(n for batch in batches for n in batch) == list(range(len(lengths)))
     for rows in ([lengths[n] for n in batch] for batch in batches if len(batch) > 1):
         assert sum(rows) <= batch_size * NOMINAL_ROWS and len(rows) * max(rows) <= 3 * batch_size * NOMINAL_ROWS
@@ -144,10 +144,8 @@ def test_the_last_batch_is_no_smaller_than_the_others():
     assert list(map(len, planned([[1] * NOMINAL_ROWS] * 12, 10, causal=False))) == [6, 6]
 
 
-@pytest.mark.parametrize("rows", [16, 512])
 @pytest.mark.parametrize("kind", ["umt5", "qwen2_5_vl"])
-def test_the_cpus_layouts_for_few_and_for_many_rows_give_the_same_values(kind, rows, monkeypatch):
-    monkeypatch.setattr("hachimi_ray.encoder.backends.cpu._STRIP", 5)
+def test_prepacked_weights_give_the_same_values(kind):
     ours, theirs = models(kind)
-    pack_language_model(packed := copy.deepcopy(ours), rows)
+    pack_language_model(packed := copy.deepcopy(ours))
     assert_same(packed, theirs, [[*TEMPLATE, 4, 4, 5], [*TEMPLATE, 4, MASKED]])

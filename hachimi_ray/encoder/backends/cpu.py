@@ -53,22 +53,17 @@ class PackedLinear(nn.Module):
         return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, then, [], self.gelu or "")
 
 
-def pack_language_model(model: nn.Module, rows_per_thread: int) -> None:
-    """Give its linear layers, quantized or not, their fastest layout, one at a time to limit peak memory."""
+def pack_language_model(model: nn.Module) -> None:
+    """Prepack its linear layers, quantized or not, one at a time to limit peak memory.
+
+    Layers that share an input stay apart: at these widths, joining them saves under 1% of a block's time.
+    """
     for name in [name for name, each in model.named_modules() if isinstance(each, nn.Linear | RotatedInt8Linear)]:
         layer = model.get_submodule(name)
         if isinstance(layer, RotatedInt8Linear) and has_onednn():
             layer.int8.pack()
         elif isinstance(layer, nn.Linear) and can_pack(layer.weight.dtype):
-            if _prefers_torch(layer.weight.dtype, rows_per_thread):
-                layer.weight.data = transposed(layer.weight)
-            else:
-                model.set_submodule(name, PackedLinear(layer, _LANGUAGE_ROWS))
-
-
-def _prefers_torch(dtype: torch.dtype, rows: int) -> bool:
-    """With only AVX2, torch's matmul is faster than oneDNN's on many rows."""
-    return dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() != "AVX512" and rows >= _MANY_ROWS
+            model.set_submodule(name, PackedLinear(layer, _LANGUAGE_ROWS))
 
 
 def transposed(weight: Tensor) -> Tensor:
@@ -88,9 +83,9 @@ def tune_for_cpu(tower: Tower, dtype: torch.dtype, windows_per_thread: int) -> T
     if not can_pack(dtype):
         return tower
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    if _prefers_torch(dtype, windows_per_thread * ROWS):
+    # With only AVX2, torch's matmul is faster than oneDNN's on many rows of CLIP's widths, and so is its GELU.
+    if dtype == torch.float32 and not wide and windows_per_thread * ROWS >= _MANY_ROWS:
         return transpose(tower)
-    # With only AVX2, torch's GELU is faster than oneDNN's.
     return pack(tower, max(1, windows_per_thread), fuse_gelu=wide or dtype == torch.bfloat16)
 
 
@@ -123,9 +118,8 @@ def pack_int8(tower: Tower) -> Tower:
 
 
 def transpose(tower: Tower) -> Tower:
-    """Store the blocks' weights in memory as [in, out], which torch's matmul reads faster."""
     for block in tower.layers():
         for name in LAYERS:
             weight = getattr(block, name).weight
-            weight.data = weight.T.contiguous().T
+            weight.data = transposed(weight)
     return tower

@@ -65,7 +65,7 @@ def load_backend(
         language = build_model(spec, checkpoint, stored, dtype, device)
         language_ids = stored.slot.template.dropped + checkpoint.max_length
         if device.type == "cpu":
-            pack_language_model(language, max(batch_size // threads, 1) * spec.layout.nominal_rows)
+            pack_language_model(language)
     towers: list[nn.Module]
     if spec.backend == "ctranslate2":
         cpu = torch.device("cpu")
@@ -94,8 +94,10 @@ def make_runner(
         # Another shape may sum in another order. Coarse arithmetic amplifies that, but a wrong row differs by far more.
         is_coarse = spec.method or spec.options.precision == "bf16"
         return CudaRunner(backend, device, filler, tolerance=0.15 if is_coarse else 0.02)
-    # CTranslate2 has its own threads, and in int4 each stream would unpack the weights again.
-    return cpu_runner(backend, threads) if spec.backend == "torch" and spec.method != "int4" else CpuRunner(backend)
+    # CTranslate2 has its own threads, and in int4 each stream would unpack the weights again. A language model's
+    # matmuls are large enough to share, whereas streams would wait for the one with the longest windows.
+    has_streams = spec.backend == "torch" and spec.method != "int4" and not spec.size.token_bytes
+    return cpu_runner(backend, threads) if has_streams else CpuRunner(backend)
 
 
 def build_model(
