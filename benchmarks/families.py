@@ -37,7 +37,6 @@ from hachimi_ray.families.family import TEXT
 from hachimi_ray.families.registry import FAMILIES
 from hachimi_ray.hardware import detect_hardware_profile
 from hachimi_ray.hardware.probe import available_memory, native_bf16
-from hachimi_ray.hardware.profile import WINDOW_ROWS, default_batch_size
 from hachimi_ray.location import Location
 from hachimi_ray.options import ModelOptions
 from hachimi_ray.text.windows import window_keys
@@ -51,7 +50,7 @@ _MOST_JOINED = 24  # captions in one prompt, which then has about 400 tokens
 _LONG = (6, 18)  # the fewest and the most captions in a long one
 _SPARE_BYTES = 1.5e9  # for each contender, beside its weights
 _THREADS = {False: 2, True: 4}  # by whether there is a GPU. A job's actor has as many, each with a shard.
-_SHARD_BATCHES = {False: 1, True: 2}  # likewise, in batches of a CLIP model
+_SHARD_BATCHES = {False: 1, True: 2}  # likewise
 _MOST_ERROR = 0.05  # of a peer against us. Rounding gives far less, and a wrong layer or mask far more.
 _PARTS = {"matmul": ("linear", "aten::mm", "aten::addmm"), "attention": ("attention",)}  # words in operations' names
 
@@ -111,7 +110,7 @@ class Ours:
         engine, layout = self._actor.engine, self._actor.spec.layout
         ids, batches = engine.windower(prompts).ids, _SHARD_BATCHES[self._actor.profile.has_cuda]
         self._prompts, rows = itertools.cycle(prompts), float(np.mean(layout.rows_in(ids)))
-        self._count = max(1, int(batches * default_batch_size(self._actor.profile) * WINDOW_ROWS // rows))
+        self._count = max(1, int(batches * engine.batch_size * layout.nominal_rows // rows))
         ids = ids[: self._count]
         with tempfile.TemporaryDirectory() as folder:
             size = self._actor.write_shard(Location(folder), "fp16", window_keys(ids), ids)

@@ -28,8 +28,6 @@ log = logging.getLogger(__name__)
 CT2_PRECISIONS = ("auto", "fp32")
 _PADDED_ROWS = 3  # the most that a batch's output has, with shared rows and padding, for each row of a full batch
 _SHORT_ROWS = 32  # windows up to this length count as equally long
-# About 300 rows for each thread. More are no faster, and their activations are too large for malloc to reuse.
-_CPU_TOKEN_SHARE = 2 / 3
 _MEMORY_SHARE = 0.5  # of what the weights leave free on a GPU
 
 
@@ -112,10 +110,10 @@ def too_small(what: str) -> HachimiError:
 
 
 def batch_size_for(spec: EncoderSpec, profile: HardwareProfile, model_bytes: int) -> int:
-    """Without --batch-size, a language model's batch is measured in tokens, against those of a CLIP model's."""
+    """Without --batch-size, a language model's batch has as many tokens as a CLIP model's, if they fit in memory."""
     if spec.options.batch_size or not spec.size.token_bytes:
         return spec.options.batch_size or default_batch_size(profile)
-    tokens = default_batch_size(profile) * WINDOW_ROWS * (1 if profile.has_cuda else _CPU_TOKEN_SHARE)
+    tokens = float(default_batch_size(profile) * WINDOW_ROWS)
     if profile.vram_gb:
         # The output, which may be many layers wide, is in fp32: twice packed, and twice padded.
         token_bytes = spec.size.token_bytes + 8 * spec.layout.width * (1 + _PADDED_ROWS**spec.layout.trimmed)

@@ -144,8 +144,10 @@ def test_the_last_batch_is_no_smaller_than_the_others():
     assert list(map(len, planned([[1] * NOMINAL_ROWS] * 12, 10, causal=False))) == [6, 6]
 
 
+@pytest.mark.parametrize("rows", [16, 512])
 @pytest.mark.parametrize("kind", ["umt5", "qwen2_5_vl"])
-def test_prepacked_weights_give_the_same_values(kind):
+def test_the_cpus_layouts_for_few_and_for_many_rows_give_the_same_values(kind, rows, monkeypatch):
+    monkeypatch.setattr("hachimi_ray.encoder.backends.cpu._STRIP", 5)
     ours, theirs = models(kind)
-    pack_language_model(packed := copy.deepcopy(ours))
+    pack_language_model(packed := copy.deepcopy(ours), rows)
     assert_same(packed, theirs, [[*TEMPLATE, 4, 4, 5], [*TEMPLATE, 4, MASKED]])

@@ -53,8 +53,8 @@ class PackedLinear(nn.Module):
         return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, then, [], self.gelu or "")
 
 
-def pack_language_model(model: nn.Module) -> None:
-    """Prepack its linear layers, quantized or not, one at a time to limit peak memory.
+def pack_language_model(model: nn.Module, rows: int) -> None:
+    """Give its linear layers, quantized or not, their fastest layout, one at a time to limit peak memory.
 
     Layers that share an input stay apart: at these widths, joining them saves under 1% of a block's time.
     """
@@ -63,7 +63,15 @@ def pack_language_model(model: nn.Module) -> None:
         if isinstance(layer, RotatedInt8Linear) and has_onednn():
             layer.int8.pack()
         elif isinstance(layer, nn.Linear) and can_pack(layer.weight.dtype):
-            model.set_submodule(name, PackedLinear(layer, _LANGUAGE_ROWS))
+            if _prefers_torch(layer.weight.dtype, rows):
+                layer.weight.data = transposed(layer.weight)
+            else:
+                model.set_submodule(name, PackedLinear(layer, _LANGUAGE_ROWS))
+
+
+def _prefers_torch(dtype: torch.dtype, rows: int) -> bool:
+    """With only AVX2, torch's matmul is faster than oneDNN's on many rows."""
+    return dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() != "AVX512" and rows >= _MANY_ROWS
 
 
 def transposed(weight: Tensor) -> Tensor:
@@ -83,9 +91,9 @@ def tune_for_cpu(tower: Tower, dtype: torch.dtype, windows_per_thread: int) -> T
     if not can_pack(dtype):
         return tower
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    # With only AVX2, torch's matmul is faster than oneDNN's on many rows of CLIP's widths, and so is its GELU.
-    if dtype == torch.float32 and not wide and windows_per_thread * ROWS >= _MANY_ROWS:
+    if _prefers_torch(dtype, windows_per_thread * ROWS):
         return transpose(tower)
+    # With only AVX2, torch's GELU is faster than oneDNN's.
     return pack(tower, max(1, windows_per_thread), fuse_gelu=wide or dtype == torch.bfloat16)
 
 

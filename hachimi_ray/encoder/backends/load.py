@@ -65,7 +65,7 @@ def load_backend(
         language = build_model(spec, checkpoint, stored, dtype, device)
         language_ids = stored.slot.template.dropped + checkpoint.max_length
         if device.type == "cpu":
-            pack_language_model(language)
+            pack_language_model(language, batch_size * spec.layout.nominal_rows)
     towers: list[nn.Module]
     if spec.backend == "ctranslate2":
         cpu = torch.device("cpu")
