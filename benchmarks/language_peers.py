@@ -28,6 +28,7 @@ DIFFUSERS, TRANSFORMERS, OPENVINO = "diffusers", "transformers", "OpenVINO"
 # By whether there is a GPU: the prompts in a batch of diffusers, and the tokens in a sorted batch.
 _PADDED_BATCHES = {False: (1, 2), True: (8, 16, 32)}
 _SORTED_BATCHES = {False: (256, 512, 1024), True: (4096, 8192, 16384)}
+_PADDED_TO_LONGEST = ("anima",)  # by diffusers, which pads the others to --max-length
 _OPENVINO_PRECISIONS = {"fp32": "f32", "bf16": "bf16"}
 
 Setting = tuple[int, int]  # the size of a batch, and the number of batches that run at once
@@ -81,6 +82,8 @@ class Peers:
     def fastest(self, name: str, seconds: float) -> Setting:
         """OpenVINO's streams are tried at the best batch size of one stream, and at half of that."""
         sizes = (_PADDED_BATCHES if name == DIFFUSERS else _SORTED_BATCHES)[self._on_gpu]
+        if name == DIFFUSERS and self._checkpoint.family.name in _PADDED_TO_LONGEST:
+            sizes = tuple(tokens // int(self._rows.max()) for tokens in _SORTED_BATCHES[self._on_gpu])
         self.rate(name, (sizes[0], 1), 0)
         rates = {(size, 1): self.rate(name, (size, 1), seconds) for size in sizes}
         if name == OPENVINO and self._threads > 1:

@@ -163,7 +163,7 @@ class Measurements:
         options = {"rounds": _ROUNDS, "seconds": self.seconds, "sweep_seconds": self._left() / 6}
         with race(names, self._model, self._prompts, **options) as results:
             for result in results.values():
-                ran = result.setting.get("method")  # a GPU without fp8 units falls back to another method
+                ran = result.setting.get("method")
                 error = f"; error {shown_errors(result.errors)}" if result.errors else ""
                 name = f"ours-{ran}" if ran else result.name
                 self._add(name, result.rate, "prompts/s", shown_setting(result.setting) + error)

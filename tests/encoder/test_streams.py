@@ -156,8 +156,12 @@ threading.Thread(target=lambda: (threading.main_thread().join(), encode("after t
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
-def test_an_encoder_still_works_after_a_fork_and_after_the_main_thread_has_ended(tiny_model, monkeypatch):
+@pytest.mark.parametrize("family", ["sdxl", "wan"])  # with streams and without
+def test_an_encoder_still_works_after_a_fork_and_after_the_main_thread_has_ended(
+    tiny_model, family_model, family, monkeypatch
+):
+    model = tiny_model if family == "sdxl" else family_model(family)
     monkeypatch.setenv("HACHIMIMT_THREADS", "2")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    printed = subprocess.check_output([sys.executable, "-c", FORK_AND_OUTLIVE, tiny_model], text=True)
+    printed = subprocess.check_output([sys.executable, "-c", FORK_AND_OUTLIVE, model], text=True)
     assert printed == "forked True\nafter the main thread True\n"

@@ -25,7 +25,7 @@ class StreamRunner(CpuRunner):
 
     def __init__(self, backend: Backend, count: int) -> None:
         super().__init__(backend)
-        self._count, self._pid = count, os.getpid()
+        self._count = count
         self._pool = ThreadPoolExecutor(count, thread_name_prefix="stream")
         self._queued: list[Future[Wait]] = []
         all_started = threading.Barrier(count)
@@ -45,12 +45,11 @@ class StreamRunner(CpuRunner):
             torch.set_num_threads(count)  # the last value set is also the default for threads that start later
 
     def submit(self, ids: Tensor, into: Outputs, other: Backend | None = None) -> Wait:
-        if os.getpid() != self._pid:  # a forked process has neither the streams' threads nor OpenMP's
-            torch.set_num_threads(1)
+        if os.getpid() != self._pid:  # a forked process does not have the streams' threads
             self._queued = []
         each, shares = len(ids) // self._count, []
         # Streams are faster only with at least two windows each. If the caller changed the thread count, respect it.
-        if each >= 2 and torch.get_num_threads() == self._count:
+        if each >= 2 and self._threads() == self._count:
             with contextlib.suppress(RuntimeError):  # Python closes every pool when the main thread ends
                 for start in range(0, each * self._count, each):
                     rows = slice(start, start + each)

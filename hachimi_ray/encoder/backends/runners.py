@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -24,7 +25,7 @@ class CpuRunner:
     batches_in_flight = 0  # how many may be unfinished when the next is submitted
 
     def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+        self.backend, self._pid = backend, os.getpid()
 
     def prepare(self, batch_size: int) -> None:
         """A CPU has no graphs to capture."""
@@ -35,15 +36,21 @@ class CpuRunner:
     @torch.no_grad()
     def build(self, make: Callable[[], Built]) -> Built:
         """Make another back end for `submit`."""
-        torch.get_num_threads()
+        self._threads()
         return make()
 
     @torch.no_grad()
     def submit(self, ids: Tensor, into: Outputs, other: Backend | None = None) -> Wait:
         """Run a batch on the runner's own back end, or on the `other` one."""
-        torch.get_num_threads()  # makes OpenMP in a new thread use the process's thread count
+        self._threads()
         into.fill(*(other or self.backend)(ids))
         return lambda: None
+
+    def _threads(self) -> int:
+        """Call this before computing. Asking torch also makes OpenMP in a new thread use the process's thread count."""
+        if os.getpid() != self._pid:  # a forked process would wait forever for OpenMP's threads, which it lacks
+            torch.set_num_threads(1)
+        return torch.get_num_threads()
 
 
 def graph_sizes(batch_size: int) -> list[int]:
