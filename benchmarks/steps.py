@@ -26,7 +26,7 @@ class Row:
 
     def __str__(self) -> str:
         value = "" if self.value is None else f"{self.value:,.0f}" if self.value >= 1000 else f"{self.value:.4g}"
-        return f"{self.step:<11}{self.name:<34}{value:>8} {self.unit:<11}{self.note}".rstrip()
+        return f"{self.step:<12}{self.name:<34}{value:>8} {self.unit:<11}{self.note}".rstrip()
 
 
 class Record:
