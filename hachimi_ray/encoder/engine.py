@@ -30,7 +30,7 @@ from hachimi_ray.encoder.sizing import (
     too_small,
 )
 from hachimi_ray.errors import HachimiError, InputError
-from hachimi_ray.families.family import KINDS, TEXT, Backend
+from hachimi_ray.families.family import TEXT, Backend
 from hachimi_ray.hardware import HardwareProfile
 from hachimi_ray.location import redact
 
@@ -126,8 +126,8 @@ class Engine:
     ) -> list[np.ndarray]:
         """A batch is only as long as its longest window."""
         layout = self.spec.layout
-        own_rows, causal = layout.rows_in(ids), KINDS[self.spec.family.slots[-1].kind].architecture != "t5"
-        batches = TrimmedBatches(ids[:, -1], own_rows, causal)
+        own_rows = layout.rows_in(ids)
+        batches = TrimmedBatches(ids[:, -1], own_rows, self.spec.family.slots[-1].is_causal)
         sum_of_rows = 2 * int(own_rows.sum())  # every batch's buffer is kept until the end, with its padding
         texts: dict[int, np.ndarray] = {}
 

@@ -86,6 +86,11 @@ class Slot:
         return KINDS[self.kind].architecture == "clip"
 
     @property
+    def is_causal(self) -> bool:
+        """Whether a row sees only those before it, so that windows which start alike share rows."""
+        return KINDS[self.kind].architecture != "t5"
+
+    @property
     def is_masked(self) -> bool:
         """Whether all of its padding has rows, to which nothing attends."""
         return self.template.padding == "masked"

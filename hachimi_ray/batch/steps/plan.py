@@ -35,7 +35,7 @@ from hachimi_ray.batch.steps.tokenize import Tokens
 from hachimi_ray.encoder.identity import EncoderSpec
 from hachimi_ray.encoder.ordering import window_order
 from hachimi_ray.errors import HachimiError, StoreError
-from hachimi_ray.families.family import KINDS, Layout
+from hachimi_ray.families.family import Layout
 from hachimi_ray.location import Location
 from hachimi_ray.store.shard import suits_int8, window_bytes
 from hachimi_ray.store.tables import hash_texts
@@ -185,8 +185,7 @@ def _missing_windows(
     windows = scratch.get(WINDOWS, names[part]).filter(_is_missing(places_in(scratch, places[part])))
     ids = as_numpy(windows["ids"], np.int32).reshape(len(windows), *spec.layout.ids)
     # Beside T5, whose windows share no rows, CLIP is too small a part of the work.
-    is_causal = KINDS[spec.family.slots[-1].kind].architecture != "t5"
-    if not is_causal or (order := window_order(spec.family, ids, _LEAST_GAIN)) is None:
+    if not spec.family.slots[-1].is_causal or (order := window_order(spec.family, ids, _LEAST_GAIN)) is None:
         order = np.arange(len(windows))
     for start in range(0, len(order), block):
         yield windows.take(order[start : start + block])
